@@ -1,0 +1,139 @@
+"""Each route of the service, described once and without I/O. Both clients send these."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, Unpack
+from urllib.parse import quote
+
+import httpx
+
+from .bodies import RunFields, SnapshotFields, encode
+from .results import Ontology, Result
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+_JSON_BODY = {"Content-Type": "application/json"}
+# CONSTRUCT and DESCRIBE answer with a graph, which has no results-JSON form.
+_ANY_ANSWER = "application/sparql-results+json, text/turtle;q=0.9"
+
+
+@dataclass(frozen=True)
+class Call(Generic[T]):
+    """One request, and how to read its reply."""
+
+    method: str
+    path: str
+    read: Callable[[httpx.Response], T]
+    body: bytes | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    params: Mapping[str, str | int | float | bool] = field(default_factory=dict)
+    # A queue or a warm-up takes a time that only the service knows, and it ends both itself.
+    open_ended: bool = False
+
+
+def execute(code: str, **fields: Unpack[RunFields]) -> Call[Result]:
+    """Run `code` as `python main.py` would. Its own failure is a result, not an exception.
+
+    The call waits for as long as the service takes, and is never sent twice.
+    """
+    body = encode({"code": code, **fields})
+    return Call("POST", "/execute", _result, body, _JSON_BODY, open_ended=True)
+
+
+def plan(code: str, **fields: Unpack[RunFields]) -> Call[Json]:
+    """Say where `execute` would run this, and why not elsewhere. Nothing is run."""
+    return Call("POST", "/plan", _json, encode({"code": code, **fields}), _JSON_BODY)
+
+
+def health() -> Call[Json]:
+    """Ask whether the service is up. Needs no token."""
+    return Call("GET", "/healthz", _json)
+
+
+def snapshots() -> Call[list[Json]]:
+    """List every snapshot."""
+    return Call("GET", "/snapshots", _json)
+
+
+def snapshot(ref: str) -> Call[Json]:
+    """Describe the snapshot with this name or id."""
+    return Call("GET", f"/snapshots/{_segment(ref)}", _json)
+
+
+def create_snapshot(name: str | None = None, **fields: Unpack[SnapshotFields]) -> Call[Json]:
+    """Make a snapshot, or find the one with the same recipe, and wait until it is warm."""
+    body = encode({"name": name, **fields})
+    return Call("POST", "/snapshots", _json, body, _JSON_BODY, open_ended=True)
+
+
+def lineage(ref: str) -> Call[Json]:
+    """List a snapshot's `ancestors` and `descendants`, nearest first."""
+    return Call("GET", f"/snapshots/{_segment(ref)}/lineage", _json)
+
+
+def revoke(ref: str) -> Call[Any]:
+    """Revoke a snapshot and all derived from it, ending their parents."""
+    return Call("POST", f"/snapshots/{_segment(ref)}/revoke", _json_or_text)
+
+
+def delete_snapshot(ref: str) -> Call[None]:
+    """Delete a snapshot from which nothing is derived."""
+    return Call("DELETE", f"/snapshots/{_segment(ref)}", lambda _: None)
+
+
+def sparql(query: str, accept: str = _ANY_ANSWER) -> Call[Any]:
+    """Ask the graph. An answer in JSON comes back parsed, and any other as text."""
+    headers = {"Content-Type": "application/sparql-query", "Accept": accept}
+    return Call("POST", "/sparql", _json_or_text, query.encode(), headers)
+
+
+def queries() -> Call[Any]:
+    """List the service's library of queries."""
+    return Call("GET", "/queries", _json)
+
+
+def query(name: str, /, accept: str = _ANY_ANSWER, **values: str | int | float | bool) -> Call[Any]:
+    """Run a query of the library with `values` for its variables. Answers as `sparql` does."""
+    path = f"/queries/{_segment(name)}"
+    return Call("GET", path, _json_or_text, headers={"Accept": accept}, params=values)
+
+
+def ontology(include_snapshots: bool = False) -> Call[Ontology]:
+    """Fetch the operator's Turtle, optionally with the snapshots made at run time."""
+    params = {"include": "snapshots"} if include_snapshots else {}
+    return Call("GET", "/ontology", _ontology, params=params)
+
+
+def apply_ontology(text: str, etag: str | None = None, dry_run: bool = False) -> Call[Json]:
+    """Replace the ontology, whole or not at all, and say what changed (or would change).
+
+    With an `etag`, the edit is refused if the ontology has changed since that was read.
+    """
+    headers = {"Content-Type": "text/turtle", **({"If-Match": etag} if etag else {})}
+    params = {"dry_run": True} if dry_run else {}
+    return Call("PUT", "/ontology", _json, text.encode(), headers, params)
+
+
+def _segment(name: str) -> str:
+    if not name:
+        raise ValueError("The name or id is empty.")
+    # `quote` spares dots, and a bare ".." would be resolved as a step up the path.
+    return quote(name, safe="", errors="surrogateescape").replace(".", "%2E")
+
+
+def _json(response: httpx.Response) -> Any:
+    return response.json()
+
+
+def _json_or_text(response: httpx.Response) -> Any:
+    media_type = response.headers.get("Content-Type", "").partition(";")[0].strip()
+    return response.json() if media_type.endswith(("/json", "+json")) else response.text
+
+
+def _result(response: httpx.Response) -> Result:
+    return Result.from_reply(response.json())
+
+
+def _ontology(response: httpx.Response) -> Ontology:
+    return Ontology(response.text, response.headers.get("ETag"))

@@ -1,0 +1,42 @@
+"""Where the service is, and the token that opens it. Standard library only, and quick to import."""
+
+import os
+from pathlib import Path
+
+DEFAULT_URL = "http://127.0.0.1:8765"
+URL_FILE = "url"
+TOKEN_FILE = "token"
+
+StateDir = str | os.PathLike[str] | None
+
+
+def state_dir(explicit: StateDir = None) -> Path:
+    """The argument, else `WARMGRAPH_STATE_DIR`, else `warmgraph` under the XDG state home."""
+    if chosen := explicit or os.environ.get("WARMGRAPH_STATE_DIR"):
+        return Path(chosen).expanduser()
+    xdg_home = Path(os.environ.get("XDG_STATE_HOME", ""))
+    if xdg_home.is_absolute():  # The XDG specification has a relative value ignored.
+        return xdg_home / "warmgraph"
+    return Path.home() / ".local" / "state" / "warmgraph"
+
+
+def find_url(explicit: str | None = None, state_dir: StateDir = None) -> str:
+    """The argument, else `WARMGRAPH_URL`, else what a running service wrote, else the default."""
+    url = explicit or _from_environment("WARMGRAPH_URL") or _from_file(state_dir, URL_FILE)
+    return (url or DEFAULT_URL).rstrip("/")
+
+
+def find_token(explicit: str | None = None, state_dir: StateDir = None) -> str | None:
+    """The argument, else `WARMGRAPH_TOKEN`, else the admin token in the state directory."""
+    return explicit or _from_environment("WARMGRAPH_TOKEN") or _from_file(state_dir, TOKEN_FILE)
+
+
+def _from_environment(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _from_file(directory: StateDir, name: str) -> str | None:
+    try:
+        return (state_dir(directory) / name).read_text(encoding="utf-8").strip() or None
+    except (OSError, UnicodeDecodeError, RuntimeError):  # RuntimeError: the user has no home
+        return None
