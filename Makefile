@@ -1,0 +1,69 @@
+# Needs only make and Python 3.11 or newer. Everything is installed into .venv.
+# To choose the interpreter: make test PYTHON=/path/to/python3
+# To pass arguments on:      make bench ARGS=--quick
+
+BIN := .venv/bin
+PARTS := client kg sandboxes service
+DEMO_READY := .venv/.demo-ready
+DEV_READY := .venv/.dev-ready
+
+NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$name $(NEW_ENOUGH) 2>/dev/null && echo $$name && exit; done; echo python3)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --compile
+# pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
+COMPILE := $(BIN)/python -m compileall -q $(PARTS)
+
+.PHONY: help demo test lint bench soak dev
+.NOTPARALLEL:
+
+help:
+	@echo "make demo    run a pandas snippet cold and warm, and fan it out"
+	@echo "make test    run the tests"
+	@echo "make lint    check style and types"
+	@echo "make bench   compare latency and throughput with a bare fork and others"
+	@echo "make soak    send 10,000 runs amid faults, then look for leaks"
+	@echo "make dev     only install what test, lint, bench and soak need"
+
+demo: $(DEMO_READY)
+	@$(COMPILE)
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(DEV_READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/basedpyright
+
+bench: dev
+	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+soak: dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+dev: $(DEV_READY)
+	@$(COMPILE)
+
+$(DEMO_READY): pyproject.toml | $(BIN)/pip
+	@echo "Installing warmgraph, numpy and pandas into .venv (about a minute, once)."
+	$(INSTALL) --editable '.[demo]'
+	@touch $@
+
+$(DEV_READY): pyproject.toml requirements-dev.txt | $(BIN)/pip
+	@echo "Installing warmgraph and the development tools into .venv (a few minutes, once)."
+	$(INSTALL) --requirement requirements-dev.txt --editable '.[demo]'
+	@touch $@ $(DEMO_READY)
+
+# pip is the last thing that `venv` writes, so an interrupted attempt is made again.
+$(BIN)/pip:
+	@$(PYTHON) $(NEW_ENOUGH) 2>/dev/null || { \
+		echo "warmgraph needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) -V 2>/dev/null || echo 'missing or too old')."; \
+		echo "Install one, or name it: make $(MAKECMDGOALS) PYTHON=/path/to/python3"; \
+		exit 1; } >&2
+	@$(PYTHON) -c 'import ensurepip, venv' 2>/dev/null || { \
+		echo "$(PYTHON) cannot make a virtual environment: it lacks the venv or ensurepip module."; \
+		echo "On Debian and Ubuntu: sudo apt install python3-venv"; \
+		exit 1; } >&2
+	$(PYTHON) -m venv .venv
