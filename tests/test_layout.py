@@ -1,0 +1,105 @@
+"""Which part may import which, and that every part is packaged."""
+
+import ast
+import sys
+import tomllib
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PARTS = ("client", "kg", "ontology", "queries", "sandboxes", "service")
+RDF = ("pyoxigraph", "rdflib", "owlrl", "pyshacl")
+WEB = ("fastapi", "starlette", "uvicorn", "httptools")
+RUNTIMES = ("docker", "wasmtime")
+
+
+def sources(folder):
+    found = sorted((ROOT / folder).rglob("*.py"))
+    assert found, f"{folder}/ holds no source"
+    return found
+
+
+def package_of(path):
+    return ".".join(("warmgraph", *path.parent.relative_to(ROOT).parts))
+
+
+def imported_names(source, package):
+    """Every name imported anywhere in the source, also inside functions, made absolute."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def imports(folder):
+    return [
+        (str(path.relative_to(ROOT)), name)
+        for path in sources(folder)
+        for name in imported_names(path.read_bytes(), package_of(path))
+    ]
+
+
+def within(name, packages):
+    return any(name == package or name.startswith(f"{package}.") for package in packages)
+
+
+def test_relative_and_nested_imports_are_seen():
+    source = "from .. import kg\ndef late():\n    import rdflib.term\n    from .wire import Frame"
+    assert set(imported_names(source, "warmgraph.sandboxes")) == {
+        "warmgraph.kg",
+        "rdflib.term",
+        "warmgraph.sandboxes.wire.Frame",
+    }
+
+
+@pytest.mark.parametrize(
+    ("part", "others"),
+    [
+        ("client", ()),
+        ("kg", ("ontology", "queries")),
+        ("ontology", ()),
+        ("queries", ()),
+        ("sandboxes", ()),
+    ],
+)
+def test_part_imports_only_the_parts_below_it(part, others):
+    allowed = [f"warmgraph.{name}" for name in (part, *others)]
+    ours = [(file, name) for file, name in imports(part) if within(name, ["warmgraph"])]
+    assert [(file, name) for file, name in ours if not within(name, allowed)] == []
+
+
+@pytest.mark.parametrize(
+    ("part", "libraries"),
+    [("client", RDF + WEB + RUNTIMES), ("kg", WEB + RUNTIMES), ("sandboxes", RDF + WEB)],
+    ids=["client", "kg", "sandboxes"],
+)
+def test_part_leaves_the_libraries_of_other_parts_alone(part, libraries):
+    assert [(file, name) for file, name in imports(part) if within(name, libraries)] == []
+
+
+@pytest.mark.parametrize("folder", ["sandboxes/guest", "sandboxes/jail"])
+def test_code_that_runs_in_guests_needs_only_the_standard_library(folder):
+    allowed = [*sys.stdlib_module_names, "warmgraph.sandboxes.guest", "warmgraph.sandboxes.jail"]
+    assert [(file, name) for file, name in imports(folder) if not within(name, allowed)] == []
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_no_part_is_imported_by_its_folder_name(part):
+    # `import kg` works from the root of a checkout, and nowhere else.
+    assert [(file, name) for file, name in imports(part) if within(name, PARTS)] == []
+
+
+def test_packages_list_matches_the_tree():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    in_tree = {package_of(path) for part in PARTS for path in sources(part)}
+    assert sorted(project["tool"]["setuptools"]["packages"]) == sorted(in_tree)
+
+
+def test_only_the_root_is_a_namespace_package():
+    folders = {path.parent for part in PARTS for path in sources(part)}
+    assert [folder for folder in folders if not (folder / "__init__.py").exists()] == []
+    assert not (ROOT / "__init__.py").exists()
