@@ -1,0 +1,12 @@
+"""Measurements of warmgraph. Run each from the root of a checkout, as `python -m benchmarks.NAME`.
+
+    compare   latency and throughput beside a bare fork and other peers (`make bench`)
+    soak      many runs amid faults, then a search for leaks (`make soak`)
+
+They share `launch` (a service of their own), `light_client`, `stats` and `table`. They reach
+warmgraph only as a user does, through its command and its HTTP routes.
+"""
+
+
+class BenchmarkError(Exception):
+    """Something went wrong that would make the figures meaningless."""

@@ -1,0 +1,59 @@
+"""Counts what a service holds while it is idle."""
+
+import ctypes
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+from .launch import Service
+
+_TRIM_S = 7.0  # The service lets its spare waiting children go after about five idle seconds.
+_STEADY_S = 1.5
+_PATIENCE_S = 20.0
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Census(NamedTuple):
+    descriptors: int
+    processes: int
+    directories: int
+
+
+def adopt_orphans() -> None:
+    """Have a process that slips out of the service's tree land in ours, where it is counted."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def when_idle(service: Service) -> Census:
+    """Wait for the service to wind down, and for two counts in a row to agree."""
+    time.sleep(_TRIM_S)
+    deadline = time.monotonic() + _PATIENCE_S
+    previous, current = None, _count(service)
+    while current != previous and time.monotonic() < deadline:
+        time.sleep(_STEADY_S)
+        previous, current = current, _count(service)
+    return current
+
+
+def memory_bytes(service: Service) -> int:
+    return psutil.Process(service.pid).memory_info().rss
+
+
+def _count(service: Service) -> Census:
+    return Census(
+        descriptors=psutil.Process(service.pid).num_fds(),
+        processes=sum(map(_is_held, psutil.Process().children(recursive=True))),
+        directories=sum(len(folders) for _, folders, _ in os.walk(service.tmp_dir)),
+    )
+
+
+def _is_held(process: psutil.Process) -> bool:
+    """An orphan that has ended is no leak: had we not adopted it, init would have reaped it."""
+    with suppress(psutil.NoSuchProcess):
+        return not (process.status() == psutil.STATUS_ZOMBIE and process.ppid() == os.getpid())
+    return False

@@ -1,0 +1,66 @@
+"""Times one row on one snippet, a slice at a time, so that rows can take turns."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from . import BenchmarkError
+from .rows import Loop, Row
+from .snippets import Snippet
+
+PAUSE_S = 0.020
+_SETTLE_S = 0.1  # for whatever the previous row still does after its last answer
+
+
+class Measurement:
+    """Slices are given as running totals, so a row whose calls outlast a slice sits some out."""
+
+    def __init__(self, row: Row, snippet: Snippet, stack: ExitStack) -> None:
+        self.row = row
+        self.latencies: list[float] = []
+        self._expected = snippet.output
+        self._paced_s = 0.0
+        self._loaded_s = 0.0
+        self._loaded_calls = 0
+        self._clients = [stack.enter_context(row.open(snippet)) for _ in range(row.clients)]
+        # Untimed, as this loads imports, fills the page cache and writes any missing bytecode.
+        for client in self._clients if row.stays_warm else self._clients[:1]:
+            self._run(client, 0)
+
+    @property
+    def calls_per_s(self) -> float:
+        return self._loaded_calls / self._loaded_s
+
+    def pace(self, total_s: float) -> None:
+        """One client, with a pause before each call."""
+        if self._paced_s >= total_s:
+            return
+        time.sleep(_SETTLE_S)
+        if self.row.stays_warm:
+            self._run(self._clients[0], 0)  # It has been idle for far longer than the pause.
+        while self._paced_s < total_s:
+            start = time.perf_counter()
+            time.sleep(PAUSE_S)
+            self.latencies += self._run(self._clients[0], 0)
+            self._paced_s += time.perf_counter() - start
+
+    def load(self, total_s: float) -> None:
+        """Every client at once, with no pause, counted until the last answer is in."""
+        seconds = total_s - self._loaded_s
+        if seconds <= 0:
+            return
+        time.sleep(_SETTLE_S)
+        with ThreadPoolExecutor(len(self._clients)) as pool:
+            start = time.perf_counter()
+            loops = [pool.submit(self._run, client, seconds) for client in self._clients]
+            self._loaded_calls += sum(len(loop.result()) for loop in loops)
+            self._loaded_s += time.perf_counter() - start
+
+    def _run(self, client: Loop, seconds: float) -> list[float]:
+        samples = client(seconds)
+        for _, output in samples:
+            if output != self._expected:
+                raise BenchmarkError(
+                    f"{self.row.title} printed {output!r}, not {self._expected!r}."
+                )
+        return [elapsed for elapsed, _ in samples]

@@ -1,0 +1,35 @@
+"""The yardstick: a preloaded, frozen interpreter that forks, runs and reaps. No jail, no HTTP."""
+
+import gc
+import os
+import sys
+
+from . import serve
+
+
+def main(code: str, *preload: str) -> None:
+    for module in preload:
+        __import__(module)
+    gc.freeze()
+    serve(lambda: _fork_run_reap(code))
+
+
+def _fork_run_reap(code: str) -> str:
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.dup2(writer, 1)
+            exec(code, {"__name__": "__main__"})
+            sys.stdout.flush()
+        except BaseException as error:
+            sys.excepthook(type(error), error, error.__traceback__)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    output = b""
+    while chunk := os.read(reader, 65536):
+        output += chunk
+    os.close(reader)
+    os.waitpid(pid, 0)
+    return output.decode()
