@@ -3,6 +3,7 @@
 import marshal
 import subprocess
 import sys
+import sysconfig
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -101,8 +102,9 @@ def _fresh_kernel(snippet: Snippet) -> Iterator[Loop]:
 
 @contextmanager
 def _cold_python(snippet: Snippet) -> Iterator[Loop]:
-    command = [sys.executable, "-P", "-c", snippet.code]
-    env = fair_environment()
+    # Without -S, each start would also pay for the import hook of our own editable install.
+    command = [sys.executable, "-P", "-S", "-c", snippet.code]
+    env = fair_environment() | {"PYTHONPATH": sysconfig.get_path("platlib")}
     yield partial(repeat, lambda: subprocess.check_output(command, env=env, text=True))
 
 
@@ -111,5 +113,5 @@ PEERS = {
     "forkserver": Row("multiprocessing forkserver", partial(_own_process, "forkserver")),
     "jupyter-reused": Row("Jupyter kernel, reused", _reused_kernel),
     "jupyter-fresh": Row("Jupyter kernel, fresh", _fresh_kernel, stays_warm=False),
-    "cold": Row("cold python", _cold_python, stays_warm=False),
+    "cold": Row("cold python -S", _cold_python, stays_warm=False),
 }
