@@ -1,0 +1,50 @@
+"""The knowledge graph: the store, inference, validation, and typed answers to the queries.
+
+It knows no sandbox and no web framework. Of warmgraph it imports only `ontology` and `queries`,
+which are data.
+
+    graph          KnowledgeGraph, the one object that the service talks to
+    routing        probes, rewards and route.rq
+    parents        live parents and superset.rq
+    forest, tree   snapshots as values; and kept in step with the store, as `describe` says
+    changes        what an edit does; `persistence` is snapshots as Turtle
+    store          the quads; `library` puts values into the files of `queries/`
+    ontology       checked Turtle as plain data
+    query_service  a user's SPARQL
+
+A user's Turtle and SPARQL are read only in other processes: `checker` (with `document`, `rules`,
+`declarations` and `reasoning`, the only users of rdflib, owlrl and pyshacl) and `query_worker`
+(with `evaluation`).
+"""
+
+from .changes import Changes, RouteChange
+from .errors import GraphError, NameTaken, OntologyError, QueryError, SnapshotRefused, UnknownName
+from .forest import Resolved
+from .graph import KnowledgeGraph
+from .model import Match, Recipe, Snapshot, State, snapshot_id
+from .ontology import Ontology, shipped_text
+from .requirements import is_plain_requirement
+from .routing import Routing, RungInfo
+
+__all__ = [
+    "Changes",
+    "GraphError",
+    "KnowledgeGraph",
+    "Match",
+    "NameTaken",
+    "Ontology",
+    "OntologyError",
+    "QueryError",
+    "Recipe",
+    "Resolved",
+    "RouteChange",
+    "Routing",
+    "RungInfo",
+    "Snapshot",
+    "SnapshotRefused",
+    "State",
+    "UnknownName",
+    "is_plain_requirement",
+    "shipped_text",
+    "snapshot_id",
+]

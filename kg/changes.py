@@ -1,0 +1,97 @@
+"""What an edit of the ontology would change, and the conflicts that forbid one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pyoxigraph import Quad, RdfFormat, parse
+
+from .errors import OntologyError
+from .forest import SNAPSHOT_NS, Forest
+from .ontology import Ontology
+from .routing import Ladder
+from .store import QuadStore
+from .terms import DECLARED, INFERRED
+
+
+@dataclass(frozen=True, slots=True)
+class RouteChange:
+    """A policy's rungs in order, or None where the policy does not exist."""
+
+    before: tuple[str, ...] | None
+    after: tuple[str, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Changes:
+    routes: dict[str, RouteChange]
+    """For every policy, changed or not."""
+    added: tuple[str, ...]
+    """Declared snapshots by name, or by id if they have none. So too the next two."""
+    rebuilt: tuple[str, ...]
+    """The name stays, and the id changes."""
+    dropped: tuple[str, ...]
+    removed_ids: tuple[str, ...]
+    """Ids that no longer exist, whose parents can be closed."""
+
+
+def publish(store: QuadStore, ontology: Ontology) -> None:
+    """Write all that the ontology says, but for its snapshots."""
+    quads = [
+        Quad(quad.subject, quad.predicate, quad.object, graph)
+        for triples, graph in ((ontology.stated, DECLARED), (ontology.inferred, INFERRED))
+        for quad in parse(triples, RdfFormat.N_TRIPLES)
+    ]
+    store.put("ontology", quads)
+
+
+def routes(
+    ontology: Ontology, ladder: Ladder, allow_unconfined: bool
+) -> dict[str, tuple[str, ...]]:
+    """Each policy's rungs under `ontology`, with the probes and rewards of `ladder`."""
+    store = QuadStore()
+    publish(store, ontology)
+    trial = Ladder(store, ontology)
+    trial.probes, trial.rewards = ladder.probes, ladder.rewards
+    trial.publish(ontology)
+    return {
+        policy: tuple(rung for rung, _ in trial.route(policy, (), None, allow_unconfined).chain)
+        for policy in ontology.policies
+    }
+
+
+def compare(
+    old: Forest,
+    new: Forest,
+    before: Mapping[str, tuple[str, ...]],
+    after: Mapping[str, tuple[str, ...]],
+) -> Changes:
+    was, now = _declared_ids(old), _declared_ids(new)
+    return Changes(
+        routes={
+            policy: RouteChange(before.get(policy), after.get(policy))
+            for policy in sorted({*before, *after})
+        },
+        added=tuple(name for name in now if name not in was),
+        rebuilt=tuple(name for name in now if was.get(name, now[name]) != now[name]),
+        dropped=tuple(name for name in was if name not in now),
+        removed_ids=tuple(id for id in old.contents if id not in new.contents),
+    )
+
+
+def check_names(old: Forest, new: Forest, ontology: Ontology) -> None:
+    """An edit may not take the name of a run-time snapshot, unless it is that one's export."""
+    for declaration in ontology.snapshots:
+        for name in declaration.names:
+            holder = old.names.get(name)
+            if holder is None or holder == new.names[name]:
+                continue
+            was_declared = holder in old.declared and name in old.declared[holder].names
+            if not was_declared and not declaration.iri.startswith(SNAPSHOT_NS + holder):
+                raise OntologyError(
+                    f'Duplicate snapshot name "{name}": run-time snapshot {holder} has it.',
+                    "Choose another name, or delete that snapshot first.",
+                )
+
+
+def _declared_ids(forest: Forest) -> dict[str, str]:
+    return {name: id for id, node in forest.declared.items() for name in node.names or (id,)}

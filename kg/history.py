@@ -1,0 +1,68 @@
+"""Recent executions. The service only queues them; the query worker makes the triples."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from itertools import islice
+from typing import NamedTuple
+
+from pyoxigraph import Literal, NamedNode, Quad
+
+from .terms import HISTORY, TYPE, literal, minted, term
+
+KEPT = 10_000
+
+
+class Execution(NamedTuple):
+    id: str
+    snapshot_id: str | None
+    rung: str
+    status: str
+    started_at: float
+    labels: Mapping[str, str]
+    principal: str
+
+
+class History:
+    def __init__(self) -> None:
+        self._recent: deque[Execution] = deque(maxlen=KEPT)
+        self.count = 0
+
+    def append(self, execution: Execution) -> None:
+        self._recent.append(execution)
+        self.count += 1
+
+    def since(self, count: int) -> list[Execution]:
+        """Those still kept that came after the first `count`, oldest first."""
+        return list(islice(reversed(self._recent), self.count - count))[::-1]
+
+
+def execution_quads(execution: Execution, snapshot: str | None, rung: str) -> Iterator[Quad]:
+    """`snapshot` and `rung` are IRIs."""
+    node = minted("execution", execution.id)
+    started = datetime.fromtimestamp(execution.started_at, UTC).isoformat()
+    facts: list[tuple[str, NamedNode | Literal]] = [
+        ("rdf:type", term(":Execution")),
+        ("rdf:type", term("prov:Activity")),
+        (":id", literal(execution.id)),
+        (":onRung", NamedNode(rung)),
+        (":status", literal(execution.status)),
+        ("prov:startedAtTime", Literal(started, datatype=term("xsd:dateTime"))),
+        ("prov:wasAssociatedWith", minted("principal", execution.principal)),
+    ]
+    if snapshot and execution.snapshot_id:
+        facts.append(("prov:used", NamedNode(snapshot)))
+        facts.append((":snapshotId", literal(execution.snapshot_id)))
+    for key, value in execution.labels.items():
+        label = minted("label", execution.id, key)
+        facts.append((":label", label))
+        yield Quad(label, term(":key"), literal(key), HISTORY)
+        yield Quad(label, term(":value"), literal(value), HISTORY)
+    for prop, value in facts:
+        yield Quad(node, term(prop), value, HISTORY)
+
+
+def principal_quads(name: str) -> Iterator[Quad]:
+    node = minted("principal", name)
+    yield Quad(node, TYPE, term("prov:Agent"), HISTORY)
+    yield Quad(node, term(":name"), literal(name), HISTORY)

@@ -1,0 +1,104 @@
+"""Snapshots as plain values, and how their ids are worked out."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from .terms import encodable
+
+State = Literal["ready", "unavailable", "revoked"]
+Distributions = tuple[tuple[str, str], ...]
+
+ROOT_NAME = "base"
+ID_PATTERN = re.compile(r"[0-9a-f]{16}")
+# Every ancestor is stored for every snapshot, so a chain costs the square of its length.
+MAX_DEPTH = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """What a snapshot adds to its parent."""
+
+    imports: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()
+    """Requirements, as asked for."""
+    resolved: Distributions = ()
+    """Names and versions, as installed in the layer."""
+    setup: str = ""
+    files: tuple[tuple[str, str], ...] = ()
+    """Relative paths, each with the SHA-256 of its content."""
+
+    def canonical(self) -> "Recipe":
+        """The same recipe as it comes back from RDF, where order and repeats do not exist."""
+        return Recipe(
+            imports=tuple(sorted(set(map(encodable, self.imports)))),
+            packages=tuple(sorted(set(map(encodable, self.packages)))),
+            resolved=tuple(sorted({(distribution_name(n), v) for n, v in self.resolved})),
+            setup=encodable(self.setup),
+            files=tuple(sorted({(encodable(path), digest) for path, digest in self.files})),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    id: str
+    name: str | None
+    """The name it was asked for by, or else the first of `names`."""
+    iri: str
+    parent: str | None
+    recipe: Recipe
+    policy: str | None
+    """Its own or inherited."""
+    provides: tuple[str, ...]
+    state: State
+    declared: bool
+    keep_warm: bool
+    pure: bool
+    layer: str | None
+    live: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()
+    """Snapshots with the same content are one snapshot with several names."""
+    reason: str = ""
+    """Why it is not ready."""
+    depth: int = 0
+    holds: Distributions = ()
+    """What its layers installed, the nearest version of each."""
+    superseded: bool = False
+    """Its root is an earlier `base`, so it is never picked automatically."""
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    snapshot_id: str
+    missing: tuple[str, ...]
+
+
+def snapshot_id(parent_id: str | None, recipe: Recipe, policy: str | None = None) -> str:
+    """The content hash of a snapshot.
+
+    `policy` is one that the snapshot sets and does not inherit. It counts because otherwise one
+    caller could put a policy on a snapshot that others share, or shed one by asking again.
+    """
+    recipe = recipe.canonical()
+    # Until packages are resolved, only the request tells the snapshot from one without them.
+    packages = recipe.resolved or recipe.packages
+    content = [parent_id, recipe.imports, packages, recipe.setup, recipe.files, policy]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
+
+
+def with_prefixes(modules: Iterable[str]) -> set[str]:
+    """The modules and the packages above them: importing `a.b` also imports `a`."""
+    found: set[str] = set()
+    for module in modules:
+        while module:
+            found.add(module)
+            module = module.rpartition(".")[0]
+    return found
+
+
+def distribution_name(name: str) -> str:
+    """The normal form of a distribution's name, as PEP 503 defines it."""
+    return re.sub(r"[-_.]+", "-", name).lower()

@@ -1,0 +1,48 @@
+"""Which requirements are plain, and which versions a ban matches."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.version import InvalidVersion
+
+from .model import distribution_name
+
+_PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*(\[[A-Za-z0-9._, -]*\])?[A-Za-z0-9.*+!<>=~, _-]*")
+# These are valid names, but an installer takes them for files.
+_ARCHIVES = (".whl", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".tbz", ".xz", ".txz", ".zst")
+
+
+def is_plain_requirement(text: str, extras: bool = False) -> bool:
+    """Whether `text` is a name with version specifiers: no URL, path, option or marker."""
+    if not _PLAIN.fullmatch(text):
+        return False
+    try:
+        requirement = _parsed(text)
+    except InvalidRequirement:
+        return False
+    return (extras or not requirement.extras) and not requirement.name.lower().endswith(_ARCHIVES)
+
+
+def banned(bans: Iterable[str], distributions: Iterable[tuple[str, str]]) -> str | None:
+    """A sentence on the first of the distributions that one of the bans matches."""
+    versions = {distribution_name(name): version for name, version in distributions}
+    for ban in bans:
+        requirement = _parsed(ban)
+        name = distribution_name(requirement.name)
+        if name in versions and _matches(requirement, versions[name]):
+            return f'{name} {versions[name]} is banned by "{ban}".'
+    return None
+
+
+def _matches(ban: Requirement, version: str) -> bool:
+    try:
+        return not ban.specifier or ban.specifier.contains(version, prereleases=True)
+    except InvalidVersion:
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _parsed(text: str) -> Requirement:
+    return Requirement(text)

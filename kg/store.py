@@ -1,0 +1,124 @@
+"""The quad store: writes only what changed, tells its followers, and sheds dead quads."""
+
+import threading
+from collections.abc import Collection, Hashable, Iterable
+from typing import cast
+
+from pyoxigraph import Quad, QuerySolution, QuerySolutions, RdfFormat, Store
+
+from .library import Value, named_query
+
+# The in-memory store never frees a deleted quad, and scans walk over the dead. It is copied when
+# they reach this count (and an eighth of the living), or after this many separate deletions, which
+# is what lengthens the scans that start from a rung or a reward.
+DEAD_QUADS = 10_000
+DELETIONS = 500
+JOURNAL_QUADS = 50_000
+
+
+class Journal:
+    """The changes since a copy was taken. Replaying one that the copy already has is harmless."""
+
+    def __init__(self) -> None:
+        self.changes: list[tuple[Collection[Quad], Collection[Quad]]] = []
+        self.size = 0
+        self.broken = False
+
+    def append(self, removed: Collection[Quad], added: Collection[Quad]) -> None:
+        self.changes.append((removed, added))
+        self.size += len(removed) + len(added)
+        if self.size > JOURNAL_QUADS:
+            self.abandon()
+
+    def drain(self) -> list[tuple[Collection[Quad], Collection[Quad]]]:
+        changes, self.changes, self.size = self.changes, [], 0
+        return changes
+
+    def abandon(self) -> None:
+        """Stop recording. Whoever follows must take a new copy."""
+        self.broken = True
+        self.drain()
+
+
+def dump(store: Store) -> bytes:
+    """A consistent copy as N-Quads. It releases the GIL, so it suits another thread."""
+    return store.dump(format=RdfFormat.N_QUADS) or b""
+
+
+class _Copy(threading.Thread):
+    """Copies a store off the event loop: at 10,000 snapshots that takes seconds."""
+
+    def __init__(self, source: Store, journal: Journal) -> None:
+        super().__init__(name="warmgraph-compaction")
+        self.journal = journal
+        self.result: Store | None = None
+        self._source = source
+
+    def run(self) -> None:
+        fresh = Store()
+        fresh.load(dump(self._source), format=RdfFormat.N_QUADS)
+        self.result = fresh
+
+
+class QuadStore:
+    """No triple is in two named graphs, so their union has no duplicates. Writers keep to that."""
+
+    def __init__(self) -> None:
+        self.engine = Store()
+        self._topics: dict[Hashable, set[Quad]] = {}
+        self._journals: list[Journal] = []
+        self._copy: _Copy | None = None
+        self._living = self._dead = self._deletions = 0
+
+    def select(self, query: str, **values: Value) -> list[QuerySolution]:
+        """The rows of one of the files of `queries/`."""
+        if self._copy:
+            self._adopt(self._copy)
+        text = named_query(query).bind(values)
+        return list(cast(QuerySolutions, self.engine.query(text, use_default_graph_as_union=True)))
+
+    def put(self, topic: Hashable, quads: Iterable[Quad]) -> None:
+        """Make `quads` all that is said on a topic, in place of what was said before."""
+        old, new = self._topics.pop(topic, set()), set(quads)
+        if new:
+            self._topics[topic] = new
+        self.change(old - new, new - old)
+
+    def change(self, removed: Collection[Quad], added: Collection[Quad]) -> None:
+        if not removed and not added:
+            return
+        _write(self.engine, removed, added)
+        self._journals = [journal for journal in self._journals if not journal.broken]
+        for journal in self._journals:
+            journal.append(removed, added)
+        self._living += len(added) - len(removed)
+        self._dead += len(removed)
+        self._deletions += bool(removed)
+        if self._copy:
+            self._adopt(self._copy)
+        elif self._dead > max(DEAD_QUADS, self._living // 8) or self._deletions > DELETIONS:
+            self._copy = _Copy(self.engine, self.follow())
+            self._copy.start()
+
+    def follow(self) -> Journal:
+        """Record changes from now on, for a copy that is about to be taken."""
+        self._journals.append(Journal())
+        return self._journals[-1]
+
+    def _adopt(self, copy: _Copy) -> None:
+        if copy.is_alive():
+            return
+        self._copy = None
+        if copy.result is not None and not copy.journal.broken:
+            self._dead = self._deletions = 0
+            for removed, added in copy.journal.drain():
+                _write(copy.result, removed, added)
+                self._dead += len(removed)
+            self.engine = copy.result
+        copy.journal.abandon()
+
+
+def _write(store: Store, removed: Iterable[Quad], added: Iterable[Quad]) -> None:
+    for quad in removed:
+        store.remove(quad)
+    store.extend(added)
