@@ -1,0 +1,13 @@
+"""The execution layer: given a job and a rung, run it in a fresh child of a warm parent.
+
+    protocol    jobs, results, and the `Sandbox` that every rung is
+    forkable    `ForkableSandbox`: borrow or derive a parent, then fork it
+    registry    the pool of warm parents
+    forkserver, local   the rungs
+    agent/      the service's side of the guest agent, for any rung that runs it
+    host/       this machine: its interpreter, our directories, starting and probing a jail
+    guest/      the agent itself
+    jail/       what confines it
+
+It knows no RDF and no web framework, and imports no other part of warmgraph.
+"""

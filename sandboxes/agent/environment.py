@@ -1,0 +1,48 @@
+"""Which of a request's variables come too late for a process that is already warm."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..forkable import hash_seed_of
+from ..protocol import Job
+
+# A pool of threads would not survive the fork.
+ONE_THREAD = dict.fromkeys(
+    (
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "MKL_NUM_THREADS",
+        "BLIS_NUM_THREADS",
+        "VECLIB_MAXIMUM_THREADS",
+        "NUMEXPR_NUM_THREADS",
+    ),
+    "1",
+)
+BASE = {"LANG": "C.UTF-8", "USER": "sandbox", "TOKENIZERS_PARALLELISM": "false", **ONE_THREAD}
+
+_READ_AT_START_UP = ("PYTHON", "LC_", "LD_", "MALLOC_", "GLIBC_", "OPENSSL_")
+# Read by native code as it loads, where the agent cannot see it look.
+_READ_BY_LIBRARIES = (
+    *("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "GOTO", "MKL_", "BLIS_", "VECLIB_", "NPY_"),
+    *("CUDA_", "ARROW_", "RAYON_", "ATEN_", "PYTORCH_", "TF_", "XLA_"),
+)
+
+
+def changed_names(job: Job) -> list[str]:
+    return [name for name, value in job.env.items() if BASE.get(name) != value]
+
+
+def needs_new_interpreter(job: Job) -> list[str]:
+    honoured = {"PYTHONUNBUFFERED"}
+    if hash_seed_of(job) or job.env.get("PYTHONHASHSEED") in ("", "random"):
+        honoured.add("PYTHONHASHSEED")
+    names = [name for name in changed_names(job) if name not in honoured]
+    return [name for name in names if name == "LANG" or name.startswith(_READ_AT_START_UP)]
+
+
+def may_configure(names: Iterable[str], libraries: frozenset[str]) -> bool:
+    return bool(libraries) and any(
+        name.startswith(_READ_BY_LIBRARIES) or name.partition("_")[0].lower() in libraries
+        for name in names
+    )

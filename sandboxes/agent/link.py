@@ -1,0 +1,105 @@
+"""Frames to and from one warden, driven by the event loop with no task of their own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+from collections import deque
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..guest.frames import GUEST_LIMIT, Decoder, FrameError, Message
+from ..guest.wire import rights
+
+_READ_SIZE = 1 << 18
+
+
+class Listener(Protocol):
+    def on_frame(self, link: Link, message: Message, blob: bytes) -> None: ...
+
+    def on_close(self, link: Link, reason: str) -> None:
+        """The other side has gone. It is not called for `Link.close`."""
+
+
+class Link:
+    def __init__(self, connection: socket.socket, listener: Listener) -> None:
+        self.listener = listener
+        self.fds: list[int] = []
+        self.expects_fds = False
+        self.closed = False
+        self._socket = connection
+        self._decoder = Decoder(2 * GUEST_LIMIT)
+        self._unsent: deque[tuple[memoryview, Sequence[int]]] = deque()
+        self._waits_to_write = False
+        self._loop = asyncio.get_running_loop()
+        connection.setblocking(False)
+        self._loop.add_reader(connection.fileno(), self._read)
+
+    def send(self, frames: bytes, fds: Sequence[int] = ()) -> None:
+        """Never waits and never raises. The descriptors are closed once sent."""
+        self._unsent.append((memoryview(frames), fds))
+        if self.closed:
+            self._drop_unsent()
+        elif not self._waits_to_write:
+            self._write()
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self._loop.remove_reader(self._socket.fileno())
+            self._watch_for_room(False)
+            self._socket.close()
+            self._drop_unsent()
+            _close_all(self.fds)
+
+    def _write(self) -> None:
+        while self._unsent:
+            data, fds = self._unsent[0]
+            try:
+                sent = self._socket.sendmsg([data], rights(fds))
+            except BlockingIOError:
+                return self._watch_for_room(True)
+            except OSError:  # reading will tell why
+                self._drop_unsent()
+                break
+            _close_all(fds)
+            if sent < len(data):
+                self._unsent[0] = (data[sent:], ())
+            else:
+                self._unsent.popleft()
+        self._watch_for_room(False)
+
+    def _watch_for_room(self, wanted: bool) -> None:
+        if wanted and not self._waits_to_write:
+            self._loop.add_writer(self._socket.fileno(), self._write)
+        elif self._waits_to_write and not wanted:
+            self._loop.remove_writer(self._socket.fileno())
+        self._waits_to_write = wanted
+
+    def _drop_unsent(self) -> None:
+        while self._unsent:
+            _close_all(self._unsent.pop()[1])
+
+    def _read(self) -> None:
+        try:
+            if self.expects_fds:
+                data, fds, _, _ = socket.recv_fds(self._socket, _READ_SIZE, 1)
+                self.fds += fds
+            else:
+                data = self._socket.recv(_READ_SIZE)
+            if not data:
+                raise ConnectionError("its warden has ended")
+            self._decoder.feed(data)
+            while not self.closed and (frame := self._decoder.pop()):
+                self.listener.on_frame(self, *frame)
+        except BlockingIOError:
+            pass
+        except (OSError, FrameError) as cause:
+            self.close()
+            self.listener.on_close(self, str(cause))
+
+
+def _close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)

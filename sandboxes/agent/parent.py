@@ -1,0 +1,161 @@
+"""A parent that runs the guest agent: warming one, forking it for a job, deriving from it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import sys
+from collections.abc import Callable
+from itertools import takewhile
+from pathlib import Path
+
+from ..forkable import ParentHandle, WarmSpec
+from ..guest import procfs
+from ..guest.frames import Message, encode
+from ..protocol import (
+    Blueprint,
+    Channel,
+    Job,
+    JobRefused,
+    Limits,
+    SandboxResult,
+    WarmFailed,
+)
+from . import environment
+from .cells import SPARE, Cells
+from .exchange import Exchange, run_frames
+from .link import Link
+
+# What its keeper, and each waiting child with its warden, hold besides the parent's own pages.
+_OVERHEAD_BYTES = (2 + 3 * SPARE) << 20
+
+
+class AgentParent(ParentHandle):
+    def __init__(self, spec: WarmSpec, keeper: Link, warmed: Message, spare: int) -> None:
+        super().__init__(spec)
+        self._keeper = keeper
+        keeper.listener = self
+        self.modules = frozenset(_strings(warmed, "modules"))
+        self._tops = frozenset(name.partition(".")[0] for name in self.modules)
+        at_start_up = frozenset(_strings(warmed, "at_start_up"))
+        self._libraries = self._tops - at_start_up - sys.stdlib_module_names
+        self._tops -= at_start_up
+        self._consulted = frozenset(_strings(warmed, "consulted"))
+        if spec.snapshot.is_pure and isinstance(times := warmed.get("import_ms"), dict):
+            self.import_ms = {k: v for k, v in times.items() if isinstance(v, float)}
+        if keeper.fds:
+            self.pid = _pid_of(keeper.fds.pop())
+            self.memory_bytes = procfs.sizes(self.pid, "smaps_rollup", b"Private_Dirty")[0]
+        self.memory_bytes += _OVERHEAD_BYTES
+        self._children = Cells(self._orderer(sealed=True), spare)
+        self.heirs = Cells(self._orderer(sealed=False), spare=0)
+
+    @classmethod
+    async def warm(
+        cls,
+        spec: WarmSpec,
+        cells: Cells,
+        base: AgentParent | None,
+        limits: Limits,
+        max_age_s: float,
+        spare: int = SPARE,
+    ) -> AgentParent:
+        """Take a guest from `cells`, and do in it the steps that `base` has not."""
+        done = base.spec.snapshot.id if base else None
+        steps = list(takewhile(lambda step: step.id != done, spec.snapshot.lineage()))[::-1]
+        order = {
+            "op": "warm",
+            "steps": [{"id": s.id, "imports": s.imports, "setup": s.setup} for s in steps],
+            "layer": None if base else spec.snapshot.layer,
+            "has_files": not spec.snapshot.is_pure,
+            "max_age_s": max_age_s,
+            "limits": vars(limits),
+        }
+        files = await asyncio.to_thread(_file_frames, steps) if order["has_files"] else b""
+        link = await cells.take()
+        link.expects_fds = True
+        exchange = Exchange(link, limits, Channel(), cells.give_back)
+        last = await exchange.run(files + encode(order))
+        if last["op"] == "warmed":
+            parent = cls(spec, link, last, spare)
+            parent._consulted |= base._consulted if base else frozenset()
+            return parent
+        link.close()
+        cells.on_close(link, "a warm-up failed")
+        raise _failure(steps, last["importing"], exchange.result)
+
+    def suits(self, job: Job) -> bool:
+        if not (job.files or job.env or job.sets_env):
+            return True
+        names = {*environment.changed_names(job), *job.sets_env}
+        configured = names & self._consulted or environment.may_configure(names, self._libraries)
+        return not (configured or self._shadowed(job) or environment.needs_new_interpreter(job))
+
+    async def run(self, job: Job, channel: Channel) -> SandboxResult:
+        too_late = environment.needs_new_interpreter(job) if job.env else []
+        if too_late and not self.spec.snapshot.is_pure:
+            raise JobRefused(
+                "env_too_late",
+                f"{too_late[0]} is read only as an interpreter starts, and this snapshot's "
+                "setup code has already run in one.",
+                "Leave the variable out, or run without the snapshot.",
+            )
+        frames = run_frames(job, self._shadowed(job), restart=bool(too_late))
+        link = await self._children.take()
+        exchange = Exchange(link, job.limits, channel, self._children.give_back)
+        exchange.result.snapshot = self.spec.snapshot.id
+        await exchange.run(frames)
+        return exchange.result
+
+    def close(self, reason: str) -> None:
+        self._children.close(reason)
+        self.heirs.close(reason)
+        self._keeper.close()
+
+    def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+        self.on_close(link, str(message.get("message")))
+
+    def on_close(self, link: Link, reason: str) -> None:
+        self.close("its process ended")
+        self.on_death("its process ended")
+
+    def _orderer(self, sealed: bool) -> Callable[[socket.socket], None]:
+        frame = encode({"op": "cell", "sealed": sealed})
+        return lambda far: self._keeper.send(frame, [far.detach()])
+
+    def _shadowed(self, job: Job) -> list[str]:
+        names = (path.removesuffix("/__init__.py").removesuffix(".py") for path in job.files)
+        return [
+            n for n, path in zip(names, job.files, strict=True) if n != path and n in self._tops
+        ]
+
+
+def _strings(message: Message, key: str) -> list[str]:
+    """A parent that has run setup code can say anything."""
+    found = message.get(key)
+    return [each for each in found if isinstance(each, str)] if isinstance(found, list) else []
+
+
+def _pid_of(pidfd: int) -> int:
+    """Its id as this process knows it, which is not the one in its own namespace."""
+    try:
+        return int(procfs.read(f"/proc/self/fdinfo/{pidfd}").partition(b"\nPid:")[2].split()[0])
+    finally:
+        os.close(pidfd)
+
+
+def _file_frames(steps: list[Blueprint]) -> bytes:
+    return b"".join(
+        encode({"op": "file", "path": path}, Path(stored).read_bytes())
+        for step in steps
+        for path, stored in step.files
+    )
+
+
+def _failure(steps: list[Blueprint], module: str, result: SandboxResult) -> WarmFailed:
+    at_fault = next((step for step in steps if module in step.imports), None)
+    message = f"it ended the process, with exit code {result.exit_code}"
+    error = result.error or {"type": "Exit", "message": message, "traceback": ""}
+    output = (result.stdout + result.stderr)[-2000:].decode(errors="replace")
+    return WarmFailed((at_fault or steps[-1]).id, module if at_fault else None, error, output)

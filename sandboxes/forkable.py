@@ -1,0 +1,134 @@
+"""A rung that pays for start-up once, in a parent, and gives each job a child of it."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import ClassVar, Generic, TypeVar
+
+from .protocol import Blueprint, Channel, Job, NoSpace, NotStarted, Sandbox, SandboxResult
+from .registry import Lease
+
+# Time for a child to be made and a result to come back, on top of a run's own timeout.
+_MARGIN_S = 5
+
+
+@dataclass(frozen=True)
+class WarmSpec:
+    key: str
+    snapshot: Blueprint
+    hash_seed: str | None = None  # PYTHONHASHSEED, which only a parent of its own can honour
+
+    @classmethod
+    def of(
+        cls, snapshot: Blueprint, rung: str, fingerprint: str, hash_seed: str | None
+    ) -> WarmSpec:
+        content = f"{snapshot.id}\0{rung}\0{fingerprint}\0{hash_seed}"
+        return cls(hashlib.sha256(content.encode()).hexdigest()[:24], snapshot, hash_seed)
+
+
+class ParentHandle(ABC):
+    """A snapshot alive on a rung."""
+
+    def __init__(self, spec: WarmSpec) -> None:
+        self.spec = spec
+        self.pid: int | None = None
+        self.memory_bytes = 0  # what it holds beyond the parent that it was derived from
+        self.modules: frozenset[str] = frozenset()
+        self.import_ms: Mapping[str, float] = {}
+        self.on_death: Callable[[str], None] = lambda _: None
+
+    def suits(self, job: Job) -> bool:
+        """False if something that it has imported would have been imported differently."""
+        return True
+
+    @abstractmethod
+    def close(self, reason: str) -> None:
+        """Runs under way, and parents derived from it, go on."""
+
+
+P = TypeVar("P", bound=ParentHandle)
+
+
+class ForkableSandbox(Sandbox, Generic[P]):
+    # How many parents may be derived one from another. Past that, several steps are made at once.
+    max_chain: ClassVar[int] = 1_000_000
+
+    @abstractmethod
+    def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec: ...
+
+    @abstractmethod
+    async def warm(self, spec: WarmSpec, base: P | None = None) -> P:
+        """Raises WarmFailed if the snapshot is at fault, and NotStarted if the rung is."""
+
+    @abstractmethod
+    async def run_forked(self, parent: P, job: Job, channel: Channel) -> SandboxResult: ...
+
+    async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        snapshot, waited_s, retries = job.snapshot, 0.0, 2
+        while True:
+            asked = perf_counter()
+            spec = self.warm_spec(snapshot, hash_seed_of(job))
+            lease = await self.borrow(spec, job.limits.timeout_s + _MARGIN_S)
+            waited_s += (perf_counter() - asked) * lease.waited
+            with lease as parent:
+                if not parent.suits(job) and (plainer := _with_fewer_imports(snapshot)):
+                    snapshot = plainer
+                    continue
+                try:
+                    result = await self.run_forked(parent, job, channel)
+                except NotStarted as fault:
+                    if not retries or isinstance(fault, NoSpace):
+                        raise
+                    retries -= 1
+                    self.registry.discard(lease.entry, str(fault))
+                    continue
+            result.warm_ms = waited_s * 1000
+            return result
+
+    async def borrow(self, spec: WarmSpec, hold_s: float = 0) -> Lease[P]:
+        return await self.registry.borrow(self.name, spec.key, lambda: self._build(spec), hold_s)
+
+    async def _build(self, spec: WarmSpec) -> P:
+        # A fork cannot widen its view of the files, so a new layer starts from a new process.
+        kin = [step for step in spec.snapshot.lineage() if step.layer == spec.snapshot.layer]
+        ancestors = kin[1:][-(self.max_chain - 1) :]
+        if not ancestors:
+            return self._watched(await self.warm(spec))
+        base_spec = self.warm_spec(ancestors[0], spec.hash_seed)
+        for retries in (2, 1, 0):
+            lease = await self.borrow(base_spec, _MARGIN_S)
+            with lease as base:
+                try:
+                    return self._watched(await self.warm(spec, base))
+                except NotStarted as fault:
+                    if not retries or isinstance(fault, NoSpace):
+                        raise
+                    self.registry.discard(lease.entry, str(fault))
+        raise AssertionError("the last try returns or raises")
+
+    def _watched(self, parent: P) -> P:
+        def on_death(reason: str) -> None:
+            for entry in self.registry.entries():
+                if entry.value is parent:
+                    self.registry.discard(entry, reason)
+
+        parent.on_death = on_death
+        return parent
+
+
+def hash_seed_of(job: Job) -> str | None:
+    seed = job.env.get("PYTHONHASHSEED", "")
+    valid = seed.isascii() and seed.isdigit() and len(seed) <= 10 and int(seed) < 2**32
+    return seed if valid else None
+
+
+def _with_fewer_imports(snapshot: Blueprint) -> Blueprint | None:
+    """Its parent, if nothing but time is lost by using that."""
+    parent = snapshot.parent
+    if parent and parent.layer == snapshot.layer and not (snapshot.setup or snapshot.files):
+        return parent
+    return None

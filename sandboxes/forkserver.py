@@ -1,0 +1,68 @@
+"""The `forkserver` rung: `os.fork` of a preloaded interpreter, into the jail."""
+
+from __future__ import annotations
+
+from .agent.parent import AgentParent
+from .forkable import ForkableSandbox, WarmSpec
+from .host.probing import strongest_jail
+from .host.trees import Jail, Trees
+from .jail.plan import MAX_DEPTH
+from .protocol import (
+    Blueprint,
+    Channel,
+    Job,
+    Probe,
+    RungSettings,
+    SandboxFatalError,
+    SandboxResult,
+)
+from .registry import WarmParentRegistry
+
+_ALWAYS = frozenset({"NativeRuntime", "ThirdPartyLibraries", "WarmForkFanoutCapability"})
+_NO_JAIL_FIX = (
+    "Run on Linux 5.13 or later with Landlock or user namespaces allowed. For code that you "
+    'trust, start the service with --allow-unconfined and ask for policy "trusted".'
+)
+
+
+class ForkserverSandbox(ForkableSandbox[AgentParent]):
+    name = "forkserver"
+    max_chain = MAX_DEPTH
+
+    def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
+        super().__init__(settings, registry)
+        self._trees = Trees(settings)
+        self._jail: Jail | None = None
+        self._fingerprint = ""
+
+    async def probe(self) -> Probe:
+        try:
+            jail, failures = await strongest_jail(self._trees, self.settings)
+        except SandboxFatalError as fault:
+            return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
+        self._jail = jail
+        self._fingerprint = f"{self._trees.interpreter.fingerprint()} {jail} {self.settings.mounts}"
+        if jail.namespaces or jail.landlock:
+            return Probe(True, _ALWAYS | {"Confined"}, str(jail))
+        return Probe(True, _ALWAYS, f"no jail ({'; '.join(failures)})", _NO_JAIL_FIX)
+
+    def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec:
+        return WarmSpec.of(snapshot, self.name, self._fingerprint, hash_seed)
+
+    async def warm(self, spec: WarmSpec, base: AgentParent | None = None) -> AgentParent:
+        if self._jail is None:
+            raise SandboxFatalError("the forkserver rung has not been probed")
+        limits, max_age_s = self.settings.warming, self.registry.max_age_s
+        if base:
+            return await AgentParent.warm(spec, base.heirs, base, limits, max_age_s)
+        first = self._trees.start(self._jail, also=spec.snapshot.layer, hash_seed=spec.hash_seed)
+        try:
+            return await AgentParent.warm(spec, first, None, limits, max_age_s)
+        finally:
+            first.close("the warm-up is over")
+
+    async def run_forked(self, parent: AgentParent, job: Job, channel: Channel) -> SandboxResult:
+        return await parent.run(job, channel)
+
+    async def close(self) -> None:
+        await self._trees.close()

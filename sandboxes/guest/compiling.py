@@ -1,0 +1,45 @@
+"""Compiles a snippet as it is, but for keeping the value of a final expression."""
+
+from __future__ import annotations
+
+import ast
+from types import CodeType, TracebackType
+from typing import NamedTuple
+
+# Not an identifier, and set by the very last instruction, so no snippet can see it.
+FINAL_VALUE = "<final value>"
+
+
+class Program(NamedTuple):
+    code: CodeType
+    last_lines: range
+
+    def exited_in_last_statement(self, traceback: TracebackType | None) -> bool:
+        """True of `sys.exit(main())`, and not of an exit from inside something that it called."""
+        if traceback is None or traceback.tb_lineno not in self.last_lines:
+            return False
+        inner = traceback.tb_next
+        return inner is None or inner.tb_frame.f_globals.get("__name__") == "_sitebuiltins"
+
+
+def compile_script(source: bytes, path: str) -> Program:
+    try:
+        tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
+        last_lines = _last_lines(tree.body)
+        if tree.body and isinstance(last := tree.body[-1], ast.Expr):
+            name = ast.copy_location(ast.Name(FINAL_VALUE, ast.Store()), last)
+            tree.body[-1] = ast.copy_location(ast.Assign([name], last.value), last)
+        return Program(compile(tree, path, "exec", dont_inherit=True), last_lines)
+    except RecursionError:  # the compiler itself goes deeper than its trees of Python objects do
+        return Program(compile(source, path, "exec", dont_inherit=True), range(0))
+
+
+def _last_lines(body: list[ast.stmt]) -> range:
+    while body and isinstance(last := body[-1], ast.If) and not last.orelse:
+        body = last.body
+    if not body or not isinstance(last := body[-1], (ast.Expr, ast.Raise)):
+        return range(0)
+    if len(body) > 1 and body[-2].end_lineno == last.lineno:  # a line cannot tell the two apart
+        return range(0)
+    return range(last.lineno, (last.end_lineno or last.lineno) + 1)

@@ -1,0 +1,150 @@
+"""Work on directories that a guest controls: by descriptor, never through a link, at any depth."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+MAX_DEPTH = 200
+
+Found = tuple[tuple[str, ...], int, os.stat_result]
+
+
+def enter(name: str, parent: int, needs: int = 0o500) -> int:
+    """Open a directory, even if its guest has taken the owner's permissions away."""
+    mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode
+    if stat.S_ISDIR(mode) and mode & needs != needs:
+        with suppress(NotImplementedError, ValueError):  # it has just become a link
+            os.chmod(name, mode | needs, dir_fd=parent, follow_symlinks=False)
+    return os.open(name, _DIRECTORY, dir_fd=parent)
+
+
+def make(name: str, parent: int) -> int:
+    with suppress(FileExistsError):
+        os.mkdir(name, dir_fd=parent)
+    return enter(name, parent)
+
+
+def open_regular(name: str, parent: int) -> int:
+    """Without blocking, in case it has just become a FIFO."""
+    fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise OSError(errno.EINVAL, "not a regular file")
+    return fd
+
+
+def create(parts: list[str] | tuple[str, ...], root: int, mode: int = 0o666) -> int:
+    """An empty file for writing, with the directories above it."""
+    folder = os.dup(root)
+    try:
+        for name in parts[:-1]:
+            outer, folder = folder, make(name, folder)
+            os.close(outer)
+        with suppress(FileNotFoundError):
+            os.unlink(parts[-1], dir_fd=folder)
+        return os.open(parts[-1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+    finally:
+        os.close(folder)
+
+
+def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found]:
+    """Each entry's path, the open directory that holds it, and its own status. Skips mounts."""
+    device = os.fstat(folder).st_dev
+    for name in sorted(os.listdir(folder)):
+        try:
+            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            is_folder = stat.S_ISDIR(status.st_mode)
+            if is_folder and status.st_dev != device:
+                continue
+            yield (*above, name), folder, status
+            if not is_folder or len(above) >= MAX_DEPTH:
+                continue
+            inner = enter(name, folder)
+        except OSError:  # changed under us
+            continue
+        try:
+            yield from walk(inner, (*above, name))
+        finally:
+            os.close(inner)
+
+
+def copy(source: int, target: int) -> None:
+    """Directories, links and regular files, with their modes. Holes stay holes."""
+    for parts, folder, status in walk(source):
+        path, mode = "/".join(parts), stat.S_IMODE(status.st_mode)
+        if stat.S_ISDIR(status.st_mode):
+            with suppress(FileExistsError):
+                os.mkdir(path, mode | 0o700, dir_fd=target)
+        elif stat.S_ISLNK(status.st_mode):
+            os.symlink(os.readlink(parts[-1], dir_fd=folder), path, dir_fd=target)
+        elif stat.S_ISREG(status.st_mode):
+            with (
+                open(open_regular(parts[-1], folder), "rb") as old,
+                open(create(parts, target, mode), "wb") as new,
+            ):
+                copy_data(old.fileno(), new.fileno(), status.st_size)
+
+
+def copy_data(source: int, target: int, size: int) -> None:
+    offset = 0
+    while offset < size:
+        try:
+            offset = os.lseek(source, offset, os.SEEK_DATA)
+        except OSError:  # only a hole is left
+            break
+        data = os.pread(source, 1 << 20, offset)
+        if not data:
+            break
+        offset += os.pwrite(target, data, offset)
+    os.ftruncate(target, size)
+
+
+def remove(name: str, parent: int) -> None:
+    """Directories are moved up to the top and emptied there, so depth costs nothing."""
+    try:
+        top = enter(name, parent, 0o700)
+    except FileNotFoundError:
+        return
+    except OSError:
+        os.unlink(name, dir_fd=parent)
+        return
+    try:
+        prefix = os.urandom(4).hex()
+        spare_names = (f"{prefix}{count}" for count in itertools.count())
+        while names := os.listdir(top):
+            for entry in names:
+                with suppress(FileNotFoundError):
+                    _dissolve(entry, top, spare_names)
+    finally:
+        os.close(top)
+    os.rmdir(name, dir_fd=parent)
+
+
+def _dissolve(name: str, top: int, spare_names: Iterator[str]) -> None:
+    if not stat.S_ISDIR(os.stat(name, dir_fd=top, follow_symlinks=False).st_mode):
+        return os.unlink(name, dir_fd=top)
+    folder = enter(name, top, 0o700)
+    try:
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                os.close(enter(entry.name, folder, 0o700))  # moving it rewrites its `..`
+                os.rename(entry.name, next(spare_names), src_dir_fd=folder, dst_dir_fd=top)
+            else:
+                os.unlink(entry.name, dir_fd=folder)
+    finally:
+        os.close(folder)
+    os.rmdir(name, dir_fd=top)
+
+
+def remove_path(path: str) -> None:
+    parent = os.open(os.path.dirname(path), os.O_RDONLY)
+    try:
+        remove(os.path.basename(path), parent)
+    finally:
+        os.close(parent)

@@ -1,0 +1,141 @@
+"""What a fork would share and must not: checked in the parent, made its own by each child."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+import sys
+import tempfile
+import threading
+import time
+from typing import NamedTuple
+
+from . import procfs
+from .randomness import Randomness
+
+# These allocators start their thread again in a child, or do without it.
+_SAFE_THREADS = (b"jemalloc_bg_thd\n",)
+_THREADS_GRACE_S = 0.5
+_NOT_ON_REOPENING = os.O_CREAT | os.O_EXCL | os.O_TRUNC | getattr(os, "O_TMPFILE", 0)
+
+
+class Unforkable(Exception):
+    """The message names what is in the way, and the remedy."""
+
+
+class _OpenFile(NamedTuple):
+    fd: int
+    path: str
+    flags: int
+    offset: int
+    inheritable: bool
+    content: bytes | None  # of a file that has no name
+
+
+class Heritage:
+    def __init__(self) -> None:
+        self.has_setup = False
+        self.randomness = Randomness()
+        self._home = ""
+        self._directory = ""
+        self._files: list[_OpenFile] = []
+
+    def settle(self, own_fds: tuple[int, ...]) -> None:
+        """In a process that is about to be a parent. Raises Unforkable."""
+        _refuse_threads()
+        _refuse_shared_memory()
+        fds = [int(name) for name in procfs.names_in("/proc/self/fd")]
+        found = [_describe(fd) for fd in fds if fd not in own_fds]
+        self._files = [file for file in found if file]
+        self._directory = os.getcwd()
+
+    def take_up(self, home: str) -> None:
+        """In a new child, which has closed all that it inherited."""
+        old_home, self._home = self._home, home
+
+        def moved(path: str) -> str:
+            return home + path.removeprefix(old_home) if path.startswith(old_home + "/") else path
+
+        if self.has_setup:
+            os.chdir(moved(self._directory))
+        for file in self._files:
+            fd = _reopen(file, moved(file.path))
+            if fd != file.fd:
+                os.dup2(fd, file.fd)
+                os.close(fd)
+            os.set_inheritable(file.fd, file.inheritable)
+        self.randomness.refresh()
+
+
+def _refuse_threads() -> None:
+    deadline = time.monotonic() + _THREADS_GRACE_S
+    while True:
+        tasks = procfs.names_in("/proc/self/task")
+        names = [procfs.read(f"/proc/self/task/{task}/comm") for task in tasks]
+        count = max(sum(name not in _SAFE_THREADS for name in names), threading.active_count()) - 1
+        if not count:
+            return
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.005)
+    known = [thread.name for thread in threading.enumerate()[1:]]
+    known = known or [name.decode(errors="replace").strip() for name in names[1:]]
+    raise Unforkable(
+        f"it left {count} thread(s) running ({', '.join(known[:5])}), and threads do not survive "
+        "a fork. Join them first, or start them in the snippet"
+    )
+
+
+def _refuse_shared_memory() -> None:
+    if sys.platform != "linux":
+        return
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            _, permissions, *rest = line.split(None, 5)
+            if permissions[1:2] == b"w" and permissions[3:] == b"s":
+                raise Unforkable(
+                    f"it left writable shared memory ({os.fsdecode(rest[-1].strip())}), which "
+                    "every child would share. Close it, or map it with ACCESS_COPY or ACCESS_READ"
+                )
+
+
+def _describe(fd: int) -> _OpenFile | None:
+    try:
+        status, path = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
+    except OSError:  # the one that listed the directory
+        return None
+    mode = status.st_mode
+    if not path.startswith("/") or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        kind = path.removeprefix("anon_inode:").partition(":")[0].strip("[]")
+        raise Unforkable(
+            f"it left a {kind} open (descriptor {fd}), which every child would share. "
+            "Close it, or open it in the snippet"
+        )
+    nameless = stat.S_ISREG(mode) and status.st_nlink == 0
+    return _OpenFile(
+        fd,
+        path,
+        fcntl.fcntl(fd, fcntl.F_GETFL),
+        os.lseek(fd, 0, os.SEEK_CUR) if stat.S_ISREG(mode) else 0,
+        os.get_inheritable(fd),
+        _read_whole(fd) if nameless else None,
+    )
+
+
+def _read_whole(fd: int) -> bytes:
+    with open(f"/proc/self/fd/{fd}", "rb") as file:
+        return file.read()
+
+
+def _reopen(file: _OpenFile, path: str) -> int:
+    if file.content is None:
+        fd = os.open(path, file.flags & ~_NOT_ON_REOPENING)
+    else:
+        with tempfile.TemporaryFile() as copy:
+            copy.write(file.content)
+            # Well clear of the numbers that are still to be restored.
+            fd = fcntl.fcntl(copy.fileno(), fcntl.F_DUPFD, 512)
+    if file.offset or file.content is not None:
+        os.lseek(fd, file.offset, os.SEEK_SET)
+    return fd

@@ -1,0 +1,128 @@
+"""The first process of a tree. It starts the first warden and guest, then serves as the broker."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+from contextlib import suppress
+from typing import NoReturn
+
+from ..jail import cgroups, entry, kernel, marks
+from ..jail.broker import Broker
+from ..jail.cell import first_cell
+from ..jail.plan import Plan
+from . import folders, frameless, keeper, procfs, wire
+from .inmate import Inmate
+from .life import Life, resume
+from .warden import Warden
+from .wire import Wire
+
+
+def main(script: bytes, role: str, fd: int) -> BaseException:
+    """Returns only in a guest, with the exception that starts its life."""
+    return frameless.launch(resume(fd) if role == "resume" else _launch(Wire(fd), script))
+
+
+def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
+    order, _ = link.receive()
+    plan = Plan(**order["plan"])
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        _make_directories(plan)
+        entry.begin_tree(plan)
+        if marks.SUPPORTED:
+            kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+        to_launcher, from_guest = map(Wire, wire.pair())
+        if warden := os.fork():
+            link.close()
+            to_launcher.close()
+            _broker(plan, warden, from_guest)
+    except Exception as cause:
+        keeper.report(link, cause)
+        _finish(plan)
+    try:
+        from_guest.close()
+        if plan.namespaces:
+            kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+        cell = first_cell(plan)
+        cell.renew()
+        inmate = Inmate(cell, sealed=False)
+        if os.fork():
+            to_launcher.close()
+            Warden(link, cell).serve_first(inmate)
+        if (listener := entry.lock_first_guest(plan)) is not None:
+            to_launcher.send({"op": "listener"}, fds=[listener])
+    except Exception as cause:
+        keeper.report(link, cause)
+        os._exit(1)
+    for each in (link, to_launcher, inmate.channel):
+        each.close()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return Life(plan, script).begin(inmate.order, inmate.keys)
+
+
+def _make_directories(plan: Plan) -> None:
+    os.mkdir(plan.directory, 0o700)
+    os.mkdir(f"{plan.directory}/marks")
+    for directory in set(plan.cgroups.values()):
+        os.mkdir(directory)
+
+
+def _broker(plan: Plan, warden: int, from_guest: Wire) -> NoReturn:
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(warden, signal.SIGKILL))
+    poller = select.poll()
+    poller.register(woken, select.POLLIN)
+    broker = None
+    with suppress(EOFError):
+        from_guest.receive(take_fds=True)
+        broker = Broker(plan, from_guest.fds[0])
+        poller.register(from_guest.fds[0], select.POLLIN)
+    while warden not in _reap(plan):
+        for fd, events in poller.poll():
+            if fd == woken:
+                os.read(woken, 4096)
+            elif broker and events & select.POLLIN:
+                broker.serve_one()
+            else:  # no guest is left
+                poller.unregister(fd)
+    _finish(plan)
+
+
+def _reap(plan: Plan) -> list[int]:
+    """Collect orphans. One from an emptied cell may have left a child in its group: end that too.
+
+    This catches a process that forks and exits faster than a look through /proc can follow.
+    """
+    if not marks.SUPPORTED:
+        return [os.waitpid(-1, os.WNOHANG)[0]]
+    reaped = []
+    with suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            mark = marks.read(ended.si_pid)
+            if mark > 0 and not os.path.islink(marks.link_path(plan.directory, mark)):
+                marks.kill_with_group(ended.si_pid)
+            reaped.append(os.waitpid(ended.si_pid, 0)[0])
+    return reaped
+
+
+def _finish(plan: Plan) -> NoReturn:
+    """Whatever outlived the first warden has been left to us, one generation at a time."""
+    try:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        with suppress(OSError):
+            folders.remove_path(f"{plan.directory}/marks")
+        with suppress(ChildProcessError):
+            while True:
+                for pid in procfs.children_of(os.getpid()):
+                    marks.kill_with_group(pid)
+                os.wait()
+        for directory in set(plan.cgroups.values()):
+            cgroups.remove(directory)
+        folders.remove_path(plan.directory)
+    finally:
+        os._exit(0)

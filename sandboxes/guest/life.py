@@ -1,0 +1,80 @@
+"""The life of a guest process, from its arrival in a cell. A forked child carries on from here."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import sys
+from typing import NoReturn
+
+from ..jail import entry
+from ..jail.plan import Plan
+from . import command, heritage, parent, runner, script, warmup
+from .frameless import Steps
+from .frames import Message
+from .wire import Wire
+
+# High, so that a snippet's first file is 3 as usual; but within the table that a process starts with.
+CHANNEL = 63
+
+
+class Life:
+    def __init__(self, plan: Plan, agent: bytes) -> None:
+        self._plan = plan
+        self._agent = agent
+        self._heritage = heritage.Heritage()
+
+    def begin(self, order: Message, keys: dict[str, int]) -> Steps[None]:
+        keys = {name: fcntl.fcntl(fd, fcntl.F_DUPFD, CHANNEL + 1) for name, fd in keys.items()}
+        self._channel = Wire(os.dup2(keys["channel"], CHANNEL))
+        while True:
+            self._arrive(order, keys)
+            job, code = self._next_job()
+            if job["op"] == "run":
+                if job["restart"]:
+                    self._restart(job, order["home"])
+                yield from runner.run(job, code, self._channel, self._heritage)
+            yield from warmup.warm(job, self._channel, self._heritage)
+            order, keys = parent.serve(self._channel)
+
+    def _arrive(self, order: Message, keys: dict[str, int]) -> None:
+        for fd, name in enumerate(("stdin", "stdout", "stderr")):
+            os.dup2(keys[name], fd)
+        os.dup2(keys["channel"], CHANNEL, inheritable=False)
+        try:
+            entry.enter(self._plan, keys, order["sealed"])
+            os.closerange(3, CHANNEL)
+            os.closerange(CHANNEL + 1, 2**31 - 1 if self._plan.confined else 4096)
+            script.move_to(order["home"], own_tmp=self._plan.namespaces)
+            script.become_main(order["home"], keep_globals=self._heritage.has_setup)
+            self._heritage.take_up(order["home"])
+        except Exception as cause:
+            self._channel.send({"op": "failed", "message": f"a child could not start: {cause}"})
+            os._exit(1)
+        self._channel.send({"op": "hello", "pid": os.getpid()})
+
+    def _next_job(self) -> tuple[Message, bytes]:
+        try:
+            return self._channel.receive()
+        except EOFError:
+            os._exit(0)
+
+    def _restart(self, job: Message, home: str) -> NoReturn:
+        """Some variables are read only while an interpreter starts. Start one, inside the jail."""
+        order = json.dumps({"job": job, "home": home}).encode()
+        agent, orders = (script.nameless_copy(data) for data in (self._agent, order))
+        os.set_inheritable(CHANNEL, True)
+        argv = command.start_agent(sys.executable, agent, "resume", orders)
+        os.execve(sys.executable, argv, os.environ | job["env"])
+
+
+def resume(orders_fd: int) -> Steps[None]:
+    """The rest of `Life._restart`, in the new interpreter."""
+    with open(orders_fd, "rb") as file:
+        order = json.load(file)
+    os.set_inheritable(CHANNEL, False)
+    script.become_main(order["home"], keep_globals=False)
+    with open(script.path(), "rb") as file:
+        code = file.read()
+    yield from runner.run(order["job"], code, Wire(CHANNEL), heritage.Heritage())

@@ -1,0 +1,57 @@
+"""The head of the agent's one-file script: loads the modules that `..agent.bundle` appends to it."""
+
+import sys
+
+# Before anything else is imported.
+AT_START_UP = {name.partition(".")[0] for name in sys.modules}
+
+PACKAGE = "_warmgraph"
+SOURCES: dict[str, str] = {}
+# The same, compiled by the service, under its interpreter's cache tag and version.
+COMPILED: dict[tuple[str | None, int], dict[str, bytes]] = {}
+
+
+def start(script: bytes, role: str, fd: int) -> BaseException:
+    """Afterwards the agent's modules are in no table, and do not use the snippet's builtins."""
+    path = sys.path[:]
+    # Not the work directory: its files belong to the snippet.
+    sys.path[:] = filter(None, path)
+    import builtins
+    import marshal
+    from importlib import import_module
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    own_builtins = dict(vars(builtins))
+    compiled = COMPILED.pop((sys.implementation.cache_tag, sys.hexversion), {})
+
+    class Importer:
+        def find_spec(self: Any, name: str, *_: object) -> ModuleSpec | None:
+            if name not in SOURCES:
+                return None
+            return ModuleSpec(name, self, is_package=name.count(".") < 2)
+
+        def create_module(self, _: ModuleSpec) -> None:
+            return None
+
+        def exec_module(self, module: ModuleType) -> None:
+            name = module.__name__
+            vars(module)["__builtins__"] = own_builtins
+            if name in compiled:
+                code = marshal.loads(compiled[name])
+            else:
+                code = compile(SOURCES[name], f"<{name}>", "exec", dont_inherit=True)
+            exec(code, vars(module))
+
+    importer: Any = Importer()
+    sys.meta_path.insert(0, importer)
+    launcher = import_module(f"{PACKAGE}.guest.launcher")
+    sys.modules[f"{PACKAGE}.guest.script"].AT_START_UP.update(AT_START_UP)
+    del sys.meta_path[0]
+    for name in SOURCES:
+        sys.modules.pop(name, None)
+    SOURCES.clear()
+    compiled.clear()
+    sys.path[:] = path
+    return launcher.main(script, role, fd)

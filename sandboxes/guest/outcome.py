@@ -1,0 +1,76 @@
+"""Puts into words what a snippet raised or ended on, without changing what it printed."""
+
+from __future__ import annotations
+
+import sys
+from _thread import _count as other_threads
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import StringIO
+from traceback import TracebackException
+from typing import Any
+
+_LONGEST_TEXT = 100_000
+_PLAIN_VALUES = (int, float, complex, bool, str, bytes, range, type(None))
+_PLAIN_CONTAINERS = (list, tuple, set, frozenset)
+_MOST_PLAIN_ITEMS = 2000
+
+
+def clip(text: str) -> str:
+    """Short enough for a frame, and encodable, as a lone surrogate is not."""
+    if len(text) > _LONGEST_TEXT:
+        text = f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def describe_error(error: BaseException) -> dict[str, str]:
+    described = {"type": type(error).__name__, "message": "", "traceback": ""}
+    try:
+        with _muted():  # its __str__ is the snippet's code, and Python has already called it once
+            report = TracebackException.from_exception(error)
+            described["message"] = clip(str(report))
+            described["traceback"] = clip("".join(report.format()))
+    except BaseException:
+        pass
+    return described
+
+
+def is_plain(value: object) -> bool:
+    """Small built-in data, whose repr is quick and runs none of the snippet's code."""
+    waiting: list[Any] = [value]
+    for _ in range(_MOST_PLAIN_ITEMS):
+        if not waiting:
+            return True
+        item = waiting.pop()
+        kind = type(item)
+        if kind is int:
+            if item.bit_length() > 4096:
+                return False
+        elif kind in (str, bytes, dict, *_PLAIN_CONTAINERS):
+            if len(item) > (_LONGEST_TEXT if item is value else _MOST_PLAIN_ITEMS):
+                return False
+            if kind not in (str, bytes):
+                waiting += item.items() if kind is dict else item
+        elif kind not in _PLAIN_VALUES:
+            return False
+    return False
+
+
+def describe_value(value: object) -> str | None:
+    try:
+        return clip(repr(value))
+    except BaseException:
+        return None
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    if other_threads():  # what they print meanwhile must not be lost
+        yield
+        return
+    streams = sys.stdout, sys.stderr
+    sys.stdout = sys.stderr = StringIO()
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = streams

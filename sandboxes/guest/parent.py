@@ -1,0 +1,80 @@
+"""A warm process at work: fork a child into each cell that asks, and say how each one ended."""
+
+from __future__ import annotations
+
+import signal
+from contextlib import suppress
+from os import WNOHANG, _exit, close, fork, kill, waitpid, waitstatus_to_exitcode, write
+from select import POLLIN, poll
+
+from ..jail import entry
+from . import wire
+from .frames import Message, encode
+from .wire import Wire
+
+_RETRY_MS = 5
+
+
+def serve(channel: Wire) -> tuple[Message, dict[str, int]]:
+    """Returns only in a child, with its order and the keys to its cell."""
+    try:
+        channel.receive(take_fds=True)
+    except EOFError:
+        _exit(0)
+    orders = Wire(channel.take_fds()[0], kind=wire.PACKETS)
+    # Setup code's own handlers are for its children; here one could take an exit status from us.
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    children: dict[int, int] = {}  # leash -> pid
+    asked: list[int] = []
+    poller = poll()
+    poller.register(orders.fd, POLLIN)
+    poller.register(channel.fd, POLLIN)
+    while True:
+        for fd, _ in poller.poll(_RETRY_MS if asked else None):
+            if fd in children:
+                # Its warden wants the status, or has died and left the child unwatched.
+                poller.unregister(fd)
+                with suppress(OSError):
+                    kill(children[fd], signal.SIGKILL)
+                asked.append(fd)
+                continue
+            if fd == channel.fd or not orders.fill(take_fds=True) or not (frame := orders.pop()):
+                _exit(0)
+            order = frame[0]
+            keys = dict(zip(order["keys"], orders.take_fds(), strict=False))
+            pid = _fork_into(keys)
+            if pid == 0:
+                orders.close()
+                if on_child not in (None, signal.SIG_DFL):
+                    signal.signal(signal.SIGCHLD, on_child)
+                return order, keys
+            if pid > 0:
+                leash = keys.pop("leash")
+                children[leash] = pid
+                poller.register(leash, POLLIN)
+            for key in keys.values():
+                close(key)
+        asked = [leash for leash in asked if not _tell(leash, children)]
+
+
+def _fork_into(keys: dict[str, int]) -> int:
+    try:
+        if "leash" not in keys:
+            raise OSError("the parent has no descriptors to spare")
+        entry.aim_next_fork(keys)
+        return fork()
+    except OSError as cause:
+        with suppress(OSError, KeyError):
+            write(keys["channel"], encode({"op": "failed", "message": f"fork failed: {cause}"}))
+        return -1
+
+
+def _tell(leash: int, children: dict[int, int]) -> bool:
+    with suppress(OSError):
+        pid, status = waitpid(children[leash], WNOHANG)
+        if not pid:
+            return False
+        write(leash, b"%d" % waitstatus_to_exitcode(status))
+    del children[leash]
+    close(leash)
+    return True

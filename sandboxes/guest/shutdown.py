@@ -1,0 +1,94 @@
+"""What an interpreter does on its way out, for the objects that this run made.
+
+The real thing would take apart every preloaded module, which costs more than most snippets do.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from atexit import _run_exitfuncs
+from contextlib import suppress
+from gc import collect, get_objects
+from io import IOBase, RawIOBase
+from sys import modules
+from types import GeneratorType
+from typing import Any
+
+from ..jail.kernel import libc
+from . import frameless
+from .frameless import Steps
+
+# The exit code that Python gives when it cannot write what is left of its output.
+FLUSH_FAILED = 120
+
+finalise = ctypes.pythonapi["PyObject_CallFinalizer"]
+finalise.argtypes, finalise.restype = (ctypes.py_object,), None
+_flush_c_streams = libc.fflush
+_FileBase = IOBase.__mro__[1]  # the C class beneath every file object
+
+
+def join_threads_and_run_handlers() -> Steps[None]:
+    threading: Any = modules.get("threading")
+    if threading:
+        yield from frameless.call(threading._shutdown)
+    yield from frameless.call(_run_exitfuncs)
+
+
+def flush_standard_streams() -> bool:
+    flushed = True
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name, None)
+        try:
+            if stream is not None and not getattr(stream, "closed", False):
+                stream.flush()
+        except Exception as error:
+            flushed = False
+            if name == "stdout":
+                with suppress(Exception):
+                    sys.stderr.write(f"Exception ignored in: {stream!r}\n")
+                    sys.stderr.write(f"{type(error).__name__}: {error}\n")
+    return flushed
+
+
+def flush_files(objects: list[Any]) -> None:
+    kinds = {kind for kind in set(map(type, objects)) if _FileBase in kind.__mro__}
+    for file in [each for each in objects if type(each) in kinds]:
+        with suppress(Exception):
+            file.flush()
+
+
+def release_objects(has_threads: bool) -> None:
+    """Drop `__main__`, then run the finalisers of whatever something else still holds."""
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
+    for name in ("stdin", "stdout", "stderr"):
+        setattr(sys, name, getattr(sys, f"__{name}__", None))
+    modules.pop("__mp_main__", None)
+    modules.pop("__main__", None)
+    collect()
+    # Python leaves alone what a daemon thread can still reach, and here those are still running.
+    if not has_threads:
+        _finalise_survivors(get_objects())
+    flush_standard_streams()
+    _flush_c_streams(None)
+
+
+def _finalise_survivors(objects: list[Any]) -> None:
+    kinds = {kind for kind in set(map(type, objects)) if _has_finaliser(kind)}
+    mortal = [each for each in objects if type(each) in kinds and not _is_agents(each)]
+    flush_files(mortal)
+    # Files go last, since other finalisers write to them, and the raw ones beneath last of all.
+    mortal.sort(key=lambda each: isinstance(each, _FileBase) + isinstance(each, RawIOBase))
+    for each in mortal:
+        finalise(each)
+
+
+def _has_finaliser(kind: type) -> bool:
+    return any("__del__" in vars(base) for base in kind.__mro__)
+
+
+def _is_agents(each: object) -> bool:
+    if type(each) is GeneratorType:
+        return each.gi_running
+    return each is sys.stdout or each is sys.stderr

@@ -1,0 +1,125 @@
+"""Brings a guest to a snapshot's state: its packages on the path, its imports, its setup code."""
+
+from __future__ import annotations
+
+import gc
+import linecache
+import os
+import site
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, NoReturn
+
+from . import frameless, outcome, script, shutdown
+from .frameless import Steps
+from .frames import Message
+from .heritage import Heritage, Unforkable
+from .wire import Wire
+
+
+def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
+    """Returns once this process is fit to be a parent. Otherwise it says why, and ends."""
+    own_fds = (0, 1, 2, channel.fd)
+    consulted: set[str] = set()
+    import_ms: dict[str, float] = {}
+    try:
+        if job["layer"]:
+            _add_layer(job["layer"])
+        for step in job["steps"]:
+            for module in step["imports"]:
+                channel.send({"op": "importing", "module": module})
+                started = perf_counter()
+                with _noting_variables(consulted), _refusing_output():
+                    # As from a script, since some warnings show only there.
+                    error = yield from frameless.call(
+                        exec, f"__import__({module!r})", {"__name__": "__main__"}
+                    )
+                if error:
+                    _fail(channel, error)
+                import_ms[module] = (perf_counter() - started) * 1000
+                heritage.settle(own_fds)
+            channel.send({"op": "importing", "module": None})
+            if step["setup"]:
+                heritage.has_setup = True
+                with heritage.randomness.watching():
+                    error = yield from _run_setup(step["setup"], f"<setup of {step['id']}>")
+                if error:
+                    _fail(channel, error)
+        shutdown.flush_files(gc.get_objects())
+        heritage.settle(own_fds)
+    except Unforkable as obstacle:
+        _fail(channel, obstacle.with_traceback(None))
+    # Frozen objects are never visited by a child's collector, so their pages stay shared.
+    gc.collect()
+    gc.freeze()
+    channel.send(
+        {
+            "op": "warmed",
+            "modules": [name for name in sys.modules if isinstance(name, str)],
+            "at_start_up": sorted(script.AT_START_UP),
+            "consulted": sorted(consulted),
+            "import_ms": import_ms,
+        }
+    )
+
+
+def _add_layer(directory: str) -> None:
+    """Only now, inside the jail: a layer's .pth files and sitecustomize are a caller's code."""
+    installed = [n for n, entry in enumerate(sys.path) if entry.endswith("-packages")]
+    sys.path.insert(installed[0] if installed else len(sys.path), directory)
+    os.environ["PYTHONPATH"] = directory
+    os.environ["PATH"] = f"{directory}/bin:{os.environ['PATH']}"
+    site.addsitedir(directory)
+
+
+def _run_setup(source: str, name: str) -> Steps[BaseException | None]:
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    try:
+        code = compile(source, name, "exec", dont_inherit=True)
+    except Exception as error:
+        return error.with_traceback(None)
+    return (yield from frameless.call(exec, code, vars(sys.modules["__main__"])))
+
+
+def _fail(channel: Wire, error: BaseException) -> NoReturn:
+    channel.send({"op": "ended", "error": outcome.describe_error(error)})
+    channel.send({"op": "exit", "code": 1})
+    os._exit(1)
+
+
+@contextmanager
+def _refusing_output() -> Iterator[None]:
+    """What an import prints has to be printed in every run, so it cannot be done ahead."""
+    saved = os.dup(1), os.dup(2)
+    with tempfile.TemporaryFile() as capture:
+        os.dup2(capture.fileno(), 1)
+        os.dup2(capture.fileno(), 2)
+        yield
+        shutdown.flush_standard_streams()
+        for fd, original in enumerate(saved, start=1):
+            os.dup2(original, fd)
+            os.close(original)
+        if printed := os.pread(capture.fileno(), 200, 0):
+            raise Unforkable(f"it prints or warns: {printed.decode(errors='replace').strip()!r}")
+
+
+@contextmanager
+def _noting_variables(consulted: set[str]) -> Iterator[None]:
+    """Which environment variables an import looks up, so that a request that sets one is not ignored."""
+    environ: Any = os.environ
+    encode = environ.encodekey
+
+    def noting(name: str) -> bytes:
+        # Going through the whole environment, as a copy does, is not looking anything up.
+        if sys._getframe(2).f_code.co_name not in ("__iter__", "copy", "__or__"):
+            consulted.add(name)
+        return encode(name)
+
+    environ.encodekey = noting
+    try:
+        yield
+    finally:
+        environ.encodekey = encode

@@ -1,0 +1,8 @@
+"""This machine, for the rungs whose guests are its own processes.
+
+capacity      how much memory and CPU there is for us
+interpreter   the guests' Python: where it lives and what it has installed
+scratch       our run-time directory, and those that dead services have left
+trees         starting the agent
+probing       which jail works here, shown by trying to get out of it
+"""

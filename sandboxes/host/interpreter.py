@@ -1,0 +1,135 @@
+"""The guests' interpreter: which files it needs, and what it can import."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from ..protocol import SetupError
+
+_OLDEST = (3, 10)
+_ASK = """
+import json, site, sys
+print(json.dumps({
+    "executable": sys.executable, "version": sys.version, "release": sys.version_info[:2],
+    "prefixes": [sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix],
+    "path": [entry for entry in sys.path if entry], "built_in": sys.builtin_module_names,
+    "user_base": site.USER_BASE if site.USER_SITE in sys.path else None,
+}))
+"""
+# Programs, libraries and data of the system, and nothing that is this machine's own.
+_SYSTEM = (
+    *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/sys/devices/system/cpu"),
+    *(f"/etc/{name}" for name in ("alternatives", "fonts", "ld.so.cache", "localtime")),
+    *(f"/etc/{name}" for name in ("mime.types", "os-release", "ssl/certs", "matplotlibrc")),
+)
+_UNDER_A_PREFIX = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "pyvenv.cfg")
+# They say where libraries are or what the processor can do, and hold nothing private.
+_PASSED_ON = ("LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: str
+    version: str
+    release: Sequence[int]
+    prefixes: Sequence[str]
+    path: Sequence[str]
+    built_in: Sequence[str]
+    user_base: str | None
+
+    @cached_property
+    def env(self) -> dict[str, str]:
+        env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        env["PATH"] = f"{os.path.dirname(self.executable)}:/usr/local/bin:/usr/bin:/bin"
+        return env | ({"PYTHONUSERBASE": self.user_base} if self.user_base else {})
+
+    @cached_property
+    def readable(self) -> list[str]:
+        prefixes = {"/usr", "/usr/local", *self.prefixes}
+        paths = [f"{prefix}/{name}" for prefix in prefixes for name in _UNDER_A_PREFIX]
+        libraries = self.env.get("LD_LIBRARY_PATH", "").split(":")
+        debian = "/etc/python{}.{}".format(*self.release)  # where its sitecustomize points
+        wanted = {*_SYSTEM, *paths, *self.path, *libraries, debian, self.executable}
+        return sorted(path for path in wanted if path.startswith("/") and os.path.exists(path))
+
+    def distributions(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for directory in self.path:
+            found = distributions_in(directory) | found
+        return found
+
+    def fingerprint(self) -> str:
+        """Changes when the interpreter is replaced or a package is installed or removed."""
+        stamps = [_modified(path) for path in (self.executable, *self.path)]
+        content = repr((self.executable, self.version, self.path, stamps))
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    def has_module(self, name: str, layer: str | None = None) -> bool:
+        """By looking at file names, since importing anything is a guest's business."""
+        if name in self.built_in:
+            return True
+        *packages, last = name.split(".")
+        for directory in (layer, *self.path) if layer else self.path:
+            folder = Path(directory, *packages)
+            try:
+                names = os.listdir(folder)
+            except (OSError, ValueError):
+                continue
+            if f"{last}.py" in names or (last in names and (folder / last).is_dir()):
+                return True
+            if any(each.startswith(f"{last}.") and each.endswith(".so") for each in names):
+                return True
+        return False
+
+
+def distributions_in(directory: str) -> dict[str, str]:
+    """Name to version. An installer writes both into the name of the metadata directory."""
+    found = {}
+    for entry in os.listdir(directory) if os.path.isdir(directory) else ():
+        stem, _, kind = entry.rpartition(".")
+        name, _, version = stem.partition("-")
+        if kind in ("dist-info", "egg-info") and version:
+            found[name.lower().replace("_", "-").replace(".", "-")] = version.partition("-")[0]
+    return found
+
+
+def _modified(path: str) -> int:
+    try:
+        if os.path.isdir(path):  # not its own time, which a new __pycache__ would change
+            return sum(_modified(f"{path}/{n}/RECORD") for n in os.listdir(path) if "-" in n)
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return 0
+
+
+@cache
+def inspect(python: str) -> Interpreter:
+    fix = "Give --python the path of a CPython, 3.10 or later."
+    program = shutil.which(python)
+    if program is None:
+        raise SetupError(f"The guests' interpreter {python} was not found, or cannot be run. {fix}")
+    kept = (*_PASSED_ON, "HOME", "PATH", "PYENV_VERSION")
+    try:
+        answer = subprocess.run(
+            [os.path.abspath(program), "-c", _ASK],
+            env={name: os.environ[name] for name in kept if name in os.environ},
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=60,
+            check=True,
+        )
+        interpreter = Interpreter(**json.loads(answer.stdout.splitlines()[-1]))
+    except (OSError, subprocess.SubprocessError, ValueError, IndexError, TypeError):
+        raise SetupError(f"{python} did not answer as a Python interpreter. {fix}") from None
+    if tuple(interpreter.release) < _OLDEST:
+        raise SetupError(f"{python} is Python {interpreter.version.split()[0]}. {fix}")
+    return interpreter

@@ -1,0 +1,185 @@
+"""Decides the system calls that turn on a path or a process, which a filter cannot judge.
+
+Where a decision rests on the caller's memory, the broker makes the call itself, on a file that it
+has found to lie in the caller's cell. It lets the kernel go on only when the decision rests on
+registers, or when Landlock will check the call anyway.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..guest import procfs
+from . import kernel, marks, view
+from .notification import AT_FDCWD, Notification, error
+from .plan import Plan
+from .syscall_policy import SIGNALS, TUNING
+
+_SHM = "/dev/shm/"
+_AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
+# call -> the places of its arguments: directory or descriptor, path, first value, flags
+_METADATA: dict[str, tuple[int | None, int | None, int, int | None]] = {
+    "chmod": (None, 0, 1, None),
+    "fchmod": (0, None, 1, None),
+    "fchmodat": (0, 1, 2, None),
+    "fchmodat2": (0, 1, 2, 3),
+    "chown": (None, 0, 1, None),
+    "lchown": (None, 0, 1, None),
+    "fchown": (0, None, 1, None),
+    "fchownat": (0, 1, 2, 4),
+    "utimensat": (0, 1, 2, 3),
+}
+
+
+class Broker:
+    def __init__(self, plan: Plan, listener: int) -> None:
+        self._plan = plan
+        self._listener = listener
+        self._handlers: dict[str, Callable[[Notification], int | None]] = {
+            **dict.fromkeys(_METADATA, self._change_metadata),
+            **dict.fromkeys(f"{SIGNALS} {TUNING} prlimit64".split(), self._aim_at_process),
+            **dict.fromkeys(("open", "openat"), self._open),
+            **dict.fromkeys(("link", "linkat"), self._link),
+            **dict.fromkeys(("unlink", "unlinkat"), self._unlink),
+            **dict.fromkeys(("setsid", "setpgid"), self._change_group),
+            "setpriority": self._set_priority,
+            "connect": self._connect,
+        }
+
+    def serve_one(self) -> None:
+        try:
+            call = Notification(self._listener)
+        except OSError:  # the caller was killed while it waited
+            return
+        with call:
+            try:
+                call.answer(self._handlers[call.name](call))
+            except OSError as refusal:
+                call.answer(0, refusal.errno or errno.EPERM)
+            except (ValueError, OverflowError):
+                call.answer(0, errno.EINVAL)
+
+    def _home(self, call: Notification) -> str:
+        try:
+            return os.readlink(marks.link_path(self._plan.directory, marks.read(call.pid)))
+        except OSError:
+            raise error(errno.EPERM) from None
+
+    def _within_cell(self, call: Notification, fd: int) -> str:
+        """A name for the very file behind `fd`, if that is the caller's own."""
+        name = f"/proc/self/fd/{fd}"
+        if self._plan.namespaces:
+            own = os.fstat(fd).st_dev == os.fstat(call.locate(view.HOME)).st_dev
+        else:
+            own = os.readlink(name).startswith(self._home(call) + "/")
+        if not own:
+            raise error(errno.EPERM)
+        return name
+
+    def _change_metadata(self, call: Notification) -> int:
+        start_at, path_at, value_at, flags_at = _METADATA[call.name]
+        flags = 0 if flags_at is None else call.integer(flags_at)
+        path = ""
+        if path_at is not None and call.args[path_at]:
+            path = call.path(path_at)
+            if not path and not flags & _AT_EMPTY_PATH:
+                raise error(errno.ENOENT)
+        start = AT_FDCWD if start_at is None else call.integer(start_at)
+        follow = call.name != "lchown" and not flags & _AT_SYMLINK_NOFOLLOW
+        name = self._within_cell(call, call.locate(path, start, follow))
+        if "chmod" in call.name:
+            os.chmod(name, call.args[value_at] & 0o7777)
+        elif "chown" in call.name:
+            os.chown(name, call.integer(value_at), call.integer(value_at + 1))
+        else:
+            times = call.memory(value_at, 32).ljust(32, b"\0") if call.args[value_at] else None
+            kernel.call("utimensat", AT_FDCWD, name.encode(), times, 0)
+        return 0
+
+    def _connect(self, call: Notification) -> int:
+        address = call.memory(1, min(max(call.integer(2), 0), 110))
+        path = os.fsdecode(address[2:].partition(b"\0")[0])
+        if not path:  # an abstract name, which could be anyone's
+            raise error(errno.EPERM)
+        name = self._within_cell(call, call.locate(path))
+        flags = procfs.descriptor_flags(call.pid, call.integer(0))
+        with socket.socket(socket.AF_UNIX) as connection:
+            # Never blocking: other guests are waiting for the broker.
+            connection.setblocking(False)
+            for _ in range(20):
+                failure = connection.connect_ex(name)
+                if failure != errno.EAGAIN:
+                    break
+                time.sleep(0.002)
+            if failure:
+                raise error(failure)
+            connection.setblocking(not flags & os.O_NONBLOCK)
+            call.give(connection.fileno(), bool(flags & os.O_CLOEXEC), replacing=call.integer(0))
+        return 0
+
+    def _shm_name(self, call: Notification, place: int) -> str | None:
+        with suppress(OSError):
+            path = call.path(place)
+            name = path.removeprefix(_SHM)
+            if path.startswith(_SHM) and "/" not in name and name not in ("", ".", ".."):
+                return name
+        return None
+
+    def _shm_folder(self, call: Notification) -> int:
+        """The cell's own directory stands in for /dev/shm."""
+        fd = call.open(self._home(call) + "/shm", os.O_PATH | os.O_DIRECTORY)
+        self._within_cell(call, fd)
+        return fd
+
+    def _open(self, call: Notification) -> int | None:
+        path_at = 1 if call.name == "openat" else 0
+        name = self._shm_name(call, path_at)
+        if name is None:
+            return None
+        flags, mode = call.integer(path_at + 1), call.args[path_at + 2] & 0o777
+        fd = call.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, self._shm_folder(call))
+        return call.give(fd, bool(flags & os.O_CLOEXEC))
+
+    def _link(self, call: Notification) -> int | None:
+        places = (1, 3) if call.name == "linkat" else (0, 1)
+        old, new = (self._shm_name(call, place) for place in places)
+        if old is None or new is None:
+            return None
+        folder = self._shm_folder(call)
+        os.link(old, new, src_dir_fd=folder, dst_dir_fd=folder, follow_symlinks=False)
+        return 0
+
+    def _unlink(self, call: Notification) -> int | None:
+        name = self._shm_name(call, 1 if call.name == "unlinkat" else 0)
+        if name is None:
+            return None
+        os.unlink(name, dir_fd=self._shm_folder(call))
+        return 0
+
+    def _require_fellow(self, call: Notification, pid: int) -> None:
+        if pid and marks.read(pid) != marks.read(call.pid):
+            raise error(errno.EPERM if os.path.exists(f"/proc/{pid}") else errno.ESRCH)
+
+    def _aim_at_process(self, call: Notification) -> int | None:
+        pid = call.integer(0)
+        if call.name == "kill" and pid < 0:
+            # A group holds the members of one cell only, so any one of them speaks for it.
+            if not any(procfs.group_of(p) == -pid for p in marks.carriers(marks.read(call.pid))):
+                raise error(errno.ESRCH)
+            return None
+        return self._require_fellow(call, pid)
+
+    def _set_priority(self, call: Notification) -> None:
+        if call.integer(0) != os.PRIO_PROCESS:
+            raise error(errno.EPERM)
+        self._require_fellow(call, call.integer(1))
+
+    def _change_group(self, call: Notification) -> None:
+        self._home(call)  # refused once the cell is being emptied
+        if call.name == "setpgid":
+            self._require_fellow(call, call.integer(1))

@@ -1,0 +1,93 @@
+"""A cell's control groups (version 1): exact limits on memory and processes, and a share of CPU."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+
+CONTROLLERS = ("memory", "pids", "cpuacct", "cpu")
+
+
+def own_directories() -> dict[str, str]:
+    """Where this process may make groups: a directory for every controller, or for none."""
+    try:
+        with open("/proc/self/cgroup") as file:
+            memberships = [line.rstrip("\n").split(":", 2) for line in file]
+    except OSError:
+        return {}
+    found = {
+        controller: os.path.realpath(f"/sys/fs/cgroup/{controller}{path}")
+        for _, names, path in memberships
+        for controller in names.split(",")
+        if controller in CONTROLLERS
+    }
+    usable = len(found) == len(CONTROLLERS) and all(os.access(d, os.W_OK) for d in found.values())
+    return found if usable else {}
+
+
+def open_tree(directories: dict[str, str]) -> dict[str, int]:
+    """Descriptors outlast the host's paths, which a warden in namespaces loses."""
+    fds = {path: os.open(path, os.O_RDONLY) for path in set(directories.values())}
+    return {controller: fds[path] for controller, path in directories.items()}
+
+
+def remove(directory: str) -> None:
+    """Remove a tree's group and those of its cells, as far as they are empty."""
+    for path, _, _ in os.walk(directory, topdown=False):
+        with suppress(OSError):
+            os.rmdir(path)
+
+
+class Group:
+    """Serves one guest after another, because making a memory group costs more than a run."""
+
+    def __init__(self, tree: dict[str, int]) -> None:
+        self._tree = tree
+        self._name = os.urandom(6).hex()
+        self._files: dict[str, int] = {}
+        self._limits: dict[str, int] = {}
+        self.tasks: list[int] = []
+        for fd in set(tree.values()):
+            os.mkdir(self._name, dir_fd=fd)
+            # A thread that moves itself through `tasks` avoids a lock that stalls every fork.
+            self.tasks.append(os.open(f"{self._name}/tasks", os.O_WRONLY, dir_fd=fd))
+        self._write("memory.swappiness", 0)
+
+    def limit(self, memory_bytes: int, processes: int) -> None:
+        for name, value in (("memory.limit_in_bytes", memory_bytes), ("pids.max", processes)):
+            if self._limits.get(name) != value:
+                self._write(name, value)
+                self._limits[name] = value
+
+    def reset_peak(self) -> None:
+        self._write("memory.max_usage_in_bytes", 0)
+
+    def peak_bytes(self) -> int:
+        return int(self._read("memory.max_usage_in_bytes"))
+
+    def cpu_s(self) -> float:
+        return int(self._read("cpuacct.usage")) / 1e9
+
+    def oom_kills(self) -> int:
+        return int(self._read("memory.oom_control").split()[5])
+
+    def close(self) -> None:
+        for fd in (*self.tasks, *self._files.values()):
+            os.close(fd)
+
+    def remove(self) -> None:
+        for fd in set(self._tree.values()):
+            with suppress(OSError):
+                os.rmdir(self._name, dir_fd=fd)
+
+    def _file(self, name: str) -> int:
+        if name not in self._files:
+            hierarchy = self._tree[name.partition(".")[0]]
+            self._files[name] = os.open(f"{self._name}/{name}", os.O_RDWR, dir_fd=hierarchy)
+        return self._files[name]
+
+    def _read(self, name: str) -> bytes:
+        return os.pread(self._file(name), 256, 0)
+
+    def _write(self, name: str, value: int) -> None:
+        os.write(self._file(name), b"%d" % value)

@@ -1,0 +1,59 @@
+"""A cell from the inside: the steps by which a new process locks itself in, in order."""
+
+from __future__ import annotations
+
+import os
+import resource
+from contextlib import suppress
+
+from . import kernel, landlock, namespaces, seccomp, syscall_policy
+from .plan import Plan
+
+
+def begin_tree(plan: Plan) -> None:
+    """In the launcher, before it forks anything."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if plan.namespaces:
+        namespaces.begin_tree()
+    elif plan.confined:
+        kernel.keep_capabilities()
+
+
+def lock_first_guest(plan: Plan) -> int | None:
+    """The first stage, which every later guest inherits. Returns the broker's descriptor."""
+    # When the host runs out of memory, it should be a guest that goes.
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("800")
+    os.setpgid(0, 0)  # now, since the broker would refuse it to a process that has no mark yet
+    if not plan.confined:
+        return None
+    kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+    if plan.namespaces:
+        # Joining a mount namespace takes both. The filter leaves them no other use.
+        kernel.keep_capabilities(kernel.CAP_SYS_ADMIN, kernel.CAP_SYS_CHROOT)
+    return seccomp.install(syscall_policy.rules(plan))
+
+
+def aim_next_fork(keys: dict[str, int]) -> None:
+    """In a parent: have the next child be born inside the cell."""
+    if "pid" in keys:
+        namespaces.join(keys["pid"])
+
+
+def enter(plan: Plan, keys: dict[str, int], sealed: bool) -> None:
+    """The second stage. A sealed guest runs a snippet; any other may become a parent."""
+    for name, fd in keys.items():
+        if name.startswith("cgroup"):
+            os.write(fd, b"0")
+        elif name in namespaces.JOINED:
+            namespaces.join(fd)
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    if sealed and plan.namespaces:
+        kernel.keep_capabilities()
+    if "landlock" in keys:
+        if not plan.namespaces:
+            for rule in landlock.rules_for(plan.landlock, ["/proc/self"], landlock.READ):
+                rule.add_to(keys["landlock"])
+                os.close(rule.fd)
+        landlock.restrict(keys["landlock"])

@@ -1,0 +1,48 @@
+"""System calls that the standard library does not wrap, each failing with its own error."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+
+from .syscall_numbers import NUMBERS
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+
+CAP_SYS_CHROOT = 18
+CAP_SYS_ADMIN = 21
+_CAPABILITY_VERSION_3 = 0x20080522
+
+libc = ctypes.CDLL(None, use_errno=True)
+_syscall = libc["syscall"]
+_syscall.restype = ctypes.c_long
+# A void pointer takes an integer, bytes or a buffer alike, always at the width of a register.
+_syscall.argtypes = (ctypes.c_void_p,) * 7
+_UNUSED = (None,) * 6
+
+
+class JailError(OSError):
+    """A step of the jail failed. The message names the step and what it was done to."""
+
+
+def call(name: str, *args: object, on: str = "") -> int:
+    result = _syscall(NUMBERS[name], *args, *_UNUSED[len(args) :])
+    if result < 0:
+        number = ctypes.get_errno()
+        raise JailError(number, f"{name}({on}) failed: {os.strerror(number)}")
+    return result
+
+
+def prctl(option: int, value: int) -> None:
+    call("prctl", option, value, on=f"option {option}")
+
+
+def keep_capabilities(*kept: int) -> None:
+    """Give up every other capability. Under no_new_privs, not even root's exec brings them back."""
+    mask = sum(1 << capability for capability in kept)
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
+    call("capset", header, struct.pack("6I", mask, mask, 0, 0, 0, 0))

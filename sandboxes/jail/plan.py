@@ -1,0 +1,24 @@
+"""What the service tells a new tree of guests about its jail."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+# Every cell has these, private and writable.
+SCRATCH = ("work", "home", "tmp", "shm")
+# PID namespaces nest 32 deep and Landlock domains 16; each parent in a chain takes one of each.
+MAX_DEPTH = 12
+MAX_FILES = 200_000
+
+
+class Plan(NamedTuple):
+    namespaces: bool
+    landlock: int  # the ABI version to use, or 0 for none
+    directory: str  # the tree's own, made and removed by its launcher
+    readable: list[str]  # host paths that guests may read and execute
+    cgroups: dict[str, str]  # controller -> the tree's own directory in that hierarchy
+    disk_bytes: int
+
+    @property
+    def confined(self) -> bool:
+        return self.namespaces or self.landlock > 0

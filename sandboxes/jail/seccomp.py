@@ -1,0 +1,80 @@
+"""Assembles and installs a seccomp filter. `syscall_policy.py` says what goes into it."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import struct
+from collections.abc import Iterable, Mapping
+
+from . import kernel
+from .syscall_numbers import AUDIT_ARCH, NUMBERS
+
+Program = list[bytes]
+
+_LOAD, _AND, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
+_NUMBER_AT, _ARCH_AT, _ARGUMENTS_AT = 0, 4, 16
+_SET_MODE_FILTER = 1
+_SPEC_ALLOW = 4  # or older kernels switch on speculation defences that halve the speed of Python
+NEW_LISTENER = 8
+_WAIT_KILLABLE = 32
+
+
+def _op(code: int, value: int, if_true: int = 0, if_false: int = 0) -> bytes:
+    return struct.pack("HBBI", code, if_true, if_false, value & 0xFFFFFFFF)
+
+
+ALLOW: Program = [_op(_RETURN, 0x7FFF0000)]
+ASK_BROKER: Program = [_op(_RETURN, 0x7FC00000)]
+
+
+def fail(number: int) -> Program:
+    """The call returns this error, which Python raises as an ordinary OSError."""
+    return [_op(_RETURN, 0x00050000 | number)]
+
+
+DO_NOTHING = fail(0)
+
+
+def _load(argument: int) -> bytes:
+    # The low half alone: the kernel reads each argument that is tested here as 32 bits.
+    return _op(_LOAD, _ARGUMENTS_AT + 8 * argument)
+
+
+def if_among(
+    argument: int, values: Iterable[int], then: Program, otherwise: Program, mask: int = -1
+) -> Program:
+    wanted = list(values)
+    tests = [
+        _op(_IF_EQUAL, value, len(wanted) - 1 - place + len(otherwise))
+        for place, value in enumerate(wanted)
+    ]
+    return [_load(argument), _op(_AND, mask), *tests, *otherwise, *then]
+
+
+def if_any_bit(argument: int, bits: int, then: Program, otherwise: Program) -> Program:
+    return [_load(argument), _op(_IF_ANY_BIT, bits, len(otherwise)), *otherwise, *then]
+
+
+def assemble(rules: Mapping[str, Program]) -> bytes:
+    """A call with no rule, or made through another ABI, looks like one that the kernel lacks."""
+    unknown = fail(errno.ENOSYS)
+    program = [_op(_LOAD, _ARCH_AT), _op(_IF_EQUAL, AUDIT_ARCH, 1), *unknown]
+    program.append(_op(_LOAD, _NUMBER_AT))
+    for name, rule in rules.items():
+        if name in NUMBERS:
+            program += [_op(_IF_EQUAL, NUMBERS[name], 0, len(rule)), *rule]
+    return b"".join(program + unknown)
+
+
+def install(rules: Mapping[str, Program]) -> int:
+    """Filter this process and all its descendants for good. Returns the broker's descriptor."""
+    code = assemble(rules)
+    buffer = ctypes.create_string_buffer(code)
+    header = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
+    flags = NEW_LISTENER | _SPEC_ALLOW
+    try:
+        # From Linux 5.19 a signal need not interrupt a call that the broker has begun.
+        return kernel.call("seccomp", _SET_MODE_FILTER, flags | _WAIT_KILLABLE, header)
+    except kernel.JailError:
+        return kernel.call("seccomp", _SET_MODE_FILTER, flags, header, on="filter with a listener")

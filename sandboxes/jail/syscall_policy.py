@@ -1,0 +1,139 @@
+"""Which system calls a guest may make. One filter serves a whole tree, parents included."""
+
+from __future__ import annotations
+
+import os
+import socket
+from errno import EACCES, ENOTSUP, ENOTTY, EPERM
+
+from . import kernel, landlock, marks
+from .plan import Plan
+from .seccomp import (
+    ALLOW,
+    ASK_BROKER,
+    DO_NOTHING,
+    NEW_LISTENER,
+    Program,
+    fail,
+    if_among,
+    if_any_bit,
+)
+
+# These act on the caller alone, on its descriptors, or on paths that the view or Landlock governs.
+# Absent on purpose: mounts, tracing, System V IPC, keyrings, io_uring, BPF, and clone3 and openat2,
+# whose flags a filter cannot read (the C library falls back to clone and openat).
+_HARMLESS = """
+    read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close close_range
+    dup dup2 dup3 pipe pipe2 sendfile splice tee copy_file_range memfd_create flock fsync fdatasync
+    sync_file_range ftruncate fallocate fadvise64 readahead
+    stat fstat lstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents getdents64
+    readlink readlinkat getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr
+    getcwd chdir fchdir umask creat mkdir mkdirat rmdir mknod mknodat symlink symlinkat
+    rename renameat renameat2
+    poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait
+    epoll_pwait2 eventfd eventfd2 signalfd signalfd4 timerfd_create timerfd_settime timerfd_gettime
+    brk mmap mprotect munmap mremap madvise msync mincore mlock mlock2 munlock mlockall munlockall
+    membarrier mbind get_mempolicy set_mempolicy
+    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigtimedwait rt_sigsuspend sigaltstack
+    pause restart_syscall alarm getitimer setitimer timer_create timer_settime timer_gettime
+    timer_getoverrun timer_delete nanosleep clock_nanosleep clock_gettime clock_getres gettimeofday
+    time times
+    fork vfork execve execveat exit exit_group wait4 waitid pidfd_open futex futex_waitv
+    set_tid_address set_robust_list rseq arch_prctl
+    getpid gettid getppid getpgrp getpgid getsid getuid geteuid getresuid getgid getegid getresgid
+    getgroups setuid setreuid setresuid setgid setregid setresgid setgroups capget capset
+    sched_yield sched_getaffinity sched_getparam sched_getscheduler sched_getattr
+    sched_get_priority_max sched_get_priority_min sched_rr_get_interval getcpu getpriority
+    getrlimit getrusage getrandom uname sysinfo
+    bind listen accept accept4 shutdown getsockname getpeername getsockopt setsockopt
+    sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg
+    landlock_create_ruleset landlock_add_rule landlock_restrict_self
+"""
+# The read-only view governs these. Landlock does not, so without namespaces the broker does.
+_METADATA = "chmod fchmod fchmodat fchmodat2 chown lchown fchown fchownat utimensat"
+_ATTRIBUTES = "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"
+_WATCHES = "inotify_init inotify_init1 inotify_add_watch inotify_rm_watch"
+# These take a process id first.
+SIGNALS = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"
+TUNING = "sched_setaffinity sched_setparam sched_setscheduler sched_setattr"
+
+_CLONE_PARENT = 0x8000
+_CLONE_NEW_ANYTHING = 0x7E020000
+# TCGETS, TCGETS2, TIOCGPGRP, TIOCGWINSZ, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX. Others can change
+# the flags of a file that is only open for reading.
+_IOCTLS = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)
+_F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
+_AT_FDCWD = -100
+_WARDEN = 1
+
+_REFUSE = fail(EPERM)
+
+
+def rules(plan: Plan) -> dict[str, Program]:
+    # A datagram socket can send to a path without connecting, which would pass the broker by.
+    connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
+    local_stream = if_among(
+        0, [socket.AF_UNIX], if_among(1, connected, ALLOW, fail(EACCES), mask=0xF), fail(EACCES)
+    )
+    shared = {
+        **_each(_HARMLESS, ALLOW),
+        **_each("sync syncfs", DO_NOTHING),
+        **_each("socket socketpair", local_stream),
+        # Even a read-only mount lets a process connect to a socket in it.
+        "connect": ASK_BROKER,
+        "clone": if_any_bit(0, _CLONE_NEW_ANYTHING | _CLONE_PARENT, _REFUSE, ALLOW),
+        "ioctl": if_among(1, _IOCTLS, ALLOW, fail(ENOTTY)),
+        # A guest stays readable to its warden and to the broker.
+        "prctl": if_among(0, [kernel.PR_SET_DUMPABLE], DO_NOTHING, ALLOW),
+        # With a listener of its own, a guest could answer in the broker's place.
+        "seccomp": if_any_bit(1, NEW_LISTENER, _REFUSE, ALLOW),
+    }
+    return shared | (_in_namespaces() if plan.namespaces else _under_landlock(plan.landlock))
+
+
+def _in_namespaces() -> dict[str, Program]:
+    paths = "open openat truncate link linkat unlink unlinkat"
+    processes = "setsid setpgid setpriority setrlimit pidfd_send_signal"
+    return {
+        **_each(f"{paths} {processes} {_METADATA} {_ATTRIBUTES} {_WATCHES}", ALLOW),
+        # A parent moves its children into their cells. A child has no capability to use this.
+        "setns": ALLOW,
+        # The warden is the one process in sight that is not the guest's own.
+        **_each(f"{SIGNALS} {TUNING} prlimit64", if_among(0, [_WARDEN], _REFUSE, ALLOW)),
+        "fcntl": if_among(1, [_F_SETLEASE, _F_NOTIFY], _REFUSE, ALLOW),
+    }
+
+
+def _under_landlock(abi: int) -> dict[str, Program]:
+    scoped = abi >= landlock.ABI_SCOPES
+    truncates = abi >= landlock.ABI_TRUNCATE
+    itself_or_ask = if_among(0, [0], ALLOW, ASK_BROKER)
+    refused_commands = [_F_SETLEASE, _F_NOTIFY, *([] if scoped else [_F_SETOWN, _F_SETOWN_EX])]
+
+    def opening(flags: int) -> Program:
+        # The C library opens semaphores and shared memory in /dev/shm with one of these flags.
+        rule = if_any_bit(flags, os.O_EXCL | os.O_NOFOLLOW, ASK_BROKER, ALLOW)
+        rule = if_any_bit(flags, os.O_DIRECTORY, ALLOW, rule)
+        if truncates:
+            return rule
+        without_write = [os.O_TRUNC, os.O_TRUNC | os.O_ACCMODE]
+        return if_among(flags, without_write, fail(EACCES), rule, mask=os.O_TRUNC | os.O_ACCMODE)
+
+    return {
+        **_each(f"{_METADATA} link linkat unlink setsid setpgid setpriority", ASK_BROKER),
+        **_each(_ATTRIBUTES, fail(ENOTSUP)),
+        **_each(SIGNALS, ALLOW if scoped else ASK_BROKER),
+        **_each(TUNING, itself_or_ask),
+        "pidfd_send_signal": ALLOW if scoped else _REFUSE,
+        "open": opening(1),
+        "openat": opening(2),
+        "unlinkat": if_among(0, [_AT_FDCWD], ASK_BROKER, ALLOW),
+        "truncate": ALLOW if truncates else fail(EACCES),
+        "fcntl": if_among(1, refused_commands, _REFUSE, ALLOW),
+        "setrlimit": if_among(0, [marks.RLIMIT], _REFUSE, ALLOW),
+        "prlimit64": if_among(1, [marks.RLIMIT], _REFUSE, itself_or_ask),
+    }
+
+
+def _each(names: str, rule: Program) -> dict[str, Program]:
+    return dict.fromkeys(names.split(), rule)

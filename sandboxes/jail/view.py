@@ -1,0 +1,158 @@
+"""The file system as a guest in namespaces sees it: read-only, but for its scratch space."""
+
+from __future__ import annotations
+
+import os
+import struct
+
+from . import kernel
+from .namespaces import GUEST_ID, HOSTNAME
+from .plan import MAX_FILES, SCRATCH
+
+HOME = "/sandbox"
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+# What guests may read of /proc, besides their own processes.
+PROC_FILES = ("cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "vmstat", "filesystems")
+
+_SCRATCH_AT = {"tmp": "/tmp", "shm": "/dev/shm"}
+_PROC_LINKS = ("self", "thread-self", "mounts", "net")
+_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/var/tmp": "/tmp",
+}
+_WRITTEN = {
+    "/etc/passwd": f"sandbox:x:{GUEST_ID}:{GUEST_ID}::{HOME}/home:/bin/sh\n",
+    "/etc/group": f"sandbox:x:{GUEST_ID}:\n",
+    "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n",
+}
+_EMPTY = "/var/empty"
+
+_RDONLY, _NOSUID, _NODEV, _NOEXEC = 1, 2, 4, 8
+_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
+_DETACH = 2
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+
+
+def build(root: str, readable: list[str]) -> None:
+    """Make `root` this mount namespace's root, with nothing of the host but `readable` in it."""
+    _mount("none", "/", flags=_RECURSIVE | _PRIVATE)
+    _mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, "mode=755")
+    links = dict(_LINKS)
+    targets = outermost([_resolve(path, links) for path in readable])
+    for directory in (HOME, "/proc", "/etc", _EMPTY, *_SCRATCH_AT.values()):
+        os.makedirs(root + directory, exist_ok=True)
+    for path, text in _WRITTEN.items():
+        with open(root + path, "w") as file:
+            file.write(text)
+    for path, target in links.items():
+        if not any(_is_within(used, path) for used in targets):
+            os.makedirs(os.path.dirname(root + path), exist_ok=True)
+            os.symlink(target, root + path)
+    for path in targets:
+        _bind(path, root + path)
+        _restrict(root + path, _NOSUID | _NODEV)
+    for path in DEVICES:
+        _bind(path, root + path)
+    # The kernel grants a new /proc only while an old one is still in sight.
+    mount_proc(root)
+    _restrict(root, _RDONLY)
+    os.chdir(root)
+    kernel.call("pivot_root", b".", b".", on=root)
+    _unmount(".")
+    os.chdir("/")
+
+
+def mount_proc(root: str = "") -> None:
+    """Show the caller's PID namespace alone. Read-only, since to /proc/sys a uid of 0 is enough."""
+    proc = root + "/proc"
+    _mount("proc", proc, "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC, "hidepid=ptraceable")
+    for entry in list(os.scandir(proc)):
+        if not entry.name.isdigit() and entry.name not in PROC_FILES + _PROC_LINKS:
+            cover = _EMPTY if entry.is_dir() else "/dev/null"
+            _mount(root + cover, entry.path, flags=_BIND)
+
+
+class Scratch:
+    """A cell's writable space: one sized tmpfs, replaced whole for each guest."""
+
+    def __init__(self, readable: list[str], size: int) -> None:
+        self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
+        self._mounted = False
+        # An interpreter or a mount that lives under /tmp has to be put back on top each time.
+        self._covered = {
+            path: os.open(path, os.O_PATH)
+            for path in outermost([os.path.realpath(path) for path in readable])
+            if any(_is_within(path, place) for place in (HOME, *_SCRATCH_AT.values()))
+        }
+
+    def renew(self) -> None:
+        if self._mounted:
+            drop_scratch()
+        _mount("tmpfs", HOME, "tmpfs", _NOSUID | _NODEV, self._options)
+        self._mounted = True
+        for name in SCRATCH:
+            os.mkdir(f"{HOME}/{name}")
+        for name, place in _SCRATCH_AT.items():
+            _mount(f"{HOME}/{name}", place, flags=_BIND)
+        for path, fd in self._covered.items():
+            _bind(f"/proc/self/fd/{fd}", path)
+
+    def close(self) -> None:
+        for fd in self._covered.values():
+            os.close(fd)
+
+
+def drop_scratch() -> None:
+    for place in (*_SCRATCH_AT.values(), HOME):
+        _unmount(place)
+
+
+def outermost(paths: list[str]) -> list[str]:
+    kept: list[str] = []
+    for path in sorted(set(paths)):
+        if os.path.exists(path) and not any(_is_within(path, outer) for outer in kept):
+            kept.append(path)
+    return kept
+
+
+def _is_within(path: str, directory: str) -> bool:
+    return path == directory or path.startswith(directory.rstrip("/") + "/")
+
+
+def _resolve(path: str, links: dict[str, str]) -> str:
+    """The real path, noting each link on the way so that the view can have it too."""
+    real = "/"
+    for part in filter(None, path.split("/")):
+        real = os.path.normpath(os.path.join(real, part))
+        if os.path.islink(real) and os.path.exists(real):
+            links[real] = os.readlink(real)
+            real = _resolve(os.path.join(os.path.dirname(real), links[real]), links)
+    return real
+
+
+def _bind(source: str, target: str) -> None:
+    if os.path.isdir(source):
+        os.makedirs(target, exist_ok=True)
+    elif not os.path.exists(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.mknod(target)
+    _mount(source, target, flags=_BIND | _RECURSIVE)
+
+
+def _restrict(path: str, flags: int) -> None:
+    # Unlike a remount, this reaches the mounts beneath too. It needs Linux 5.12.
+    change = struct.pack("4Q", flags, 0, 0, 0)
+    name = os.fsencode(path)
+    kernel.call("mount_setattr", _AT_FDCWD, name, _AT_RECURSIVE, change, len(change), on=path)
+
+
+def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    names = os.fsencode(source), os.fsencode(target), kind.encode()
+    kernel.call("mount", *names, flags, options.encode(), on=target)
+
+
+def _unmount(target: str) -> None:
+    kernel.call("umount2", os.fsencode(target), _DETACH, on=target)

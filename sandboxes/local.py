@@ -1,0 +1,67 @@
+"""The `local` rung: a new interpreter for each job, with the limits but no jail."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from time import perf_counter
+
+from .agent.parent import AgentParent
+from .forkable import WarmSpec, hash_seed_of
+from .host.trees import Jail, Trees
+from .protocol import (
+    Blueprint,
+    Channel,
+    Job,
+    Probe,
+    RungSettings,
+    Sandbox,
+    SandboxFatalError,
+    SandboxResult,
+    WarmFailed,
+)
+from .registry import WarmParentRegistry
+
+
+class LocalSandbox(Sandbox):
+    name = "local"
+
+    def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
+        super().__init__(settings, registry)
+        self._trees = Trees(settings)
+
+    async def probe(self) -> Probe:
+        try:
+            result = await self.execute(Job(b"print(6 * 7)", Blueprint("probe")), Channel())
+        except (SandboxFatalError, WarmFailed) as fault:
+            return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
+        shown = frozenset({"NativeRuntime", "ThirdPartyLibraries"})
+        return Probe(result.stdout == b"42\n", shown, "a plain interpreter, with no jail")
+
+    async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        """Nothing is kept warm: a snapshot's setup code is run again, and its imports left to the job."""
+        snapshot = job.snapshot
+        if snapshot.is_pure:
+            snapshot = replace(snapshot, parent=None, imports=())
+        began = perf_counter()
+        first = self._trees.start(Jail(), hash_seed=hash_seed_of(job))
+        try:
+            parent = await AgentParent.warm(
+                WarmSpec("", snapshot),
+                first,
+                None,
+                self.settings.warming,
+                job.limits.timeout_s + 60,
+                spare=0,
+            )
+        finally:
+            first.close("the interpreter has started")
+        warm_ms = (perf_counter() - began) * 1000
+        try:
+            result = await parent.run(job, channel)
+        finally:
+            parent.close("its one job is done")
+        result.warm_ms = warm_ms
+        return result
+
+    async def close(self) -> None:
+        await self._trees.close()

@@ -1,0 +1,169 @@
+"""What every rung takes and gives. A job is plain data, so that it can cross to another node."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from .registry import WarmParentRegistry
+
+MIB = 1 << 20
+
+Status = Literal["ok", "error", "timeout", "memory", "killed", "fault"]
+JailChoice = Literal["auto", "namespaces", "landlock", "none"]
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    """A snapshot, as much of it as a rung needs in order to warm it."""
+
+    id: str
+    parent: Blueprint | None = field(default=None, repr=False)
+    imports: tuple[str, ...] = ()
+    setup: str = ""
+    files: tuple[tuple[str, str], ...] = ()  # path in the work directory, path on the host
+    layer: str | None = None  # a directory of packages, its own or an ancestor's
+
+    def lineage(self) -> Iterator[Blueprint]:
+        """Itself, then its ancestors."""
+        step: Blueprint | None = self
+        while step:
+            yield step
+            step = step.parent
+
+    @property
+    def is_pure(self) -> bool:
+        return not any(step.setup or step.files for step in self.lineage())
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout_s: float = 30
+    cpu_s: float | None = None
+    memory_bytes: int = 1024 * MIB
+    processes: int = 256
+    output_bytes: int = 4 * MIB
+    fetch_bytes: int = 64 * MIB
+
+
+@dataclass
+class Job:
+    code: bytes  # the content of main.py
+    snapshot: Blueprint
+    stdin: bytes = b""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    fetch: tuple[str, ...] = ()
+    limits: Limits = Limits()
+    # A hint: variables that the code seems to set, perhaps to configure what it imports next.
+    sets_env: frozenset[str] = frozenset()
+
+
+@dataclass
+class SandboxResult:
+    status: Status = "fault"
+    exit_code: int | None = None
+    stdout: bytearray = field(default_factory=bytearray)
+    stderr: bytearray = field(default_factory=bytearray)
+    truncated: bool = False
+    result: str | None = None
+    error: dict[str, str] | None = None
+    vars: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, bytearray] = field(default_factory=dict)
+    files_omitted: dict[str, str] = field(default_factory=dict)
+    completed: bool = False
+    cpu_ms: float | None = None
+    peak_memory_bytes: int | None = None
+    snapshot: str | None = None  # the one that was forked
+    warm_ms: float = 0.0  # spent waiting for a parent; 0 if there was one
+    run_ms: float = 0.0
+
+
+class Channel:
+    """What a rung tells its caller while a job runs. Cancelling `execute` ends the run."""
+
+    def sleeping(self, asleep: bool) -> None:
+        """The run has stopped using a core, or has started again."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    available: bool
+    shown: frozenset[str] = frozenset()  # capabilities, by local name
+    detail: str = ""
+    fix: str = ""
+
+
+class SandboxFatalError(Exception):
+    """The rung failed, not the snippet. `partial` is what a started snippet had produced."""
+
+    def __init__(self, message: str, partial: SandboxResult | None = None) -> None:
+        super().__init__(message)
+        self.partial = partial
+
+
+class NotStarted(SandboxFatalError):
+    """None of the snippet has run, so it may be tried again."""
+
+
+class NoSpace(NotStarted):
+    """A disk is full."""
+
+
+class JobRefused(Exception):
+    """The job itself cannot run as asked, on this rung or any other like it."""
+
+    def __init__(self, code: str, detail: str, fix: str) -> None:
+        super().__init__(detail)
+        self.code, self.detail, self.fix = code, detail, fix
+
+
+class WarmFailed(Exception):
+    """A snapshot's own imports or setup code failed. `module` names the import, if it was one."""
+
+    def __init__(
+        self, snapshot: str, module: str | None, error: dict[str, str], output: str
+    ) -> None:
+        super().__init__(f"{error['type']}: {error['message']}")
+        self.snapshot, self.module, self.error, self.output = snapshot, module, error, output
+
+
+class SetupError(Exception):
+    """The operator's settings cannot work. The message gives the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class RungSettings:
+    python: str
+    scratch: Path  # this service's own run-time directory
+    mounts: tuple[Path, ...] = ()
+    private: tuple[Path, ...] = ()  # must stay out of every guest's sight
+    jail: JailChoice = "auto"
+    landlock_abi: int | None = None  # use no newer version than this
+    cgroups: bool = True
+    disk_bytes: int = 512 * MIB
+    warming: Limits = Limits(timeout_s=120, memory_bytes=4096 * MIB)
+
+
+class Sandbox(ABC):
+    """One rung. It is found through the entry-point group `warmgraph.rungs`."""
+
+    name: ClassVar[str]
+
+    def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
+        self.settings = settings
+        self.registry = registry
+
+    @abstractmethod
+    async def probe(self) -> Probe:
+        """Show what this rung can do on this host. It is called before any job."""
+
+    @abstractmethod
+    async def execute(self, job: Job, channel: Channel) -> SandboxResult: ...
+
+    async def close(self) -> None:  # noqa: B027
+        """After the registry has drained: wait until nothing of this rung's is left."""
