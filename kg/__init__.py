@@ -21,8 +21,10 @@ from .changes import Changes, RouteChange
 from .errors import GraphError, NameTaken, OntologyError, QueryError, SnapshotRefused, UnknownName
 from .forest import Resolved
 from .graph import KnowledgeGraph
+from .library import NamedQuery, Variable
 from .model import Match, Recipe, Snapshot, State, snapshot_id
 from .ontology import Ontology, shipped_text
+from .query_service import QueryService
 from .requirements import is_plain_requirement
 from .routing import Routing, RungInfo
 
@@ -32,9 +34,11 @@ __all__ = [
     "KnowledgeGraph",
     "Match",
     "NameTaken",
+    "NamedQuery",
     "Ontology",
     "OntologyError",
     "QueryError",
+    "QueryService",
     "Recipe",
     "Resolved",
     "RouteChange",
@@ -44,6 +48,7 @@ __all__ = [
     "SnapshotRefused",
     "State",
     "UnknownName",
+    "Variable",
     "is_plain_requirement",
     "shipped_text",
     "snapshot_id",

@@ -6,6 +6,8 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
+from rdflib import BNode, Graph
+
 from . import rules
 from .declarations import read_snapshots, strip_snapshots
 from .document import WG, Document
@@ -47,9 +49,18 @@ def check(text: str) -> dict[str, Any]:
     strip_snapshots(document)
     return report | {
         "snapshots": [asdict(snapshot) for snapshot in snapshots],
-        "stated": document.graph.serialize(format="nt"),
-        "inferred": infer(document.graph, release).serialize(format="nt"),
+        "stated": _n_triples(document.graph),
+        "inferred": _n_triples(infer(document.graph, release)),
     }
+
+
+def _n_triples(graph: Graph) -> str:
+    """With IRIs for blank nodes, which each copy of the store would otherwise rename."""
+    named = Graph()
+    for triple in graph:
+        subject, prop, value = (WG[f"blank:{n}"] if isinstance(n, BNode) else n for n in triple)
+        named.add((subject, prop, value))
+    return named.serialize(format="nt")
 
 
 def main() -> None:

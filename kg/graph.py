@@ -160,9 +160,8 @@ class KnowledgeGraph:
         """Record the names and versions in the guests' interpreter. They pass to a new root."""
         if self.tree.find(snapshot_id).parent is not None:
             raise ValueError("Only a root holds the interpreter's; a layer's are in its recipe.")
-        if isinstance(distributions, Mapping):
-            distributions = distributions.items()
-        self.tree.set_interpreter(Recipe(resolved=tuple(distributions)).canonical().resolved)
+        versions = tuple(dict(distributions).items())
+        self.tree.set_interpreter(Recipe(resolved=versions).canonical().resolved)
 
     def holds(self, ref: str) -> Mapping[str, str]:
         """The version of each distribution that the snapshot sees, the interpreter's included."""

@@ -92,7 +92,7 @@ class Parents:
             ":onRung": rung_node(self._rungs, parent.rung),
             ":onNode": literal(platform.node()),
             ":memoryBytes": literal(parent.memory_bytes),
-            ":size": literal(len(parent.loaded)),
+            ":moduleCount": literal(len(parent.loaded)),
         }
         yield Quad(node, TYPE, term(":WarmParent"), RUNTIME)
         for prop, value in facts.items():

@@ -1,0 +1,59 @@
+import json
+
+import pytest
+from warmgraph.kg import KnowledgeGraph, Ontology, QueryService, shipped_text
+
+
+@pytest.fixture(scope="session")
+def shipped():
+    return Ontology.parse(shipped_text())
+
+
+@pytest.fixture(scope="session")
+def edited():
+    """The shipped ontology with text added and replaced. Each distinct edit is checked once."""
+    known = {}
+
+    def edit(added="", *replacements):
+        text = shipped_text()
+        for old, new in replacements:
+            assert old in text
+            text = text.replace(old, new, 1)
+        text += added
+        if text not in known:
+            known[text] = Ontology.parse(text)
+        return known[text]
+
+    return edit
+
+
+@pytest.fixture
+def graph(shipped):
+    """The shipped graph on a host where the jail works."""
+    graph = KnowledgeGraph(shipped)
+    everything = frozenset(graph.capabilities())
+    graph.set_probe("forkserver", True, everything)
+    graph.set_probe("local", True, everything - {"Confined"})
+    return graph
+
+
+@pytest.fixture
+async def queries(graph):
+    service = QueryService(graph)
+    yield service
+    await service.close()
+
+
+@pytest.fixture
+def ask(queries):
+    """Rows as dictionaries of strings, for a query's text or for a named query and its values."""
+
+    async def ask(query, **values):
+        if " " in query:
+            _, body = await queries.query(query, **values)
+        else:
+            _, body = await queries.named(query, values)
+        rows = json.loads(body)["results"]["bindings"]
+        return [{name: cell["value"] for name, cell in row.items()} for row in rows]
+
+    return ask

@@ -1,0 +1,108 @@
+import threading
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from warmgraph.kg import KnowledgeGraph, Match, Recipe
+
+MODULES = ["a", "a.x", "b", "c", "d", "numpy", "numpy.random", "pandas", "json"]
+modules = st.lists(st.sampled_from(MODULES), max_size=3).map(tuple)
+recipes = st.builds(
+    Recipe,
+    imports=modules,
+    setup=st.sampled_from([""] * 6 + ["x = 1"]),
+    resolved=st.sampled_from([()] * 6 + [(("six", "1"),)]),
+)
+index = st.integers(0, 99)
+trees = st.lists(
+    st.tuples(index, recipes, st.sampled_from(["ready"] * 6 + ["revoked"])), max_size=8
+)
+rungs = st.sampled_from(["forkserver", "forkserver", "local"])
+parents = st.lists(st.tuples(index, rungs, modules), min_size=2, max_size=10)
+
+
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@given(trees, parents, modules)
+def test_superset_and_derivation_base_equal_a_plain_oracle(shipped, tree, parents, needs):
+    graph = KnowledgeGraph(shipped)
+    ids = [snapshot.id for snapshot in graph.snapshots()]
+    for parent, recipe, state in tree:
+        ids.append(graph.add_snapshot(ids[parent % len(ids)], recipe).id)
+        graph.set_state(ids[-1], state)
+    live = []
+    for key, (which, rung, loaded) in enumerate(parents):
+        snapshot = graph.snapshot(ids[-which % len(ids)])
+        graph.parent_started(str(key), snapshot.id, rung, loaded, 1)
+        if rung == "forkserver" and snapshot.pure and snapshot.state == "ready":
+            live.append((snapshot, {*loaded, *snapshot.provides}))
+
+    def best(candidates):
+        """Every answer that ties for the most covered, then the fewest modules."""
+        scored = [((len(set(needs) - has), len(has)), s.id, has) for s, has in candidates]
+        return [
+            Match(id, tuple(need for need in dict.fromkeys(needs) if need not in has))
+            for score, id, has in scored
+            if score == min(entry[0] for entry in scored)
+        ] or [None]
+
+    def native(snapshot):
+        allowed = {*needs, *(need.partition(".")[0] for need in needs)}
+        allowed |= {"numpy.random"} if "numpy" in allowed else set()
+        chain = [snapshot, *graph.ancestors(snapshot.id)][:-1]
+        return all(set(step.recipe.imports) <= allowed for step in chain)
+
+    for layer in {snapshot.layer for snapshot in graph.snapshots()}:
+        here = [(snapshot, has) for snapshot, has in live if snapshot.layer == layer]
+        assert graph.superset(needs, "forkserver", layer) in best(here)
+        base = graph.derivation_base(needs, "forkserver", layer)
+        assert base in best([(snapshot, has) for snapshot, has in here if native(snapshot)])
+
+
+def test_declared_cover_is_the_smallest_ready_one(graph):
+    def cover(*needs):
+        match = graph.declared_cover(needs)
+        return graph.snapshot(match.snapshot_id).name, match.missing
+
+    graph.add_snapshot("base", Recipe(imports=("csv",)))
+    assert cover() == ("base", ())
+    assert cover("csv", "json") == ("base", ("csv",))
+    assert cover("numpy") == ("numpy", ())
+    assert cover("matplotlib", "csv") == ("plotting", ("csv",))
+    graph.set_state("pandas", "unavailable", "pandas is not installed")
+    assert cover("matplotlib", "numpy") == ("numpy", ("matplotlib",))
+    assert graph.declared_cover([], layer=graph.snapshot("numpy").id) is None
+
+
+def test_a_parent_counts_only_while_it_lives(graph):
+    numpy = graph.snapshot("numpy").id
+    graph.parent_started("old", numpy, "forkserver", [], 1)
+    graph.parent_started("new", numpy, "forkserver", [], 1)
+    graph.parent_ended("old")
+    assert graph.snapshot("numpy").live == ("forkserver",)
+    assert graph.superset(["numpy"], "forkserver") == Match(numpy, ())
+    graph.parent_ended("new")
+    assert graph.snapshot("numpy").live == ()
+    assert graph.superset(["numpy"], "forkserver") is None
+
+
+def test_hostile_needs_stay_text(graph):
+    base = graph.snapshot("base").id
+    graph.parent_started("k> }", base, "forkserver", ["a b>"], 1)
+    needs = ['x" } ?s ?p ?o { "', "$rung", "\\u0022\x00\n", "\ud800", ""]
+    assert graph.superset([*needs, "a b>"], "forkserver") == Match(base, tuple(needs))
+    assert graph.declared_cover(needs) == Match(base, tuple(needs))
+    assert graph.derivation_base(needs, "forkserver") == Match(base, tuple(needs))
+    assert graph.superset([], needs[0], needs[1]) is None
+
+
+def test_the_store_is_replaced_when_dead_quads_pile_up_and_nothing_is_lost(graph):
+    first, before = graph.store.engine, set(graph.store.engine)
+    base = graph.snapshot("base").id
+    for key in range(45):
+        graph.parent_started(str(key), base, "forkserver", (f"m{i}" for i in range(300)), 1)
+        graph.parent_ended(str(key))
+    for thread in threading.enumerate():
+        if thread.name == "warmgraph-compaction":
+            thread.join()
+    assert graph.superset([], "forkserver") is None
+    assert graph.store.engine is not first
+    assert set(graph.store.engine) == before
