@@ -8,6 +8,10 @@ _MOST_LISTED = 12
 
 def closest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` is most likely a misspelling of."""
+    known = sorted(known)
+    # Case decides first, because :Policy and :policy are both terms.
+    if found := difflib.get_close_matches(name[:200], known, n=1, cutoff=0.8):
+        return found[0]
     folded = {candidate.lower(): candidate for candidate in known}
     found = difflib.get_close_matches(name[:200].lower(), folded, n=1)
     return folded[found[0]] if found else None
