@@ -77,6 +77,11 @@ def revoke(ref: str) -> Call[Any]:
     return Call("POST", f"/snapshots/{_segment(ref)}/revoke", _json_or_text)
 
 
+def reinstate(ref: str) -> Call[Json]:
+    """Undo the revocation of a snapshot and its descendants."""
+    return Call("POST", f"/snapshots/{_segment(ref)}/reinstate", _json)
+
+
 def delete_snapshot(ref: str) -> Call[None]:
     """Delete a snapshot from which nothing is derived."""
     return Call("DELETE", f"/snapshots/{_segment(ref)}", lambda _: None)

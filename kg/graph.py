@@ -101,6 +101,9 @@ class KnowledgeGraph:
         """The modules marked for exactly this layer, each with the reason."""
         return self._unpreloadable.of(layer)
 
+    def forget_unpreloadable(self) -> None:
+        self._unpreloadable.clear()
+
     # Snapshots
 
     def snapshot(self, ref: str) -> Snapshot:
@@ -153,6 +156,11 @@ class KnowledgeGraph:
         for id in subtree:
             self.tree.forest.revoked.pop(id, None)
         return self.tree.refresh(subtree)
+
+    def unrevoke(self, id: str) -> None:
+        """Undo one revocation, leaving any that a descendant has of its own."""
+        if self.tree.forest.revoked.pop(id, None) is not None and id in self.tree.views:
+            self.tree.refresh(self.tree.forest.subtree(id))
 
     # Packages
 

@@ -32,3 +32,9 @@ class Unpreloadable:
             oldest = next(iter(reasons))
             del reasons[oldest]
             self._store.put(minted("unpreloadable", layer, oldest), ())
+
+    def clear(self) -> None:
+        for layer, reasons in self._layers.items():
+            for module in reasons:
+                self._store.put(minted("unpreloadable", layer, module), ())
+        self._layers.clear()

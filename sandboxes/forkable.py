@@ -89,6 +89,11 @@ class ForkableSandbox(Sandbox, Generic[P]):
             result.warm_ms = waited_s * 1000
             return result
 
+    async def prepare(self, job: Job) -> bool:
+        lease = await self.borrow(self.warm_spec(job.snapshot, hash_seed_of(job)))
+        with lease:
+            return lease.waited
+
     async def borrow(self, spec: WarmSpec, hold_s: float = 0) -> Lease[P]:
         return await self.registry.borrow(self.name, spec.key, lambda: self._build(spec), hold_s)
 

@@ -38,7 +38,7 @@ class LocalSandbox(Sandbox):
         return Probe(result.stdout == b"42\n", shown, "a plain interpreter, with no jail")
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        """Nothing is kept warm: a snapshot's setup code is run again, and its imports left to the job."""
+        """Nothing is kept warm: setup code is run again, and imports are left to the job."""
         snapshot = job.snapshot
         if snapshot.is_pure:
             snapshot = replace(snapshot, parent=None, imports=())

@@ -165,5 +165,9 @@ class Sandbox(ABC):
     @abstractmethod
     async def execute(self, job: Job, channel: Channel) -> SandboxResult: ...
 
+    async def prepare(self, job: Job) -> bool:
+        """Do any warm-up that the job needs, before it takes a turn. True if there was one."""
+        return False
+
     async def close(self) -> None:  # noqa: B027
         """After the registry has drained: wait until nothing of this rung's is left."""

@@ -106,7 +106,7 @@ class Cells:
             raise
 
     def _lose(self, link: Link, fault: NotStarted) -> None:
-        """It is not replaced until the next `take`, so a parent that cannot fork is not hammered."""
+        """Not replaced until the next `take`, so that a parent that cannot fork is left alone."""
         self._filling.discard(link)
         if link in self._ready:
             self._ready.remove(link)

@@ -30,7 +30,7 @@ class Bridge:
         self.channel = channel
         self._pid = getpid()
         self._lock = allocate_lock()
-        vars(builtins)["FINAL_VAR"] = self.final_var
+        builtins.__dict__["FINAL_VAR"] = self.final_var
 
     def send(self, message: Message, blob: bytes = b"") -> bool:
         if getpid() != self._pid:

@@ -60,7 +60,7 @@ if "CLEANUP_THROW" in opcode.opmap:
 
 
 def call(callee: Callable[..., object], *args: object) -> Steps[BaseException | None]:
-    """`yield from` this. It gives what the callee raised, with no frame of ours in the traceback."""
+    """`yield from` this. It gives what the callee raised, with none of our frames in it."""
     caught: list[BaseException] = []
     catcher = _catch(partial(callee, *args), caught)
     next(catcher)

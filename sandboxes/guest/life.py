@@ -15,7 +15,7 @@ from .frameless import Steps
 from .frames import Message
 from .wire import Wire
 
-# High, so that a snippet's first file is 3 as usual; but within the table that a process starts with.
+# High, so that a snippet's first file is 3 as usual, but within a new process's table.
 CHANNEL = 63
 
 

@@ -1,4 +1,4 @@
-"""The head of the agent's one-file script: loads the modules that `..agent.bundle` appends to it."""
+"""The head of the agent's one-file script: loads the modules that `agent.bundle` appends."""
 
 import sys
 

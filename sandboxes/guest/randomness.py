@@ -44,10 +44,10 @@ class Randomness:
         torch: Any = modules.get("torch")
         if torch and torch.initial_seed() >= _CHOSEN_SEEDS:
             torch.default_generator.manual_seed(int.from_bytes(urandom(7), "big") + _CHOSEN_SEEDS)
-        # These notice a fork by the process id, which can repeat from one PID namespace to the next.
+        # These notice a fork by the process id, which can repeat in another PID namespace.
         if ssl := modules.get("_ssl"):
             ssl.RAND_add(urandom(32), 32.0)
-        vars(tempfile)["_name_sequence"] = None
+        tempfile.__dict__["_name_sequence"] = None
         if process := modules.get("multiprocessing.process"):
             process.current_process().authkey = urandom(32)
             process.current_process()._config.pop("tempdir", None)

@@ -95,7 +95,7 @@ def _report(error: BaseException) -> Steps[int]:
     if isinstance(error, SystemExit):
         return _exit_code(error)
     details = type(error), error, error.__traceback__
-    vars(sys).update(zip(("last_type", "last_value", "last_traceback"), details, strict=True))
+    sys.__dict__.update(zip(("last_type", "last_value", "last_traceback"), details, strict=True))
     if sys.version_info >= (3, 12):
         sys.last_exc = error
     failure = yield from frameless.call(getattr(sys, "excepthook", _default_hook), *details)

@@ -61,7 +61,7 @@ def flush_files(objects: list[Any]) -> None:
 def release_objects(has_threads: bool) -> None:
     """Drop `__main__`, then run the finalisers of whatever something else still holds."""
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):
-        vars(sys).pop(name, None)
+        sys.__dict__.pop(name, None)
     for name in ("stdin", "stdout", "stderr"):
         setattr(sys, name, getattr(sys, f"__{name}__", None))
     modules.pop("__mp_main__", None)

@@ -108,7 +108,7 @@ def _refusing_output() -> Iterator[None]:
 
 @contextmanager
 def _noting_variables(consulted: set[str]) -> Iterator[None]:
-    """Which environment variables an import looks up, so that a request that sets one is not ignored."""
+    """Which variables an import looks up, so that a request that sets one is not ignored."""
     environ: Any = os.environ
     encode = environ.encodekey
 

@@ -68,9 +68,18 @@ class Interpreter:
 
     def fingerprint(self) -> str:
         """Changes when the interpreter is replaced or a package is installed or removed."""
-        stamps = [_modified(path) for path in (self.executable, *self.path)]
-        content = repr((self.executable, self.version, self.path, stamps))
+        records = [
+            _modified(f"{directory}/{name}/RECORD")
+            for directory in filter(os.path.isdir, self.path)
+            for name in sorted(os.listdir(directory))
+            if name.endswith(".dist-info")
+        ]
+        content = repr((self.version, self.path, _modified(self.executable), records))
         return hashlib.sha256(content.encode()).hexdigest()
+
+    def stamp(self) -> list[int]:
+        """Quick to take, and different whenever the fingerprint may be."""
+        return [_modified(path) for path in (self.executable, *self.path)]
 
     def has_module(self, name: str, layer: str | None = None) -> bool:
         """By looking at file names, since importing anything is a guest's business."""
@@ -103,8 +112,6 @@ def distributions_in(directory: str) -> dict[str, str]:
 
 def _modified(path: str) -> int:
     try:
-        if os.path.isdir(path):  # not its own time, which a new __pycache__ would change
-            return sum(_modified(f"{path}/{n}/RECORD") for n in os.listdir(path) if "-" in n)
         return os.stat(path).st_mtime_ns
     except OSError:
         return 0

@@ -1,4 +1,4 @@
-"""A service's run-time directory. It is locked while the service lives, so a dead one's can be told."""
+"""A service's run-time directory. Its lock tells a live service's from a dead one's."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from ..guest.script import nameless_copy
 from ..jail import cgroups
 from ..jail.plan import Plan
 from ..protocol import RungSettings, SetupError
-from . import interpreter
+from .interpreter import Interpreter, inspect
 
 log = logging.getLogger(__name__)
 _numbers = itertools.count()
@@ -46,8 +46,6 @@ class Jail:
 class Trees:
     def __init__(self, settings: RungSettings) -> None:
         self._settings = settings
-        self.interpreter = interpreter.inspect(settings.python)
-        self._readable = [*self.interpreter.readable, *map(str, settings.mounts)]
         self._running: dict[subprocess.Popen[bytes], asyncio.Future[None]] = {}
         for private in (*settings.private, settings.scratch):
             for path in self._readable:
@@ -56,6 +54,14 @@ class Trees:
                         f"{private} lies inside {path}, which guests can read. "
                         "Move the state directory or TMPDIR, or mount less."
                     )
+
+    @property
+    def interpreter(self) -> Interpreter:
+        return inspect(self._settings.python)
+
+    @property
+    def _readable(self) -> list[str]:
+        return [*self.interpreter.readable, *map(str, self._settings.mounts)]
 
     def start(self, jail: Jail, also: str | None = None, hash_seed: str | None = None) -> Cells:
         """The first cell of a new tree, which starts on `take`. Its guests may also read `also`."""

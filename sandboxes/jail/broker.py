@@ -111,6 +111,7 @@ class Broker:
         with socket.socket(socket.AF_UNIX) as connection:
             # Never blocking: other guests are waiting for the broker.
             connection.setblocking(False)
+            failure = 0
             for _ in range(20):
                 failure = connection.connect_ex(name)
                 if failure != errno.EAGAIN:

@@ -1,4 +1,4 @@
-"""The numbers of the system calls that the jail names. Empty on a platform that it does not know."""
+"""The numbers of the system calls that the jail names. Empty on any other platform."""
 
 from __future__ import annotations
 

@@ -1,0 +1,27 @@
+"""The `warmgraph` command. Each command imports what it needs when it runs, to start quickly."""
+
+import os
+import sys
+
+
+def main() -> None:
+    from ...client import WarmgraphError
+    from ...sandboxes.protocol import SetupError
+    from .app import app
+    from .common import FAILED
+
+    try:
+        app()
+    except (WarmgraphError, SetupError) as problem:
+        print(f"warmgraph: {problem}", file=sys.stderr)
+        for key in ("output", "error"):  # of setup code that failed
+            said = getattr(problem, "problem", {}).get(key)
+            print(
+                said.get("traceback", "") if isinstance(said, dict) else said or "",
+                end="",
+                file=sys.stderr,
+            )
+        sys.exit(FAILED)
+    except BrokenPipeError:  # as in `warmgraph snapshot list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(FAILED)

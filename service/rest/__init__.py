@@ -1,0 +1,1 @@
+"""The REST interface. `app` puts it together; `gate` admits requests; the rest are routes."""

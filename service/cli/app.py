@@ -1,0 +1,35 @@
+"""The tree of commands."""
+
+from typing import Annotated
+
+import typer
+
+from . import graph, runs, serve, snapshots
+
+app = typer.Typer(
+    help="Run code in jailed children of warm snapshots, routed by a knowledge graph.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (serve.serve, runs.run, runs.plan, graph.query, serve.token):
+    app.command()(command)
+app.add_typer(snapshots.app, name="snapshot")
+app.add_typer(graph.ontology_app, name="ontology")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("warmgraph"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass

@@ -1,0 +1,47 @@
+"""`warmgraph serve` and `warmgraph token`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from ...client import WarmgraphError, discovery
+from .common import StateDir
+
+
+def serve(
+    host: Annotated[str | None, Option(help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(help="Default: 8765. 0 takes a free one.")] = None,
+    state_dir: StateDir = None,
+    ontology: Annotated[Path | None, Option(help="Default: in the state directory.")] = None,
+    python: Annotated[str | None, Option(help="The guests' interpreter. Default: ours.")] = None,
+    mount: Annotated[list[Path] | None, Option(help="Show guests a path, read-only.")] = None,
+    no_auth: Annotated[bool, Option("--no-auth", help="Ask for no token. Loopback only.")] = False,
+    allow_unconfined: Annotated[
+        bool, Option("--allow-unconfined", help="Let rungs with no jail run code.")
+    ] = False,
+) -> None:
+    """Run the service."""
+    flags = dict(locals())
+    from .. import server
+    from ..settings import Settings
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    server.serve(Settings.load(**flags))
+
+
+def token(state_dir: StateDir = None) -> None:
+    """Print the admin token."""
+    found = discovery.find_token(state_dir=state_dir)
+    if found is None:
+        from ..state import State
+
+        state = State(discovery.state_dir(state_dir))
+        try:
+            found = state.admin_token()
+        except OSError as cause:
+            raise WarmgraphError(f"Cannot store a token: {cause}.", "Check --state-dir.") from None
+        finally:
+            state.close()
+    print(found)

@@ -1,0 +1,199 @@
+"""One service, put together and taken apart in order."""
+
+import asyncio
+import logging
+import resource
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+
+from ..kg import Changes, KnowledgeGraph, QueryService, Recipe, Snapshot
+from ..sandboxes.host import capacity
+from ..sandboxes.host.scratch import Scratch
+from ..sandboxes.protocol import (
+    MIB,
+    Job,
+    Limits,
+    Probe,
+    RungSettings,
+    SandboxFatalError,
+    WarmFailed,
+)
+from ..sandboxes.registry import WarmParentRegistry
+from .archive import Archive
+from .editing import Editor, OntologyFile, resolve_declared
+from .executor import Executor
+from .growth import Growth
+from .guests import Guests
+from .layers import Layers
+from .messages import SnapshotRequest
+from .planner import Planner
+from .problems import Refusal
+from .queue import Queue
+from .recipes import Recipes
+from .rungs import Rungs
+from .settings import Settings
+from .snapshots import Snapshots, require_usable
+from .state import State
+from .upkeep import KeepWarm, repeat
+
+log = logging.getLogger(__name__)
+
+# What a run or a parent is taken to need, in working out how many fit.
+_TYPICAL_BYTES = 256 * MIB
+_AWAKE_A_CORE = 4
+_TICK_S = 1.0
+
+
+class Service:
+    def __init__(
+        self,
+        settings: Settings,
+        state: State,
+        graph: KnowledgeGraph,
+        file: OntologyFile,
+        rungs: Rungs,
+        guests: Guests,
+        layers: Layers,
+    ) -> None:
+        self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
+        self._guests = guests
+        self._recipes = Recipes(graph, layers)
+        archive = Archive(state, graph)
+        archive.load()
+        self.snapshots = Snapshots(graph, rungs, layers, archive, guests)
+        self.planner = Planner(
+            graph, self.snapshots, self._recipes, guests, settings.allow_unconfined
+        )
+        self.growth = Growth(graph, rungs, self.snapshots, self.planner)
+        self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.planner)
+        self.queue = _queue(settings)
+        self.executor = Executor(
+            settings, graph, self.planner, rungs, self.snapshots, self.growth, self.queue
+        )
+        self.editor = Editor(settings, file, graph, layers, self._after_edit)
+        self.queries = QueryService(graph)
+        rungs.report_to(graph)
+
+    async def create_snapshot(self, request: SnapshotRequest) -> tuple[Snapshot, bool]:
+        """The snapshot, warm, and whether it is new."""
+        parent = require_usable(self.graph.snapshot(request.parent or "base"))
+        rung = self.planner.route_for(parent, request.policy).chain[0][0]
+        wanted = Recipe(tuple(request.imports), tuple(request.packages), setup=request.setup)
+        return await self.snapshots.create(
+            rung,
+            *await self._recipes.complete(parent, wanted),
+            files={path: file.content for path, file in request.files.items()},
+            name=request.name,
+            policy=request.policy,
+        )
+
+    def take_stock(self, probes: dict[str, Probe]) -> None:
+        for name, probe in probes.items():
+            self.graph.set_probe(name, probe.available, probe.shown, probe.fix, probe.detail)
+            log.info("rung %s: %s", name, f"{probe.detail}. {probe.fix}".strip())
+        self.snapshots.review()
+        self.keep_warm.review()
+
+    async def warm_root(self) -> None:
+        """So that the first caller does not wait for it. If it fails, that caller is told why."""
+        with suppress(Refusal, WarmFailed, SandboxFatalError):
+            root = require_usable(self.graph.snapshot("base"))
+            rung = self.planner.route_for(root, None).chain[0][0]
+            await self.rungs[rung].prepare(Job(b"", await self.snapshots.blueprint(root)))
+
+    async def reap(self) -> None:
+        self.rungs.registry.reap()
+
+    async def follow_interpreter(self) -> None:
+        if self._guests.has_changed():
+            probes = await self.rungs.probe()
+            for entry in self.rungs.parents():
+                self.rungs.registry.retire(entry, "the interpreter or its packages changed")
+            self.graph.forget_unpreloadable()
+            self.take_stock(probes)
+
+    def _after_edit(self, changes: Changes) -> None:
+        self.rungs.retire(changes.removed_ids, "its snapshot was changed or dropped")
+        self.snapshots.review()
+        self.keep_warm.review()
+
+
+@asynccontextmanager
+async def open_service(settings: Settings, embedded: bool = False) -> AsyncIterator[Service]:
+    """Raises SetupError. An embedded service only reads the state directory."""
+    _allow_more_descriptors()
+    async with AsyncExitStack() as stack:
+        scratch = Scratch()
+        stack.callback(scratch.close)
+        state = State(settings.state_dir, scratch.path / "state" if embedded else None)
+        stack.callback(state.close)
+        file = OntologyFile(settings, state)
+        guests = Guests(settings.python)
+        layers = Layers(settings, state, guests)
+        stack.push_async_callback(layers.close)
+        rungs = Rungs(_rung_settings(settings, scratch), _registry(settings))
+        stack.push_async_callback(rungs.close)
+        reading = asyncio.create_task(asyncio.to_thread(file.read_at_start))
+        probes = await rungs.probe()
+        ontology = await reading
+        graph = KnowledgeGraph(ontology, await resolve_declared(ontology, layers, strict=False))
+        service = Service(settings, state, graph, file, rungs, guests, layers)
+        service.take_stock(probes)
+        stack.push_async_callback(service.queries.close)
+        stack.push_async_callback(service.growth.close)
+
+        async def sweep() -> None:
+            await asyncio.to_thread(scratch.sweep)
+
+        await sweep()
+        chores = {service.reap: _TICK_S, sweep: 60.0}
+        if not embedded:
+            watches = (service.editor.reload_if_changed, service.follow_interpreter)
+            chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
+        for chore, every_s in chores.items():
+            stack.push_async_callback(_stop, asyncio.create_task(repeat(chore, every_s)))
+        yield service
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+def _allow_more_descriptors() -> None:
+    """Every waiting request holds a connection, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _rung_settings(settings: Settings, scratch: Scratch) -> RungSettings:
+    return RungSettings(
+        python=settings.python,
+        scratch=scratch.path,
+        mounts=settings.mount,
+        private=(settings.state_dir,),
+        jail=settings.jail,
+        landlock_abi=settings.landlock_abi,
+        cgroups=settings.cgroups,
+        disk_bytes=settings.max_disk_bytes,
+        warming=Limits(
+            timeout_s=settings.setup_timeout_s,
+            memory_bytes=min(settings.setup_memory_mb * MIB, capacity.memory_bytes()),
+            processes=max(settings.max_processes, 64),
+        ),
+    )
+
+
+def _registry(settings: Settings) -> WarmParentRegistry:
+    budget = (settings.parents_memory_mb or 0) * MIB or capacity.memory_bytes() // 2
+    fitting = min(16 * capacity.cpus(), capacity.memory_bytes() // _TYPICAL_BYTES)
+    return WarmParentRegistry(settings.max_parents or max(fitting, 6), budget)
+
+
+def _queue(settings: Settings) -> Queue:
+    cpus = capacity.cpus()
+    fitting = min(32 * cpus, capacity.memory_bytes() // _TYPICAL_BYTES)
+    running = settings.max_running or max(fitting, 4)
+    return Queue(_AWAKE_A_CORE * cpus, running, settings.max_waiting)

@@ -1,0 +1,54 @@
+"""A service of one's own, in a thread, for as long as a program needs it."""
+
+import asyncio
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+import uvloop
+
+from ..client import Client
+from .core import open_service
+from .server import Server, listen, url_of
+from .settings import Settings
+
+
+@contextmanager
+def embedded_client(**settings: Any) -> Iterator[Client]:
+    """A client of a new service on a loopback port. Raises SetupError.
+
+    The service only reads the state directory, so any number can run at once.
+    """
+    token = secrets.token_urlsafe(32)
+    chosen = Settings.load(**settings)
+    started: Future[tuple[str, Callable[[], object]]] = Future()
+    thread = threading.Thread(target=lambda: uvloop.run(_serve(chosen, token, started)))
+    thread.start()
+    try:
+        with Client(started.result()[0], token) as client:
+            yield client
+    finally:
+        if not started.exception():
+            started.result()[1]()
+        thread.join()
+
+
+async def _serve(
+    settings: Settings, token: str, started: Future[tuple[str, Callable[[], object]]]
+) -> None:
+    loop = asyncio.get_running_loop()
+    try:
+        async with open_service(settings, embedded=True) as service:
+            with listen("127.0.0.1", 0) as listener:
+                server = Server(service, token)
+                started.set_result(
+                    (url_of(listener), lambda: loop.call_soon_threadsafe(server.stop))
+                )
+                await server.serve([listener])
+    except BaseException as failure:
+        if started.done():
+            raise
+        started.set_exception(failure)

@@ -1,0 +1,191 @@
+"""What callers send. Each field is checked here, so that nothing further in has to."""
+
+import binascii
+import json
+import re
+from base64 import b64decode
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from ..kg import is_plain_requirement
+
+_MOST_FILES = 10_000
+_LONGEST_NAME = 255
+_DEEPEST_PATH = 100
+# The kernel refuses to start a program with a longer variable.
+_LONGEST_VARIABLE = 128 * 1024 - 1
+_CODING_LINE = re.compile(r"(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)", re.A)
+
+
+def to_bytes(text: str, encoding: str = "utf-8") -> bytes:
+    """U+DC80 to U+DCFF stand for single bytes, as they do in Python's file names."""
+    try:
+        return text.encode(encoding, "surrogateescape")
+    except (ValueError, LookupError):
+        return text.encode("utf-8", "surrogatepass")
+
+
+def source_bytes(code: str) -> bytes:
+    """The file that holds this text, in the encoding that its coding line names."""
+    declared = None if code.isascii() else _CODING_LINE.match(code[:1000])
+    return to_bytes(code, declared[1] if declared else "utf-8")
+
+
+def _text(value: str) -> str:
+    if not value.isascii() and value != value.encode(errors="replace").decode():
+        raise ValueError("it has a lone surrogate, so it is not text")
+    return value
+
+
+def _system_text(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("it has a NUL character")
+    return _text(value)
+
+
+def _relative_path(path: str) -> str:
+    parts = [part for part in _system_text(path).split("/") if part not in ("", ".")]
+    if path.startswith("/") or ".." in parts:
+        raise ValueError(f"{path[:200]!r} leaves the work directory. Give a relative path, no '..'")
+    if not parts or len(parts) > _DEEPEST_PATH:
+        raise ValueError(f"a path has 1 to {_DEEPEST_PATH} names")
+    if any(len(part.encode()) > _LONGEST_NAME for part in parts):
+        raise ValueError(f"a name in a path has at most {_LONGEST_NAME} bytes")
+    return "/".join(parts)
+
+
+def _module(name: str) -> str:
+    if len(name) > _LONGEST_NAME or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"{name[:200]!r} is not a module's name, such as scipy.stats")
+    return name
+
+
+def _requirement(text: str) -> str:
+    if len(text) > _LONGEST_NAME or not is_plain_requirement(text.strip(), extras=True):
+        raise ValueError(
+            f"{text[:200]!r} is not a name with version specifiers, such as tabulate>=0.9. "
+            "URLs, paths and options are not taken"
+        )
+    return text.strip()
+
+
+def _environment(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not name or "=" in name:
+            raise ValueError(f"{name[:200]!r} cannot be the name of a variable")
+        if len(f"{name}={value}".encode()) > _LONGEST_VARIABLE:
+            raise ValueError(f"{name[:200]} is over 128 KiB. Send it in stdin, inputs or files")
+    return env
+
+
+def _json_values(values: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps([[[[values]]]], allow_nan=False)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return values
+
+
+def _decode(text: str) -> bytes:
+    try:
+        return b64decode("".join(text.split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise ValueError("it is not base64") from None
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class File(Message):
+    """Give one of the two."""
+
+    text: str | None = None
+    base64: str | None = None
+    _content: bytes = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _read(self) -> Self:
+        if (self.text is None) == (self.base64 is None):
+            raise ValueError('a file is {"text": …} or {"base64": …}')
+        self._content = _decode(self.base64 or "") if self.text is None else to_bytes(self.text)
+        return self
+
+    @property
+    def content(self) -> bytes:
+        return self._content
+
+
+def _tree(files: dict[str, File]) -> dict[str, File]:
+    placed = {_relative_path(path): file for path, file in files.items()}
+    if len(placed) < len(files):
+        raise ValueError("two of the paths name the same file")
+    if "main.py" in placed:
+        raise ValueError("main.py is where `code` goes. Send it there, or rename the file")
+    for folder in _folders(placed):
+        if folder in placed or folder == "main.py":
+            raise ValueError(f"{folder!r} is both a file and a directory")
+    return placed
+
+
+def _folders(paths: Iterable[str]) -> set[str]:
+    return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
+
+
+Text = Annotated[str, AfterValidator(_text)]
+Name = Annotated[str, Field(max_length=1000)]
+Variable = Annotated[str, AfterValidator(_system_text)]
+Files = Annotated[dict[str, File], Field(max_length=_MOST_FILES), AfterValidator(_tree)]
+Imports = Annotated[list[Annotated[str, AfterValidator(_module)]], Field(max_length=200)]
+Packages = Annotated[list[Annotated[str, AfterValidator(_requirement)]], Field(max_length=200)]
+
+
+class ExecuteRequest(Message):
+    code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
+    stdin: str = ""
+    stdin_base64: str | None = Field(None, description="In place of `stdin`, for bytes.")
+    inputs: Annotated[dict[str, Any], AfterValidator(_json_values)] = Field(
+        default_factory=dict, description="Set as globals."
+    )
+    env: Annotated[dict[Variable, Variable], AfterValidator(_environment)] = Field(
+        default_factory=dict, max_length=1000, description="Added to a minimal environment."
+    )
+    files: Files = Field(default_factory=dict, description="Placed in the work directory.")
+    fetch: list[Annotated[str, AfterValidator(_relative_path)]] = Field(
+        default_factory=list, max_length=100, description="Globs of files to return."
+    )
+    imports: Imports = Field(default_factory=list, description="Modules to have warm.")
+    packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
+    snapshot: Name | None = Field(None, description="Name or id to fork from.")
+    policy: Name = "default"
+    requires: list[Name] = Field(default_factory=list, max_length=100)
+    rung: Name | None = None
+    timeout_s: float = Field(30, gt=0, le=600, description="Wall clock, from the code's start.")
+    cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
+    memory_mb: int = Field(1024, ge=8, description="On top of what the snapshot holds.")
+    callbacks: list[Name] = Field(default_factory=list, max_length=100)
+    labels: dict[Name, Name] = Field(default_factory=dict, max_length=32)
+
+    @model_validator(mode="after")
+    def _one_stdin(self) -> Self:
+        if self.stdin_base64 is not None:
+            if self.stdin:
+                raise ValueError("give stdin or stdin_base64, not both")
+            _decode(self.stdin_base64)
+        return self
+
+    @property
+    def stdin_bytes(self) -> bytes:
+        return to_bytes(self.stdin) if self.stdin_base64 is None else _decode(self.stdin_base64)
+
+
+class SnapshotRequest(Message):
+    name: Name | None = None
+    parent: Name | None = Field(None, description="Name or id. By default, `base`.")
+    imports: Imports = Field(default_factory=list)
+    packages: Packages = Field(default_factory=list)
+    setup: Text = Field("", description="Run once for each parent. Children have its globals.")
+    files: Files = Field(default_factory=dict)
+    policy: Name | None = None

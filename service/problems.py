@@ -1,0 +1,85 @@
+"""Refusals: every one has a stable code, the cause and the remedy."""
+
+import errno
+from typing import Any
+
+from ..kg import GraphError, OntologyError
+from ..sandboxes.protocol import JobRefused, NoSpace, SandboxFatalError, WarmFailed
+from ..sandboxes.registry import Draining
+
+_GRAPH_STATUS = {
+    "name_taken": 409,
+    "policy_conflict": 409,
+    "snapshot_declared": 409,
+    "snapshot_has_descendants": 409,
+    "unknown_snapshot": 404,
+    "unknown_query": 404,
+    "not_acceptable": 406,
+    "query_too_large": 413,
+    "query_worker_lost": 503,
+    "query_syntax": 400,
+    "update_refused": 400,
+    "service_refused": 400,
+}
+_RETRY_AFTER_S = {429: 1, 503: 5}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, code: str, detail: str, fix: str, **extra: Any) -> None:
+        super().__init__(f"{detail} {fix}")
+        self.status, self.code, self.detail, self.fix, self.extra = status, code, detail, fix, extra
+        self.retry_after_s = _RETRY_AFTER_S.get(status)
+
+    def problem(self) -> dict[str, Any]:
+        """As RFC 9457 has it."""
+        return {
+            "type": f"urn:warmgraph:problem:{self.code}",
+            "title": self.code.replace("_", " ").capitalize(),
+            "status": self.status,
+            "code": self.code,
+            "detail": self.detail,
+            "fix": self.fix,
+            **self.extra,
+        }
+
+
+def as_refusal(error: Exception) -> Refusal | None:
+    """What the caller is told, for each error that is not a bug."""
+    match error:
+        case Refusal():
+            return error
+        case OntologyError(line=line, column=column):
+            place = f"Line {line}, column {column}: " if line else ""
+            return Refusal(
+                422, error.code, place + error.detail, error.fix, line=line, column=column
+            )
+        case GraphError():
+            return Refusal(_GRAPH_STATUS.get(error.code, 422), error.code, error.detail, error.fix)
+        case JobRefused():
+            return Refusal(422, error.code, error.detail, error.fix)
+        case WarmFailed():
+            return _warm_failure(error)
+        case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            detail = f"A disk is full, and nothing was run or changed: {error}."
+            fix = "Free some space under the state directory and TMPDIR, or send smaller files."
+            return Refusal(503, "disk_full", detail, fix)
+        case SandboxFatalError():
+            detail = f"No rung could start the snippet: {error}."
+            return Refusal(503, "not_started", detail, "Try again. The service's log has more.")
+        case Draining():
+            return stopping()
+    return None
+
+
+def stopping() -> Refusal:
+    return Refusal(503, "stopping", "The service is stopping.", "Try again once it is back.")
+
+
+def _warm_failure(failure: WarmFailed) -> Refusal:
+    extra = {"error": failure.error, "output": failure.output}
+    if failure.module:
+        detail = f"Module {failure.module} cannot be imported ahead of time. {failure}."
+        fix = "Correct the name, add its package to `packages`, or import it in the snippet."
+        return Refusal(422, "import_failed", detail, fix, **extra)
+    detail = f"The snapshot's setup code failed. {failure}."
+    return Refusal(422, "setup_failed", detail, "Correct the setup code.", **extra)

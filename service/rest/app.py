@@ -1,0 +1,69 @@
+"""The web application, and its OpenAPI document."""
+
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from pydantic import TypeAdapter
+from starlette.exceptions import HTTPException
+
+from ..core import Service
+from ..messages import ExecuteRequest, SnapshotRequest
+from ..problems import Refusal
+from ..replies import Problem
+from . import ontology, runs, snapshots, sparql
+from .exchange import invalid_request, problem_response
+from .gate import DOCS_FILES, Gate
+
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+def create_app(service: Service, token: str | None) -> FastAPI:
+    app = FastAPIOffline(
+        title="warmgraph",
+        summary="Runs code in jailed children of warm snapshots, routed by a knowledge graph.",
+        version=version("warmgraph"),
+        redoc_url=None,
+        static_url=DOCS_FILES,
+        redirect_slashes=False,
+        # Or the page would send the document's address to an outside validator.
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    app.state.service = service
+    for routes in (runs, snapshots, sparql, ontology):
+        app.include_router(routes.router)
+    app.add_middleware(Gate, token=token)
+
+    @app.get("/healthz", tags=["service"], openapi_extra={"security": []})
+    async def healthz() -> dict[str, str]:
+        """Needs no token."""
+        return {"status": "ok"}
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        code = "method_not_allowed" if error.status_code == 405 else "no_such_route"
+        detail = f"There is no route {request.method} {request.url.path[:200]}."
+        response = problem_response(Refusal(error.status_code, code, detail, "/docs lists them."))
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_parameter(_: Request, error: RequestValidationError) -> NoReturn:
+        raise invalid_request(list(error.errors()), [])
+
+    generate = app.openapi
+    app.openapi = lambda: app.openapi_schema or _completed(generate())
+    return app
+
+
+def _completed(document: dict[str, Any]) -> dict[str, Any]:
+    """Add what FastAPI cannot see: the token, and the bodies that routes read for themselves."""
+    components = document["components"]
+    for kind in (ExecuteRequest, SnapshotRequest, Problem):
+        schema = TypeAdapter(kind).json_schema(ref_template=_SCHEMAS)
+        components["schemas"] |= schema.pop("$defs", {}) | {kind.__name__: schema}
+    components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"token": []}]
+    return document

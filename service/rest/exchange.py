@@ -1,0 +1,120 @@
+"""Reading a request's body and writing a reply, the same way on every route."""
+
+import asyncio
+import json
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from ...kg.errors import closest
+from ..core import Service
+from ..problems import Refusal
+from ..replies import Problem
+
+M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
+
+PROBLEM = "application/problem+json"
+# For a route's `responses`.
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    kind: {
+        "description": "A refusal, with its cause and the fix.",
+        "content": {PROBLEM: {"schema": {"$ref": f"#/components/schemas/{Problem.__name__}"}}},
+    }
+    for kind in ("4XX", "503")
+}
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON value")
+
+
+_from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service
+
+
+def takes(model: type[BaseModel]) -> dict[str, Any]:
+    """For `openapi_extra`: routes read their own bodies, to say better what is wrong with one."""
+    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def json_response(content: object, status: int = 200, **headers: str) -> Response:
+    return Response(_to_json(content), status, headers, "application/json")
+
+
+def problem_response(refusal: Refusal) -> Response:
+    headers = {"Retry-After": str(refusal.retry_after_s)} if refusal.retry_after_s else {}
+    return Response(_to_json(refusal.problem()), refusal.status, headers, PROBLEM)
+
+
+async def read_body(request: Request) -> bytes:
+    limit = service_of(request).settings.max_request_bytes
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size <= limit:
+            chunks.append(chunk)
+        elif size > 4 * limit:  # up to here it is read and dropped, or the sender sees no reply
+            break
+    if size > limit:
+        detail = f"The request is larger than {limit} bytes."
+        raise Refusal(413, "request_too_large", detail, "Have the operator --mount large data.")
+    return b"".join(chunks)
+
+
+async def read_message(request: Request, model: type[M]) -> M:
+    body = await read_body(request)
+    try:
+        content = _from_json(body.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as cause:
+        why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
+        fix = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
+        raise Refusal(400, "malformed_json", f"The body is not JSON: {why}.", fix) from None
+    try:
+        return model.model_validate(content)
+    except ValidationError as invalid:
+        raise invalid_request(invalid.errors(), list(model.model_fields)) from None
+
+
+def invalid_request(errors: list[ErrorDetails], fields: list[str]) -> Refusal:
+    for error in errors:
+        if error["type"] == "extra_forbidden" and len(error["loc"]) == 1:
+            name = str(error["loc"][0])[:200]
+            hint = f'Did you mean "{meant}"? ' if (meant := closest(name, fields)) else ""
+            fix = f"{hint}The fields are: {', '.join(fields)}."
+            return Refusal(422, "unknown_field", f'There is no field "{name}".', fix)
+    sentences = [
+        f"{'.'.join(map(str, error['loc']))[:200] or 'The body'}: "
+        f"{error['msg'].removeprefix('Value error, ')}."
+        for error in errors[:5]
+    ]
+    return Refusal(422, "invalid_request", " ".join(sentences), "Correct it; /docs has each field.")
+
+
+async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:
+    """Cancels the work if the caller goes away. Call it after the body has been read."""
+    task = asyncio.current_task()
+    assert task
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await work
+    except asyncio.CancelledError:
+        if not watcher.done() or task.uncancel():
+            raise
+        raise Refusal(499, "hung_up", "The caller has gone.", "No one reads this.") from None
+    finally:
+        watcher.cancel()

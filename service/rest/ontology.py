@@ -1,0 +1,43 @@
+"""Routes for reading and replacing the operator's ontology."""
+
+from dataclasses import asdict
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header, Request, Response
+
+from .exchange import REFUSALS, json_response, read_body, service_of
+
+router = APIRouter(prefix="/ontology", tags=["graph"], responses=REFUSALS)
+
+_TURTLE = {"text/turtle": {"schema": {"type": "string"}}}
+
+
+@router.get("", response_class=Response, responses={200: {"content": _TURTLE}})
+async def get_ontology(request: Request, include: Literal["snapshots"] | None = None) -> Response:
+    """The operator's Turtle, comments and all, optionally with the snapshots made at run time."""
+    service = service_of(request)
+    await service.editor.reload_if_changed()
+    text = service.graph.export(include_snapshots=include is not None)
+    return Response(text, headers={"ETag": _tag(request)}, media_type="text/turtle")
+
+
+@router.put("", openapi_extra={"requestBody": {"required": True, "content": _TURTLE}})
+async def put_ontology(
+    request: Request, dry_run: bool = False, if_match: Annotated[str | None, Header()] = None
+) -> Response:
+    """Replace it, whole or not at all. The reply says what changed, or would change."""
+    changes = await service_of(request).editor.put(await read_body(request), if_match, dry_run)
+    reply = {
+        "applied": not dry_run,
+        "routes": {policy: asdict(change) for policy, change in changes.routes.items()},
+        "snapshots": {
+            "added": changes.added,
+            "rebuilt": changes.rebuilt,
+            "dropped": changes.dropped,
+        },
+    }
+    return json_response(reply, ETag=_tag(request))
+
+
+def _tag(request: Request) -> str:
+    return f'"{service_of(request).graph.ontology.etag}"'

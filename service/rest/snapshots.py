@@ -1,0 +1,76 @@
+"""Routes for snapshots. `ref` is a name or an id."""
+
+from fastapi import APIRouter, Request, Response
+
+from ..messages import SnapshotRequest
+from ..problems import Refusal
+from ..replies import Lineage, SnapshotReply
+from .exchange import REFUSALS, json_response, read_message, service_of, takes
+
+router = APIRouter(prefix="/snapshots", tags=["snapshots"], responses=REFUSALS)
+
+
+@router.get("", response_model=list[SnapshotReply])
+async def list_snapshots(request: Request) -> Response:
+    """Every snapshot, parents before their children."""
+    service = service_of(request)
+    return json_response(service.snapshots.describe(service.graph.snapshots()))
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=SnapshotReply,
+    responses={200: {"model": SnapshotReply, "description": "It was there already."}},
+    openapi_extra=takes(SnapshotRequest),
+)
+async def create_snapshot(request: Request) -> Response:
+    """Make a snapshot and warm it. One whose setup fails is not kept."""
+    service = service_of(request)
+    message = await read_message(request, SnapshotRequest)
+    if len(message.setup.encode()) > service.settings.max_code_bytes:
+        detail = f"The setup code has more than {service.settings.max_code_bytes} bytes."
+        raise Refusal(413, "code_too_large", detail, "Send data in `files`.")
+    snapshot, is_new = await service.create_snapshot(message)
+    return json_response(service.snapshots.describe([snapshot])[0], 201 if is_new else 200)
+
+
+@router.get("/{ref:path}/lineage", response_model=Lineage)
+async def lineage(request: Request, ref: str) -> Response:
+    """Its ancestors and descendants, nearest first."""
+    if not request.scope["raw_path"].endswith(b"/lineage"):  # an escaped slash, in a name
+        return await get_snapshot(request, f"{ref}/lineage")
+    service = service_of(request)
+    related = {
+        "ancestors": service.graph.ancestors(ref),
+        "descendants": service.graph.descendants(ref),
+    }
+    return json_response({key: service.snapshots.describe(each) for key, each in related.items()})
+
+
+@router.post("/{ref:path}/revoke", response_model=SnapshotReply)
+async def revoke(request: Request, ref: str) -> Response:
+    """Revoke it and all derived from it, and end their parents. `revoked` lists their ids."""
+    service = service_of(request)
+    revoked = service.snapshots.revoke(ref)
+    described = service.snapshots.describe([service.graph.snapshot(ref)])[0]
+    return json_response({**described, "revoked": revoked})
+
+
+@router.post("/{ref:path}/reinstate", response_model=SnapshotReply)
+async def reinstate(request: Request, ref: str) -> Response:
+    """Undo its revocation, and those of its descendants. A package ban still holds."""
+    service_of(request).snapshots.reinstate(ref)
+    return await get_snapshot(request, ref)
+
+
+@router.get("/{ref:path}", response_model=SnapshotReply)
+async def get_snapshot(request: Request, ref: str) -> Response:
+    service = service_of(request)
+    return json_response(service.snapshots.describe([service.graph.snapshot(ref)])[0])
+
+
+@router.delete("/{ref:path}", status_code=204)
+async def delete_snapshot(request: Request, ref: str) -> None:
+    """Delete a snapshot that was made at run time, and from which nothing is derived."""
+    service_of(request).snapshots.delete(ref)

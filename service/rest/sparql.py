@@ -1,0 +1,112 @@
+"""The SPARQL 1.1 Protocol, for queries only, and the library of named queries."""
+
+from dataclasses import asdict
+from typing import Any
+from urllib.parse import parse_qs
+
+from fastapi import APIRouter, Request, Response
+
+from ..problems import Refusal
+from .exchange import REFUSALS, json_response, read_body, service_of, unless_hung_up
+
+router = APIRouter(tags=["graph"], responses=REFUSALS)
+
+_FORM, _DIRECT = "application/x-www-form-urlencoded", "application/sparql-query"
+_ANSWER: dict[int | str, dict[str, Any]] = {
+    200: {"description": "In the format that `Accept` asks for.", "content": {"*/*": {}}}
+}
+_QUERY = {"type": "string", "examples": ["SELECT ?name WHERE { ?s a :WarmSnapshot ; :name ?name }"]}
+_IN_URL = {"parameters": [{"name": "query", "in": "query", "required": True, "schema": _QUERY}]}
+_AS_FORM = {"type": "object", "required": ["query"], "properties": {"query": _QUERY}}
+_IN_BODY = {"requestBody": {"content": {_DIRECT: {"schema": _QUERY}, _FORM: {"schema": _AS_FORM}}}}
+
+
+@router.get("/sparql", responses=_ANSWER, response_class=Response, openapi_extra=_IN_URL)
+async def query_by_url(request: Request) -> Response:
+    """Ask the graph. The prefixes `:`, rdf, rdfs, owl, xsd and prov are predeclared."""
+    return await _answer(request, _parameters(request.scope["query_string"]))
+
+
+@router.post("/sparql", responses=_ANSWER, response_class=Response, openapi_extra=_IN_BODY)
+async def query_by_post(request: Request) -> Response:
+    """The same, with the query as a form field or as the whole body."""
+    parameters = _parameters(request.scope["query_string"])
+    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    body = await read_body(request)
+    if kind == _FORM:
+        for name, values in _parameters(body).items():
+            parameters.setdefault(name, []).extend(values)
+    elif kind in (_DIRECT, "application/sparql-update"):
+        parameters["query" if kind == _DIRECT else "update"] = [_text(body)]
+    else:
+        detail = f"A query cannot be sent as {kind[:100] or 'a body with no Content-Type'}."
+        raise Refusal(415, "unsupported_media_type", detail, f"Send {_DIRECT} or {_FORM}.")
+    return await _answer(request, parameters)
+
+
+@router.get("/queries")
+async def list_queries(request: Request) -> Response:
+    """The library: each query's name, the question that it answers, its variables and its text."""
+    library = service_of(request).queries.library()
+    return json_response(
+        [
+            {
+                "name": query.name,
+                "question": query.question,
+                "variables": [asdict(variable) for variable in query.variables],
+                "text": query.text,
+            }
+            for query in library
+        ]
+    )
+
+
+@router.get("/queries/{name}", responses=_ANSWER, response_class=Response)
+async def named_query(request: Request, name: str) -> Response:
+    """Run a query of the library, with its variables as URL parameters."""
+    values = {
+        key: ",".join(each) for key, each in _parameters(request.scope["query_string"]).items()
+    }
+    work = service_of(request).queries.named(name, values, request.headers.get("accept"))
+    return _as_response(*await unless_hung_up(request, work))
+
+
+async def _answer(request: Request, parameters: dict[str, list[str]]) -> Response:
+    if "update" in parameters:
+        detail = "SPARQL Update is refused: this endpoint only answers queries."
+        raise Refusal(400, "update_refused", detail, "Change the graph with PUT /ontology.")
+    if len(queries := parameters.get("query", [])) != 1:
+        detail = f"The request has {len(queries)} queries."
+        raise Refusal(400, "missing_query", detail, "Send exactly one, as `query`.")
+    work = service_of(request).queries.query(
+        queries[0],
+        request.headers.get("accept"),
+        parameters.get("default-graph-uri", ()),
+        parameters.get("named-graph-uri", ()),
+    )
+    return _as_response(*await unless_hung_up(request, work))
+
+
+def _as_response(media_type: str, body: bytes) -> Response:
+    return Response(body, headers={"Vary": "Accept"}, media_type=media_type)
+
+
+def _parameters(encoded: bytes) -> dict[str, list[str]]:
+    try:
+        return parse_qs(
+            _text(encoded), keep_blank_values=True, errors="strict", max_num_fields=1000
+        )
+    except ValueError:
+        raise _not_text() from None
+
+
+def _text(encoded: bytes) -> str:
+    try:
+        return encoded.decode()
+    except UnicodeDecodeError:
+        raise _not_text() from None
+
+
+def _not_text() -> Refusal:
+    detail = "The query is not UTF-8 text, or comes with too many parameters."
+    return Refusal(400, "malformed_query", detail, "Save and send it as UTF-8.")

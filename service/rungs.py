@@ -1,0 +1,79 @@
+"""The rungs that are installed, and what their probes and live parents put into the graph."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from importlib.metadata import entry_points
+from typing import Any
+
+from ..kg import KnowledgeGraph
+from ..sandboxes.forkable import ParentHandle
+from ..sandboxes.protocol import Probe, RungSettings, Sandbox, SetupError
+from ..sandboxes.registry import Entry, WarmParentRegistry
+
+log = logging.getLogger(__name__)
+
+_DEEPEST_MODULE = 3
+
+
+class Rungs:
+    def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
+        self.registry = registry
+        self._sandboxes: dict[str, Sandbox] = {}
+        self._broken: dict[str, Probe] = {}
+        for point in entry_points(group="warmgraph.rungs"):
+            try:
+                self._sandboxes[point.name] = point.load()(settings, registry)
+            except SetupError:
+                raise
+            except Exception as cause:
+                fix = f"Repair or remove the package that provides {point.value}."
+                self._broken[point.name] = Probe(False, detail=repr(cause), fix=fix)
+
+    def __getitem__(self, name: str) -> Sandbox:
+        return self._sandboxes[name]
+
+    async def probe(self) -> dict[str, Probe]:
+        probes = await asyncio.gather(*(rung.probe() for rung in self._sandboxes.values()))
+        return self._broken | dict(zip(self._sandboxes, probes, strict=True))
+
+    def parents(self) -> list[Entry[ParentHandle]]:
+        return [e for e in self.registry.entries() if isinstance(e.value, ParentHandle)]
+
+    def retire(self, snapshots: Collection[str], reason: str) -> None:
+        for entry in self.parents():
+            if entry.value.spec.snapshot.id in snapshots:
+                self.registry.retire(entry, reason)
+
+    def report_to(self, graph: KnowledgeGraph) -> None:
+        def added(entry: Entry[Any]) -> None:
+            if isinstance(entry.value, ParentHandle):
+                announce(graph, entry)
+
+        def removed(entry: Entry[Any], reason: str) -> None:
+            log.info("%s parent %s ended: %s", entry.kind, entry.key, reason)
+            graph.parent_ended(entry.key)
+
+        self.registry.on_added, self.registry.on_removed = added, removed
+
+    async def close(self) -> None:
+        await self.registry.drain()
+        await asyncio.gather(*(rung.close() for rung in self._sandboxes.values()))
+
+
+def announce(graph: KnowledgeGraph, entry: Entry[ParentHandle]) -> None:
+    """One with a hash seed of its own serves only those who ask for that, so it is left out."""
+    parent = entry.value
+    if parent.spec.hash_seed is None and entry.ended is None:
+        snapshot = parent.spec.snapshot
+        loaded = public_modules(parent) if snapshot.is_pure else ()
+        graph.parent_started(entry.key, snapshot.id, entry.kind, loaded, parent.memory_bytes)
+
+
+def public_modules(parent: ParentHandle) -> list[str]:
+    """Those that code is likely to name, which keeps a parent to a few hundred triples."""
+    return [
+        name
+        for name in parent.modules
+        if "._" not in name and name.count(".") < _DEEPEST_MODULE and name.isascii()
+    ]

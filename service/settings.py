@@ -1,0 +1,97 @@
+"""The operator's settings: from flags, then from `WARMGRAPH_*` variables, then these defaults."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+)
+
+from ..client import discovery
+from ..sandboxes.protocol import JailChoice, SetupError
+
+
+def _split_at(separator: str) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value: (
+            [p.strip() for p in value.split(separator) if p.strip()]
+            if isinstance(value, str)
+            else value
+        )
+    )
+
+
+class Settings(BaseModel):
+    """docs/settings.md says what each one does."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    host: str = "127.0.0.1"
+    port: int = Field(8765, ge=0, le=65535)
+    state_dir: Path = Field(default_factory=discovery.state_dir)
+    ontology: Path | None = None
+    python: str = sys.executable
+    mount: Annotated[tuple[Path, ...], _split_at(os.pathsep)] = ()
+    token: str | None = Field(None, repr=False)
+    no_auth: bool = False
+    allow_unconfined: bool = False
+
+    jail: JailChoice = "auto"
+    landlock_abi: PositiveInt | None = None
+    cgroups: bool = True
+
+    packages: bool = True
+    package_allow_list: Annotated[tuple[str, ...] | None, _split_at(",")] = None
+    grow: bool = True
+
+    max_code_bytes: PositiveInt = 1 << 20
+    max_request_bytes: PositiveInt = 64 << 20
+    max_output_bytes: PositiveInt = 4 << 20
+    max_fetch_bytes: PositiveInt = 64 << 20
+    max_disk_bytes: PositiveInt = 512 << 20
+    max_processes: PositiveInt = 256
+    max_waiting: int = Field(1000, ge=0)
+    max_running: PositiveInt | None = None
+    max_parents: PositiveInt | None = None
+    parents_memory_mb: PositiveInt | None = None
+    setup_timeout_s: PositiveFloat = Field(120, le=600)
+    setup_memory_mb: PositiveInt = 4096
+
+    @classmethod
+    def load(cls, **flags: Any) -> "Settings":
+        """A flag that is None, False or empty was not given."""
+        variables = {name: os.environ.get(variable(name), "").strip() for name in cls.model_fields}
+        given = {
+            name: value
+            for name, value in [*variables.items(), *flags.items()]
+            if value or (value == 0 and value is not False)
+        }
+        try:
+            settings = cls.model_validate(given)
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+            name = str(error["loc"][0])
+            raise SetupError(
+                f"The setting {name} cannot be {error['input']!r}: {error['msg']}. "
+                f"Correct its flag or {variable(name)}."
+            ) from None
+        for path in settings.mount:
+            if not path.exists():
+                raise SetupError(f"--mount {path} does not exist. Correct the path, or drop it.")
+        absolute = {
+            "state_dir": settings.state_dir.expanduser().absolute(),
+            "mount": tuple(Path(os.path.abspath(path)) for path in settings.mount),
+        }
+        return settings.model_copy(update=absolute)
+
+
+def variable(name: str) -> str:
+    return f"WARMGRAPH_{name.upper()}"

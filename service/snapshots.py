@@ -1,0 +1,203 @@
+"""The life of snapshots: made, warmed, revoked, deleted; in the graph, on disk and on the rungs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..kg import KnowledgeGraph, Recipe, Snapshot, UnknownName
+from ..sandboxes.protocol import Blueprint, Channel, Job, SandboxFatalError
+from .archive import Archive
+from .guests import Guests
+from .layers import Layers
+from .problems import Refusal
+from .replies import LiveParent, SnapshotReply
+from .rungs import Rungs, announce
+
+_MOST_BLUEPRINTS = 4096
+
+
+def require_usable(snapshot: Snapshot) -> Snapshot:
+    if snapshot.state == "ready":
+        return snapshot
+    detail = f'Snapshot "{snapshot.name or snapshot.id}" is {snapshot.state}. {snapshot.reason}'
+    if snapshot.state == "revoked":
+        raise Refusal(410, "snapshot_revoked", detail.strip(), "Use or make another snapshot.")
+    fix = "Install what it needs in the guests' interpreter, or use another snapshot."
+    raise Refusal(409, "snapshot_unavailable", detail.strip(), fix)
+
+
+class Snapshots:
+    def __init__(
+        self, graph: KnowledgeGraph, rungs: Rungs, layers: Layers, archive: Archive, guests: Guests
+    ) -> None:
+        self._graph, self._rungs, self._layers = graph, rungs, layers
+        self._archive, self._guests = archive, guests
+        self._blueprints: dict[str, Blueprint] = {}
+        # A ban revokes for as long as it stands, so it is kept apart from a person's revocation.
+        self._banned: set[str] = set()
+
+    def find(self, id: str) -> Snapshot | None:
+        try:
+            return self._graph.snapshot(id)
+        except UnknownName:
+            return None
+
+    def is_usable(self, id: str) -> bool:
+        found = self.find(id)
+        return found is not None and found.state == "ready"
+
+    def layer_directory(self, snapshot: Snapshot) -> str | None:
+        """Where its packages are, if they are installed."""
+        if snapshot.layer is None:
+            return None
+        return self._layers.installed(self._graph.snapshot(snapshot.layer).recipe.resolved)
+
+    async def blueprint(self, snapshot: Snapshot) -> Blueprint:
+        if found := self._blueprints.get(snapshot.id):
+            return found
+        recipe = snapshot.recipe
+        parent = snapshot.parent and await self.blueprint(self._graph.snapshot(snapshot.parent))
+        layer = parent.layer if parent else None
+        if recipe.resolved:
+            layer = await self._layers.directory(recipe.resolved)
+        files = tuple((path, self._archive.path_of(digest, path)) for path, digest in recipe.files)
+        found = Blueprint(snapshot.id, parent or None, recipe.imports, recipe.setup, files, layer)
+        if len(self._blueprints) >= _MOST_BLUEPRINTS:
+            self._blueprints.clear()
+        if self.find(snapshot.id):  # a draft's files may yet be dropped
+            self._blueprints[snapshot.id] = found
+        return found
+
+    async def create(
+        self,
+        rung: str,
+        parent: Snapshot,
+        recipe: Recipe,
+        *,
+        files: Mapping[str, bytes] | None = None,
+        name: str | None = None,
+        policy: str | None = None,
+    ) -> tuple[Snapshot, bool]:
+        """The snapshot, warm on `rung`, and whether it is new. One that fails is not kept."""
+        async with self._archive.holding(files or {}) as digests:
+            recipe = replace(recipe, files=tuple(digests.items()))
+            draft = require_usable(self._graph.draft_snapshot(parent.id, recipe, name, policy))
+            try:
+                await self._try_out(rung, draft)
+                is_new = self.find(draft.id) is None
+                return self.adopt(parent.id, recipe, name, policy), is_new
+            finally:
+                if not self.is_usable(draft.id):
+                    self._rungs.retire([draft.id], "its snapshot was not kept")
+
+    def adopt(
+        self, parent_id: str, recipe: Recipe, name: str | None = None, policy: str | None = None
+    ) -> Snapshot:
+        """Add a draft that has been warmed."""
+        draft = require_usable(self._graph.draft_snapshot(parent_id, recipe, name, policy))
+        before = self.find(draft.id)
+        if before and (name is None or name in before.names):
+            return self._graph.snapshot(name or draft.id)
+        if ban := self._graph.ban_on(recipe.resolved):  # one that came while it was warming
+            raise Refusal(403, "package_banned", ban, "Ask for a version that is not banned.")
+        self._graph.add_snapshot(parent_id, recipe, name, policy)
+        try:
+            self._archive.save(draft.id)
+        except OSError:
+            if not before:
+                self._graph.remove_snapshot(draft.id)
+            raise
+        for entry in self._rungs.parents():
+            if entry.value.spec.snapshot.id == draft.id:
+                announce(self._graph, entry)
+        return self._graph.snapshot(name or draft.id)
+
+    def revoke(self, ref: str) -> list[str]:
+        id = self._graph.snapshot(ref).id
+        self._lift_bans()
+        try:
+            revoked = self._graph.revoke(id, "It was revoked by an operator.")
+            self._rungs.retire(revoked, "its snapshot was revoked")
+            self._archive.save(id)
+        finally:
+            self._impose_bans()
+        return revoked
+
+    def reinstate(self, ref: str) -> None:
+        snapshot = self._graph.snapshot(ref)
+        if snapshot.parent:
+            require_usable(self._graph.snapshot(snapshot.parent))
+        self._lift_bans()
+        try:
+            for id in self._graph.reinstate(snapshot.id):
+                self._archive.save(id)
+        finally:
+            self._impose_bans()
+
+    def delete(self, ref: str) -> None:
+        snapshot = self._graph.snapshot(ref)
+        for id in self._graph.remove_snapshot(snapshot.id):
+            self._rungs.retire([id], "its snapshot was deleted")
+            self._blueprints.pop(id, None)
+            self._archive.delete(id)
+        self._archive.drop_unused([digest for _, digest in snapshot.recipe.files])
+
+    def review(self) -> None:
+        """After the ontology or the guests' interpreter has changed: what can be used now?"""
+        self._blueprints.clear()
+        self._lift_bans()
+        self._graph.set_holds("base", self._guests.interpreter.distributions().items())
+        for snapshot in self._graph.snapshots():
+            if snapshot.layer is None:
+                tops = {module.partition(".")[0] for module in snapshot.recipe.imports}
+                if missing := sorted(top for top in tops if not self._guests.has_module(top)):
+                    reason = f"The guests' interpreter has no {', '.join(missing)}."
+                    self._graph.set_state(snapshot.id, "unavailable", reason)
+                    continue
+            if snapshot.state == "unavailable":
+                self._graph.set_state(snapshot.id, "ready")
+        self._impose_bans()
+
+    def describe(self, snapshots: list[Snapshot]) -> list[SnapshotReply]:
+        live: dict[str, list[LiveParent]] = {}
+        for entry in self._rungs.parents():
+            parent = entry.value
+            live.setdefault(parent.spec.snapshot.id, []).append(
+                {"rung": entry.kind, "pid": parent.pid, "memory_bytes": parent.memory_bytes}
+            )
+        return [
+            {
+                "id": each.id,
+                "name": each.name,
+                "iri": each.iri,
+                "parent": each.parent,
+                "imports": list(each.recipe.imports),
+                "packages": list(each.recipe.packages),
+                "provides": list(each.provides),
+                "state": each.state,
+                "live": each.id in live,
+                "reason": each.reason or None,
+                "declared": each.declared,
+                "policy": each.policy,
+                "has_setup": bool(each.recipe.setup),
+                "resolved": dict(each.holds),
+                "parents": live.get(each.id, []),
+            }
+            for each in snapshots
+        ]
+
+    async def _try_out(self, rung: str, draft: Snapshot) -> None:
+        """An empty run shows that it warms, and also that it gives working children."""
+        result = await self._rungs[rung].execute(Job(b"", await self.blueprint(draft)), Channel())
+        if result.status == "fault":
+            raise SandboxFatalError("its first child did not run")
+
+    def _lift_bans(self) -> None:
+        for id in self._banned:
+            self._graph.unrevoke(id)
+        self._banned.clear()
+
+    def _impose_bans(self) -> None:
+        for id, reason in self._graph.banned_snapshots().items():
+            if self._graph.snapshot(id).state != "revoked":
+                self._banned.add(id)
+                self._rungs.retire(self._graph.revoke(id, reason), "it holds a banned package")

@@ -1,0 +1,137 @@
+"""The state directory: plain files, each written whole and synced before it is acknowledged."""
+
+import fcntl
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ..client.discovery import TOKEN_FILE, URL_FILE
+from ..sandboxes.protocol import SetupError
+
+FORMAT = 1
+ONTOLOGY_FILE = "ontology_capability.ttl"
+_DRAFT = ".draft-"
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
+    """A crash leaves the old content or the new. A link is followed, and a file keeps its mode."""
+    path = path.resolve()
+    with suppress(FileNotFoundError):
+        mode = path.stat().st_mode & 0o777
+    fd, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
+    try:
+        with open(fd, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fchmod(fd, mode)
+            os.fsync(fd)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise
+    _sync_directory(path.parent)
+
+
+def _sync_directory(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def cache_directory() -> Path | None:
+    """For what only saves time, and may be deleted at any moment."""
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    with suppress(RuntimeError):  # a user with no home
+        return (Path(home) if home.startswith("/") else Path.home() / ".cache") / "warmgraph"
+
+
+class State:
+    """With an `overlay`, the directory is only read, and all that is written goes there instead."""
+
+    def __init__(self, path: Path, overlay: Path | None = None) -> None:
+        self.path = path
+        self.is_read_only = overlay is not None
+        self._written = overlay or path
+        self._lock: int | None = None
+        try:
+            self._check_format()
+            self._written.mkdir(0o700, parents=True, exist_ok=True)
+            if not overlay:
+                self._take_lock()
+                self._tidy()
+        except OSError as cause:
+            raise SetupError(
+                f"Cannot use {path} as the state directory: {cause.strerror}. "
+                "Correct that, or choose another with --state-dir."
+            ) from None
+
+    def close(self) -> None:
+        if self._lock is not None:
+            (self.path / URL_FILE).unlink(missing_ok=True)
+            os.close(self._lock)
+            self._lock = None
+
+    def admin_token(self) -> str:
+        with suppress(FileNotFoundError, UnicodeDecodeError):
+            if token := (self.path / TOKEN_FILE).read_text().strip():
+                return token
+        token = secrets.token_urlsafe(32)
+        self.write(TOKEN_FILE, f"{token}\n".encode())
+        return token
+
+    def find(self, name: str) -> Path | None:
+        return next((p for p in (self._written / name, self.path / name) if p.exists()), None)
+
+    def place_for(self, name: str) -> Path:
+        path = self._written / name
+        if not path.parent.exists():
+            path.parent.mkdir(exist_ok=True)
+            _sync_directory(self._written)
+        return path
+
+    def write(self, name: str, content: bytes) -> None:
+        write_atomically(self.place_for(name), content)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            (self._written / name).unlink()
+            _sync_directory((self._written / name).parent)
+
+    def listing(self, folder: str) -> list[Path]:
+        return [path for path in (self.path / folder).glob("*") if not path.name.startswith(".")]
+
+    def _check_format(self) -> None:
+        with suppress(FileNotFoundError):
+            found = (self.path / "format").read_bytes().strip().decode(errors="replace")
+            if found != str(FORMAT):
+                raise SetupError(
+                    f"The state directory {self.path} has format {found[:20]!r}, and this release "
+                    f"reads format {FORMAT}. Upgrade warmgraph, or choose another with --state-dir."
+                )
+
+    def _take_lock(self) -> None:
+        lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = os.read(lock, 20).decode(errors="replace").strip()
+            os.close(lock)
+            raise SetupError(
+                f"Another service (process {holder}) is using the state directory {self.path}. "
+                "Stop it, or choose another with --state-dir."
+            ) from None
+        os.ftruncate(lock, 0)
+        os.write(lock, b"%d\n" % os.getpid())
+        self._lock = lock
+
+    def _tidy(self) -> None:
+        for pattern in (f"{_DRAFT}*", f"*/{_DRAFT}*"):
+            for draft in self.path.glob(pattern):
+                if draft.is_file():
+                    draft.unlink()
+        if not (self.path / "format").exists():
+            self.write("format", b"%d\n" % FORMAT)

@@ -1,0 +1,60 @@
+"""What the service does between requests. Each chore is guarded, so none can stop the others."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+from ..kg import KnowledgeGraph
+from ..sandboxes.forkable import ForkableSandbox
+from .planner import Planner
+from .rungs import Rungs
+from .snapshots import Snapshots
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 60
+
+
+async def repeat(chore: Callable[[], Awaitable[object]], every_s: float) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception:
+            log.exception("a chore failed: %s", chore.__qualname__)
+        await asyncio.sleep(every_s)
+
+
+class KeepWarm:
+    """Keeps a parent alive for each snapshot that the ontology marks :keepWarm."""
+
+    def __init__(
+        self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, planner: Planner
+    ) -> None:
+        self._graph, self._rungs, self._snapshots, self._planner = graph, rungs, snapshots, planner
+        self._due: dict[str, float] = {}
+
+    def review(self) -> None:
+        self._due = {each.id: 0 for each in self._graph.snapshots() if each.keep_warm}
+        for entry in self._rungs.parents():
+            entry.keep_warm = False
+
+    async def top_up(self) -> None:
+        kept = {e.value.spec.snapshot.id for e in self._rungs.parents() if e.keep_warm}
+        for id, due in list(self._due.items()):
+            if id not in kept and due <= monotonic() and self._snapshots.is_usable(id):
+                try:
+                    await self._warm(id)
+                except Exception as cause:
+                    self._due[id] = monotonic() + _RETRY_S
+                    log.error("snapshot %s cannot be kept warm: %s", id, cause)
+
+    async def _warm(self, id: str) -> None:
+        snapshot = self._graph.snapshot(id)
+        for rung, _ in self._planner.route_for(snapshot, None).chain:
+            if isinstance(sandbox := self._rungs[rung], ForkableSandbox):
+                spec = sandbox.warm_spec(await self._snapshots.blueprint(snapshot))
+                lease = await sandbox.borrow(spec)
+                with lease:
+                    lease.entry.keep_warm = id in self._due
+                return

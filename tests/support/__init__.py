@@ -1,0 +1,1 @@
+"""What the tests share. `conftest.py` has the fixtures that are made from it."""

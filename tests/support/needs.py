@@ -1,0 +1,21 @@
+"""What a machine may lack. A test that needs it is skipped, except in CI, where it fails."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def lacking(reason):
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"CI must not skip this test: {reason}")
+    pytest.skip(reason)
+
+
+def shared_file(name):
+    path = CHECKOUT.parent / "shared" / name
+    if not path.exists():
+        lacking(f"../shared/{name} is not there")
+    return path

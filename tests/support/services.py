@@ -1,0 +1,119 @@
+"""A real `warmgraph serve`, with a state directory and a TMPDIR of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from warmgraph.client import Client
+
+WARMGRAPH = str(Path(sys.executable).with_name("warmgraph"))
+
+
+def wait_for(condition, what, within_s=30):
+    """The first true value of `condition()`. The bound is only there to end a hang."""
+    deadline = time.monotonic() + within_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def clean_environment(**extra):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("WARMGRAPH_")}
+    return kept | {name: str(value) for name, value in extra.items()}
+
+
+class RunningService:
+    """`flags` go to `serve`. Keywords are settings: `jail="none"` is WARMGRAPH_JAIL=none."""
+
+    def __init__(self, *flags, env=None, command=(WARMGRAPH,), user=None, **settings):
+        # Not under pytest's own directory, whose long path leaves no room for a socket's name.
+        self.home = Path(tempfile.mkdtemp(prefix="wg-"))
+        self.state_dir = self.home / "state"
+        self.tmp_dir = self.home / "tmp"
+        self.tmp_dir.mkdir()
+        self._log = self.home / "log"
+        self._command = [*command, "serve", "--port", "0", "--state-dir", self.state_dir, *flags]
+        self._user = user
+        variables = {f"WARMGRAPH_{name.upper()}": value for name, value in settings.items()}
+        self._env = clean_environment(TMPDIR=self.tmp_dir, **variables, **(env or {}))
+        if user is not None:
+            for path in (self.home, self.tmp_dir):
+                os.chown(path, user, user)
+        self.process = None
+
+    def start(self):
+        announced = self.state_dir / "url"
+        announced.unlink(missing_ok=True)
+        identity = {"user": self._user, "group": self._user, "extra_groups": []}
+        with self._log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                env=self._env,
+                cwd=self.home,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                **({} if self._user is None else identity),
+            )
+        wait_for(lambda: announced.exists() or self.process.poll() is not None, "a start", 60)
+        assert self.process.poll() is None, self.log()
+        self.url = announced.read_text().strip()
+        token_file = self.state_dir / "token"
+        self.token = self._env.get("WARMGRAPH_TOKEN") or (
+            token_file.read_text().strip() if token_file.exists() else None
+        )
+        self.client = Client(self.url, self.token)
+        self.execute = self.client.execute
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        if self.process is not None and self.process.poll() is None:
+            self.process.send_signal(how)
+            try:
+                self.process.wait(60)
+            finally:
+                self.process.kill()
+        if hasattr(self, "http"):
+            self.client.close()
+            self.http.close()
+
+    def restart(self, how=signal.SIGTERM):
+        self.stop(how)
+        return self.start()
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def cli(self, *arguments, **options):
+        """A `warmgraph` command that finds this service."""
+        env = clean_environment(WARMGRAPH_STATE_DIR=self.state_dir)
+        given = {"env": env, "capture_output": True, "timeout": 120}
+        if "input" not in options:
+            given["stdin"] = subprocess.DEVNULL
+        return subprocess.run([WARMGRAPH, *arguments], **given | options)
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_):
+        self.stop()
+        log = self.log() if self._log.exists() else ""
+        shutil.rmtree(self.home, ignore_errors=True)
+        assert "Traceback" not in log, log
