@@ -8,7 +8,7 @@ from _thread import allocate_lock
 from os import getpid
 from typing import Any
 
-from .frames import GUEST_LIMIT, Message
+from .frames import GUEST_LIMIT, Message, encode
 from .wire import Wire
 
 _LARGEST_VALUE = GUEST_LIMIT // 2
@@ -33,11 +33,14 @@ class Bridge:
         builtins.__dict__["FINAL_VAR"] = self.final_var
 
     def send(self, message: Message, blob: bytes = b"") -> bool:
+        return self.send_encoded(encode(message, blob))
+
+    def send_encoded(self, frame: bytes) -> bool:
         if getpid() != self._pid:
             return False
         try:
             with self._lock:
-                self.channel.send(message, blob)
+                self.channel.socket.sendall(frame)
         except OSError:  # the snippet has closed our descriptor
             return False
         return True

@@ -46,8 +46,9 @@ class Inmate:
 
     def order_from(self, parent: Wire) -> None:
         self.leash, self.keys["leash"] = wire.pair()
+        keys = self.cell.lasting_keys | self.keys
         try:
-            parent.send(self.order | {"keys": list(self.keys)}, fds=list(self.keys.values()))
+            parent.send(self.order | {"keys": list(keys)}, fds=list(keys.values()))
         except OSError as cause:
             raise ParentGone(f"the parent takes no orders: {cause.strerror}") from None
 

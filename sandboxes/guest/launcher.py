@@ -59,7 +59,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
     for each in (link, to_launcher, inmate.channel):
         each.close()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    return Life(plan, script).begin(inmate.order, inmate.keys)
+    return Life(plan, script).begin(inmate.order, cell.lasting_keys | inmate.keys)
 
 
 def _make_directories(plan: Plan) -> None:

@@ -12,11 +12,13 @@ from ..jail import entry
 from ..jail.plan import Plan
 from . import command, heritage, parent, runner, script, warmup
 from .frameless import Steps
-from .frames import Message
+from .frames import Message, encode
 from .wire import Wire
 
 # High, so that a snippet's first file is 3 as usual, but within a new process's table.
 CHANNEL = 63
+# Every line that a child runs costs it copies of pages, so what can be is made ahead.
+_HELLO = encode({"op": "hello"})
 
 
 class Life:
@@ -28,6 +30,7 @@ class Life:
     def begin(self, order: Message, keys: dict[str, int]) -> Steps[None]:
         keys = {name: fcntl.fcntl(fd, fcntl.F_DUPFD, CHANNEL + 1) for name, fd in keys.items()}
         self._channel = Wire(os.dup2(keys["channel"], CHANNEL))
+        script.new_main()
         while True:
             self._arrive(order, keys)
             job, code = self._next_job()
@@ -47,12 +50,13 @@ class Life:
             os.closerange(3, CHANNEL)
             os.closerange(CHANNEL + 1, 2**31 - 1 if self._plan.confined else 4096)
             script.move_to(order["home"], own_tmp=self._plan.namespaces)
-            script.become_main(order["home"], keep_globals=self._heritage.has_setup)
             self._heritage.take_up(order["home"])
         except Exception as cause:
             self._channel.send({"op": "failed", "message": f"a child could not start: {cause}"})
             os._exit(1)
-        self._channel.send({"op": "hello", "pid": os.getpid()})
+        os.write(
+            CHANNEL, _HELLO if self._plan.confined else encode({"op": "hello", "pid": os.getpid()})
+        )
 
     def _next_job(self) -> tuple[Message, bytes]:
         try:
@@ -74,7 +78,8 @@ def resume(orders_fd: int) -> Steps[None]:
     with open(orders_fd, "rb") as file:
         order = json.load(file)
     os.set_inheritable(CHANNEL, False)
-    script.become_main(order["home"], keep_globals=False)
+    script.take_name(f"{order['home']}/work")
+    script.new_main()
     with open(script.path(), "rb") as file:
         code = file.read()
     yield from runner.run(order["job"], code, Wire(CHANNEL), heritage.Heritage())

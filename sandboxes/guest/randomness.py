@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from os import urandom
 from sys import modules
 from typing import Any
 
-_MERSENNE_WORDS = 624
+_MERSENNE_BYTES = 624 * 4
 # torch draws its own seed from at least 53 bits, so a seed below this was chosen.
 _CHOSEN_SEEDS = 2**32
 
@@ -19,6 +21,7 @@ class Randomness:
     def __init__(self) -> None:
         self._random_is_seeded = False
         self._random_state: Any = None
+        self._steps: list[Callable[[], object]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -36,26 +39,39 @@ class Randomness:
             random.seed = seed
             self._random_state = random.getstate() if self._random_is_seeded else None
 
-    def refresh(self) -> None:
-        if self._random_state:  # `random` has just reseeded itself, as it does after any fork
-            random.setstate(self._random_state)
-        if mtrand := modules.get("numpy.random.mtrand"):
-            _refresh_numpy(mtrand)
+    def prepare(self) -> None:
+        """In a parent: work out once what each child has to do."""
+        steps: list[Callable[[], object]] = []
+        if self._random_state:  # `random` reseeds itself after any fork
+            steps.append(partial(random.setstate, self._random_state))
+        if address := _numpys_state():
+            # Straight into the generator's words: `numpy.random.seed` takes a millisecond here.
+            words = (ctypes.c_char * _MERSENNE_BYTES).from_address(address)
+            steps.append(lambda: ctypes.memmove(words, urandom(_MERSENNE_BYTES), _MERSENNE_BYTES))
         torch: Any = modules.get("torch")
         if torch and torch.initial_seed() >= _CHOSEN_SEEDS:
-            torch.default_generator.manual_seed(int.from_bytes(urandom(7), "big") + _CHOSEN_SEEDS)
+            seed = torch.default_generator.manual_seed
+            steps.append(lambda: seed(int.from_bytes(urandom(7), "big") + _CHOSEN_SEEDS))
         # These notice a fork by the process id, which can repeat in another PID namespace.
         if ssl := modules.get("_ssl"):
-            ssl.RAND_add(urandom(32), 32.0)
+            steps.append(lambda: ssl.RAND_add(urandom(32), 32.0))
         tempfile.__dict__["_name_sequence"] = None
         if process := modules.get("multiprocessing.process"):
-            process.current_process().authkey = urandom(32)
             process.current_process()._config.pop("tempdir", None)
+            steps.append(lambda: setattr(process.current_process(), "authkey", urandom(32)))
+        self._steps = steps
+
+    def refresh(self) -> None:
+        for step in self._steps:
+            step()
 
 
-def _refresh_numpy(mtrand: Any) -> None:
-    generator = mtrand._rand._bit_generator
+def _numpys_state() -> int | None:
+    """Where numpy's global generator keeps its words, unless it was seeded on purpose."""
+    mtrand: Any = modules.get("numpy.random.mtrand")
+    generator = mtrand and mtrand._rand._bit_generator
     # `numpy.random.seed` drops the seed sequence that the generator was made with.
-    if generator._seed_seq is not None and type(generator).__name__ == "MT19937":
-        words = memoryview(urandom(4 * _MERSENNE_WORDS)).cast("I").tolist()
-        mtrand.set_state(("MT19937", words, _MERSENNE_WORDS))
+    if type(generator).__name__ != "MT19937" or generator._seed_seq is None:
+        return None
+    mtrand.set_state((*mtrand.get_state()[:3], 0, 0.0))  # drops a normal deviate held in reserve
+    return generator.ctypes.state_address

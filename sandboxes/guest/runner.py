@@ -16,13 +16,16 @@ from .bridge import Bridge
 from .compiling import FINAL_VALUE, Program, compile_script
 from .fetch import MAIN
 from .frameless import Steps
-from .frames import Message, from_json
+from .frames import Message, encode, from_json
 from .heritage import Heritage
 from .wire import Wire
 
 _set_handler = signal.signal
 _default_hook = sys.__excepthook__
 _ROOM_TO_FINISH = 200
+# The usual last words, made ahead: running the encoder would cost each child copies of pages.
+_PLAIN_END = {"op": "ended", "completed": True}
+_ENDED_PLAINLY, _EXIT_0 = encode(_PLAIN_END), encode({"op": "exit", "code": 0})
 
 
 def run(job: Message, source: bytes, channel: Wire, heritage: Heritage) -> Steps[NoReturn]:
@@ -59,7 +62,7 @@ def run(job: Message, source: bytes, channel: Wire, heritage: Heritage) -> Steps
         exit_code = yield from _report(error)
         if exit_code:
             ended["error"] = outcome.describe_error(error)
-    bridge.send(ended)
+    bridge.send_encoded(_ENDED_PLAINLY if ended == _PLAIN_END else encode(ended))
     del namespace, program, error
 
     yield from shutdown.join_threads_and_run_handlers()
@@ -127,7 +130,7 @@ def _say(text: Any) -> None:
 def _leave(exit_code: int, value: object, bridge: Bridge) -> NoReturn:
     """Telling the warden the code spares the caller the wait while the kernel frees our memory."""
     try:
-        if bridge.send({"op": "exit", "code": exit_code}):
+        if bridge.send_encoded(encode({"op": "exit", "code": exit_code}) if exit_code else _EXIT_0):
             while bridge.channel.receive()[0]["op"] == "describe":
                 bridge.send({"op": "described", "result": outcome.describe_value(value)})
     finally:

@@ -22,34 +22,47 @@ def path() -> str:
 
 
 def move_to(home: str, own_tmp: bool) -> None:
-    os.chdir(f"{home}/work")
-    for name, value in (("HOME", f"{home}/home"), ("TMPDIR", "/tmp" if own_tmp else f"{home}/tmp")):
-        if os.environ.get(name) != value:
-            os.environ[name] = value
-    tempfile.tempdir = None
+    """In namespaces every cell has the same paths, so a child has next to nothing to do."""
+    work = f"{home}/work"
+    os.chdir(work)
+    if work != _work:
+        os.environ.update(HOME=f"{home}/home", TMPDIR="/tmp" if own_tmp else f"{home}/tmp")
+        take_name(work)
 
 
-def become_main(home: str, keep_globals: bool) -> None:
+def take_name(work: str) -> None:
     global _work
-    previous, _work = _work, f"{home}/work"
-    # The finder for this directory remembers what the parent's held.
-    for key in [key for key in sys.path_importer_cache if key.startswith(previous or _work)]:
-        del sys.path_importer_cache[key]
-    sys.path[:] = [_work if entry == previous else entry for entry in sys.path]
+    previous, _work = _work, work
+    sys.path[:] = [work if entry == previous else entry for entry in sys.path]
     sys.argv[:] = [MAIN]
     sys.orig_argv[:] = [sys.executable, MAIN]
-    if not keep_globals:
-        # A new module, because the old one is frozen and so could never be collected.
-        main = sys.modules["__main__"] = ModuleType("__main__")
-        if sys.version_info < (3, 14):
-            main.__annotations__ = {}
-        vars(main)["__builtins__"] = builtins
-        if "__mp_main__" in sys.modules:
-            sys.modules["__mp_main__"] = main
+    _name_main()
+    if process := sys.modules.get("multiprocessing.process"):
+        vars(process)["ORIGINAL_DIR"] = work
+
+
+def new_main() -> None:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
+    vars(main)["__builtins__"] = builtins
+    if "__mp_main__" in sys.modules:
+        sys.modules["__mp_main__"] = main
+    _name_main()
+
+
+def _name_main() -> None:
     loader = SourceFileLoader("__main__", path())
     vars(sys.modules["__main__"]).update(__loader__=loader, __file__=path(), __cached__=None)
-    if process := sys.modules.get("multiprocessing.process"):
-        vars(process)["ORIGINAL_DIR"] = _work
+
+
+def forget_scratch() -> None:
+    """In a parent: drop what it remembers of its own directories, since children have others."""
+    own = (os.path.dirname(_work), os.environ.get("TMPDIR", _work))
+    for key in list(sys.path_importer_cache):
+        if not key.startswith("/") or key.startswith(own):
+            del sys.path_importer_cache[key]
+    tempfile.tempdir = None
 
 
 def set_environment(env: dict[str, str]) -> None:

@@ -55,6 +55,10 @@ def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
     # Frozen objects are never visited by a child's collector, so their pages stay shared.
     gc.collect()
     gc.freeze()
+    if not heritage.has_setup:
+        script.new_main()  # after the freeze, so that a child can collect it as it ends
+    script.forget_scratch()
+    heritage.randomness.prepare()
     channel.send(
         {
             "op": "warmed",

@@ -14,6 +14,7 @@ from .meter import Meter
 from .wire import Wire
 
 _TICK_S = 0.01
+_TICK_WITH_CGROUP_S = 0.035
 _TICK_ASLEEP_S = 0.05
 # A run that has used less than this share of a core over this long gives up its turn in the queue.
 _ASLEEP_SHARE, _ASLEEP_AFTER_S = 0.05, 0.03
@@ -53,7 +54,8 @@ class Watch:
 
     def run(self) -> None:
         deadline = monotonic() + self._limits["timeout_s"]
-        next_tick = monotonic() + _TICK_S
+        tick_s = _TICK_WITH_CGROUP_S if self._inmate.cell.cgroup else _TICK_S
+        next_tick = monotonic() + tick_s
         while not self.ending:
             for fd, _ in self._poller.poll(max(min(next_tick, deadline) - monotonic(), 0) * 1000):
                 if fd in self._handlers:
@@ -63,7 +65,7 @@ class Watch:
                 self.ending = "time"
             elif not self.ending and now >= next_tick:
                 self.ending = self._tick(now) or ""
-                next_tick = monotonic() + (_TICK_ASLEEP_S if self._asleep else _TICK_S)
+                next_tick = monotonic() + (_TICK_ASLEEP_S if self._asleep else tick_s)
 
     def collect(self) -> None:
         """Take what was written before the end. A pipe holds at most one chunk."""

@@ -27,6 +27,9 @@ class Cell:
         self.cgroup = cgroups.Group(tree_cgroups) if tree_cgroups else None
         self.folder = -1
         self.guest = 0
+        tasks = self.cgroup.tasks if self.cgroup else []
+        # Descriptors for `entry.enter` that serve every guest.
+        self.lasting_keys = {f"cgroup{place}": fd for place, fd in enumerate(tasks)}
         self._rules: list[landlock.Rule] = []
         if plan.landlock:
             self._rules += landlock.rules_for(plan.landlock, readable, landlock.READ)
@@ -37,9 +40,8 @@ class Cell:
         raise NotImplementedError
 
     def keys(self, sealed: bool) -> dict[str, int]:
-        """The descriptors that `entry.enter` needs. The caller closes them."""
-        tasks = self.cgroup.tasks if self.cgroup else []
-        return {f"cgroup{place}": os.dup(fd) for place, fd in enumerate(tasks)}
+        """Descriptors for `entry.enter`, made for one guest. The caller closes them."""
+        raise NotImplementedError
 
     def admit(self, pid: int) -> None:
         self.guest = pid
@@ -120,6 +122,8 @@ class NamespaceCell(Cell):
             view.drop_scratch()
             view.mount_proc()
         super().__init__(plan, tree_cgroups, depth, readable=["/"])
+        self._namespaces = {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
+        self.lasting_keys |= self._namespaces
         self._scratch = view.Scratch(plan.readable, plan.disk_bytes)
 
     def renew(self) -> None:
@@ -128,12 +132,10 @@ class NamespaceCell(Cell):
         self.folder = os.open(self.home, os.O_RDONLY)
 
     def keys(self, sealed: bool) -> dict[str, int]:
-        keys = super().keys(sealed)
-        keys |= {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
         # A parent gets no rules, since they could not name its children's scratch space.
         if sealed and self.plan.landlock:
-            keys["landlock"] = self._ruleset([], ["/tmp", "/dev/shm"])
-        return keys
+            return {"landlock": self._ruleset([], ["/tmp", "/dev/shm"])}
+        return {}
 
     def members(self) -> list[int]:
         return [pid for pid in procfs.pids() if pid != 1]
@@ -160,6 +162,8 @@ class NamespaceCell(Cell):
     def nested(self) -> Cell:
         self._forget()
         self._scratch.close()
+        for fd in self._namespaces.values():
+            os.close(fd)
         return NamespaceCell(self.plan, self.tree_cgroups, self.depth + 1)
 
 
@@ -186,11 +190,10 @@ class DirectoryCell(Cell):
             os.mkdir(name, dir_fd=self.folder)
 
     def keys(self, sealed: bool) -> dict[str, int]:
-        keys = super().keys(sealed)
         if self.plan.landlock:
             # A parent needs all of /proc in order to hand each child its own part.
-            keys["landlock"] = self._ruleset([] if sealed else ["/proc"], [])
-        return keys
+            return {"landlock": self._ruleset([] if sealed else ["/proc"], [])}
+        return {}
 
     def admit(self, pid: int) -> None:
         super().admit(pid)
