@@ -75,7 +75,7 @@ def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found]:
 
 
 def copy(source: int, target: int) -> None:
-    """Directories, links and regular files, with their modes. Holes stay holes."""
+    """Directories, links and regular files, with their modes and times. Holes stay holes."""
     for parts, folder, status in walk(source):
         path, mode = "/".join(parts), stat.S_IMODE(status.st_mode)
         if stat.S_ISDIR(status.st_mode):
@@ -84,14 +84,18 @@ def copy(source: int, target: int) -> None:
         elif stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink(parts[-1], dir_fd=folder), path, dir_fd=target)
         elif stat.S_ISREG(status.st_mode):
-            with (
-                open(open_regular(parts[-1], folder), "rb") as old,
-                open(create(parts, target, mode), "wb") as new,
-            ):
-                copy_data(old.fileno(), new.fileno(), status.st_size)
+            try:
+                new = create(parts, target, mode)
+            except OSError as cause:
+                if cause.errno == errno.EBUSY:  # the place of a file that the operator mounts
+                    continue
+                raise
+            with open(new, "wb"), open(open_regular(parts[-1], folder), "rb") as old:
+                _copy_data(old.fileno(), new, status.st_size)
+                os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def copy_data(source: int, target: int, size: int) -> None:
+def _copy_data(source: int, target: int, size: int) -> None:
     offset = 0
     while offset < size:
         try:

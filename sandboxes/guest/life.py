@@ -6,9 +6,10 @@ import fcntl
 import json
 import os
 import sys
+from contextlib import suppress
 from typing import NoReturn
 
-from ..jail import entry
+from ..jail import entry, kernel
 from ..jail.plan import Plan
 from . import command, heritage, parent, runner, script, warmup
 from .frameless import Steps
@@ -47,8 +48,7 @@ class Life:
         os.dup2(keys["channel"], CHANNEL, inheritable=False)
         try:
             entry.enter(self._plan, keys, order["sealed"])
-            os.closerange(3, CHANNEL)
-            os.closerange(CHANNEL + 1, 2**31 - 1 if self._plan.confined else 4096)
+            _close_inherited()
             script.move_to(order["home"], own_tmp=self._plan.namespaces)
             self._heritage.take_up(order["home"])
         except Exception as cause:
@@ -71,6 +71,18 @@ class Life:
         os.set_inheritable(CHANNEL, True)
         argv = command.start_agent(sys.executable, agent, "resume", orders)
         os.execve(sys.executable, argv, os.environ | job["env"])
+
+
+def _close_inherited() -> None:
+    try:
+        # Not os.closerange: a Python built on an older C library would try every number.
+        kernel.call("close_range", 3, CHANNEL - 1)
+        kernel.call("close_range", CHANNEL + 1, 2**31 - 1)
+    except (KeyError, OSError):  # a system with no jail
+        for fd in map(int, os.listdir("/dev/fd")):
+            if fd > 2 and fd != CHANNEL:
+                with suppress(OSError):
+                    os.close(fd)
 
 
 def resume(orders_fd: int) -> Steps[None]:

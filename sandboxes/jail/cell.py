@@ -120,7 +120,7 @@ class NamespaceCell(Cell):
             view.build(plan.directory, plan.readable)
         else:
             view.drop_scratch()
-            view.mount_proc()
+            view.replace_proc()
         super().__init__(plan, tree_cgroups, depth, readable=["/"])
         self._namespaces = {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
         self.lasting_keys |= self._namespaces

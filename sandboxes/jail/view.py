@@ -31,7 +31,7 @@ _WRITTEN = {
 _EMPTY = "/var/empty"
 
 _RDONLY, _NOSUID, _NODEV, _NOEXEC = 1, 2, 4, 8
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
+_BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
 _DETACH = 2
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 
@@ -56,8 +56,7 @@ def build(root: str, readable: list[str]) -> None:
         _restrict(root + path, _NOSUID | _NODEV)
     for path in DEVICES:
         _bind(path, root + path)
-    # The kernel grants a new /proc only while an old one is still in sight.
-    mount_proc(root)
+    _mount_proc(root + "/proc", root)
     _restrict(root, _RDONLY)
     os.chdir(root)
     kernel.call("pivot_root", b".", b".", on=root)
@@ -65,9 +64,18 @@ def build(root: str, readable: list[str]) -> None:
     os.chdir("/")
 
 
-def mount_proc(root: str = "") -> None:
-    """Show the caller's PID namespace alone. Read-only, since to /proc/sys a uid of 0 is enough."""
-    proc = root + "/proc"
+def replace_proc() -> None:
+    """In a nested cell, before it has scratch space."""
+    _mount_proc(HOME, "")
+    _unmount("/proc")
+    _mount(HOME, "/proc", flags=_MOVE)
+
+
+def _mount_proc(proc: str, root: str) -> None:
+    """Show the caller's PID namespace alone. Read-only, since to /proc/sys a uid of 0 is enough.
+
+    The kernel grants a new /proc only while an old one is still in sight.
+    """
     _mount("proc", proc, "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC, "hidepid=ptraceable")
     for entry in list(os.scandir(proc)):
         if not entry.name.isdigit() and entry.name not in PROC_FILES + _PROC_LINKS:
