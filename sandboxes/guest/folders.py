@@ -82,7 +82,8 @@ def copy(source: int, target: int) -> None:
             with suppress(FileExistsError):
                 os.mkdir(path, mode | 0o700, dir_fd=target)
         elif stat.S_ISLNK(status.st_mode):
-            os.symlink(os.readlink(parts[-1], dir_fd=folder), path, dir_fd=target)
+            with suppress(FileExistsError):
+                os.symlink(os.readlink(parts[-1], dir_fd=folder), path, dir_fd=target)
         elif stat.S_ISREG(status.st_mode):
             try:
                 new = create(parts, target, mode)

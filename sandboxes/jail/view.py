@@ -47,10 +47,7 @@ def build(root: str, readable: list[str]) -> None:
     for path, text in _WRITTEN.items():
         with open(root + path, "w") as file:
             file.write(text)
-    for path, target in links.items():
-        if not any(_is_within(used, path) for used in targets):
-            os.makedirs(os.path.dirname(root + path), exist_ok=True)
-            os.symlink(target, root + path)
+    _link({path: to for path, to in links.items() if not _holds_any(path, targets)}, root)
     for path in targets:
         _bind(path, root + path)
         _restrict(root + path, _NOSUID | _NODEV)
@@ -90,11 +87,10 @@ class Scratch:
         self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
         self._mounted = False
         # An interpreter or a mount that lives under /tmp has to be put back on top each time.
-        self._covered = {
-            path: os.open(path, os.O_PATH)
-            for path in outermost([os.path.realpath(path) for path in readable])
-            if any(_is_within(path, place) for place in (HOME, *_SCRATCH_AT.values()))
-        }
+        links: dict[str, str] = {}
+        targets = outermost([_resolve(path, links) for path in readable])
+        self._covered = {path: os.open(path, os.O_PATH) for path in targets if _is_covered(path)}
+        self._links = {path: target for path, target in links.items() if _is_covered(path)}
 
     def renew(self) -> None:
         if self._mounted:
@@ -105,6 +101,7 @@ class Scratch:
             os.mkdir(f"{HOME}/{name}")
         for name, place in _SCRATCH_AT.items():
             _mount(f"{HOME}/{name}", place, flags=_BIND)
+        _link(self._links)
         for path, fd in self._covered.items():
             _bind(f"/proc/self/fd/{fd}", path)
 
@@ -124,6 +121,20 @@ def outermost(paths: list[str]) -> list[str]:
         if os.path.exists(path) and not any(_is_within(path, outer) for outer in kept):
             kept.append(path)
     return kept
+
+
+def _holds_any(directory: str, paths: list[str]) -> bool:
+    return any(_is_within(path, directory) for path in paths)
+
+
+def _is_covered(path: str) -> bool:
+    return any(_is_within(path, place) for place in (HOME, *_SCRATCH_AT.values()))
+
+
+def _link(links: dict[str, str], root: str = "") -> None:
+    for path, target in links.items():
+        os.makedirs(os.path.dirname(root + path), exist_ok=True)
+        os.symlink(target, root + path)
 
 
 def _is_within(path: str, directory: str) -> bool:
