@@ -14,16 +14,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test lint bench soak dev
+.PHONY: help demo test lint bench bench-graph soak dev
 .NOTPARALLEL:
 
 help:
-	@echo "make demo    run a pandas snippet cold and warm, and fan it out"
-	@echo "make test    run the tests"
-	@echo "make lint    check style and types"
-	@echo "make bench   compare latency and throughput with a bare fork and others"
-	@echo "make soak    send 10,000 runs amid faults, then look for leaks"
-	@echo "make dev     only install what test, lint, bench and soak need"
+	@echo "make demo         run a pandas snippet cold and warm, and fan it out"
+	@echo "make test         run the tests"
+	@echo "make lint         check style and types"
+	@echo "make bench        compare latency and throughput with a bare fork and others"
+	@echo "make bench-graph  time planning and start-up on large graphs, and the self-growing tree"
+	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
+	@echo "make dev          only install what test, lint, bench and soak need"
 
 demo: $(DEMO_READY)
 	@$(COMPILE)
@@ -39,6 +40,9 @@ lint: $(DEV_READY)
 
 bench: dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-graph: dev
+	$(BIN)/python -m benchmarks.graph $(ARGS)
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -7,6 +7,7 @@ from pyoxigraph import Quad, RdfFormat, parse
 
 from .errors import OntologyError
 from .forest import SNAPSHOT_NS, Forest
+from .model import Snapshot
 from .ontology import Ontology
 from .routing import Ladder
 from .store import QuadStore
@@ -30,6 +31,10 @@ class Changes:
     rebuilt: tuple[str, ...]
     """The name stays, and the id changes."""
     dropped: tuple[str, ...]
+    revoked: dict[str, str]
+    """Any snapshots that the edit revokes, by name or id, with the reason: as a rule, a ban."""
+    reinstated: tuple[str, ...]
+    """Those that a lifted ban gives back."""
     removed_ids: tuple[str, ...]
     """Ids that no longer exist, whose parents can be closed."""
 
@@ -66,6 +71,7 @@ def compare(
     after: Mapping[str, tuple[str, ...]],
 ) -> Changes:
     was, now = _declared_ids(old), _declared_ids(new)
+    revoked_before, revoked_after = _revoked(old), _revoked(new)
     return Changes(
         routes={
             policy: RouteChange(before.get(policy), after.get(policy))
@@ -74,6 +80,14 @@ def compare(
         added=tuple(name for name in now if name not in was),
         rebuilt=tuple(name for name in now if was.get(name, now[name]) != now[name]),
         dropped=tuple(name for name in was if name not in now),
+        revoked={
+            v.name or id: v.reason for id, v in revoked_after.items() if id not in revoked_before
+        },
+        reinstated=tuple(
+            view.name or id
+            for id, view in revoked_before.items()
+            if id in new.contents and id not in revoked_after
+        ),
         removed_ids=tuple(id for id in old.contents if id not in new.contents),
     )
 
@@ -91,6 +105,11 @@ def check_names(old: Forest, new: Forest, ontology: Ontology) -> None:
                     f'Duplicate snapshot name "{name}": run-time snapshot {holder} has it.',
                     "Choose another name, or delete that snapshot first.",
                 )
+
+
+def _revoked(forest: Forest) -> dict[str, Snapshot]:
+    views = forest.views() if forest.bans or forest.revoked else {}
+    return {id: view for id, view in views.items() if view.state == "revoked"}
 
 
 def _declared_ids(forest: Forest) -> dict[str, str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from .model import Distributions, Recipe, Snapshot, State, snapshot_id, with_prefixes
 from .ontology import Ontology
+from .requirements import banned
 from .terms import NS
 
 Resolved = Mapping[tuple[str, ...], Distributions]
@@ -55,13 +56,19 @@ class Forest:
     revoked: dict[str, str] = field(default_factory=dict)
     """With the reason. A revocation outlasts its snapshot's absence from the ontology."""
     unavailable: dict[str, str] = field(default_factory=dict)
+    bans: tuple[str, ...] = ()
+    """A ban revokes only for as long as it stands, so it leaves nothing in `revoked`."""
+    interpreter: Distributions = ()
+    """What the guests' interpreter has installed, which every root holds."""
     written: set[str] = field(default_factory=set)
     """The IRIs of all the snapshots in the ontology's text."""
     root: str = ""
 
     def under(self, ontology: Ontology, resolved: Resolved) -> "Forest":
         """A new forest: what `ontology` declares, and what was made at run time in this one."""
-        forest = Forest(revoked=dict(self.revoked))
+        forest = Forest(
+            revoked=dict(self.revoked), bans=ontology.bans, interpreter=self.interpreter
+        )
         forest._declare(ontology, resolved)
         for id in self.contents:
             if id in self.made:
@@ -159,6 +166,8 @@ class Forest:
     def _state(self, id: str, recipe: Recipe, parent: Snapshot | None) -> tuple[State, str]:
         if id in self.revoked:
             return "revoked", self.revoked[id]
+        if ban := banned(self.bans, recipe.resolved if parent else self.interpreter):
+            return "revoked", ban
         if parent and parent.state != "ready":
             return parent.state, parent.reason
         if id in self.unavailable:

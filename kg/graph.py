@@ -151,16 +151,11 @@ class KnowledgeGraph:
         return self.tree.set_state(ref, "revoked", reason)
 
     def reinstate(self, ref: str) -> list[str]:
-        """Undo the revocations of a snapshot and its descendants, and return their ids."""
+        """Undo the revocations of a snapshot and its descendants. Returns those that had one."""
         subtree = self.tree.forest.subtree(self.tree.find(ref).id)
-        for id in subtree:
-            self.tree.forest.revoked.pop(id, None)
-        return self.tree.refresh(subtree)
-
-    def unrevoke(self, id: str) -> None:
-        """Undo one revocation, leaving any that a descendant has of its own."""
-        if self.tree.forest.revoked.pop(id, None) is not None and id in self.tree.views:
-            self.tree.refresh(self.tree.forest.subtree(id))
+        undone = [id for id in subtree if self.tree.forest.revoked.pop(id, None) is not None]
+        self.tree.refresh(subtree)
+        return undone
 
     # Packages
 
@@ -181,17 +176,6 @@ class KnowledgeGraph:
     def ban_on(self, distributions: Iterable[tuple[str, str]]) -> str | None:
         """A sentence that names the ban, if one matches any of these names and versions."""
         return banned(self.ontology.bans, distributions)
-
-    def banned_snapshots(self) -> dict[str, str]:
-        """The ids of those that see a banned version and are not yet revoked, with the reason."""
-        verdicts: dict[str | None, str | None] = {}
-        found: dict[str, str] = {}
-        for view in self.tree.views.values() if self.ontology.bans else ():
-            if view.layer not in verdicts:
-                verdicts[view.layer] = self.ban_on(self.tree.held(view).items())
-            if view.state != "revoked" and (reason := verdicts[view.layer]):
-                found[view.id] = reason
-        return found
 
     # Editing
 

@@ -38,9 +38,11 @@ def snapshot_turtle(forest: Forest, snapshot: Snapshot) -> str:
         if id == snapshot.id:
             facts += [(":name", literal(name)) for name in forest.made.get(id, ())]
             facts += [(":madeAtRunTime", "true")] if id in forest.made else []
-            facts += [(":reason", literal(snapshot.reason))] if snapshot.reason else []
+            # Only its own revocation: a ban's or an ancestor's ends when its cause does.
+            reason = forest.revoked.get(id)
+            facts += [(":reason", literal(reason))] if reason else []
             # Last, and only here, so that a file cut short is seen to be damaged.
-            facts.append((":state", literal(snapshot.state)))
+            facts.append((":state", literal("ready" if reason is None else "revoked")))
         statements.append(_statement(SNAPSHOT_NS + id, facts))
     return "\n".join(statements)
 
@@ -65,7 +67,6 @@ def read_snapshot(text: str | bytes) -> Stored:
         if content.parent and content.parent not in contents:
             raise ValueError(f"The parent of snapshot {id} is missing.")
     facts = nodes[leaves[0]]
-    # "unavailable" is not read back: it describes an environment that may since have changed.
     revoked = "".join(facts["reason"]) if facts["state"] == ["revoked"] else None
     return Stored(leaves[0], contents, "madeAtRunTime" in facts, tuple(facts["name"]), revoked)
 

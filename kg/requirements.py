@@ -28,7 +28,7 @@ def is_plain_requirement(text: str, extras: bool = False) -> bool:
 def banned(bans: Iterable[str], distributions: Iterable[tuple[str, str]]) -> str | None:
     """A sentence on the first of the distributions that one of the bans matches."""
     versions = {distribution_name(name): version for name, version in distributions}
-    for ban in bans:
+    for ban in bans if versions else ():
         requirement = _parsed(ban)
         name = distribution_name(requirement.name)
         if name in versions and _matches(requirement, versions[name]):

@@ -22,7 +22,6 @@ class Tree:
         self._holders: Counter[tuple[str, str]] = Counter()
         self.forest = Forest()
         self.views: dict[str, Snapshot] = {}
-        self.interpreter: Distributions = ()
 
     def find(self, ref: str) -> Snapshot:
         if found := self.views.get(ref):
@@ -96,9 +95,12 @@ class Tree:
         return self.refresh(self.forest.subtree(id))
 
     def set_interpreter(self, distributions: Distributions) -> None:
-        self._count_holders(self.interpreter, distributions)
-        self.interpreter = distributions
-        self._publish_interpreter()
+        if distributions != self.forest.interpreter:
+            self._count_holders(self.forest.interpreter, distributions)
+            self.forest.interpreter = distributions
+            self._publish_interpreter()
+            if self.forest.bans:
+                self.refresh(list(self.views))
 
     def refresh(self, ids: list[str]) -> list[str]:
         """Work out these snapshots again, parents first, and write what differs."""
@@ -134,7 +136,7 @@ class Tree:
 
     def held(self, snapshot: Snapshot) -> Mapping[str, str]:
         """Every distribution that it sees: a layer's version replaces the interpreter's."""
-        return dict(self.interpreter) | dict(snapshot.holds)
+        return dict(self.forest.interpreter) | dict(snapshot.holds)
 
     def _quads(self, id: str) -> list[Quad]:
         return snapshot_quads(self.views[id], self.views, self.forest.declared.get(id))
@@ -161,6 +163,6 @@ class Tree:
     def _publish_interpreter(self) -> None:
         # On roots only: on every snapshot it would be a million triples at 10,000 of them.
         roots = (NamedNode(view.iri) for view in self.views.values() if view.parent is None)
-        held = [minted("distribution", *distribution) for distribution in self.interpreter]
+        held = [minted("distribution", *distribution) for distribution in self.forest.interpreter]
         quads = (Quad(root, term(":holds"), node, RUNTIME) for root in roots for node in held)
         self._store.put("interpreter", quads)

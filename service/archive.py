@@ -28,6 +28,8 @@ class Archive:
         for file, fault in self._graph.load_snapshots(texts).items():
             self._has_damage = True
             log.error("%s is damaged, and its snapshot is left out: %s", file, fault)
+        # What a crash left between storing a snapshot's files and storing the snapshot.
+        self.drop_unused([path.name for path in self._state.listing("files")])
 
     def save(self, id: str) -> None:
         """Not in a thread: two changes to one snapshot must reach the disk in their order."""

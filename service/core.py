@@ -30,6 +30,7 @@ from .planner import Planner
 from .problems import Refusal
 from .queue import Queue
 from .recipes import Recipes
+from .router import Router
 from .rungs import Rungs
 from .settings import Settings
 from .snapshots import Snapshots, require_usable
@@ -57,15 +58,14 @@ class Service:
     ) -> None:
         self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
         self._guests = guests
-        self._recipes = Recipes(graph, layers)
         archive = Archive(state, graph)
         archive.load()
         self.snapshots = Snapshots(graph, rungs, layers, archive, guests)
-        self.planner = Planner(
-            graph, self.snapshots, self._recipes, guests, settings.allow_unconfined
-        )
-        self.growth = Growth(graph, rungs, self.snapshots, self.planner)
-        self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.planner)
+        self._recipes = Recipes(graph, layers, self.snapshots)
+        self.router = Router(graph, settings.allow_unconfined)
+        self.planner = Planner(graph, self.router, self.snapshots, self._recipes, guests)
+        self.growth = Growth(graph, rungs, self.snapshots)
+        self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.router)
         self.queue = _queue(settings)
         self.executor = Executor(
             settings, graph, self.planner, rungs, self.snapshots, self.growth, self.queue
@@ -76,12 +76,16 @@ class Service:
 
     async def create_snapshot(self, request: SnapshotRequest) -> tuple[Snapshot, bool]:
         """The snapshot, warm, and whether it is new."""
-        parent = require_usable(self.graph.snapshot(request.parent or "base"))
-        rung = self.planner.route_for(parent, request.policy).chain[0][0]
+        parent = require_usable(
+            self.graph.snapshot("base" if request.parent is None else request.parent)
+        )
+        # A policy that cannot be is refused before anything is routed or installed.
+        self.graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
+        rung = self.router.route(parent, request.policy).chain[0][0]
         wanted = Recipe(tuple(request.imports), tuple(request.packages), setup=request.setup)
         return await self.snapshots.create(
             rung,
-            *await self._recipes.complete(parent, wanted),
+            *await self._recipes.complete(rung, parent, wanted),
             files={path: file.content for path, file in request.files.items()},
             name=request.name,
             policy=request.policy,
@@ -98,7 +102,7 @@ class Service:
         """So that the first caller does not wait for it. If it fails, that caller is told why."""
         with suppress(Refusal, WarmFailed, SandboxFatalError):
             root = require_usable(self.graph.snapshot("base"))
-            rung = self.planner.route_for(root, None).chain[0][0]
+            rung = self.router.route(root, None).chain[0][0]
             await self.rungs[rung].prepare(Job(b"", await self.snapshots.blueprint(root)))
 
     async def reap(self) -> None:

@@ -6,7 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..kg import Changes, KnowledgeGraph, Ontology, OntologyError, Resolved, shipped_text
+from ..kg import (
+    Changes,
+    GraphError,
+    KnowledgeGraph,
+    Ontology,
+    OntologyError,
+    Resolved,
+    shipped_text,
+)
 from ..sandboxes.protocol import SetupError
 from .layers import Layers
 from .problems import Refusal, as_refusal
@@ -73,10 +81,13 @@ class Editor:
         self._refused_on_disk: bytes | None = None
 
     async def put(self, text: bytes, if_match: str | None, dry_run: bool) -> Changes:
-        await self.reload_if_changed()
         async with self._one_at_a_time:
+            await self._reload()
             self._check_tag(if_match)
             ontology, resolved = await self._check(text)
+            # The check takes a second or so, in which someone may have saved the file.
+            await self._reload()
+            self._check_tag(if_match)
             changes = self._graph.preview(ontology, resolved, self._unconfined)
             if dry_run:
                 return changes
@@ -85,26 +96,30 @@ class Editor:
             return self._apply(ontology, resolved)
 
     async def reload_if_changed(self) -> None:
-        if self._file.stamp() == self._file.seen:
-            return
-        async with self._one_at_a_time:
-            while (stamp := self._file.stamp()) != self._file.seen:
-                self._file.seen = stamp
-                await asyncio.sleep(_SETTLE_S)
-            text = b""
-            try:
-                text = self._file.path.read_bytes()
-                if text != self._graph.ontology.text.encode():
-                    self._apply(*await self._check(text))
-                    log.info("reloaded %s", self._file.path)
-                self._refused_on_disk = None
-            except Exception as fault:
-                if not as_refusal(fault) and not isinstance(fault, OSError):
-                    raise
-                self._refused_on_disk = text
-                log.error(
-                    "%s is refused, and the old ontology serves on. %s", self._file.path, fault
-                )
+        if self._file.stamp() != self._file.seen:
+            async with self._one_at_a_time:
+                await self._reload()
+
+    async def _reload(self) -> None:
+        while (stamp := self._file.stamp()) != self._file.seen:
+            await asyncio.sleep(_SETTLE_S)
+            if self._file.stamp() == stamp:
+                try:
+                    await self._take_from_disk()
+                finally:  # only now, so that a reader waits for the outcome
+                    self._file.seen = stamp
+
+    async def _take_from_disk(self) -> None:
+        text = b""
+        try:
+            text = self._file.path.read_bytes()
+            if text != self._graph.ontology.text.encode():
+                self._apply(*await self._check(text))
+                log.info("reloaded %s", self._file.path)
+            self._refused_on_disk = None
+        except (GraphError, Refusal, OSError) as fault:
+            self._refused_on_disk = text
+            log.error("%s is refused, and the old ontology serves on. %s", self._file.path, fault)
 
     def _check_tag(self, if_match: str | None) -> None:
         tags = [tag.strip().removeprefix("W/").strip('"') for tag in (if_match or "*").split(",")]

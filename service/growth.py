@@ -5,11 +5,12 @@ import logging
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from ..kg import GraphError, KnowledgeGraph, Match, Recipe, Snapshot
+from ..kg import GraphError, KnowledgeGraph, Recipe, Snapshot
 from ..sandboxes.forkable import ForkableSandbox, ParentHandle
-from ..sandboxes.protocol import SandboxFatalError, WarmFailed
+from ..sandboxes.protocol import MIB, SandboxFatalError, WarmFailed
 from ..sandboxes.registry import Draining
-from .planner import Choice, Planner
+from .matching import base_for
+from .planner import Choice
 from .problems import Refusal
 from .rungs import Rungs, public_modules
 from .snapshots import Snapshots
@@ -30,20 +31,25 @@ class _Demand:
     calls_needed: float = 2
     memory_bytes: int = 0
 
+    def weigh(self, parent: ParentHandle, missing: tuple[str, ...]) -> bool:
+        """Whether the calls so far would have paid for this parent."""
+        saved_ms = sum(parent.import_ms.get(module, 0) for module in missing)
+        self.memory_bytes = parent.memory_bytes
+        self.calls_needed = max(2, _PRICE_MS * parent.memory_bytes / MIB / max(saved_ms, 0.001))
+        return self.calls >= self.calls_needed
+
 
 class Growth:
     """The imports are timed by making the snapshot, in the background and one at a time."""
 
-    def __init__(
-        self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, planner: Planner
-    ) -> None:
-        self._graph, self._rungs, self._snapshots, self._planner = graph, rungs, snapshots, planner
-        self._demand: OrderedDict[tuple[str, str, tuple[str, ...]], _Demand] = OrderedDict()
+    def __init__(self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots) -> None:
+        self._graph, self._rungs, self._snapshots = graph, rungs, snapshots
+        self._demand: OrderedDict[tuple[str, str | None, tuple[str, ...]], _Demand] = OrderedDict()
         self._trial: asyncio.Task[None] | None = None
 
     def note(self, rung: str, choice: Choice, run_ms: float) -> None:
         """A run has had to import `choice.missing` for itself."""
-        key = (rung, choice.snapshot.id, tuple(sorted(choice.missing)))
+        key = (rung, choice.snapshot.layer, tuple(sorted(choice.missing)))
         demand = self._demand[key] = self._demand.pop(key, None) or _Demand()
         if len(self._demand) > _MOST_TRACKED:
             self._demand.popitem(last=False)
@@ -78,40 +84,41 @@ class Growth:
     async def _try(
         self, sandbox: ForkableSandbox[ParentHandle], choice: Choice, demand: _Demand
     ) -> None:
-        rung, near = sandbox.name, choice.snapshot
-        base = self._planner.base_for(choice.needs, rung, near)
-        if not (draft := self._draft(base, choice.needs)):
+        if not (first := self._draft(sandbox, choice, choice.needs)):
             return
-        parent = await self._warm(sandbox, draft)
-        saved_ms = sum(parent.import_ms.get(module, 0) for module in choice.missing)
+        sample = await self._sample(sandbox, first)
+        # Now that its dependencies are known, there may be a parent that has them already.
+        draft = self._draft(sandbox, choice, [*choice.needs, *public_modules(sample)]) or first
+        pays = demand.weigh(sample, choice.missing) or draft.id != first.id
+        if not pays or not self._rungs.registry.has_room_for(sample.memory_bytes):
+            return
         try:
-            # Now that its dependencies are known, there may be a parent that has them already.
-            better = self._planner.base_for([*choice.needs, *public_modules(parent)], rung, near)
-            if better.snapshot_id != base.snapshot_id and (
-                other := self._draft(better, choice.needs)
-            ):
-                self._drop(draft)
-                draft, parent = other, await self._warm(sandbox, other)
-            demand.memory_bytes = parent.memory_bytes
-            demand.calls_needed = _PRICE_MS * parent.memory_bytes / 2**20 / max(saved_ms, 0.001)
-            if demand.calls >= demand.calls_needed and draft.parent:
-                self._snapshots.adopt(draft.parent, draft.recipe)
-                # It has to be earned again if it is ever evicted.
-                demand.calls, demand.run_ms = 0, 0
-                demand.calls_needed = max(demand.calls_needed, 2)
+            spec = sandbox.warm_spec(await self._snapshots.blueprint(draft))
+            with await sandbox.borrow(spec) as parent:
+                if demand.weigh(parent, choice.missing) and draft.parent:
+                    self._snapshots.adopt(draft.parent, draft.recipe)
+                    demand.calls, demand.run_ms = 0, 0  # to be earned again if it is ever evicted
         finally:
-            self._drop(draft)
+            if not self._snapshots.is_usable(draft.id):
+                self._rungs.retire([draft.id], "it would not have paid for its memory")
 
-    def _draft(self, base: Match, needs: list[str]) -> Snapshot | None:
-        recipe = Recipe(tuple(module for module in base.missing if module in needs))
+    def _draft(
+        self, sandbox: ForkableSandbox[ParentHandle], choice: Choice, wanted: list[str]
+    ) -> Snapshot | None:
+        root = self._graph.snapshot(choice.snapshot.layer or "base")
+        base = base_for(self._graph, wanted, sandbox.name, root)
+        recipe = Recipe(tuple(module for module in base.missing if module in choice.needs))
         draft = self._graph.draft_snapshot(base.snapshot_id, recipe)
-        return draft if recipe.imports and draft.state == "ready" else None
+        fits = draft.depth - root.depth < sandbox.max_chain
+        return draft if recipe.imports and draft.state == "ready" and fits else None
 
-    async def _warm(self, sandbox: ForkableSandbox[ParentHandle], draft: Snapshot) -> ParentHandle:
-        spec = sandbox.warm_spec(await self._snapshots.blueprint(draft))
-        with await sandbox.borrow(spec) as parent:
-            return parent
-
-    def _drop(self, draft: Snapshot) -> None:
-        if not self._snapshots.is_usable(draft.id):
-            self._rungs.retire([draft.id], "it would not have paid for its memory")
+    async def _sample(
+        self, sandbox: ForkableSandbox[ParentHandle], draft: Snapshot
+    ) -> ParentHandle:
+        """A parent that is measured and closed. It stays out of the registry, so evicts nothing."""
+        blueprint = await self._snapshots.blueprint(draft)
+        assert blueprint.parent
+        with await sandbox.borrow(sandbox.warm_spec(blueprint.parent)) as base:
+            parent = await sandbox.warm(sandbox.warm_spec(blueprint), base)
+        parent.close("it has been measured")
+        return parent

@@ -4,6 +4,8 @@ import asyncio
 import configparser
 import os
 import re
+import sys
+import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +19,7 @@ Pins = tuple[tuple[str, str], ...]
 _PATIENCE_S = 900
 _PIN = re.compile(r"^([A-Za-z0-9._-]+)==(\S+)", re.MULTILINE)
 _CREDENTIALS = re.compile(r"://[^/@\s]+@")
-_UV_INDEXES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_CONFIG_FILE")
+_UV_INDEXES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX")
 _UNREACHABLE = ("error sending request", "Failed to fetch", "Failed to download")
 
 
@@ -77,16 +79,29 @@ def _pips_setting(name: str) -> str:
     """uv reads neither pip's variables nor its files, and most operators have set those."""
     if value := os.environ.get(f"PIP_{name.upper().replace('-', '_')}"):
         return value
-    files = ["/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf"]
+    chosen = os.environ.get("PIP_CONFIG_FILE", "")
+    files = ["/etc/pip.conf", os.path.expanduser("~/.pip/pip.conf"), _config_file("pip/pip.conf")]
     config = configparser.RawConfigParser()
     with suppress(configparser.Error, UnicodeDecodeError):
-        config.read([*map(os.path.expanduser, files), os.environ.get("PIP_CONFIG_FILE", "")])
+        config.read([] if chosen == os.devnull else [*files, f"{sys.prefix}/pip.conf", chosen])
     return config.get("install", name, fallback="") or config.get("global", name, fallback="")
 
 
+def _config_file(name: str) -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), name)
+
+
 def _uses_uvs_settings() -> bool:
-    files = ("/etc/uv/uv.toml", os.path.expanduser("~/.config/uv/uv.toml"))
-    return any(map(os.environ.get, _UV_INDEXES)) or any(map(os.path.exists, files))
+    """Whether uv has an index of its own. A file that only moves its cache, say, names none."""
+    if any(map(os.environ.get, _UV_INDEXES)):
+        return True
+    chosen = os.environ.get("UV_CONFIG_FILE")
+    for file in [chosen] if chosen else ["/etc/uv/uv.toml", _config_file("uv/uv.toml")]:
+        with suppress(OSError, ValueError):
+            config = tomllib.loads(Path(file).read_text())
+            if {*config, *config.get("pip", ())} & {"index", "index-url", "no-index"}:
+                return True
+    return False
 
 
 def _pips_indexes() -> dict[str, str]:
@@ -97,6 +112,7 @@ def _pips_indexes() -> dict[str, str]:
         if "://" in link or os.path.exists(link)
     ]
     found = {"SSL_CERT_FILE": _pips_setting("cert"), "UV_FIND_LINKS": ",".join(links)}
+    found["UV_INSECURE_HOST"] = " ".join(_pips_setting("trusted-host").split())
     if not _uses_uvs_settings():
         found["UV_DEFAULT_INDEX"] = _pips_setting("index-url")
         found["UV_EXTRA_INDEX_URL"] = " ".join(_pips_setting("extra-index-url").split())
@@ -104,5 +120,8 @@ def _pips_indexes() -> dict[str, str]:
 
 
 def _pips_flags() -> list[str]:
-    switches = (_pips_setting("no-index"), os.environ.get("UV_NO_INDEX", ""))
+    switches = (
+        "" if _uses_uvs_settings() else _pips_setting("no-index"),
+        os.environ.get("UV_NO_INDEX", ""),
+    )
     return ["--no-index"] * any(value.lower() in ("1", "true", "yes", "on") for value in switches)

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -97,6 +98,16 @@ class Layers:
             return str(final)
 
         return await self._once(name, work)
+
+    async def modules_of(self, name: str, pins: Pins) -> set[str]:
+        """The modules that one distribution of a layer installs."""
+        found = distributions(name=name, path=[await self.directory(pins)])
+        files = [file for distribution in found for file in distribution.files or ()]
+        return {
+            ".".join([*file.parent.parts, file.name.partition(".")[0]]).removesuffix(".__init__")
+            for file in files
+            if file.suffix in (".py", ".so")
+        }
 
     async def close(self) -> None:
         tasks = list(self._under_way.values())

@@ -1,6 +1,5 @@
 """Turns what a caller asks of a snapshot into a parent and a recipe, with its packages resolved."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,11 +7,12 @@ from ..kg import KnowledgeGraph, Recipe, Snapshot
 from .installer import Pins
 from .layers import Layers, name_of
 from .problems import Refusal
+from .snapshots import Snapshots
 
 
 class Recipes:
-    def __init__(self, graph: KnowledgeGraph, layers: Layers) -> None:
-        self._graph, self._layers = graph, layers
+    def __init__(self, graph: KnowledgeGraph, layers: Layers, snapshots: Snapshots) -> None:
+        self._graph, self._layers, self._snapshots = graph, layers, snapshots
 
     def requirements(self, parent: Snapshot, packages: Sequence[str]) -> list[str]:
         """The whole chain's. A later requirement for a package replaces an earlier one."""
@@ -24,7 +24,7 @@ class Recipes:
         return [requirement for group in by_name.values() for requirement in group]
 
     def known(self, parent: Snapshot, recipe: Recipe) -> tuple[Snapshot, Recipe] | None:
-        """As `complete`, if that needs no package index."""
+        """Where such a snapshot would be, if that can be said with no package index."""
         if not recipe.packages:
             return parent, recipe
         pins = self._layers.already_resolved(self.requirements(parent, recipe.packages))
@@ -32,39 +32,49 @@ class Recipes:
             return None
         return self._placed(parent, recipe, pins)
 
-    async def complete(self, parent: Snapshot, recipe: Recipe) -> tuple[Snapshot, Recipe]:
-        if found := self.known(parent, recipe):
-            return found
-        # If the kept answer has since been banned, a newer version may not be.
-        pins = await self._layers.resolve(self.requirements(parent, recipe.packages), afresh=True)
-        if ban := self._graph.ban_on(pins):
-            raise Refusal(403, "package_banned", ban, "Ask for a version that is not banned.")
-        return self._placed(parent, recipe, pins)
+    async def complete(
+        self, rung: str, parent: Snapshot, recipe: Recipe
+    ) -> tuple[Snapshot, Recipe]:
+        """The parent and recipe to make it from. Its packages are resolved if they have to be."""
+        if not (placed := self.known(parent, recipe)):
+            # If the kept answer has since been banned, a newer version may not be.
+            requirements = self.requirements(parent, recipe.packages)
+            pins = await self._layers.resolve(requirements, afresh=True)
+            self._snapshots.refuse_banned(pins)
+            placed = self._placed(parent, recipe, pins)
+        if not parent.pure:
+            await self._refuse_conflict(rung, parent, placed[1].resolved)
+        return placed
 
     def _placed(self, parent: Snapshot, recipe: Recipe, pins: Pins) -> tuple[Snapshot, Recipe]:
-        """A parent that has imported another version of a package cannot pass its state on."""
+        """Packages that change a version start from the root, and redo the parent's imports."""
         recipe = replace(recipe, resolved=pins).canonical()
-        if parent.parent is None:
+        if parent.parent is None or not parent.pure or not self._changed(parent, recipe.resolved):
             return parent, recipe
-        held, chain = self._graph.holds(parent.id), self._chain(parent)
-        changed = [name for name, version in recipe.resolved if held.get(name, version) != version]
-        if not changed:
-            return parent, recipe
-        if parent.pure:
-            imports = [module for each in chain[:-1] for module in each.recipe.imports]
-            packages = self.requirements(parent, recipe.packages)
-            whole = replace(recipe, imports=(*imports, *recipe.imports), packages=tuple(packages))
-            return chain[-1], whole.canonical()
-        words = set(re.findall(r"\w+", " ".join(each.recipe.setup for each in chain).lower()))
-        for name in changed:
-            if name.replace("-", "_") in {*words, *parent.provides}:
+        *steps, root = self._chain(parent)
+        imports = [module for each in steps for module in each.recipe.imports]
+        packages = self.requirements(parent, recipe.packages)
+        whole = replace(recipe, imports=(*imports, *recipe.imports), packages=tuple(packages))
+        return root, whole.canonical()
+
+    async def _refuse_conflict(self, rung: str, parent: Snapshot, pins: Pins) -> None:
+        """Setup code, files and a policy cannot be moved to the root as imports can."""
+        if not (changed := self._changed(parent, pins)):
+            return
+        loaded = await self._snapshots.loaded_by(parent, rung)
+        for name, version in changed.items():
+            if loaded & await self._layers.modules_of(name, pins):
                 raise Refusal(
                     409,
                     "version_conflict",
-                    f"The parent has imported {name} {held[name]}, and these packages change it.",
+                    f"The parent has imported {name} {version}, and these packages change it.",
                     "Make the snapshot from `base`, with the parent's setup code and the packages.",
                 )
-        return parent, recipe
+
+    def _changed(self, parent: Snapshot, pins: Pins) -> dict[str, str]:
+        """The parent's versions that these would replace."""
+        held = self._graph.holds(parent.id)
+        return {name: held[name] for name, version in pins if held.get(name, version) != version}
 
     def _chain(self, snapshot: Snapshot) -> list[Snapshot]:
         return [snapshot, *(self._graph.ancestors(snapshot.id) if snapshot.parent else ())]

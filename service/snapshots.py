@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..kg import KnowledgeGraph, Recipe, Snapshot, UnknownName
+from ..sandboxes.forkable import ForkableSandbox
 from ..sandboxes.protocol import Blueprint, Channel, Job, SandboxFatalError
 from .archive import Archive
 from .guests import Guests
+from .installer import Pins
 from .layers import Layers
 from .problems import Refusal
 from .replies import LiveParent, SnapshotReply
@@ -20,7 +22,8 @@ def require_usable(snapshot: Snapshot) -> Snapshot:
         return snapshot
     detail = f'Snapshot "{snapshot.name or snapshot.id}" is {snapshot.state}. {snapshot.reason}'
     if snapshot.state == "revoked":
-        raise Refusal(410, "snapshot_revoked", detail.strip(), "Use or make another snapshot.")
+        fix = "Use another snapshot, or have the operator reinstate this one or lift the ban."
+        raise Refusal(410, "snapshot_revoked", detail.strip(), fix)
     fix = "Install what it needs in the guests' interpreter, or use another snapshot."
     raise Refusal(409, "snapshot_unavailable", detail.strip(), fix)
 
@@ -32,8 +35,6 @@ class Snapshots:
         self._graph, self._rungs, self._layers = graph, rungs, layers
         self._archive, self._guests = archive, guests
         self._blueprints: dict[str, Blueprint] = {}
-        # A ban revokes for as long as it stands, so it is kept apart from a person's revocation.
-        self._banned: set[str] = set()
 
     def find(self, id: str) -> Snapshot | None:
         try:
@@ -93,12 +94,11 @@ class Snapshots:
         self, parent_id: str, recipe: Recipe, name: str | None = None, policy: str | None = None
     ) -> Snapshot:
         """Add a draft that has been warmed."""
+        self.refuse_banned(recipe.resolved)  # by an edit that came while it was warming
         draft = require_usable(self._graph.draft_snapshot(parent_id, recipe, name, policy))
         before = self.find(draft.id)
         if before and (name is None or name in before.names):
             return self._graph.snapshot(name or draft.id)
-        if ban := self._graph.ban_on(recipe.resolved):  # one that came while it was warming
-            raise Refusal(403, "package_banned", ban, "Ask for a version that is not banned.")
         self._graph.add_snapshot(parent_id, recipe, name, policy)
         try:
             self._archive.save(draft.id)
@@ -111,27 +111,30 @@ class Snapshots:
                 announce(self._graph, entry)
         return self._graph.snapshot(name or draft.id)
 
+    def refuse_banned(self, pins: Pins) -> None:
+        if ban := self._graph.ban_on(pins):
+            raise Refusal(403, "package_banned", ban, "Ask for a version that is not banned.")
+
+    async def loaded_by(self, snapshot: Snapshot, rung: str) -> frozenset[str]:
+        """The modules in its parent's memory. It is warmed if need be."""
+        if not isinstance(sandbox := self._rungs[rung], ForkableSandbox):
+            return frozenset(snapshot.provides)
+        with await sandbox.borrow(sandbox.warm_spec(await self.blueprint(snapshot))) as parent:
+            return parent.modules
+
     def revoke(self, ref: str) -> list[str]:
         id = self._graph.snapshot(ref).id
-        self._lift_bans()
-        try:
-            revoked = self._graph.revoke(id, "It was revoked by an operator.")
-            self._rungs.retire(revoked, "its snapshot was revoked")
-            self._archive.save(id)
-        finally:
-            self._impose_bans()
+        revoked = self._graph.revoke(id, "It was revoked by an operator.")
+        self._rungs.retire(set(revoked), "its snapshot was revoked")
+        self._archive.save(id)
         return revoked
 
     def reinstate(self, ref: str) -> None:
         snapshot = self._graph.snapshot(ref)
-        if snapshot.parent:
-            require_usable(self._graph.snapshot(snapshot.parent))
-        self._lift_bans()
-        try:
-            for id in self._graph.reinstate(snapshot.id):
-                self._archive.save(id)
-        finally:
-            self._impose_bans()
+        if snapshot.parent and (parent := self._graph.snapshot(snapshot.parent)).state == "revoked":
+            require_usable(parent)
+        for id in self._graph.reinstate(snapshot.id):
+            self._archive.save(id)
 
     def delete(self, ref: str) -> None:
         snapshot = self._graph.snapshot(ref)
@@ -144,18 +147,19 @@ class Snapshots:
     def review(self) -> None:
         """After the ontology or the guests' interpreter has changed: what can be used now?"""
         self._blueprints.clear()
-        self._lift_bans()
         self._graph.set_holds("base", self._guests.interpreter.distributions().items())
-        for snapshot in self._graph.snapshots():
-            if snapshot.layer is None:
-                tops = {module.partition(".")[0] for module in snapshot.recipe.imports}
-                if missing := sorted(top for top in tops if not self._guests.has_module(top)):
-                    reason = f"The guests' interpreter has no {', '.join(missing)}."
-                    self._graph.set_state(snapshot.id, "unavailable", reason)
-                    continue
-            if snapshot.state == "unavailable":
+        snapshots = self._graph.snapshots()
+        for snapshot in snapshots:
+            tops = {module.partition(".")[0] for module in snapshot.recipe.imports}
+            # A layer or an ancestor's setup code may supply what the interpreter lacks.
+            plain = not snapshot.layer and self._graph.snapshot(snapshot.parent or "base").pure
+            if plain and (missing := sorted(t for t in tops if not self._guests.has_module(t))):
+                reason = f"The guests' interpreter has no {', '.join(missing)}."
+                self._graph.set_state(snapshot.id, "unavailable", reason)
+            else:
                 self._graph.set_state(snapshot.id, "ready")
-        self._impose_bans()
+        revoked = {snapshot.id for snapshot in snapshots if snapshot.state == "revoked"}
+        self._rungs.retire(revoked, "its snapshot was revoked")
 
     def describe(self, snapshots: list[Snapshot]) -> list[SnapshotReply]:
         live: dict[str, list[LiveParent]] = {}
@@ -190,14 +194,3 @@ class Snapshots:
         result = await self._rungs[rung].execute(Job(b"", await self.blueprint(draft)), Channel())
         if result.status == "fault":
             raise SandboxFatalError("its first child did not run")
-
-    def _lift_bans(self) -> None:
-        for id in self._banned:
-            self._graph.unrevoke(id)
-        self._banned.clear()
-
-    def _impose_bans(self) -> None:
-        for id, reason in self._graph.banned_snapshots().items():
-            if self._graph.snapshot(id).state != "revoked":
-                self._banned.add(id)
-                self._rungs.retire(self._graph.revoke(id, reason), "it holds a banned package")

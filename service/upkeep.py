@@ -7,7 +7,7 @@ from time import monotonic
 
 from ..kg import KnowledgeGraph
 from ..sandboxes.forkable import ForkableSandbox
-from .planner import Planner
+from .router import Router
 from .rungs import Rungs
 from .snapshots import Snapshots
 
@@ -29,9 +29,9 @@ class KeepWarm:
     """Keeps a parent alive for each snapshot that the ontology marks :keepWarm."""
 
     def __init__(
-        self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, planner: Planner
+        self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, router: Router
     ) -> None:
-        self._graph, self._rungs, self._snapshots, self._planner = graph, rungs, snapshots, planner
+        self._graph, self._rungs, self._snapshots, self._router = graph, rungs, snapshots, router
         self._due: dict[str, float] = {}
 
     def review(self) -> None:
@@ -51,7 +51,7 @@ class KeepWarm:
 
     async def _warm(self, id: str) -> None:
         snapshot = self._graph.snapshot(id)
-        for rung, _ in self._planner.route_for(snapshot, None).chain:
+        for rung, _ in self._router.route(snapshot, None).chain:
             if isinstance(sandbox := self._rungs[rung], ForkableSandbox):
                 spec = sandbox.warm_spec(await self._snapshots.blueprint(snapshot))
                 lease = await sandbox.borrow(spec)

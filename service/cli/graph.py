@@ -118,7 +118,8 @@ def apply(
             )
     for change, names in report["snapshots"].items():
         for name in names:
-            print(printable(f"snapshot {name}: {change}"))
+            reason = report["reasons"][name] if change == "revoked" else ""
+            print(printable(f"snapshot {name}: {change}" + (reason and f". {reason}")))
     print("Nothing was changed: this is a dry run." if dry_run else "Applied.")
 
 

@@ -34,7 +34,10 @@ async def put_ontology(
             "added": changes.added,
             "rebuilt": changes.rebuilt,
             "dropped": changes.dropped,
+            "revoked": list(changes.revoked),
+            "reinstated": changes.reinstated,
         },
+        "reasons": changes.revoked,
     }
     return json_response(reply, ETag=_tag(request))
 

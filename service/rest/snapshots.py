@@ -1,12 +1,19 @@
 """Routes for snapshots. `ref` is a name or an id."""
 
 from fastapi import APIRouter, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from ..messages import SnapshotRequest
 from ..problems import Refusal
 from ..replies import Lineage, SnapshotReply
 from .exchange import REFUSALS, json_response, read_message, service_of, takes
 
+
+class _AnyText(PathConvertor):
+    regex = r"[\s\S]*"  # a name may have slashes and line ends in it
+
+
+register_url_convertor("any_text", _AnyText())
 router = APIRouter(prefix="/snapshots", tags=["snapshots"], responses=REFUSALS)
 
 
@@ -35,7 +42,7 @@ async def create_snapshot(request: Request) -> Response:
     return json_response(service.snapshots.describe([snapshot])[0], 201 if is_new else 200)
 
 
-@router.get("/{ref:path}/lineage", response_model=Lineage)
+@router.get("/{ref:any_text}/lineage", response_model=Lineage)
 async def lineage(request: Request, ref: str) -> Response:
     """Its ancestors and descendants, nearest first."""
     if not request.scope["raw_path"].endswith(b"/lineage"):  # an escaped slash, in a name
@@ -48,7 +55,7 @@ async def lineage(request: Request, ref: str) -> Response:
     return json_response({key: service.snapshots.describe(each) for key, each in related.items()})
 
 
-@router.post("/{ref:path}/revoke", response_model=SnapshotReply)
+@router.post("/{ref:any_text}/revoke", response_model=SnapshotReply)
 async def revoke(request: Request, ref: str) -> Response:
     """Revoke it and all derived from it, and end their parents. `revoked` lists their ids."""
     service = service_of(request)
@@ -57,20 +64,20 @@ async def revoke(request: Request, ref: str) -> Response:
     return json_response({**described, "revoked": revoked})
 
 
-@router.post("/{ref:path}/reinstate", response_model=SnapshotReply)
+@router.post("/{ref:any_text}/reinstate", response_model=SnapshotReply)
 async def reinstate(request: Request, ref: str) -> Response:
     """Undo its revocation, and those of its descendants. A package ban still holds."""
     service_of(request).snapshots.reinstate(ref)
     return await get_snapshot(request, ref)
 
 
-@router.get("/{ref:path}", response_model=SnapshotReply)
+@router.get("/{ref:any_text}", response_model=SnapshotReply)
 async def get_snapshot(request: Request, ref: str) -> Response:
     service = service_of(request)
     return json_response(service.snapshots.describe([service.graph.snapshot(ref)])[0])
 
 
-@router.delete("/{ref:path}", status_code=204)
+@router.delete("/{ref:any_text}", status_code=204)
 async def delete_snapshot(request: Request, ref: str) -> None:
     """Delete a snapshot that was made at run time, and from which nothing is derived."""
     service_of(request).snapshots.delete(ref)

@@ -144,9 +144,11 @@ def test_a_ban_sees_inherited_and_replaced_versions(graph, edited):
     upgraded = graph.add_snapshot(child.id, layer("1.16"))
     assert (child.layer, upgraded.layer) == (old.id, upgraded.id)
     assert graph.holds(child.id) == {"six": "1.10rc1", "pyyaml": "6"}
-    graph.apply(edited('[] a :PackageBan ; :requirement "SIX<1.12" .'))
+    changes = graph.apply(edited('[] a :PackageBan ; :requirement "SIX<1.12" .'))
     assert graph.bans() == ["SIX<1.12"]
-    assert list(graph.banned_snapshots()) == [old.id, child.id]
+    assert list(changes.revoked) == [old.id, child.id, upgraded.id]
+    assert graph.draft_snapshot("base", layer("1.11")).state == "revoked"
+    assert graph.draft_snapshot("base", layer("1.16")).state == "ready"
     assert graph.ban_on([("six", "1.0")]) == 'six 1.0 is banned by "SIX<1.12".'
     assert graph.ban_on([("six", "1.12")]) is None
 

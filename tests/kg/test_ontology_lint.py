@@ -16,6 +16,8 @@ RELEASE = Graph().parse(data=shipped_text(), format="turtle")
 TERMS = {str(subject).removeprefix(NS) for subject in RELEASE.subjects(RDF.type)}
 GRAPHS = {"declared", "runtime", "inferred", "history"}
 
+DOCS = Path(__file__).parents[2] / "docs"
+
 
 def test_every_term_has_a_label_and_a_sentence():
     for subject in set(RELEASE.subjects(RDF.type)):
@@ -44,16 +46,20 @@ def test_a_query_file_asks_a_question_and_runs_as_it_stands(query):
 
 
 def test_the_manual_names_every_query():
-    manual = (Path(__file__).parents[2] / "docs" / "ontology.md").read_text()
+    manual = (DOCS / "sparql.md").read_text()
     assert [name for name in library() if f"`{name}`" not in manual] == []
 
 
 def test_the_manuals_examples_work(graph, edited):
-    manual = (Path(__file__).parents[2] / "docs" / "ontology.md").read_text()
+    manual = (DOCS / "ontology.md").read_text() + (DOCS / "sparql.md").read_text()
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL))
     assert graph.apply(edited(blocks["turtle"])).routes["audited"].after == ("forkserver",)
     graph.add_snapshot("reports", kg.Recipe(resolved=(("six", "1.0"),)))
     rows = graph.store.engine.query(
         blocks["sparql"], prefixes={"": NS}, use_default_graph_as_union=True
     )
-    assert [row["id"].value for row in rows] == list(graph.banned_snapshots()) != []
+    assert (
+        [row["id"].value for row in rows]
+        == [each.id for each in graph.snapshots() if each.state == "revoked"]
+        != []
+    )

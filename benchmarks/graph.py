@@ -1,0 +1,43 @@
+"""The graph's costs and gains: planning and start-up at scale, and the self-growing tree."""
+
+import argparse
+import sys
+
+from . import BenchmarkError
+from .graph_growth import growth
+from .graph_scale import planning, start_up
+from .table import machine
+
+PARTS = ("planning", "start-up", "growth")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.graph", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--executions", type=int, default=100_000, help="before planning is timed")
+    parser.add_argument("--calls", type=int, default=400, help="to grow the tree, and to time it")
+    parser.add_argument("--seed", type=int, default=0, help="of the import sets and their order")
+    parser.add_argument("--quick", action="store_true", help="small sizes, to see that it works")
+    options = parser.parse_args()
+    if options.quick:
+        parts = {
+            "planning": lambda: planning((100, 500), 200, rounds=3),
+            "start-up": lambda: start_up((100, 500)),
+            "growth": lambda: growth(3, 12, options.seed),
+        }
+    else:
+        parts = {
+            "planning": lambda: planning((100, 10_000), options.executions, rounds=20),
+            "start-up": lambda: start_up((100, 2_500, 5_000, 10_000)),
+            "growth": lambda: growth(30, options.calls, options.seed),
+        }
+    for name in options.parts:
+        print(parts[name](), end="\n\n", flush=True)
+    print(machine())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except BenchmarkError as error:
+        sys.exit(str(error))

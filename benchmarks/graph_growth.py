@@ -1,0 +1,113 @@
+"""The self-growing tree on a Zipf mix of import sets, against no tree and against no sharing."""
+
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from statistics import fmean
+
+import psutil
+
+from .graph_service import execute, serving, state_directory
+from .launch import fair_environment
+from .light_client import LightClient
+from .stats import figure
+from .table import render
+
+_MODULES = (
+    *("numpy", "pandas", "matplotlib.pyplot"),
+    *(f"scipy.{name}" for name in ("stats", "optimize", "linalg", "sparse", "signal")),
+    *(f"sklearn.{name}" for name in ("linear_model", "ensemble", "cluster", "metrics")),
+)
+_TRIM_S = 7  # after which the service has let its spare waiting children go
+_SEPARATE = "{}\nimport gc; gc.collect(); gc.freeze(); print(flush=True); input()"
+
+LEGEND = """\
+Each set is 1 to 3 of {modules} modules of numpy, pandas, scipy, scikit-learn and matplotlib. The
+nth set is called 1/n as often as the first. A call only imports. One client, no pause, seed {seed}.
+Both services start with `base` as their only snapshot. The tree grows during {calls} calls, and is
+then measured on {calls} new ones. The bare root, with growth off, is timed once on each set, and
+weighted as those calls are. The tree's memory is that of all its processes, keepers and waiting
+children included. A separate parent is a plain interpreter that has imported one set, and no more.
+Targets: 5 times the bare root's speed, and under half the memory of separate parents."""
+
+
+def growth(sets: int, calls: int, seed: int) -> str:
+    chance = random.Random(seed)
+    snippets = _snippets(chance, sets)
+    weights = [1 / rank for rank in range(1, sets + 1)]
+    training, trial = (chance.choices(snippets, weights, k=calls) for _ in range(2))
+
+    print("growth: a bare root", file=sys.stderr)
+    with (
+        state_directory(bare=True) as state,
+        serving(state, grow="false") as service,
+        service.connect() as client,
+    ):
+        execute(client, f"import {', '.join(_MODULES)}")  # untimed, to fill the page cache
+        cold = {code: _latency_ms(client, code) for code in set(trial)}
+    bare_ms = fmean(cold[code] for code in trial)
+
+    print("growth: the tree", file=sys.stderr)
+    with state_directory(bare=True) as state, serving(state) as service:
+        with service.connect() as client:
+            growing_ms = fmean(_latency_ms(client, code) for code in training)
+            grown_ms = fmean(_latency_ms(client, code) for code in trial)
+            time.sleep(_TRIM_S)
+            parents = sum(each["live"] for each in client.get("/snapshots").body)
+        tree_mib = _pss_mib(psutil.Process(service.pid).children(recursive=True))
+
+    print("growth: separate parents", file=sys.stderr)
+    separate_mib = _separate_mib(snippets)
+    rows = [
+        ["bare root", figure(bare_ms), figure(1), "1", "", ""],
+        ["tree, while it grows", figure(growing_ms), figure(bare_ms / growing_ms), "", "", ""],
+        [
+            "tree, grown",
+            *(figure(grown_ms), figure(bare_ms / grown_ms), str(parents)),
+            *(figure(tree_mib), figure(tree_mib / separate_mib)),
+        ],
+        ["a parent for each set", "", "", str(sets), figure(separate_mib), figure(1)],
+    ]
+    table = render(("", "mean ms", "times faster", "parents", "PSS MiB", "x separate"), rows)
+    return f"{table}\n\n{LEGEND.format(modules=len(_MODULES), seed=seed, calls=calls)}"
+
+
+def _snippets(chance: random.Random, count: int) -> list[str]:
+    found: dict[str, None] = {}
+    while len(found) < count:
+        found[f"import {', '.join(sorted(chance.sample(_MODULES, chance.randint(1, 3))))}"] = None
+    return list(found)
+
+
+def _latency_ms(client: LightClient, code: str) -> float:
+    began = time.perf_counter()
+    execute(client, code)
+    return 1000 * (time.perf_counter() - began)
+
+
+def _separate_mib(snippets: Sequence[str]) -> float:
+    with ExitStack() as stack:
+        parents = []
+        for code in snippets:
+            parent = subprocess.Popen(
+                [sys.executable, "-c", _SEPARATE.format(code)],
+                env=fair_environment(),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            stack.enter_context(parent)
+            stack.callback(parent.kill)
+            assert parent.stdout and parent.stdout.readline(), f"{code!r} failed"
+            parents.append(psutil.Process(parent.pid))
+        return _pss_mib(parents)
+
+
+def _pss_mib(processes: Iterable[psutil.Process]) -> float:
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total / 2**20

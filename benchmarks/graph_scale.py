@@ -1,0 +1,94 @@
+"""What planning and start-up cost as snapshots and executions pile up."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from statistics import median
+
+from .graph_service import execute, serving, state_directory
+from .launch import Service
+from .rows import CLIENTS, PEERS
+from .snippets import Snippet
+from .stats import figure
+from .table import render
+
+_CODE = "import json, csv\nprint(1)"
+_LIVE_PARENTS = 10
+_SLICE = 25
+
+PLANNING_LEGEND = f"""\
+Planning is the median `plan_ms` of real runs: reading the code's imports, route.rq and superset.rq,
+with {_LIVE_PARENTS} or more live parents. The rows take turns, {_SLICE} calls at a time.
+Targets: under the bare fork, and at most twice the first row."""
+START_UP_LEGEND = """\
+From starting `warmgraph serve` until it listens with its root warm. Growth is linear if the last
+column, the time beyond the first row's for each snapshot beyond it, stays level."""
+
+
+def planning(sizes: tuple[int, int], executions: int, rounds: int) -> str:
+    few, many = sizes
+    with ExitStack() as stack:
+        services = {
+            f"{few:,} snapshots": _service(stack, few),
+            f"{many:,} snapshots": _service(stack, many),
+            f"{few:,} snapshots, after {executions:,} executions": (used := _service(stack, few)),
+        }
+        _use(used, executions)
+        fork = stack.enter_context(PEERS["fork"].open(Snippet(code="", output="", preload=())))
+        clients = {name: stack.enter_context(each.connect()) for name, each in services.items()}
+        samples: dict[str, list[float]] = {name: [] for name in services}
+        forks: list[float] = []
+        for _ in range(rounds):
+            for name, client in clients.items():
+                replies = [execute(client, _CODE) for _ in range(_SLICE)]
+                samples[name] += [reply["timings"]["plan_ms"] for reply in replies]
+            forks += [1000 * seconds for seconds, _ in fork(0.05)]
+    medians = {f"planning, {name}": median(each) for name, each in samples.items()}
+    first, bare = next(iter(medians.values())), median(forks)
+    rows = [[name, *map(figure, (ms, ms / first, ms / bare))] for name, ms in medians.items()]
+    rows.append(["fork and reap a plain interpreter", figure(bare), "", figure(1)])
+    return f"{render(('', 'p50 ms', 'x first row', 'x bare fork'), rows)}\n\n{PLANNING_LEGEND}"
+
+
+def start_up(sizes: tuple[int, ...]) -> str:
+    with state_directory() as state, serving(state):
+        pass  # untimed, as this fills the page cache and the cache of checked ontologies
+    seconds = {size: _time_start(size) for size in sizes}
+    rows = [[f"{sizes[0]:,}", figure(seconds[sizes[0]]), ""]]
+    for size in sizes[1:]:
+        each_ms = 1000 * (seconds[size] - seconds[sizes[0]]) / (size - sizes[0])
+        rows.append([f"{size:,}", figure(seconds[size]), figure(each_ms)])
+    table = render(("snapshots", "start-up s", "ms a snapshot"), rows, text_columns=0)
+    return f"{table}\n\n{START_UP_LEGEND}"
+
+
+def _time_start(snapshots: int) -> float:
+    print(f"start-up: {snapshots:,} snapshots", file=sys.stderr)
+    with state_directory(snapshots) as state:
+        began = time.perf_counter()
+        with serving(state):
+            return time.perf_counter() - began
+
+
+def _service(stack: ExitStack, snapshots: int) -> Service:
+    print(f"planning: {snapshots:,} snapshots", file=sys.stderr)
+    service = stack.enter_context(serving(stack.enter_context(state_directory(snapshots))))
+    with service.connect() as client:
+        for number in range(_LIVE_PARENTS):
+            execute(client, "", snapshot=f"s{number}")
+        execute(client, _CODE, imports=["csv"])
+    return service
+
+
+def _use(service: Service, executions: int) -> None:
+    print(f"planning: {executions:,} executions", file=sys.stderr)
+
+    def call(times: int) -> None:
+        with service.connect() as client:
+            for _ in range(times):
+                execute(client, _CODE)
+
+    shares = [len(range(first, executions, CLIENTS)) for first in range(CLIENTS)]
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        list(pool.map(call, shares))
