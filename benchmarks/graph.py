@@ -21,13 +21,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.quick:
         parts = {
-            "planning": lambda: planning((100, 500), 200, rounds=3),
+            "planning": lambda: planning((100, 500), 200, calls=50),
             "start-up": lambda: start_up((100, 500)),
             "growth": lambda: growth(3, 12, options.seed),
         }
     else:
         parts = {
-            "planning": lambda: planning((100, 10_000), options.executions, rounds=20),
+            "planning": lambda: planning((100, 10_000), options.executions, calls=400),
             "start-up": lambda: start_up((100, 2_500, 5_000, 10_000)),
             "growth": lambda: growth(30, options.calls, options.seed),
         }

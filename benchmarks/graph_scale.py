@@ -15,18 +15,18 @@ from .table import render
 
 _CODE = "import json, csv\nprint(1)"
 _LIVE_PARENTS = 10
-_SLICE = 25
+_PAUSE_S = 0.005  # in which the previous row forks its next child
 
 PLANNING_LEGEND = f"""\
 Planning is the median `plan_ms` of real runs: reading the code's imports, route.rq and superset.rq,
-with {_LIVE_PARENTS} or more live parents. The rows take turns, {_SLICE} calls at a time.
+with {_LIVE_PARENTS} live parents. The rows take turns, a call each, {_PAUSE_S * 1000:.0f} ms apart.
 Targets: under the bare fork, and at most twice the first row."""
 START_UP_LEGEND = """\
 From starting `warmgraph serve` until it listens with its root warm. Growth is linear if the last
 column, the time beyond the first row's for each snapshot beyond it, stays level."""
 
 
-def planning(sizes: tuple[int, int], executions: int, rounds: int) -> str:
+def planning(sizes: tuple[int, int], executions: int, calls: int) -> str:
     few, many = sizes
     with ExitStack() as stack:
         services = {
@@ -39,11 +39,12 @@ def planning(sizes: tuple[int, int], executions: int, rounds: int) -> str:
         clients = {name: stack.enter_context(each.connect()) for name, each in services.items()}
         samples: dict[str, list[float]] = {name: [] for name in services}
         forks: list[float] = []
-        for _ in range(rounds):
+        for _ in range(calls):
             for name, client in clients.items():
-                replies = [execute(client, _CODE) for _ in range(_SLICE)]
-                samples[name] += [reply["timings"]["plan_ms"] for reply in replies]
-            forks += [1000 * seconds for seconds, _ in fork(0.05)]
+                time.sleep(_PAUSE_S)
+                samples[name].append(execute(client, _CODE)["timings"]["plan_ms"])
+            time.sleep(_PAUSE_S)
+            forks += [1000 * seconds for seconds, _ in fork(0)]
     medians = {f"planning, {name}": median(each) for name, each in samples.items()}
     first, bare = next(iter(medians.values())), median(forks)
     rows = [[name, *map(figure, (ms, ms / first, ms / bare))] for name, ms in medians.items()]

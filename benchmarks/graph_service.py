@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from warmgraph.kg import KnowledgeGraph, Ontology, Recipe, shipped_text
+from warmgraph import kg  # pyright: ignore  # it cannot follow the mapping of folders to packages
 
 from . import BenchmarkError
 from .launch import Service, fair_environment
@@ -29,7 +29,7 @@ _MODULES = (
 @contextmanager
 def state_directory(snapshots: int = 0, bare: bool = False) -> Iterator[Path]:
     """With this many snapshots in a seeded random tree. A `bare` one declares only the root."""
-    text = shipped_text()
+    text = kg.shipped_text()
     if bare:
         text = text[: text.index(":numpy a ")] + text[text.index("# ---- Capabilities") :]
     with tempfile.TemporaryDirectory(prefix="wg-bench-") as scratch:
@@ -37,17 +37,17 @@ def state_directory(snapshots: int = 0, bare: bool = False) -> Iterator[Path]:
         (state / "snapshots").mkdir(parents=True)
         (state / "ontology_capability.ttl").write_text(text)
         if snapshots:
-            _plant(state, KnowledgeGraph(Ontology.parse(text)), snapshots)
+            _plant(state, kg.KnowledgeGraph(kg.Ontology.parse(text)), snapshots)
         yield state
 
 
-def _plant(state: Path, graph: KnowledgeGraph, count: int) -> None:
+def _plant(state: Path, graph: kg.KnowledgeGraph, count: int) -> None:
     """Written directly, as the service would: through its routes, each would also be warmed."""
     chance, parents = random.Random(0), [graph.snapshot("base").id]
     for number in itertools.count():
         if len(graph.tree.views) >= count:
             return
-        recipe = Recipe(tuple(chance.sample(_MODULES, 2)))
+        recipe = kg.Recipe(tuple(chance.sample(_MODULES, 2)))
         snapshot = graph.add_snapshot(chance.choice(parents), recipe, f"s{number}")
         (state / "snapshots" / f"{snapshot.id}.ttl").write_text(graph.snapshot_turtle(snapshot.id))
         if snapshot.depth < _DEEPEST:

@@ -42,6 +42,7 @@ class Declared:
     names: tuple[str, ...] = ()
     keep_warm: bool = False
     exported: bool = True
+    revoked: bool = False
 
 
 @dataclass(slots=True)
@@ -199,6 +200,7 @@ class Forest:
                 names=known.names + node.names,
                 keep_warm=known.keep_warm or node.keep_warm,
                 exported=known.exported and node.exported,
+                revoked=known.revoked or node.revoked,
             )
             self.names.update(dict.fromkeys(node.names, id))
             if node.revoked:

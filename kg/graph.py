@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from . import changes, persistence
 from .changes import Changes
-from .errors import UnknownName
+from .errors import SnapshotRefused, UnknownName
 from .forest import Forest, Resolved
 from .history import Execution, History
 from .model import Match, Recipe, Snapshot, State
@@ -153,6 +153,10 @@ class KnowledgeGraph:
     def reinstate(self, ref: str) -> list[str]:
         """Undo the revocations of a snapshot and its descendants. Returns those that had one."""
         subtree = self.tree.forest.subtree(self.tree.find(ref).id)
+        for id in subtree:
+            if (declared := self.tree.forest.declared.get(id)) and declared.revoked:
+                detail = f"The ontology says that <{declared.written}> is :revoked."
+                raise SnapshotRefused("snapshot_declared", detail, "Remove that from it first.")
         undone = [id for id in subtree if self.tree.forest.revoked.pop(id, None) is not None]
         self.tree.refresh(subtree)
         return undone

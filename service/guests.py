@@ -1,8 +1,12 @@
 """What the guests' interpreter can import, and noticing when that changes."""
 
+import logging
 from functools import lru_cache
 
 from ..sandboxes.host import interpreter
+from ..sandboxes.protocol import SetupError
+
+log = logging.getLogger(__name__)
 
 
 class Guests:
@@ -20,7 +24,11 @@ class Guests:
         if self.interpreter.fingerprint() == self._fingerprint:
             return False
         interpreter.inspect.cache_clear()
-        self._look()
+        try:
+            self._look()
+        except SetupError as fault:  # perhaps it is being replaced, which changes the stamp again
+            log.error("%s", fault)
+            return False
         return True
 
     def _look(self) -> None:

@@ -1,5 +1,6 @@
 """`packages`: layers built from wheels that the tests make."""
 
+import os
 import tarfile
 import threading
 from functools import partial
@@ -7,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.answers import add_turtle, column, output, refusal, rows
-from support.services import RunningService, in_background
+from support.services import RunningService, clean_environment, in_background, wait_for
 from support.wheels import build_wheel, no_index_settings, only_from
 
 VERSION = "import leaf; print(leaf.VERSION)"
@@ -126,6 +127,24 @@ def test_setup_that_imported_a_package_keeps_its_version(service):
     unused = create(packages=["leaf==1.0"], setup="leaf = 'only a word'")["id"]
     code = f"print(leaf); {VERSION}"
     assert output(service, code, snapshot=unused, packages=["leaf==2.0"]) == "only a word\n2.0"
+
+
+def test_the_tree_grows_on_a_layer_for_those_who_ask_for_it(service, wheels):
+    build_wheel(wheels, "slow", "1.0", {"slow.py": "import time; time.sleep(0.2)"})
+    code = "import sys; print('slow' in sys.modules); import slow"
+    wait_for(lambda: output(service, code, packages=["slow"]) == "True", "a snapshot")
+    assert service.execute(code).error["type"] == "ModuleNotFoundError"
+
+
+def test_the_command_shows_progress_on_a_terminal(service):
+    screen, terminal = os.openpty()
+    with open(screen, "rb", 0) as shown, open(terminal, "wb") as stderr:
+        env = clean_environment(WARMGRAPH_STATE_DIR=service.state_dir, TERM="xterm")
+        command = ("snapshot", "create", "--package", "other")
+        run = in_background(service.cli, *command, env=env, capture_output=False, stderr=stderr)
+        seen = bytearray()
+        wait_for(lambda: seen.extend(shown.read(4096)) or b"Installing other" in seen, "progress")
+        assert run.result(60).returncode == 0
 
 
 def test_a_ban_revokes_holders_and_refuses_new_ones_until_lifted(new_service, wheels):

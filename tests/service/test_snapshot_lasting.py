@@ -53,6 +53,8 @@ def test_an_export_applies_here_and_elsewhere(new_service):
     for service in (first, second):
         service.client.apply_ontology(export)
         assert summary(service) == planted
+    # The file would only revoke it again at the next start.
+    assert refusal(second.client.reinstate, "bad").code == "snapshot_declared"
     assert refusal(second.execute, "", snapshot="leaf").code == "snapshot_file_missing"
     shutil.copytree(first.state_dir / "files", second.state_dir / "files")
     assert output(second, "print(ascii(TEXT))", snapshot="leaf") == text
@@ -84,6 +86,11 @@ def test_a_changed_interpreter_replaces_parents_and_keeps_ids(new_service, tmp_p
     guests.install("rates", "3.0")
     wait_for(lambda: held() == {"3.0"}, "the banned version to be seen")
     assert refusal(service.execute, "", snapshot="mine").status == 410
+    shutil.rmtree(tmp_path / "venv")
+    wait_for(lambda: "was not found" in service.log(), "the loss to be seen")
+    Interpreter(tmp_path / "venv").install("rates", "4.0")
+    wait_for(lambda: held() == {"4.0"}, "the new interpreter to be seen")
+    assert output(service, "print(rates.VERSION)", snapshot="mine") == "4.0"
 
 
 def until_killed(step, numbers):
