@@ -1,0 +1,66 @@
+"""What a fork would share and must not: randomness, threads, descriptors and mappings."""
+
+import random
+
+import pytest
+from support.jails import JAILS, in_modes
+from warmgraph.client import Refused
+
+pytestmark = in_modes(JAILS)
+
+DRAWS = {
+    "random": ("random", "random.getrandbits(62)"),
+    "numpy": ("numpy.random", "numpy.random.randint(2**62)"),
+    "numpy generator": ("numpy.random", "numpy.random.default_rng().integers(2**62)"),
+    "openssl": ("ssl", "ssl.RAND_bytes(8)"),
+    "uuid": ("uuid", "uuid.uuid4()"),
+    "tempfile": ("tempfile", "tempfile.mktemp()[-8:]"),
+}
+
+
+@pytest.mark.parametrize("source", DRAWS)
+@pytest.mark.parametrize("used_in_setup", [False, True], ids=["preloaded", "used in setup"])
+def test_each_child_has_fresh_randomness(jailed, source, used_in_setup):
+    module, draw = DRAWS[source]
+    setup = f"import {module}; {draw}" if used_in_setup else ""
+    snapshot = jailed.snapshot(setup, imports=[module])
+    code = f"import {module}; print({draw})"
+    assert len({jailed.output(code, snapshot=snapshot) for _ in range(20)}) == 20
+
+
+def test_a_seed_given_in_setup_is_kept(jailed):
+    snapshot = jailed.snapshot("import random, numpy; random.seed(7); numpy.random.seed(7)")
+    derived = jailed.snapshot("MORE = 1", parent=snapshot)
+    code = "print(random.random(), numpy.random.randint(10**6))"
+    drawn = {jailed.output(code, snapshot=each) for each in [snapshot, derived] * 3}
+    assert drawn == {f"{random.Random(7).random()} 585903\n"}
+
+
+def test_a_seed_given_through_an_imported_name_is_kept(jailed):
+    snapshot = jailed.snapshot("from random import seed, random; seed(7)")
+    assert jailed.output("print(random())", snapshot=snapshot) == f"{random.Random(7).random()}\n"
+
+
+def test_seeding_one_generator_leaves_the_other_fresh(jailed):
+    snapshot = jailed.snapshot("import random, numpy.random; random.seed(7)")
+    code = "print(numpy.random.randint(2**62))"
+    assert len({jailed.output(code, snapshot=snapshot) for _ in range(5)}) == 5
+
+
+def test_children_of_one_parent_share_a_hash_seed(jailed):
+    assert len({jailed.output("print(hash('a'))", snapshot="base") for _ in range(4)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("setup", "named"),
+    [
+        ("import threading as t; t.Timer(20, int).start()", "thread"),
+        ("import os; ends = os.pipe()", "pipe"),
+        ("import socket; ends = socket.socketpair()", "socket"),
+        ("import mmap; shared = mmap.mmap(-1, 4096)", "shared memory"),
+    ],
+)
+def test_setup_that_leaves_something_shared_is_refused_by_name(jailed, setup, named):
+    with pytest.raises(Refused, match=named) as refusal:
+        jailed.snapshot(setup)
+    assert refusal.value.code == "setup_failed"

@@ -1,0 +1,82 @@
+"""The same stdout, stderr and exit code as `python main.py`."""
+
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+from support.differential import cases, in_python, in_service, request_fields
+from support.jails import JAILS, UNJAILED, Mode, in_modes
+
+PROGRAMS = {
+    case["name"]: case for kind in ("interpreter", "shutdown", "processes") for case in cases(kind)
+}
+# The parts of the agent that lean hardest on the interpreter's version.
+VERSION_SENSITIVE = (
+    *("globals", "stack depth", "recursion depth", "StopIteration at top level", "excepthook"),
+    *("a chain of exceptions", "finalisers of globals", "an executor left open", "PYTHONOPTIMIZE"),
+    *("a pool by spawn", "both sides of a fork run to the end", "a process that is not joined"),
+)
+known_answers = pytest.mark.parametrize("case", cases("known_answers"), ids=lambda c: c["name"])
+
+
+@cache
+def expected(name):
+    return in_python(PROGRAMS[name])
+
+
+def assert_known_answer(result, case):
+    last_line = "".join(result.stderr.splitlines()[-1:])
+    wanted = (case["stdout"], case["stderr_last_line"], case["exit_code"])
+    assert (result.stdout, last_line, result.exit_code) == wanted
+
+
+@known_answers
+@in_modes(JAILS)
+def test_a_known_answer_holds_from_first_use_to_third(jailed, case):
+    for _ in range(3):
+        assert_known_answer(jailed.execute(case["code"], **request_fields(case)), case)
+
+
+@known_answers
+def test_a_known_answer_holds_on_the_local_rung(jails, case):
+    result = jails[UNJAILED].execute(case["code"], rung="local", **request_fields(case))
+    assert result.rung == "local"
+    assert_known_answer(result, case)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@in_modes(JAILS)
+def test_a_program_agrees_with_python(jailed, name):
+    assert in_service(jailed, PROGRAMS[name]) == expected(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a pool by fork", "a manager", "shared memory", "a signal to an own group", "a home"],
+)
+@in_modes([Mode("landlock", abi=1), Mode("landlock", abi=5), Mode("landlock", "ordinary")])
+def test_brokered_calls_agree_with_python(jailed, name):
+    assert in_service(jailed, PROGRAMS[name]) == expected(name)
+
+
+def interpreters():
+    """Ours, and one of each other version that is on PATH or installed beside ours."""
+    found = {sys.version_info[1]: sys.executable}
+    folders = [*Path(sys.base_prefix).parent.glob("3.*/bin"), *map(Path, os.get_exec_path())]
+    for minor in range(10, 20):
+        for path in (folder / f"python3.{minor}" for folder in folders):
+            if minor not in found and os.access(path, os.X_OK):
+                ask = [path, "-c", "import ctypes, sys; print(sys.executable)"]
+                if answer := subprocess.run(ask, capture_output=True, text=True).stdout.strip():
+                    found[minor] = answer
+    return [pytest.param(path, id=f"3.{minor}") for minor, path in sorted(found.items())]
+
+
+@pytest.mark.parametrize("python", interpreters())
+def test_guests_can_run_on_another_interpreter(new_service, python):
+    service = new_service("--python", python)
+    got = {name: in_service(service, PROGRAMS[name]) for name in VERSION_SENSITIVE}
+    assert got == {name: in_python(PROGRAMS[name], python) for name in VERSION_SENSITIVE}

@@ -1,0 +1,14 @@
+import pytest
+from warmgraph.client import Refused
+
+
+@pytest.mark.parametrize("cgroups", [1, 0], ids=["default", "watchdog"])
+def test_setup_code_has_limits_of_its_own(new_service, cgroups):
+    client = new_service(setup_timeout_s=3, setup_memory_mb=128, cgroups=cgroups).client
+    for setup, limit in (("pass", "Timeout"), ("held = b'x' * 2**28", "MemoryLimit")):
+        with pytest.raises(Refused) as refusal:
+            client.create_snapshot(setup=f"{setup}\nimport time; time.sleep(20)")
+        assert (refusal.value.code, refusal.value.problem["error"]["type"]) == (
+            "setup_failed",
+            limit,
+        )

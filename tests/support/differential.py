@@ -1,0 +1,63 @@
+"""Runs a program both in a service and in plain Python, so that the two can be compared."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import NamedTuple
+
+_PROGRAMS = Path(__file__).parents[1] / "sandboxes" / "programs"
+
+
+class Outcome(NamedTuple):
+    stdout: str
+    stderr: str
+    exit_code: int
+
+
+def cases(name):
+    return tomllib.loads((_PROGRAMS / f"{name}.toml").read_text(encoding="utf-8"))["case"]
+
+
+def request_fields(case):
+    files = {path: {"text": text} for path, text in case.get("files", {}).items()}
+    return {"stdin": case.get("stdin", ""), "env": case.get("env", {}), "files": files}
+
+
+def in_service(service, case, **fields):
+    result = service.execute(case["code"], **request_fields(case), **fields)
+    return _outcome(result.stdout_bytes, result.stderr_bytes, result.exit_code)
+
+
+def in_python(case, python=sys.executable):
+    """As `python -u main.py < file`, since a guest's output is unbuffered and its input a file."""
+    with tempfile.TemporaryDirectory(prefix="wg-") as home:
+        work, stdin = Path(home, "work"), Path(home, "stdin")
+        for name, text in {"main.py": case["code"], **case.get("files", {})}.items():
+            (work / name).parent.mkdir(parents=True, exist_ok=True)
+            (work / name).write_bytes(text.encode())
+        stdin.write_bytes(case.get("stdin", "").encode())
+        env = {"LANG": "C.UTF-8", "HOME": home, "TMPDIR": home, "PATH": "/usr/bin:/bin"}
+        with stdin.open("rb") as file:
+            ended = subprocess.run(
+                [python, "-u", "main.py"],
+                cwd=work,
+                env=env | case.get("env", {}),
+                stdin=file,
+                capture_output=True,
+                start_new_session=True,
+                timeout=60,
+            )
+    return _outcome(ended.stdout, ended.stderr, ended.returncode)
+
+
+def _outcome(stdout, stderr, exit_code):
+    return Outcome(_comparable(stdout), _comparable(stderr), exit_code)
+
+
+def _comparable(output):
+    """Without the work directory's place and objects' addresses, which differ in any two runs."""
+    text = re.sub(r"/[\w./-]*/work\b", "<work>", output.decode(errors="backslashreplace"))
+    return re.sub(r"0x[0-9a-f]{8,}", "<address>", text)
