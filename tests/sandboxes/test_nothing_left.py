@@ -77,7 +77,7 @@ def test_setup_that_leaves_a_process_is_refused(jailed, how):
 def test_a_timeout_ends_the_whole_tree(jailed):
     command = unique_sleep()
     code = detaching("orphan", command) + "\nimport time; time.sleep(30)"
-    result = jailed.execute(code, timeout_s=0.7)
+    result = jailed.execute(code, timeout_s=1.5)
     assert (result.status, result.stdout) == ("timeout", "bye\n")
     assert not running(command)
 

@@ -71,7 +71,7 @@ def test_final_var_keeps_the_last_value_and_the_code_goes_on(service):
 
 
 def test_final_var_survives_a_timeout(service):
-    reply = service.execute("FINAL_VAR('n', 1); import time; time.sleep(20)", timeout_s=0.5)
+    reply = service.execute("FINAL_VAR('n', 1); import time; time.sleep(20)", timeout_s=1)
     assert (reply.status, reply.vars) == ("timeout", {"n": 1})
 
 

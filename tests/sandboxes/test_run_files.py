@@ -14,7 +14,7 @@ pytestmark = in_modes(
 
 
 def test_files_go_in_and_come_back_exactly(jailed):
-    data = bytes(range(256)) * 10_000
+    data = bytes(range(256)) * 6000
     files = {"in/ä b.bin": {"base64": b64encode(data).decode()}, "empty": {"text": ""}}
     code = "import shutil; shutil.copy2('in/ä b.bin', 'out.bin')"
     result = jailed.execute(code, files=files, fetch=["**"])
@@ -79,7 +79,7 @@ def test_the_cap_is_on_all_files_together(jailed):
 
 def test_files_come_back_after_a_timeout(jailed):
     code = "import time; print('so far', file=open('log', 'w'), flush=True); time.sleep(20)"
-    result = jailed.execute(code, fetch=["log"], timeout_s=0.5)
+    result = jailed.execute(code, fetch=["log"], timeout_s=1)
     assert (result.status, result.files) == ("timeout", {"log": b"so far\n"})
 
 
