@@ -6,6 +6,7 @@ from typing import NamedTuple
 # Imports come early, and the time spent here is time in which the service does nothing else.
 _SCANNED = 64 * 1024
 _MOST_IMPORTS = 64
+_LONGEST_MODULE = 255
 
 # Comments and strings are matched only to be passed over. Each stops at the end of the text if it
 # is never closed, so no input makes the scan start again.
@@ -18,10 +19,13 @@ _TOKENS = re.compile(
     | "(?:[^\\"\n]++|\\.)*+"?
     | \bfrom[ \t]++(?P<package>[\w.]++)[ \t]++import\b[ \t]*+(?P<names>\([\w\s,]*+|[\w \t,]*+)
     | \bimport[ \t]++(?P<modules>[\w., \t]++)
-    | \benviron(?:\[|\.setdefault\()["'](?P<variable>\w++)["'](?:\][ \t]*+=(?!=)|,)
+    | \b(?:environ\[|environ\.setdefault\(|putenv\()\s*+
+      ["'](?P<variable>\w++)["'][ \t]*+(?:\][ \t]*+\+?=(?!=)|,)
+    | \benviron(?:\.update\(|[ \t]*+\|=)(?P<mapping>[^)}]*+)
     """,
     re.VERBOSE | re.DOTALL,
 )
+_KEYS = re.compile(r"""\b(\w++)["']?[ \t]*+[:=]""")
 
 
 class Needs(NamedTuple):
@@ -37,16 +41,25 @@ def analyse(code: str) -> Needs:
     for token in _TOKENS.finditer(code, 0, _SCANNED):
         if token.lastgroup == "variable":
             variables.add(token["variable"])
-        elif token.lastgroup == "modules":
-            imports.update(dict.fromkeys(_first_words(token["modules"])))
-        elif token.lastgroup == "names":
-            package = token["package"]
-            names = _first_words(token["names"].lstrip("("))
-            imports.update(dict.fromkeys([package, *(f"{package}.{name}" for name in names)]))
-    valid = [name for name in imports if all(map(str.isidentifier, name.split(".")))]
-    return Needs(valid[:_MOST_IMPORTS], frozenset(variables))
+        elif token.lastgroup == "mapping":
+            variables.update(_KEYS.findall(token["mapping"]))
+        elif token.lastgroup in ("modules", "names") and len(imports) < _MOST_IMPORTS:
+            imports.update(dict.fromkeys(filter(_is_module_name, _imported(token))))
+    return Needs(list(imports)[:_MOST_IMPORTS], frozenset(variables))
+
+
+def _imported(statement: re.Match[str]) -> list[str]:
+    if not (package := statement["package"]):
+        return _first_words(statement["modules"])
+    names = _first_words(statement["names"].lstrip("("))
+    return [package, *(f"{package}.{name}" for name in names)]
 
 
 def _first_words(clauses: str) -> list[str]:
     """`a as b, c` gives a and c."""
-    return [words[0] for clause in clauses.split(",") if (words := clause.split())]
+    each = clauses.split(",", _MOST_IMPORTS)[:_MOST_IMPORTS]
+    return [words[0] for clause in each if (words := clause.split())]
+
+
+def _is_module_name(name: str) -> bool:
+    return len(name) <= _LONGEST_MODULE and all(map(str.isidentifier, name.split(".")))

@@ -12,7 +12,7 @@ import uvloop
 
 from ..client import Client
 from .core import open_service
-from .server import Server, listen, url_of
+from .server import Server, cannot_go_on, listen, url_of
 from .settings import Settings
 
 
@@ -25,7 +25,10 @@ def embedded_client(**settings: Any) -> Iterator[Client]:
     token = secrets.token_urlsafe(32)
     chosen = Settings.load(**settings)
     started: Future[tuple[str, Callable[[], object]]] = Future()
-    thread = threading.Thread(target=lambda: uvloop.run(_serve(chosen, token, started)))
+    # A daemon, so that a second Ctrl-C ends the program even if this has not been told to stop.
+    thread = threading.Thread(
+        target=lambda: uvloop.run(_serve(chosen, token, started)), daemon=True
+    )
     thread.start()
     try:
         with Client(started.result()[0], token) as client:
@@ -51,4 +54,4 @@ async def _serve(
     except BaseException as failure:
         if started.done():
             raise
-        started.set_exception(failure)
+        started.set_exception(cannot_go_on(failure) if isinstance(failure, OSError) else failure)

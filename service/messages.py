@@ -1,13 +1,23 @@
 """What callers send. Each field is checked here, so that nothing further in has to."""
 
 import binascii
+import codecs
 import json
 import re
 from base64 import b64decode
-from collections.abc import Iterable
+from contextlib import suppress
+from itertools import pairwise
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    model_validator,
+)
 
 from ..kg import is_plain_requirement
 
@@ -16,6 +26,8 @@ _LONGEST_NAME = 255
 _DEEPEST_PATH = 100
 # The kernel refuses to start a program with a longer variable.
 _LONGEST_VARIABLE = 128 * 1024 - 1
+# They are for host names, and take time that grows with the square of the text.
+_SLOW_CODECS = ("punycode", "idna")
 _CODING_LINE = re.compile(r"(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)", re.A)
 
 
@@ -29,8 +41,13 @@ def to_bytes(text: str, encoding: str = "utf-8") -> bytes:
 
 def source_bytes(code: str) -> bytes:
     """The file that holds this text, in the encoding that its coding line names."""
-    declared = None if code.isascii() else _CODING_LINE.match(code[:1000])
-    return to_bytes(code, declared[1] if declared else "utf-8")
+    with suppress(UnicodeEncodeError):  # text of ASCII and escaped bytes is a file already
+        return code.encode("ascii", "surrogateescape")
+    if declared := _CODING_LINE.match(code[:1000]):
+        with suppress(LookupError):
+            if codecs.lookup(declared[1]).name not in _SLOW_CODECS:
+                return to_bytes(code, declared[1])
+    return to_bytes(code)
 
 
 def _text(value: str) -> str:
@@ -95,6 +112,11 @@ def _decode(text: str) -> bytes:
         raise ValueError("it is not base64") from None
 
 
+def _base64(text: str) -> str:
+    _decode(text)
+    return text
+
+
 class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
@@ -124,20 +146,31 @@ def _tree(files: dict[str, File]) -> dict[str, File]:
         raise ValueError("two of the paths name the same file")
     if "main.py" in placed:
         raise ValueError("main.py is where `code` goes. Send it there, or rename the file")
-    for folder in _folders(placed):
-        if folder in placed or folder == "main.py":
-            raise ValueError(f"{folder!r} is both a file and a directory")
+    # With "/" as the least character, what is inside a path sorts straight after it.
+    for path, following in pairwise(sorted(p.replace("/", "\0") for p in [*placed, "main.py"])):
+        if following.startswith(f"{path}\0"):
+            shown = path[:200].replace("\0", "/")
+            raise ValueError(f"{shown!r} is both a file and a directory")
     return placed
 
 
-def _folders(paths: Iterable[str]) -> set[str]:
-    return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
+def _at_most(entries: int) -> BeforeValidator:
+    """pydantic would check every entry of a mapping first, and keep an error for each."""
+
+    def count(given: object) -> object:
+        if isinstance(given, dict) and len(given) > entries:
+            raise ValueError(f"it has {len(given)} entries, and the limit is {entries}")
+        return given
+
+    return BeforeValidator(count)
 
 
 Text = Annotated[str, AfterValidator(_text)]
+Base64 = Annotated[str, AfterValidator(_base64)]
 Name = Annotated[str, Field(max_length=1000)]
 Variable = Annotated[str, AfterValidator(_system_text)]
-Files = Annotated[dict[str, File], Field(max_length=_MOST_FILES), AfterValidator(_tree)]
+Files = Annotated[dict[str, File], _at_most(_MOST_FILES), AfterValidator(_tree)]
+Environment = Annotated[dict[Variable, Variable], _at_most(1000), AfterValidator(_environment)]
 Imports = Annotated[list[Annotated[str, AfterValidator(_module)]], Field(max_length=200)]
 Packages = Annotated[list[Annotated[str, AfterValidator(_requirement)]], Field(max_length=200)]
 
@@ -145,13 +178,11 @@ Packages = Annotated[list[Annotated[str, AfterValidator(_requirement)]], Field(m
 class ExecuteRequest(Message):
     code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
     stdin: str = ""
-    stdin_base64: str | None = Field(None, description="In place of `stdin`, for bytes.")
+    stdin_base64: Base64 | None = Field(None, description="In place of `stdin`, for bytes.")
     inputs: Annotated[dict[str, Any], AfterValidator(_json_values)] = Field(
         default_factory=dict, description="Set as globals."
     )
-    env: Annotated[dict[Variable, Variable], AfterValidator(_environment)] = Field(
-        default_factory=dict, max_length=1000, description="Added to a minimal environment."
-    )
+    env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
     files: Files = Field(default_factory=dict, description="Placed in the work directory.")
     fetch: list[Annotated[str, AfterValidator(_relative_path)]] = Field(
         default_factory=list, max_length=100, description="Globs of files to return."
@@ -166,14 +197,12 @@ class ExecuteRequest(Message):
     cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
     memory_mb: int = Field(1024, ge=8, description="On top of what the snapshot holds.")
     callbacks: list[Name] = Field(default_factory=list, max_length=100)
-    labels: dict[Name, Name] = Field(default_factory=dict, max_length=32)
+    labels: Annotated[dict[Name, Name], _at_most(32)] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _one_stdin(self) -> Self:
-        if self.stdin_base64 is not None:
-            if self.stdin:
-                raise ValueError("give stdin or stdin_base64, not both")
-            _decode(self.stdin_base64)
+        if self.stdin and self.stdin_base64 is not None:
+            raise ValueError("give stdin or stdin_base64, not both")
         return self
 
     @property

@@ -63,16 +63,15 @@ def as_refusal(error: Exception) -> Refusal | None:
             detail = f"A disk is full, and nothing was run or changed: {error}."
             fix = "Free some space under the state directory and TMPDIR, or send smaller files."
             return Refusal(503, "disk_full", detail, fix)
+        case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM):
+            detail = f"The service has run short of descriptors or memory: {error}."
+            return Refusal(503, "overloaded", detail, "Send fewer at once, or raise its limits.")
         case SandboxFatalError():
             detail = f"No rung could start the snippet: {error}."
             return Refusal(503, "not_started", detail, "Try again. The service's log has more.")
         case Draining():
-            return stopping()
+            return Refusal(503, "stopping", "The service is stopping.", "Try again once it is up.")
     return None
-
-
-def stopping() -> Refusal:
-    return Refusal(503, "stopping", "The service is stopping.", "Try again once it is back.")
 
 
 def _warm_failure(failure: WarmFailed) -> Refusal:

@@ -1,7 +1,7 @@
 """Whose turn it is. Principals take turns, and a run that sleeps makes room for another."""
 
 import asyncio
-from collections import OrderedDict, deque
+from collections import OrderedDict
 
 from ..sandboxes.protocol import Channel
 from .problems import Refusal
@@ -16,12 +16,12 @@ class Queue:
         self.awake = 0
         self.running = 0
         self.waiting = 0  # for a turn, or for a warm-up before it
-        self._lines: OrderedDict[str, deque[tuple[Place, asyncio.Future[None]]]] = OrderedDict()
+        self._lines: OrderedDict[str, OrderedDict[Place, asyncio.Future[None]]] = OrderedDict()
 
     def join(self, principal: str) -> "Place":
         room = min(self.most_awake - self.awake, self.most_running - self.running)
         if self.waiting >= self.most_waiting + max(room, 0):
-            detail = f"{self.waiting} requests are waiting already."
+            detail = f"The queue is full: {self.running} running, and {self.waiting} waiting."
             raise Refusal(429, "queue_full", detail, "Wait for Retry-After, or send fewer at once.")
         return Place(self, principal)
 
@@ -29,13 +29,19 @@ class Queue:
         if self._has_room() and not self._lines:
             return place.begin()
         turn = asyncio.get_running_loop().create_future()
-        self._lines.setdefault(place.principal, deque()).append((place, turn))
-        await turn
+        line = self._lines.setdefault(place.principal, OrderedDict())
+        line[place] = turn
+        try:
+            await turn
+        finally:
+            # One who gives up must not stay in line, where it would use up its principal's turn.
+            if line.pop(place, None) and not line:
+                del self._lines[place.principal]
 
     def advance(self) -> None:
         while self._lines and self._has_room():
             principal, line = self._lines.popitem(last=False)
-            place, turn = line.popleft()
+            place, turn = line.popitem(last=False)
             if line:
                 self._lines[principal] = line
             if not turn.cancelled():

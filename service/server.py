@@ -16,13 +16,15 @@ from ..sandboxes.protocol import SetupError
 from .core import Service, open_service
 from .rest.app import create_app
 from .rest.gate import is_loopback
-from .settings import Settings
+from .settings import Settings, unknown_variables
+from .state import admin_token
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 # Longer than clients keep an idle connection, so that it is never closed under a request.
 _KEEP_ALIVE_S = 75
+_STALLED_S = 3
 
 
 class Server(uvicorn.Server):
@@ -55,6 +57,28 @@ class Server(uvicorn.Server):
                 connection.transport.abort()
         self.should_exit = True
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.create_task(self._drop_stalled_callers())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            dropping.cancel()
+
+    async def _drop_stalled_callers(self) -> None:
+        """Half a request, or a reply that is never read, would keep the service up for ever."""
+        before = set()
+        while True:
+            now = {
+                (connection, unsent)
+                for connection in self.server_state.connections
+                if (unsent := connection.transport.get_write_buffer_size())
+                or getattr(getattr(connection, "cycle", None), "more_body", False)
+            }
+            for connection, _ in now & before:
+                connection.transport.abort()
+            before = now
+            await asyncio.sleep(_STALLED_S)
+
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -83,7 +107,19 @@ def serve(settings: Settings) -> None:
             f"--no-auth is refused on {settings.host}, where anyone could run code. "
             "Use --host 127.0.0.1, or keep the token."
         )
-    uvloop.run(_serve(settings))
+    for name in unknown_variables():
+        log.warning("%s is not a setting, and has no effect. Check its spelling.", name)
+    try:
+        uvloop.run(_serve(settings))
+    except OSError as cause:
+        raise cannot_go_on(cause) from None
+
+
+def cannot_go_on(cause: OSError) -> SetupError:
+    return SetupError(
+        f"The service cannot run: {cause}. "
+        "Check that the state directory and TMPDIR can be written, and have free space."
+    )
 
 
 async def _serve(settings: Settings) -> None:
@@ -95,10 +131,11 @@ async def _serve(settings: Settings) -> None:
     try:
         async with open_service(settings) as service:
             with listen(settings.host, settings.port) as listener:
-                token = None if settings.no_auth else settings.token or service.state.admin_token()
+                state = service.state
+                token = None if settings.no_auth else settings.token or admin_token(state.path)
                 server = Server(service, token)
                 await service.warm_root()
-                service.state.write(URL_FILE, f"{url_of(listener)}\n".encode())
+                state.write(URL_FILE, f"{url_of(listener)}\n".encode())
                 log.info("listening on %s, with state in %s", url_of(listener), settings.state_dir)
                 await server.serve([listener])
     except asyncio.CancelledError:

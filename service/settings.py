@@ -67,12 +67,12 @@ class Settings(BaseModel):
 
     @classmethod
     def load(cls, **flags: Any) -> "Settings":
-        """A flag that is None, False or empty was not given."""
+        """A flag that is None or empty was not given."""
         variables = {name: os.environ.get(variable(name), "").strip() for name in cls.model_fields}
         given = {
             name: value
             for name, value in [*variables.items(), *flags.items()]
-            if value or (value == 0 and value is not False)
+            if value not in (None, "", [])
         }
         try:
             settings = cls.model_validate(given)
@@ -91,6 +91,12 @@ class Settings(BaseModel):
             "mount": tuple(Path(os.path.abspath(path)) for path in settings.mount),
         }
         return settings.model_copy(update=absolute)
+
+
+def unknown_variables() -> list[str]:
+    """Those that look like ours, and are probably misspelt."""
+    known = {variable(name) for name in [*Settings.model_fields, "url"]}
+    return sorted(name for name in os.environ.keys() - known if name.startswith(variable("")))
 
 
 def variable(name: str) -> str:

@@ -4,7 +4,8 @@ import fcntl
 import os
 import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..client.discovery import TOKEN_FILE, URL_FILE
@@ -42,6 +43,38 @@ def _sync_directory(path: Path) -> None:
         os.close(fd)
 
 
+@contextmanager
+def _alone_in(directory: Path) -> Iterator[None]:
+    """A brief lock, apart from the one that a service holds for as long as it runs."""
+    fd = os.open(directory, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS cannot lock a directory
+            fcntl.flock(fd, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(fd)
+
+
+def admin_token(directory: Path) -> str:
+    """Made by whoever asks first: `warmgraph token` may be run just as the service starts."""
+    path = directory / TOKEN_FILE
+    try:
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        with _alone_in(directory):
+            with suppress(FileNotFoundError, UnicodeDecodeError):
+                if token := path.read_text(encoding="utf-8").strip():
+                    return token
+            token = secrets.token_urlsafe(32)
+            path.unlink(missing_ok=True)  # or the new one would take its mode
+            write_atomically(path, f"{token}\n".encode())
+            return token
+    except OSError as cause:
+        raise SetupError(
+            f"Cannot keep a token in {path}: {cause.strerror}. "
+            "Correct that, choose another --state-dir, or set WARMGRAPH_TOKEN."
+        ) from None
+
+
 def cache_directory() -> Path | None:
     """For what only saves time, and may be deleted at any moment."""
     home = os.environ.get("XDG_CACHE_HOME", "")
@@ -74,14 +107,6 @@ class State:
             (self.path / URL_FILE).unlink(missing_ok=True)
             os.close(self._lock)
             self._lock = None
-
-    def admin_token(self) -> str:
-        with suppress(FileNotFoundError, UnicodeDecodeError):
-            if token := (self.path / TOKEN_FILE).read_text().strip():
-                return token
-        token = secrets.token_urlsafe(32)
-        self.write(TOKEN_FILE, f"{token}\n".encode())
-        return token
 
     def find(self, name: str) -> Path | None:
         return next((p for p in (self._written / name, self.path / name) if p.exists()), None)
@@ -124,14 +149,17 @@ class State:
                 f"Another service (process {holder}) is using the state directory {self.path}. "
                 "Stop it, or choose another with --state-dir."
             ) from None
+        self._lock = lock
         os.ftruncate(lock, 0)
         os.write(lock, b"%d\n" % os.getpid())
-        self._lock = lock
 
     def _tidy(self) -> None:
-        for pattern in (f"{_DRAFT}*", f"*/{_DRAFT}*"):
-            for draft in self.path.glob(pattern):
-                if draft.is_file():
-                    draft.unlink()
+        """Of what a service that was killed has left."""
+        (self.path / URL_FILE).unlink(missing_ok=True)
+        with _alone_in(self.path):
+            for pattern in (f"{_DRAFT}*", f"*/{_DRAFT}*"):
+                for draft in self.path.glob(pattern):
+                    if draft.is_file():
+                        draft.unlink()
         if not (self.path / "format").exists():
             self.write("format", b"%d\n" % FORMAT)

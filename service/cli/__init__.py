@@ -22,6 +22,8 @@ def main() -> None:
                 file=sys.stderr,
             )
         sys.exit(FAILED)
-    except BrokenPipeError:  # as in `warmgraph snapshot list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except OSError as cause:
+        if not isinstance(cause, BrokenPipeError):  # as in `warmgraph snapshot list | head`
+            print(f"warmgraph: {cause}", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing at exit would fail again
         sys.exit(FAILED)

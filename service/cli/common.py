@@ -15,11 +15,18 @@ from ...client import Client, Unreachable, WarmgraphError, discovery
 
 # The exit code when warmgraph itself refuses or fails, as `python` has for a missing file.
 FAILED = 2
+# Well above the service's usual limit. It is here for input that never ends, such as `yes`.
+_LARGEST_INPUT = 512 << 20
 
 StateDir = Annotated[
     Path | None, typer.Option("--state-dir", help="The service's state directory.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole reply as JSON.")]
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    """A switch that is off was not given, and leaves the setting to its variable."""
+    return {name: value for name, value in flags.items() if value is not False}
 
 
 @contextmanager
@@ -39,7 +46,7 @@ def any_service(state_dir: Path | None, **settings: Any) -> Iterator[Client]:
                 return
     from ..embedded import embedded_client
 
-    with embedded_client(state_dir=state_dir, **settings) as client:
+    with embedded_client(state_dir=state_dir, **given(settings)) as client:
         yield client
 
 
@@ -58,9 +65,15 @@ def progress(doing: str | None) -> Iterator[None]:
 
 def read_bytes(path: str | Path) -> bytes:
     try:
-        return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+            content = file.read(_LARGEST_INPUT + 1)
     except OSError as cause:
         raise WarmgraphError(f"Cannot read {path}: {cause.strerror}.", "Check the path.") from None
+    if len(content) > _LARGEST_INPUT:
+        name = "Standard input" if path == "-" else path
+        detail = f"{name} is sent whole, and has more than {_LARGEST_INPUT >> 20} MiB."
+        raise WarmgraphError(detail, "Send less, or have the operator --mount it.")
+    return content
 
 
 def read_text(path: str | Path) -> str:
@@ -70,9 +83,9 @@ def read_text(path: str | Path) -> str:
         raise WarmgraphError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
-def pairs(given: Iterable[str] | None, flag: str) -> dict[str, str]:
+def pairs(texts: Iterable[str] | None, flag: str) -> dict[str, str]:
     found = {}
-    for text in given or ():
+    for text in texts or ():
         name, has_value, value = text.partition("=")
         if not has_value:
             raise WarmgraphError(f"{flag} {text!r} has no value.", "Write it as NAME=VALUE.")
@@ -80,10 +93,10 @@ def pairs(given: Iterable[str] | None, flag: str) -> dict[str, str]:
     return found
 
 
-def files_from(given: Iterable[str] | None) -> dict[str, bytes]:
+def files_from(texts: Iterable[str] | None) -> dict[str, bytes]:
     """`PATH` keeps a relative path, and `NAME=PATH` gives the file another."""
     files = {}
-    for text in given or ():
+    for text in texts or ():
         name, is_renamed, path = text.partition("=")
         if not is_renamed or os.path.exists(text):
             path = text

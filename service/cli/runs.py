@@ -1,6 +1,7 @@
 """`warmgraph run` and `warmgraph plan`."""
 
 import json
+import math
 import os
 import re
 import select
@@ -10,10 +11,11 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from ...client import Result, WarmgraphError
 from .common import (
+    FAILED,
     AsJson,
     StateDir,
     any_service,
@@ -43,6 +45,12 @@ _CODING = re.compile(rb"(?:.*\n)?.*coding[:=]")
 _STDIN_PATIENCE_S = 0.05
 
 
+def _finite(seconds: float | None) -> float | None:
+    if seconds is not None and not math.isfinite(seconds):
+        raise BadParameter("give a number of seconds")
+    return seconds
+
+
 def run(
     file: Source = None,
     code: Code = None,
@@ -59,9 +67,13 @@ def run(
     policy: Policy = None,
     requires: Requires = None,
     rung: Rung = None,
-    timeout_s: Annotated[float | None, Option("--timeout-s", "--timeout")] = None,
-    cpu_limit_s: Annotated[float | None, Option("--cpu-limit-s", "--cpu-limit")] = None,
-    memory_mb: Annotated[int | None, Option("--memory-mb")] = None,
+    timeout_s: Annotated[
+        float | None, Option("--timeout-s", "--timeout", callback=_finite, help="Default: 30.")
+    ] = None,
+    cpu_limit_s: Annotated[
+        float | None, Option("--cpu-limit-s", "--cpu-limit", callback=_finite, help="CPU time.")
+    ] = None,
+    memory_mb: Annotated[int | None, Option("--memory-mb", help="Default: 1024.")] = None,
     labels: Annotated[list[str] | None, Option("--label", "--labels", help="NAME=VALUE.")] = None,
     as_json: AsJson = False,
     state_dir: StateDir = None,
@@ -157,10 +169,15 @@ def _piped_input(source: str) -> bytes | None:
     if sys.stdin is None or sys.stdin.isatty():
         return None
     may_read = re.search(r"input|stdin|\(\s*0\b|subprocess|system|popen", source)
-    is_file = stat.S_ISREG(os.fstat(0).st_mode)
-    if may_read or is_file or select.select([0], [], [], _STDIN_PATIENCE_S)[0]:
-        return sys.stdin.buffer.read()
-    return None
+    if may_read:
+        return read_bytes("-")
+    if stat.S_ISREG(os.fstat(0).st_mode):
+        # Left unread, as `python` would leave it for the next turn of a shell's `while read`.
+        position = os.lseek(0, 0, os.SEEK_CUR)
+        content = read_bytes("-")
+        os.lseek(0, position, os.SEEK_SET)
+        return content
+    return read_bytes("-") if select.select([0], [], [], _STDIN_PATIENCE_S)[0] else None
 
 
 def _inputs(given: list[str] | None) -> dict[str, Any]:
@@ -172,9 +189,9 @@ def _inputs(given: list[str] | None) -> dict[str, Any]:
             else:
                 values = {k: json.loads(v) for k, v in pairs([text], "--input").items()}
             json.dumps(values, allow_nan=False)
-        except ValueError as cause:
+        except (ValueError, RecursionError) as cause:
             fix = """Write it as n=3 or name='"text"'."""
-            raise WarmgraphError(f"--input {text!r} is not JSON: {cause}.", fix) from None
+            raise WarmgraphError(f"--input {text[:200]!r} is not JSON: {cause}.", fix) from None
         found |= values
     return found
 
@@ -209,4 +226,4 @@ def _exit_as(result: Result) -> NoReturn:
     code = result.exit_code
     if result.status == "timeout":
         raise Exit(_TIMED_OUT)
-    raise Exit(1 if code is None else code if code >= 0 else 128 - code)
+    raise Exit(FAILED if code is None else code if code >= 0 else 128 - code)

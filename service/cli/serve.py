@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ...client import WarmgraphError, discovery
-from .common import StateDir
+from ...client import discovery
+from .common import StateDir, given
 
 
 def serve(
@@ -23,7 +23,7 @@ def serve(
     ] = False,
 ) -> None:
     """Run the service."""
-    flags = dict(locals())
+    flags = given(locals())
     from .. import server
     from ..settings import Settings
 
@@ -35,13 +35,7 @@ def token(state_dir: StateDir = None) -> None:
     """Print the admin token."""
     found = discovery.find_token(state_dir=state_dir)
     if found is None:
-        from ..state import State
+        from ..state import admin_token
 
-        state = State(discovery.state_dir(state_dir))
-        try:
-            found = state.admin_token()
-        except OSError as cause:
-            raise WarmgraphError(f"Cannot store a token: {cause}.", "Check --state-dir.") from None
-        finally:
-            state.close()
+        found = admin_token(discovery.state_dir(state_dir))
     print(found)

@@ -51,7 +51,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def bad_parameter(_: Request, error: RequestValidationError) -> NoReturn:
-        raise invalid_request(list(error.errors()), [])
+        raise invalid_request(list(error.errors()))
 
     generate = app.openapi
     app.openapi = lambda: app.openapi_schema or _completed(generate())

@@ -18,6 +18,7 @@ M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
 
 PROBLEM = "application/problem+json"
+_SEND_AN_OBJECT = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
 # For a route's `responses`.
 REFUSALS: dict[int | str, dict[str, Any]] = {
     kind: {
@@ -76,21 +77,27 @@ async def read_message(request: Request, model: type[M]) -> M:
         content = _from_json(body.decode("utf-8-sig"))
     except (ValueError, RecursionError) as cause:
         why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
-        fix = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
-        raise Refusal(400, "malformed_json", f"The body is not JSON: {why}.", fix) from None
+        detail = f"The body is not JSON: {why}."
+        raise Refusal(400, "malformed_json", detail, _SEND_AN_OBJECT) from None
+    if not isinstance(content, dict):
+        raise Refusal(422, "invalid_request", "The body is not a JSON object.", _SEND_AN_OBJECT)
+    fields = model.model_fields
+    for name in content:
+        if name not in fields:
+            raise _unknown_field(name[:200], list(fields))
     try:
         return model.model_validate(content)
     except ValidationError as invalid:
-        raise invalid_request(invalid.errors(), list(model.model_fields)) from None
+        raise invalid_request(invalid.errors()) from None
 
 
-def invalid_request(errors: list[ErrorDetails], fields: list[str]) -> Refusal:
-    for error in errors:
-        if error["type"] == "extra_forbidden" and len(error["loc"]) == 1:
-            name = str(error["loc"][0])[:200]
-            hint = f'Did you mean "{meant}"? ' if (meant := closest(name, fields)) else ""
-            fix = f"{hint}The fields are: {', '.join(fields)}."
-            return Refusal(422, "unknown_field", f'There is no field "{name}".', fix)
+def _unknown_field(name: str, fields: list[str]) -> Refusal:
+    hint = f'Did you mean "{meant}"? ' if (meant := closest(name, fields)) else ""
+    fix = f"{hint}The fields are: {', '.join(fields)}."
+    return Refusal(422, "unknown_field", f'There is no field "{name}".', fix)
+
+
+def invalid_request(errors: list[ErrorDetails]) -> Refusal:
     sentences = [
         f"{'.'.join(map(str, error['loc']))[:200] or 'The body'}: "
         f"{error['msg'].removeprefix('Value error, ')}."

@@ -16,6 +16,7 @@ from .exchange import problem_response
 log = logging.getLogger(__name__)
 
 DOCS_FILES = "/docs/static"
+_STATIC = f"{DOCS_FILES}/"
 _OPEN = ("/healthz", "/docs", "/openapi.json")
 
 
@@ -65,7 +66,7 @@ class Gate:
             if origin.partition("://")[2] != host:
                 detail = f"The request comes from a page at {origin[:200]!r}."
                 raise Refusal(403, "foreign_origin", detail, "Call the service from a program.")
-        if self._token is None or scope["path"] in _OPEN or scope["path"].startswith(DOCS_FILES):
+        if self._token is None or scope["path"] in _OPEN or scope["path"].startswith(_STATIC):
             return
         fix = "Send `Authorization: Bearer TOKEN`. `warmgraph token` prints the token."
         if not credentials:
