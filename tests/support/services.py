@@ -1,12 +1,16 @@
 """A real `warmgraph serve`, with a state directory and a TMPDIR of its own."""
 
+import itertools
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -28,6 +32,54 @@ def wait_for(condition, what, within_s=30):
 def clean_environment(**extra):
     kept = {name: value for name, value in os.environ.items() if not name.startswith("WARMGRAPH_")}
     return kept | {name: str(value) for name, value in extra.items()}
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def in_background(call, *arguments, **keywords):
+    future = Future()
+
+    def work():
+        try:
+            future.set_result(call(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+class Pause:
+    """Code that waits on a `sleep` of its own, by which a test sees it run, and lets it go on."""
+
+    _numbers = itertools.count(1)
+
+    def __init__(self):
+        self._command = ["sleep", f"50.{os.getpid()}{next(self._numbers):04}"]
+        self.code = (
+            "import subprocess\nprint('before', flush=True)\n"
+            f"subprocess.run({self._command})\nprint('after')\n"
+        )
+
+    def reached(self, root):
+        """Waits for it among the descendants of the process `root`."""
+
+        def find():
+            for process in psutil.Process(root.pid).children(recursive=True):
+                with suppress(psutil.Error):
+                    if process.cmdline() == self._command:
+                        return process
+
+        self.sleep = wait_for(find, "the run to start", 60)
+        return self
+
+    def end(self):
+        with suppress(psutil.NoSuchProcess):
+            self.sleep.kill()
 
 
 class RunningService:
@@ -96,6 +148,12 @@ class RunningService:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def hold(self, **fields):
+        """A run that is under way until its `end()`. Its `reply` is a future."""
+        pause = Pause()
+        pause.reply = in_background(self.execute, pause.code, **{"timeout_s": 60} | fields)
+        return pause.reached(self.process)
 
     def cli(self, *arguments, **options):
         """A `warmgraph` command that finds this service."""
