@@ -28,7 +28,7 @@ def main() -> None:
     else:
         parts = {
             "planning": lambda: planning((100, 10_000), options.executions, calls=400),
-            "start-up": lambda: start_up((100, 2_500, 5_000, 10_000)),
+            "start-up": lambda: start_up((100, 2_500, 10_000)),
             "growth": lambda: growth(30, options.calls, options.seed),
         }
     for name in options.parts:
