@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import ClassVar, Generic, TypeVar
 
-from .protocol import Blueprint, Channel, Job, NoSpace, NotStarted, Sandbox, SandboxResult
+from .protocol import (
+    Blueprint,
+    Channel,
+    Job,
+    JobRefused,
+    NoSpace,
+    NotStarted,
+    Sandbox,
+    SandboxResult,
+)
 from .registry import Lease
 
 # Time for a child to be made and a result to come back, on top of a run's own timeout.
@@ -50,6 +59,7 @@ class ParentHandle(ABC):
         """Runs under way, and parents derived from it, go on."""
 
 
+T = TypeVar("T")
 P = TypeVar("P", bound=ParentHandle)
 
 
@@ -68,54 +78,64 @@ class ForkableSandbox(Sandbox, Generic[P]):
     async def run_forked(self, parent: P, job: Job, channel: Channel) -> SandboxResult: ...
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        result, waited_s = await self.with_parent(job, lambda p: self.run_forked(p, job, channel))
+        result.warm_ms = waited_s * 1000
+        return result
+
+    async def with_parent(self, job: Job, use: Callable[[P], Awaitable[T]]) -> tuple[T, float]:
+        """What `use` gives for a parent that suits the job, and how long it took to get one."""
         snapshot, waited_s, retries = job.snapshot, 0.0, 2
         while True:
             asked = perf_counter()
-            spec = self.warm_spec(snapshot, hash_seed_of(job))
-            lease = await self.borrow(spec, job.limits.timeout_s + _MARGIN_S)
+            lease = await self.borrow(
+                self._spec_for(snapshot, job), job.limits.timeout_s + _MARGIN_S
+            )
             waited_s += (perf_counter() - asked) * lease.waited
             with lease as parent:
                 if not parent.suits(job) and (plainer := _with_fewer_imports(snapshot)):
                     snapshot = plainer
                     continue
                 try:
-                    result = await self.run_forked(parent, job, channel)
+                    return await use(parent), waited_s
                 except NotStarted as fault:
-                    if not retries or isinstance(fault, NoSpace):
+                    if not retries or isinstance(fault, NoSpace) or snapshot.captured:
                         raise
                     retries -= 1
                     self.registry.discard(lease.entry, str(fault))
-                    continue
-            result.warm_ms = waited_s * 1000
-            return result
 
     async def prepare(self, job: Job) -> bool:
-        lease = await self.borrow(self.warm_spec(job.snapshot, hash_seed_of(job)))
+        lease = await self.borrow(self._spec_for(job.snapshot, job))
         with lease:
             return lease.waited
+
+    def _spec_for(self, snapshot: Blueprint, job: Job) -> WarmSpec:
+        return self.warm_spec(snapshot, None if snapshot.captured else hash_seed_of(job))
 
     async def borrow(self, spec: WarmSpec, hold_s: float = 0) -> Lease[P]:
         return await self.registry.borrow(self.name, spec.key, lambda: self._build(spec), hold_s)
 
     async def _build(self, spec: WarmSpec) -> P:
+        if spec.snapshot.captured:
+            detail = f"The process that held branch point {spec.snapshot.id} has ended."
+            raise JobRefused("snapshot_gone", detail, "Branch a workspace again.")
         # A fork cannot widen its view of the files, so a new layer starts from a new process.
         kin = [step for step in spec.snapshot.lineage() if step.layer == spec.snapshot.layer]
         ancestors = kin[1:][-(self.max_chain - 1) :]
         if not ancestors:
-            return self._watched(await self.warm(spec))
+            return self.watched(await self.warm(spec))
         base_spec = self.warm_spec(ancestors[0], spec.hash_seed)
         for retries in (2, 1, 0):
             lease = await self.borrow(base_spec, _MARGIN_S)
             with lease as base:
                 try:
-                    return self._watched(await self.warm(spec, base))
+                    return self.watched(await self.warm(spec, base))
                 except NotStarted as fault:
                     if not retries or isinstance(fault, NoSpace):
                         raise
                     self.registry.discard(lease.entry, str(fault))
         raise AssertionError("the last try returns or raises")
 
-    def _watched(self, parent: P) -> P:
+    def watched(self, parent: P) -> P:
         def on_death(reason: str) -> None:
             for entry in self.registry.entries():
                 if entry.value is parent:
@@ -134,6 +154,10 @@ def hash_seed_of(job: Job) -> str | None:
 def _with_fewer_imports(snapshot: Blueprint) -> Blueprint | None:
     """Its parent, if nothing but time is lost by using that."""
     parent = snapshot.parent
-    if parent and parent.layer == snapshot.layer and not (snapshot.setup or snapshot.files):
+    if (
+        parent
+        and parent.layer == snapshot.layer
+        and not (snapshot.setup or snapshot.files or snapshot.captured)
+    ):
         return parent
     return None

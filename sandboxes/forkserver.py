@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from .agent.parent import AgentParent
+from .agent.resident import AgentResident
 from .forkable import ForkableSandbox, WarmSpec
 from .host.probing import strongest_jail
 from .host.trees import Jail, Trees
-from .jail.plan import MAX_DEPTH
+from .jail.plan import MAX_BRANCH_DEPTH, MAX_DEPTH
 from .protocol import (
     Blueprint,
     Channel,
@@ -16,16 +19,25 @@ from .protocol import (
     SandboxFatalError,
     SandboxResult,
 )
-from .registry import WarmParentRegistry
+from .registry import Lease, WarmParentRegistry
+from .workspaces import Declined, Resident, WorkspaceSandbox
 
-_ALWAYS = frozenset({"NativeRuntime", "ThirdPartyLibraries", "WarmForkFanoutCapability"})
+_ALWAYS = frozenset(
+    {
+        "NativeRuntime",
+        "ThirdPartyLibraries",
+        "WarmForkFanoutCapability",
+        "HostCallbacks",
+        "Workspaces",
+    }
+)
 _NO_JAIL_FIX = (
     "Run on Linux 5.13 or later with Landlock or user namespaces allowed. For code that you "
     'trust, start the service with --allow-unconfined and ask for policy "trusted".'
 )
 
 
-class ForkserverSandbox(ForkableSandbox[AgentParent]):
+class ForkserverSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
     name = "forkserver"
     max_chain = MAX_DEPTH
 
@@ -42,9 +54,10 @@ class ForkserverSandbox(ForkableSandbox[AgentParent]):
             return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
         self._jail = jail
         self._fingerprint = f"{self._trees.interpreter.fingerprint()} {jail} {self.settings.mounts}"
+        shown = _ALWAYS | ({"Branching"} if jail.lets_workspaces_branch else set())
         if jail.namespaces or jail.landlock:
-            return Probe(True, _ALWAYS | {"Confined"}, str(jail))
-        return Probe(True, _ALWAYS, f"no jail ({'; '.join(failures)})", _NO_JAIL_FIX)
+            return Probe(True, shown | {"Confined"}, str(jail))
+        return Probe(True, shown, f"no jail ({'; '.join(failures)})", _NO_JAIL_FIX)
 
     def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec:
         return WarmSpec.of(snapshot, self.name, self._fingerprint, hash_seed)
@@ -63,6 +76,26 @@ class ForkserverSandbox(ForkableSandbox[AgentParent]):
 
     async def run_forked(self, parent: AgentParent, job: Job, channel: Channel) -> SandboxResult:
         return await parent.run(job, channel)
+
+    async def open_workspace(self, job: Job, life_s: float) -> Resident:
+        resident, _ = await self.with_parent(job, lambda p: p.lodge(job, life_s, self._may_branch))
+        return resident
+
+    async def freeze(self, resident: Resident, point: Blueprint, life_s: float) -> Lease[Any]:
+        assert isinstance(resident, AgentResident)
+        if resident.depth >= MAX_BRANCH_DEPTH:
+            raise Declined(
+                f"it lies {resident.depth} snapshots and branch points deep, and the limit is "
+                f"{MAX_BRANCH_DEPTH}, since namespaces nest only 32 deep. Branch an earlier point"
+            )
+        link, warmed = await resident.freeze()
+        parent = AgentParent(self.warm_spec(point), link, warmed, spare=0)
+        parent.memory_bytes = resident.memory_bytes
+        return self.registry.adopt(self.name, parent.spec.key, self.watched(parent), life_s)
+
+    @property
+    def _may_branch(self) -> bool:
+        return self._jail is not None and self._jail.lets_workspaces_branch
 
     async def close(self) -> None:
         await self._trees.close()

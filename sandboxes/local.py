@@ -34,7 +34,7 @@ class LocalSandbox(Sandbox):
             result = await self.execute(Job(b"print(6 * 7)", Blueprint("probe")), Channel())
         except (SandboxFatalError, WarmFailed) as fault:
             return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
-        shown = frozenset({"NativeRuntime", "ThirdPartyLibraries"})
+        shown = frozenset({"NativeRuntime", "ThirdPartyLibraries", "HostCallbacks"})
         return Probe(result.stdout == b"42\n", shown, "a plain interpreter, with no jail")
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:

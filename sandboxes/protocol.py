@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Protocol
 
 from .registry import WarmParentRegistry
 
@@ -26,6 +26,7 @@ class Blueprint:
     setup: str = ""
     files: tuple[tuple[str, str], ...] = ()  # path in the work directory, path on the host
     layer: str | None = None  # a directory of packages, its own or an ancestor's
+    captured: bool = False  # a branch point: no recipe can make it again
 
     def lineage(self) -> Iterator[Blueprint]:
         """Itself, then its ancestors."""
@@ -36,7 +37,7 @@ class Blueprint:
 
     @property
     def is_pure(self) -> bool:
-        return not any(step.setup or step.files for step in self.lineage())
+        return not any(step.setup or step.files or step.captured for step in self.lineage())
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Limits:
     processes: int = 256
     output_bytes: int = 4 * MIB
     fetch_bytes: int = 64 * MIB
+    calls: int = 100_000
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Job:
     files: Mapping[str, bytes] = field(default_factory=dict)
     fetch: tuple[str, ...] = ()
     limits: Limits = Limits()
+    callbacks: Mapping[str, bool] = field(default_factory=dict)  # name -> whether it is awaited
+    stream: bool = False  # give output to the channel as it is written
     # A hint: variables that the code seems to set, perhaps to configure what it imports next.
     sets_env: frozenset[str] = frozenset()
 
@@ -73,6 +77,7 @@ class SandboxResult:
     result: str | None = None
     error: dict[str, str] | None = None
     vars: dict[str, Any] = field(default_factory=dict)
+    outputs: list[dict[str, Any]] = field(default_factory=list)
     files: dict[str, bytearray] = field(default_factory=dict)
     files_omitted: dict[str, str] = field(default_factory=dict)
     completed: bool = False
@@ -83,11 +88,39 @@ class SandboxResult:
     run_ms: float = 0.0
 
 
+class Controls(Protocol):
+    def pause(self) -> None:
+        """Take no more output for now. The snippet waits once the pipes are full."""
+
+    def resume(self) -> None: ...
+
+    def cancel(self) -> None:
+        """End the run, with a result that has its output so far."""
+
+
+class HostError(Exception):
+    """A callback's failure, to be raised in the guest as the built-in exception `kind`, if any."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
 class Channel:
     """What a rung tells its caller while a job runs. Cancelling `execute` ends the run."""
 
     def sleeping(self, asleep: bool) -> None:
         """The run has stopped using a core, or has started again."""
+
+    def started(self, controls: Controls) -> None:
+        pass
+
+    def output(self, stream: str, data: bytes) -> None:
+        """For a job that streams. The result has the whole of it too."""
+
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """One of the job's callbacks. What it raises is raised in the guest."""
+        raise HostError("", f"nothing serves {name}")
 
 
 @dataclass(frozen=True)

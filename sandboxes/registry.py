@@ -33,7 +33,7 @@ class Entry(Generic[T]):
     kind: str
     key: str
     value: T
-    build: Callable[[], Awaitable[T]]
+    build: Callable[[], Awaitable[T]] | None  # None for what cannot be made again
     born: float
     used: float
     users: int = 0
@@ -73,6 +73,7 @@ class WarmParentRegistry:
         self.max_age_s = min(max_age_s, MAX_AGE_S)
         self.on_added: Callable[[Entry[Any]], None] = lambda _: None
         self.on_removed: Callable[[Entry[Any], str], None] = lambda *_: None
+        self.held_elsewhere: Callable[[], int] = int  # what else draws on `memory_bytes`
         self._clock = clock
         self._entries: OrderedDict[tuple[str, str], Entry[Any]] = OrderedDict()
         self._building: dict[tuple[str, str], asyncio.Task[Entry[Any]]] = {}
@@ -84,8 +85,12 @@ class WarmParentRegistry:
         return list(self._entries.values())
 
     def has_room_for(self, memory_bytes: int) -> bool:
-        held = sum(entry.value.memory_bytes for entry in self._entries.values())
-        return len(self._entries) < self.capacity and held + memory_bytes <= self.memory_bytes
+        return (
+            self._count() < self.capacity and self.held_bytes() + memory_bytes <= self.memory_bytes
+        )
+
+    def held_bytes(self) -> int:
+        return self.held_elsewhere() + sum(e.value.memory_bytes for e in self._entries.values())
 
     async def borrow(
         self, kind: str, key: str, build: Callable[[], Awaitable[T]], hold_s: float = 0
@@ -93,14 +98,35 @@ class WarmParentRegistry:
         """A value that will live `hold_s` longer. However many wait for a key, it is built once."""
         entry = self._entries.get((kind, key))
         now = self._clock()
-        if entry is None or now - entry.born + hold_s >= self.max_age_s:
+        if entry is None or (entry.build and now - entry.born + hold_s >= self.max_age_s):
             # Shielded, because one caller giving up must not fail the others.
             entry = await asyncio.shield(self._start_building(kind, key, build))
             return Lease(self, entry, waited=True)
-        if now - entry.born > self.max_age_s * _ROLLOVER:
+        if entry.build and now - entry.born > self.max_age_s * _ROLLOVER:
             self._start_building(kind, key, build)
         self._entries.move_to_end((kind, key))
         return Lease(self, entry, waited=False)
+
+    def adopt(self, kind: str, key: str, value: T, life_s: float) -> Lease[T]:
+        """Take in what cannot be made again. It counts as memory, but not towards `capacity`."""
+        now = self._clock()
+        entry = Entry(kind, key, value, None, born=now + life_s - self.max_age_s, used=now)
+        self._entries[kind, key] = entry
+        lease = Lease(self, entry, waited=False)
+        self.on_added(entry)
+        return lease
+
+    def make_room(self, memory_bytes: int) -> bool:
+        """Evict idle entries until this much more fits. False, with none evicted, if it cannot."""
+        chosen = self._to_evict(memory_bytes, adding=0)
+        if (
+            self.held_bytes() - sum(e.value.memory_bytes for e in chosen) + memory_bytes
+            > self.memory_bytes
+        ):
+            return False
+        for entry in chosen:
+            self.discard(entry, "its memory was needed")
+        return True
 
     def give_back(self, entry: Entry[Any]) -> None:
         entry.users -= 1
@@ -135,7 +161,7 @@ class WarmParentRegistry:
                 continue
             elif not (entry.users or entry.keep_warm) and now - entry.used >= self.idle_life_s:
                 self.discard(entry, "it was idle")
-            elif age > self.max_age_s * _ROLLOVER and (entry.keep_warm or entry.used > entry.born):
+            elif age > self.max_age_s * _ROLLOVER and entry.build and _is_wanted(entry):
                 self._start_building(entry.kind, entry.key, entry.build)
 
     async def drain(self) -> None:
@@ -168,22 +194,27 @@ class WarmParentRegistry:
         if old := self._entries.get((kind, key)):
             entry.used, entry.keep_warm = old.used, old.keep_warm
             self.retire(old, "it was replaced before the maximum age")
-        for evicted in self._to_evict(value.memory_bytes):
+        for evicted in self._to_evict(value.memory_bytes, adding=1):
             self.discard(evicted, "the registry was full")
         self._entries[kind, key] = entry
         self.on_added(entry)
         return entry
 
-    def _to_evict(self, needed: int) -> list[Entry[Any]]:
+    def _count(self) -> int:
+        return sum(entry.build is not None for entry in self._entries.values())
+
+    def _to_evict(self, needed: int, adding: int) -> list[Entry[Any]]:
         """Idle ones only: while all are in use the registry runs over, rather than stall."""
-        count = len(self._entries) + 1
-        held = sum(entry.value.memory_bytes for entry in self._entries.values()) + needed
+        count, held = self._count() + adding, self.held_bytes() + needed
         chosen = []
-        for entry in self._entries.values():
-            if count <= self.capacity and held <= self.memory_bytes:
-                break
-            if not entry.users and not entry.keep_warm:
+        for entry in sorted(self._entries.values(), key=lambda each: each.build is None):
+            is_needed = held > self.memory_bytes or (entry.build and count > self.capacity)
+            if is_needed and not entry.users and not entry.keep_warm:
                 chosen.append(entry)
-                count -= 1
+                count -= entry.build is not None
                 held -= entry.value.memory_bytes
         return chosen
+
+
+def _is_wanted(entry: Entry[Any]) -> bool:
+    return entry.keep_warm or entry.used > entry.born

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ..forkable import hash_seed_of
-from ..protocol import Job
+from ..protocol import Job, JobRefused
 
 # A pool of threads would not survive the fork.
 ONE_THREAD = dict.fromkeys(
@@ -39,6 +39,20 @@ def needs_new_interpreter(job: Job) -> list[str]:
         honoured.add("PYTHONHASHSEED")
     names = [name for name in changed_names(job) if name not in honoured]
     return [name for name in names if name == "LANG" or name.startswith(_READ_AT_START_UP)]
+
+
+def refuse_if_too_late(job: Job, seed_is_set: bool) -> None:
+    """For a process whose state would be lost if it were started again."""
+    names = needs_new_interpreter(job) if job.env else []
+    if hash_seed_of(job) and not seed_is_set:
+        names.append("PYTHONHASHSEED")
+    if names:
+        raise JobRefused(
+            "env_too_late",
+            f"{names[0]} is read only as an interpreter starts, and the one that holds this "
+            "snapshot's or workspace's state is already running.",
+            "Leave the variable out, or use a plain run.",
+        )
 
 
 def may_configure(names: Iterable[str], libraries: frozenset[str]) -> bool:

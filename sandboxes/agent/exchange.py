@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
 
@@ -19,11 +19,14 @@ from ..protocol import (
     SandboxResult,
     Status,
 )
+from .bridge import Bridge
 from .cells import not_started
 from .link import Link
 
 # A warden enforces the timeout. This is for one that has itself been stopped.
 _GRACE_S = 45
+_CANCEL = encode({"op": "cancel"})
+_NOT_JSON = object()
 
 
 class Exchange:
@@ -37,38 +40,75 @@ class Exchange:
         self._started = 0.0
         self._done: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
         self._is_over = False
+        self._streams = self._is_cancelled = False
+        self._resuming: asyncio.TimerHandle | None = None
+        self.last: Message = {}
+        self.blob = b""
         link.listener = self
 
-    async def run(self, frames: bytes) -> Message:
-        """The warden's last frame: a "result", or "warmed"."""
+    async def run(self, frames: bytes, job: Job | None = None, fds: Sequence[int] = ()) -> Message:
+        """The warden's last frame, which for a job is its "result"."""
         patience = self._limits.timeout_s + _GRACE_S
         timer = asyncio.get_running_loop().call_later(
             patience, self.on_close, self._link, "its warden stopped answering"
         )
-        self._link.send(frames)
+        bridge = None
         try:
+            if job and job.callbacks:
+                bridge = Bridge(job, self._channel)
+                fds = [bridge.guests_end]
+            self._streams = bool(job and job.stream)
+            self._link.send(frames, fds)
             return await self._done
         finally:
             timer.cancel()
             self._abandon()
+            if bridge:
+                bridge.close()
+
+    def pause(self) -> None:
+        """Only while the run may last: after that its output is bounded, and is taken whole."""
+        left_s = self._started + self._limits.timeout_s - perf_counter()
+        if not self._is_over and not self._is_cancelled and left_s > 0:
+            self._link.pause()
+            if self._resuming is None:
+                self._resuming = asyncio.get_running_loop().call_later(left_s, self.resume)
+
+    def resume(self) -> None:
+        if not self._is_over:
+            self._link.resume()
+
+    def cancel(self) -> None:
+        if not self._is_over:
+            self._link.send(_CANCEL)
+            self._is_cancelled = True
+            self.resume()
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
         match message["op"]:
             case "start":
                 self._started = perf_counter()
-            case "stdout":
-                self.result.stdout += blob
-            case "stderr":
-                self.result.stderr += blob
+                self._channel.started(self)
+            case "stdout" | "stderr" as stream:
+                getattr(self.result, stream).extend(blob)
+                if self._streams:
+                    self._channel.output(stream, blob)
             case "result":
                 self._read_result(message)
                 self._finish(message, link)
+            case "done" | "refused":
+                self.blob = blob
+                self._finish(message, link)
+            case "output":
+                if isinstance(bundle := _value_in(blob), dict):
+                    self.result.outputs.append(bundle)
             case "warmed":
                 self._finish(message, None)
             case "file":
                 self.result.files.setdefault(_printable(message["path"]), bytearray()).extend(blob)
             case "var":
-                self._read_variable(message["name"], blob)
+                if (value := _value_in(blob)) is not _NOT_JSON:
+                    self.result.vars[_printable(message["name"])] = value
             case "asleep" | "awake" as op:
                 self._channel.sleeping(op == "asleep")
             case "fault" if not self._started:
@@ -85,7 +125,8 @@ class Exchange:
             self._fail(NotStarted(reason))
 
     def _finish(self, message: Message, link: Link | None) -> None:
-        self._is_over = True
+        self.last = message
+        self._end()
         self._release(link)
         if not self._done.done():
             self._done.set_result(message)
@@ -100,15 +141,15 @@ class Exchange:
     def _abandon(self) -> None:
         """A warden whose link closes ends its run."""
         if not self._is_over:
-            self._is_over = True
+            self._end()
             self._link.close()
             self._release(None)
 
-    def _read_variable(self, name: str, text: bytes) -> None:
-        with suppress(ValueError, RecursionError):
-            value = from_json(text.decode())
-            json.dumps([[[[value]]]], allow_nan=False)  # 1e999 is JSON that cannot be written back
-            self.result.vars[_printable(name)] = value
+    def _end(self) -> None:
+        self.resume()
+        self._is_over = True
+        if self._resuming:
+            self._resuming.cancel()
 
     def _read_result(self, message: Message) -> None:
         result = self.result
@@ -121,7 +162,7 @@ class Exchange:
         result.files_omitted = {_printable(k): v for k, v in message["omitted"].items()}
         result.cpu_ms = message["usage"]["cpu_ms"]
         result.peak_memory_bytes = message["usage"]["peak_memory_bytes"]
-        if limit and result.status != "fault":
+        if limit and result.status != "fault" and message["held_bytes"] is None:
             result.exit_code = -9
 
 
@@ -150,6 +191,7 @@ def _judge(ending: str, code: int | None, limits: Limits) -> tuple[Status, dict[
             "DiskLimit",
             "its files passed the limit on their size, number or depth",
         ),
+        "cancelled": ("killed", "Cancelled", "its caller cancelled it"),
         "warmed": ("error", "Unforkable", "it left a process running. Wait for it, or end it"),
     }
     lost = ("fault", "SandboxFault", "its parent ended first, and took the exit status with it")
@@ -161,17 +203,25 @@ def _printable(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def run_frames(job: Job, shadowed: list[str], restart: bool) -> bytes:
-    frames = [encode({"op": "file", "path": path}, data) for path, data in job.files.items()]
-    if job.stdin:
-        frames.append(encode({"op": "stdin"}, job.stdin))
-    order = {
-        "op": "run",
+def _value_in(text: bytes) -> object:
+    with suppress(ValueError, RecursionError):
+        value = from_json(text.decode())
+        json.dumps([[[[value]]]], allow_nan=False)  # 1e999 is JSON that cannot be written back
+        return value
+    return _NOT_JSON
+
+
+def file_frames(job: Job) -> bytes:
+    return b"".join(encode({"op": "file", "path": path}, data) for path, data in job.files.items())
+
+
+def order_for(job: Job, op: str) -> Message:
+    return {
+        "op": op,
         "env": job.env,
         "inputs": json.dumps(job.inputs) if job.inputs else "",
-        "shadowed": shadowed,
-        "restart": restart,
+        "callbacks": job.callbacks,
+        "stream": job.stream,
         "fetch": job.fetch,
         "limits": vars(job.limits),
     }
-    return b"".join([*frames, encode(order, job.code)])

@@ -23,18 +23,31 @@ class Listener(Protocol):
 
 
 class Link:
-    def __init__(self, connection: socket.socket, listener: Listener) -> None:
+    def __init__(
+        self, connection: socket.socket, listener: Listener, limit: int = 2 * GUEST_LIMIT
+    ) -> None:
         self.listener = listener
         self.fds: list[int] = []
         self.expects_fds = False
         self.closed = False
         self._socket = connection
-        self._decoder = Decoder(2 * GUEST_LIMIT)
+        self._decoder = Decoder(limit)
         self._unsent: deque[tuple[memoryview, Sequence[int]]] = deque()
         self._waits_to_write = False
         self._loop = asyncio.get_running_loop()
+        self._is_paused = True
         connection.setblocking(False)
-        self._loop.add_reader(connection.fileno(), self._read)
+        self.resume()
+
+    def pause(self) -> None:
+        if not self._is_paused:
+            self._is_paused = True
+            self._loop.remove_reader(self._socket.fileno())
+
+    def resume(self) -> None:
+        if self._is_paused and not self.closed:
+            self._is_paused = False
+            self._loop.add_reader(self._socket.fileno(), self._read)
 
     def send(self, frames: bytes, fds: Sequence[int] = ()) -> None:
         """Never waits and never raises. The descriptors are closed once sent."""
@@ -47,7 +60,7 @@ class Link:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            self._loop.remove_reader(self._socket.fileno())
+            self.pause()
             self._watch_for_room(False)
             self._socket.close()
             self._drop_unsent()

@@ -17,15 +17,17 @@ from ..protocol import (
     Blueprint,
     Channel,
     Job,
-    JobRefused,
     Limits,
+    NotStarted,
     SandboxResult,
     WarmFailed,
 )
+from ..workspaces import Ended
 from . import environment
 from .cells import SPARE, Cells
-from .exchange import Exchange, run_frames
+from .exchange import Exchange, file_frames, order_for
 from .link import Link
+from .resident import AgentResident
 
 # What its keeper, and each waiting child with its warden, hold besides the parent's own pages.
 _OVERHEAD_BYTES = (2 + 3 * SPARE) << 20
@@ -42,10 +44,13 @@ class AgentParent(ParentHandle):
         self._libraries = self._tops - at_start_up - sys.stdlib_module_names
         self._tops -= at_start_up
         self._consulted = frozenset(_strings(warmed, "consulted"))
-        if spec.snapshot.is_pure and isinstance(times := warmed.get("import_ms"), dict):
+        self._is_pure = spec.snapshot.is_pure
+        self.depth: int = warmed["depth"]
+        if self._is_pure and isinstance(times := warmed.get("import_ms"), dict):
             self.import_ms = {k: v for k, v in times.items() if isinstance(v, float)}
         if keeper.fds:
             self.pid = _pid_of(keeper.fds.pop())
+        if self.pid and not spec.snapshot.captured:  # which takes a walk over all its pages
             self.memory_bytes = procfs.sizes(self.pid, "smaps_rollup", b"Private_Dirty")[0]
         self.memory_bytes += _OVERHEAD_BYTES
         self._children = Cells(self._orderer(sealed=True), spare)
@@ -93,20 +98,34 @@ class AgentParent(ParentHandle):
         return not (configured or self._shadowed(job) or environment.needs_new_interpreter(job))
 
     async def run(self, job: Job, channel: Channel) -> SandboxResult:
-        too_late = environment.needs_new_interpreter(job) if job.env else []
-        if too_late and not self.spec.snapshot.is_pure:
-            raise JobRefused(
-                "env_too_late",
-                f"{too_late[0]} is read only as an interpreter starts, and this snapshot's "
-                "setup code has already run in one.",
-                "Leave the variable out, or run without the snapshot.",
-            )
-        frames = run_frames(job, self._shadowed(job), restart=bool(too_late))
+        if not self._is_pure:
+            environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
+        order = order_for(job, "run") | {
+            "shadowed": self._shadowed(job),
+            "restart": bool(job.env and environment.needs_new_interpreter(job)),
+            # The code that calls `show` may be the setup's, or in one of the files.
+            "may_show": not self._is_pure or any(path.endswith(".py") for path in job.files),
+        }
+        stdin = encode({"op": "stdin"}, job.stdin) if job.stdin else b""
+        frames = file_frames(job) + stdin + encode(order, job.code)
         link = await self._children.take()
         exchange = Exchange(link, job.limits, channel, self._children.give_back)
         exchange.result.snapshot = self.spec.snapshot.id
-        await exchange.run(frames)
+        await exchange.run(frames, job)
         return exchange.result
+
+    async def lodge(self, job: Job, life_s: float, may_branch: bool) -> AgentResident:
+        """One that may branch keeps what a parent needs in order to fork into cells."""
+        environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
+        cells = self.heirs if may_branch else self._children
+        resident = AgentResident(await cells.take(), job.limits, self.depth + 1)
+        cells.give_back(None)
+        try:
+            await resident.open(job, life_s)
+        except BaseException as failure:
+            resident.close("it could not be opened")
+            raise NotStarted(str(failure)) if isinstance(failure, Ended) else failure from None
+        return resident
 
     def close(self, reason: str) -> None:
         self._children.close(reason)

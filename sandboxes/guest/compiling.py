@@ -22,17 +22,18 @@ class Program(NamedTuple):
         return inner is None or inner.tb_frame.f_globals.get("__name__") == "_sitebuiltins"
 
 
-def compile_script(source: bytes, path: str) -> Program:
+def compile_script(source: bytes, path: str, may_await: bool) -> Program:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if may_await else 0
     try:
-        tree = compile(source, path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        tree = compile(source, path, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
         last_lines = _last_lines(tree.body)
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             name = ast.copy_location(ast.Name(FINAL_VALUE, ast.Store()), last)
             tree.body[-1] = ast.copy_location(ast.Assign([name], last.value), last)
-        return Program(compile(tree, path, "exec", dont_inherit=True), last_lines)
+        return Program(compile(tree, path, "exec", flags, dont_inherit=True), last_lines)
     except RecursionError:  # the compiler itself goes deeper than its trees of Python objects do
-        return Program(compile(source, path, "exec", dont_inherit=True), range(0))
+        return Program(compile(source, path, "exec", flags, dont_inherit=True), range(0))
 
 
 def _last_lines(body: list[ast.stmt]) -> range:

@@ -41,6 +41,9 @@ class Decoder:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    def has_unread(self) -> bool:
+        return bool(self._buffer)
+
     def pop(self) -> Frame | None:
         """The next whole frame, if it has arrived. One too large is refused at its header."""
         if len(self._buffer) < _HEADER.size:

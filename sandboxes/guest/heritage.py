@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import procfs
 from .randomness import Randomness
@@ -37,18 +37,21 @@ class Heritage:
     def __init__(self) -> None:
         self.has_setup = False
         self.randomness = Randomness()
+        # Once frozen they are in no list of the collector's, and a child still has to flush them.
+        self.file_objects: list[Any] = []
         self._home = ""
         self._directory = ""
         self._files: list[_OpenFile] = []
 
-    def settle(self, own_fds: tuple[int, ...]) -> None:
-        """In a process that is about to be a parent. Raises Unforkable."""
+    def settle(self, own_fds: tuple[int, ...]) -> bool:
+        """In a process about to be a parent. True if it has files open. Raises Unforkable."""
         _refuse_threads()
         _refuse_shared_memory()
         fds = [int(name) for name in procfs.names_in("/proc/self/fd")]
         found = [_describe(fd) for fd in fds if fd not in own_fds]
         self._files = [file for file in found if file]
         self._directory = os.getcwd()
+        return bool(self._files)
 
     def take_up(self, home: str) -> None:
         """In a new child, which has closed all that it inherited."""

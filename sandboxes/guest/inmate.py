@@ -71,6 +71,9 @@ class Inmate:
         view, offset = memoryview(data), 0
         while offset < len(data):
             offset += os.pwrite(self._stdin, view[offset:], offset)
+
+    def seal_stdin(self) -> None:
+        """Or the guest could use it as a file that no limit counts."""
         with suppress(AttributeError, OSError):
             fcntl.fcntl(self._stdin, fcntl.F_ADD_SEALS, _SEALS)
 

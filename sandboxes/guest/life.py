@@ -12,9 +12,11 @@ from typing import NoReturn
 from ..jail import entry, kernel
 from ..jail.plan import Plan
 from . import command, heritage, parent, runner, script, warmup
+from .bridge import Bridge
 from .frameless import Steps
 from .frames import Message, encode
 from .wire import Wire
+from .workspace import Workspace
 
 # High, so that a snippet's first file is 3 as usual, but within a new process's table.
 CHANNEL = 63
@@ -31,6 +33,8 @@ class Life:
     def begin(self, order: Message, keys: dict[str, int]) -> Steps[None]:
         keys = {name: fcntl.fcntl(fd, fcntl.F_DUPFD, CHANNEL + 1) for name, fd in keys.items()}
         self._channel = Wire(os.dup2(keys["channel"], CHANNEL))
+        bridge = Bridge(self._channel)
+        workspace = Workspace(bridge, self._heritage, self._next_job)
         script.new_main()
         while True:
             self._arrive(order, keys)
@@ -38,8 +42,11 @@ class Life:
             if job["op"] == "run":
                 if job["restart"]:
                     self._restart(job, order["home"])
-                yield from runner.run(job, code, self._channel, self._heritage)
-            yield from warmup.warm(job, self._channel, self._heritage)
+                yield from runner.run(job, code, bridge, self._heritage)
+            elif job["op"] == "open":
+                yield from workspace.serve(job)
+            else:
+                yield from warmup.warm(job, self._channel, self._heritage)
             order, keys = parent.serve(self._channel)
 
     def _arrive(self, order: Message, keys: dict[str, int]) -> None:
@@ -60,15 +67,20 @@ class Life:
 
     def _next_job(self) -> tuple[Message, bytes]:
         try:
-            return self._channel.receive()
-        except EOFError:
+            job, blob = self._channel.receive(take_fds=True)
+        except (EOFError, OSError):
             os._exit(0)
+        for fd in self._channel.take_fds():  # the socket for its callbacks
+            job["fd"] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, CHANNEL + 1)
+            os.close(fd)
+        return job, blob
 
     def _restart(self, job: Message, home: str) -> NoReturn:
         """Some variables are read only while an interpreter starts. Start one, inside the jail."""
         order = json.dumps({"job": job, "home": home}).encode()
         agent, orders = (script.nameless_copy(data) for data in (self._agent, order))
-        os.set_inheritable(CHANNEL, True)
+        for fd in (CHANNEL, job.get("fd", CHANNEL)):
+            os.set_inheritable(fd, True)
         argv = command.start_agent(sys.executable, agent, "resume", orders)
         os.execve(sys.executable, argv, os.environ | job["env"])
 
@@ -89,9 +101,10 @@ def resume(orders_fd: int) -> Steps[None]:
     """The rest of `Life._restart`, in the new interpreter."""
     with open(orders_fd, "rb") as file:
         order = json.load(file)
-    os.set_inheritable(CHANNEL, False)
+    for fd in (CHANNEL, order["job"].get("fd", CHANNEL)):
+        os.set_inheritable(fd, False)
     script.take_name(f"{order['home']}/work")
     script.new_main()
     with open(script.path(), "rb") as file:
         code = file.read()
-    yield from runner.run(order["job"], code, Wire(CHANNEL), heritage.Heritage())
+    yield from runner.run(order["job"], code, Bridge(Wire(CHANNEL)), heritage.Heritage())

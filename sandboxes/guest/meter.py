@@ -24,19 +24,35 @@ class Meter:
         self._cpu_base = 0.0
         self._disk_due = 0.0
         self._peak = 0
-        self._cpu_s = 0.0
+        self._cpu_s = self._last_cpu_s = 0.0
+        self._checked_cpu_s = -1.0
         self._own_cpu_s: dict[int, float] = {}
         self._orphans_cpu_s = 0.0
         self._resident, self._anonymous = procfs.sizes(cell.guest, "status", b"VmRSS", b"RssAnon")
 
     def start(self, limits: Message) -> None:
         self._limits = limits
-        self._cpu_base = self._guest_cpu_s()
+        self._cpu_base = self._total_cpu_s()
 
     def add_orphan(self, cpu_s: float) -> None:
         self._orphans_cpu_s += cpu_s
 
     def cpu_s(self) -> float:
+        """Since `start`."""
+        self._last_cpu_s = self._total_cpu_s()
+        return self._last_cpu_s - self._cpu_base
+
+    def breach_if_busy(self) -> str | None:
+        """After `cpu_s`. A process that has not run since the last look cannot have grown."""
+        is_idle, self._checked_cpu_s = self._checked_cpu_s == self._last_cpu_s, self._last_cpu_s
+        return None if is_idle and not self._cell.has_forked() else self.breach()
+
+    def held_bytes(self) -> int:
+        """What a workspace holds now beyond its parent, its files in memory included."""
+        resident = sum(procfs.sizes(self._cell.guest, "status", b"RssAnon"))
+        return max(resident - self._anonymous, 0) + self._cell.scratch_bytes()
+
+    def _total_cpu_s(self) -> float:
         total = self._guest_cpu_s()
         if self._cell.has_forked():
             stats = {pid: procfs.Stat(pid) for pid in self._cell.members()}
@@ -45,7 +61,7 @@ class Meter:
             # Children that nobody waits for are added to no one, so keep what was last seen.
             self._own_cpu_s |= others
             total += max(reaped + sum(others.values()), sum(self._own_cpu_s.values()))
-        self._cpu_s = max(self._cpu_s, total - self._cpu_base)
+        self._cpu_s = max(self._cpu_s, total)
         return self._cpu_s
 
     def peak_bytes(self) -> int | None:
@@ -124,10 +140,13 @@ class CgroupMeter(Meter):
 
     def start(self, limits: Message) -> None:
         self._group.limit(limits["memory_bytes"], limits["processes"])
-        self._cpu_base = self._group.cpu_s()
+        super().start(limits)
 
-    def cpu_s(self) -> float:
-        return self._group.cpu_s() - self._cpu_base
+    def held_bytes(self) -> int:
+        return max(self._group.usage_bytes() - self._memory_base, super().held_bytes())
+
+    def _total_cpu_s(self) -> float:
+        return self._group.cpu_s()
 
     def peak_bytes(self) -> int:
         return self._group.peak_bytes() - self._memory_base

@@ -24,6 +24,7 @@ def serve(channel: Wire) -> tuple[Message, dict[str, int]]:
     orders = Wire(channel.take_fds()[0], kind=wire.PACKETS)
     # Setup code's own handlers are for its children; here one could take an exit status from us.
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, 0)  # no child would inherit it
     children: dict[int, int] = {}  # leash -> pid
     asked: list[int] = []
     poller = poll()

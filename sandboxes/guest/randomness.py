@@ -20,12 +20,11 @@ _CHOSEN_SEEDS = 2**32
 class Randomness:
     def __init__(self) -> None:
         self._random_is_seeded = False
-        self._random_state: Any = None
         self._steps: list[Callable[[], object]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Around setup code. `random` keeps no sign of having been seeded, so listen for it."""
+        """Around code whose state is inherited, since `random` keeps no sign of being seeded."""
         seed = random.seed
 
         def noting(a: Any = None, version: int = 2) -> None:
@@ -36,14 +35,14 @@ class Randomness:
         try:
             yield
         finally:
-            random.seed = seed
-            self._random_state = random.getstate() if self._random_is_seeded else None
+            if random.seed is noting:
+                random.seed = seed
 
     def prepare(self) -> None:
         """In a parent: work out once what each child has to do."""
         steps: list[Callable[[], object]] = []
-        if self._random_state:  # `random` reseeds itself after any fork
-            steps.append(partial(random.setstate, self._random_state))
+        if self._random_is_seeded:  # `random` reseeds itself after any fork
+            steps.append(partial(random.setstate, random.getstate()))
         if address := _numpys_state():
             # Straight into the generator's words: `numpy.random.seed` takes a millisecond here.
             words = (ctypes.c_char * _MERSENNE_BYTES).from_address(address)

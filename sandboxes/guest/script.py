@@ -17,6 +17,10 @@ AT_START_UP: set[str] = set()
 _work = ""
 
 
+def work() -> str:
+    return _work
+
+
 def path() -> str:
     return f"{_work}/{MAIN}"
 

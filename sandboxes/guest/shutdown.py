@@ -51,14 +51,24 @@ def flush_standard_streams() -> bool:
     return flushed
 
 
-def flush_files(objects: list[Any]) -> None:
+def flush_files(objects: list[Any]) -> list[Any]:
+    """Returns those among `objects` that are files open for writing."""
     kinds = {kind for kind in set(map(type, objects)) if _FileBase in kind.__mro__}
-    for file in [each for each in objects if type(each) in kinds]:
+    files = [each for each in objects if type(each) in kinds and _is_written(each)]
+    for file in files:
         with suppress(Exception):
             file.flush()
+    return files
 
 
-def release_objects(has_threads: bool) -> None:
+def _is_written(file: Any) -> bool:
+    try:
+        return file.writable()
+    except Exception:  # closed
+        return False
+
+
+def release_objects(inherited_files: list[Any], has_threads: bool) -> None:
     """Drop `__main__`, then run the finalisers of whatever something else still holds."""
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):
         sys.__dict__.pop(name, None)
@@ -70,13 +80,15 @@ def release_objects(has_threads: bool) -> None:
     # Python leaves alone what a daemon thread can still reach, and here those are still running.
     if not has_threads:
         _finalise_survivors(get_objects())
+    if inherited_files:
+        flush_files(inherited_files)
     flush_standard_streams()
     _flush_c_streams(None)
 
 
 def _finalise_survivors(objects: list[Any]) -> None:
     kinds = {kind for kind in set(map(type, objects)) if _has_finaliser(kind)}
-    mortal = [each for each in objects if type(each) in kinds and not _is_agents(each)]
+    mortal = [each for each in objects if type(each) in kinds and not _is_spared(each)]
     flush_files(mortal)
     # Files go last, since other finalisers write to them, and the raw ones beneath last of all.
     mortal.sort(key=lambda each: isinstance(each, _FileBase) + isinstance(each, RawIOBase))
@@ -88,7 +100,8 @@ def _has_finaliser(kind: type) -> bool:
     return any("__del__" in vars(base) for base in kind.__mro__)
 
 
-def _is_agents(each: object) -> bool:
+def _is_spared(each: object) -> bool:
     if type(each) is GeneratorType:
-        return each.gi_running
-    return each is sys.stdout or each is sys.stderr
+        return each.gi_running  # the agent's own
+    # Closing a file that is only read shows nowhere, and a figure may yet need its font.
+    return isinstance(each, _FileBase) and type(each).__module__ == "_io" and not _is_written(each)

@@ -19,6 +19,8 @@ from .frames import Message
 from .heritage import Heritage, Unforkable
 from .wire import Wire
 
+_layers: list[str] = []
+
 
 def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
     """Returns once this process is fit to be a parent. Otherwise it says why, and ends."""
@@ -27,7 +29,7 @@ def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
     import_ms: dict[str, float] = {}
     try:
         if job["layer"]:
-            _add_layer(job["layer"])
+            add_layer(job["layer"])
         for step in job["steps"]:
             for module in step["imports"]:
                 channel.send({"op": "importing", "module": module})
@@ -48,33 +50,38 @@ def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
                     error = yield from _run_setup(step["setup"], f"<setup of {step['id']}>")
                 if error:
                     _fail(channel, error)
-        shutdown.flush_files(gc.get_objects())
-        heritage.settle(own_fds)
+        gc.collect()
+        become_parent(channel, heritage, {"consulted": sorted(consulted), "import_ms": import_ms})
     except Unforkable as obstacle:
         _fail(channel, obstacle.with_traceback(None))
+
+
+def become_parent(channel: Wire, heritage: Heritage, report: Message) -> None:
+    """Raises Unforkable, with nothing changed."""
+    own_fds = (0, 1, 2, channel.fd)
+    if heritage.settle(own_fds):
+        heritage.file_objects = shutdown.flush_files(gc.get_objects() + heritage.file_objects)
+        heritage.settle(own_fds)
     # Frozen objects are never visited by a child's collector, so their pages stay shared.
-    gc.collect()
     gc.freeze()
     if not heritage.has_setup:
         script.new_main()  # after the freeze, so that a child can collect it as it ends
     script.forget_scratch()
     heritage.randomness.prepare()
+    modules = [name for name in sys.modules if isinstance(name, str)]
     channel.send(
-        {
-            "op": "warmed",
-            "modules": [name for name in sys.modules if isinstance(name, str)],
-            "at_start_up": sorted(script.AT_START_UP),
-            "consulted": sorted(consulted),
-            "import_ms": import_ms,
-        }
+        report | {"op": "warmed", "modules": modules, "at_start_up": [*script.AT_START_UP]}
     )
 
 
-def _add_layer(directory: str) -> None:
+def add_layer(directory: str) -> None:
     """Only now, inside the jail: a layer's .pth files and sitecustomize are a caller's code."""
-    installed = [n for n, entry in enumerate(sys.path) if entry.endswith("-packages")]
-    sys.path.insert(installed[0] if installed else len(sys.path), directory)
-    os.environ["PYTHONPATH"] = directory
+    later = [
+        n for n, entry in enumerate(sys.path) if entry.endswith("-packages") or entry in _layers
+    ]
+    sys.path.insert(later[0] if later else len(sys.path), directory)
+    _layers.insert(0, directory)
+    os.environ["PYTHONPATH"] = os.pathsep.join(_layers)
     os.environ["PATH"] = f"{directory}/bin:{os.environ['PATH']}"
     site.addsitedir(directory)
 

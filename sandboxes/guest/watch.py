@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 import select
 from collections.abc import Callable
+from contextlib import suppress
+from select import POLLIN, POLLOUT
 from time import monotonic
 
 from . import procfs
-from .frames import CHUNK, FrameError, Message, encode
+from .frames import FrameError, Message
 from .inmate import Inmate, is_readable
+from .interrupts import INTERRUPT
 from .meter import Meter
+from .relay import Relay
 from .wire import Wire
 
 _TICK_S = 0.01
@@ -18,86 +22,90 @@ _TICK_WITH_CGROUP_S = 0.035
 _TICK_ASLEEP_S = 0.05
 # A run that has used less than this share of a core over this long gives up its turn in the queue.
 _ASLEEP_SHARE, _ASLEEP_AFTER_S = 0.05, 0.03
-_DESCRIBE_S = 2.0
+_REPR_S, _PICTURES_S = 2.0, 10.0
+_INTERRUPTED_S = 1.0
+# A guest that says one of these is waiting for its warden.
+_LAST_WORDS = ("exit", "warmed", "refused", "rested")
 
 
 class ServiceGone(Exception):
-    """The service has closed the link, to cancel the run or because it has died."""
+    """The service has closed the link, to end the guest or because it has died."""
 
 
 class Watch:
-    """`ending` is "exit", "died", "warmed", or the name of the limit that was passed."""
+    """`ending` is one of the guest's last words, "died", "cancelled", or the name of a limit."""
 
-    def __init__(self, link: Wire, inmate: Inmate, meter: Meter, limits: Message) -> None:
-        self._link, self._inmate, self._meter, self._limits = link, inmate, meter, limits
+    def __init__(self, link: Wire, inmate: Inmate, meter: Meter, job: Message) -> None:
+        self._link, self._inmate, self._meter = link, inmate, meter
+        self._limits: Message = job["limits"]
+        self._streams_live = bool(job.get("stream"))
+        self.relay = Relay(link, self._limits)
         self.ending = ""
         self.said: dict[str, Message] = {}  # the guest's last frame of each kind
-        self.truncated = False
-        self._room = {inmate.stdout: limits["output_bytes"], inmate.stderr: limits["output_bytes"]}
-        self._room_for_values: int = limits["output_bytes"]
-        self._unread = {inmate.stdout: bytearray(), inmate.stderr: bytearray()}
-        self._outbox = bytearray()
+        self._deadline = 0.0
+        self._keeps_output = True
         self._asleep = False
         self._window = (monotonic(), 0.0)
-        self._last_cpu_s = -1.0
+        self._pipes = {inmate.stdout: "stdout", inmate.stderr: "stderr"}
         self._poller = select.poll()
         self._handlers: dict[int, Callable[[int], object]] = {
             link.fd: self._on_link,
-            inmate.stdout: self._on_output,
-            inmate.stderr: self._on_output,
+            **dict.fromkeys(self._pipes, self._on_output),
             inmate.channel.fd: self._on_channel,
         }
         if inmate.pidfd >= 0:
             self._handlers[inmate.pidfd] = self._on_death
         for fd in self._handlers:
-            self._poller.register(fd, select.POLLIN)
+            self._poller.register(fd, POLLIN)
 
-    def run(self) -> None:
-        deadline = monotonic() + self._limits["timeout_s"]
+    def run(self) -> str:
+        return self._until_it_ends(self._limits["timeout_s"])
+
+    def interrupt(self) -> str:
+        """Raise KeyboardInterrupt in a workspace's code, and give it a moment to stop."""
+        with suppress(OSError):
+            os.kill(self._inmate.pid, INTERRUPT)
+        return self._until_it_ends(_INTERRUPTED_S)
+
+    def collect(self) -> None:
+        """Take what was written before the end."""
+        for fd in list(self._pipes):
+            self._on_output(fd)
+
+    def describe(self) -> str:
+        """Ask for the final value and the figures, now that the answer can change nothing."""
+        self._keeps_output = False
+        self._limits = self._limits | {"cpu_s": None}
+        with suppress(OSError):
+            self._inmate.channel.send({"op": "describe"})
+        return self._until_it_ends(_REPR_S)
+
+    def _until_it_ends(self, within_s: float) -> str:
+        self.ending = ""
+        self._deadline = monotonic() + within_s
         tick_s = _TICK_WITH_CGROUP_S if self._inmate.cell.cgroup else _TICK_S
         next_tick = monotonic() + tick_s
+        self._take_orders()
         while not self.ending:
-            for fd, _ in self._poller.poll(max(min(next_tick, deadline) - monotonic(), 0) * 1000):
-                if fd in self._handlers:
+            wait_s = max(min(next_tick, self._deadline) - monotonic(), 0)
+            for fd, events in self._poller.poll(wait_s * 1000):
+                if fd in self._handlers and events != POLLOUT:
                     self._handlers[fd](fd)
+            if self._streams_live:
+                self._keep_pace()
             now = monotonic()
-            if not self.ending and now >= deadline:
+            if not self.ending and now >= self._deadline:
                 self.ending = "time"
             elif not self.ending and now >= next_tick:
                 self.ending = self._tick(now) or ""
                 next_tick = monotonic() + (_TICK_ASLEEP_S if self._asleep else tick_s)
+        return self.ending
 
-    def collect(self) -> None:
-        """Take what was written before the end. A pipe holds at most one chunk."""
-        for fd in self._unread:
-            if fd in self._handlers:
-                self._on_output(fd)
-
-    def describe(self) -> str | None:
-        """Ask a guest that is done for its final value, now that the answer can change nothing."""
-        channel = self._inmate.channel
-        deadline = monotonic() + _DESCRIBE_S
-        try:
-            channel.send({"op": "describe"})
-            while (frame := channel.pop()) is None:
-                if monotonic() > deadline or self._meter.breach():
-                    return None
-                if is_readable(channel.fd, _TICK_S) and not channel.fill():
-                    return None
-        except (OSError, FrameError):
-            return None
-        return frame[0].get("result")
-
-    def flush(self, last: Message | None = None) -> None:
-        for fd, op in ((self._inmate.stdout, "stdout"), (self._inmate.stderr, "stderr")):
-            if self._unread[fd]:
-                self._outbox += encode({"op": op}, bytes(self._unread[fd]))
-                self._unread[fd].clear()
-        if last:
-            self._outbox += encode(last)
-        if self._outbox:
-            self._link.socket.sendall(self._outbox)
-            self._outbox.clear()
+    def _keep_pace(self) -> None:
+        self.relay.send_some()
+        self._poller.modify(self._link.fd, POLLIN | POLLOUT * self.relay.has_unsent)
+        for fd in self._pipes:
+            self._poller.modify(fd, 0 if self.relay.is_behind else POLLIN)
 
     def _tick(self, now: float) -> str | None:
         self._meter.add_orphan(self._inmate.reap_orphans())
@@ -109,40 +117,33 @@ class Watch:
             asleep = idle and not procfs.Stat(self._inmate.pid).runnable
             if asleep != self._asleep:
                 self._asleep = asleep
-                self._outbox += encode({"op": "asleep" if asleep else "awake"})
-        self.flush()
-        if cpu_s > (self._limits["cpu_s"] or cpu_s):
-            return "cpu"
-        unchanged, self._last_cpu_s = cpu_s == self._last_cpu_s, cpu_s
-        return None if unchanged and not self._inmate.cell.has_forked() else self._meter.breach()
+                self.relay.say({"op": "asleep" if asleep else "awake"})
+        self.relay.send_some()
+        return "cpu" if cpu_s > (self._limits["cpu_s"] or cpu_s) else self._meter.breach_if_busy()
 
     def _stop_listening(self, fd: int) -> None:
         self._poller.unregister(fd)
+        self._pipes.pop(fd, None)
         del self._handlers[fd]
 
     def _on_link(self, _: int) -> None:
         if not self._link.fill():
             raise ServiceGone
+        self._take_orders()
+
+    def _take_orders(self) -> None:
+        while self._link.pop():  # while a job runs, the service says nothing but "cancel"
+            self.ending = self.ending or "cancelled"
 
     def _on_output(self, fd: int) -> None:
-        try:
-            data = os.read(fd, CHUNK)
-        except BlockingIOError:
-            return
-        if not data:
-            return self._stop_listening(fd)
-        kept = data[: self._room[fd]]
-        self._room[fd] -= len(kept)
-        self.truncated |= len(kept) < len(data)
-        self._unread[fd] += kept
-        if len(self._unread[fd]) >= CHUNK:
-            self.flush()
+        if not self.relay.read(fd, self._pipes[fd], self._keeps_output):
+            self._stop_listening(fd)
 
     def _on_channel(self, fd: int) -> None:
         channel = self._inmate.channel
         try:
             is_open = channel.fill()
-            while not self.ending and (frame := channel.pop()):
+            while self.ending not in _LAST_WORDS and (frame := channel.pop()):
                 self._on_frame(*frame)
         except FrameError:  # the snippet wrote to a descriptor that was not its own
             channel.socket.shutdown(2)
@@ -154,15 +155,13 @@ class Watch:
 
     def _on_frame(self, message: Message, blob: bytes) -> None:
         op = message["op"]
-        if op == "var" and isinstance(name := message.get("name"), str):
-            self._room_for_values -= len(name) + len(blob) + 16
-            if self._room_for_values >= 0:
-                self._outbox += encode({"op": "var", "name": name}, blob)
-            else:
-                self.truncated = True
-        elif op in ("ended", "importing", "exit", "warmed"):
+        if op in ("var", "output"):
+            self.relay.pass_on({"op": op, "name": str(message.get("name"))}, blob)
+        elif op in ("ended", "importing", "described", *_LAST_WORDS):
+            if op == "described" and op not in self.said and not self._keeps_output:
+                self._deadline = monotonic() + _PICTURES_S
             self.said[op] = message
-            if op in ("exit", "warmed"):
+            if op in _LAST_WORDS:
                 self.ending = op
 
     def _on_death(self, _: int) -> None:

@@ -38,6 +38,7 @@ class Wire:
         self.sender = 0  # the process that last wrote, once `identify_sender` has been called
         self._decoder = Decoder(limit)
         self.pop = self._decoder.pop
+        self.has_unread = self._decoder.has_unread
 
     def identify_sender(self) -> None:
         """The kernel then names the writer, by its id in our own PID namespace."""

@@ -35,6 +35,11 @@ class Jail:
     landlock: int = 0
     cgroups: bool = False
 
+    @property
+    def lets_workspaces_branch(self) -> bool:
+        """Under Landlock alone a workspace would have to be left able to read all of /proc."""
+        return self.namespaces or not self.landlock
+
     def __str__(self) -> str:
         parts = ["namespaces"] * self.namespaces + [f"Landlock {self.landlock}"] * (
             self.landlock > 0

@@ -54,6 +54,10 @@ class Cell:
         """A quick guess. `kill` does not rely on it."""
         raise NotImplementedError
 
+    def scratch_bytes(self) -> int:
+        """The memory that the guest's files take."""
+        return 0
+
     def kill(self) -> None:
         """Send the signal that ends every member."""
         raise NotImplementedError
@@ -139,6 +143,10 @@ class NamespaceCell(Cell):
 
     def members(self) -> list[int]:
         return [pid for pid in procfs.pids() if pid != 1]
+
+    def scratch_bytes(self) -> int:
+        space = os.fstatvfs(self.folder)
+        return (space.f_blocks - space.f_bfree) * space.f_frsize
 
     def has_forked(self) -> bool:
         newest_pid = int(procfs.read("/proc/loadavg").split()[-1])

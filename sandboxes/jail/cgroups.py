@@ -65,6 +65,9 @@ class Group:
     def peak_bytes(self) -> int:
         return int(self._read("memory.max_usage_in_bytes"))
 
+    def usage_bytes(self) -> int:
+        return int(self._read("memory.usage_in_bytes"))
+
     def cpu_s(self) -> float:
         return int(self._read("cpuacct.usage")) / 1e9
 

@@ -8,6 +8,8 @@ from typing import NamedTuple
 SCRATCH = ("work", "home", "tmp", "shm")
 # PID namespaces nest 32 deep and Landlock domains 16; each parent in a chain takes one of each.
 MAX_DEPTH = 12
+# Branches are made only in namespaces. This leaves room for a container of our own.
+MAX_BRANCH_DEPTH = 28
 MAX_FILES = 200_000
 
 

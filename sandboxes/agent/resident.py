@@ -1,0 +1,156 @@
+"""A workspace that runs the guest agent."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterable, Callable, Sequence
+from dataclasses import replace
+
+from ..guest.frames import CHUNK, Message, encode
+from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
+from ..workspaces import Declined, Ended, Resident
+from . import environment
+from .exchange import Exchange, file_frames, order_for
+from .link import Link
+
+# A warden, and a child that has done nothing yet.
+_SMALLEST_BYTES = 4 * MIB
+# A frozen workspace is charged for its children's page tables.
+_ROOM_TO_FORK = 256 * MIB
+
+
+class AgentResident(Resident):
+    def __init__(self, link: Link, limits: Limits, depth: int) -> None:
+        super().__init__()
+        self.depth = depth
+        self.memory_bytes = _SMALLEST_BYTES
+        self._link, self._limits = link, limits
+        self._previous: asyncio.Task[Exchange] | None = None
+        link.listener = self
+
+    async def open(self, job: Job, life_s: float) -> None:
+        order = {"op": "open", "env": job.env, "limits": vars(job.limits), "max_age_s": life_s}
+        await self._ask(encode(order))
+
+    async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        environment.refuse_if_too_late(job, seed_is_set=False)
+        order = order_for(job, "call") | {"code_bytes": len(job.code), "may_show": True}
+        frames = file_frames(job) + encode(order, job.code + job.stdin)
+        exchange = await self._ask(frames, job=job, channel=channel)
+        if (held := exchange.last["held_bytes"]) is None:
+            error = exchange.result.error
+            self._die(f"a call ended its process: {error['message'] if error else 'it exited'}")
+        else:
+            self.memory_bytes = _SMALLEST_BYTES + held
+        return exchange.result
+
+    async def read(self, path: str, offset: int) -> tuple[bytes, int]:
+        exchange = await self._ask(encode({"op": "read", "path": path, "offset": offset}))
+        return exchange.blob, exchange.last["size"]
+
+    async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        offset, place = 0, None
+        try:
+            await self._ask(encode({"op": "append", "offset": 0}))
+            async for data in chunks:
+                for start in range(0, len(data), CHUNK):
+                    chunk = data[start : start + CHUNK]
+                    await self._ask(encode({"op": "append", "offset": offset}, chunk))
+                    offset += len(chunk)
+            place = path
+        finally:
+            if not self.ended:
+                await self._ask(encode({"op": "place", "path": place}))
+        self.memory_bytes += offset
+
+    async def imported(self, modules: list[str]) -> list[str]:
+        try:
+            await self._use_layer(None, modules)
+        except Declined as refusal:
+            return str(refusal).split(", ")
+        return []
+
+    async def add_layer(self, directory: str) -> None:
+        name = f".packages-{os.path.basename(directory)}"
+        order = encode({"op": "layer", "name": name})
+        await self._ask(order, lambda: [os.open(directory, os.O_RDONLY)])
+        await self._use_layer(name, [])
+
+    async def freeze(self) -> tuple[Link, Message]:
+        """The link to its warden, which is now a keeper, and what a new parent says."""
+        limits = replace(self._limits, memory_bytes=self._limits.memory_bytes + _ROOM_TO_FORK)
+        self._link.expects_fds = True
+        exchange = await self._ask(
+            encode({"op": "freeze", "has_files": True, "limits": vars(limits)})
+        )
+        if exchange.last["op"] != "warmed":
+            self._die("it failed while it was being branched")
+            raise Ended(self.ended)
+        self.ended = "it has become a branch point"
+        return self._link, exchange.last
+
+    def close(self, reason: str) -> None:
+        if not self.ended:
+            self.ended = reason
+            listener = self._link.listener
+            self._link.close()
+            listener.on_close(self._link, reason)  # which may be a call under way
+
+    def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+        self._die(str(message.get("message")))
+
+    def on_close(self, link: Link, reason: str) -> None:
+        self._die(reason)
+
+    def _die(self, reason: str) -> None:
+        if not self.ended:
+            self.close(reason)
+            self.on_death(reason)
+
+    async def _use_layer(self, name: str | None, modules: list[str]) -> None:
+        order = {"op": "use_layer", "name": name, "modules": json.dumps(modules)}
+        exchange = await self._ask(encode(order | {"limits": vars(self._limits)}))
+        if exchange.last["held_bytes"] is None:
+            self._die("it failed while packages were being added")
+            raise Ended(self.ended)
+
+    async def _ask(
+        self,
+        frames: bytes,
+        fds: Callable[[], Sequence[int]] = tuple,
+        job: Job | None = None,
+        channel: Channel | None = None,
+    ) -> Exchange:
+        """In a task of its own, which outlives a caller who gives up."""
+        while self._previous and not self._previous.done():
+            await asyncio.wait([self._previous])
+        if self.ended:
+            raise Ended(self.ended)
+        limits = job.limits if job else self._limits
+        exchange = Exchange(self._link, limits, channel or Channel(), self._take_back)
+
+        async def run() -> Exchange:
+            try:
+                await exchange.run(frames, job, fds())
+            except SandboxFatalError as fault:
+                self._die(str(fault))
+                if fault.partial and job:
+                    raise
+                raise Ended(self.ended) from None
+            return exchange
+
+        task = self._previous = asyncio.create_task(run())
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            exchange.cancel()
+            raise
+        if exchange.last["op"] == "refused":
+            raise Declined(exchange.last["message"], exchange.last.get("errno"))
+        return exchange
+
+    def _take_back(self, _: Link | None) -> None:
+        self._link.listener = self

@@ -1,0 +1,29 @@
+"""Values on their way out of the jail, which is as strict JSON or not at all."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+LARGEST_VALUE = 4 << 20
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # numpy's arrays and scalars
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not")
+
+
+_encode = json.JSONEncoder(allow_nan=False, default=_plain, separators=(",", ":")).encode
+
+
+def to_json(value: Any, taker: str, limit: int = LARGEST_VALUE) -> bytes:
+    """Raises TypeError or ValueError in the name of `taker`, the function that was given it."""
+    try:
+        text = _encode(value).encode("ascii")
+    except (TypeError, ValueError) as cause:
+        kind = TypeError if isinstance(cause, TypeError) else ValueError
+        raise kind(f"{taker} takes only JSON values ({cause}). Convert it to plain data") from None
+    if len(text) > limit:
+        raise ValueError(f"{taker} takes at most {limit} bytes of JSON, and was given {len(text)}")
+    return text

@@ -1,0 +1,98 @@
+"""A guest that stays: one call after another in the same `__main__`, until it ends or branches."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from traceback import print_exception
+
+from . import interrupts, runner, script, shutdown, warmup
+from .bridge import Bridge
+from .compiling import compile_script
+from .frameless import Steps
+from .frames import Frame, Message, from_json
+from .heritage import Heritage, Unforkable
+from .statements import Ending
+
+# Only such a call can appear in the traceback of a later one, so only its source is kept.
+_DEFINES = re.compile(rb"\b(def|class|lambda|for)\b").search
+
+
+class Workspace:
+    def __init__(self, bridge: Bridge, heritage: Heritage, next_job: Callable[[], Frame]) -> None:
+        self._bridge, self._heritage, self._next_job = bridge, heritage, next_job
+        self._calls = 0
+        self._has_input = False
+
+    def serve(self, opening: Message) -> Steps[None]:
+        """Returns once this process is fit to be the parent of branches."""
+        self._heritage.has_setup = True
+        self._bridge.begin({}, None)
+        script.set_environment(opening["env"])
+        interrupts.listen()
+        while True:
+            job, blob = self._next_job()
+            if job["op"] == "call":
+                yield from self._call(job, blob)
+            elif job["op"] == "use_layer":
+                self._use_layer(job)
+            elif job["op"] == "freeze" and self._freeze():
+                return
+
+    def _call(self, job: Message, blob: bytes) -> Steps[None]:
+        pid, source = os.getpid(), blob[: job["code_bytes"]]
+        self._set_input(blob[job["code_bytes"] :])
+        runner.prepare(job, source, self._bridge)
+        self._calls += 1
+        name = f"<call {self._calls}>"
+        lines = source.decode(errors="replace").splitlines(keepends=True)
+        linecache.cache[name] = (len(source), None, lines, name)
+        try:
+            program, error = compile_script(source, name, may_await=True), None
+        except Exception as fault:
+            program, error = None, fault.with_traceback(None)
+        ending = Ending(self._bridge)
+        with self._heritage.randomness.watching():
+            yield from ending.reach(program, error, print_exception)
+        shutdown.flush_standard_streams()
+        if os.getpid() != pid:  # a copy that the code forked has run to the end
+            os._exit(ending.exit_code)
+        self._bridge.end()
+        if not _DEFINES(source):
+            linecache.cache.pop(name, None)
+        if not ending.announce_exit():
+            os._exit(ending.exit_code)
+        if ending.has_more:
+            self._next_job()
+            yield from ending.describe()
+
+    def _set_input(self, data: bytes) -> None:
+        if data or self._has_input:
+            fd = script.nameless_copy(data)
+            os.dup2(fd, 0)
+            os.close(fd)
+            sys.stdin = open(0, errors="surrogateescape", closefd=False)  # noqa: SIM115
+        self._has_input = bool(data)
+
+    def _use_layer(self, job: Message) -> None:
+        loaded = sorted(set(from_json(job["modules"])) & sys.modules.keys())
+        if loaded:
+            self._bridge.send({"op": "refused", "message": ", ".join(loaded)})
+            return
+        if job["name"]:
+            with suppress(Exception):  # from a .pth file
+                warmup.add_layer(os.path.join(os.path.dirname(script.work()), "home", job["name"]))
+        self._bridge.send({"op": "exit", "code": 0})
+
+    def _freeze(self) -> bool:
+        self._set_input(b"")
+        try:
+            warmup.become_parent(self._bridge.channel, self._heritage, {})
+        except Unforkable as obstacle:
+            self._bridge.send({"op": "refused", "message": str(obstacle)})
+            return False
+        return True
