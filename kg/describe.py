@@ -17,6 +17,7 @@ def recipe_facts(recipe: Recipe) -> Iterator[tuple[str, Literal]]:
         ":resolved": [f"{name}=={version}" for name, version in recipe.resolved],
         ":setup": [recipe.setup] if recipe.setup else [],
         ":file": [f"{digest} {path}" for path, digest in recipe.files],
+        ":captured": [recipe.captured] if recipe.captured else [],
     }
     return ((prop, literal(value)) for prop, texts in values.items() for value in texts)
 

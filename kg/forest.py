@@ -16,6 +16,7 @@ from .terms import NS
 Resolved = Mapping[tuple[str, ...], Distributions]
 
 SNAPSHOT_NS = f"{NS}snapshot:"
+_GONE = "The process that held this branch point has ended, as it does with the service."
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,8 @@ class Forest:
     revoked: dict[str, str] = field(default_factory=dict)
     """With the reason. A revocation outlasts its snapshot's absence from the ontology."""
     unavailable: dict[str, str] = field(default_factory=dict)
+    held: set[str] = field(default_factory=set)
+    """The branch points whose process is alive. Any other is gone for good."""
     bans: tuple[str, ...] = ()
     """A ban revokes only for as long as it stands, so it leaves nothing in `revoked`."""
     interpreter: Distributions = ()
@@ -68,7 +71,10 @@ class Forest:
     def under(self, ontology: Ontology, resolved: Resolved) -> "Forest":
         """A new forest: what `ontology` declares, and what was made at run time in this one."""
         forest = Forest(
-            revoked=dict(self.revoked), bans=ontology.bans, interpreter=self.interpreter
+            revoked=dict(self.revoked),
+            held=set(self.held),
+            bans=ontology.bans,
+            interpreter=self.interpreter,
         )
         forest._declare(ontology, resolved)
         for id in self.contents:
@@ -140,6 +146,9 @@ class Forest:
         names = tuple(dict.fromkeys((*(declared.names if declared else ()), *given)))
         state, reason = self._state(id, recipe, parent)
         holds = dict(parent.holds if parent else ()) | dict(recipe.resolved)
+        has_state = recipe.setup or recipe.files or recipe.captured
+        # A branch point's packages were copied into its own files.
+        has_layer = (recipe.packages or recipe.resolved) and not recipe.captured
         return Snapshot(
             id=id,
             name=names[0] if names else None,
@@ -153,10 +162,8 @@ class Forest:
             state=state,
             declared=declared is not None,
             keep_warm=bool(declared and declared.keep_warm),
-            pure=not (
-                recipe.setup or recipe.files or content.policy or (parent and not parent.pure)
-            ),
-            layer=id if recipe.packages or recipe.resolved else parent.layer if parent else None,
+            pure=not (has_state or content.policy or (parent and not parent.pure)),
+            layer=id if has_layer else parent.layer if parent else None,
             names=names,
             reason=reason,
             depth=parent.depth + 1 if parent else 0,
@@ -169,6 +176,8 @@ class Forest:
             return "revoked", self.revoked[id]
         if ban := banned(self.bans, recipe.resolved if parent else self.interpreter):
             return "revoked", ban
+        if recipe.captured and not (parent and parent.state == "revoked"):
+            return ("ready", "") if id in self.held else ("gone", _GONE)
         if parent and parent.state != "ready":
             return parent.state, parent.reason
         if id in self.unavailable:

@@ -146,6 +146,10 @@ class KnowledgeGraph:
         """Descendants inherit the state. "ready" does not undo a revocation: `reinstate` does."""
         self.tree.set_state(ref, state, reason)
 
+    def set_held(self, id: str, is_held: bool) -> None:
+        """Whether a branch point's process is alive. It may be said before the point is added."""
+        self.tree.set_held(id, is_held)
+
     def revoke(self, ref: str, reason: str = "") -> list[str]:
         """Returns its id and its descendants', nearest first."""
         return self.tree.set_state(ref, "revoked", reason)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from .terms import encodable
 
-State = Literal["ready", "unavailable", "revoked"]
+State = Literal["ready", "unavailable", "revoked", "gone"]
 Distributions = tuple[tuple[str, str], ...]
 
 ROOT_NAME = "base"
@@ -30,6 +30,8 @@ class Recipe:
     setup: str = ""
     files: tuple[tuple[str, str], ...] = ()
     """Relative paths, each with the SHA-256 of its content."""
+    captured: str = ""
+    """Set for a branch point, whose state no recipe describes: a token that stands for it."""
 
     def canonical(self) -> "Recipe":
         """The same recipe as it comes back from RDF, where order and repeats do not exist."""
@@ -39,6 +41,7 @@ class Recipe:
             resolved=tuple(sorted({(distribution_name(n), v) for n, v in self.resolved})),
             setup=encodable(self.setup),
             files=tuple(sorted({(encodable(path), digest) for path, digest in self.files})),
+            captured=self.captured,
         )
 
 
@@ -86,6 +89,7 @@ def snapshot_id(parent_id: str | None, recipe: Recipe, policy: str | None = None
     # Until packages are resolved, only the request tells the snapshot from one without them.
     packages = recipe.resolved or recipe.packages
     content = [parent_id, recipe.imports, packages, recipe.setup, recipe.files, policy]
+    content += [recipe.captured] if recipe.captured else []
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 

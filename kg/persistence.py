@@ -72,13 +72,13 @@ def read_snapshot(text: str | bytes) -> Stored:
 
 
 def export(text: str, forest: Forest, views: Mapping[str, Snapshot]) -> str:
-    """The operator's text, and after it the snapshots that it does not declare."""
+    """The operator's text, and after it the snapshots that it does not declare and could."""
     statements: list[str] = []
     for id, snapshot in views.items():
         declared = forest.declared.get(id)
         names = [name for name in snapshot.names if not declared or name not in declared.names]
         revoked = id in forest.revoked and not (declared and declared.exported)
-        if declared and not names and not revoked:
+        if snapshot.recipe.captured or (declared and not names and not revoked):
             continue
         parent = forest.declared.get(snapshot.parent or "")
         if parent:
@@ -126,6 +126,7 @@ def _content(facts: defaultdict[str, list[str]]) -> Content:
         resolved=tuple((name, version) for name, _, version in pins),
         setup="".join(facts["setup"]),
         files=tuple((path, digest) for digest, _, path in files),
+        captured="".join(facts["captured"]),
     )
     parent = "".join(facts["derivedFrom"]).removeprefix(SNAPSHOT_NS)
     return Content(parent or None, recipe.canonical(), "".join(facts["policyName"]) or None)

@@ -41,6 +41,12 @@ class Tree:
                 f'The parent runs under policy "{parent.policy}", so "{policy}" cannot apply.',
                 "Leave the policy out, or derive from a snapshot that has none.",
             )
+        if parent.recipe.captured and not recipe.captured:
+            raise SnapshotRefused(
+                "snapshot_captured",
+                f"Snapshot {parent.id} is a branch point, on which no recipe can be built.",
+                "Open a workspace on it, add what is needed there, and branch that.",
+            )
         if parent.depth >= MAX_DEPTH:
             detail = f"A snapshot can have at most {MAX_DEPTH} ancestors."
             raise SnapshotRefused("too_deep", detail, "Derive from one nearer the root.")
@@ -93,6 +99,11 @@ class Tree:
         elif self.forest.unavailable.pop(id, None) is None:
             return [id]
         return self.refresh(self.forest.subtree(id))
+
+    def set_held(self, id: str, is_held: bool) -> None:
+        (self.forest.held.add if is_held else self.forest.held.discard)(id)
+        if id in self.views:
+            self.refresh([id])
 
     def set_interpreter(self, distributions: Distributions) -> None:
         if distributions != self.forest.interpreter:

@@ -60,7 +60,8 @@ class ForkserverSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
         return Probe(True, shown, f"no jail ({'; '.join(failures)})", _NO_JAIL_FIX)
 
     def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec:
-        return WarmSpec.of(snapshot, self.name, self._fingerprint, hash_seed)
+        fingerprint = "" if snapshot.captured else self._fingerprint
+        return WarmSpec.of(snapshot, self.name, fingerprint, hash_seed)
 
     async def warm(self, spec: WarmSpec, base: AgentParent | None = None) -> AgentParent:
         if self._jail is None:

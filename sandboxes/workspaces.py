@@ -30,6 +30,7 @@ class Resident(ABC):
 
     def __init__(self) -> None:
         self.memory_bytes = 0  # beyond its parent's
+        self.file_bytes = 0  # the part of that in files, of which each branch gets a copy
         self.ended: str | None = None
         self.on_death: Callable[[str], None] = lambda _: None
 

@@ -19,11 +19,14 @@ from ..sandboxes.protocol import (
     WarmFailed,
 )
 from ..sandboxes.registry import WarmParentRegistry
+from .additions import Additions
 from .archive import Archive
+from .branching import Branching
 from .editing import Editor, OntologyFile, resolve_declared
 from .executor import Executor
 from .growth import Growth
 from .guests import Guests
+from .helpers import Helpers
 from .layers import Layers
 from .messages import SnapshotRequest
 from .planner import Planner
@@ -32,10 +35,13 @@ from .queue import Queue
 from .recipes import Recipes
 from .router import Router
 from .rungs import Rungs
+from .runs import Runs
 from .settings import Settings
+from .skills import Skills
 from .snapshots import Snapshots, require_usable
 from .state import State
 from .upkeep import KeepWarm, repeat
+from .workspaces import Workspaces
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +61,7 @@ class Service:
         rungs: Rungs,
         guests: Guests,
         layers: Layers,
+        helpers: Helpers,
     ) -> None:
         self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
         self._guests = guests
@@ -67,9 +74,13 @@ class Service:
         self.growth = Growth(graph, rungs, self.snapshots)
         self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.router)
         self.queue = _queue(settings)
-        self.executor = Executor(
-            settings, graph, self.planner, rungs, self.snapshots, self.growth, self.queue
+        runs, snapshots, queue = Runs(settings, graph, helpers), self.snapshots, self.queue
+        self.executor = Executor(runs, self.planner, rungs, snapshots, self.growth, queue)
+        self.workspaces = Workspaces(
+            runs, self.router, rungs, snapshots, self.executor, Additions(layers, snapshots), queue
         )
+        self.branching = Branching(runs, snapshots, self.workspaces)
+        self.skills = Skills(settings.skills, rungs.registry)
         self.editor = Editor(settings, file, graph, layers, self._after_edit)
         self.queries = QueryService(graph)
         rungs.report_to(graph)
@@ -112,7 +123,8 @@ class Service:
         if self._guests.has_changed():
             probes = await self.rungs.probe()
             for entry in self.rungs.parents():
-                self.rungs.registry.retire(entry, "the interpreter or its packages changed")
+                if entry.build:  # a branch point cannot be made again, so it serves on
+                    self.rungs.registry.retire(entry, "the interpreter or its packages changed")
             self.graph.forget_unpreloadable()
             self.take_stock(probes)
 
@@ -127,6 +139,8 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
     """Raises SetupError. An embedded service only reads the state directory."""
     _allow_more_descriptors()
     async with AsyncExitStack() as stack:
+        helpers = Helpers(settings)
+        stack.push_async_callback(helpers.close)
         scratch = Scratch()
         stack.callback(scratch.close)
         state = State(settings.state_dir, scratch.path / "state" if embedded else None)
@@ -141,16 +155,21 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         probes = await rungs.probe()
         ontology = await reading
         graph = KnowledgeGraph(ontology, await resolve_declared(ontology, layers, strict=False))
-        service = Service(settings, state, graph, file, rungs, guests, layers)
+        service = Service(settings, state, graph, file, rungs, guests, layers, helpers)
         service.take_stock(probes)
         stack.push_async_callback(service.queries.close)
         stack.push_async_callback(service.growth.close)
+        stack.callback(service.workspaces.close)
+        stack.push_async_callback(service.branching.close)
+        if settings.skills:  # so that a malformed one is named as the service starts
+            await service.skills.toolset()
 
         async def sweep() -> None:
             await asyncio.to_thread(scratch.sweep)
 
         await sweep()
-        chores = {service.reap: _TICK_S, sweep: 60.0}
+        chores = dict.fromkeys((service.reap, service.workspaces.reap), _TICK_S)
+        chores |= dict.fromkeys((sweep, service.snapshots.prune), 60.0)
         if not embedded:
             watches = (service.editor.reload_if_changed, service.follow_interpreter)
             chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
@@ -176,7 +195,7 @@ def _rung_settings(settings: Settings, scratch: Scratch) -> RungSettings:
     return RungSettings(
         python=settings.python,
         scratch=scratch.path,
-        mounts=settings.mount,
+        mounts=settings.mount + settings.skills,
         private=(settings.state_dir,),
         jail=settings.jail,
         landlock_abi=settings.landlock_abi,

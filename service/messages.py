@@ -3,11 +3,12 @@
 import binascii
 import codecs
 import json
+import keyword
 import re
 from base64 import b64decode
 from contextlib import suppress
 from itertools import pairwise
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -62,7 +63,7 @@ def _system_text(value: str) -> str:
     return _text(value)
 
 
-def _relative_path(path: str) -> str:
+def relative_path(path: str) -> str:
     parts = [part for part in _system_text(path).split("/") if part not in ("", ".")]
     if path.startswith("/") or ".." in parts:
         raise ValueError(f"{path[:200]!r} leaves the work directory. Give a relative path, no '..'")
@@ -76,6 +77,12 @@ def _relative_path(path: str) -> str:
 def _module(name: str) -> str:
     if len(name) > _LONGEST_NAME or not all(part.isidentifier() for part in name.split(".")):
         raise ValueError(f"{name[:200]!r} is not a module's name, such as scipy.stats")
+    return name
+
+
+def _callback(name: str) -> str:
+    if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or "__" in name[:2]:
+        raise ValueError(f"{name[:200]!r} cannot be a function's name. Use one such as search")
     return name
 
 
@@ -141,7 +148,7 @@ class File(Message):
 
 
 def _tree(files: dict[str, File]) -> dict[str, File]:
-    placed = {_relative_path(path): file for path, file in files.items()}
+    placed = {relative_path(path): file for path, file in files.items()}
     if len(placed) < len(files):
         raise ValueError("two of the paths name the same file")
     if "main.py" in placed:
@@ -173,9 +180,22 @@ Files = Annotated[dict[str, File], _at_most(_MOST_FILES), AfterValidator(_tree)]
 Environment = Annotated[dict[Variable, Variable], _at_most(1000), AfterValidator(_environment)]
 Imports = Annotated[list[Annotated[str, AfterValidator(_module)]], Field(max_length=200)]
 Packages = Annotated[list[Annotated[str, AfterValidator(_requirement)]], Field(max_length=200)]
+Callback = Annotated[Name, AfterValidator(_callback)]
+MemoryMb = Annotated[int, Field(ge=8, description="On top of what the snapshot holds.")]
 
 
-class ExecuteRequest(Message):
+class Placement(Message):
+    """Where something runs, and what it is forked from."""
+
+    snapshot: Name | None = Field(None, description="Name or id to fork from.")
+    policy: Name = "default"
+    requires: list[Name] = Field(default_factory=list, max_length=100)
+    rung: Name | None = None
+
+
+class CallRequest(Message):
+    """Code to run, for a workspace, whose place is settled."""
+
     code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
     stdin: str = ""
     stdin_base64: Base64 | None = Field(None, description="In place of `stdin`, for bytes.")
@@ -184,19 +204,17 @@ class ExecuteRequest(Message):
     )
     env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
     files: Files = Field(default_factory=dict, description="Placed in the work directory.")
-    fetch: list[Annotated[str, AfterValidator(_relative_path)]] = Field(
+    fetch: list[Annotated[str, AfterValidator(relative_path)]] = Field(
         default_factory=list, max_length=100, description="Globs of files to return."
     )
     imports: Imports = Field(default_factory=list, description="Modules to have warm.")
     packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
-    snapshot: Name | None = Field(None, description="Name or id to fork from.")
-    policy: Name = "default"
-    requires: list[Name] = Field(default_factory=list, max_length=100)
-    rung: Name | None = None
     timeout_s: float = Field(30, gt=0, le=600, description="Wall clock, from the code's start.")
     cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
-    memory_mb: int = Field(1024, ge=8, description="On top of what the snapshot holds.")
-    callbacks: list[Name] = Field(default_factory=list, max_length=100)
+    memory_mb: MemoryMb = 1024
+    callbacks: list[Callback] = Field(
+        default_factory=list, max_length=100, description="The helpers that the code may call."
+    )
     labels: Annotated[dict[Name, Name], _at_most(32)] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -208,6 +226,39 @@ class ExecuteRequest(Message):
     @property
     def stdin_bytes(self) -> bytes:
         return to_bytes(self.stdin) if self.stdin_base64 is None else _decode(self.stdin_base64)
+
+
+class ExecuteRequest(Placement, CallRequest):
+    pass
+
+
+class StreamOptions(Message):
+    """What the first frame of a stream may have besides the body of `/execute`."""
+
+    type: Literal["start"] = "start"
+    workspace: Name | None = None
+    serves: Annotated[dict[Callback, Literal["sync", "async"]], _at_most(100)] = Field(
+        default_factory=dict, description="The callbacks that are the caller's own."
+    )
+
+
+class BatchRequest(Message):
+    items: list[Any] = Field(description="Bodies of `/execute`. One that is wrong fails alone.")
+    defaults: dict[str, Any] = Field(
+        default_factory=dict, description="Fields for each item that does not give them."
+    )
+
+
+class WorkspaceRequest(Placement):
+    imports: Imports = Field(default_factory=list, description="Modules to have warm.")
+    packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
+    env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
+    memory_mb: MemoryMb = 1024
+    idle_timeout_s: float = Field(1800, gt=0, description="It ends after this long with no call.")
+
+
+class BranchRequest(Message):
+    count: int = Field(1, ge=1, le=256)
 
 
 class SnapshotRequest(Message):

@@ -41,7 +41,8 @@ class Planner:
         """route.rq."""
         named = None if request.snapshot is None else self._named(request)
         policy = request.policy if "policy" in request.model_fields_set else None
-        return self._router.route(named, policy, request.requires, request.rung)
+        requires = [*request.requires, *["HostCallbacks"] * bool(request.callbacks)]
+        return self._router.route(named, policy, requires, request.rung)
 
     def foresee(self, request: ExecuteRequest, found: Needs, rung: str) -> Choice | None:
         """superset.rq: the best that exists. None if packages have to be installed first."""
@@ -49,6 +50,8 @@ class Planner:
         layer = start and self._snapshots.layer_directory(start)
         if start is None or (request.packages and layer is None):
             return None
+        if start.recipe.captured:  # nothing can be imported ahead on top of it
+            return Choice(start, [])
         refused = self._graph.unpreloadable(_scope(start))
         needs = [
             module
@@ -78,11 +81,16 @@ class Planner:
     def learn(self, failure: WarmFailed, request: ExecuteRequest) -> bool:
         """Record an import that cannot be done ahead. True if the request can run without it."""
         start, module = self._start(request), failure.module
-        if start is None or module is None or module in start.provides:
+        failed = self._snapshots.find(failure.snapshot)
+        if start is None or module in start.provides:
             return False
-        self._graph.mark_unpreloadable(module, str(failure), _scope(start))
-        if self._snapshots.find(failure.snapshot):
-            self._graph.set_state(failure.snapshot, "unavailable", f"Importing {module}: {failure}")
+        if module:
+            self._graph.mark_unpreloadable(module, str(failure), _scope(start))
+        elif not failed or failed.depth <= start.depth:  # not one that was picked for its imports
+            return False
+        if failed:
+            reason = f"Importing {module or ', '.join(failed.recipe.imports)}: {failure}"
+            self._graph.set_state(failed.id, "unavailable", reason)
         return True
 
     def _named(self, request: ExecuteRequest) -> Snapshot:
@@ -94,6 +102,7 @@ class Planner:
         named = self._named(request)
         if not request.packages:
             return named
+        self._graph.draft_snapshot(named.id, Recipe())  # refused before anything is installed
         if known := self._recipes.known(named, Recipe(packages=tuple(request.packages))):
             draft = self._graph.draft_snapshot(known[0].id, known[1])
             return self._snapshots.find(require_usable(draft).id)

@@ -1,15 +1,19 @@
 """Refusals: every one has a stable code, the cause and the remedy."""
 
 import errno
+import logging
 from typing import Any
 
 from ..kg import GraphError, OntologyError
 from ..sandboxes.protocol import JobRefused, NoSpace, SandboxFatalError, WarmFailed
 from ..sandboxes.registry import Draining
 
+log = logging.getLogger(__name__)
+
 _GRAPH_STATUS = {
     "name_taken": 409,
     "policy_conflict": 409,
+    "snapshot_captured": 409,
     "snapshot_declared": 409,
     "snapshot_has_descendants": 409,
     "unknown_snapshot": 404,
@@ -56,7 +60,8 @@ def as_refusal(error: Exception) -> Refusal | None:
         case GraphError():
             return Refusal(_GRAPH_STATUS.get(error.code, 422), error.code, error.detail, error.fix)
         case JobRefused():
-            return Refusal(422, error.code, error.detail, error.fix)
+            status = 410 if error.code == "snapshot_gone" else 422
+            return Refusal(status, error.code, error.detail, error.fix)
         case WarmFailed():
             return _warm_failure(error)
         case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):
@@ -72,6 +77,15 @@ def as_refusal(error: Exception) -> Refusal | None:
         case Draining():
             return Refusal(503, "stopping", "The service is stopping.", "Try again once it is up.")
     return None
+
+
+def refusal_for(error: Exception, what: str) -> Refusal:
+    """As `as_refusal`, but a bug is logged, and the caller is told that there was one."""
+    if refusal := as_refusal(error):
+        return refusal
+    log.error("%s failed", what, exc_info=error)
+    detail = f"The service failed, with {type(error).__name__}."
+    return Refusal(500, "internal_error", detail, "Report it, with the log.")
 
 
 def _warm_failure(failure: WarmFailed) -> Refusal:

@@ -3,7 +3,6 @@
 import asyncio
 from collections import OrderedDict
 
-from ..sandboxes.protocol import Channel
 from .problems import Refusal
 
 
@@ -18,9 +17,13 @@ class Queue:
         self.waiting = 0  # for a turn, or for a warm-up before it
         self._lines: OrderedDict[str, OrderedDict[Place, asyncio.Future[None]]] = OrderedDict()
 
-    def join(self, principal: str) -> "Place":
+    @property
+    def is_full(self) -> bool:
         room = min(self.most_awake - self.awake, self.most_running - self.running)
-        if self.waiting >= self.most_waiting + max(room, 0):
+        return self.waiting >= self.most_waiting + max(room, 0)
+
+    def join(self, principal: str) -> "Place":
+        if self.is_full:
             detail = f"The queue is full: {self.running} running, and {self.waiting} waiting."
             raise Refusal(429, "queue_full", detail, "Wait for Retry-After, or send fewer at once.")
         return Place(self, principal)
@@ -52,7 +55,7 @@ class Queue:
         return self.awake < self.most_awake and self.running < self.most_running
 
 
-class Place(Channel):
+class Place:
     """One request's, from its arrival to its reply. Use it in `with`."""
 
     def __init__(self, queue: Queue, principal: str) -> None:

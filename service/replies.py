@@ -42,6 +42,22 @@ class ExecuteReply(TypedDict):
     snapshot: str | None
     warm: bool
     timings: Timings
+    state_lost: NotRequired[bool]
+
+
+class WorkspaceReply(TypedDict):
+    id: str
+    rung: str
+    snapshot: str
+    expires_at: str
+    idle_timeout_s: float
+    memory_bytes: int
+    busy: bool
+
+
+class BranchReply(TypedDict):
+    snapshot: str
+    workspaces: list[WorkspaceReply]
 
 
 class Step(TypedDict):
@@ -82,6 +98,7 @@ class SnapshotReply(TypedDict):
     declared: bool
     policy: str | None
     has_setup: bool
+    captured: bool
     resolved: dict[str, str]
     parents: list[LiveParent]
 
@@ -111,7 +128,7 @@ def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -
         "result": result.result,
         "error": result.error,
         "vars": result.vars,
-        "outputs": [],
+        "outputs": result.outputs,
         "files": {
             path: {"base64": b64encode(data).decode()} for path, data in result.files.items()
         },

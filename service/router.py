@@ -17,8 +17,18 @@ class Router:
         requires: Sequence[str] = (),
         pin: str | None = None,
     ) -> Routing:
-        """route.rq. A request may add to what its snapshot's policy requires, but not take away."""
-        inherited = snapshot.policy if snapshot else None
+        """route.rq. Captured state is tied to the rung that holds it."""
+        if snapshot and snapshot.recipe.captured and snapshot.live:
+            if pin not in (None, *snapshot.live):
+                detail = f"Branch point {snapshot.id} lives on {snapshot.live[0]}, and cannot move."
+                raise Refusal(422, "no_rung", detail, "Leave `rung` out.")
+            pin = snapshot.live[0]
+        return self.route_under(snapshot.policy if snapshot else None, policy, requires, pin)
+
+    def route_under(
+        self, inherited: str | None, policy: str | None, requires: Sequence[str], pin: str | None
+    ) -> Routing:
+        """A request may add to what its snapshot's policy requires, but not take away."""
         if policy is not None and inherited and policy != inherited:
             self._graph.route(inherited)  # refuses a policy that is no longer there
             requires = [*requires, *self._graph.policies()[inherited]]

@@ -48,11 +48,18 @@ class Rungs:
     def report_to(self, graph: KnowledgeGraph) -> None:
         def added(entry: Entry[Any]) -> None:
             if isinstance(entry.value, ParentHandle):
+                hold(entry.value, True)
                 announce(graph, entry)
 
         def removed(entry: Entry[Any], reason: str) -> None:
-            log.info("%s parent %s ended: %s", entry.kind, entry.key, reason)
-            graph.parent_ended(entry.key)
+            if isinstance(entry.value, ParentHandle):
+                log.info("%s parent %s ended: %s", entry.kind, entry.key, reason)
+                graph.parent_ended(entry.key)
+                hold(entry.value, False)
+
+        def hold(parent: ParentHandle, is_alive: bool) -> None:
+            if parent.spec.snapshot.captured:
+                graph.set_held(parent.spec.snapshot.id, is_alive)
 
         self.registry.on_added, self.registry.on_removed = added, removed
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import uvicorn
 import uvloop
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from ..client.discovery import URL_FILE
 from ..sandboxes.protocol import SetupError
@@ -27,12 +28,22 @@ _KEEP_ALIVE_S = 75
 _STALLED_S = 3
 
 
+class _Stream(WebSocketsSansIOProtocol):
+    def shutdown(self) -> None:
+        """A socket carries one run, which is let end as any other is."""
+        if not self.handshake_complete:
+            super().shutdown()
+
+
 class Server(uvicorn.Server):
     def __init__(self, service: Service, token: str | None) -> None:
         config = uvicorn.Config(
             create_app(service, token),
             http="httptools",
-            ws="none",
+            ws=_Stream,
+            ws_ping_timeout=None,  # a caller that reads slowly answers late, and is no fault
+            ws_max_size=service.settings.max_request_bytes,
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             log_level="warning",

@@ -40,6 +40,8 @@ class Settings(BaseModel):
     ontology: Path | None = None
     python: str = sys.executable
     mount: Annotated[tuple[Path, ...], _split_at(os.pathsep)] = ()
+    helpers: str | None = None
+    skills: Annotated[tuple[Path, ...], _split_at(os.pathsep)] = ()
     token: str | None = Field(None, repr=False)
     no_auth: bool = False
     allow_unconfined: bool = False
@@ -52,12 +54,18 @@ class Settings(BaseModel):
     package_allow_list: Annotated[tuple[str, ...] | None, _split_at(",")] = None
     grow: bool = True
 
+    llm_url: str | None = None
+    llm_model: str | None = None
+    llm_api_key: str | None = Field(None, repr=False)
+
     max_code_bytes: PositiveInt = 1 << 20
     max_request_bytes: PositiveInt = 64 << 20
     max_output_bytes: PositiveInt = 4 << 20
     max_fetch_bytes: PositiveInt = 64 << 20
     max_disk_bytes: PositiveInt = 512 << 20
     max_processes: PositiveInt = 256
+    max_calls: PositiveInt = 100_000
+    max_workspaces: PositiveInt = 256
     max_waiting: int = Field(1000, ge=0)
     max_running: PositiveInt | None = None
     max_parents: PositiveInt | None = None
@@ -86,7 +94,11 @@ class Settings(BaseModel):
         for path in settings.mount:
             if not path.exists():
                 raise SetupError(f"--mount {path} does not exist. Correct the path, or drop it.")
+        for path in settings.skills:
+            if not path.is_dir():
+                raise SetupError(f"--skills {path} is not a directory. Correct it, or drop it.")
         absolute = {
+            "skills": tuple(Path(os.path.abspath(path)) for path in settings.skills),
             "state_dir": settings.state_dir.expanduser().absolute(),
             "mount": tuple(Path(os.path.abspath(path)) for path in settings.mount),
         }

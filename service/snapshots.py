@@ -1,6 +1,6 @@
 """The life of snapshots: made, warmed, revoked, deleted; in the graph, on disk and on the rungs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from ..kg import KnowledgeGraph, Recipe, Snapshot, UnknownName
@@ -15,6 +15,7 @@ from .replies import LiveParent, SnapshotReply
 from .rungs import Rungs, announce
 
 _MOST_BLUEPRINTS = 4096
+_MOST_GONE = 2000
 
 
 def require_usable(snapshot: Snapshot) -> Snapshot:
@@ -24,6 +25,8 @@ def require_usable(snapshot: Snapshot) -> Snapshot:
     if snapshot.state == "revoked":
         fix = "Use another snapshot, or have the operator reinstate this one or lift the ban."
         raise Refusal(410, "snapshot_revoked", detail.strip(), fix)
+    if snapshot.state == "gone":
+        raise Refusal(410, "snapshot_gone", detail, "Open a workspace, and branch it again.")
     fix = "Install what it needs in the guests' interpreter, or use another snapshot."
     raise Refusal(409, "snapshot_unavailable", detail.strip(), fix)
 
@@ -35,6 +38,8 @@ class Snapshots:
         self._graph, self._rungs, self._layers = graph, rungs, layers
         self._archive, self._guests = archive, guests
         self._blueprints: dict[str, Blueprint] = {}
+        self.on_revoked: Callable[[], None] = lambda: None
+        self.under_workspaces: Callable[[], Collection[str]] = tuple
 
     def find(self, id: str) -> Snapshot | None:
         try:
@@ -58,10 +63,11 @@ class Snapshots:
         recipe = snapshot.recipe
         parent = snapshot.parent and await self.blueprint(self._graph.snapshot(snapshot.parent))
         layer = parent.layer if parent else None
-        if recipe.resolved:
+        if recipe.resolved and not recipe.captured:
             layer = await self._layers.directory(recipe.resolved)
         files = tuple((path, self._archive.path_of(digest, path)) for path, digest in recipe.files)
-        found = Blueprint(snapshot.id, parent or None, recipe.imports, recipe.setup, files, layer)
+        content = recipe.imports, recipe.setup, files, layer, bool(recipe.captured)
+        found = Blueprint(snapshot.id, parent or None, *content)
         if len(self._blueprints) >= _MOST_BLUEPRINTS:
             self._blueprints.clear()
         if self.find(snapshot.id):  # a draft's files may yet be dropped
@@ -126,6 +132,7 @@ class Snapshots:
         id = self._graph.snapshot(ref).id
         revoked = self._graph.revoke(id, "It was revoked by an operator.")
         self._rungs.retire(set(revoked), "its snapshot was revoked")
+        self.on_revoked()
         self._archive.save(id)
         return revoked
 
@@ -138,11 +145,22 @@ class Snapshots:
 
     def delete(self, ref: str) -> None:
         snapshot = self._graph.snapshot(ref)
+        if not snapshot.declared and snapshot.id in self.under_workspaces():
+            detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
+            raise Refusal(409, "snapshot_in_use", detail, "Delete them first, or revoke it.")
         for id in self._graph.remove_snapshot(snapshot.id):
             self._rungs.retire([id], "its snapshot was deleted")
             self._blueprints.pop(id, None)
             self._archive.delete(id)
         self._archive.drop_unused([digest for _, digest in snapshot.recipe.files])
+
+    async def prune(self) -> None:
+        """A search leaves a branch point at each step. Only so many that are gone are kept."""
+        snapshots = self._graph.snapshots()
+        gone = [each.id for each in snapshots if each.state == "gone"]
+        needed = {each.parent for each in snapshots} | {*self.under_workspaces()}
+        for id in [id for id in gone if id not in needed][: max(len(gone) - _MOST_GONE, 0)]:
+            self.delete(id)
 
     def review(self) -> None:
         """After the ontology or the guests' interpreter has changed: what can be used now?"""
@@ -160,6 +178,7 @@ class Snapshots:
                 self._graph.set_state(snapshot.id, "ready")
         revoked = {snapshot.id for snapshot in snapshots if snapshot.state == "revoked"}
         self._rungs.retire(revoked, "its snapshot was revoked")
+        self.on_revoked()
 
     def describe(self, snapshots: list[Snapshot]) -> list[SnapshotReply]:
         live: dict[str, list[LiveParent]] = {}
@@ -183,6 +202,7 @@ class Snapshots:
                 "declared": each.declared,
                 "policy": each.policy,
                 "has_setup": bool(each.recipe.setup),
+                "captured": bool(each.recipe.captured),
                 "resolved": dict(each.holds),
                 "parents": live.get(each.id, []),
             }

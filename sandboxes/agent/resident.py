@@ -32,18 +32,17 @@ class AgentResident(Resident):
 
     async def open(self, job: Job, life_s: float) -> None:
         order = {"op": "open", "env": job.env, "limits": vars(job.limits), "max_age_s": life_s}
-        await self._ask(encode(order))
+        self.file_bytes = (await self._ask(encode(order))).last["file_bytes"]
+        self.memory_bytes += self.file_bytes
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         environment.refuse_if_too_late(job, seed_is_set=False)
         order = order_for(job, "call") | {"code_bytes": len(job.code), "may_show": True}
         frames = file_frames(job) + encode(order, job.code + job.stdin)
         exchange = await self._ask(frames, job=job, channel=channel)
-        if (held := exchange.last["held_bytes"]) is None:
-            error = exchange.result.error
-            self._die(f"a call ended its process: {error['message'] if error else 'it exited'}")
-        else:
+        if (held := exchange.last["held_bytes"]) is not None:
             self.memory_bytes = _SMALLEST_BYTES + held
+            self.file_bytes = exchange.last["file_bytes"]
         return exchange.result
 
     async def read(self, path: str, offset: int) -> tuple[bytes, int]:
@@ -64,6 +63,7 @@ class AgentResident(Resident):
             if not self.ended:
                 await self._ask(encode({"op": "place", "path": place}))
         self.memory_bytes += offset
+        self.file_bytes += offset
 
     async def imported(self, modules: list[str]) -> list[str]:
         try:
@@ -113,7 +113,6 @@ class AgentResident(Resident):
         order = {"op": "use_layer", "name": name, "modules": json.dumps(modules)}
         exchange = await self._ask(encode(order | {"limits": vars(self._limits)}))
         if exchange.last["held_bytes"] is None:
-            self._die("it failed while packages were being added")
             raise Ended(self.ended)
 
     async def _ask(
@@ -129,7 +128,15 @@ class AgentResident(Resident):
         if self.ended:
             raise Ended(self.ended)
         limits = job.limits if job else self._limits
-        exchange = Exchange(self._link, limits, channel or Channel(), self._take_back)
+
+        def take_back(_: Link | None) -> None:
+            """At once, since the end of the link may follow in the same read, with less to say."""
+            self._link.listener = self
+            if exchange.last.get("held_bytes", 0) is None:
+                error = exchange.result.error
+                self._die(f"a call ended its process: {error['message'] if error else 'it exited'}")
+
+        exchange = Exchange(self._link, limits, channel or Channel(), take_back)
 
         async def run() -> Exchange:
             try:
@@ -151,6 +158,3 @@ class AgentResident(Resident):
         if exchange.last["op"] == "refused":
             raise Declined(exchange.last["message"], exchange.last.get("errno"))
         return exchange
-
-    def _take_back(self, _: Link | None) -> None:
-        self._link.listener = self

@@ -105,6 +105,7 @@ class Jobs:
                 "omitted": omitted,
                 "usage": {"cpu_ms": cpu_ms, "peak_memory_bytes": peak},
                 "held_bytes": self.meter.held_bytes() if stays else None,
+                "file_bytes": cell.scratch_bytes() if stays else None,
             }
         )
         watch.relay.send_all()

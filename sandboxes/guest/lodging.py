@@ -22,7 +22,7 @@ def serve(jobs: Jobs, opening: Message) -> tuple[Message, Watch]:
     inmate, link = jobs.inmate, jobs.link
     jobs.meter.start(opening["limits"])
     inmate.channel.send(opening)
-    link.send({"op": "done"})
+    link.send({"op": "done", "file_bytes": jobs.cell.scratch_bytes()})
     expiry = monotonic() + opening["max_age_s"]
     while True:
         _wait_for_order(jobs, expiry)

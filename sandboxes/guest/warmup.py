@@ -54,6 +54,8 @@ def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
         become_parent(channel, heritage, {"consulted": sorted(consulted), "import_ms": import_ms})
     except Unforkable as obstacle:
         _fail(channel, obstacle.with_traceback(None))
+    except Exception as error:  # a module has broken something that the agent relies on
+        _fail(channel, error)
 
 
 def become_parent(channel: Wire, heritage: Heritage, report: Message) -> None:
@@ -124,10 +126,11 @@ def _noting_variables(consulted: set[str]) -> Iterator[None]:
     encode = environ.encodekey
 
     def noting(name: str) -> bytes:
+        encoded = encode(name)  # which refuses a name that is not text
         # Going through the whole environment, as a copy does, is not looking anything up.
         if sys._getframe(2).f_code.co_name not in ("__iter__", "copy", "__or__"):
             consulted.add(name)
-        return encode(name)
+        return encoded
 
     environ.encodekey = noting
     try:

@@ -17,6 +17,10 @@ def serve(
     ontology: Annotated[Path | None, Option(help="Default: in the state directory.")] = None,
     python: Annotated[str | None, Option(help="The guests' interpreter. Default: ours.")] = None,
     mount: Annotated[list[Path] | None, Option(help="Show guests a path, read-only.")] = None,
+    helpers: Annotated[
+        str | None, Option(help="A module, or .py file, whose functions guests may call.")
+    ] = None,
+    skills: Annotated[list[Path] | None, Option(help="A directory of skill folders.")] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="Ask for no token. Loopback only.")] = False,
     allow_unconfined: Annotated[
         bool, Option("--allow-unconfined", help="Let rungs with no jail run code.")

@@ -10,14 +10,29 @@ from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
 from ..core import Service
-from ..messages import ExecuteRequest, SnapshotRequest
+from ..messages import (
+    BatchRequest,
+    BranchRequest,
+    CallRequest,
+    ExecuteRequest,
+    SnapshotRequest,
+    WorkspaceRequest,
+)
 from ..problems import Refusal
 from ..replies import Problem
-from . import ontology, runs, snapshots, sparql
-from .exchange import invalid_request, problem_response
+from . import ontology, runs, snapshots, sparql, stream, workspaces
+from .exchange import REFUSALS, invalid_request, problem_response
 from .gate import DOCS_FILES, Gate
 
 _SCHEMAS = "#/components/schemas/{model}"
+_BODIES = (
+    ExecuteRequest,
+    BatchRequest,
+    WorkspaceRequest,
+    CallRequest,
+    BranchRequest,
+    SnapshotRequest,
+)
 
 
 def create_app(service: Service, token: str | None) -> FastAPI:
@@ -32,7 +47,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    for routes in (runs, snapshots, sparql, ontology):
+    for routes in (runs, stream, workspaces, snapshots, sparql, ontology):
         app.include_router(routes.router)
     app.add_middleware(Gate, token=token)
 
@@ -40,6 +55,11 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     async def healthz() -> dict[str, str]:
         """Needs no token."""
         return {"status": "ok"}
+
+    @app.get("/skills", tags=["service"], responses=REFUSALS)
+    async def skills() -> Response:
+        """The skills in the folders of `--skills`, and those that were skipped, with the reason."""
+        return Response((await service.skills.toolset()).json, media_type="application/json")
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -61,7 +81,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
 def _completed(document: dict[str, Any]) -> dict[str, Any]:
     """Add what FastAPI cannot see: the token, and the bodies that routes read for themselves."""
     components = document["components"]
-    for kind in (ExecuteRequest, SnapshotRequest, Problem):
+    for kind in (*_BODIES, Problem):
         schema = TypeAdapter(kind).json_schema(ref_template=_SCHEMAS)
         components["schemas"] |= schema.pop("$defs", {}) | {kind.__name__: schema}
     components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}

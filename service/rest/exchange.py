@@ -34,7 +34,7 @@ def _refuse_constant(name: str) -> None:
 
 
 _from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
-_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 def service_of(request: Request) -> Service:
@@ -48,12 +48,12 @@ def takes(model: type[BaseModel]) -> dict[str, Any]:
 
 
 def json_response(content: object, status: int = 200, **headers: str) -> Response:
-    return Response(_to_json(content), status, headers, "application/json")
+    return Response(to_json(content), status, headers, "application/json")
 
 
 def problem_response(refusal: Refusal) -> Response:
     headers = {"Retry-After": str(refusal.retry_after_s)} if refusal.retry_after_s else {}
-    return Response(_to_json(refusal.problem()), refusal.status, headers, PROBLEM)
+    return Response(to_json(refusal.problem()), refusal.status, headers, PROBLEM)
 
 
 async def read_body(request: Request) -> bytes:
@@ -71,16 +71,28 @@ async def read_body(request: Request) -> bytes:
     return b"".join(chunks)
 
 
-async def read_message(request: Request, model: type[M]) -> M:
+async def read_message(request: Request, model: type[M], may_be_empty: bool = False) -> M:
     body = await read_body(request)
+    return validate({} if may_be_empty and not body else parse_json(body), model)
+
+
+def parse_json(body: bytes) -> dict[str, Any]:
     try:
         content = _from_json(body.decode("utf-8-sig"))
     except (ValueError, RecursionError) as cause:
         why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
         detail = f"The body is not JSON: {why}."
         raise Refusal(400, "malformed_json", detail, _SEND_AN_OBJECT) from None
+    return as_object(content, "The body")
+
+
+def as_object(content: object, what: str) -> dict[str, Any]:
     if not isinstance(content, dict):
-        raise Refusal(422, "invalid_request", "The body is not a JSON object.", _SEND_AN_OBJECT)
+        raise Refusal(422, "invalid_request", f"{what} is not a JSON object.", _SEND_AN_OBJECT)
+    return content
+
+
+def validate(content: dict[str, Any], model: type[M]) -> M:
     fields = model.model_fields
     for name in content:
         if name not in fields:

@@ -2,18 +2,15 @@
 
 import hmac
 import ipaddress
-import logging
 from base64 import b64decode
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..problems import Refusal, as_refusal
+from ..problems import Refusal, refusal_for
 from .exchange import problem_response
-
-log = logging.getLogger(__name__)
 
 DOCS_FILES = "/docs/static"
 _STATIC = f"{DOCS_FILES}/"
@@ -33,18 +30,24 @@ class Gate:
         self._token = token.encode(errors="surrogateescape") if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return
+        has_begun = False
+
+        async def noting(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
         try:
             self._admit(scope)
-            await self._app(scope, receive, send)
+            await self._app(scope, receive, noting)
         except ClientDisconnect:
             pass
         except Exception as error:
-            if not (refusal := as_refusal(error)):
-                log.exception("%s %s failed", scope["method"], scope["path"])
-                detail = f"The service failed, with {type(error).__name__}."
-                refusal = Refusal(500, "internal_error", detail, "Report it, with the log.")
+            refusal = refusal_for(error, f"{scope.get('method', 'WS')} {scope['path']}")
+            if has_begun:  # a streamed reply, which the caller will find cut short
+                return
             response = problem_response(refusal)
             if refusal.status == 401:
                 for scheme in ("Bearer", "Basic"):

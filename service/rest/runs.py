@@ -1,12 +1,30 @@
 """Routes that run code, or say where it would run."""
 
-from fastapi import APIRouter, Request, Response
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
 
-from ..messages import ExecuteRequest
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from ..batch import run_batch
+from ..messages import BatchRequest, ExecuteRequest
 from ..replies import ExecuteReply, PlanReply
-from .exchange import REFUSALS, json_response, read_message, service_of, takes, unless_hung_up
+from .exchange import (
+    REFUSALS,
+    as_object,
+    json_response,
+    read_message,
+    service_of,
+    takes,
+    to_json,
+    unless_hung_up,
+    validate,
+)
 
 router = APIRouter(tags=["runs"], responses=REFUSALS)
+
+_NDJSON = "application/x-ndjson"
 
 
 @router.post("/execute", response_model=ExecuteReply, openapi_extra=takes(ExecuteRequest))
@@ -15,6 +33,29 @@ async def execute(request: Request) -> Response:
     message = await read_message(request, ExecuteRequest)
     work = service_of(request).executor.execute(message)
     return json_response(await unless_hung_up(request, work))
+
+
+@router.post(
+    "/execute/batch",
+    response_class=Response,
+    responses={200: {"content": {_NDJSON: {}}}},
+    openapi_extra=takes(BatchRequest),
+)
+async def execute_batch(request: Request) -> Response:
+    """Run many snippets. Each reply is a line, sent as its run ends, with the item's `index`."""
+    batch, service = await read_message(request, BatchRequest), service_of(request)
+    validate({"code": "", **batch.defaults}, ExecuteRequest)
+
+    def read(item: Any) -> ExecuteRequest:
+        return validate(batch.defaults | as_object(item, "The item"), ExecuteRequest)
+
+    async def lines() -> AsyncIterator[str]:
+        replies = run_batch(service.executor, service.queue, batch.items, read)
+        async with aclosing(replies):
+            async for reply in replies:
+                yield f"{to_json(reply)}\n"
+
+    return StreamingResponse(lines(), media_type=_NDJSON)
 
 
 @router.post("/plan", response_model=PlanReply, openapi_extra=takes(ExecuteRequest))

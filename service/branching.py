@@ -1,0 +1,124 @@
+"""Forks a workspace into several.
+
+Its process is frozen as the parent of a new snapshot, the branch point. The branches are children
+of that, and so is the workspace itself from then on, which leaves none able to reach another.
+"""
+
+import asyncio
+import os
+import time
+
+from ..kg import KnowledgeGraph, Recipe
+from ..sandboxes.forkable import ParentHandle
+from ..sandboxes.protocol import Blueprint, Job
+from ..sandboxes.registry import Lease
+from ..sandboxes.workspaces import Declined, Resident
+from .problems import Refusal
+from .runs import Runs
+from .snapshots import Snapshots
+from .workspace import Workspace
+from .workspaces import Workspaces
+
+_AT_ONCE = 8
+
+
+class Branching:
+    def __init__(self, runs: Runs, snapshots: Snapshots, workspaces: Workspaces) -> None:
+        self._runs, self._snapshots, self._workspaces = runs, snapshots, workspaces
+        self._graph: KnowledgeGraph = runs.graph
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def branch(self, id: str, count: int) -> tuple[str, list[Workspace]]:
+        """In a task of its own: a caller who hangs up must not leave the workspace frozen."""
+        workspace = self._workspaces.get(id)
+        self._workspaces.check_route(workspace.terms, "Branching")
+        answer: asyncio.Future[tuple[str, list[Workspace]]] = asyncio.Future()
+        task = asyncio.create_task(self._branch(workspace, count, answer))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await answer
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _branch(
+        self, workspace: Workspace, count: int, answer: asyncio.Future[tuple[str, list[Workspace]]]
+    ) -> None:
+        try:
+            async with workspace.turn() as resident:
+                with self._workspaces.room_for(count, resident.file_bytes):
+                    lease = None
+                    if workspace.has_changed or not self._snapshots.is_usable(workspace.snapshot):
+                        lease = await self._freeze(workspace, resident)
+                    try:
+                        branches = await self._open(workspace, count)
+                        if answer.cancelled():
+                            self._end(branches, "its caller hung up")
+                        else:
+                            answer.set_result((workspace.snapshot, branches))
+                    finally:
+                        if lease:  # after the answer, since nothing in it depends on this
+                            await self._resume(workspace, lease)
+        except Exception as failure:
+            if not answer.done():
+                answer.set_exception(failure)
+
+    async def _freeze(self, workspace: Workspace, resident: Resident) -> Lease[ParentHandle]:
+        terms = workspace.terms
+        if self._snapshots.find(workspace.snapshot) is None:
+            raise _refusal("the snapshot that it came from has been changed or deleted")
+        recipe = Recipe(captured=os.urandom(12).hex(), resolved=tuple(workspace.added.items()))
+        parent, policy = workspace.snapshot, None if terms.snapshot_policy else terms.policy
+        draft = self._graph.draft_snapshot(parent, recipe, policy=policy)
+        point, life_s = await self._snapshots.blueprint(draft), workspace.expires_at - time.time()
+        try:
+            lease = await self._workspaces.sandbox(terms.rung).freeze(resident, point, life_s)
+        except Declined as obstacle:
+            raise _refusal(str(obstacle)) from None
+        workspace.resident, workspace.snapshot = None, draft.id
+        workspace.holds, workspace.added = workspace.holds | workspace.added, {}
+        workspace.has_changed = False
+        try:
+            self._snapshots.adopt(parent, recipe, policy=policy)
+        except Exception:
+            await self._resume(workspace, lease)
+            raise
+        return lease
+
+    async def _open(self, workspace: Workspace, count: int) -> list[Workspace]:
+        point = await self._snapshots.blueprint(self._graph.snapshot(workspace.snapshot))
+        job, turns = self._job(workspace, point), asyncio.Semaphore(_AT_ONCE)
+
+        async def one() -> Workspace:
+            async with turns:
+                branch = await self._workspaces.start(workspace.terms, job)
+                branch.has_changed = False
+                return branch
+
+        opened = await asyncio.gather(*(one() for _ in range(count)), return_exceptions=True)
+        branches = [each for each in opened if isinstance(each, Workspace)]
+        for failure in opened:
+            if isinstance(failure, BaseException):
+                self._end(branches, "another branch could not be made")
+                raise failure
+        return branches
+
+    async def _resume(self, workspace: Workspace, lease: Lease[ParentHandle]) -> None:
+        with lease as parent:
+            try:
+                await self._workspaces.house(workspace, self._job(workspace, parent.spec.snapshot))
+            except Exception as failure:
+                self._workspaces.end(workspace, f"it could not go on after a branch: {failure}")
+
+    def _job(self, workspace: Workspace, point: Blueprint) -> Job:
+        return Job(b"", point, limits=self._runs.limits(workspace.terms.memory_mb))
+
+    def _end(self, branches: list[Workspace], reason: str) -> None:
+        for branch in branches:
+            self._workspaces.end(branch, reason)
+
+
+def _refusal(obstacle: str) -> Refusal:
+    cause, _, fix = obstacle.partition(". ")
+    detail = f"The workspace cannot be branched: {cause}."
+    return Refusal(409, "cannot_branch", detail, f"{fix or 'Open a new workspace'}.")

@@ -1,0 +1,115 @@
+"""The operator's functions that jailed code may call. They run in the service, outside any jail."""
+
+import asyncio
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..sandboxes.protocol import HostError, SetupError
+from .llm import LanguageModel
+from .problems import Refusal
+from .settings import Settings
+
+_THREADS = 64
+_UNDEFINED = re.compile(r"name '(\w+)' is not defined")
+
+
+class Helpers:
+    def __init__(self, settings: Settings) -> None:
+        self._model = LanguageModel(settings) if settings.llm_url else None
+        self._functions: dict[str, Callable[..., Any]] = {}
+        if self._model:
+            self._functions["rlm_query"] = self._model.rlm_query
+        if settings.helpers:
+            self._functions |= _offered_by(_load(settings.helpers))
+        self._awaited = {
+            n for n, each in self._functions.items() if inspect.iscoroutinefunction(each)
+        }
+        self._threads = ThreadPoolExecutor(_THREADS, "helper")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._functions
+
+    def is_awaited(self, name: str) -> bool:
+        if name not in self._functions:
+            fix = f"Its helpers are: {', '.join(sorted(self._functions)) or 'none'}. "
+            if name == "rlm_query":
+                fix = "The operator has to set WARMGRAPH_LLM_URL. "
+            fix += "A function of your own is served over WS /execute/stream, as the client does."
+            raise Refusal(422, "unknown_callback", f'The service has no helper "{name}".', fix)
+        return name in self._awaited
+
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        work = partial(self._functions[name], *args, **kwargs)
+        try:
+            if name in self._awaited:
+                return await work()
+            return await asyncio.get_running_loop().run_in_executor(self._threads, _guarded, work)
+        except (SystemExit, KeyboardInterrupt) as error:  # which would stop the service
+            raise HostError(type(error).__name__, str(error)) from None
+
+    def explain(self, name_error: dict[str, str]) -> None:
+        """Add the remedy, if what was not defined is a helper that the request did not name."""
+        if (found := _UNDEFINED.match(name_error["message"])) and found[1] in self._functions:
+            name_error["message"] += f'. To call this helper, add "{found[1]}" to `callbacks`'
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        if self._model:
+            await self._model.close()
+
+
+def _guarded(work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # a future cannot carry these
+        raise HostError(type(error).__name__, str(error)) from None
+
+
+def _load(name: str) -> ModuleType:
+    """A module's name, looked for as `python -m` would, or the path of a file."""
+    try:
+        if not name.endswith(".py"):
+            sys.path.append(os.getcwd())
+            return import_module(name)
+        spec = spec_from_file_location(f"warmgraph_helpers_{Path(name).stem}", name)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as cause:
+        raise SetupError(
+            f"Cannot load the helpers in {name}: {type(cause).__name__}: {cause}. "
+            "Give --helpers the name of a module that can be imported, or the path of a .py file."
+        ) from None
+    return module
+
+
+def _offered_by(module: ModuleType) -> dict[str, Callable[..., Any]]:
+    """What `__all__` lists, or else the public functions that it defines. Not what it imports."""
+    listed = getattr(module, "__all__", None)
+    found = {
+        name: value
+        for name, value in vars(module).items()
+        if callable(value)
+        and (
+            name in listed
+            if listed is not None
+            else not name.startswith("_")
+            and not inspect.isclass(value)
+            and getattr(value, "__module__", None) == module.__name__
+        )
+    }
+    if not found:
+        raise SetupError(
+            f"{module.__file__} offers no helper. Define a function there, or list one in __all__."
+        )
+    return found

@@ -1,0 +1,172 @@
+"""`WS /execute/stream`: output as it is written, and calls to the caller's own functions."""
+
+import asyncio
+import codecs
+from base64 import b64encode
+from collections import deque
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+
+from ...sandboxes.protocol import Controls, HostError
+from ..core import Service
+from ..messages import CallRequest, ExecuteRequest, StreamOptions
+from ..problems import Refusal, refusal_for
+from ..runs import Caller
+from .exchange import parse_json, to_json, validate
+
+router = APIRouter()
+
+_FIRST_FRAME_S = 30
+# With this much output unsent, the run is made to wait for the caller.
+_BACKLOG = 1 << 18
+
+
+class _Stream(Caller):
+    streams = True
+
+    def __init__(self, socket: WebSocket) -> None:
+        self._socket = socket
+        self._own: dict[str, str] = {}
+        self._controls: Controls | None = None
+        self._unsent: deque[str | None] = deque()
+        self._unsent_size = 0
+        self._has_unsent = asyncio.Event()
+        self._calls: dict[int, asyncio.Future[Any]] = {}
+        self._ids = count(1)
+        self._fault: Refusal | None = None
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {name: decoder("surrogateescape") for name in ("stdout", "stderr")}
+
+    async def serve(self, service: Service) -> None:
+        sending = asyncio.create_task(self._send_all())
+        try:
+            last = await self._run(service)
+        except Exception as error:
+            last = {"status": "refused", "problem": refusal_for(error, "a stream").problem()}
+        except BaseException:
+            sending.cancel()
+            raise
+        for stream in self._decoders:
+            self._pass_on(stream, self._decoders[stream].decode(b"", final=True))
+        self._queue({"type": "result", **last})
+        self._queue(None)
+        await sending
+
+    def serves(self, name: str, has_helper: bool) -> bool | None:
+        kind = self._own.get(name, None if has_helper else "sync")
+        return None if kind is None else kind == "async"
+
+    def started(self, controls: Controls) -> None:
+        self._controls = controls
+        self._queue({"type": "start"})
+
+    def output(self, stream: str, data: bytes) -> None:
+        self._pass_on(stream, self._decoders[stream].decode(data))
+        if self._controls and self._unsent_size > _BACKLOG:
+            self._controls.pause()
+
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        id = next(self._ids)
+        self._queue({"type": "call", "id": id, "name": name, "args": args, "kwargs": kwargs})
+        answer = self._calls[id] = asyncio.Future()
+        try:
+            return await answer
+        finally:
+            del self._calls[id]
+
+    async def _run(self, service: Service) -> dict[str, Any]:
+        try:
+            body = await asyncio.wait_for(self._receive(), _FIRST_FRAME_S)
+        except TimeoutError:
+            detail = f"No frame came within {_FIRST_FRAME_S} s."
+            raise Refusal(400, "no_request", detail, "Send the body of /execute first.") from None
+        taken = {name: body.pop(name) for name in StreamOptions.model_fields if name in body}
+        options = validate(taken, StreamOptions)
+        self._own = dict(options.serves)
+        if options.workspace is None:
+            work = service.executor.execute(validate(body, ExecuteRequest), caller=self)
+        else:
+            work = service.workspaces.execute(options.workspace, validate(body, CallRequest), self)
+        running = asyncio.create_task(work)
+        listening = asyncio.create_task(self._listen(running))
+        try:
+            await asyncio.wait([running])
+        finally:
+            listening.cancel()
+            running.cancel()
+        if running.cancelled():
+            detail = "The run was cancelled before it started."
+            raise self._fault or Refusal(409, "cancelled", detail, "Send it again if it is wanted.")
+        reply: dict[str, Any] = dict(running.result())
+        if self._fault:
+            reply["error"] = {"type": "BadFrame", "message": str(self._fault), "traceback": ""}
+        return reply
+
+    async def _listen(self, running: asyncio.Task[Any]) -> None:
+        """Whatever goes wrong on the caller's side ends this run, and no other."""
+        try:
+            while (frame := await self._receive()).get("type") != "cancel":
+                self._take_answer(frame)
+        except Refusal as fault:
+            self._fault = fault
+        if self._controls:
+            self._controls.cancel()
+        else:
+            running.cancel()
+
+    def _take_answer(self, frame: dict[str, Any]) -> None:
+        id, error = frame.get("id"), frame.get("error")
+        if frame.get("type") != "return" or type(id) is not int:
+            fix = 'Send {"type": "return", "id": …, "value": …} or {"type": "cancel"}.'
+            raise Refusal(400, "bad_frame", "A frame is neither an answer nor a cancel.", fix)
+        if (answer := self._calls.get(id)) and not answer.done():
+            if error is None:
+                answer.set_result(frame.get("value"))
+            elif isinstance(error, dict):
+                answer.set_exception(
+                    HostError(str(error.get("type", "")), str(error.get("message")))
+                )
+            else:
+                answer.set_exception(HostError("", str(error)))
+
+    async def _receive(self) -> dict[str, Any]:
+        event = await self._socket.receive()
+        if event["type"] == "websocket.disconnect":
+            raise Refusal(400, "hung_up", "The caller has gone.", "No one reads this.")
+        return parse_json(event.get("bytes") or (event.get("text") or "").encode())
+
+    def _pass_on(self, stream: str, text: str) -> None:
+        if text:
+            frame = {"type": stream, "data": text}
+            exact = text.encode(errors="surrogateescape")
+            if (readable := exact.decode(errors="replace")) != text:
+                frame |= {"data": readable, "base64": b64encode(exact).decode()}
+            self._queue(frame)
+
+    def _queue(self, frame: dict[str, Any] | None) -> None:
+        """None closes the socket."""
+        text = None if frame is None else to_json(frame)
+        self._unsent.append(text)
+        self._unsent_size += len(text or "")
+        self._has_unsent.set()
+
+    async def _send_all(self) -> None:
+        with suppress(WebSocketDisconnect, RuntimeError, OSError):  # the caller has gone
+            while await self._has_unsent.wait():
+                while self._unsent:
+                    if (text := self._unsent.popleft()) is None:
+                        return await self._socket.close()
+                    await self._socket.send_text(text)
+                    self._unsent_size -= len(text)
+                self._has_unsent.clear()
+                if self._controls:
+                    self._controls.resume()
+
+
+@router.websocket("/execute/stream")
+async def stream(socket: WebSocket) -> None:
+    await socket.accept()
+    await _Stream(socket).serve(socket.app.state.service)

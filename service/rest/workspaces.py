@@ -1,0 +1,119 @@
+"""Routes for workspaces: children that stay, keeping their variables and files between calls."""
+
+import errno
+from collections.abc import AsyncIterator
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from ...sandboxes.workspaces import Declined
+from ..messages import BranchRequest, CallRequest, WorkspaceRequest, relative_path
+from ..problems import Refusal
+from ..replies import BranchReply, ExecuteReply, WorkspaceReply
+from ..workspace import Workspace
+from .exchange import REFUSALS, json_response, read_message, service_of, takes, unless_hung_up
+
+router = APIRouter(prefix="/workspaces", tags=["workspaces"], responses=REFUSALS)
+
+_BYTES = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_FILE = "/{id}/files/{path:path}"
+
+
+@router.post(
+    "", status_code=201, response_model=WorkspaceReply, openapi_extra=takes(WorkspaceRequest)
+)
+async def open_workspace(request: Request) -> Response:
+    """Open a workspace. It ends when it has been idle for `idle_timeout_s`, or at `expires_at`."""
+    message = await read_message(request, WorkspaceRequest, may_be_empty=True)
+    return json_response((await service_of(request).workspaces.open(message)).describe(), 201)
+
+
+@router.get("", response_model=list[WorkspaceReply])
+async def list_workspaces(request: Request) -> Response:
+    return json_response([each.describe() for each in service_of(request).workspaces.all()])
+
+
+@router.get("/{id}", response_model=WorkspaceReply)
+async def get_workspace(request: Request, id: str) -> Response:
+    """One that has ended gives 410, with when and why."""
+    return json_response(service_of(request).workspaces.get(id).describe())
+
+
+@router.delete("/{id}", status_code=204)
+async def delete_workspace(request: Request, id: str) -> None:
+    """End it now, with any call that is running. Its branches live on."""
+    workspaces = service_of(request).workspaces
+    workspaces.end(workspaces.get(id), "it was deleted")
+
+
+@router.post("/{id}/execute", response_model=ExecuteReply, openapi_extra=takes(CallRequest))
+async def call(request: Request, id: str) -> Response:
+    """Run code in it, after the calls before. `state_lost` says if it did not survive."""
+    message = await read_message(request, CallRequest)
+    work = service_of(request).workspaces.execute(id, message)
+    return json_response(await unless_hung_up(request, work))
+
+
+@router.post("/{id}/branch", response_model=BranchReply, openapi_extra=takes(BranchRequest))
+async def branch(request: Request, id: str) -> Response:
+    """Fork it, memory and files, into `count` independent workspaces. It goes on too."""
+    message = await read_message(request, BranchRequest, may_be_empty=True)
+    work = service_of(request).branching.branch(id, message.count)
+    point, branches = await unless_hung_up(request, work)
+    return json_response({"snapshot": point, "workspaces": [each.describe() for each in branches]})
+
+
+@router.get(_FILE, response_class=Response, responses={200: {"content": _BYTES}})
+async def download(request: Request, id: str, path: str) -> Response:
+    """A regular file of the work directory. Links are not followed."""
+    workspace, path = service_of(request).workspaces.get(id), _checked(path)
+    first, size = await _read(workspace, path, 0)
+
+    async def chunks() -> AsyncIterator[bytes]:
+        # Each chunk takes its own turn, so that a slow reader does not hold up the workspace.
+        chunk, offset = first, 0
+        while chunk:
+            yield chunk[: size - offset]
+            offset += len(chunk)
+            chunk = (await _read(workspace, path, offset))[0] if offset < size else b""
+
+    headers = {"Content-Length": str(size), "X-Content-Type-Options": "nosniff"}
+    return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
+
+
+@router.put(_FILE, status_code=204, openapi_extra={"requestBody": {"content": _BYTES}})
+async def upload(request: Request, id: str, path: str) -> None:
+    """Write a file of the work directory, whole or not at all."""
+    workspace, path = service_of(request).workspaces.get(id), _checked(path)
+    async with workspace.turn() as resident:
+        workspace.has_changed = True
+        try:
+            await resident.write(path, request.stream())
+        except Declined as refusal:
+            raise _refusal(path, refusal) from None
+
+
+async def _read(workspace: Workspace, path: str, offset: int) -> tuple[bytes, int]:
+    async with workspace.turn() as resident:
+        try:
+            return await resident.read(path, offset)
+        except Declined as refusal:
+            raise _refusal(path, refusal) from None
+
+
+def _checked(path: str) -> str:
+    try:
+        return relative_path(path)
+    except ValueError as fault:
+        fix = "Name a file inside the work directory."
+        raise Refusal(422, "invalid_path", f"The path is refused: {fault}.", fix) from None
+
+
+def _refusal(path: str, cause: Declined) -> Refusal:
+    if cause.errno == errno.ENOENT:
+        return Refusal(404, "no_such_file", f"There is no file {path!r}.", "Check the path.")
+    if cause.errno in (errno.ENOSPC, errno.EFBIG):
+        detail = f"{path!r} does not fit in the workspace's disk."
+        return Refusal(413, "file_too_large", detail, "Delete other files, or --mount large data.")
+    fix = "Only regular files are read or replaced, and never through a link."
+    return Refusal(409, "not_a_file", f"{path!r} cannot be used: {cause}.", fix)

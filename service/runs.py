@@ -1,0 +1,172 @@
+"""One request on its way through the service: its job, its channel, its times and its record."""
+
+import logging
+import os
+import time
+from collections.abc import Awaitable
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from ..kg import KnowledgeGraph
+from ..sandboxes.host import capacity
+from ..sandboxes.protocol import (
+    MIB,
+    Blueprint,
+    Channel,
+    Controls,
+    Job,
+    Limits,
+    SandboxFatalError,
+    SandboxResult,
+)
+from .helpers import Helpers
+from .messages import CallRequest, source_bytes
+from .problems import Refusal
+from .queue import Place
+from .replies import ExecuteReply, Timings, execute_reply
+from .settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class Caller(Channel):
+    """Whoever is waiting for a run. This one only waits; a stream also listens and serves calls."""
+
+    streams = False
+
+    def serves(self, name: str, has_helper: bool) -> bool | None:
+        """Whether the caller's own function of this name is awaited, or None if it has none."""
+        return None
+
+    def took_turn(self) -> None:
+        pass
+
+
+class Runs:
+    """What all runs share."""
+
+    def __init__(self, settings: Settings, graph: KnowledgeGraph, helpers: Helpers) -> None:
+        self.settings, self.graph, self.helpers = settings, graph, helpers
+        self._host_memory = capacity.memory_bytes()
+
+    def limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
+        return Limits(
+            timeout_s=timeout_s,
+            cpu_s=cpu_s,
+            memory_bytes=min(memory_mb * MIB, self._host_memory),
+            processes=self.settings.max_processes,
+            output_bytes=self.settings.max_output_bytes,
+            fetch_bytes=self.settings.max_fetch_bytes,
+            calls=self.settings.max_calls,
+        )
+
+
+class Run(Channel):
+    """Making one refuses a request that is too large, or that names a callback no one serves."""
+
+    def __init__(self, runs: Runs, request: CallRequest, caller: Caller | None = None) -> None:
+        self._began = self._last = perf_counter()
+        self._spent = {"plan_ms": 0.0, "queue_ms": 0.0, "warm_ms": 0.0}
+        self._started_at = time.time()
+        self._runs, self._request, self._caller = runs, request, caller or Caller()
+        self._place: Place | None = None
+        self._code = source_bytes(request.code)
+        self._check_size()
+        self._callers_own: set[str] = set()
+        self._callbacks = {
+            name: self._is_awaited(name) for name in request.callbacks if name != "FINAL_VAR"
+        }
+
+    def charge(self, phase: str) -> None:
+        self._spent[phase] += self._lap_ms()
+
+    async def take_turn(self, place: Place) -> None:
+        self._place = place
+        await place.turn()
+        self._caller.took_turn()
+        self.charge("queue_ms")
+
+    def job(
+        self, snapshot: Blueprint, memory_mb: int, sets_env: frozenset[str] = frozenset()
+    ) -> Job:
+        request = self._request
+        return Job(
+            self._code,
+            snapshot,
+            stdin=request.stdin_bytes,
+            inputs=request.inputs,
+            env=request.env,
+            files={path: file.content for path, file in request.files.items()},
+            fetch=tuple(request.fetch),
+            limits=self._runs.limits(memory_mb, request.timeout_s, request.cpu_limit_s),
+            callbacks=self._callbacks,
+            stream=self._caller.streams,
+            sets_env=sets_env,
+        )
+
+    async def outcome(self, rung: str, running: Awaitable[SandboxResult]) -> SandboxResult:
+        """A rung that fails under a snippet that has started gives the status `fault`."""
+        try:
+            return await running
+        except SandboxFatalError as fault:
+            if fault.partial is None:
+                raise
+            log.warning("%s failed under a run: %s", rung, fault)
+            error = {"type": "SandboxFault", "message": str(fault), "traceback": ""}
+            return replace(fault.partial, error=error, run_ms=self._lap_ms())
+
+    def record(self, rung: str, result: SandboxResult, principal: str) -> ExecuteReply:
+        id, labels = os.urandom(12).hex(), self._request.labels
+        self._runs.graph.record_execution(
+            id, result.snapshot, rung, result.status, self._started_at, labels, principal
+        )
+        if result.error and result.error["type"] == "NameError":
+            self._runs.helpers.explain(result.error)
+        return execute_reply(id, rung, result, self._timings(result))
+
+    def sleeping(self, asleep: bool) -> None:
+        if self._place:
+            self._place.sleeping(asleep)
+
+    def started(self, controls: Controls) -> None:
+        self._caller.started(controls)
+
+    def output(self, stream: str, data: bytes) -> None:
+        self._caller.output(stream, data)
+
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        server = self._caller if name in self._callers_own else self._runs.helpers
+        return await server.call(name, args, kwargs)
+
+    def _is_awaited(self, name: str) -> bool:
+        helpers = self._runs.helpers
+        if (is_awaited := self._caller.serves(name, name in helpers)) is None:
+            return helpers.is_awaited(name)
+        self._callers_own.add(name)
+        return is_awaited
+
+    def _check_size(self) -> None:
+        size, settings = len(self._code), self._runs.settings
+        if size > settings.max_code_bytes:
+            detail = f"The code has {size} bytes, and the limit is {settings.max_code_bytes}."
+            raise Refusal(413, "code_too_large", detail, "Send data in `files` or `stdin`.")
+        if (
+            sum(len(file.content) for file in self._request.files.values())
+            > settings.max_disk_bytes
+        ):
+            detail = f"The files do not fit in a run's {settings.max_disk_bytes} bytes of disk."
+            raise Refusal(413, "files_too_large", detail, "Have the operator --mount them.")
+
+    def _lap_ms(self) -> float:
+        before, self._last = self._last, perf_counter()
+        return (self._last - before) * 1000
+
+    def _timings(self, result: SandboxResult) -> Timings:
+        return {
+            "plan_ms": round(self._spent["plan_ms"], 3),
+            "queue_ms": round(self._spent["queue_ms"], 3),
+            "warm_ms": round(self._spent["warm_ms"] + result.warm_ms, 3),
+            "run_ms": round(result.run_ms, 3),
+            "total_ms": round((perf_counter() - self._began) * 1000, 3),
+        }

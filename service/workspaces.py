@@ -1,0 +1,209 @@
+"""The workspaces that are open: opening and ending them, and running calls in them."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..kg import KnowledgeGraph
+from ..sandboxes.protocol import MIB, Blueprint, Job
+from ..sandboxes.workspaces import Declined, Resident, WorkspaceSandbox
+from .additions import Additions
+from .analysis import analyse
+from .executor import ADMIN, Executor
+from .messages import CallRequest, ExecuteRequest, WorkspaceRequest
+from .problems import Refusal
+from .queue import Queue
+from .replies import ExecuteReply
+from .router import Router
+from .rungs import Rungs
+from .runs import Caller, Run, Runs
+from .snapshots import Snapshots, require_usable
+from .workspace import Terms, Workspace
+
+_SMALLEST_BYTES = 4 * MIB
+_REMEMBERED = 10_000
+# Its warden ends it a little after we do, so that the reason given is ours.
+_SELF_EXPIRY_LAG_S = 3
+_NO_SNAPSHOT = Blueprint("")
+
+
+class Workspaces:
+    def __init__(
+        self,
+        runs: Runs,
+        router: Router,
+        rungs: Rungs,
+        snapshots: Snapshots,
+        executor: Executor,
+        additions: Additions,
+        queue: Queue,
+    ) -> None:
+        self._runs, self._router, self._rungs, self._snapshots = runs, router, rungs, snapshots
+        self._executor, self._additions, self._queue = executor, additions, queue
+        self._graph: KnowledgeGraph = runs.graph
+        self._open: dict[str, Workspace] = {}
+        self._ended: OrderedDict[str, Workspace] = OrderedDict()
+        self._promised = self._promised_bytes = 0  # for those that are being opened
+        rungs.registry.held_elsewhere = self._held_bytes
+        snapshots.on_revoked = self.review
+        snapshots.under_workspaces = lambda: {each.snapshot for each in self._open.values()}
+
+    def all(self) -> list[Workspace]:
+        return list(self._open.values())
+
+    def get(self, id: str) -> Workspace:
+        if found := self._open.get(id):
+            return found
+        if found := self._ended.get(id):
+            raise found.gone()
+        detail = f"There is no workspace {id[:100]!r}. None outlasts a restart of the service."
+        raise Refusal(404, "unknown_workspace", detail, "Open one with POST /workspaces.")
+
+    async def open(self, request: WorkspaceRequest, principal: str = ADMIN) -> Workspace:
+        given = request.model_dump(exclude_unset=True, exclude={"idle_timeout_s"})
+        as_run = ExecuteRequest(code="", **given)
+        named = None if request.snapshot is None else self._graph.snapshot(request.snapshot)
+        policy, requires = given.get("policy"), (*request.requires, "Workspaces")
+        routing = self._router.route(
+            named and require_usable(named), policy, requires, request.rung
+        )
+        rung = routing.chain[0][0]
+        with self.room_for(1, 0):
+            choice, job = await self._executor.prepare(
+                Run(self._runs, as_run), as_run, analyse(""), rung
+            )
+            inherited = choice.snapshot.policy
+            terms = Terms(
+                principal,
+                rung,
+                policy,
+                inherited,
+                requires,
+                request.memory_mb,
+                request.idle_timeout_s,
+            )
+            return await self.start(terms, job)
+
+    async def start(self, terms: Terms, job: Job) -> Workspace:
+        expires_at = time.time() + self._rungs.registry.max_age_s - _SELF_EXPIRY_LAG_S
+        holds = dict(self._graph.holds(job.snapshot.id))
+        workspace = Workspace(terms, job.snapshot.id, None, expires_at, holds)
+        await self.house(workspace, job)
+        self._open[workspace.id] = workspace
+        self._end_if_revoked(workspace)  # while it was being forked
+        return workspace
+
+    async def house(self, workspace: Workspace, job: Job) -> None:
+        """Fork the process that holds its state."""
+        life_s = workspace.expires_at - time.time() + _SELF_EXPIRY_LAG_S
+        resident = await self.sandbox(workspace.terms.rung).open_workspace(job, life_s)
+        resident.on_death = lambda reason: self.end(workspace, reason)
+        if workspace.ended:
+            return resident.close(workspace.ended[1])
+        workspace.resident = resident
+
+    async def execute(
+        self, id: str, request: CallRequest, caller: Caller | None = None
+    ) -> ExecuteReply:
+        workspace, run = self.get(id), Run(self._runs, request, caller)
+        terms = workspace.terms
+        self.check_route(terms, *["HostCallbacks"] * bool(request.callbacks))
+        run.charge("plan_ms")
+        with self._queue.join(terms.principal) as place:
+            async with workspace.turn() as resident:
+                run.charge("queue_ms")
+                workspace.has_changed = True
+                try:
+                    if request.packages:
+                        await self._additions.add(workspace, resident, request.packages)
+                        run.charge("warm_ms")
+                    await run.take_turn(place)
+                    reply = await self._call(workspace, resident, run, request)
+                except Declined as refusal:
+                    detail = f"The workspace is unchanged, and did not start the call: {refusal}."
+                    fix = (
+                        "Check `files` against what it holds, and `memory_mb` against what it uses."
+                    )
+                    raise Refusal(409, "call_declined", detail, fix) from None
+        return reply
+
+    def end(self, workspace: Workspace, reason: str) -> None:
+        workspace.ended = workspace.ended or (time.time(), reason)
+        if workspace.resident:
+            workspace.resident.close(reason)
+        workspace.resident = None
+        if self._open.pop(workspace.id, None):
+            self._ended[workspace.id] = workspace
+            if len(self._ended) > _REMEMBERED:
+                self._ended.popitem(last=False)
+
+    async def reap(self) -> None:
+        now = time.time()
+        for workspace in self.all():
+            idle_s = workspace.terms.idle_timeout_s
+            if now >= workspace.expires_at:
+                self.end(workspace, "it expired, at the maximum age")
+            elif not workspace.users and now - workspace.used_at >= idle_s:
+                self.end(workspace, f"it expired, after being idle for {idle_s:g} s")
+
+    def review(self) -> None:
+        """After a revocation or an edit of the ontology."""
+        for workspace in self.all():
+            self._end_if_revoked(workspace)
+
+    def close(self) -> None:
+        for workspace in self.all():
+            self.end(workspace, "the service stopped")
+
+    def check_route(self, terms: Terms, *also: str) -> None:
+        """The ontology may have changed since it was opened."""
+        requires = [*terms.requires, *also]
+        self._router.route_under(terms.snapshot_policy, terms.policy, requires, terms.rung)
+
+    def sandbox(self, rung: str) -> WorkspaceSandbox:
+        sandbox = self._rungs[rung]
+        assert isinstance(sandbox, WorkspaceSandbox), "its probe showed Workspaces"
+        return sandbox
+
+    @contextmanager
+    def room_for(self, count: int, file_bytes: int) -> Iterator[None]:
+        most, needed = self._runs.settings.max_workspaces, count * (_SMALLEST_BYTES + file_bytes)
+        fix = "Delete workspaces that are no longer needed, or wait for idle ones to end."
+        if len(self._open) + self._promised + count > most:
+            detail = f"{len(self._open)} workspaces are open, and the limit is {most}."
+            raise Refusal(429, "too_many_workspaces", detail, fix)
+        if not self._rungs.registry.make_room(needed):
+            detail = (
+                f"There is no room for {needed // MIB} MiB more in the service's memory budget."
+            )
+            raise Refusal(429, "memory_budget_full", detail, fix)
+        self._promised += count
+        self._promised_bytes += needed
+        try:
+            yield
+        finally:
+            self._promised -= count
+            self._promised_bytes -= needed
+
+    async def _call(
+        self, workspace: Workspace, resident: Resident, run: Run, request: CallRequest
+    ) -> ExecuteReply:
+        terms, is_given = workspace.terms, "memory_mb" in request.model_fields_set
+        job = run.job(_NO_SNAPSHOT, request.memory_mb if is_given else terms.memory_mb)
+        result = await run.outcome(terms.rung, resident.execute(job, run))
+        result.snapshot = workspace.snapshot
+        reply = run.record(terms.rung, result, terms.principal)
+        reply["state_lost"] = resident.ended is not None
+        return reply
+
+    def _end_if_revoked(self, workspace: Workspace) -> None:
+        snapshot = self._snapshots.find(workspace.snapshot)
+        if snapshot and snapshot.state == "revoked":
+            self.end(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
+        elif ban := self._graph.ban_on((workspace.holds | workspace.added).items()):
+            self.end(workspace, ban.rstrip("."))
+
+    def _held_bytes(self) -> int:
+        residents = (each.resident for each in self._open.values())
+        return self._promised_bytes + sum(each.memory_bytes for each in residents if each)
