@@ -2,33 +2,53 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 File = str | bytes | Mapping[str, str]
 """Text, bytes, or the wire form: `{"text": ...}` or `{"base64": ...}`."""
 
+Callbacks = Sequence[str] | Mapping[str, Callable[..., Any] | None]
+"""Names of the operator's helpers; or names with functions of your own, where None is a helper."""
+
 _BINARY = (bytes, bytearray, memoryview)
 
 
-class RunFields(TypedDict, total=False):
-    """The fields of `POST /execute`. One that is absent or None takes the service's default."""
-
-    stdin: str | bytes | None
-    inputs: Mapping[str, Any] | None
-    env: Mapping[str, str] | None
-    files: Mapping[str, File] | None
-    fetch: Sequence[str] | None
-    imports: Sequence[str] | None
-    packages: Sequence[str] | None
+class _Placement(TypedDict, total=False):
     snapshot: str | None
     policy: str | None
     requires: Sequence[str] | None
     rung: str | None
+
+
+class _Provisions(TypedDict, total=False):
+    env: Mapping[str, str] | None
+    imports: Sequence[str] | None
+    packages: Sequence[str] | None
+    memory_mb: int | None
+
+
+class CallFields(_Provisions, total=False):
+    """The fields of a workspace's call. One that is absent or None takes the service's default."""
+
+    stdin: str | bytes | None
+    inputs: Mapping[str, Any] | None
+    files: Mapping[str, File] | None
+    fetch: Sequence[str] | None
     timeout_s: float | None
     cpu_limit_s: float | None
-    memory_mb: int | None
+    callbacks: Callbacks | None
     labels: Mapping[str, str] | None
+
+
+class RunFields(CallFields, _Placement, total=False):
+    """The fields of `POST /execute`."""
+
+
+class WorkspaceFields(_Provisions, _Placement, total=False):
+    """The fields of `POST /workspaces`."""
+
+    idle_timeout_s: float | None
 
 
 class SnapshotFields(TypedDict, total=False):
@@ -47,11 +67,26 @@ def encode(fields: Mapping[str, Any]) -> bytes:
     body = {name: value for name, value in fields.items() if value is not None}
     if isinstance(body.get("stdin"), _BINARY):
         body["stdin_base64"] = b64encode(body.pop("stdin")).decode()
-    if "files" in body:
+    if isinstance(callbacks := body.get("callbacks"), Mapping):
+        if own_functions(callbacks):
+            raise TypeError("Functions of your own are served only by `execute` and `stream`.")
+        body["callbacks"] = list(callbacks)
+    if isinstance(body.get("files"), Mapping):
         body["files"] = {path: _wire_file(file) for path, file in body["files"].items()}
+    return to_json(body)
+
+
+def to_json(value: object) -> bytes:
     # ASCII escapes carry lone surrogates, which UTF-8 cannot.
-    text = json.dumps(body, ensure_ascii=True, allow_nan=False, default=_plain)
-    return text.encode("ascii")
+    return _to_text(value).encode("ascii")
+
+
+def own_functions(callbacks: Callbacks | None) -> dict[str, Callable[..., Any]]:
+    named = callbacks if isinstance(callbacks, Mapping) else {}
+    for name, function in named.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"The callback {name} is not a function, or None for a helper.")
+    return {name: function for name, function in named.items() if function is not None}
 
 
 def _wire_file(file: File) -> Mapping[str, str]:
@@ -71,3 +106,6 @@ def _plain(value: object) -> object:
     raise TypeError(
         f"A value of type {type(value).__name__} is not JSON. Convert it, or send it in `files`."
     )
+
+
+_to_text = json.JSONEncoder(allow_nan=False, default=_plain, separators=(",", ":")).encode

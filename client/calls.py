@@ -1,17 +1,18 @@
 """Each route of the service, described once and without I/O. Both clients send these."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, Unpack
 from urllib.parse import quote
 
 import httpx
 
-from .bodies import RunFields, SnapshotFields, encode
+from .bodies import RunFields, SnapshotFields, WorkspaceFields, encode
 from .results import Ontology, Result
 
 T = TypeVar("T")
 Json = dict[str, Any]
+Body = bytes | Iterable[bytes] | AsyncIterable[bytes]
 
 _JSON_BODY = {"Content-Type": "application/json"}
 # CONSTRUCT and DESCRIBE answer with a graph, which has no results-JSON form.
@@ -25,20 +26,21 @@ class Call(Generic[T]):
     method: str
     path: str
     read: Callable[[httpx.Response], T]
-    body: bytes | None = None
+    body: Body | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     params: Mapping[str, str | int | float | bool] = field(default_factory=dict)
     # A queue or a warm-up takes a time that only the service knows, and it ends both itself.
     open_ended: bool = False
 
 
-def execute(code: str, **fields: Unpack[RunFields]) -> Call[Result]:
-    """Run `code` as `python main.py` would. Its own failure is a result, not an exception.
+def execute(fields: Mapping[str, Any], workspace: str | None) -> Call[Result]:
+    path = "/execute" if workspace is None else f"{_workspace(workspace)}/execute"
+    return Call("POST", path, _result, encode(fields), _JSON_BODY, open_ended=True)
 
-    The call waits for as long as the service takes, and is never sent twice.
-    """
-    body = encode({"code": code, **fields})
-    return Call("POST", "/execute", _result, body, _JSON_BODY, open_ended=True)
+
+def batch(body: bytes) -> Call[None]:
+    """Its reply is read as it comes."""
+    return Call("POST", "/execute/batch", _nothing, body, _JSON_BODY, open_ended=True)
 
 
 def plan(code: str, **fields: Unpack[RunFields]) -> Call[Json]:
@@ -49,6 +51,44 @@ def plan(code: str, **fields: Unpack[RunFields]) -> Call[Json]:
 def health() -> Call[Json]:
     """Ask whether the service is up. Needs no token."""
     return Call("GET", "/healthz", _json)
+
+
+def skills() -> Call[Json]:
+    """List the service's `skills`, and the folders that it `skipped`."""
+    return Call("GET", "/skills", _json)
+
+
+def workspaces() -> Call[list[Json]]:
+    """Describe every open workspace."""
+    return Call("GET", "/workspaces", _json)
+
+
+def open_workspace(fields: WorkspaceFields) -> Call[Json]:
+    return Call("POST", "/workspaces", _json, encode(fields), _JSON_BODY, open_ended=True)
+
+
+def workspace(id: str) -> Call[Json]:
+    return Call("GET", _workspace(id), _json)
+
+
+def delete_workspace(id: str) -> Call[None]:
+    return Call("DELETE", _workspace(id), _nothing)
+
+
+def branch(id: str, count: int) -> Call[Json]:
+    body = encode({"count": count})
+    return Call("POST", f"{_workspace(id)}/branch", _json, body, _JSON_BODY, open_ended=True)
+
+
+def upload(id: str, path: str, content: str | Body) -> Call[None]:
+    body = content.encode(errors="surrogateescape") if isinstance(content, str) else content
+    body = bytes(body) if isinstance(body, bytearray | memoryview) else body
+    headers = {"Content-Type": "application/octet-stream"}
+    return Call("PUT", _file(id, path), _nothing, body, headers, open_ended=True)
+
+
+def download(id: str, path: str) -> Call[bytes]:
+    return Call("GET", _file(id, path), lambda response: response.content, open_ended=True)
 
 
 def snapshots() -> Call[list[Json]]:
@@ -84,7 +124,7 @@ def reinstate(ref: str) -> Call[Json]:
 
 def delete_snapshot(ref: str) -> Call[None]:
     """Delete a snapshot from which nothing is derived."""
-    return Call("DELETE", f"/snapshots/{_segment(ref)}", lambda _: None)
+    return Call("DELETE", f"/snapshots/{_segment(ref)}", _nothing)
 
 
 def sparql(query: str, accept: str = _ANY_ANSWER) -> Call[Any]:
@@ -120,11 +160,23 @@ def apply_ontology(text: str, etag: str | None = None, dry_run: bool = False) ->
     return Call("PUT", "/ontology", _json, text.encode(), headers, params)
 
 
+def _workspace(id: str) -> str:
+    return f"/workspaces/{_segment(id)}"
+
+
+def _file(id: str, path: str) -> str:
+    return f"{_workspace(id)}/files/{_segment(path).replace('%2F', '/')}"
+
+
 def _segment(name: str) -> str:
     if not name:
         raise ValueError("The name or id is empty.")
     # `quote` spares dots, and a bare ".." would be resolved as a step up the path.
     return quote(name, safe="", errors="surrogateescape").replace(".", "%2E")
+
+
+def _nothing(_: httpx.Response) -> None:
+    pass
 
 
 def _json(response: httpx.Response) -> Any:

@@ -2,14 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-import httpx
-
-from . import calls, exchange
+from . import calls
+from .batches import Batch, Item, Outcome, in_order
+from .bodies import RunFields, WorkspaceFields
 from .calls import Call
 from .discovery import StateDir, find_token, find_url
+from .links import AsyncLink, Link, Listener
+from .results import Result
+from .streams import AsyncStream, Stream
+from .workspaces import AsyncWorkspace, Opening, Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,10 +23,7 @@ DEFAULT_TIMEOUT_S = 60.0
 
 def _blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P], T]:
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        call = describe(*args, **kwargs)
-        with exchange.translated_errors(self.url):
-            response = self._http.send(exchange.request(self._http, call))
-        return exchange.answer(call, response)
+        return self._link.send(describe(*args, **kwargs))
 
     _document(method, describe)
     return method
@@ -32,10 +33,7 @@ def _awaitable(
     describe: Callable[P, Call[T]],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        call = describe(*args, **kwargs)
-        with exchange.translated_errors(self.url):
-            response = await self._http.send(exchange.request(self._http, call))
-        return exchange.answer(call, response)
+        return await self._link.send(describe(*args, **kwargs))
 
     _document(method, describe)
     return method
@@ -57,7 +55,7 @@ class Client:
 
     `url` and `token` default to WARMGRAPH_URL and WARMGRAPH_TOKEN, and then to what the service
     wrote in its state directory. `timeout` bounds, in seconds, the wait for any reply but those
-    of `execute` and `create_snapshot`, which last as long as the queue, the warm-up and the run.
+    that have to wait for a queue, a warm-up or a run.
     """
 
     def __init__(
@@ -69,12 +67,47 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
         self.url = find_url(url, state_dir)
-        token = find_token(token, state_dir)
-        self._http = httpx.Client(
-            **exchange.settings(self.url, token, timeout, httpx.HTTPTransport)
-        )
+        self._link = Link(self.url, find_token(token, state_dir), timeout)
 
-    execute = _blocking(calls.execute)
+    def execute(
+        self,
+        code: str,
+        *,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+        **fields: Unpack[RunFields],
+    ) -> Result:
+        """Run `code` as `python main.py` would. Its own failure is a result, not an exception.
+
+        `on_stdout` and `on_stderr` get text as it is written. The call waits for as long as the
+        service takes, and is never sent twice.
+        """
+        return self._link.execute({"code": code, **fields}, None, on_stdout, on_stderr)
+
+    def stream(self, code: str, **fields: Unpack[RunFields]) -> Stream:
+        """As `execute`, to iterate over: each `Output` as it is written, and last the `Result`."""
+        return self._link.stream({"code": code, **fields}, None)
+
+    def map(self, items: Iterable[Item], **defaults: Unpack[RunFields]) -> list[Outcome]:
+        """Run each item, which is code or a mapping of fields. The outcomes are in their order."""
+        return in_order(self.map_as_completed(items, **defaults))
+
+    def map_as_completed(
+        self, items: Iterable[Item], **defaults: Unpack[RunFields]
+    ) -> Generator[tuple[int, Outcome], None, None]:
+        """As `map`, but each index and outcome as its run ends. Leaving early cancels the rest."""
+        return self._link.run_batch(Batch(items, defaults))
+
+    def workspace(self, **fields: Unpack[WorkspaceFields]) -> Workspace:
+        """Open a workspace, whose variables, imports and files last from one call to the next."""
+        return Workspace(self._link, self._link.send(calls.open_workspace(fields))["id"])
+
+    def attach(self, id: str) -> Workspace:
+        """The workspace with this id, which is already open."""
+        return Workspace(self._link, self._link.send(calls.workspace(id))["id"])
+
+    workspaces = _blocking(calls.workspaces)
+    skills = _blocking(calls.skills)
     plan = _blocking(calls.plan)
     health = _blocking(calls.health)
     snapshots = _blocking(calls.snapshots)
@@ -91,7 +124,7 @@ class Client:
     apply_ontology = _blocking(calls.apply_ontology)
 
     def close(self) -> None:
-        self._http.close()
+        self._link.close()
 
     def __enter__(self) -> Self:
         return self
@@ -112,12 +145,46 @@ class AsyncClient:
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
         self.url = find_url(url, state_dir)
-        token = find_token(token, state_dir)
-        self._http = httpx.AsyncClient(
-            **exchange.settings(self.url, token, timeout, httpx.AsyncHTTPTransport)
-        )
+        self._link = AsyncLink(self.url, find_token(token, state_dir), timeout)
 
-    execute = _awaitable(calls.execute)
+    async def execute(
+        self,
+        code: str,
+        *,
+        on_stdout: Listener | None = None,
+        on_stderr: Listener | None = None,
+        **fields: Unpack[RunFields],
+    ) -> Result:
+        """As `Client.execute`. `on_stdout` and `on_stderr` may be async."""
+        return await self._link.execute({"code": code, **fields}, None, on_stdout, on_stderr)
+
+    def stream(self, code: str, **fields: Unpack[RunFields]) -> AsyncStream:
+        """As `Client.stream`, for `async for`."""
+        return self._link.stream({"code": code, **fields}, None)
+
+    async def map(self, items: Iterable[Item], **defaults: Unpack[RunFields]) -> list[Outcome]:
+        """As `Client.map`."""
+        return in_order([each async for each in self.map_as_completed(items, **defaults)])
+
+    def map_as_completed(
+        self, items: Iterable[Item], **defaults: Unpack[RunFields]
+    ) -> AsyncGenerator[tuple[int, Outcome], None]:
+        """As `Client.map_as_completed`, for `async for`."""
+        return self._link.run_batch(Batch(items, defaults))
+
+    def workspace(self, **fields: Unpack[WorkspaceFields]) -> Opening[AsyncWorkspace]:
+        """As `Client.workspace`, for `await` or `async with`."""
+        return self._opening(calls.open_workspace(fields))
+
+    def attach(self, id: str) -> Opening[AsyncWorkspace]:
+        """As `Client.attach`, for `await` or `async with`."""
+        return self._opening(calls.workspace(id))
+
+    def _opening(self, call: Call[calls.Json]) -> Opening[AsyncWorkspace]:
+        return Opening(self._link, call, lambda reply: AsyncWorkspace(self._link, reply["id"]))
+
+    workspaces = _awaitable(calls.workspaces)
+    skills = _awaitable(calls.skills)
     plan = _awaitable(calls.plan)
     health = _awaitable(calls.health)
     snapshots = _awaitable(calls.snapshots)
@@ -134,7 +201,7 @@ class AsyncClient:
     apply_ontology = _awaitable(calls.apply_ontology)
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._link.aclose()
 
     async def __aenter__(self) -> Self:
         return self

@@ -4,6 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 
+def own_problem(status: int, code: str, detail: str, fix: str) -> dict[str, Any]:
+    """A refusal in the service's form, for what is refused before it gets there."""
+    kind, title = f"urn:warmgraph:problem:{code}", code.replace("_", " ").capitalize()
+    named = {"type": kind, "title": title, "status": status, "code": code}
+    return named | {"detail": detail, "fix": fix}
+
+
 class WarmgraphError(Exception):
     """A call did not get its answer. `detail` is the cause and `fix` the remedy."""
 

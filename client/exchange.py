@@ -40,7 +40,7 @@ def settings(
         "verify": verify,
         "limits": limits,
         # Given a transport, httpx ignores the proxy variables and still honours SSL_CERT_FILE.
-        "transport": transport(verify=verify, limits=limits) if _is_local(address.host) else None,
+        "transport": transport(verify=verify, limits=limits) if is_local(address.host) else None,
     }
 
 
@@ -60,12 +60,17 @@ def answer(call: Call[T], response: httpx.Response) -> T:
     if response.is_success:
         with suppress(ValueError, TypeError, AttributeError):
             return call.read(response)
-    elif problem := _problem(response):
-        raise Refused(response.status_code, problem, _retry_after(response))
+    raise failure(response)
+
+
+def failure(response: httpx.Response) -> WarmgraphError:
+    """For a reply that is not the one asked for."""
+    if not response.is_success and (problem := _problem(response)):
+        return Refused(response.status_code, problem, _retry_after(response))
     # Not a refusal: a gateway's 502, for one, does not say that nothing ran.
-    raise WarmgraphError(
-        f"{call.method} {response.url} gave HTTP {response.status_code} and a reply that is not "
-        f"warmgraph's: {response.text[:200]!r}",
+    return WarmgraphError(
+        f"{response.request.method} {response.url} gave HTTP {response.status_code} and a reply "
+        f"that is not warmgraph's: {response.text[:200]!r}",
         f"{_CHECK_URL} If it is right, see the log of the service and of any proxy before it.",
     )
 
@@ -76,15 +81,23 @@ def translated_errors(url: str) -> Iterator[None]:
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-        raise Unreachable(
-            f"No warmgraph service answers at {url} ({_cause(error)}).",
-            "Start one with `warmgraph serve`, or set WARMGRAPH_URL to where one is running.",
-        ) from error
+        raise unreachable(url, error) from error
     except httpx.RequestError as error:
-        raise ConnectionLost(
-            f"The service at {url} gave no answer ({_cause(error)}).",
-            "The request may have taken effect, so it was not sent again. See the service's log.",
-        ) from error
+        raise connection_lost(url, error) from error
+
+
+def unreachable(url: str, error: Exception) -> Unreachable:
+    return Unreachable(
+        f"No warmgraph service answers at {url} ({_cause(error)}).",
+        "Start one with `warmgraph serve`, or set WARMGRAPH_URL to where one is running.",
+    )
+
+
+def connection_lost(url: str, error: Exception) -> ConnectionLost:
+    return ConnectionLost(
+        f"The service at {url} gave no answer ({_cause(error)}).",
+        "The request may have taken effect, so it was not sent again. See the service's log.",
+    )
 
 
 def _parse(url: str) -> httpx.URL:
@@ -104,7 +117,7 @@ def _bearer(token: str) -> bytes:
     return f"Bearer {token}".encode()
 
 
-def _is_local(host: str) -> bool:
+def is_local(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:

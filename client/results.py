@@ -48,6 +48,7 @@ class Result:
     snapshot: str | None = None
     warm: bool = False
     timings: Timings = field(default_factory=Timings)
+    state_lost: bool = False
     raw: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
@@ -72,6 +73,40 @@ class Result:
     def stderr_bytes(self) -> bytes:
         """As `stdout_bytes`."""
         return _exact(self.stderr, self.raw.get("stderr_base64"))
+
+
+@dataclass(frozen=True)
+class RefusedItem:
+    """An item of a batch that was not run. It has `status`, `ok` and `completed`, as a `Result`."""
+
+    code: str
+    detail: str
+    fix: str
+    problem: Mapping[str, Any] = field(repr=False, compare=False)
+    status: Literal["refused"] = field(default="refused", init=False, repr=False)
+    ok: Literal[False] = field(default=False, init=False, repr=False)
+    completed: Literal[False] = field(default=False, init=False, repr=False)
+
+    @classmethod
+    def from_problem(cls, problem: Mapping[str, Any]) -> Self:
+        return cls(problem["code"], problem["detail"], problem["fix"], problem)
+
+    @property
+    def raw(self) -> Mapping[str, Any]:
+        return {"status": self.status, "problem": self.problem}
+
+
+@dataclass(frozen=True)
+class Output:
+    """A piece of what a snippet wrote. `data` is exact, also where that was not UTF-8."""
+
+    stream: Literal["stdout", "stderr"]
+    text: str
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def from_frame(cls, frame: Mapping[str, Any]) -> Self:
+        return cls(frame["type"], frame["data"], _exact(frame["data"], frame.get("base64")))
 
 
 def _exact(text: str, encoded: str | None) -> bytes:

@@ -1,8 +1,10 @@
+import asyncio
 import os
 import socket
 
 import pytest
-from warmgraph.client import Client
+from support.services import RunningService
+from warmgraph.client import AsyncClient, Client
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +19,41 @@ def own_settings(monkeypatch, tmp_path):
 def wg(service):
     with Client(service.url, service.token) as client:
         yield client
+
+
+@pytest.fixture
+async def awg(service):
+    async with AsyncClient(service.url, service.token) as client:
+        yield client
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def through(request):
+    """Calls a method of each client in turn: `through(service, "execute", code)`."""
+
+    def call(service, method, *arguments, **keywords):
+        async def awaited():
+            async with AsyncClient(service.url, service.token) as client:
+                return await getattr(client, method)(*arguments, **keywords)
+
+        if request.param == "asyncio":
+            return asyncio.run(awaited())
+        with Client(service.url, service.token) as client:
+            return getattr(client, method)(*arguments, **keywords)
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def tuned(tmp_path_factory):
+    """A service with a helper and a skill, which takes small requests and gives much output."""
+    folder = tmp_path_factory.mktemp("operator")
+    (folder / "helpers.py").write_text("def add(a, b):\n    return a + b\n")
+    (folder / "skills/greet").mkdir(parents=True)
+    (folder / "skills/greet/SKILL.md").write_text("---\nname: greet\ndescription: Hello.\n---\n")
+    flags = "--helpers", folder / "helpers.py", "--skills", folder / "skills"
+    with RunningService(*flags, max_request_bytes=100_000, max_output_bytes=64 << 20) as running:
+        yield running
 
 
 @pytest.fixture

@@ -56,9 +56,10 @@ def test_discovery_and_errors_load_without_httpx():
         "from warmgraph.client import Refused, Result\n"
         "print('httpx' in sys.modules)\n"
         "from warmgraph.client import Client\n"
-        "print('httpx' in sys.modules)\n"
+        "print('httpx' in sys.modules, 'websockets' in sys.modules)\n"
     )
-    assert subprocess.check_output([sys.executable, "-c", program]).split() == [b"False", b"True"]
+    loaded = subprocess.check_output([sys.executable, "-c", program]).split()
+    assert loaded == [b"False", b"True", b"False"]
 
 
 def test_state_directory_alone_leads_to_the_service(service, monkeypatch):
@@ -75,5 +76,7 @@ async def test_proxy_variables_do_not_divert_loopback_calls(service, dead_url, m
         monkeypatch.delenv(name, raising=False)
     with Client(service.url, service.token) as wg:
         assert wg.execute("pass").ok
+        assert next(wg.stream("pass")).ok
     async with AsyncClient(service.url, service.token) as wg:
         assert (await wg.execute("pass")).ok
+        assert (await anext(wg.stream("pass"))).ok

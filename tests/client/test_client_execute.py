@@ -5,7 +5,7 @@ import inspect
 from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 
-from warmgraph.client import AsyncClient, Client, Result
+from warmgraph.client import AsyncClient, AsyncWorkspace, Client, Result, Workspace
 
 
 def test_result_carries_output_value_and_route(wg):
@@ -102,7 +102,9 @@ async def test_async_client_fans_out(service):
 def test_both_clients_have_the_same_methods():
     def methods(client):
         names = {name for name in vars(client) if not name.startswith("_")} - {"close", "aclose"}
-        return {name: inspect.signature(getattr(client, name)) for name in names | {"__init__"}}
+        return {name: inspect.signature(getattr(client, name)).parameters for name in names}
 
     assert methods(Client) == methods(AsyncClient)
-    assert list(methods(Client)["execute"].parameters) == ["self", "code", "fields"]
+    assert methods(Workspace) == methods(AsyncWorkspace)
+    assert inspect.signature(Client) == inspect.signature(AsyncClient)
+    assert list(methods(Client)["plan"]) == ["self", "code", "fields"]

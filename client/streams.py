@@ -1,0 +1,139 @@
+"""A run that is followed as it goes. Frames are read only on demand, which is the back-pressure."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Self
+
+from .callbacks import Answering, Spawn
+from .frames import CANCEL, Conversation, Event
+from .results import Result
+
+if TYPE_CHECKING:
+    from websockets.asyncio.client import ClientConnection as AsyncConnection
+    from websockets.sync.client import ClientConnection
+
+
+class Stream:
+    """Yields each `Output`, and last the `Result`. The run starts when the first is asked for.
+
+    Leaving a loop over it, or its `with` block, ends the run.
+    """
+
+    def __init__(self, conversation: Conversation, spawn: Spawn) -> None:
+        self._conversation, self._spawn = conversation, spawn
+        self._socket: ClientConnection | None = None
+        self._events = self._follow()
+
+    def cancel(self) -> None:
+        """End the run, from any thread. The rest of its output and its `Result` still come."""
+        self._conversation.is_cancelled = True
+        self._send(CANCEL)
+
+    def close(self) -> None:
+        """End the run, and hear no more of it."""
+        self._events.close()
+
+    def __iter__(self) -> Iterator[Event]:
+        yield from self._events  # which closes it, if the loop is left
+
+    def __next__(self) -> Event:
+        return next(self._events)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _follow(self) -> Generator[Event, None, None]:
+        from websockets.sync.client import connect
+
+        talk = self._conversation
+        with ExitStack() as stack:
+            with talk.connecting():
+                socket = stack.enter_context(connect(**talk.connection()))
+            answering = Answering(talk.functions, self._send, self._spawn)
+            with talk.talking(), closing(answering):
+                socket.send(talk.opening)
+                self._socket, talk.is_sent = socket, True
+                if talk.is_cancelled:
+                    self.cancel()
+                while not isinstance(event := talk.read(socket.recv(), answering), Result):
+                    if event:
+                        yield event
+        yield event
+
+    def _send(self, frame: str) -> None:
+        from websockets.exceptions import ConnectionClosed
+
+        if self._socket:
+            with suppress(ConnectionClosed):  # the reader will find that out
+                self._socket.send(frame)
+
+
+class AsyncStream:
+    """`Stream` for asyncio."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._socket: AsyncConnection | None = None
+        self._events = self._follow()
+
+    async def cancel(self) -> None:
+        """End the run. The rest of its output and its `Result` still come."""
+        self._conversation.is_cancelled = True
+        await self._send(CANCEL)
+
+    async def aclose(self) -> None:
+        """End the run, and hear no more of it."""
+        await self._events.aclose()
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        try:
+            async for event in self._events:
+                yield event
+        finally:
+            await self.aclose()
+
+    async def __anext__(self) -> Event:
+        return await anext(self._events)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def _follow(self) -> AsyncGenerator[Event, None]:
+        import asyncio
+
+        from websockets.asyncio.client import connect
+
+        talk = self._conversation
+        spawn = partial(asyncio.run_coroutine_threadsafe, loop=asyncio.get_running_loop())
+        with talk.connecting():
+            socket = await connect(**talk.connection())
+        answering = Answering(talk.functions, lambda frame: spawn(self._send(frame)), spawn)
+        try:
+            with talk.talking():
+                await socket.send(talk.opening)
+                self._socket, talk.is_sent = socket, True
+                if talk.is_cancelled:
+                    await self.cancel()
+                while not isinstance(event := talk.read(await socket.recv(), answering), Result):
+                    if event:
+                        yield event
+        finally:  # with nothing to await, so it is done even as the task or the loop ends
+            answering.close()
+            socket.transport.abort()
+        yield event
+
+    async def _send(self, frame: str) -> None:
+        from websockets.exceptions import ConnectionClosed
+
+        if self._socket:
+            with suppress(ConnectionClosed):
+                await self._socket.send(frame)

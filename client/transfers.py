@@ -1,0 +1,56 @@
+"""The local end of a file that is streamed to or from a workspace."""
+
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+LocalFile = str | os.PathLike[str] | IO[bytes]
+"""A path, or a file that is open in binary mode."""
+
+_CHUNK = 1 << 20
+
+
+@contextmanager
+def reading(source: LocalFile) -> Iterator[IO[bytes]]:
+    if isinstance(source, str | os.PathLike):
+        with open(source, "rb") as file:
+            yield file
+    elif isinstance(source.read(0), str):
+        raise TypeError("The file is open as text. Open it with mode 'rb'.")
+    else:
+        yield source
+
+
+@contextmanager
+def writing(target: LocalFile) -> Iterator[IO[bytes]]:
+    """A regular file is replaced whole or not at all."""
+    if not isinstance(target, str | os.PathLike):
+        yield target
+    elif os.path.exists(target) and not os.path.isfile(target):  # a pipe or a device
+        with open(target, "wb") as file:
+            yield file
+    else:
+        path = Path(target).resolve()
+        draft = path.with_name(f".{os.urandom(8).hex()}.part")
+        try:
+            with open(draft, "xb") as file:
+                if path.exists():
+                    draft.chmod(path.stat().st_mode)
+                yield file
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def chunks(file: IO[bytes]) -> Iterator[bytes]:
+    while chunk := file.read(_CHUNK):
+        yield chunk
+
+
+async def chunks_off_the_loop(file: IO[bytes]) -> AsyncIterator[bytes]:
+    from asyncio import to_thread
+
+    while chunk := await to_thread(file.read, _CHUNK):
+        yield chunk
