@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -61,6 +62,13 @@ def progress(doing: str | None) -> Iterator[None]:
             yield
     else:
         yield
+
+
+def reader_has_gone() -> typer.Exit:
+    """As in `warmgraph run … | head`. It ends us quietly, with the code that SIGPIPE would give."""
+    for fd in (1, 2):  # or flushing at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+    return typer.Exit(128 + signal.SIGPIPE)
 
 
 def read_bytes(path: str | Path) -> bytes:

@@ -1,146 +1,109 @@
 """`warmgraph run` and `warmgraph plan`."""
 
-import json
-import math
 import os
 import re
 import select
 import signal
 import stat
 import sys
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
-from typer import Argument, BadParameter, Exit, Option
+from typer import Argument, Exit, Option
 
-from ...client import Result, WarmgraphError
+from ...client import Output, Result, Stream, WarmgraphError
+from . import flags
 from .common import (
     FAILED,
     AsJson,
     StateDir,
     any_service,
-    files_from,
-    pairs,
     print_json,
     printable,
     progress,
     read_bytes,
+    reader_has_gone,
 )
+from .saving import save_file, save_pictures
 
 Source = Annotated[str | None, Argument(metavar="FILE", help="A script, or - for standard input.")]
 Code = Annotated[str | None, Option("-c", metavar="CODE", help="The code itself.")]
-Imports = Annotated[list[str] | None, Option("--import", "--imports", help="Have it warm.")]
-Packages = Annotated[list[str] | None, Option("--package", "--packages", help="Install it.")]
-SnapshotRef = Annotated[str | None, Option(help="The name or id of a snapshot to fork from.")]
-Policy = Annotated[str | None, Option(help="The routing policy.")]
-Requires = Annotated[list[str] | None, Option(help="A capability that the rung must have.")]
-Rung = Annotated[str | None, Option(help="Use only this rung.")]
-Files = Annotated[list[str] | None, Option("--file", "--files", help="Send PATH, or NAME=PATH.")]
-Unconfined = Annotated[
-    bool, Option("--allow-unconfined", help="Let an embedded service use rungs with no jail.")
-]
 
 _TIMED_OUT = 124  # as timeout(1) has it
 _CODING = re.compile(rb"(?:.*\n)?.*coding[:=]")
 _STDIN_PATIENCE_S = 0.05
 
 
-def _finite(seconds: float | None) -> float | None:
-    if seconds is not None and not math.isfinite(seconds):
-        raise BadParameter("give a number of seconds")
-    return seconds
-
-
 def run(
     file: Source = None,
     code: Code = None,
     stdin: Annotated[str | None, Option(help="Text, in place of our own standard input.")] = None,
-    inputs: Annotated[
-        list[str] | None, Option("--input", "--inputs", help="A global, as NAME=JSON.")
-    ] = None,
-    env: Annotated[list[str] | None, Option(help="A variable, as NAME=VALUE.")] = None,
-    files: Files = None,
+    inputs: flags.Inputs = None,
+    env: flags.Env = None,
+    files: flags.Files = None,
     fetch: Annotated[list[str] | None, Option(help="Save the files that match, here.")] = None,
-    imports: Imports = None,
-    packages: Packages = None,
-    snapshot: SnapshotRef = None,
-    policy: Policy = None,
-    requires: Requires = None,
-    rung: Rung = None,
-    timeout_s: Annotated[
-        float | None, Option("--timeout-s", "--timeout", callback=_finite, help="Default: 30.")
-    ] = None,
-    cpu_limit_s: Annotated[
-        float | None, Option("--cpu-limit-s", "--cpu-limit", callback=_finite, help="CPU time.")
-    ] = None,
-    memory_mb: Annotated[int | None, Option("--memory-mb", help="Default: 1024.")] = None,
-    labels: Annotated[list[str] | None, Option("--label", "--labels", help="NAME=VALUE.")] = None,
+    pictures: Annotated[Path, Option(metavar="DIR", help="Where to save pictures.")] = Path(),
+    imports: flags.Imports = None,
+    packages: flags.Packages = None,
+    callbacks: flags.Callbacks = None,
+    snapshot: flags.SnapshotRef = None,
+    policy: flags.Policy = None,
+    requires: flags.Requires = None,
+    rung: flags.Rung = None,
+    timeout_s: flags.Timeout = None,
+    cpu_limit_s: flags.CpuLimit = None,
+    memory_mb: flags.MemoryMb = None,
+    labels: flags.Labels = None,
     as_json: AsJson = False,
     state_dir: StateDir = None,
-    allow_unconfined: Unconfined = False,
+    helpers: flags.Helpers = None,
+    allow_unconfined: flags.Unconfined = False,
 ) -> None:
     """Run a script in the sandbox, with the same output and exit code as `python` gives."""
     try:
-        source = _source(file, code)
-        fields: dict[str, Any] = {
-            "stdin": stdin if stdin is not None or file == "-" else _piped_input(source),
-            "inputs": _inputs(inputs),
-            "env": pairs(env, "--env"),
-            "files": files_from(files),
-            "labels": pairs(labels, "--label"),
-        }
+        source, fields = _source(file, code), flags.request_fields(locals())
+        fields["stdin"] = stdin if stdin is not None or file == "-" else _piped_input(source)
         with (
-            any_service(state_dir, allow_unconfined=allow_unconfined) as client,
-            progress(f"Installing {', '.join(packages)}, then running" if packages else None),
+            any_service(state_dir, helpers=helpers, allow_unconfined=allow_unconfined) as client,
+            ExitStack() as waiting,
         ):
-            result = client.execute(
-                source,
-                fetch=fetch,
-                imports=imports,
-                packages=packages,
-                snapshot=snapshot,
-                policy=policy,
-                requires=requires,
-                rung=rung,
-                timeout_s=timeout_s,
-                cpu_limit_s=cpu_limit_s,
-                memory_mb=memory_mb,
-                **fields,
-            )
+            if packages:
+                waiting.enter_context(progress(f"Installing {', '.join(packages)}, then running"))
+            if as_json:
+                result = client.execute(source, **fields)
+            else:
+                result = _relay(client.stream(source, **fields), waiting)
     except KeyboardInterrupt:  # closing the connection has ended the run
         raise Exit(128 + signal.SIGINT) from None
+    except BrokenPipeError:
+        raise reader_has_gone() from None
     if as_json:
         print_json(result.raw)
     else:
-        _show(result)
+        _report(result, pictures)
     _exit_as(result)
 
 
 def plan(
     file: Source = None,
     code: Code = None,
-    imports: Imports = None,
-    packages: Packages = None,
-    snapshot: SnapshotRef = None,
-    policy: Policy = None,
-    requires: Requires = None,
-    rung: Rung = None,
+    imports: flags.Imports = None,
+    packages: flags.Packages = None,
+    callbacks: flags.Callbacks = None,
+    snapshot: flags.SnapshotRef = None,
+    policy: flags.Policy = None,
+    requires: flags.Requires = None,
+    rung: flags.Rung = None,
     as_json: AsJson = False,
     state_dir: StateDir = None,
-    allow_unconfined: Unconfined = False,
+    helpers: flags.Helpers = None,
+    allow_unconfined: flags.Unconfined = False,
 ) -> None:
     """Say where a script would run, and why not elsewhere."""
-    source = _source(file, code)
-    with any_service(state_dir, allow_unconfined=allow_unconfined) as client:
-        answer = client.plan(
-            source,
-            imports=imports,
-            packages=packages,
-            snapshot=snapshot,
-            policy=policy,
-            requires=requires,
-            rung=rung,
-        )
+    source, fields = _source(file, code), flags.request_fields(locals())
+    with any_service(state_dir, helpers=helpers, allow_unconfined=allow_unconfined) as client:
+        answer = client.plan(source, **fields)
         if as_json:
             return print_json(answer)
         id = answer["snapshot"]
@@ -180,46 +143,30 @@ def _piped_input(source: str) -> bytes | None:
     return read_bytes("-") if select.select([0], [], [], _STDIN_PATIENCE_S)[0] else None
 
 
-def _inputs(given: list[str] | None) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for text in given or ():
-        try:
-            if text.lstrip().startswith("{"):
-                values = json.loads(text)
-            else:
-                values = {k: json.loads(v) for k, v in pairs([text], "--input").items()}
-            json.dumps(values, allow_nan=False)
-        except (ValueError, RecursionError) as cause:
-            fix = """Write it as n=3 or name='"text"'."""
-            raise WarmgraphError(f"--input {text[:200]!r} is not JSON: {cause}.", fix) from None
-        found |= values
-    return found
+def _relay(events: Stream, waiting: ExitStack) -> Result:
+    """A reader who is slow holds the run up, and one who has gone ends it."""
+    with events:
+        while isinstance(event := next(events), Output):
+            waiting.close()
+            ours = (sys.stdout if event.stream == "stdout" else sys.stderr).buffer
+            ours.write(event.data)
+            ours.flush()
+    return event
 
 
-def _show(result: Result) -> None:
-    for stream, output in ((sys.stdout, result.stdout_bytes), (sys.stderr, result.stderr_bytes)):
-        stream.buffer.write(output)
-        stream.buffer.flush()
+def _report(result: Result, pictures: Path) -> None:
     notes = [f"{path}: {why}" for path, why in result.raw.get("files_omitted", {}).items()]
     if result.truncated and not notes:
         notes.append("the output was cut at the service's limit")
     if result.error and result.status not in ("ok", "error") and not result.error["traceback"]:
         notes.append(f"{result.status}: {result.error['message']}")
-    for note in notes:
-        print(f"warmgraph: {printable(note)}", file=sys.stderr)
-    for path, content in result.files.items():
-        _save(Path(path), content)
-
-
-def _save(path: Path, content: bytes) -> None:
-    try:
-        if not path.resolve().is_relative_to(Path.cwd().resolve()):
-            raise OSError(0, "it lies outside this directory")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as cause:
-        detail = f"Cannot save {printable(str(path))}: {cause.strerror}."
-        raise WarmgraphError(detail, "Run it from another directory, or use --json.") from None
+    try:  # first, so that no picture is given the name of one of them
+        for path, content in result.files.items():
+            save_file(Path(path), content)
+        notes += save_pictures(result.outputs, pictures)
+    finally:
+        for note in notes:
+            print(f"warmgraph: {printable(note)}", file=sys.stderr)
 
 
 def _exit_as(result: Result) -> NoReturn:

@@ -17,7 +17,7 @@ from .common import (
     progress,
     read_bytes,
 )
-from .runs import Files, Imports, Packages, Policy
+from .flags import Files, Imports, Packages, Policy
 
 app = Typer(help="List, make, trace, revoke and delete snapshots.", no_args_is_help=True)
 

@@ -1,0 +1,76 @@
+"""The flags that mirror the fields of `/execute`, for the commands that share them."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from ...client import WarmgraphError
+from .common import files_from, pairs
+
+
+def _finite(seconds: float | None) -> float | None:
+    if seconds is not None and not math.isfinite(seconds):
+        raise BadParameter("give a number of seconds")
+    return seconds
+
+
+Imports = Annotated[list[str] | None, Option("--import", "--imports", help="Have it warm.")]
+Packages = Annotated[list[str] | None, Option("--package", "--packages", help="Install it.")]
+SnapshotRef = Annotated[str | None, Option(help="The name or id of a snapshot to fork from.")]
+Policy = Annotated[str | None, Option(help="The routing policy.")]
+Requires = Annotated[list[str] | None, Option(help="A capability that the rung must have.")]
+Rung = Annotated[str | None, Option(help="Use only this rung.")]
+Files = Annotated[list[str] | None, Option("--file", "--files", help="Send PATH, or NAME=PATH.")]
+Unconfined = Annotated[
+    bool, Option("--allow-unconfined", help="Let an embedded service use rungs with no jail.")
+]
+Helpers = Annotated[
+    str | None, Option("--helpers", help="The helpers of an embedded service, as for `serve`.")
+]
+Callbacks = Annotated[
+    list[str] | None, Option("--callback", "--callbacks", help="A helper that the code may call.")
+]
+Inputs = Annotated[list[str] | None, Option("--input", "--inputs", help="A global, as NAME=JSON.")]
+Env = Annotated[list[str] | None, Option(help="A variable, as NAME=VALUE.")]
+Labels = Annotated[list[str] | None, Option("--label", "--labels", help="NAME=VALUE.")]
+Timeout = Annotated[
+    float | None, Option("--timeout-s", "--timeout", callback=_finite, help="Default: 30.")
+]
+CpuLimit = Annotated[
+    float | None, Option("--cpu-limit-s", "--cpu-limit", callback=_finite, help="CPU time.")
+]
+MemoryMb = Annotated[int | None, Option("--memory-mb", help="Default: 1024.")]
+
+_AS_GIVEN = (
+    *("fetch", "imports", "packages", "callbacks", "snapshot", "policy", "requires", "rung"),
+    *("timeout_s", "cpu_limit_s", "memory_mb"),
+)
+
+
+def request_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """From a command's arguments. One that it does not have counts as not given."""
+    return {name: flags.get(name) for name in _AS_GIVEN} | {
+        "inputs": _inputs(flags.get("inputs")),
+        "env": pairs(flags.get("env"), "--env"),
+        "files": files_from(flags.get("files")),
+        "labels": pairs(flags.get("labels"), "--label"),
+    }
+
+
+def _inputs(given: list[str] | None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for text in given or ():
+        try:
+            if text.lstrip().startswith("{"):
+                values = json.loads(text)
+            else:
+                values = {k: json.loads(v) for k, v in pairs([text], "--input").items()}
+            json.dumps(values, allow_nan=False)
+        except (ValueError, RecursionError) as cause:
+            fix = """Write it as n=3 or name='"text"'."""
+            raise WarmgraphError(f"--input {text[:200]!r} is not JSON: {cause}.", fix) from None
+        found |= values
+    return found
