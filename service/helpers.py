@@ -6,21 +6,58 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from queue import SimpleQueue
+from threading import Semaphore, Thread
 from types import ModuleType
 from typing import Any
 
+from ..sandboxes.agent.bridge import as_host_error
 from ..sandboxes.protocol import HostError, SetupError
 from .llm import LanguageModel
 from .problems import Refusal
 from .settings import Settings
 
-_THREADS = 64
+# For each helper. Twice what one run can have under way, so no run takes them all.
+_MOST_THREADS = 512
 _UNDEFINED = re.compile(r"name '(\w+)' is not defined")
+
+
+class _Threads:
+    """One sync helper's. A call cannot be stopped, so one that hangs must delay nothing else:
+    no other call waits for its thread, and neither does the service's exit."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._count = 0
+        self._idle = Semaphore(0)
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+
+    def run(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
+        if not self._idle.acquire(blocking=False):
+            if self._count >= _MOST_THREADS:
+                raise HostError("", f"{self._count} calls of {self._name} have not yet returned")
+            Thread(target=self._serve, name=f"helper {self._name}", daemon=True).start()
+            self._count += 1
+        answer: Future[Any] = Future()
+        self._calls.put((work, answer))
+        return asyncio.wrap_future(answer)
+
+    def _serve(self) -> None:
+        while True:
+            self._answer(*self._calls.get())
+            self._idle.release()
+
+    def _answer(self, work: Callable[[], Any], answer: Future[Any]) -> None:
+        if answer.set_running_or_notify_cancel():
+            try:
+                answer.set_result(work())
+            except BaseException as error:  # a future cannot carry every kind as it is
+                answer.set_exception(as_host_error(error))
 
 
 class Helpers:
@@ -31,10 +68,7 @@ class Helpers:
             self._functions["rlm_query"] = self._model.rlm_query
         if settings.helpers:
             self._functions |= _offered_by(_load(settings.helpers))
-        self._awaited = {
-            n for n, each in self._functions.items() if inspect.iscoroutinefunction(each)
-        }
-        self._threads = ThreadPoolExecutor(_THREADS, "helper")
+        self._threads = {n: _Threads(n) for n, f in self._functions.items() if not _is_async(f)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._functions
@@ -46,16 +80,13 @@ class Helpers:
                 fix = "The operator has to set WARMGRAPH_LLM_URL. "
             fix += "A function of your own is served over WS /execute/stream, as the client does."
             raise Refusal(422, "unknown_callback", f'The service has no helper "{name}".', fix)
-        return name in self._awaited
+        return name not in self._threads
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         work = partial(self._functions[name], *args, **kwargs)
-        try:
-            if name in self._awaited:
-                return await work()
-            return await asyncio.get_running_loop().run_in_executor(self._threads, _guarded, work)
-        except (SystemExit, KeyboardInterrupt) as error:  # which would stop the service
-            raise HostError(type(error).__name__, str(error)) from None
+        if threads := self._threads.get(name):
+            return await threads.run(work)
+        return await answer if inspect.isawaitable(answer := work()) else answer
 
     def explain(self, name_error: dict[str, str]) -> None:
         """Add the remedy, if what was not defined is a helper that the request did not name."""
@@ -63,16 +94,13 @@ class Helpers:
             name_error["message"] += f'. To call this helper, add "{found[1]}" to `callbacks`'
 
     async def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
         if self._model:
             await self._model.close()
 
 
-def _guarded(work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # a future cannot carry these
-        raise HostError(type(error).__name__, str(error)) from None
+def _is_async(function: Callable[..., Any]) -> bool:
+    forms = function, inspect.unwrap(function), type(function).__call__
+    return any(map(inspect.iscoroutinefunction, forms))
 
 
 def _load(name: str) -> ModuleType:
@@ -81,6 +109,7 @@ def _load(name: str) -> ModuleType:
         if not name.endswith(".py"):
             sys.path.append(os.getcwd())
             return import_module(name)
+        sys.path.append(os.path.dirname(os.path.abspath(name)))  # for the modules beside it
         spec = spec_from_file_location(f"warmgraph_helpers_{Path(name).stem}", name)
         assert spec and spec.loader
         module = sys.modules[spec.name] = module_from_spec(spec)

@@ -15,9 +15,11 @@ _OPTIONS = ("temperature", "top_p", "max_tokens", "stop", "seed", "response_form
 class LanguageModel:
     def __init__(self, settings: Settings) -> None:
         url = (settings.llm_url or "").rstrip("/").removesuffix("/chat/completions")
-        if not url.startswith(("http://", "https://")):
+        if not _is_web_address(url):
             raise SetupError("WARMGRAPH_LLM_URL is not a URL. Give it as https://HOST/v1.")
         key = settings.llm_api_key
+        if key and not (key.isascii() and key.isprintable()):
+            raise SetupError("WARMGRAPH_LLM_API_KEY has a character that no key has. Copy it anew.")
         self._url, self._model = f"{url}/chat/completions", settings.llm_model
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._http = httpx.AsyncClient(headers=headers, timeout=_PATIENCE_S)
@@ -49,3 +51,11 @@ class LanguageModel:
 
     async def close(self) -> None:
         await self._http.aclose()
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = httpx.URL(text)
+    except httpx.InvalidURL:
+        return False
+    return url.scheme in ("http", "https") and bool(url.raw_host)

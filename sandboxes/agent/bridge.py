@@ -13,7 +13,19 @@ from .link import Link
 
 _AT_ONCE = 256
 _MOST_BYTES = 256 << 20  # arguments and answers together, which bounds what a run makes us hold
+_LONGEST_MESSAGE = 10_000
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+def as_host_error(error: BaseException) -> HostError:
+    """What the guest is told of whatever a callback raised."""
+    if isinstance(error, HostError):
+        return error
+    try:
+        text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+    except Exception:
+        text = "its message could not be made"
+    return HostError(type(error).__name__, text)
 
 
 class Bridge:
@@ -58,10 +70,12 @@ class Bridge:
         try:
             async with self._turns:
                 frame = encode({"op": "return", "id": id}, await self._call(name, blob))
-        except Exception as error:
-            kind = error.kind if isinstance(error, HostError) else type(error).__name__
-            text = error.args[0] if isinstance(error, KeyError) and error.args else error
-            frame = encode({"op": "return", "id": id, "error": kind, "message": str(text)[:10_000]})
+        except BaseException as cause:  # a helper's SystemExit must not stop the service
+            if self._link.closed:  # which is why it was cancelled
+                return
+            error = as_host_error(cause)
+            text = str(error)[:_LONGEST_MESSAGE]
+            frame = encode({"op": "return", "id": id, "error": error.kind[:200], "message": text})
         self._bytes += len(frame)
         if self._bytes > _MOST_BYTES:
             return self._refuse_all(f"a run's calls may carry at most {_MOST_BYTES} bytes in all")

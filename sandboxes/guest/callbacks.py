@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from itertools import count
 from os import getpid
@@ -51,7 +52,7 @@ class Callbacks:
 
         def deliver(frame: Frame) -> None:
             self._awaited -= 1
-            if not loop.is_closed():
+            with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(lambda: answer.done() or answer.set_result(frame))
 
         self._send(name, args, kwargs, deliver, is_awaited=True)
@@ -59,7 +60,11 @@ class Callbacks:
 
     def close(self) -> None:
         """So that a workspace is left with no socket or thread of ours."""
-        self._wire.socket.shutdown(2)
+        try:
+            self._wire.socket.shutdown(2)
+        except OSError:  # the code has closed it, and the number may be another file's by now
+            self._wire.socket.detach()
+            return
         if pump := self._pump:
             pump.join()
         self._wire.close()

@@ -22,6 +22,7 @@ class Relay:
         )
         self._room["output"] = limits["fetch_bytes"]
         self._unframed = {"stdout": bytearray(), "stderr": bytearray()}
+        self._vars: dict[str, bytes] = {}  # held until the result, since only the last one counts
         self._outbox = bytearray()
 
     @property
@@ -47,15 +48,22 @@ class Relay:
 
     def pass_on(self, message: Message, blob: bytes) -> None:
         """A value from the guest, whole or not at all. Only the service looks inside it."""
-        frame = encode(message, blob)
-        if len(frame) > self._room[message["op"]]:
+        op, frame = message["op"], encode(message, blob)
+        if op == "var":
+            self._room[op] += len(self._vars.pop(message["name"], b""))
+        if len(frame) > self._room[op]:
             self.truncated = True
+            return
+        self._room[op] -= len(frame)
+        if op == "var":
+            self._vars[message["name"]] = frame
         else:
-            self._room[message["op"]] -= len(frame)
             self._outbox += frame
 
     def say(self, message: Message) -> None:
         self._frame_output()
+        if message["op"] == "result":
+            self._outbox += b"".join(self._vars.values())
         self._outbox += encode(message)
 
     def send_some(self) -> None:
