@@ -25,6 +25,12 @@ class _Item(Caller):
             self._line = None
 
 
+def _is_crowded(queue: Queue) -> bool:
+    """However many batches there are, they leave half of the waiting room to other callers."""
+    free_turns = min(queue.most_awake - queue.awake, queue.most_running - queue.running)
+    return queue.waiting >= queue.most_waiting // 2 + max(free_turns, 0)
+
+
 async def run_batch(
     executor: Executor,
     queue: Queue,
@@ -44,7 +50,7 @@ async def run_batch(
         item = _Item(line)
         try:
             request = read(items[index])
-            while queue.is_full:
+            while _is_crowded(queue):
                 await asyncio.sleep(_QUEUE_FULL_S)
             done.put_nowait({"index": index, **await executor.execute(request, principal, item)})
         except Exception as error:

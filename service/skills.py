@@ -1,6 +1,7 @@
 """Skill folders, read once for all the agents that use them, and again when a file changes."""
 
 import asyncio
+import codecs
 import hashlib
 import json
 import logging
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 KIND = "skills_toolset"
 _MANIFEST = "SKILL.md"
 _LARGEST_MANIFEST = 1 << 20
-_FRONT_MATTER = re.compile(r"\A---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
+_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 
 # Each skill's folder, with the path, size and time of every file in it.
 Listing = dict[Path, list[tuple[str, int, int]]]
@@ -46,7 +47,7 @@ class Toolset:
                 if other := skills.get(skill["name"]):
                     raise ValueError(f"its name is that of {other['path']} too")
                 skills[skill["name"]] = skill
-            except (OSError, ValueError, yaml.YAMLError, RecursionError) as fault:
+            except Exception as fault:  # a wrong YAML tag can raise almost anything
                 reason = " ".join(str(fault).split())[:500]
                 log.warning("the skill in %s is skipped: %s", folder, reason)
                 skipped.append({"path": str(folder), "reason": reason})
@@ -84,15 +85,18 @@ class Skills:
 def _list(directories: tuple[Path, ...]) -> Listing:
     """A folder with a manifest is a skill, and none is looked for inside it."""
     listing: Listing = {}
-    for directory in directories:
+    for directory in dict.fromkeys(directories):
         skill = None
         for top, folders, names in os.walk(directory):
             folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
             if skill is None or not Path(top).is_relative_to(skill):
                 skill = Path(top) if _MANIFEST in names else None
+            for path in (Path(top, name) for name in folders if not skill):
+                if os.path.islink(path) and os.path.exists(path / _MANIFEST):
+                    listing[path] = []
             for path in (Path(top, name) for name in sorted(names) if skill):
                 with suppress(OSError):
-                    status = path.lstat()
+                    status = path.stat() if os.path.exists(path) else path.lstat()
                     entry = str(path.relative_to(skill or top)), status.st_size, status.st_ctime_ns
                     listing.setdefault(skill or path, []).append(entry)
     return listing
@@ -101,8 +105,9 @@ def _list(directories: tuple[Path, ...]) -> Listing:
 def _content_key(listing: Listing) -> str:
     digest = hashlib.sha256()
     for folder, files in listing.items():
+        digest.update(os.fsencode(f"{folder}\0"))
         for name, size, _ in files:
-            digest.update(os.fsencode(f"{folder}/{name}\0{size}\0"))
+            digest.update(os.fsencode(f"{name}\0{size}\0"))
             with suppress(OSError):
                 if (folder / name).is_file():
                     with open(folder / name, "rb") as file:
@@ -111,10 +116,13 @@ def _content_key(listing: Listing) -> str:
 
 
 def _read_skill(folder: Path, files: list[str]) -> dict[str, Any]:
+    if not files:
+        raise ValueError("it is a link, which guests may not follow. Give its target to --skills")
     manifest = folder / _MANIFEST
     if not manifest.is_file() or manifest.stat().st_size > _LARGEST_MANIFEST:
         raise ValueError(f"{_MANIFEST} is not a file of at most {_LARGEST_MANIFEST} bytes")
-    text = manifest.read_text(encoding="utf-8-sig")
+    is_wide = manifest.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = manifest.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
     if not (found := _FRONT_MATTER.match(text)):
         raise ValueError(f"{_MANIFEST} does not begin with YAML between two lines of ---")
     front = yaml.load(found[1], _NoAliases)
