@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .protocol import Blueprint, Channel, Job, SandboxResult
 from .registry import Lease
@@ -20,6 +20,13 @@ class Declined(Exception):
     def __init__(self, message: str, number: int | None = None) -> None:
         super().__init__(message)
         self.errno = number
+
+
+class Stamp(NamedTuple):
+    """By which a reader can tell that a file has changed between two chunks."""
+
+    size: int
+    changed_ns: int
 
 
 class Resident(ABC):
@@ -39,8 +46,8 @@ class Resident(ABC):
         """If the state was lost, `ended` is set by the time this returns."""
 
     @abstractmethod
-    async def read(self, path: str, offset: int) -> tuple[bytes, int]:
-        """A chunk of a file in the work directory, and the file's size."""
+    async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
+        """A chunk of a file in the work directory."""
 
     @abstractmethod
     async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:

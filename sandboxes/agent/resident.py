@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from ..guest.frames import CHUNK, Message, encode
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
-from ..workspaces import Declined, Ended, Resident
+from ..workspaces import Declined, Ended, Resident, Stamp
 from . import environment
 from .exchange import Exchange, file_frames, order_for
 from .link import Link
@@ -45,9 +45,9 @@ class AgentResident(Resident):
             self.file_bytes = exchange.last["file_bytes"]
         return exchange.result
 
-    async def read(self, path: str, offset: int) -> tuple[bytes, int]:
+    async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
         exchange = await self._ask(encode({"op": "read", "path": path, "offset": offset}))
-        return exchange.blob, exchange.last["size"]
+        return exchange.blob, Stamp(exchange.last["size"], exchange.last["changed_ns"])
 
     async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
         offset, place = 0, None
@@ -61,9 +61,11 @@ class AgentResident(Resident):
             place = path
         finally:
             if not self.ended:
-                await self._ask(encode({"op": "place", "path": place}))
-        self.memory_bytes += offset
-        self.file_bytes += offset
+                placed = await self._ask(encode({"op": "place", "path": place}))
+                self.memory_bytes += placed.last["file_bytes"] - self.file_bytes
+                self.file_bytes = placed.last["file_bytes"]
+            elif place:
+                raise Ended(self.ended)
 
     async def imported(self, modules: list[str]) -> list[str]:
         try:
@@ -85,7 +87,7 @@ class AgentResident(Resident):
         exchange = await self._ask(
             encode({"op": "freeze", "has_files": True, "limits": vars(limits)})
         )
-        if exchange.last["op"] != "warmed":
+        if self.ended or exchange.last["op"] != "warmed":
             self._die("it failed while it was being branched")
             raise Ended(self.ended)
         self.ended = "it has become a branch point"
@@ -133,8 +135,7 @@ class AgentResident(Resident):
             """At once, since the end of the link may follow in the same read, with less to say."""
             self._link.listener = self
             if exchange.last.get("held_bytes", 0) is None:
-                error = exchange.result.error
-                self._die(f"a call ended its process: {error['message'] if error else 'it exited'}")
+                self._die(f"a call ended its process: {_cause_of_death(exchange.result)}")
 
         exchange = Exchange(self._link, limits, channel or Channel(), take_back)
 
@@ -158,3 +159,10 @@ class AgentResident(Resident):
         if exchange.last["op"] == "refused":
             raise Declined(exchange.last["message"], exchange.last.get("errno"))
         return exchange
+
+
+def _cause_of_death(result: SandboxResult) -> str:
+    if result.error:
+        return result.error["message"][:1000]
+    code = result.exit_code or 0
+    return f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"

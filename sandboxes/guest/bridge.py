@@ -11,6 +11,7 @@ from typing import Any
 from . import pictures
 from .callbacks import CallbackError, Callbacks
 from .frames import GUEST_LIMIT, Message, encode
+from .outcome import describe_value
 from .values import to_json
 from .wire import Wire
 
@@ -73,7 +74,7 @@ class Bridge:
     def display(self, *values: Any) -> None:
         """Add each value to `outputs` of the reply, in every form that it offers."""
         for value in values:
-            self.show(pictures.bundle_of(value))
+            self.show(pictures.bundle_of(value, describe_value(value)))
 
     def show(self, bundle: dict[str, Any]) -> None:
         self.send({"op": "output"}, to_json(bundle, "display", GUEST_LIMIT - 1000))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import fcntl
 import os
+import re
 import stat
 import sys
 import tempfile
@@ -11,12 +13,17 @@ import threading
 import time
 from typing import Any, NamedTuple
 
+from ..jail.kernel import libc
+from ..jail.plan import SCRATCH
 from . import procfs
 from .randomness import Randomness
 
 # These allocators start their thread again in a child, or do without it.
 _SAFE_THREADS = (b"jemalloc_bg_thd\n",)
 _THREADS_GRACE_S = 0.5
+_O_PATH = getattr(os, "O_PATH", 0)
+_OF_A_PROCESS = re.compile(r"/proc/\d").match
+_PROT_READ, _PROT_WRITE, _PROT_EXEC = 1, 2, 4
 _NOT_ON_REOPENING = os.O_CREAT | os.O_EXCL | os.O_TRUNC | getattr(os, "O_TMPFILE", 0)
 
 
@@ -50,8 +57,33 @@ class Heritage:
         fds = [int(name) for name in procfs.names_in("/proc/self/fd")]
         found = [_describe(fd) for fd in fds if fd not in own_fds]
         self._files = [file for file in found if file]
-        self._directory = os.getcwd()
+        for file in self._files:
+            if file.content is None and not self._can_reopen(file.path, file.flags):
+                raise Unforkable(
+                    f"it left {file.path} open (descriptor {file.fd}), which a child could not "
+                    "open again. Close it"
+                )
+        try:
+            self._directory = os.getcwd()
+        except OSError:
+            self._directory = "a deleted one"
+        if not self._can_reopen(self._directory, _O_PATH):
+            raise Unforkable(
+                f"its current directory is {self._directory}, which a child would not have. "
+                "Change to another"
+            )
         return bool(self._files)
+
+    def _can_reopen(self, path: str, flags: int) -> bool:
+        """A child gets a copy of the scratch directories, and nothing else that is this one's."""
+        top = path.removeprefix(self._home + "/").partition("/")[0]
+        if (top and top not in SCRATCH) or _OF_A_PROCESS(path):
+            return False
+        try:
+            os.close(os.open(path, flags & ~_NOT_ON_REOPENING))
+        except OSError:
+            return False
+        return True
 
     def take_up(self, home: str) -> None:
         """In a new child, which has closed all that it inherited."""
@@ -95,12 +127,26 @@ def _refuse_shared_memory() -> None:
         return
     with open("/proc/self/maps", "rb") as maps:
         for line in maps:
-            _, permissions, *rest = line.split(None, 5)
-            if permissions[1:2] == b"w" and permissions[3:] == b"s":
+            span, permissions, *rest = line.split(None, 5)
+            if permissions[3:] == b"s" and _may_be_written(span, permissions):
                 raise Unforkable(
                     f"it left writable shared memory ({os.fsdecode(rest[-1].strip())}), which "
-                    "every child would share. Close it, or map it with ACCESS_COPY or ACCESS_READ"
+                    "every child would share. Close it, or map it with ACCESS_COPY or from a file "
+                    "opened only for reading"
                 )
+
+
+def _may_be_written(span: bytes, permissions: bytes) -> bool:
+    """A mapping that is only read can be made writable, unless its file was opened read-only."""
+    if b"w" in permissions:
+        return True
+    start, end = (int(each, 16) for each in span.split(b"-"))
+    place = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+    now = _PROT_READ * (b"r" in permissions) | _PROT_EXEC * (b"x" in permissions)
+    if libc.mprotect(*place, now | _PROT_WRITE):
+        return False
+    libc.mprotect(*place, now)
+    return True
 
 
 def _describe(fd: int) -> _OpenFile | None:
@@ -116,11 +162,13 @@ def _describe(fd: int) -> _OpenFile | None:
             "Close it, or open it in the snippet"
         )
     nameless = stat.S_ISREG(mode) and status.st_nlink == 0
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    has_offset = stat.S_ISREG(mode) and not flags & _O_PATH
     return _OpenFile(
         fd,
         path,
-        fcntl.fcntl(fd, fcntl.F_GETFL),
-        os.lseek(fd, 0, os.SEEK_CUR) if stat.S_ISREG(mode) else 0,
+        flags,
+        os.lseek(fd, 0, os.SEEK_CUR) if has_offset else 0,
         os.get_inheritable(fd),
         _read_whole(fd) if nameless else None,
     )

@@ -43,6 +43,8 @@ def serve(jobs: Jobs, opening: Message) -> tuple[Message, Watch]:
             continue
         ending = watch.run()
         if ending == "warmed" and order["op"] == "freeze":
+            if jobs.has_strays():  # too late to decline, and no limit would hold it from here on
+                raise OSError("it started a process while it was being branched")
             return order | {"max_age_s": expiry - monotonic()}, watch
         if ending == "refused":
             link.send({"op": "refused", "message": str(watch.said[ending].get("message"))[:2000]})
@@ -77,10 +79,11 @@ def _read(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
         for each in above:
             stack.callback(os.close, folder := folders.enter(each, folder))
         stack.callback(os.close, fd := folders.open_regular(name, folder))
-        size = os.fstat(fd).st_size
-        if size > jobs.cell.plan.disk_bytes:  # sparse
+        status = os.fstat(fd)
+        if status.st_size > jobs.cell.plan.disk_bytes:  # sparse
             raise OSError(errno.EFBIG, "it is larger than a workspace's disk")
-        return {"op": "done", "size": size}, os.pread(fd, CHUNK, order["offset"])
+        done = {"op": "done", "size": status.st_size, "changed_ns": status.st_mtime_ns}
+        return done, os.pread(fd, CHUNK, order["offset"])
 
 
 def _append(jobs: Jobs, order: Message, blob: bytes) -> tuple[Message, bytes]:
@@ -103,12 +106,22 @@ def _place(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
         stack.enter_context(suppress(FileNotFoundError))
         stack.callback(os.unlink, _UPLOAD, dir_fd=jobs.cell.folder)
         if order["path"]:
+            _check_room(jobs)
             *above, name = ["work", *order["path"].split("/")]
             folder = jobs.cell.folder
             for each in above:
                 stack.callback(os.close, folder := folders.make(each, folder))
             os.rename(_UPLOAD, name, src_dir_fd=jobs.cell.folder, dst_dir_fd=folder)
-    return {"op": "done"}, b""
+    return {"op": "done", "file_bytes": jobs.cell.scratch_bytes()}, b""
+
+
+def _check_room(jobs: Jobs) -> None:
+    """With no sized tmpfs to refuse a write, the watchdog would end the workspace for it."""
+    cell = jobs.cell
+    if not cell.plan.namespaces:
+        files = {status.st_ino: status.st_blocks for _, _, status in folders.walk(cell.folder)}
+        if sum(files.values()) * 512 > cell.plan.disk_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _copy_layer(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
@@ -120,6 +133,7 @@ def _copy_layer(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
         stack.callback(os.close, target := folders.make(order["name"], home))
         try:
             folders.copy(layer, target)
+            _check_room(jobs)
         except OSError:
             folders.remove(order["name"], home)
             raise

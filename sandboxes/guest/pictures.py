@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import sys
+from _thread import _count as other_threads
 from binascii import b2a_base64
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, redirect_stderr, suppress
 from functools import wraps
 from importlib.machinery import ModuleSpec, PathFinder
-from io import BytesIO
+from io import BytesIO, StringIO
 from sys import modules
 from typing import Any
 
-from .outcome import describe_value
+from . import interrupts
 
 Bundle = dict[str, Any]
 
@@ -27,11 +28,19 @@ _MANAGERS = "matplotlib.backend_bases"
 _DRAWN = "_drawn_for_outputs"
 
 show: Callable[[Bundle], None] = lambda _: None  # noqa: E731  (the bridge sets it)
+_call = 0
 
 
-def bundle_of(value: Any, text: str | None = None) -> Bundle:
-    """A form that fails is left out, as in a notebook."""
-    bundle: Bundle = {"text/plain": text or describe_value(value) or ""}
+def begin_call() -> None:
+    """In a workspace, where a figure that an earlier call gave can be asked for again."""
+    global _call
+    _call += 1
+
+
+@interrupts.allowed
+def bundle_of(value: Any, text: str | None) -> Bundle:
+    """`text` is its repr. A form that fails is left out, as in a notebook."""
+    bundle: Bundle = {"text/plain": text or ""}
     if is_figure(value):
         return bundle | _draw(value)
     for method, kind in () if isinstance(value, type) else _FORMS.items():
@@ -64,9 +73,19 @@ def is_unshown(figure: Any) -> bool:
 
 
 def show_figure(figure: Any) -> None:
+    """After the code has ended, when an interrupt costs only the picture."""
+    with suppress(KeyboardInterrupt):
+        _show_once(figure)
+
+
+def _show_once(figure: Any) -> None:
+    """Saving a figure marks it as changed, so it is the picture that is compared."""
     with suppress(Exception):
-        if is_unshown(figure):
-            show(_draw(figure))
+        before = getattr(figure, _DRAWN, None)
+        if figure.stale or not before or before[0] != _call:
+            bundle = _draw(figure)
+            if getattr(figure, _DRAWN) != before:
+                show(bundle)
 
 
 def catch_show() -> None:
@@ -103,17 +122,21 @@ def _wrap_show(module: Any) -> None:
 
         @wraps(original)
         def show_and_keep(manager: Any) -> None:
-            show_figure(manager.canvas.figure)
+            if is_unshown(manager.canvas.figure):
+                _show_once(manager.canvas.figure)
             original(manager)
 
         module.FigureManagerBase.show = show_and_keep
 
 
+@interrupts.allowed
 def _draw(figure: Any) -> Bundle:
     picture = BytesIO()
-    figure.savefig(picture, format="png")
+    # Plain Python would not have drawn it, or warned. But other threads' words must not be lost.
+    with nullcontext() if other_threads() else redirect_stderr(StringIO()):
+        figure.savefig(picture, format="png")
     figure.stale = False
-    setattr(figure, _DRAWN, True)
+    setattr(figure, _DRAWN, (_call, hash(picture.getvalue())))
     return {"image/png": _base64(picture.getvalue())}
 
 

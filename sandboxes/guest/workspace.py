@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from traceback import print_exception
 
-from . import interrupts, runner, script, shutdown, warmup
+from . import interrupts, pictures, runner, script, shutdown, warmup
 from .bridge import Bridge
 from .compiling import compile_script
 from .frameless import Steps
@@ -36,6 +36,7 @@ class Workspace:
         interrupts.listen()
         while True:
             job, blob = self._next_job()
+            pictures.begin_call()
             if job["op"] == "call":
                 yield from self._call(job, blob)
             elif job["op"] == "use_layer":
@@ -46,6 +47,8 @@ class Workspace:
     def _call(self, job: Message, blob: bytes) -> Steps[None]:
         pid, source = os.getpid(), blob[: job["code_bytes"]]
         self._set_input(blob[job["code_bytes"] :])
+        # Python goes by the directory's time, which may not have moved since the last call.
+        sys.path_importer_cache.pop(script.work(), None)
         runner.prepare(job, source, self._bridge)
         self._calls += 1
         name = f"<call {self._calls}>"
@@ -71,8 +74,8 @@ class Workspace:
             yield from ending.describe()
 
     def _set_input(self, data: bytes) -> None:
-        if data or self._has_input:
-            fd = script.nameless_copy(data)
+        if data or self._has_input or getattr(sys.stdin, "closed", False):  # as `exit()` leaves it
+            fd = _input_file(data)
             os.dup2(fd, 0)
             os.close(fd)
             sys.stdin = open(0, errors="surrogateescape", closefd=False)  # noqa: SIM115
@@ -89,10 +92,21 @@ class Workspace:
         self._bridge.send({"op": "exit", "code": 0})
 
     def _freeze(self) -> bool:
-        self._set_input(b"")
         try:
+            self._set_input(b"")
             warmup.become_parent(self._bridge.channel, self._heritage, {})
-        except Unforkable as obstacle:
-            self._bridge.send({"op": "refused", "message": str(obstacle)})
+        except Exception as cause:
+            obstacle = str(cause) if isinstance(cause, Unforkable) else f"it raised {cause!r}"
+            self._bridge.send({"op": "refused", "message": obstacle})
             return False
         return True
+
+
+def _input_file(data: bytes) -> int:
+    """In memory where it can be, since the workspace may have filled its disk."""
+    if not hasattr(os, "memfd_create"):
+        return script.nameless_copy(data)
+    with open(os.memfd_create("stdin"), "wb") as file:
+        file.write(data)
+        file.seek(0)
+        return os.dup(file.fileno())

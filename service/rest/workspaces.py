@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...sandboxes.workspaces import Declined
+from ...sandboxes.workspaces import Declined, Stamp
 from ..messages import BranchRequest, CallRequest, WorkspaceRequest, relative_path
 from ..problems import Refusal
 from ..replies import BranchReply, ExecuteReply, WorkspaceReply
@@ -65,19 +65,24 @@ async def branch(request: Request, id: str) -> Response:
 
 @router.get(_FILE, response_class=Response, responses={200: {"content": _BYTES}})
 async def download(request: Request, id: str, path: str) -> Response:
-    """A regular file of the work directory. Links are not followed."""
+    """A regular file of the work directory. Links are not followed.
+
+    If it changes while it is being sent, the reply is cut short.
+    """
     workspace, path = service_of(request).workspaces.get(id), _checked(path)
-    first, size = await _read(workspace, path, 0)
+    first, stamp = await _read(workspace, path, 0)
 
     async def chunks() -> AsyncIterator[bytes]:
         # Each chunk takes its own turn, so that a slow reader does not hold up the workspace.
-        chunk, offset = first, 0
-        while chunk:
-            yield chunk[: size - offset]
-            offset += len(chunk)
-            chunk = (await _read(workspace, path, offset))[0] if offset < size else b""
+        chunk, offset = first[: stamp.size], 0
+        yield chunk
+        while (offset := offset + len(chunk)) < stamp.size:
+            chunk, now = await _read(workspace, path, offset)
+            if now != stamp or not chunk:
+                raise Refusal(409, "file_changed", f"{path!r} has changed.", "Ask for it again.")
+            yield (chunk := chunk[: stamp.size - offset])
 
-    headers = {"Content-Length": str(size), "X-Content-Type-Options": "nosniff"}
+    headers = {"Content-Length": str(stamp.size), "X-Content-Type-Options": "nosniff"}
     return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
 
 
@@ -93,7 +98,7 @@ async def upload(request: Request, id: str, path: str) -> None:
             raise _refusal(path, refusal) from None
 
 
-async def _read(workspace: Workspace, path: str, offset: int) -> tuple[bytes, int]:
+async def _read(workspace: Workspace, path: str, offset: int) -> tuple[bytes, Stamp]:
     async with workspace.turn() as resident:
         try:
             return await resident.read(path, offset)
