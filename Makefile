@@ -14,7 +14,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test lint bench bench-graph soak dev
+.PHONY: help demo test lint bench bench-graph bench-agents soak dev
 .NOTPARALLEL:
 
 help:
@@ -23,6 +23,7 @@ help:
 	@echo "make lint         check style and types"
 	@echo "make bench        compare latency and throughput with a bare fork and others"
 	@echo "make bench-graph  time planning and start-up on large graphs, and the self-growing tree"
+	@echo "make bench-agents time workspace calls, callbacks and branches beside their peers"
 	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
 	@echo "make dev          only install what test, lint, bench and soak need"
 
@@ -43,6 +44,9 @@ bench: dev
 
 bench-graph: dev
 	$(BIN)/python -m benchmarks.graph $(ARGS)
+
+bench-agents: dev
+	$(BIN)/python -m benchmarks.agents $(ARGS)
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

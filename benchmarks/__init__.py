@@ -1,10 +1,12 @@
 """Measurements of warmgraph. Run each from the root of a checkout, as `python -m benchmarks.NAME`.
 
     compare   latency and throughput beside a bare fork and other peers (`make bench`)
+    graph     planning and start-up at scale, and the self-growing tree (`make bench-graph`)
+    agents    workspace calls, callbacks and branches (`make bench-agents`)
     soak      many runs amid faults, then a search for leaks (`make soak`)
 
-They share `launch` (a service of their own), `light_client`, `stats` and `table`. They reach
-warmgraph only as a user does, through its command and its HTTP routes.
+They share `launch` (a service of their own), `light_client`, `stats` and `table`. They time
+warmgraph as a user meets it, through its command and its HTTP routes.
 """
 
 

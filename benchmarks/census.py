@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -42,6 +43,18 @@ def when_idle(service: Service) -> Census:
 
 def memory_bytes(service: Service) -> int:
     return psutil.Process(service.pid).memory_info().rss
+
+
+def guests_pss(service: Service) -> int:
+    return pss(psutil.Process(service.pid).children(recursive=True))
+
+
+def pss(processes: Iterable[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_full_info().pss
+    return total
 
 
 def _count(service: Service) -> Census:

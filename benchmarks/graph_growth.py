@@ -4,14 +4,15 @@ import random
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from statistics import fmean
 
 import psutil
 
-from .graph_service import execute, serving, state_directory
-from .launch import fair_environment
+from .census import guests_pss, pss
+from .graph_state import state_directory
+from .launch import execute, fair_environment, serving
 from .light_client import LightClient
 from .stats import figure
 from .table import render
@@ -57,7 +58,7 @@ def growth(sets: int, calls: int, seed: int) -> str:
             grown_ms = fmean(_latency_ms(client, code) for code in trial)
             time.sleep(_TRIM_S)
             parents = sum(each["live"] for each in client.get("/snapshots").body)
-        tree_mib = _pss_mib(psutil.Process(service.pid).children(recursive=True))
+        tree_mib = guests_pss(service) / 2**20
 
     print("growth: separate parents", file=sys.stderr)
     separate_mib = _separate_mib(snippets)
@@ -102,12 +103,4 @@ def _separate_mib(snippets: Sequence[str]) -> float:
             stack.callback(parent.kill)
             assert parent.stdout and parent.stdout.readline(), f"{code!r} failed"
             parents.append(psutil.Process(parent.pid))
-        return _pss_mib(parents)
-
-
-def _pss_mib(processes: Iterable[psutil.Process]) -> float:
-    total = 0
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            total += process.memory_full_info().pss
-    return total / 2**20
+        return pss(parents) / 2**20

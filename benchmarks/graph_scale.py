@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from statistics import median
 
-from .graph_service import execute, serving, state_directory
-from .launch import Service
+from .graph_state import state_directory
+from .launch import Service, execute, serving
 from .rows import CLIENTS, PEERS
 from .snippets import Snippet
 from .stats import figure

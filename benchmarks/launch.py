@@ -1,20 +1,20 @@
 """Starts a service that belongs to one benchmark, and takes it away afterwards."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import BenchmarkError
 from .light_client import LightClient
 
-_START_S = 60.0
+_START_S = 300.0
 _STOP_S = 30.0
 _THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
 
@@ -39,48 +39,51 @@ def fair_environment() -> dict[str, str]:
 
 
 @contextmanager
-def running_service() -> Iterator[Service]:
-    """`warmgraph serve` with its defaults, so that no rung without a jail can run anything."""
-    with tempfile.TemporaryDirectory(prefix="wg-bench-") as scratch:
-        state_dir, tmp_dir, log = (Path(scratch, name) for name in ("state", "tmp", "log"))
-        tmp_dir.mkdir()
-        port = _free_port()
-        program = Path(sys.executable).with_name("warmgraph")
-        with log.open("wb") as output:
-            process = subprocess.Popen(
-                [program, "serve", "--port", str(port), "--state-dir", state_dir],
-                env=fair_environment() | {"TMPDIR": str(tmp_dir)},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        try:
-            _await_health(process, port)
-            yield Service(process.pid, port, (state_dir / "token").read_text().strip(), tmp_dir)
-        except Exception:
-            tail = log.read_text(errors="replace")[-4000:]
-            print(f"The end of the service's log:\n{tail}", file=sys.stderr)
-            raise
-        finally:
-            _stop(process)
+def running_service(**settings: str) -> Iterator[Service]:
+    with (
+        tempfile.TemporaryDirectory(prefix="wg-bench-") as scratch,
+        serving(Path(scratch, "state"), **settings) as service,
+    ):
+        yield service
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextmanager
+def serving(state: Path, **settings: str) -> Iterator[Service]:
+    """`warmgraph serve` with its defaults, but that `grow="false"` is WARMGRAPH_GROW=false."""
+    tmp_dir, log, announced = state.with_name("tmp"), state.with_name("log"), state / "url"
+    tmp_dir.mkdir(exist_ok=True)
+    variables = {f"WARMGRAPH_{name.upper()}": value for name, value in settings.items()}
+    program = Path(sys.executable).with_name("warmgraph")
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [program, "serve", "--port", "0", "--state-dir", state],
+            env=fair_environment() | variables | {"TMPDIR": str(tmp_dir)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        deadline = time.monotonic() + _START_S
+        while not announced.exists():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise BenchmarkError("The service did not start.")
+            time.sleep(0.01)
+        port = int(announced.read_text().rpartition(":")[2])
+        yield Service(process.pid, port, (state / "token").read_text().strip(), tmp_dir)
+    except Exception:
+        tail = log.read_text(errors="replace")[-4000:]
+        print(f"The end of the service's log:\n{tail}", file=sys.stderr)
+        raise
+    finally:
+        _stop(process)
 
 
-def _await_health(process: subprocess.Popen[bytes], port: int) -> None:
-    deadline = time.monotonic() + _START_S
-    while process.poll() is None:
-        with suppress(OSError), LightClient(port, token="none") as client:
-            if client.get("/healthz").status == 200:
-                return
-        if time.monotonic() > deadline:
-            raise BenchmarkError(f"The service did not answer /healthz within {_START_S:.0f} s.")
-        time.sleep(0.05)
-    raise BenchmarkError(f"The service exited with {process.returncode} as it started.")
+def execute(client: LightClient, code: str, at: str = "", **fields: object) -> dict[str, Any]:
+    """The reply of a run that succeeded. `at` is a workspace's path."""
+    status, _, reply = client.post(f"{at}/execute", {"code": code, **fields})
+    if status != 200 or reply["status"] != "ok":
+        raise BenchmarkError(f"{code!r} did not succeed: {reply}")
+    return reply
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

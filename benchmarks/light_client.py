@@ -38,6 +38,9 @@ class LightClient:
     def post(self, path: str, body: object) -> Reply:
         return self._call("POST", path, json.dumps(body).encode())
 
+    def delete(self, path: str) -> Reply:
+        return self._call("DELETE", path, b"")
+
     def close(self) -> None:
         if self._socket:
             self._socket.close()
@@ -79,7 +82,7 @@ def _read_reply(connection: socket.socket) -> Reply:
     head, _, body = received.partition(b"\r\n\r\n")
     status_line, *lines = head.decode("latin-1").lower().split("\r\n")
     headers = dict(line.split(": ", 1) for line in lines)
-    while len(body) < int(headers["content-length"]):
+    while len(body) < int(headers.get("content-length", 0)):
         body += _more(connection)
     is_json = "json" in headers.get("content-type", "")
     return Reply(int(status_line.split()[1]), headers, json.loads(body) if is_json else bytes(body))

@@ -8,8 +8,10 @@ from . import serve
 
 
 def main(code: str, *preload: str) -> None:
-    for module in preload:
-        __import__(module)
+    """Each of `preload` is a module's name, or a statement whose globals are kept."""
+    held: dict[str, object] = {}
+    for each in preload:
+        exec(f"import {each}" if each.replace(".", "").isidentifier() else each, held)
     gc.freeze()
     serve(lambda: _fork_run_reap(code))
 
