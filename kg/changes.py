@@ -77,16 +77,19 @@ def compare(
             policy: RouteChange(before.get(policy), after.get(policy))
             for policy in sorted({*before, *after})
         },
-        added=tuple(name for name in now if name not in was),
+        added=tuple(name for name in now if name not in was and _made(old, name) != now[name]),
         rebuilt=tuple(name for name in now if was.get(name, now[name]) != now[name]),
-        dropped=tuple(name for name in was if name not in now),
+        dropped=tuple(name for name in was if name not in now and not _made(new, name)),
         revoked={
-            v.name or id: v.reason for id, v in revoked_after.items() if id not in revoked_before
+            view.name or id: view.reason
+            for id, view in revoked_after.items()
+            if old.names.get(view.name or id, None if view.name else id) not in revoked_before
         },
         reinstated=tuple(
             view.name or id
             for id, view in revoked_before.items()
-            if id in new.contents and id not in revoked_after
+            if (now_id := new.names.get(view.name or "", id)) in new.contents
+            and now_id not in revoked_after
         ),
         removed_ids=tuple(id for id in old.contents if id not in new.contents),
     )
@@ -105,6 +108,25 @@ def check_names(old: Forest, new: Forest, ontology: Ontology) -> None:
                     f'Duplicate snapshot name "{name}": run-time snapshot {holder} has it.',
                     "Choose another name, or delete that snapshot first.",
                 )
+
+
+def check_policies(forest: Forest, before: Ontology, after: Ontology) -> None:
+    """A snapshot's policy is part of its id, so it could never run again without it."""
+    dropped = before.policies.keys() - after.policies.keys()
+    for id, names in forest.made.items():
+        content = forest.contents[id]
+        if content.policy in dropped and (not content.recipe.captured or id in forest.held):
+            raise OntologyError(
+                f'Run-time snapshot "{names[0] if names else id}" has the policy '
+                f'"{content.policy}", which this edit drops.',
+                "Keep the policy, or delete that snapshot first.",
+            )
+
+
+def _made(forest: Forest, ref: str) -> str | None:
+    """The id of one made at run time, which an export declares without making it new."""
+    id = forest.names.get(ref, ref)
+    return id if id in forest.made else None
 
 
 def _revoked(forest: Forest) -> dict[str, Snapshot]:

@@ -95,11 +95,22 @@ def _refusal(text: str, error: SyntaxError) -> QueryError:
     place = re.search(r"at (\d+):(\d+)", error.msg)
     where = f" at line {place[1]}, column {place[2]}" if place else ""
     cause = " ".join(re.sub(r"^error at \d+:\d+: ", "", error.msg).split())[:200]
+    if not text.strip():
+        cause = "it is empty"
+    elif "Prefix not found" in error.msg and (prefix := _undeclared_prefix(text)):
+        cause = f"the prefix {prefix}: is not declared"
     return QueryError(
         "query_syntax",
         f"The query is not valid SPARQL{where}: {cause}.",
         f"Correct it there or just before. Predeclared prefixes: {': '.join(PREFIXES)}:",
     )
+
+
+def _undeclared_prefix(text: str) -> str | None:
+    code = re.sub(r"""<[^<>\s]*>|"[^"\n]*"|'[^'\n]*'|#.*""", " ", text)
+    declared = {*PREFIXES, *re.findall(r"(?i)\bprefix\s+([\w.-]+):", code)}
+    used = re.findall(r"(?<![\w.:?$-])([A-Za-z][\w.-]{0,100}):", code)
+    return next((prefix for prefix in used if prefix not in declared), None)
 
 
 def _updates(text: str) -> bool:

@@ -57,6 +57,8 @@ class Forest:
     names: dict[str, str] = field(default_factory=dict)
     revoked: dict[str, str] = field(default_factory=dict)
     """With the reason. A revocation outlasts its snapshot's absence from the ontology."""
+    bygone: dict[str, Content] = field(default_factory=dict)
+    """Revoked while declared, and no longer so. Their recipes stay revoked on a new parent."""
     unavailable: dict[str, str] = field(default_factory=dict)
     held: set[str] = field(default_factory=set)
     """The branch points whose process is alive. Any other is gone for good."""
@@ -81,8 +83,22 @@ class Forest:
             if id in self.made:
                 forest.graft(id, self.contents)
                 forest.name(id, self.made[id])
+        were_declared = {id: self.contents[id] for id in self.revoked if id in self.declared}
+        for id, content in (self.bygone | were_declared).items():
+            forest.note_revoked(id, content)
         forest.unavailable = {i: why for i, why in self.unavailable.items() if i in forest.contents}
         return forest
+
+    def note_revoked(self, id: str, content: Content) -> None:
+        if id not in self.declared:
+            self.bygone[id] = content
+
+    def predecessors(self, id: str) -> list[str]:
+        """The revoked snapshots that this declared one replaced when an ancestor changed."""
+        if not self.bygone or id not in self.declared:
+            return []
+        own = replace(self.contents[id], parent=None)
+        return [old for old, content in self.bygone.items() if replace(content, parent=None) == own]
 
     def plant(self, id: str, content: Content) -> None:
         if id not in self.contents:
@@ -104,12 +120,17 @@ class Forest:
         for name in names:
             self.names.setdefault(name, id)
 
+    def unname(self, id: str, name: str) -> None:
+        self.made[id] = tuple(each for each in self.made[id] if each != name)
+        del self.names[name]
+
     def uproot(self, id: str) -> list[str]:
         """Remove a leaf, and the ancestors that were kept only for it. Returns their ids."""
         for name in self.made.pop(id, ()):
             if self.names.get(name) == id:
                 del self.names[name]
         self.revoked.pop(id, None)
+        self.bygone.pop(id, None)
         gone: list[str] = []
         step: str | None = id
         while step and not (self.children[step] or step in self.made or step in self.declared):
@@ -172,8 +193,9 @@ class Forest:
         )
 
     def _state(self, id: str, recipe: Recipe, parent: Snapshot | None) -> tuple[State, str]:
-        if id in self.revoked:
-            return "revoked", self.revoked[id]
+        for each in (id, *self.predecessors(id)):
+            if each in self.revoked:
+                return "revoked", self.revoked[each]
         if ban := banned(self.bans, recipe.resolved if parent else self.interpreter):
             return "revoked", ban
         if recipe.captured and not (parent and parent.state == "revoked"):

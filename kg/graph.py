@@ -136,6 +136,10 @@ class KnowledgeGraph:
         id = self.tree.add(parent_id, recipe, name, policy)
         return self.snapshot(name or id)
 
+    def remove_name(self, ref: str) -> bool:
+        """If `ref` is a name given at run time, and not all that keeps its snapshot, drop it."""
+        return self.tree.unname(ref)
+
     def remove_snapshot(self, ref: str) -> list[str]:
         """Remove an undeclared leaf. Returns its id, and those of ancestors kept only for it."""
         gone = self.tree.remove(ref)
@@ -161,8 +165,11 @@ class KnowledgeGraph:
             if (declared := self.tree.forest.declared.get(id)) and declared.revoked:
                 detail = f"The ontology says that <{declared.written}> is :revoked."
                 raise SnapshotRefused("snapshot_declared", detail, "Remove that from it first.")
-        undone = [id for id in subtree if self.tree.forest.revoked.pop(id, None) is not None]
-        self.tree.refresh(subtree)
+        forest = self.tree.forest
+        bygone = [old for id in subtree for old in forest.predecessors(id)]
+        undone = [id for id in (*subtree, *bygone) if forest.revoked.pop(id, None) is not None]
+        forest.bygone = {id: each for id, each in forest.bygone.items() if id not in bygone}
+        self.tree.refresh(list(forest.contents) if bygone else subtree)
         return undone
 
     # Packages
@@ -223,6 +230,8 @@ class KnowledgeGraph:
                 forest.name(stored.id, stored.names)
             if stored.revoked is not None:
                 forest.revoked[stored.id] = stored.revoked
+                if not stored.made:
+                    forest.note_revoked(stored.id, stored.contents[stored.id])
         self.tree.adopt(forest, forest.views())
         return damaged
 
@@ -258,6 +267,7 @@ class KnowledgeGraph:
         old = self.tree.forest
         new = old.under(ontology, {**self._resolved, **(resolved or {})})
         changes.check_names(old, new, ontology)
+        changes.check_policies(new, self.ontology, ontology)
         before = changes.routes(self.ontology, self._ladder, allow_unconfined)
         after = changes.routes(ontology, self._ladder, allow_unconfined)
         return new, changes.compare(old, new, before, after)

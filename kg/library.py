@@ -38,6 +38,7 @@ def _items(value: Value) -> list[str]:
 _KINDS: dict[str, Callable[[Value], Sequence[Literal | NamedNode]]] = {
     "text": lambda value: [literal(str(value))],
     "snapshot": lambda value: [literal(str(value))],
+    "snapshotEver": lambda value: [literal(str(value))],
     "policy": lambda value: [literal(str(value))],
     "distribution": lambda value: [literal(distribution_name(str(value)))],
     "flag": lambda value: [literal(str(value).lower() in ("true", "1", "yes"))],

@@ -77,7 +77,8 @@ def export(text: str, forest: Forest, views: Mapping[str, Snapshot]) -> str:
     for id, snapshot in views.items():
         declared = forest.declared.get(id)
         names = [name for name in snapshot.names if not declared or name not in declared.names]
-        revoked = id in forest.revoked and not (declared and declared.exported)
+        revoked = id in forest.revoked or bool(forest.predecessors(id))
+        revoked &= not (declared and declared.revoked)
         if snapshot.recipe.captured or (declared and not names and not revoked):
             continue
         parent = forest.declared.get(snapshot.parent or "")

@@ -14,6 +14,7 @@ from .errors import QueryError, UnknownName
 from .graph import KnowledgeGraph
 from .library import NamedQuery, library, named_query
 from .mirror import Mirror
+from .model import ID_PATTERN
 from .terms import encodable
 from .wire import LENGTHS, head
 from .workers import worker_command, worker_environment
@@ -110,7 +111,8 @@ class QueryService:
         bound, policies = dict(values), self._graph.ontology.policies
         for variable in query.variables:
             value = values.get(variable.name, "")
-            if variable.kind == "snapshot":
+            may_be_gone = variable.kind == "snapshotEver" and ID_PATTERN.fullmatch(value)
+            if variable.kind.startswith("snapshot") and not may_be_gone:
                 bound[variable.name] = self._graph.snapshot(value).id
             elif variable.kind == "policy" and value not in policies:
                 raise UnknownName("policy", value, policies)

@@ -72,16 +72,30 @@ class Tree:
         self.refresh([snapshot.id])
         return snapshot.id
 
+    def unname(self, ref: str) -> bool:
+        snapshot, forest = self.find(ref), self.forest
+        declared = forest.declared.get(snapshot.id)
+        is_given = ref in forest.made.get(snapshot.id, ()) and ref in snapshot.names
+        if not is_given or (ref in declared.names if declared else len(snapshot.names) == 1):
+            return False
+        forest.unname(snapshot.id, ref)
+        self.refresh([snapshot.id])
+        return True
+
     def remove(self, ref: str) -> list[str]:
         snapshot = self.find(ref)
         called = snapshot.name or snapshot.id
         if snapshot.declared:
             detail = f'Snapshot "{called}" is declared in the ontology.'
             raise SnapshotRefused("snapshot_declared", detail, "Remove it there, or revoke it.")
-        if self.forest.children[snapshot.id]:
-            detail = f'Other snapshots are derived from "{called}".'
+        if children := sorted(self.forest.children[snapshot.id]):
+            named = ", ".join(self.views[id].name or id for id in children[:10])
+            detail = f'Other snapshots are derived from "{called}": {named}.'
             fix = "Delete them first, or revoke it."
             raise SnapshotRefused("snapshot_has_descendants", detail, fix)
+        if len(snapshot.names) > 1:
+            detail = f"Snapshot {snapshot.id} has several names: {', '.join(snapshot.names)}."
+            raise SnapshotRefused("snapshot_shared", detail, "Delete each by its name.")
         gone = self.forest.uproot(snapshot.id)
         for id in gone:
             self._store.change(self._quads(id), ())

@@ -33,6 +33,8 @@ class Archive:
 
     def save(self, id: str) -> None:
         """Not in a thread: two changes to one snapshot must reach the disk in their order."""
+        if id not in self._graph.tree.views:  # its file held only a revocation, now undone
+            return self.delete(id)
         self._state.write(f"snapshots/{id}.ttl", self._graph.snapshot_turtle(id).encode())
 
     def delete(self, id: str) -> None:

@@ -16,6 +16,7 @@ _GRAPH_STATUS = {
     "snapshot_captured": 409,
     "snapshot_declared": 409,
     "snapshot_has_descendants": 409,
+    "snapshot_shared": 409,
     "unknown_snapshot": 404,
     "unknown_query": 404,
     "not_acceptable": 406,
@@ -24,6 +25,10 @@ _GRAPH_STATUS = {
     "query_syntax": 400,
     "update_refused": 400,
     "service_refused": 400,
+}
+_SETUP_LIMITS = {
+    " (timeout_s)": "WARMGRAPH_SETUP_TIMEOUT_S",
+    " (memory_mb)": "WARMGRAPH_SETUP_MEMORY_MB",
 }
 _RETRY_AFTER_S = {429: 1, 503: 5}
 
@@ -94,5 +99,9 @@ def _warm_failure(failure: WarmFailed) -> Refusal:
         detail = f"Module {failure.module} cannot be imported ahead of time. {failure}."
         fix = "Correct the name, add its package to `packages`, or import it in the snippet."
         return Refusal(422, "import_failed", detail, fix, **extra)
-    detail = f"The snapshot's setup code failed. {failure}."
-    return Refusal(422, "setup_failed", detail, "Correct the setup code.", **extra)
+    cause, fix = str(failure), "Correct the setup code."
+    for field, setting in _SETUP_LIMITS.items():
+        if cause.endswith(field) and not failure.error["traceback"]:
+            cause, fix = cause.removesuffix(field), f"Do less in it, or have {setting} raised."
+    detail = f"The setup code of snapshot {failure.snapshot} failed. {cause}."
+    return Refusal(422, "setup_failed", detail, fix, **extra)

@@ -47,7 +47,8 @@ class KeepWarm:
                     await self._warm(id)
                 except Exception as cause:
                     self._due[id] = monotonic() + _RETRY_S
-                    log.error("snapshot %s cannot be kept warm: %s", id, cause)
+                    found = self._snapshots.find(id)
+                    log.error("%s cannot be kept warm: %s", (found and found.name) or id, cause)
 
     async def _warm(self, id: str) -> None:
         snapshot = self._graph.snapshot(id)

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 PROBLEM = "application/problem+json"
 _SEND_AN_OBJECT = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
+_A_FILE = 'a file is {"text": …} or {"base64": …}'
+_IN_OUR_WORDS = {"Input should be a valid dictionary or instance of File": _A_FILE}
 # For a route's `responses`.
 REFUSALS: dict[int | str, dict[str, Any]] = {
     kind: {
@@ -112,7 +114,7 @@ def _unknown_field(name: str, fields: list[str]) -> Refusal:
 def invalid_request(errors: list[ErrorDetails]) -> Refusal:
     sentences = [
         f"{'.'.join(map(str, error['loc']))[:200] or 'The body'}: "
-        f"{error['msg'].removeprefix('Value error, ')}."
+        f"{_IN_OUR_WORDS.get(error['msg'], error['msg']).removeprefix('Value error, ')}."
         for error in errors[:5]
     ]
     return Refusal(422, "invalid_request", " ".join(sentences), "Correct it; /docs has each field.")

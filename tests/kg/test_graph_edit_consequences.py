@@ -1,0 +1,93 @@
+"""What an edit does to the revocations, names and policies that are there before it."""
+
+import pytest
+from warmgraph.kg import KnowledgeGraph, OntologyError, QueryError, Recipe, SnapshotRefused
+
+NEW_ROOT = ':base :imports "csv" .'
+
+
+def states(graph, *names):
+    return [graph.snapshot(name).state for name in names]
+
+
+def test_a_revocation_follows_a_snapshot_that_is_rebuilt_on_a_new_parent(graph, edited):
+    graph.revoke("pandas")
+    old = graph.snapshot("pandas").id
+    stored = {"file": graph.snapshot_turtle("pandas")}
+    changes = graph.apply(edited(NEW_ROOT))
+    assert "pandas" in changes.rebuilt
+    assert (changes.revoked, changes.reinstated) == ({}, ())
+    restarted = KnowledgeGraph(edited(NEW_ROOT))
+    restarted.load_snapshots(stored)
+    for each in (graph, restarted):
+        assert states(each, "numpy", "pandas", "plotting") == ["ready", "revoked", "revoked"]
+        assert each.reinstate("pandas") == [old]
+        assert states(each, "pandas", "plotting") == ["ready", "ready"]
+
+
+def test_a_new_recipe_is_not_revoked_and_the_report_says_so(graph, edited):
+    graph.revoke("pandas")
+    changes = graph.apply(edited(':pandas :imports "csv" .'))
+    assert changes.reinstated == ("pandas", "plotting")
+    assert states(graph, "pandas") == ["ready"]
+
+
+def test_declaring_an_export_adds_and_drops_nothing(graph, shipped):
+    graph.add_snapshot("base", Recipe(setup="X = 1"), "made")
+    there = graph.apply(type(shipped).parse(graph.export(include_snapshots=True)))
+    back = graph.apply(shipped)
+    assert (there.added, back.dropped) == ((), ())
+
+
+def test_a_policy_that_a_snapshot_has_cannot_be_dropped(graph, edited, shipped):
+    graph.apply(edited(':mine a :Policy ; :name "mine" .'))
+    graph.add_snapshot("base", Recipe(), "bound", "mine")
+    with pytest.raises(OntologyError, match='"bound" has the policy "mine"'):
+        graph.apply(shipped)
+    graph.remove_snapshot("bound")
+    graph.apply(shipped)
+    assert "mine" not in graph.policies()
+
+
+def test_one_of_two_names_is_removed_alone(graph):
+    id = graph.add_snapshot("base", Recipe(setup="T = 2"), "kept").id
+    graph.add_snapshot("base", Recipe(setup="T = 2"), "scratch")
+    with pytest.raises(SnapshotRefused, match="kept, scratch"):
+        graph.remove_snapshot(id)
+    assert graph.remove_name("scratch")
+    assert graph.snapshot(id).names == ("kept",)
+    assert not graph.remove_name("kept")
+
+
+async def test_runs_are_found_by_the_id_that_a_rebuilt_snapshot_had(graph, edited, ask):
+    old = graph.snapshot("numpy").id
+    graph.record_execution("run", old, "forkserver", "ok", 1.0, {"a": "b"}, "admin")
+    before = await ask("executions", snapshot=old)
+    assert [(row["execution"], row["labels"]) for row in before] == [("run", "a=b")]
+    graph.apply(edited(NEW_ROOT))
+    assert await ask("executions", snapshot=old) == before
+    assert await ask("executions", snapshot="numpy") == []
+
+
+@pytest.mark.parametrize(
+    ("held", "asked", "is_found"),
+    [
+        ("1.16.0", "1.16", True),
+        ("1.16", "1.16.0", True),
+        ("2.1.0+cpu", "2.1", True),
+        ("1.10", "1.1", False),
+        ("1.16.1", "1.16", False),
+    ],
+)
+async def test_holders_compares_versions_and_not_their_spelling(graph, ask, held, asked, is_found):
+    graph.add_snapshot("base", Recipe(resolved=(("six", held),)))
+    assert len(await ask("holders", package="six", version=asked)) == is_found
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(" ", "it is empty"), ('SELECT * { ?s rdf:type "a:b" ; foaf:name ?o }', "prefix foaf: is")],
+)
+async def test_common_mistakes_in_a_query_are_named(queries, text, cause):
+    with pytest.raises(QueryError, match=cause):
+        await queries.query(text)
