@@ -144,9 +144,13 @@ class AgentParent(ParentHandle):
         return lambda far: self._keeper.send(frame, [far.detach()])
 
     def _shadowed(self, job: Job) -> list[str]:
-        names = (path.removesuffix("/__init__.py").removesuffix(".py") for path in job.files)
+        """In any folder that is no package, since the code may put that on its path."""
+        modules = (p.removesuffix("/__init__.py").removesuffix(".py") for p in job.files)
+        places = (each.rpartition("/") for each in modules if each not in job.files)
         return [
-            n for n, path in zip(names, job.files, strict=True) if n != path and n in self._tops
+            name
+            for folder, _, name in places
+            if name in self._tops and not (folder and f"{folder}/__init__.py" in job.files)
         ]
 
 

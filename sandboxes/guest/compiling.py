@@ -13,6 +13,7 @@ FINAL_VALUE = "<final value>"
 class Program(NamedTuple):
     code: CodeType
     last_lines: range
+    final_line: int = 1
 
     def exited_in_last_statement(self, traceback: TracebackType | None) -> bool:
         """True of `sys.exit(main())`, and not of an exit from inside something that it called."""
@@ -27,11 +28,12 @@ def compile_script(source: bytes, path: str, may_await: bool) -> Program:
     try:
         tree = compile(source, path, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
-        last_lines = _last_lines(tree.body)
+        last_lines, final_line = _last_lines(tree.body), tree.body[-1].lineno if tree.body else 1
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             name = ast.copy_location(ast.Name(FINAL_VALUE, ast.Store()), last)
             tree.body[-1] = ast.copy_location(ast.Assign([name], last.value), last)
-        return Program(compile(tree, path, "exec", flags, dont_inherit=True), last_lines)
+        code = compile(tree, path, "exec", flags, dont_inherit=True)
+        return Program(code, last_lines, final_line)
     except RecursionError:  # the compiler itself goes deeper than its trees of Python objects do
         return Program(compile(source, path, "exec", flags, dont_inherit=True), range(0))
 

@@ -11,6 +11,7 @@ from .frames import CHUNK
 from .wire import Wire
 
 MAIN = "main.py"
+NOT_A_FILE = "it is a link, a directory or a device, and only regular files are returned"
 _MOST_FILES = 10_000
 _MOST_REASONS = 100
 
@@ -29,17 +30,20 @@ def matches(pattern: list[str], parts: tuple[str, ...]) -> bool:
 
 
 def send_files(work: int, globs: list[str], budget: int, link: Wire) -> dict[str, str]:
-    """Returns the files that were left out for want of room, each with the reason."""
+    """Returns the files that were left out, each with the reason."""
     patterns = [glob.split("/") for glob in globs]
     omitted: dict[str, str] = {}
     sent = 0
     for parts, folder, status in folders.walk(work):
         path = "/".join(parts)
-        if not stat.S_ISREG(status.st_mode) or (path == MAIN and MAIN not in globs):
+        if (path == MAIN or stat.S_ISDIR(status.st_mode)) and path not in globs:
             continue
         if not any(matches(pattern, parts) for pattern in patterns):
             continue
-        if sent == _MOST_FILES:
+        if not stat.S_ISREG(status.st_mode):
+            if len(omitted) < _MOST_REASONS // 2:  # many links must not keep files from being sent
+                omitted[path] = NOT_A_FILE
+        elif sent == _MOST_FILES:
             omitted[path] = f"at most {_MOST_FILES} files are returned"
         elif status.st_size > budget:
             omitted[path] = f"it has {status.st_size} bytes, and there was room for {budget}"

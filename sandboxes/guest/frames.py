@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import struct
+from _json import encode_basestring_ascii, make_encoder
 from typing import Any
 
 Message = dict[str, Any]
@@ -24,12 +25,27 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
-_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
-from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+# Straight to the C functions: the Python around them uses builtins, which a snippet may replace.
+_to_chunks = make_encoder(
+    None, json.JSONEncoder().default, encode_basestring_ascii, None, ":", ",", False, False, False
+)
+_scanning: Any = json.JSONDecoder(parse_constant=_refuse_constant)
+_scan = _scanning.scan_once
+
+
+def from_json(text: str) -> Any:
+    text = text.strip(" \t\n\r")
+    try:
+        value, end = _scan(text, 0)
+    except StopIteration as stop:
+        raise ValueError(f"no value at character {stop.value}") from None
+    if end < len(text):
+        raise ValueError(f"more than one value, at character {end}")
+    return value
 
 
 def encode(message: Message, blob: bytes = b"") -> bytes:
-    text = _to_json(message).encode("ascii")
+    text = "".join(_to_chunks(message, 0)).encode("ascii")
     return _HEADER.pack(len(text), len(blob)) + text + blob
 
 

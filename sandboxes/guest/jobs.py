@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from . import fetch, folders
 from .frames import Frame, Message
@@ -101,7 +101,8 @@ class Jobs:
                 "result": result if isinstance(result, str) else None,
                 "error": _texts(error) if isinstance(error, dict) else None,
                 "importing": str(watch.said.get("importing", {}).get("module") or ""),
-                "truncated": watch.relay.truncated or bool(omitted),
+                "truncated": watch.relay.truncated
+                or bool({*omitted.values()} - {fetch.NOT_A_FILE}),
                 "omitted": omitted,
                 "usage": {"cpu_ms": cpu_ms, "peak_memory_bytes": peak},
                 "held_bytes": self.meter.held_bytes() if stays else None,
@@ -127,6 +128,16 @@ class Jobs:
     def _write(self, path: str, data: bytes) -> None:
         with open(folders.create(["work", *path.split("/")], self.cell.folder), "wb") as file:
             file.write(data)
+        if path.endswith(".py") and path != fetch.MAIN:
+            self._forget_bytecode(path)
+
+    def _forget_bytecode(self, path: str) -> None:
+        """It would pass for the new file's, if that has the old one's size and second."""
+        with ExitStack() as stack, suppress(OSError):
+            folder = self.cell.folder
+            for name in ["work", *path.split("/")[:-1]]:
+                stack.callback(os.close, folder := folders.enter(name, folder))
+            folders.remove("__pycache__", folder)
 
     def _drop_fds(self) -> None:
         for fd in self.link.take_fds():

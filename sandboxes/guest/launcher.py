@@ -27,7 +27,7 @@ def main(script: bytes, role: str, fd: int) -> BaseException:
 def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
     order, _ = link.receive()
     plan = Plan(**order["plan"])
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    _forget_inherited_signals()
     try:
         _make_directories(plan)
         entry.begin_tree(plan)
@@ -60,6 +60,15 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         each.close()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     return Life(plan, script).begin(inmate.order, cell.lasting_keys | inmate.keys)
+
+
+def _forget_inherited_signals() -> None:
+    """Guests must not depend on how the service was started, such as by `nohup`."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores those
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _make_directories(plan: Plan) -> None:

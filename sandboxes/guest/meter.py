@@ -23,7 +23,7 @@ class Meter:
         self._limits: Message = {}
         self._cpu_base = 0.0
         self._disk_due = 0.0
-        self._peak = 0
+        self._peak = self._old_high_water = 0
         self._cpu_s = self._last_cpu_s = 0.0
         self._checked_cpu_s = -1.0
         self._own_cpu_s: dict[int, float] = {}
@@ -31,6 +31,9 @@ class Meter:
         self._resident, self._anonymous = procfs.sizes(cell.guest, "status", b"VmRSS", b"RssAnon")
 
     def start(self, limits: Message) -> None:
+        if self._limits:  # a workspace's next call, against which no earlier peak counts
+            self._peak = 0
+            (self._old_high_water,) = procfs.sizes(self._cell.guest, "status", b"VmHWM")
         self._limits = limits
         self._cpu_base = self._total_cpu_s()
 
@@ -67,12 +70,11 @@ class Meter:
     def peak_bytes(self) -> int | None:
         if not self._resident:
             return None
-        (high_water,) = procfs.sizes(self._cell.guest, "status", b"VmHWM")
-        return max(self._peak, high_water - self._resident)
+        return max(self._peak, self._high_water()[0] - self._resident)
 
     def out_of_memory(self) -> bool:
         """A spike between two samples counts too, though it could not be stopped."""
-        (high_water, files) = procfs.sizes(self._cell.guest, "status", b"VmHWM", b"RssFile")
+        high_water, files = self._high_water()
         return max(self._peak, high_water - files - self._anonymous) > self._limits["memory_bytes"]
 
     def breach(self) -> str | None:
@@ -81,6 +83,11 @@ class Meter:
             return "processes"
         self._peak = max(self._peak, self._memory(members))
         return "memory" if self._peak > self._limits["memory_bytes"] else self._disk_breach()
+
+    def _high_water(self) -> tuple[int, int]:
+        """The most that was resident during this job, and how much of what is now is files."""
+        most, now, files = procfs.sizes(self._cell.guest, "status", b"VmHWM", b"VmRSS", b"RssFile")
+        return most if most > self._old_high_water else now, files
 
     def _guest_cpu_s(self) -> float:
         try:
@@ -140,7 +147,9 @@ class CgroupMeter(Meter):
 
     def start(self, limits: Message) -> None:
         self._group.limit(limits["memory_bytes"], limits["processes"])
-        super().start(limits)
+        if self._limits:
+            self._group.reset_peak()
+        self._limits, self._cpu_base = limits, self._total_cpu_s()
 
     def held_bytes(self) -> int:
         return max(self._group.usage_bytes() - self._memory_base, super().held_bytes())

@@ -75,5 +75,9 @@ def sizes(pid: int, file: str, *names: bytes) -> list[int]:
     return [int(rest.split(None, 1)[0]) * 1024 if rest else 0 for rest in rests]
 
 
+def umask_of(pid: int) -> int:
+    return int(read(f"/proc/{pid}/status").partition(b"Umask:")[2][:5] or b"077", 8)
+
+
 def descriptor_flags(pid: int, fd: int) -> int:
     return int(read(f"/proc/{pid}/fdinfo/{fd}").partition(b"flags:")[2][:16].split(b"\n")[0], 8)

@@ -24,6 +24,7 @@ FLUSH_FAILED = 120
 
 finalise = ctypes.pythonapi["PyObject_CallFinalizer"]
 finalise.argtypes, finalise.restype = (ctypes.py_object,), None
+_SHOW_SOURCE: dict[str, Any] = dict.fromkeys(("io", "traceback"))
 _flush_c_streams = libc.fflush
 _FileBase = IOBase.__mro__[1]  # the C class beneath every file object
 
@@ -76,10 +77,14 @@ def release_objects(inherited_files: list[Any], has_threads: bool) -> None:
         setattr(sys, name, getattr(sys, f"__{name}__", None))
     modules.pop("__mp_main__", None)
     modules.pop("__main__", None)
+    # By now Python can import nothing, so the traceback of a failed finaliser has no source lines.
+    hidden = {name: modules.get(name) for name in _SHOW_SOURCE}
+    modules.update(_SHOW_SOURCE)
     collect()
     # Python leaves alone what a daemon thread can still reach, and here those are still running.
     if not has_threads:
         _finalise_survivors(get_objects())
+    modules.update({name: module for name, module in hidden.items() if module})
     if inherited_files:
         flush_files(inherited_files)
     flush_standard_streams()
@@ -87,7 +92,7 @@ def release_objects(inherited_files: list[Any], has_threads: bool) -> None:
 
 
 def _finalise_survivors(objects: list[Any]) -> None:
-    kinds = {kind for kind in set(map(type, objects)) if _has_finaliser(kind)}
+    kinds = {kind for kind in set(map(type, objects)) if has_finaliser(kind)}
     mortal = [each for each in objects if type(each) in kinds and not _is_spared(each)]
     flush_files(mortal)
     # Files go last, since other finalisers write to them, and the raw ones beneath last of all.
@@ -96,7 +101,7 @@ def _finalise_survivors(objects: list[Any]) -> None:
         finalise(each)
 
 
-def _has_finaliser(kind: type) -> bool:
+def has_finaliser(kind: type) -> bool:
     return any("__del__" in vars(base) for base in kind.__mro__)
 
 

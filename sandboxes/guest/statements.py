@@ -20,6 +20,7 @@ from .frames import Message, encode
 DEFAULT_HOOK = sys.__excepthook__
 _AWAITS = 0x80  # CO_COROUTINE
 _ROOM_TO_FINISH = 200
+_DROP: Any = compile("finalise(value)", "", "exec")
 # The usual last words, made ahead: running the encoder would cost each child copies of pages.
 _PLAIN_END = {"op": "ended", "completed": True}
 _ENDED_PLAINLY, _EXIT_0 = encode(_PLAIN_END), encode({"op": "exit", "code": 0})
@@ -59,7 +60,7 @@ class Ending:
                 self._result = ended["result"] = outcome.describe_value(value)
             else:
                 if getrefcount(value) == 2:  # ours and the argument: Python would drop it here
-                    shutdown.finalise(value)
+                    yield from _drop(value, program, namespace)
                 self._value = value
         self._figures = pictures.unshown_figures()  # now, since an exit handler closes them
         if self.has_more:
@@ -100,6 +101,14 @@ def _execute(code: CodeType, namespace: dict[str, Any]) -> Steps[BaseException |
     if error is not None:
         error.__traceback__ = _own_part(error.__traceback__, code)
     return error
+
+
+def _drop(value: object, program: Program | None, namespace: dict[str, Any]) -> Steps[None]:
+    """Run its finaliser as from the last statement, which a warning of it names."""
+    if program and shutdown.has_finaliser(type(value)):
+        place = {"co_filename": program.code.co_filename, "co_firstlineno": program.final_line}
+        names = {"finalise": shutdown.finalise, "value": value}
+        yield from frameless.call(exec, _DROP.replace(**place), namespace, names)
 
 
 def _own_part(traceback: TracebackType | None, code: CodeType) -> TracebackType | None:

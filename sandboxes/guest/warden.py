@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 from contextlib import suppress
+from errno import EDQUOT, ENOSPC
 from typing import NoReturn
 
 from ..jail.cell import Cell
@@ -40,6 +41,9 @@ class Warden:
         except (ServiceGone, EOFError):
             pass
         except Exception as cause:
+            if isinstance(cause, OSError) and cause.errno in (ENOSPC, EDQUOT):
+                with suppress(OSError):  # first, or the caller's next run would find it full too
+                    folders.remove("work", self._cell.folder)
             keeper.report(self._link, cause)
         finally:
             with suppress(OSError):

@@ -20,6 +20,7 @@ _LOCK = "warmgraph.lock"
 
 class Scratch:
     def __init__(self) -> None:
+        draft = None
         try:
             # Locked before it has its name, so that no sweep can find it unowned.
             draft = Path(tempfile.mkdtemp(prefix="warmgraph.")).resolve()
@@ -28,6 +29,8 @@ class Scratch:
             os.write(self._lock, "\n".join(set(cgroups.own_directories().values())).encode())
             self.path = draft.rename(draft.with_name(f"warmgraph-{os.urandom(4).hex()}"))
         except OSError as cause:
+            if draft:
+                _remove(draft)
             raise SetupError(
                 f"Cannot make a directory for guests' files: {cause}. "
                 "Free some space, or set TMPDIR to another place."

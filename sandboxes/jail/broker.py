@@ -143,6 +143,7 @@ class Broker:
         if name is None:
             return None
         flags, mode = call.integer(path_at + 1), call.args[path_at + 2] & 0o777
+        os.umask(procfs.umask_of(call.pid))  # the broker makes no file but a guest's
         fd = call.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, self._shm_folder(call))
         return call.give(fd, bool(flags & os.O_CLOEXEC))
 

@@ -86,7 +86,8 @@ class Group:
     def _file(self, name: str) -> int:
         if name not in self._files:
             hierarchy = self._tree[name.partition(".")[0]]
-            self._files[name] = os.open(f"{self._name}/{name}", os.O_RDWR, dir_fd=hierarchy)
+            access = os.O_RDONLY if name == "memory.usage_in_bytes" else os.O_RDWR
+            self._files[name] = os.open(f"{self._name}/{name}", access, dir_fd=hierarchy)
         return self._files[name]
 
     def _read(self, name: str) -> bytes:

@@ -52,7 +52,19 @@ os.mkfifo("fifo")
 """
     inputs = {"state": str(jailed.service.state_dir)}
     result = jailed.execute(code, inputs=inputs, fetch=["**", "state/token", "fifo"])
-    assert (result.status, result.files) == ("ok", {"plain": b"x"})
+    assert (result.status, result.files, result.truncated) == ("ok", {"plain": b"x"}, False)
+    assert set(result.raw["files_omitted"]) == {"token", "state", "near", "loop", "fifo"}
+
+
+def test_a_file_replaces_the_snapshots_module_and_its_bytecode(jailed):
+    # Unchecked bytecode, which is what that of a file with the same size and second amounts to.
+    setup = """
+import helper, py_compile
+py_compile.compile("helper.py", invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
+"""
+    snapshot = jailed.snapshot(setup, files={"helper.py": "X = 1"})
+    code = "import helper; print(helper.X)"
+    assert jailed.output(code, snapshot=snapshot, files={"helper.py": "X = 2"}) == "2\n"
 
 
 def test_a_work_directory_swapped_for_a_link_is_not_followed(jailed):

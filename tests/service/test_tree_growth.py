@@ -21,6 +21,8 @@ MODULES = {
     "threading.Thread(target=time.sleep, args=[30], daemon=True).start()",
     "noisy": "print('noise')",
     "loud": "print('loud')",
+    "asks": "import subprocess; subprocess.run(['true'])",
+    "breaks": "import gc; gc.get_objects = gc.freeze = None",
 }
 
 
@@ -81,6 +83,17 @@ def test_growth_can_be_turned_off_and_imports_still_warms(new_service, python):
     assert not any(is_preloaded(service, "slow") for _ in range(6))
     assert [service.execute("", imports=["slow"]).warm for _ in range(2)] == [False, True]
     assert is_preloaded(service, "slow")
+
+
+def test_an_import_that_starts_a_program_is_preloaded(service):
+    assert service.execute("", imports=["asks"]).ok
+    assert is_preloaded(service, "asks")
+
+
+def test_a_declared_snapshot_that_cannot_become_a_parent_is_passed_over(service):
+    add_turtle(service, ':b a :WarmSnapshot ; :name "b" ; :derivedFrom :base ; :imports "breaks" .')
+    assert output(service, "import breaks; print(1)") == "1"
+    assert service.client.snapshot("b")["state"] == "unavailable"
 
 
 def test_a_snapshot_with_setup_is_used_only_by_name(service):

@@ -1,6 +1,7 @@
 """Runs a program both in a service and in plain Python, so that the two can be compared."""
 
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,9 +49,16 @@ def in_python(case, python=sys.executable):
                 stdin=file,
                 capture_output=True,
                 start_new_session=True,
+                preexec_fn=default_signals,
                 timeout=60,
             )
     return _outcome(ended.stdout, ended.stderr, ended.returncode)
+
+
+def default_signals():
+    """A shell has its background jobs ignore these, and the tests may be one."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _outcome(stdout, stderr, exit_code):
