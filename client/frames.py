@@ -1,6 +1,7 @@
 """One run over `WS /execute/stream`, without I/O: what is sent, what comes back, what can fail."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,8 @@ _MESSAGE_TOO_BIG = 1009
 _USUAL_REQUEST_LIMIT = 64 << 20
 # As `Retry-After` has them. A frame has no headers.
 _RETRY_AFTER_S = {429: 1.0, 503: 5.0}
+# websockets logs the token when debugging, and an error if we hang up while it is reading.
+_SILENT = logging.Logger(__name__, logging.CRITICAL)
 
 
 class Conversation:
@@ -55,7 +58,7 @@ class Conversation:
             "compression": None,
             "max_size": None,  # the result has all the output and files
             "ping_interval": None,  # the answer would wait behind output that is not yet read
-            "close_timeout": 0,  # and so would the answer to a goodbye. Hanging up ends the run
+            "logger": _SILENT,
             **({"ssl": httpx.create_ssl_context()} if address.scheme == "https" else {}),
         }
 

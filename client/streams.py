@@ -55,6 +55,8 @@ class Stream:
         with ExitStack() as stack:
             with talk.connecting():
                 socket = stack.enter_context(connect(**talk.connection()))
+            # With no goodbye, whose answer would wait behind output that is never read.
+            stack.callback(socket.close_socket)
             answering = Answering(talk.functions, self._send, self._spawn)
             with talk.talking(), closing(answering):
                 socket.send(talk.opening)

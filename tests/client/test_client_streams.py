@@ -102,6 +102,8 @@ def test_program_that_leaves_a_flood_early_exits_quietly(tuned):
 import asyncio
 from warmgraph.client import AsyncClient, Client
 for _ in Client().stream({FLOOD!r}): break
+with Client() as wg:
+    for _ in range(100): wg.execute("pass", on_stdout=print)
 async def main():
     async with AsyncClient() as wg:
         async for _ in wg.stream({FLOOD!r}): break
