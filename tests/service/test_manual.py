@@ -1,4 +1,4 @@
-"""The pages on the API, the command line and the settings say what the code does."""
+"""The pages on the API, its features, the command line and the settings say what the code does."""
 
 import json
 import re
@@ -8,14 +8,19 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from support.services import clean_environment
+from support.services import RunningService, clean_environment
+from warmgraph.sandboxes.jail.plan import MAX_BRANCH_DEPTH
 from warmgraph.service.cli.app import app
-from warmgraph.service.messages import ExecuteRequest
-from warmgraph.service.replies import ExecuteReply, PlanReply
+from warmgraph.service.messages import ExecuteRequest, StreamOptions, WorkspaceRequest
+from warmgraph.service.replies import ExecuteReply, PlanReply, WorkspaceReply
 from warmgraph.service.settings import Settings
 
 ROOT = Path(__file__).parents[2]
-API, CLI, SETTINGS = ((ROOT / f"docs/{n}.md").read_text() for n in ("api", "cli", "settings"))
+PAGES = {
+    name: (ROOT / f"docs/{name}.md").read_text()
+    for name in ("api", "callbacks", "workspaces", "skills", "cli", "settings")
+}
+API, CALLBACKS, WORKSPACES, SKILLS, CLI, SETTINGS = PAGES.values()
 
 
 def blocks(page, language):
@@ -35,9 +40,26 @@ def first_cells(page, heading):
     ]
 
 
-@pytest.mark.parametrize("example", blocks(API, "python"), ids=lambda text: text.split("\n")[0])
-def test_python_example_runs(service, example):
-    env = clean_environment(WARMGRAPH_STATE_DIR=service.state_dir)
+@pytest.fixture(scope="module")
+def skilled(tmp_path_factory):
+    """A service with the skill that the page on skills shows."""
+    folder = tmp_path_factory.mktemp("skills")
+    (folder / "SKILL.md").write_text(*blocks(SKILLS, "markdown"))
+    (folder / "count.py").write_text("import sys; print(len(sys.stdin.read().split()))")
+    with RunningService("--skills", folder) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(example, id=f"{name} {number}")
+        for name, page in PAGES.items()
+        for number, example in enumerate(blocks(page, "python"), 1)
+    ],
+)
+def test_python_example_runs(skilled, example):
+    env = clean_environment(WARMGRAPH_STATE_DIR=skilled.state_dir)
     done = subprocess.run([sys.executable, "-c", example], env=env, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -56,12 +78,35 @@ def test_api_page_has_every_field_and_no_other():
 
 
 def test_api_page_has_every_refusal_of_the_request_path():
-    files = ("executor", "planner", "problems", "queue", "rest/exchange", "rest/gate")
+    files = ("executor", "planner", "problems", "queue", "runs", "helpers", "additions")
+    files += ("workspace", "workspaces", "branching")
+    files += ("rest/exchange", "rest/gate", "rest/stream", "rest/workspaces")
     source = "".join((ROOT / f"service/{name}.py").read_text() for name in files)
     raised = set(re.findall(r'Refusal\(\s*(\d+),\s*"(\w+)"', source))
     assert ("429", "queue_full") in raised
     unlisted = {code for status, code in raised if not re.search(rf"{status} .*`{code}`", API)}
-    assert unlisted == {"hung_up"}  # which no one is left to read
+    assert unlisted == {"hung_up", "file_changed"}  # no one is left to read, or the reply has begun
+
+
+def test_workspaces_page_has_every_field_and_the_cap():
+    assert first_cells(WORKSPACES, "## Opening and ending") == [
+        set(WorkspaceRequest.model_fields),
+        set(WorkspaceReply.__annotations__),
+    ]
+    assert f"lies {MAX_BRANCH_DEPTH} snapshots" in WORKSPACES
+
+
+def test_callbacks_page_has_what_a_first_frame_adds():
+    assert first_cells(CALLBACKS, "### The frames") == [set(StreamOptions.model_fields) - {"type"}]
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[name]):
+        text = (ROOT / "docs" / file).read_text() if file else PAGES[name]
+        headings = re.findall(r"^#+ (.*)", text, re.M)
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not anchor or anchor in anchors, (file, anchor)
 
 
 def test_settings_page_has_every_setting_and_no_other():
@@ -77,6 +122,6 @@ def test_settings_page_has_the_numeric_defaults():
 def test_cli_page_has_every_command_and_flag():
     commands = typer.main.get_command(app).commands
     assert [name for name in commands if f"`warmgraph {name}`" not in CLI] == []
-    for name in ("serve", "run", "plan", "token"):
+    for name in ("serve", "run", "batch", "plan", "token"):
         flags = [each.opts[0] for each in commands[name].params if each.opts[0].startswith("-")]
         assert [flag for flag in flags if f"`{flag}" not in CLI] == []
