@@ -8,7 +8,7 @@ from collections.abc import Callable
 from os import getpid
 from typing import Any
 
-from . import pictures
+from . import interrupts, pictures
 from .callbacks import CallbackError, Callbacks
 from .frames import GUEST_LIMIT, Message, encode
 from .outcome import describe_value
@@ -53,8 +53,11 @@ class Bridge:
             self._callbacks = None
 
     def send(self, message: Message, blob: bytes = b"") -> bool:
-        return self.send_encoded(encode(message, blob))
+        is_sent = self.send_encoded(encode(message, blob))
+        interrupts.catch_up()
+        return is_sent
 
+    @interrupts.delaying  # after half a frame, the warden could read no more
     def send_encoded(self, frame: bytes) -> bool:
         if getpid() != self._pid:
             return False

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..jail.kernel import libc
@@ -21,6 +22,7 @@ from .randomness import Randomness
 # These allocators start their thread again in a child, or do without it.
 _SAFE_THREADS = (b"jemalloc_bg_thd\n",)
 _THREADS_GRACE_S = 0.5
+_SQLITE = b"SQLite format 3\0"
 _O_PATH = getattr(os, "O_PATH", 0)
 _OF_A_PROCESS = re.compile(r"/proc/\d").match
 _PROT_READ, _PROT_WRITE, _PROT_EXEC = 1, 2, 4
@@ -73,6 +75,17 @@ class Heritage:
                 "Change to another"
             )
         return bool(self._files)
+
+    def refuse_databases(self) -> None:
+        """For a workspace, which would go on with a copy. SQLite sees that, and writes no more."""
+        for fd in map(int, procfs.names_in("/proc/self/fd")):
+            with suppress(OSError):
+                is_written = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR
+                if fd > 2 and is_written and os.pread(fd, len(_SQLITE), 0) == _SQLITE:
+                    raise Unforkable(
+                        f"it left the SQLite database {os.readlink(f'/proc/self/fd/{fd}')} open "
+                        "for writing. Close the connection, and connect again after the branch"
+                    )
 
     def _can_reopen(self, path: str, flags: int) -> bool:
         """A child gets a copy of the scratch directories, and nothing else that is this one's."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Callable
+from threading import current_thread, main_thread
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -13,6 +14,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 INTERRUPT = signal.SIGXCPU
 _OWN_BUILTINS = globals()["__builtins__"]
 _ALLOWED: list[CodeType] = []
+_DELAYING: list[CodeType] = []
+_delayed: list[type[BaseException]] = []
 
 
 def is_agents(frame: FrameType) -> bool:
@@ -25,15 +28,27 @@ def allowed(function: F) -> F:
     return function
 
 
+def delaying(function: F) -> F:
+    """For one that must not be left half done. Its caller calls `catch_up` after it."""
+    _DELAYING.append(function.__code__)
+    return function
+
+
+def catch_up() -> None:
+    if _delayed and current_thread() is main_thread():
+        raise _delayed.pop()
+
+
 def listen() -> None:
     signal.signal(INTERRUPT, _interrupt)
 
 
 def _interrupt(_: int, frame: FrameType | None) -> None:
     """The caller's code has no frame of ours beneath it, which is how it is told from the agent."""
-    while frame and frame.f_back:
-        if frame.f_code in _ALLOWED:
-            raise KeyboardInterrupt
+    must_wait = frame is not None and frame.f_code in _DELAYING
+    while frame and frame.f_back and frame.f_code not in _ALLOWED:
         frame = frame.f_back
-    if frame and not is_agents(frame):
-        raise KeyboardInterrupt
+    if frame and (frame.f_code in _ALLOWED or not is_agents(frame)):
+        if not must_wait:
+            raise KeyboardInterrupt
+        _delayed[:] = [KeyboardInterrupt]

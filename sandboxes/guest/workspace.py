@@ -8,6 +8,8 @@ import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from os import _exit, close, dup2, getpid
+from signal import ITIMER_REAL, setitimer
 from traceback import print_exception
 
 from . import interrupts, pictures, runner, script, shutdown, warmup
@@ -45,7 +47,7 @@ class Workspace:
                 return
 
     def _call(self, job: Message, blob: bytes) -> Steps[None]:
-        pid, source = os.getpid(), blob[: job["code_bytes"]]
+        pid, source = getpid(), blob[: job["code_bytes"]]
         self._set_input(blob[job["code_bytes"] :])
         # Python goes by the directory's time, which may not have moved since the last call.
         sys.path_importer_cache.pop(script.work(), None)
@@ -61,23 +63,25 @@ class Workspace:
         ending = Ending(self._bridge)
         with self._heritage.randomness.watching():
             yield from ending.reach(program, error, print_exception)
+        setitimer(ITIMER_REAL, 0)  # an alarm that went off between calls would end the process
         shutdown.flush_standard_streams()
-        if os.getpid() != pid:  # a copy that the code forked has run to the end
-            os._exit(ending.exit_code)
+        if getpid() != pid:  # a copy that the code forked has run to the end
+            _exit(ending.exit_code)
         self._bridge.end()
         if not _DEFINES(source):
             linecache.cache.pop(name, None)
         if not ending.announce_exit():
-            os._exit(ending.exit_code)
+            _exit(ending.exit_code)
         if ending.has_more:
             self._next_job()
             yield from ending.describe()
 
     def _set_input(self, data: bytes) -> None:
-        if data or self._has_input or getattr(sys.stdin, "closed", False):  # as `exit()` leaves it
+        is_closed = getattr(vars(sys).get("stdin"), "closed", False)  # as `exit()` leaves it
+        if data or self._has_input or is_closed:
             fd = _input_file(data)
-            os.dup2(fd, 0)
-            os.close(fd)
+            dup2(fd, 0)
+            close(fd)
             sys.stdin = open(0, errors="surrogateescape", closefd=False)  # noqa: SIM115
         self._has_input = bool(data)
 
@@ -94,6 +98,7 @@ class Workspace:
     def _freeze(self) -> bool:
         try:
             self._set_input(b"")
+            self._heritage.refuse_databases()
             warmup.become_parent(self._bridge.channel, self._heritage, {})
         except Exception as cause:
             obstacle = str(cause) if isinstance(cause, Unforkable) else f"it raised {cause!r}"

@@ -8,14 +8,20 @@ import pytest
 from support.services import clean_environment
 
 HOOKS = """
-import schemathesis
+import os, schemathesis
 schemathesis.serializer.alias(["application/sparql-query", "text/turtle"], "text/plain")
+
+@schemathesis.hook
+def before_call(context, case, kwargs):  # or no request would get past "no such workspace"
+    if case.path.startswith("/workspaces/{id}/"):
+        case.path_parameters["id"] = os.environ["WORKSPACE"]
 """
 
 
 @pytest.mark.timeout(300)
 def test_no_request_gets_a_server_error(new_service, tmp_path):
-    service = new_service(packages=0)
+    service = new_service(packages=0, max_workspaces=40)
+    workspace = service.http.post("/workspaces").json()["id"]
     (tmp_path / "hooks.py").write_text(HOOKS)
     done = subprocess.run(
         [
@@ -28,7 +34,7 @@ def test_no_request_gets_a_server_error(new_service, tmp_path):
             *("--request-timeout", "60"),
         ],
         cwd=tmp_path,
-        env=clean_environment(SCHEMATHESIS_HOOKS="hooks"),
+        env=clean_environment(SCHEMATHESIS_HOOKS="hooks", WORKSPACE=workspace),
         capture_output=True,
         text=True,
     )

@@ -56,6 +56,7 @@ def test_variables_imports_and_files_last_and_are_its_own(host, space):
         ("exit()", "ok"),
         ("raise KeyboardInterrupt", "killed"),
         ("import os; os.closerange(64, 99)", "ok"),
+        ("import os; os.getpid = os.dup2 = None", "ok"),
     ],
 )
 def test_an_exception_keeps_the_state(space, code, status):
@@ -79,6 +80,17 @@ def test_a_timeout_interrupts_and_the_state_survives(space, code):
     reply = space.run(code, timeout_s=0.2, callbacks=["hang"])
     assert (reply["status"], reply["state_lost"]) == ("timeout", False)
     assert space.value("x") == 1
+
+
+def test_an_interrupt_that_comes_while_a_value_is_being_sent_keeps_the_state(space):
+    for _ in range(8):  # it does not land there every time
+        reply = space.run(f"while True: FINAL_VAR('a', 'x' * {3 * MIB})", timeout_s=0.05)
+        assert (reply["status"], reply["state_lost"]) == ("timeout", False)
+
+
+def test_an_alarm_ends_with_the_call_that_set_it(space):
+    space.value("import signal; signal.alarm(50)")
+    assert space.value("signal.alarm(0)") == 0
 
 
 def test_the_cpu_limit_is_for_one_call_and_interrupts_too(space):
