@@ -39,8 +39,8 @@ LEGEND = f"""\
 Times are medians. The rows of a group take turns, {PAUSE_S * 1000:.0f} ms apart.
 x is a multiple of the group's first row.
 Calls run `{_COUNT}`. Callbacks are timed in the guest, and they and /healthz come in bursts
-of {_BURST}. Each branch follows a change, so the workspace is frozen anew, and its time runs until the
-branch is ready for a call. Memory is the PSS of all the service's guests, beyond what it was with
+of {_BURST}. Each branch follows a change, so the workspace is frozen anew, and it is timed
+until it is ready for a call. Memory is the PSS of all the service's guests, beyond what it was with
 numpy warm and no workspace, after each branch has read the whole array."""
 
 

@@ -84,7 +84,7 @@ def _read_reply(connection: socket.socket) -> Reply:
     headers = dict(line.split(": ", 1) for line in lines)
     while len(body) < int(headers.get("content-length", 0)):
         body += _more(connection)
-    is_json = "json" in headers.get("content-type", "")
+    is_json = body and "json" in headers.get("content-type", "")
     return Reply(int(status_line.split()[1]), headers, json.loads(body) if is_json else bytes(body))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import threading
 from contextlib import suppress
 from os import WNOHANG, _exit, close, fork, kill, waitpid, waitstatus_to_exitcode, write
 from select import POLLIN, poll
@@ -25,6 +26,9 @@ def serve(channel: Wire) -> tuple[Message, dict[str, int]]:
     # Setup code's own handlers are for its children; here one could take an exit status from us.
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, 0)  # no child would inherit it
+    # There are no other threads for this handler to forget, and it would copy 100 pages a child.
+    forget_threads = vars(threading)["_after_fork"]
+    its_code, forget_threads.__code__ = forget_threads.__code__, (lambda: None).__code__
     children: dict[int, int] = {}  # leash -> pid
     asked: list[int] = []
     poller = poll()
@@ -45,6 +49,7 @@ def serve(channel: Wire) -> tuple[Message, dict[str, int]]:
             keys = dict(zip(order["keys"], orders.take_fds(), strict=False))
             pid = _fork_into(keys)
             if pid == 0:
+                forget_threads.__code__ = its_code
                 orders.close()
                 if on_child not in (None, signal.SIG_DFL):
                     signal.signal(signal.SIGCHLD, on_child)

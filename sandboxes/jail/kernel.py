@@ -22,6 +22,7 @@ _syscall = libc["syscall"]
 _syscall.restype = ctypes.c_long
 # A void pointer takes an integer, bytes or a buffer alike, always at the width of a register.
 _syscall.argtypes = (ctypes.c_void_p,) * 7
+_fork = ctypes.PyDLL(None, use_errno=True)["fork"]  # which keeps the interpreter's lock
 _UNUSED = (None,) * 6
 
 
@@ -35,6 +36,14 @@ def call(name: str, *args: object, on: str = "") -> int:
         number = ctypes.get_errno()
         raise JailError(number, f"{name}({on}) failed: {os.strerror(number)}")
     return result
+
+
+def fork_without_handlers() -> int:
+    """For a process with one thread and no caller's code, where they would only copy pages."""
+    if (pid := _fork()) < 0:
+        number = ctypes.get_errno()
+        raise JailError(number, f"fork failed: {os.strerror(number)}")
+    return pid
 
 
 def prctl(option: int, value: int) -> None:

@@ -42,7 +42,7 @@ def fork_as_init() -> int:
     pid = -1
     try:
         kernel.call("unshare", _NEW_PID, on="PID namespace")
-        pid = os.fork()
+        pid = kernel.fork_without_handlers()
     finally:
         if pid != 0:
             join(own)
