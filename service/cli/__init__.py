@@ -2,6 +2,7 @@
 
 import os
 import sys
+from io import TextIOWrapper
 
 
 def main() -> None:
@@ -10,6 +11,8 @@ def main() -> None:
     from .app import app
     from .common import FAILED
 
+    if isinstance(sys.stdout, TextIOWrapper):  # a name, or a tree's lines, in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except (WarmgraphError, SetupError) as problem:

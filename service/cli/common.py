@@ -31,7 +31,7 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def any_service(state_dir: Path | None, **settings: Any) -> Iterator[Client]:
+def any_service(state_dir: Path | None, caveat: str = "", **settings: Any) -> Iterator[Client]:
     """The running service, or else an embedded one. One on another machine is never replaced."""
     announced = (discovery.state_dir(state_dir) / discovery.URL_FILE).exists()
     if announced or any(map(os.environ.get, ("WARMGRAPH_URL", "WARMGRAPH_TOKEN"))):
@@ -47,6 +47,8 @@ def any_service(state_dir: Path | None, **settings: Any) -> Iterator[Client]:
                 return
     from ..embedded import embedded_client
 
+    if caveat:
+        print(f"warmgraph: No service is running, so {caveat}.", file=sys.stderr)
     with embedded_client(state_dir=state_dir, **given(settings)) as client:
         yield client
 

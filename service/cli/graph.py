@@ -54,7 +54,9 @@ def query(
     text = read_text(what) if what and is_file and not is_name else what
     if bound and not is_name:
         raise WarmgraphError("Only a named query takes values.", "Write them into the query.")
-    with any_service(state_dir) as client:
+    asks_of_life = re.search(r"(?i)execution|prov:used|live.parents|WarmParent", text or "")
+    caveat = "the graph has no executions or live parents" if asks_of_life else ""
+    with any_service(state_dir, caveat) as client:
         if text is None:
             return _print_library(client.queries())
         if is_name and os.path.isfile(text) and all(q["name"] != text for q in client.queries()):
@@ -78,11 +80,13 @@ def show(
     snapshots: Annotated[
         bool, Option("--snapshots", help="Add those that were made at run time.")
     ] = False,
+    etag: Annotated[bool, Option("--etag", help="Print only its tag, for --if-match.")] = False,
     state_dir: StateDir = None,
 ) -> None:
     """Print the ontology that is serving."""
     with any_service(state_dir) as client:
-        sys.stdout.buffer.write(client.ontology(snapshots).text.encode())
+        serving = client.ontology(snapshots)
+    sys.stdout.buffer.write(f"{serving.etag}\n".encode() if etag else serving.text.encode())
 
 
 @ontology_app.command()

@@ -63,7 +63,12 @@ def run(
     """Run a script in the sandbox, with the same output and exit code as `python` gives."""
     try:
         source, fields = _source(file, code), flags.request_fields(locals())
-        fields["stdin"] = stdin if stdin is not None or file == "-" else _piped_input(source)
+        if stdin is None and file != "-":
+            modules = (text for name, text in fields["files"].items() if name.endswith(".py"))
+            texts = [source, *(text.decode(errors="replace") for text in modules)]
+            fields["stdin"] = _piped_input("\n".join(texts))
+        else:
+            fields["stdin"] = stdin
         with (
             any_service(state_dir, helpers=helpers, allow_unconfined=allow_unconfined) as client,
             ExitStack() as waiting,
