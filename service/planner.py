@@ -82,6 +82,10 @@ class Planner:
         """Record an import that cannot be done ahead. True if the request can run without it."""
         start, module = self._start(request), failure.module
         failed = self._snapshots.find(failure.snapshot)
+        if module and failed and not failed.parent:
+            self._graph.mark_unpreloadable(module, str(failure))
+            self._snapshots.forget_blueprints()
+            return True
         if start is None or module in start.provides:
             return False
         if module:

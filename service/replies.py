@@ -87,6 +87,7 @@ class LiveParent(TypedDict):
 class SnapshotReply(TypedDict):
     id: str
     name: str | None
+    names: list[str]
     iri: str
     parent: str | None
     imports: list[str]

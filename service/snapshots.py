@@ -66,13 +66,19 @@ class Snapshots:
         if recipe.resolved and not recipe.captured:
             layer = await self._layers.directory(recipe.resolved)
         files = tuple((path, self._archive.path_of(digest, path)) for path, digest in recipe.files)
-        content = recipe.imports, recipe.setup, files, layer, bool(recipe.captured)
+        # The root serves every request, so it goes without an import that cannot be done ahead.
+        refused = () if parent else self._graph.unpreloadable()
+        imports = tuple(module for module in recipe.imports if module not in refused)
+        content = imports, recipe.setup, files, layer, bool(recipe.captured)
         found = Blueprint(snapshot.id, parent or None, *content)
         if len(self._blueprints) >= _MOST_BLUEPRINTS:
             self._blueprints.clear()
         if self.find(snapshot.id):  # a draft's files may yet be dropped
             self._blueprints[snapshot.id] = found
         return found
+
+    def forget_blueprints(self) -> None:
+        self._blueprints.clear()
 
     async def create(
         self,
@@ -117,9 +123,11 @@ class Snapshots:
                 announce(self._graph, entry)
         return self._graph.snapshot(name or draft.id)
 
-    def refuse_banned(self, pins: Pins) -> None:
-        if ban := self._graph.ban_on(pins):
-            raise Refusal(403, "package_banned", ban, "Ask for a version that is not banned.")
+    def refuse_banned(self, pins: Pins, fix: str = "") -> None:
+        for name, version in pins:
+            if ban := self._graph.ban_on([(name, version)]):
+                other = f'Ask for another version, also of a dependency: add "{name}!={version}".'
+                raise Refusal(403, "package_banned", ban, fix or other)
 
     async def loaded_by(self, snapshot: Snapshot, rung: str) -> frozenset[str]:
         """The modules in its parent's memory. It is warmed if need be."""
@@ -140,11 +148,14 @@ class Snapshots:
         snapshot = self._graph.snapshot(ref)
         if snapshot.parent and (parent := self._graph.snapshot(snapshot.parent)).state == "revoked":
             require_usable(parent)
+        self.refuse_banned(tuple(self._graph.holds(snapshot.id).items()), "Lift the ban first.")
         for id in self._graph.reinstate(snapshot.id):
             self._archive.save(id)
 
     def delete(self, ref: str) -> None:
         snapshot = self._graph.snapshot(ref)
+        if self._graph.remove_name(ref):
+            return self._archive.save(snapshot.id)
         if not snapshot.declared and snapshot.id in self.under_workspaces():
             detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
             raise Refusal(409, "snapshot_in_use", detail, "Delete them first, or revoke it.")
@@ -164,13 +175,14 @@ class Snapshots:
 
     def review(self) -> None:
         """After the ontology or the guests' interpreter has changed: what can be used now?"""
-        self._blueprints.clear()
+        self.forget_blueprints()
         self._graph.set_holds("base", self._guests.interpreter.distributions().items())
         snapshots = self._graph.snapshots()
         for snapshot in snapshots:
             tops = {module.partition(".")[0] for module in snapshot.recipe.imports}
-            # A layer or an ancestor's setup code may supply what the interpreter lacks.
-            plain = not snapshot.layer and self._graph.snapshot(snapshot.parent or "base").pure
+            # Files, a layer or an ancestor's setup code may supply what the interpreter lacks.
+            parent = snapshot.parent and self._graph.snapshot(snapshot.parent)
+            plain = parent and parent.pure and not (snapshot.layer or snapshot.recipe.files)
             if plain and (missing := sorted(t for t in tops if not self._guests.has_module(t))):
                 reason = f"The guests' interpreter has no {', '.join(missing)}."
                 self._graph.set_state(snapshot.id, "unavailable", reason)
@@ -191,6 +203,7 @@ class Snapshots:
             {
                 "id": each.id,
                 "name": each.name,
+                "names": list(each.names),
                 "iri": each.iri,
                 "parent": each.parent,
                 "imports": list(each.recipe.imports),

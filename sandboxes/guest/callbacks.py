@@ -16,6 +16,7 @@ from .values import to_json
 from .wire import Wire
 
 _CLOSED = "the way to the host has closed: the run is over, or a frame on it was not valid"
+_LINGER_S = 0.05
 
 
 class CallbackError(RuntimeError):
@@ -66,6 +67,9 @@ class Callbacks:
             self._wire.socket.detach()
             return
         if pump := self._pump:
+            with self._changed:
+                self._broken = self._broken or _CLOSED
+                self._changed.notify_all()
             pump.join()
         self._wire.close()
 
@@ -86,7 +90,9 @@ class Callbacks:
                 raise CallbackError(self._broken)
             self._waiting[id] = deliver
             self._awaited += is_awaited
-            if is_awaited and self._pump is None:
+            if is_awaited and self._pump:
+                self._changed.notify_all()
+            elif is_awaited:
                 self._pump = Thread(target=self._read_for_the_loop, daemon=True)
                 self._pump.start()
         try:
@@ -97,6 +103,8 @@ class Callbacks:
 
     def _read_for_the_loop(self) -> None:
         def is_done() -> bool:
+            # It stays a moment, since starting a thread costs more than the next call would.
+            self._changed.wait_for(lambda: self._awaited or self._broken, _LINGER_S)
             if not self._awaited:
                 self._pump = None
             return not self._awaited

@@ -76,42 +76,6 @@ def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found]:
             os.close(inner)
 
 
-def copy(source: int, target: int) -> None:
-    """Directories, links and regular files, with their modes and times. Holes stay holes."""
-    for parts, folder, status in walk(source):
-        path, mode = "/".join(parts), stat.S_IMODE(status.st_mode)
-        if stat.S_ISDIR(status.st_mode):
-            with suppress(FileExistsError):
-                os.mkdir(path, mode | 0o700, dir_fd=target)
-        elif stat.S_ISLNK(status.st_mode):
-            with suppress(FileExistsError):
-                os.symlink(os.readlink(parts[-1], dir_fd=folder), path, dir_fd=target)
-        elif stat.S_ISREG(status.st_mode):
-            try:
-                new = create(parts, target, mode)
-            except OSError as cause:
-                if cause.errno == errno.EBUSY:  # the place of a file that the operator mounts
-                    continue
-                raise
-            with open(new, "wb"), open(open_regular(parts[-1], folder), "rb") as old:
-                _copy_data(old.fileno(), new, status.st_size)
-                os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
-
-
-def _copy_data(source: int, target: int, size: int) -> None:
-    offset = 0
-    while offset < size:
-        try:
-            offset = os.lseek(source, offset, os.SEEK_DATA)
-        except OSError:  # only a hole is left
-            break
-        data = os.pread(source, 1 << 20, offset)
-        if not data:
-            break
-        offset += os.pwrite(target, data, offset)
-    os.ftruncate(target, size)
-
-
 def remove(name: str, parent: int) -> None:
     """Directories are moved up to the top and emptied there, so depth costs nothing."""
     try:

@@ -8,7 +8,7 @@ import select
 from contextlib import ExitStack, suppress
 from time import monotonic
 
-from . import folders
+from . import copying, folders
 from .frames import CHUNK, Message
 from .jobs import Jobs
 from .watch import ServiceGone, Watch
@@ -31,8 +31,8 @@ def serve(jobs: Jobs, opening: Message) -> tuple[Message, Watch]:
             if order["op"] in _FILE_ORDERS:
                 link.send(*_FILE_ORDERS[order["op"]](jobs, order, blob))
                 continue
-            if order["op"] == "freeze":
-                _check_branchable(jobs)
+            if order["op"] == "freeze" and jobs.has_strays():
+                raise OSError("it has other processes running. Wait for them, or end them")
             watch = jobs.start(order, blob)
         except ConnectionError:
             raise ServiceGone from None
@@ -70,15 +70,6 @@ def _wait_for_order(jobs: Jobs, expiry: float) -> None:
             raise OSError("its process ended between calls")
         if monotonic() > expiry:
             raise OSError("it reached the maximum age")
-
-
-def _check_branchable(jobs: Jobs) -> None:
-    """It goes on as a child of itself, so a copy that failed would be its end."""
-    if jobs.has_strays():
-        raise OSError("it has other processes running. Wait for them, or end them")
-    blocks = sum(status.st_blocks for _, _, status in folders.walk(jobs.cell.folder))
-    if blocks * 512 > jobs.cell.plan.disk_bytes:
-        raise OSError("with each hard link as a copy, its files pass the disk limit. Delete some")
 
 
 def _read(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
@@ -141,7 +132,7 @@ def _copy_layer(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
         folders.remove(order["name"], home)
         stack.callback(os.close, target := folders.make(order["name"], home))
         try:
-            folders.copy(layer, target)
+            copying.copy(layer, target)
             _check_room(jobs)
         except OSError:
             folders.remove(order["name"], home)

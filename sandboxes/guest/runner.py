@@ -29,6 +29,8 @@ def run(job: Message, source: bytes, bridge: Bridge, heritage: Heritage) -> Step
     ending = Ending(bridge)
     yield from ending.reach(*_compile(source, bridge, bool(job["callbacks"])), DEFAULT_HOOK)
     yield from shutdown.join_threads_and_run_handlers()
+    if job["callbacks"]:  # so that no thread of ours is taken for one of the snippet's
+        bridge.end()
     if not shutdown.flush_standard_streams():
         ending.exit_code = shutdown.FLUSH_FAILED
     with suppress(Exception):

@@ -70,7 +70,8 @@ def forget_scratch() -> None:
 
 
 def set_environment(env: dict[str, str]) -> None:
-    os.environ.update(env)
+    for name, value in env.items():
+        os.environ[name] = value
     if "TZ" in env:
         time.tzset()
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ..jail.cell import Cell
 from ..jail.plan import SCRATCH
-from . import folders, keeper, lodging
+from . import copying, folders, keeper, lodging
 from .frames import Message
 from .inmate import PATIENCE_S, Inmate, ParentGone
 from .jobs import Jobs
@@ -67,7 +67,7 @@ class Warden:
     def _inherit(self, name: str, parent_folder: int) -> None:
         source = folders.enter(name, parent_folder)
         target = folders.enter(name, self._cell.folder)
-        folders.copy(source, target)
+        copying.copy(source, target)
         os.close(source)
         os.close(target)
 

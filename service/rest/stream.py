@@ -29,7 +29,7 @@ class _Stream(Caller):
 
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
-        self._own: dict[str, str] = {}
+        self._own: dict[str, str] | None = None
         self._controls: Controls | None = None
         self._unsent: deque[str | None] = deque()
         self._unsent_size = 0
@@ -56,8 +56,9 @@ class _Stream(Caller):
         await sending
 
     def serves(self, name: str, has_helper: bool) -> bool | None:
-        kind = self._own.get(name, None if has_helper else "sync")
-        return None if kind is None else kind == "async"
+        if self._own is None:  # the caller has not said, so all that is no helper is its own
+            return None if has_helper else False
+        return self._own[name] == "async" if name in self._own else None
 
     def started(self, controls: Controls) -> None:
         self._controls = controls
@@ -85,7 +86,7 @@ class _Stream(Caller):
             raise Refusal(400, "no_request", detail, "Send the body of /execute first.") from None
         taken = {name: body.pop(name) for name in StreamOptions.model_fields if name in body}
         options = validate(taken, StreamOptions)
-        self._own = dict(options.serves)
+        self._own = dict(options.serves) if "serves" in taken else None
         if options.workspace is None:
             work = service.executor.execute(validate(body, ExecuteRequest), caller=self)
         else:

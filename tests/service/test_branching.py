@@ -53,6 +53,19 @@ def test_a_branch_has_the_directory_environment_and_uploads_of_its_origin(space)
     assert (first != second, branch.value(code, stdin="new")) == (True, ("late", "a", "new"))
 
 
+def test_a_branchs_files_are_an_exact_copy(space):
+    space.value("""
+os.makedirs('d/e'); open('d/e/a', 'wb').write(bytes(9 << 20)); os.link('d/e/a', 'b')
+os.mkfifo('fifo'); os.symlink('/nowhere', 'link'); os.chmod('b', 0o400); os.chmod('d', 0o500)
+def look():
+    found = [os.lstat(name) for name in ('d', 'd/e', 'd/e/a', 'b', 'fifo', 'link')]
+    return [(s.st_mode, s.st_nlink, s.st_size) for s in found], [s.st_mtime for s in found[:4]]
+""")
+    before = space.value("look()")
+    _, branch = space.branch()
+    assert branch.value("look()") == space.value("look()") == before
+
+
 def test_each_branch_has_fresh_randomness_unless_it_was_seeded(space):
     space.value("import random, numpy.random")
     draw = "random.random(), float(numpy.random.random())"
@@ -105,11 +118,6 @@ def test_branch_points_have_lineage_in_the_graph(host, space):
         ("f = open('a', 'w'); os.chmod('a', 0o400)", "work/a", "f.close()"),
         ("f = open('../beside', 'w')", "beside", "f.close()"),
         ("c = sqlite3.connect('a.db'); _ = c.execute('create table t(x)')", "a.db", "c.close()"),
-        (
-            "open('a', 'wb').write(bytes(9 << 20)); os.link('a', 'b')",
-            "hard link",
-            "os.unlink('b')",
-        ),
         ("f = open('/proc/self/status')", "status", "f.close()"),
     ],
 )

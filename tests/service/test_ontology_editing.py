@@ -164,3 +164,10 @@ def test_the_commands_show_check_and_apply(service, tmp_path):
     for command in ("check", "apply"):
         done = service.cli("ontology", command, file)
         assert done.returncode == 2 and MISTAKES["syntax"][1] in done.stderr.decode()
+
+
+def test_the_root_serves_without_imports_that_cannot_be_done_ahead(service):
+    add_turtle(service, ':base :imports "this", "not_installed" .')
+    assert output(service, "print(1)") == "1"
+    assert output(service, "import this").startswith("The Zen of Python")
+    assert service.execute("import not_installed").error["type"] == "ModuleNotFoundError"

@@ -139,3 +139,14 @@ def test_kill_9_loses_nothing_that_was_acknowledged(new_service):
     newest = max(number for number in made if number % 3 == 0)
     code = "print(N, open('f').read())"
     assert output(service, code, snapshot=f"s{newest}") == f"{newest} {newest}"
+
+
+def test_own_modules_and_remaining_names_outlast_a_restart(new_service):
+    service = new_service()
+    recipe = {"files": {"helper.py": "X = 1"}, "imports": ["helper"]}
+    for name in ("kept", "scratch"):
+        service.client.create_snapshot(name, **recipe)
+    service.client.delete_snapshot("scratch")
+    service.restart()
+    assert service.client.snapshot("kept")["names"] == ["kept"]
+    assert service.execute("import helper; print(helper.X)", snapshot="kept").stdout == "1\n"

@@ -1,0 +1,75 @@
+"""Copies a guest's files. Either side may be changing, so no name is followed through a link."""
+
+from __future__ import annotations
+
+import os
+import stat
+from contextlib import ExitStack, suppress
+
+from . import folders
+
+
+class Copier:
+    """All but sockets, with modes and times. Holes stay holes, and hard links stay links."""
+
+    def __init__(self, target: int) -> None:
+        self._top = target
+        self._first_names: dict[int, tuple[str, ...]] = {}
+
+    def copy(self, source: int, target: int, above: tuple[str, ...] = ()) -> None:
+        device = os.fstat(source).st_dev
+        for name in os.listdir(source):
+            status = os.stat(name, dir_fd=source, follow_symlinks=False)
+            # What is there already is the place of something that the operator mounts.
+            with suppress(FileExistsError):
+                if status.st_dev == device or not stat.S_ISDIR(status.st_mode):
+                    self._copy_one((*above, name), status, source, target)
+
+    def _copy_one(
+        self, parts: tuple[str, ...], status: os.stat_result, source: int, target: int
+    ) -> None:
+        name, mode = parts[-1], status.st_mode
+        with ExitStack() as stack:
+            if stat.S_ISLNK(mode):
+                return os.symlink(os.readlink(name, dir_fd=source), name, dir_fd=target)
+            if stat.S_ISFIFO(mode):
+                return os.mkfifo(name, stat.S_IMODE(mode), dir_fd=target)
+            if stat.S_ISDIR(mode) and len(parts) <= folders.MAX_DEPTH:
+                stack.callback(os.close, old := folders.enter(name, source))
+                stack.callback(os.close, new := folders.make(name, target))
+                self.copy(old, new, parts)
+            elif not stat.S_ISREG(mode):
+                return None
+            elif first := self._first_names.get(status.st_ino):
+                folder = self._top
+                for each in first[:-1]:
+                    stack.callback(os.close, folder := folders.enter(each, folder))
+                ends = {"src_dir_fd": folder, "dst_dir_fd": target}
+                return os.link(first[-1], name, **ends, follow_symlinks=False)
+            else:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+                stack.callback(os.close, new := os.open(name, flags, 0o600, dir_fd=target))
+                stack.callback(os.close, old := folders.open_regular(name, source))
+                _copy_data(old, new, status.st_size)
+                if status.st_nlink > 1:
+                    self._first_names[status.st_ino] = parts
+            os.utime(new, ns=(status.st_atime_ns, status.st_mtime_ns))
+            os.fchmod(new, mode & 0o777)
+
+
+def copy(source: int, target: int) -> None:
+    Copier(target).copy(source, target)
+
+
+def _copy_data(source: int, target: int, size: int) -> None:
+    offset = 0
+    while offset < size:
+        try:
+            offset = os.lseek(source, offset, os.SEEK_DATA)
+        except OSError:  # only a hole is left
+            break
+        data = os.pread(source, 1 << 20, offset)
+        if not data:
+            break
+        offset += os.pwrite(target, data, offset)
+    os.ftruncate(target, size)
