@@ -52,6 +52,7 @@ def serving(state: Path, **settings: str) -> Iterator[Service]:
     """`warmgraph serve` with its defaults, but that `grow="false"` is WARMGRAPH_GROW=false."""
     tmp_dir, log, announced = state.with_name("tmp"), state.with_name("log"), state / "url"
     tmp_dir.mkdir(exist_ok=True)
+    settings = {"prebuild": "false"} | settings  # a build would share the cores with what is timed
     variables = {f"WARMGRAPH_{name.upper()}": value for name, value in settings.items()}
     program = Path(sys.executable).with_name("warmgraph")
     with log.open("wb") as output:

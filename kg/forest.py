@@ -167,7 +167,7 @@ class Forest:
         names = tuple(dict.fromkeys((*(declared.names if declared else ()), *given)))
         state, reason = self._state(id, recipe, parent)
         holds = dict(parent.holds if parent else ()) | dict(recipe.resolved)
-        has_state = recipe.setup or recipe.files or recipe.captured
+        has_state = recipe.setup or recipe.files or recipe.captured or (parent and parent.has_state)
         # A branch point's packages were copied into its own files.
         has_layer = (recipe.packages or recipe.resolved) and not recipe.captured
         return Snapshot(
@@ -189,6 +189,7 @@ class Forest:
             reason=reason,
             depth=parent.depth + 1 if parent else 0,
             holds=tuple(sorted(holds.items())),
+            has_state=bool(has_state),
             superseded=parent.superseded if parent else id != self.root,
         )
 

@@ -41,8 +41,11 @@ class KnowledgeGraph:
         requires: Sequence[str] = (),
         pin: str | None = None,
         allow_unconfined: bool = False,
+        found: Mapping[str, str] = {},
+        modules: Sequence[str] = (),
     ) -> Routing:
-        return self._ladder.route(policy, requires, pin, allow_unconfined)
+        """`found` has the built-in capabilities that the code needs, each with the reason."""
+        return self._ladder.route(policy, requires, pin, allow_unconfined, found, modules)
 
     def rungs(self) -> list[RungInfo]:
         """The declared rungs, by rank."""
@@ -56,13 +59,19 @@ class KnowledgeGraph:
         return sorted({local_name(iri) for iri in self.ontology.capabilities.values()})
 
     def set_probe(
-        self, rung: str, available: bool, shown: frozenset[str], fix: str = "", detail: str = ""
+        self,
+        rung: str,
+        available: bool,
+        shown: frozenset[str],
+        fix: str = "",
+        detail: str = "",
+        modules: frozenset[str] | None = None,
     ) -> None:
         """`shown` must name every built-in capability that should count, implied ones too.
 
         The probe of a rung that the ontology does not name is kept until an edit names it.
         """
-        self._ladder.set_probe(rung, Probe(available, frozenset(shown), fix, detail))
+        self._ladder.set_probe(rung, Probe(available, frozenset(shown), fix, detail, modules))
 
     def set_reward(self, rung: str, value: float) -> None:
         self._ladder.set_reward(rung, value)

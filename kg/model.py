@@ -69,6 +69,8 @@ class Snapshot:
     depth: int = 0
     holds: Distributions = ()
     """What its layers installed, the nearest version of each."""
+    has_state: bool = False
+    """It or an ancestor has setup code, files or captured state."""
     superseded: bool = False
     """Its root is an earlier `base`, so it is never picked automatically."""
 

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from pyoxigraph import Literal, NamedNode, Quad, QuerySolution
 
 from .errors import UnknownName
 from .ontology import Ontology
 from .store import QuadStore
-from .terms import INFERRED, RUNTIME, literal, local_name, term
+from .terms import INFERRED, RUNTIME, literal, local_name, minted, term
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,32 +34,41 @@ class Probe:
     shown: frozenset[str] = frozenset()
     fix: str = "Install the package that provides it, or remove it from the ontology."
     detail: str = "No probe has found it on this host."
+    modules: frozenset[str] | None = None
+    """None for all of them."""
+
+
+class _Explanation(NamedTuple):
+    rejected: list[tuple[str, str]]
+    missing: list[str]
+    meant: list[RungInfo]
 
 
 class Routing:
     """`chain` is route.rq's answer. The explanation costs more queries, and is made when read."""
 
-    def __init__(
-        self,
-        chain: list[tuple[str, float]],
-        explain: Callable[[], tuple[list[tuple[str, str]], list[str]]],
-    ) -> None:
+    def __init__(self, chain: list[tuple[str, float]], explain: Callable[[], _Explanation]) -> None:
         self.chain = chain
         self._explain = explain
 
     @cached_property
-    def _explanation(self) -> tuple[list[tuple[str, str]], list[str]]:
+    def _explanation(self) -> _Explanation:
         return self._explain()
 
     @property
     def rejected(self) -> list[tuple[str, str]]:
         """Each other rung, with the reason as a sentence."""
-        return self._explanation[0]
+        return self._explanation.rejected
 
     @property
     def missing(self) -> list[str]:
         """The required capabilities that no enabled, available rung offers."""
-        return self._explanation[1]
+        return self._explanation.missing
+
+    @property
+    def meant(self) -> list[RungInfo]:
+        """The rungs that would be capable if their probes showed all that the ontology says."""
+        return self._explanation.meant
 
 
 class Ladder:
@@ -69,9 +79,12 @@ class Ladder:
         self._ontology = ontology
         self.probes: dict[str, Probe] = {}
         self.rewards: dict[str, float] = {}
+        self._policies: dict[str, tuple[str, ...]] = {}
 
     def publish(self, ontology: Ontology) -> None:
         self._ontology = ontology
+        rows = self._store.select("policies")
+        self._policies = {row["policy"].value: _names(row["requires"]) for row in rows}
         self._store.put("probes", self._probe_quads())
         self._store.put("rewards", self._reward_quads())
         rows = self._store.select("offers")
@@ -93,11 +106,16 @@ class Ladder:
         return [_rung_info(row) for row in self._store.select("rungs")]
 
     def policies(self) -> dict[str, tuple[str, ...]]:
-        rows = self._store.select("policies")
-        return {row["policy"].value: _names(row["requires"]) for row in rows}
+        return self._policies
 
     def route(
-        self, policy: str, requires: Sequence[str], pin: str | None, allow_unconfined: bool
+        self,
+        policy: str,
+        requires: Sequence[str],
+        pin: str | None,
+        allow_unconfined: bool,
+        found: Mapping[str, str] = {},
+        modules: Sequence[str] = (),
     ) -> Routing:
         ontology = self._ontology
         _check_known("policy", [policy], ontology.policies)
@@ -106,25 +124,38 @@ class Ladder:
         rows = self._store.select(
             "route",
             policy=policy,
-            requires=requires,
+            requires=[*requires, *found],
+            modules=modules,
             pin=pin or "",
             allowUnconfined=allow_unconfined,
         )
         chain = [(row["rung"].value, float(row["score"].value)) for row in rows]
 
-        def explain() -> tuple[list[tuple[str, str]], list[str]]:
-            needs = {local_name(ontology.capabilities[name]): "the request" for name in requires}
-            needs |= dict.fromkeys(self.policies().get(policy, ()), f'policy "{policy}"')
+        def explain() -> _Explanation:
+            needs = {name: f"the request requires: {why}" for name, why in found.items()}
+            for name in requires:
+                needs[local_name(ontology.capabilities[name])] = "the request requires"
+            needs |= dict.fromkeys(self.policies().get(policy, ()), f'policy "{policy}" requires')
             rungs = self.rungs()
             rejected = [
-                (rung.name, _reason(rung, needs, pin, allow_unconfined))
+                (rung.name, _reason(rung, needs, self._lacks(rung, modules), pin, allow_unconfined))
                 for rung in rungs
                 if rung.name not in dict(chain)
             ]
             offered = {c for r in rungs if r.enabled and r.available for c in r.capabilities}
-            return rejected, sorted(needs.keys() - offered)
+            meant = [
+                rung
+                for rung in rungs
+                if rung.enabled and pin in (None, rung.name)
+                if needs.keys() <= set(rung.declared_capabilities)
+            ]
+            return _Explanation(rejected, sorted(needs.keys() - offered), meant)
 
         return Routing(chain, explain)
+
+    def _lacks(self, rung: RungInfo, modules: Sequence[str]) -> list[str]:
+        has = self.probes.get(rung.name, Probe()).modules
+        return [] if has is None else [module for module in modules if module not in has]
 
     def _probe_quads(self) -> Iterator[Quad]:
         capabilities = self._ontology.capabilities
@@ -133,6 +164,10 @@ class Ladder:
             yield Quad(rung, term(":available"), literal(probe.available), RUNTIME)
             yield Quad(rung, term(":fix"), literal(probe.fix), RUNTIME)
             yield Quad(rung, term(":reason"), literal(probe.detail), RUNTIME)
+            if probe.modules is None and probe.available:
+                yield Quad(rung, term(":hasEveryModule"), literal(True), RUNTIME)
+            for module in probe.modules or ():
+                yield Quad(rung, term(":hasModule"), minted("module", module), RUNTIME)
             for shown in probe.shown & capabilities.keys():
                 yield Quad(rung, term(":shown"), NamedNode(capabilities[shown]), RUNTIME)
 
@@ -169,7 +204,11 @@ def _rung_info(row: QuerySolution) -> RungInfo:
 
 
 def _reason(
-    rung: RungInfo, needs: Mapping[str, str], pin: str | None, allow_unconfined: bool
+    rung: RungInfo,
+    needs: Mapping[str, str],
+    absent: Sequence[str],
+    pin: str | None,
+    allow_unconfined: bool,
 ) -> str:
     """Why route.rq passed over a rung. `needs` says who requires each capability."""
     if not rung.enabled:
@@ -177,12 +216,14 @@ def _reason(
     if not rung.available:
         return f"It is unavailable. {rung.detail}".strip()
     lacking = [
-        f"Its probe did not show {name}, which {asker} requires."
+        f"Its probe did not show {name}, which {asker}."
         if name in rung.declared_capabilities
-        else f"It lacks {name}, which {asker} requires."
+        else f"It lacks {name}, which {asker}."
         for name, asker in sorted(needs.items())
         if name not in rung.capabilities
     ]
+    if absent:
+        lacking.append(f"It has no module {', '.join(absent)}, which the code imports.")
     if lacking:
         unshown = (needs.keys() & rung.declared_capabilities) - set(rung.capabilities)
         return " ".join([*lacking, rung.detail if unshown else ""]).strip()

@@ -3,7 +3,8 @@
     protocol    jobs, results, and the `Sandbox` that every rung is
     forkable    `ForkableSandbox`: borrow or derive a parent, then fork it
     registry    the pool of warm parents
-    forkserver, local   the rungs
+    workspaces  the further protocol of a rung whose children can stay
+    monty/, wasm/, forkserver, local   the rungs
     agent/      the service's side of the guest agent, for any rung that runs it
     host/       this machine: its interpreter, our directories, starting and probing a jail
     guest/      the agent itself

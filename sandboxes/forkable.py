@@ -65,6 +65,7 @@ P = TypeVar("P", bound=ParentHandle)
 
 class ForkableSandbox(Sandbox, Generic[P]):
     # How many parents may be derived one from another. Past that, several steps are made at once.
+    # With 1, every parent is made from nothing, and so the tree does not grow on this rung.
     max_chain: ClassVar[int] = 1_000_000
 
     @abstractmethod
@@ -120,7 +121,7 @@ class ForkableSandbox(Sandbox, Generic[P]):
             raise JobRefused("snapshot_gone", detail, "Branch a workspace again.")
         # A fork cannot widen its view of the files, so a new layer starts from a new process.
         kin = [step for step in spec.snapshot.lineage() if step.layer == spec.snapshot.layer]
-        ancestors = kin[1:][-(self.max_chain - 1) :]
+        ancestors = kin[max(1, len(kin) - self.max_chain + 1) :]
         if not ancestors:
             return self.watched(await self.warm(spec))
         base_spec = self.warm_spec(ancestors[0], spec.hash_seed)

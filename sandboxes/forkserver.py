@@ -11,6 +11,7 @@ from .host.probing import strongest_jail
 from .host.trees import Jail, Trees
 from .jail.plan import MAX_BRANCH_DEPTH, MAX_DEPTH
 from .protocol import (
+    NATIVE,
     Blueprint,
     Channel,
     Job,
@@ -22,18 +23,11 @@ from .protocol import (
 from .registry import Lease, WarmParentRegistry
 from .workspaces import Declined, Resident, WorkspaceSandbox
 
-_ALWAYS = frozenset(
-    {
-        "NativeRuntime",
-        "ThirdPartyLibraries",
-        "WarmForkFanoutCapability",
-        "HostCallbacks",
-        "Workspaces",
-    }
-)
+_ALWAYS = NATIVE | {"WarmForkFanoutCapability", "HostCallbacks", "Workspaces"}
 _NO_JAIL_FIX = (
-    "Run on Linux 5.13 or later with Landlock or user namespaces allowed. For code that you "
-    'trust, start the service with --allow-unconfined and ask for policy "trusted".'
+    'Run on Linux 5.13 or later with Landlock or user namespaces allowed. Policy "light" needs '
+    "no jail, with the wasm or monty extra installed. For code that you trust, start the service "
+    'with --allow-unconfined and ask for policy "trusted".'
 )
 
 
@@ -49,7 +43,7 @@ class ForkserverSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
 
     async def probe(self) -> Probe:
         try:
-            jail, failures = await strongest_jail(self._trees, self.settings)
+            jail, failures = await strongest_jail(self._trees, self.settings, self._jail)
         except SandboxFatalError as fault:
             return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
         self._jail = jail

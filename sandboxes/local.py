@@ -9,6 +9,7 @@ from .agent.parent import AgentParent
 from .forkable import WarmSpec, hash_seed_of
 from .host.trees import Jail, Trees
 from .protocol import (
+    NATIVE,
     Blueprint,
     Channel,
     Job,
@@ -34,7 +35,7 @@ class LocalSandbox(Sandbox):
             result = await self.execute(Job(b"print(6 * 7)", Blueprint("probe")), Channel())
         except (SandboxFatalError, WarmFailed) as fault:
             return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
-        shown = frozenset({"NativeRuntime", "ThirdPartyLibraries", "HostCallbacks"})
+        shown = NATIVE | {"HostCallbacks"}
         return Probe(result.stdout == b"42\n", shown, "a plain interpreter, with no jail")
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:

@@ -12,6 +12,14 @@ from .registry import WarmParentRegistry
 
 MIB = 1 << 20
 
+# What a probe has shown by showing that code runs on the guests' own interpreter.
+NATIVE = frozenset(
+    {
+        *("NativeRuntime", "FullLanguage", "FileSystem", "Threads", "Subprocesses"),
+        *("ThirdPartyLibraries", "PurePythonLibraries"),
+    }
+)
+
 Status = Literal["ok", "error", "timeout", "memory", "killed", "fault"]
 JailChoice = Literal["auto", "namespaces", "landlock", "none"]
 
@@ -129,6 +137,8 @@ class Probe:
     shown: frozenset[str] = frozenset()  # capabilities, by local name
     detail: str = ""
     fix: str = ""
+    # The top-level modules that code can use. None for all that the guests' interpreter has.
+    modules: frozenset[str] | None = None
 
 
 class SandboxFatalError(Exception):
@@ -145,6 +155,18 @@ class NotStarted(SandboxFatalError):
 
 class NoSpace(NotStarted):
     """A disk is full."""
+
+
+class Unfit(Exception):
+    """The rung is healthy, but may not give this job Python's answer. The next one should try.
+
+    Only for a job that provably had no effect: no callback was made and no output was streamed.
+    `result` is what it came to here, if it ran at all. That is the reply if no other rung is left.
+    """
+
+    def __init__(self, message: str, result: SandboxResult | None = None) -> None:
+        super().__init__(message)
+        self.result = result
 
 
 class JobRefused(Exception):
@@ -175,6 +197,7 @@ class RungSettings:
     scratch: Path  # this service's own run-time directory
     mounts: tuple[Path, ...] = ()
     private: tuple[Path, ...] = ()  # must stay out of every guest's sight
+    cache: Path | None = None  # shared with other services, for what only saves time
     jail: JailChoice = "auto"
     landlock_abi: int | None = None  # use no newer version than this
     cgroups: bool = True
@@ -193,10 +216,17 @@ class Sandbox(ABC):
 
     @abstractmethod
     async def probe(self) -> Probe:
-        """Show what this rung can do on this host. It is called before any job."""
+        """Show what this rung can do on this host. Called before any job, and after faults."""
 
     @abstractmethod
     async def execute(self, job: Job, channel: Channel) -> SandboxResult: ...
+
+    def delay(self, snapshot: Blueprint, begin: bool = True) -> str | None:
+        """Why a job on this snapshot would first wait for a long build, if it would.
+
+        Such a job goes to another rung if it can. With `begin`, the build starts in the background.
+        """
+        return None
 
     async def prepare(self, job: Job) -> bool:
         """Do any warm-up that the job needs, before it takes a turn. True if there was one."""

@@ -1,15 +1,18 @@
 """The service: the only part that knows both the graph and the sandboxes.
 
-    executor     the request path: plan, wait for a turn, dispatch, record
-    planner      which rung and which snapshot, by SPARQL; `analysis` finds what code needs
-    queue        whose turn it is
+    executor     the request path: plan, wait for a turn, dispatch, record; `runs` is one request
+    router       which rung, by SPARQL; `demands` reads what code needs, `health` keeps rewards
+    planner      which snapshot, with `matching`; `analysis` finds the code's imports
+    queue        whose turn it is; `batch` feeds it many
     snapshots    making, warming, revoking and deleting them; `layers` installs their packages
     growth       snapshots that the tree adds by itself
+    workspaces   children that stay; `branching` forks them, `additions` gives them packages
+    helpers      the functions that guests may call, with `llm`; `skills` is what they share
     editing      changes to the ontology
     rungs        finding and probing the rungs
     core         puts these together, and keeps house
-    settings, state, problems, messages   what it is told, keeps, refuses and exchanges
-    rest/, server, embedded, cli/         the ways in
+    settings, state, problems, messages, replies   what it is told, keeps, refuses and exchanges
+    rest/, server, embedded, cli/                  the ways in
 
 It may import every other part.
 """

@@ -1,7 +1,6 @@
 """One service, put together and taken apart in order."""
 
 import asyncio
-import logging
 import resource
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -16,6 +15,7 @@ from ..sandboxes.protocol import (
     Probe,
     RungSettings,
     SandboxFatalError,
+    Unfit,
     WarmFailed,
 )
 from ..sandboxes.registry import WarmParentRegistry
@@ -26,6 +26,7 @@ from .editing import Editor, OntologyFile, resolve_declared
 from .executor import Executor
 from .growth import Growth
 from .guests import Guests
+from .health import Health
 from .helpers import Helpers
 from .layers import Layers
 from .messages import SnapshotRequest
@@ -39,11 +40,9 @@ from .runs import Runs
 from .settings import Settings
 from .skills import Skills
 from .snapshots import Snapshots, require_usable
-from .state import State
+from .state import State, cache_directory
 from .upkeep import KeepWarm, repeat
 from .workspaces import Workspaces
-
-log = logging.getLogger(__name__)
 
 # What a run or a parent is taken to need, in working out how many fit.
 _TYPICAL_BYTES = 256 * MIB
@@ -69,13 +68,16 @@ class Service:
         archive.load()
         self.snapshots = Snapshots(graph, rungs, layers, archive, guests)
         self._recipes = Recipes(graph, layers, self.snapshots)
-        self.router = Router(graph, settings.allow_unconfined)
-        self.planner = Planner(graph, self.router, self.snapshots, self._recipes, guests)
+        self.health = Health(graph, rungs)
+        self.router = Router(graph, self.health, self.snapshots, guests, settings.allow_unconfined)
+        self.planner = Planner(graph, self.router, rungs, self.snapshots, self._recipes, guests)
         self.growth = Growth(graph, rungs, self.snapshots)
         self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.router)
         self.queue = _queue(settings)
         runs, snapshots, queue = Runs(settings, graph, helpers), self.snapshots, self.queue
-        self.executor = Executor(runs, self.planner, rungs, snapshots, self.growth, queue)
+        self.executor = Executor(
+            runs, self.planner, rungs, self.health, snapshots, self.growth, queue
+        )
         self.workspaces = Workspaces(
             runs, self.router, rungs, snapshots, self.executor, Additions(layers, snapshots), queue
         )
@@ -92,7 +94,7 @@ class Service:
         )
         # A policy that cannot be is refused before anything is routed or installed.
         self.graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
-        rung = self.router.route(parent, request.policy).chain[0][0]
+        rung = self.router.route_warm_up(parent, request.policy).chain[0][0]
         wanted = Recipe(tuple(request.imports), tuple(request.packages), setup=request.setup)
         return await self.snapshots.create(
             rung,
@@ -103,18 +105,21 @@ class Service:
         )
 
     def take_stock(self, probes: dict[str, Probe]) -> None:
-        for name, probe in probes.items():
-            self.graph.set_probe(name, probe.available, probe.shown, probe.fix, probe.detail)
-            log.info("rung %s: %s", name, f"{probe.detail}. {probe.fix}".strip())
+        self.health.take(probes)
         self.snapshots.review()
         self.keep_warm.review()
 
     async def warm_root(self) -> None:
         """So that the first caller does not wait for it. If it fails, that caller is told why."""
-        with suppress(Refusal, WarmFailed, SandboxFatalError):
+        with suppress(Refusal, WarmFailed, SandboxFatalError, Unfit):
             root = require_usable(self.graph.snapshot("base"))
-            rung = self.router.route(root, None).chain[0][0]
-            await self.rungs[rung].prepare(Job(b"", await self.snapshots.blueprint(root)))
+            job = Job(b"", await self.snapshots.blueprint(root))
+            for rung in self.graph.rungs() if self.settings.prebuild else ():
+                if rung.enabled and rung.available:
+                    self.rungs[rung.name].delay(job.snapshot)
+            sandbox = self.rungs[self.router.route(root, None, ["FullLanguage"]).chain[0][0]]
+            if not sandbox.delay(job.snapshot, begin=False):
+                await sandbox.prepare(job)
 
     async def reap(self) -> None:
         self.rungs.registry.reap()
@@ -159,6 +164,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         service.take_stock(probes)
         stack.push_async_callback(service.queries.close)
         stack.push_async_callback(service.growth.close)
+        stack.push_async_callback(service.health.close)
         stack.callback(service.workspaces.close)
         stack.push_async_callback(service.branching.close)
         if settings.skills:  # so that a malformed one is named as the service starts
@@ -170,6 +176,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         await sweep()
         chores = dict.fromkeys((service.reap, service.workspaces.reap), _TICK_S)
         chores |= dict.fromkeys((sweep, service.snapshots.prune), 60.0)
+        chores[service.health.tend] = _TICK_S / 4
         if not embedded:
             watches = (service.editor.reload_if_changed, service.follow_interpreter)
             chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
@@ -197,6 +204,7 @@ def _rung_settings(settings: Settings, scratch: Scratch) -> RungSettings:
         scratch=scratch.path,
         mounts=settings.mount + settings.skills,
         private=(settings.state_dir,),
+        cache=cache_directory(),
         jail=settings.jail,
         landlock_abi=settings.landlock_abi,
         cgroups=settings.cgroups,

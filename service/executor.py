@@ -2,9 +2,18 @@
 
 import logging
 
-from ..sandboxes.protocol import Job, NotStarted, SandboxResult, WarmFailed
+from ..sandboxes.protocol import (
+    Job,
+    NoSpace,
+    NotStarted,
+    SandboxFatalError,
+    SandboxResult,
+    Unfit,
+    WarmFailed,
+)
 from .analysis import Needs, analyse
 from .growth import Growth
+from .health import Health
 from .messages import ExecuteRequest
 from .planner import Choice, Planner
 from .queue import Place, Queue
@@ -31,11 +40,12 @@ class Executor:
         runs: Runs,
         planner: Planner,
         rungs: Rungs,
+        health: Health,
         snapshots: Snapshots,
         growth: Growth,
         queue: Queue,
     ) -> None:
-        self._runs, self._planner, self._rungs = runs, planner, rungs
+        self._runs, self._planner, self._rungs, self._health = runs, planner, rungs, health
         self._snapshots, self._growth, self._queue = snapshots, growth, queue
 
     async def execute(
@@ -43,38 +53,47 @@ class Executor:
     ) -> ExecuteReply:
         run = Run(self._runs, request, caller)
         needs = analyse(request.code)
-        chain = self._planner.route(request).chain
+        chain = [rung for rung, _ in (await self._planner.route(request)).chain]
         with self._queue.join(principal) as place:
-            faults = []
-            for rung, _ in chain:
+            setbacks: list[tuple[str, NotStarted | Unfit]] = []
+            for rung in chain:
                 try:
-                    result = await self._dispatch(run, request, needs, rung, place)
+                    result = await self._dispatch(run, request, needs, rung, place, chain[-1])
                     return run.record(rung, result, principal)
-                except NotStarted as fault:  # nothing ran, so the next rung may try
-                    log.warning("%s could not start a run: %s", rung, fault)
-                    faults.append(fault)
-        raise faults[0]
+                except (NotStarted, Unfit) as setback:  # it had no effect, so the next rung may try
+                    setbacks.append((rung, setback))
+        for rung, setback in reversed(setbacks):
+            if isinstance(setback, Unfit) and setback.result:
+                return run.record(rung, run.as_last_word(setback.result), principal)
+        raise max((each for _, each in setbacks), key=lambda each: isinstance(each, NotStarted))
 
-    def plan(self, request: ExecuteRequest) -> PlanReply:
+    async def plan(self, request: ExecuteRequest) -> PlanReply:
         Run(self._runs, request, _AnyCaller())
-        routing = self._planner.route(request)
-        rung = routing.chain[0][0]
-        choice = self._planner.foresee(request, analyse(request.code), rung)
+        routing = await self._planner.route(request, explaining=True)
+        chain, rejected, needs = list(routing.chain), list(routing.rejected), analyse(request.code)
+        while True:
+            rung = chain[0][0]
+            choice = self._planner.foresee(request, needs, rung)
+            if not choice or len(chain) == 1 or not (why := await self._delay(rung, choice, False)):
+                break
+            rejected.append((chain.pop(0)[0], why))
         return {
             "rung": rung,
             "snapshot": choice.snapshot.id if choice else None,
             "imports": choice.needs if choice else request.imports,
-            "chain": [{"rung": name, "score": score} for name, score in routing.chain],
-            "rejected": [{"rung": name, "reason": reason} for name, reason in routing.rejected],
+            "chain": [{"rung": name, "score": score} for name, score in chain],
+            "rejected": [{"rung": name, "reason": reason} for name, reason in rejected],
         }
 
     async def prepare(
-        self, run: Run, request: ExecuteRequest, needs: Needs, rung: str
+        self, run: Run, request: ExecuteRequest, needs: Needs, rung: str, may_wait: bool = True
     ) -> tuple[Choice, Job]:
         """Before its turn, so that waiting for a warm-up keeps no other run from a core."""
         while True:
             try:
                 choice = await self._planner.choose(request, needs, rung)
+                if not may_wait and (why := await self._delay(rung, choice, begin=True)):
+                    raise Unfit(why)
                 blueprint = await self._snapshots.blueprint(choice.snapshot)
                 job = run.job(blueprint, request.memory_mb, needs.sets_env)
                 run.charge("warm_ms" if choice.waited else "plan_ms")
@@ -85,11 +104,37 @@ class Executor:
                 self._learn(run, request, failure)
 
     async def _dispatch(
-        self, run: Run, request: ExecuteRequest, needs: Needs, rung: str, place: Place
+        self, run: Run, request: ExecuteRequest, needs: Needs, rung: str, place: Place, last: str
+    ) -> SandboxResult:
+        """One rung's try, and what that shows of its health."""
+        try:
+            result = await self._try(run, request, needs, rung, place, may_wait=rung == last)
+        except SandboxFatalError as fault:
+            log.warning("%s could not start a run: %s", rung, fault)
+            # A snapshot's own code, or what is sent ahead of the snippet, can stop a start too.
+            if request.snapshot or request.packages or request.files or request.env:
+                self._health.suspect(rung, str(fault))
+            elif not isinstance(fault, NoSpace):
+                self._health.failed(rung, str(fault))
+            raise fault if isinstance(fault, NotStarted) else NotStarted(str(fault)) from None
+        if result.status == "fault":
+            self._health.suspect(rung, result.error["message"] if result.error else "a fault")
+        else:
+            self._health.succeeded(rung)
+        return result
+
+    async def _try(
+        self,
+        run: Run,
+        request: ExecuteRequest,
+        needs: Needs,
+        rung: str,
+        place: Place,
+        may_wait: bool,
     ) -> SandboxResult:
         """The snapshot is chosen again whenever the one before turns out to be of no use."""
         while True:
-            choice, job = await self.prepare(run, request, needs, rung)
+            choice, job = await self.prepare(run, request, needs, rung, may_wait)
             await run.take_turn(place)
             if not self._snapshots.is_usable(job.snapshot.id):
                 self._rungs.retire([job.snapshot.id], "its snapshot is gone or revoked")
@@ -102,6 +147,12 @@ class Executor:
             if choice.missing and self._runs.settings.grow:
                 self._growth.note(rung, choice, result.run_ms)
             return result
+
+    async def _delay(self, rung: str, choice: Choice, begin: bool) -> str | None:
+        snapshot = choice.snapshot
+        if snapshot.layer and not begin and not self._snapshots.layer_directory(snapshot):
+            return None  # which a plan must not install
+        return self._rungs[rung].delay(await self._snapshots.blueprint(snapshot), begin)
 
     def _learn(self, run: Run, request: ExecuteRequest, failure: WarmFailed) -> None:
         if not self._planner.learn(failure, request):

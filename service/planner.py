@@ -14,6 +14,7 @@ from .matching import base_for, best_match, on_top_of
 from .messages import ExecuteRequest
 from .recipes import Recipes
 from .router import Router
+from .rungs import Rungs
 from .snapshots import Snapshots, require_usable
 
 
@@ -30,19 +31,18 @@ class Planner:
         self,
         graph: KnowledgeGraph,
         router: Router,
+        rungs: Rungs,
         snapshots: Snapshots,
         recipes: Recipes,
         guests: Guests,
     ) -> None:
         self._graph, self._router, self._snapshots = graph, router, snapshots
-        self._recipes, self._guests = recipes, guests
+        self._rungs, self._recipes, self._guests = rungs, recipes, guests
 
-    def route(self, request: ExecuteRequest) -> Routing:
+    async def route(self, request: ExecuteRequest, explaining: bool = False) -> Routing:
         """route.rq."""
         named = None if request.snapshot is None else self._named(request)
-        policy = request.policy if "policy" in request.model_fields_set else None
-        requires = [*request.requires, *["HostCallbacks"] * bool(request.callbacks)]
-        return self._router.route(named, policy, requires, request.rung)
+        return await self._router.route_run(named, request, explaining)
 
     def foresee(self, request: ExecuteRequest, found: Needs, rung: str) -> Choice | None:
         """superset.rq: the best that exists. None if packages have to be installed first."""
@@ -58,6 +58,9 @@ class Planner:
             for module in dict.fromkeys([*request.imports, *found.imports])
             if module not in refused and self._guests.has_module(module, layer)
         ]
+        if not self._rungs.derives(rung):  # no snapshot is warmed or made there for its imports
+            live = request.snapshot is None and self._graph.superset(needs, rung, start.layer)
+            return Choice(self._graph.snapshot(live.snapshot_id) if live else start, needs)
         if request.snapshot is not None:
             return Choice(start, needs, on_top_of(start, needs).missing)
         match = best_match(self._graph, needs, rung, start)

@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from ..kg import GraphError, OntologyError
-from ..sandboxes.protocol import JobRefused, NoSpace, SandboxFatalError, WarmFailed
+from ..sandboxes.protocol import JobRefused, NoSpace, SandboxFatalError, Unfit, WarmFailed
 from ..sandboxes.registry import Draining
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,9 @@ def as_refusal(error: Exception) -> Refusal | None:
         case JobRefused():
             status = 410 if error.code == "snapshot_gone" else 422
             return Refusal(status, error.code, error.detail, error.fix)
+        case Unfit():
+            detail = f"No rung that is allowed can run this: {str(error).rstrip('.')}."
+            return Refusal(422, "no_rung", detail, "Leave `rung` out, or choose another policy.")
         case WarmFailed():
             return _warm_failure(error)
         case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):

@@ -1,14 +1,56 @@
 """Which rungs may run something, or the refusal that says why none may."""
 
+import asyncio
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..kg import KnowledgeGraph, Routing, Snapshot
+from ..sandboxes.host.purity import pure_python
+from .demands import Demands, read_demands
+from .guests import Guests
+from .health import Health
+from .messages import ExecuteRequest
 from .problems import Refusal
+from .snapshots import Snapshots
+
+_NATIVE = "NativeRuntime"
+_MOST_REMEMBERED = 1000
 
 
 class Router:
-    def __init__(self, graph: KnowledgeGraph, allow_unconfined: bool) -> None:
-        self._graph, self._allow_unconfined = graph, allow_unconfined
+    def __init__(
+        self,
+        graph: KnowledgeGraph,
+        health: Health,
+        snapshots: Snapshots,
+        guests: Guests,
+        allow_unconfined: bool,
+    ) -> None:
+        self._graph, self._health, self._snapshots, self._guests = graph, health, snapshots, guests
+        self._allow_unconfined = allow_unconfined
+        self._baked: dict[tuple[object, ...], frozenset[str] | None] = {}
+
+    async def route_run(
+        self, snapshot: Snapshot | None, request: ExecuteRequest, explaining: bool = False
+    ) -> Routing:
+        """With what the code needs. That is not read if only a native rung may run it anyway."""
+        policy = request.policy if "policy" in request.model_fields_set else None
+        applies = policy or (snapshot and snapshot.policy) or "default"
+        demands = Demands()
+        if request.callbacks:
+            demands.add("HostCallbacks", "it has callbacks")
+        if explaining or _NATIVE not in self._graph.policies().get(applies, ()):
+            if snapshot:
+                await self._read_snapshot(snapshot, demands)
+            read_demands(request, demands)
+        return self.route(snapshot, policy, request.requires, request.rung, demands)
+
+    def route_warm_up(self, snapshot: Snapshot, policy: str | None) -> Routing:
+        """Where to try a recipe out. A light rung could pass one that would fail on the others."""
+        with suppress(Refusal):
+            return self.route(snapshot, policy, [_NATIVE])
+        return self.route(snapshot, policy, ["FullLanguage"])
 
     def route(
         self,
@@ -16,6 +58,7 @@ class Router:
         policy: str | None,
         requires: Sequence[str] = (),
         pin: str | None = None,
+        demands: Demands | None = None,
     ) -> Routing:
         """route.rq. Captured state is tied to the rung that holds it."""
         if snapshot and snapshot.recipe.captured and snapshot.live:
@@ -23,10 +66,16 @@ class Router:
                 detail = f"Branch point {snapshot.id} lives on {snapshot.live[0]}, and cannot move."
                 raise Refusal(422, "no_rung", detail, "Leave `rung` out.")
             pin = snapshot.live[0]
-        return self.route_under(snapshot.policy if snapshot else None, policy, requires, pin)
+        inherited = snapshot.policy if snapshot else None
+        return self.route_under(inherited, policy, requires, pin, demands)
 
     def route_under(
-        self, inherited: str | None, policy: str | None, requires: Sequence[str], pin: str | None
+        self,
+        inherited: str | None,
+        policy: str | None,
+        requires: Sequence[str],
+        pin: str | None,
+        demands: Demands | None = None,
     ) -> Routing:
         """A request may add to what its snapshot's policy requires, but not take away."""
         if policy is not None and inherited and policy != inherited:
@@ -34,24 +83,56 @@ class Router:
             requires = [*requires, *self._graph.policies()[inherited]]
         if policy is None:
             policy = inherited or "default"
-        routing = self._graph.route(policy, requires, pin, self._allow_unconfined)
+        found = (demands.capabilities, sorted(demands.modules)) if demands else ({}, ())
+        routing = self._graph.route(policy, requires, pin, self._allow_unconfined, *found)
         if not routing.chain:
-            raise self._no_rung(routing, policy)
+            raise self._no_rung(routing, policy, requires, pin)
         return routing
 
-    def _no_rung(self, routing: Routing, policy: str) -> Refusal:
+    async def _read_snapshot(self, snapshot: Snapshot, demands: Demands) -> None:
+        if snapshot.has_state:
+            return demands.add(_NATIVE, "its snapshot has setup code, files or captured state")
+        tops = {module.partition(".")[0] for module in snapshot.provides}
+        if libraries := sorted(tops - sys.stdlib_module_names):
+            baked = await self._pure_python(snapshot, libraries)
+            capability = "ThirdPartyLibraries" if baked is None else "PurePythonLibraries"
+            demands.add(capability, f"its snapshot imports {', '.join(libraries[:5])}")
+            demands.baked = baked or frozenset()
+
+    async def _pure_python(self, snapshot: Snapshot, libraries: list[str]) -> frozenset[str] | None:
+        """These with all that they depend on, or None if any of it is compiled."""
+        interpreter = self._guests.interpreter
+        layer = (await self._snapshots.blueprint(snapshot)).layer
+        key = (layer, *libraries, *interpreter.stamp())
+        if key not in self._baked:
+            path = [*filter(None, [layer]), *interpreter.path]
+            found = await asyncio.to_thread(lambda: [pure_python(each, path) for each in libraries])
+            if len(self._baked) >= _MOST_REMEMBERED:
+                self._baked.clear()
+            names = frozenset(name for each in found for name in each or ())
+            self._baked[key] = names if all(found) else None
+        return self._baked[key]
+
+    def _no_rung(
+        self, routing: Routing, policy: str, requires: Sequence[str], pin: str | None
+    ) -> Refusal:
         if missing := routing.missing:
             by_policy = set(missing) <= set(self._graph.policies()[policy])
             asker = f'policy "{policy}"' if by_policy else "the request"
             cause = f"No rung offers {' and '.join(missing)}, which {asker} requires."
         else:
             cause = f'No rung can serve this request under policy "{policy}".'
-        reasons = [f"{rung}: {reason}" for rung, reason in routing.rejected]
-        fixes = [rung.fix for rung in self._graph.rungs() if rung.fix and rung.enabled]
-        general = (
+        detail = "\n".join([cause, *(f"{rung}: {reason}" for rung, reason in routing.rejected)])
+        rejected = [{"rung": rung, "reason": reason} for rung, reason in routing.rejected]
+        if any(self._health.is_sick(rung.name) for rung in routing.meant):
+            fix = "Try again: it is probed until it works. The service's log has more."
+            return Refusal(503, "rung_sick", detail, fix, rejected=rejected)
+        fixes = [rung.fix for rung in routing.meant if rung.fix] or [
             "Ask for less, choose another policy, or give a rung what it lacks in the ontology. "
             "An unconfined rung runs code only under --allow-unconfined."
-        )
-        rejected = [{"rung": rung, "reason": reason} for rung, reason in routing.rejected]
-        detail = "\n".join([cause, *reasons])
-        return Refusal(422, "no_rung", detail, " ".join(fixes) or general, rejected=rejected)
+        ]
+        for other in self._graph.policies() if pin is None else ():
+            if other != policy and (chain := self._graph.route(other, requires).chain):
+                names = ", ".join(rung for rung, _ in chain)
+                fixes.append(f'Policy "{other}" has {names}, if what it promises is enough.')
+        return Refusal(422, "no_rung", detail, " ".join(fixes), rejected=rejected)

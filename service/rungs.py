@@ -7,13 +7,14 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from ..kg import KnowledgeGraph
-from ..sandboxes.forkable import ParentHandle
+from ..sandboxes.forkable import ForkableSandbox, ParentHandle
 from ..sandboxes.protocol import Probe, RungSettings, Sandbox, SetupError
 from ..sandboxes.registry import Entry, WarmParentRegistry
 
 log = logging.getLogger(__name__)
 
 _DEEPEST_MODULE = 3
+_PROBE_S = 60
 
 
 class Rungs:
@@ -34,8 +35,22 @@ class Rungs:
         return self._sandboxes[name]
 
     async def probe(self) -> dict[str, Probe]:
-        probes = await asyncio.gather(*(rung.probe() for rung in self._sandboxes.values()))
-        return self._broken | dict(zip(self._sandboxes, probes, strict=True))
+        names = [*self._sandboxes, *self._broken]
+        return dict(zip(names, await asyncio.gather(*map(self.probe_one, names)), strict=True))
+
+    async def probe_one(self, name: str) -> Probe:
+        """A rung whose probe raises or hangs is unavailable."""
+        try:
+            return self._broken.get(name) or await asyncio.wait_for(self[name].probe(), _PROBE_S)
+        except TimeoutError:
+            return Probe(False, detail=f"Its probe gave no answer in {_PROBE_S} s.")
+        except Exception as cause:
+            return Probe(False, detail=f"Its probe failed: {cause!r}.")
+
+    def derives(self, name: str) -> bool:
+        """Whether it makes a parent cheaply from another, so that imports are worth a snapshot."""
+        sandbox = self[name]
+        return isinstance(sandbox, ForkableSandbox) and sandbox.max_chain > 1
 
     def parents(self) -> list[Entry[ParentHandle]]:
         return [e for e in self.registry.entries() if isinstance(e.value, ParentHandle)]

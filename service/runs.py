@@ -19,6 +19,7 @@ from ..sandboxes.protocol import (
     Limits,
     SandboxFatalError,
     SandboxResult,
+    Unfit,
 )
 from .helpers import Helpers
 from .messages import CallRequest, source_bytes
@@ -71,6 +72,8 @@ class Run(Channel):
         self._started_at = time.time()
         self._runs, self._request, self._caller = runs, request, caller or Caller()
         self._place: Place | None = None
+        self._controls: Controls | None = None
+        self._has_started = self._had_effect = self._is_cancelled = False
         self._code = source_bytes(request.code)
         self._check_size()
         self._callers_own: set[str] = set()
@@ -107,14 +110,26 @@ class Run(Channel):
 
     async def outcome(self, rung: str, running: Awaitable[SandboxResult]) -> SandboxResult:
         """A rung that fails under a snippet that has started gives the status `fault`."""
+        self._controls = None
         try:
             return await running
+        except Unfit as unfit:
+            if not (self._had_effect or self._is_cancelled):
+                raise
+            return unfit.result or SandboxResult(error=_fault(unfit))
         except SandboxFatalError as fault:
-            if fault.partial is None:
+            if fault.partial is None and self._controls is None:
                 raise
             log.warning("%s failed under a run: %s", rung, fault)
-            error = {"type": "SandboxFault", "message": str(fault), "traceback": ""}
-            return replace(fault.partial, error=error, run_ms=self._lap_ms())
+            partial = fault.partial or SandboxResult()
+            return replace(partial, status="fault", error=_fault(fault), run_ms=self._lap_ms())
+
+    def as_last_word(self, result: SandboxResult) -> SandboxResult:
+        """For a result whose output was held back, in the hope of a better rung."""
+        for stream, data in (("stdout", result.stdout), ("stderr", result.stderr)):
+            if data and self._caller.streams:
+                self.output(stream, bytes(data))
+        return result
 
     def record(self, rung: str, result: SandboxResult, principal: str) -> ExecuteReply:
         id, labels = os.urandom(12).hex(), self._request.labels
@@ -130,12 +145,33 @@ class Run(Channel):
             self._place.sleeping(asleep)
 
     def started(self, controls: Controls) -> None:
-        self._caller.started(controls)
+        """The caller hears of one start, and steers whichever rung has the run by then."""
+        self._controls = controls
+        if self._is_cancelled:
+            controls.cancel()
+        elif not self._has_started:
+            self._has_started = True
+            self._caller.started(self)
+
+    def pause(self) -> None:
+        if self._controls:
+            self._controls.pause()
+
+    def resume(self) -> None:
+        if self._controls:
+            self._controls.resume()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if self._controls:
+            self._controls.cancel()
 
     def output(self, stream: str, data: bytes) -> None:
+        self._had_effect = True
         self._caller.output(stream, data)
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        self._had_effect = True
         server = self._caller if name in self._callers_own else self._runs.helpers
         return await server.call(name, args, kwargs)
 
@@ -170,3 +206,7 @@ class Run(Channel):
             "run_ms": round(result.run_ms, 3),
             "total_ms": round((perf_counter() - self._began) * 1000, 3),
         }
+
+
+def _fault(cause: Exception) -> dict[str, str]:
+    return {"type": "SandboxFault", "message": str(cause), "traceback": ""}

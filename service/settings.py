@@ -53,6 +53,7 @@ class Settings(BaseModel):
     packages: bool = True
     package_allow_list: Annotated[tuple[str, ...] | None, _split_at(",")] = None
     grow: bool = True
+    prebuild: bool = True
 
     llm_url: str | None = None
     llm_model: str | None = None

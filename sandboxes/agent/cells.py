@@ -14,6 +14,7 @@ from .link import Link
 
 SPARE = 2
 _TRIM_AFTER_S = 5.0
+_PATIENCE_S = 45
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -96,13 +97,16 @@ class Cells:
         self._fewest_ready = 0
         self._top_up()
         try:
-            return await waiter
-        except asyncio.CancelledError:
+            async with asyncio.timeout(_PATIENCE_S):
+                return await waiter
+        except (asyncio.CancelledError, TimeoutError) as cause:
             if waiter in self._waiters:
                 self._waiters.remove(waiter)
             elif not waiter.cancelled() and not waiter.exception():
                 waiter.result().close()
                 self._busy -= 1
+            if isinstance(cause, TimeoutError):
+                raise NotStarted(f"no child was ready in {_PATIENCE_S} s") from None
             raise
 
     def _lose(self, link: Link, fault: NotStarted) -> None:

@@ -25,6 +25,7 @@ from .link import Link
 
 # A warden enforces the timeout. This is for one that has itself been stopped.
 _GRACE_S = 45
+_START_S = 15
 _CANCEL = encode({"op": "cancel"})
 _NOT_JSON = object()
 
@@ -52,6 +53,8 @@ class Exchange:
         timer = asyncio.get_running_loop().call_later(
             patience, self.on_close, self._link, "its warden stopped answering"
         )
+        # A warden that cannot say "start" does not start, so the job is safe to send elsewhere.
+        start_timer = job and asyncio.get_running_loop().call_later(_START_S, self._unless_started)
         bridge = None
         try:
             if job and job.callbacks:
@@ -62,6 +65,8 @@ class Exchange:
             return await self._done
         finally:
             timer.cancel()
+            if start_timer:
+                start_timer.cancel()
             self._abandon()
             if bridge:
                 bridge.close()
@@ -123,6 +128,10 @@ class Exchange:
             )
         else:
             self._fail(NotStarted(reason))
+
+    def _unless_started(self) -> None:
+        if not self._started:
+            self._link.hear_no_more()
 
     def _finish(self, message: Message, link: Link | None) -> None:
         self.last = message

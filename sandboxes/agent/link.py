@@ -7,6 +7,7 @@ import os
 import socket
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from ..guest.frames import GUEST_LIMIT, Decoder, FrameError, Message
@@ -48,6 +49,11 @@ class Link:
         if self._is_paused and not self.closed:
             self._is_paused = False
             self._loop.add_reader(self._socket.fileno(), self._read)
+
+    def hear_no_more(self) -> None:
+        """What was sent until now is still read, and then the link ends. No later send succeeds."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
 
     def send(self, frames: bytes, fds: Sequence[int] = ()) -> None:
         """Never waits and never raises. The descriptors are closed once sent."""

@@ -56,8 +56,17 @@ for name, attempt in attempts.items():
 _LIMITS = Limits(timeout_s=30)
 
 
-async def strongest_jail(trees: Trees, settings: RungSettings) -> tuple[Jail, list[str]]:
-    """The jail, and why each stronger one failed. Raises if not even an unjailed child runs."""
+async def strongest_jail(
+    trees: Trees, settings: RungSettings, before: Jail | None = None
+) -> tuple[Jail, list[str]]:
+    """The jail, and why each stronger one failed. Raises if not even an unjailed child runs.
+
+    Once a jail has worked it is that or nothing: a passing fault must not leave a weaker one.
+    """
+    if before and (before.namespaces or before.landlock):
+        if managed := await _attempt(trees, before, settings.scratch):
+            raise SandboxFatalError(f"a child could {managed[0]}")
+        return before, []
     failures: dict[str, str] = {}
     for name, jail in _candidates(settings, failures):
         for variant in (jail, replace(jail, cgroups=False))[: 1 + jail.cgroups]:

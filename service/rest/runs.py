@@ -62,4 +62,4 @@ async def execute_batch(request: Request) -> Response:
 async def plan(request: Request) -> Response:
     """Say where a snippet would run, and why not elsewhere. Nothing is run, warmed or installed."""
     message = await read_message(request, ExecuteRequest)
-    return json_response(service_of(request).executor.plan(message))
+    return json_response(await service_of(request).executor.plan(message))

@@ -4,15 +4,18 @@ from hypothesis import strategies as st
 from warmgraph.kg import KnowledgeGraph, UnknownName
 
 # name: rank, enabled, and the capabilities declared or implied
-NATIVE = {"NativeRuntime", "ThirdPartyLibraries"}
+NATIVE = {"NativeRuntime", "ThirdPartyLibraries", "FullLanguage"}
 FORKING = {"Branching", "WarmForkFanoutCapability"}
 LADDER = {
     "forkserver": (15, True, {"Confined", "HostCallbacks"} | NATIVE | FORKING),
     "local": (30, True, {"HostCallbacks"} | NATIVE),
+    "monty": (0, True, {"Confined", "HostCallbacks"}),
+    "wasm": (10, True, {"Confined", "HostCallbacks", "FullLanguage", "WarmForkFanoutCapability"}),
     "box": (18, True, {"Confined", "Audited", "Logged"} | NATIVE),
     "vm": (20, True, {"Confined", "Vault", "HardwareIsolation", "SeparateKernel"}),
     "off": (1, False, {"Confined"} | NATIVE),
 }
+MODULES = {"monty": frozenset({"math"}), "wasm": frozenset({"math", "csv"})}
 UNPROBED = {"Audited", "Logged", "Vault"}
 CAPABILITIES = sorted(set().union(*(has for _, _, has in LADDER.values())))
 MORE_RUNGS = """
@@ -35,11 +38,12 @@ POLICIES = {
 }
 
 
-def oracle(probes, policy, requires, pin, allow_unconfined):
+def oracle(probes, policy, requires, pin, allow_unconfined, modules):
     needs = POLICIES[policy] | set(requires) | (set() if allow_unconfined else {"Confined"})
     capable = []
     for name, (down, hidden, reward) in probes.items():
         rank, enabled, has = LADDER[name]
+        enabled &= set(modules) <= MODULES.get(name, set(modules))
         if enabled and not down and pin in (None, name) and needs <= has - (hidden - UNPROBED):
             capable.append((round(rank - 10 * (reward / 10 - 0.5), 6), rank, name))
     return [(name, score) for score, _, name in sorted(capable)]
@@ -55,15 +59,16 @@ probe = st.tuples(st.sampled_from([0, 0, 1]), st.sets(capability, max_size=2), s
     requires=st.lists(capability, max_size=2),
     pin=st.sampled_from([None] * 8 + list(LADDER)),
     allow_unconfined=st.booleans(),
+    modules=st.lists(st.sampled_from(["math", "csv", "ssl"]), max_size=2),
 )
-def test_routing_equals_a_plain_oracle(edited, probes, requires, pin, allow_unconfined):
+def test_routing_equals_a_plain_oracle(edited, probes, requires, pin, allow_unconfined, modules):
     graph = KnowledgeGraph(edited(MORE_RUNGS))
     for name, (down, hidden, reward) in probes.items():
-        graph.set_probe(name, not down, frozenset(CAPABILITIES) - hidden)
+        graph.set_probe(name, not down, frozenset(CAPABILITIES) - hidden, modules=MODULES.get(name))
         graph.set_reward(name, reward / 10)
     for policy in POLICIES:
-        routing = graph.route(policy, requires, pin, allow_unconfined)
-        assert routing.chain == oracle(probes, policy, requires, pin, allow_unconfined)
+        routing = graph.route(policy, requires, pin, allow_unconfined, modules=modules)
+        assert routing.chain == oracle(probes, policy, requires, pin, allow_unconfined, modules)
     assert sorted(name for name, _ in routing.chain + routing.rejected) == sorted(LADDER)
     assert not any("left it out" in reason for _, reason in routing.rejected)
 

@@ -2,10 +2,14 @@
 
 import gzip
 import json
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.needs import shared_file
+from support.rungs import require
+
+pytestmark = pytest.mark.timeout(600)  # it may have to wait for the wasm build
 
 
 @pytest.fixture(scope="module")
@@ -16,21 +20,36 @@ def problems():
     return found
 
 
-def verdicts(service, problems, solution_of):
-    def run(problem):
+@pytest.fixture(params=["default", "light"])
+def verdicts(request, service, problems):
+    """Gives each problem's verdict, and which of the policy's own rungs had a share."""
+    expected = {"default": {"forkserver"}, "light": {"monty", "wasm"}}[request.param]
+    require(service, *expected)
+    rungs = Counter()
+
+    def run(problem, solution_of):
         ending = f"\n{problem['test']}\ncheck({problem['entry_point']})"
-        result = service.execute(problem["prompt"] + solution_of(problem) + ending)
+        code = problem["prompt"] + solution_of(problem) + ending
+        result = service.execute(code, policy=request.param)
+        rungs.update([result.rung])
         return result.status, result.exit_code, result.completed, (result.error or {}).get("type")
 
-    with ThreadPoolExecutor(8) as pool:
-        return dict(zip((p["task_id"] for p in problems), pool.map(run, problems), strict=True))
+    def of(solution_of):
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(run, problems, [solution_of] * len(problems))
+            return dict(zip((p["task_id"] for p in problems), found, strict=True)), set(
+                rungs
+            ) & expected
+
+    return of
 
 
-def test_every_canonical_solution_passes(service, problems):
-    found = verdicts(service, problems, lambda problem: problem["canonical_solution"])
+def test_every_canonical_solution_passes(verdicts, request):
+    found, rungs = verdicts(lambda problem: problem["canonical_solution"])
+    assert len(rungs) == (2 if "light" in request.node.name else 1)
     assert found == dict.fromkeys(found, ("ok", 0, True, None))
 
 
-def test_every_control_fails(service, problems):
-    found = verdicts(service, problems, lambda _: "    raise NotImplementedError")
+def test_every_control_fails(verdicts):
+    found, _ = verdicts(lambda _: "    raise NotImplementedError")
     assert found == dict.fromkeys(found, ("error", 1, False, "NotImplementedError"))

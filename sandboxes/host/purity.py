@@ -1,0 +1,46 @@
+"""Whether an installed module is Python alone, with all that it depends on, and where that lies."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from importlib.metadata import Distribution, distributions
+from pathlib import Path
+
+_COMPILED = (".so", ".pyd", ".dylib", ".pth")
+_NAME = re.compile(r"[\w.-]+")
+
+
+def pure_python(module: str, path: Sequence[str]) -> dict[str, Path] | None:
+    """Each top-level name that importing it may need, with its file or folder. None if compiled.
+
+    `path` is where packages are installed, a layer first. Nothing is imported.
+    """
+    by_name: dict[str, Distribution] = {}
+    for each in distributions(path=[*filter(os.path.isdir, path)]):
+        by_name.setdefault(_normal(each.name or ""), each)
+    top = module.partition(".")[0]
+    waiting = [name for name, each in by_name.items() if top in dict(_tops(each))]
+    found: dict[str, Path] = {}
+    for name in waiting:
+        if not (distribution := by_name.get(name)):  # for another platform or version
+            continue
+        if any(file.suffix in _COMPILED for file in distribution.files or ()):
+            return None
+        found = dict(_tops(distribution)) | found
+        for requirement in distribution.requires or ():
+            needed = _NAME.match(requirement)
+            if needed and "extra" not in requirement.partition(";")[2]:
+                waiting += {_normal(needed[0])} - {*waiting}
+    return found or None
+
+
+def _tops(distribution: Distribution) -> Iterator[tuple[str, Path]]:
+    for first in {file.parts[0] for file in distribution.files or () if file.suffix == ".py"}:
+        if (name := first.removesuffix(".py")).isidentifier():
+            yield name, Path(str(distribution.locate_file(first)))
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()

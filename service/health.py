@@ -1,0 +1,124 @@
+"""Each rung's health, kept in the graph: its reward, and whether it is available.
+
+Only a rung's own failures count. Reward moves a rung at most five ranks either way, so one that
+keeps failing is also made unavailable, until a probe succeeds.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass, replace
+from time import monotonic
+
+from ..kg import KnowledgeGraph
+from ..sandboxes.protocol import Probe
+from .rungs import Rungs
+
+log = logging.getLogger(__name__)
+
+_NEWEST_WEIGHT = 0.3
+_AS_GOOD_AS_NEW = 0.95
+_SICK_AFTER = 3
+_FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0
+
+
+@dataclass
+class _Chart:
+    probe: Probe
+    reward: float = 1.0
+    failures: int = 0  # since a run last succeeded. A probe does not clear them.
+    is_sick: bool = False
+    suspicion: str | None = None  # a fault that a guest may have caused
+    due: float = 0.0
+    probing: asyncio.Task[None] | None = None
+
+    @property
+    def needs_probing(self) -> bool:
+        return bool(self.suspicion) or self.is_sick or self.reward < 1 or not self.probe.available
+
+
+class Health:
+    def __init__(self, graph: KnowledgeGraph, rungs: Rungs) -> None:
+        self._graph, self._rungs = graph, rungs
+        self._charts: dict[str, _Chart] = {}
+
+    def take(self, probes: dict[str, Probe]) -> None:
+        """The probes of a start, or of a changed interpreter."""
+        for name, probe in probes.items():
+            self._charts[name] = _Chart(probe, due=monotonic() + _LONGEST_WAIT_S)
+            self._publish(name)
+            log.info("rung %s: %s", name, f"{probe.detail.rstrip('.')}. {probe.fix}".strip())
+
+    def is_sick(self, rung: str) -> bool:
+        return rung in self._charts and self._charts[rung].is_sick
+
+    def succeeded(self, rung: str) -> None:
+        """It saw a run through, however the snippet itself ended."""
+        chart = self._charts[rung]
+        chart.failures = 0
+        if chart.reward < 1:
+            self._reward(rung, 1)
+
+    def failed(self, rung: str, fault: str) -> None:
+        chart = self._charts[rung]
+        if chart.is_sick:  # of a run that was already on its way
+            return
+        chart.failures += 1
+        if chart.failures >= _SICK_AFTER:
+            log.error("rung %s is set aside after %d failures: %s", rung, chart.failures, fault)
+            detail = f"It failed {chart.failures} times in a row, last with: {fault[:500]}."
+            chart.is_sick, chart.probe = True, replace(chart.probe, detail=detail)
+        self._back_off(chart)
+        self._reward(rung, 0)
+
+    def suspect(self, rung: str, fault: str) -> None:
+        """It failed after a caller's code ran. That counts only if a clean probe fails too."""
+        chart = self._charts[rung]
+        if not chart.needs_probing:
+            chart.due = monotonic()
+        chart.suspicion = fault
+
+    async def tend(self) -> None:
+        """Each probe is a task of its own, so that one that hangs delays no other."""
+        for name, chart in self._charts.items():
+            if chart.needs_probing and not chart.probing and chart.due <= monotonic():
+                chart.probing = asyncio.create_task(self._probe(name, chart))
+
+    async def close(self) -> None:
+        tasks = [chart.probing for chart in self._charts.values() if chart.probing]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _probe(self, rung: str, chart: _Chart) -> None:
+        chart.suspicion = None
+        probe = await self._rungs.probe_one(rung)
+        chart.probing, was_up = None, chart.probe.available
+        if probe.available:
+            if chart.is_sick or not was_up:
+                log.info("rung %s is available: %s", rung, probe.detail)
+            chart.is_sick, chart.due = False, monotonic() + _FIRST_WAIT_S
+        elif was_up or chart.is_sick:
+            log.error("rung %s failed its probe: %s", rung, probe.detail)
+            chart.is_sick, chart.failures = True, chart.failures + 1
+            self._back_off(chart)
+        else:  # it has never been up, as when its extra is not installed
+            chart.due = monotonic() + _LONGEST_WAIT_S
+        chart.probe = probe
+        self._reward(rung, float(not chart.is_sick))
+
+    def _back_off(self, chart: _Chart) -> None:
+        doublings = min(max(chart.failures - _SICK_AFTER, 0), 10)
+        chart.due = monotonic() + min(_FIRST_WAIT_S * 2**doublings, _LONGEST_WAIT_S)
+
+    def _reward(self, rung: str, outcome: float) -> None:
+        chart = self._charts[rung]
+        chart.reward += _NEWEST_WEIGHT * (outcome - chart.reward)
+        if chart.reward >= _AS_GOOD_AS_NEW:
+            chart.reward = 1.0
+        self._publish(rung)
+
+    def _publish(self, rung: str) -> None:
+        chart = self._charts[rung]
+        probe, is_up = chart.probe, chart.probe.available and not chart.is_sick
+        self._graph.set_probe(rung, is_up, probe.shown, probe.fix, probe.detail, probe.modules)
+        self._graph.set_reward(rung, chart.reward)

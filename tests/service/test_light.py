@@ -1,0 +1,104 @@
+"""Under policy `light`, what the code needs decides where it runs."""
+
+import pytest
+from support.answers import column, refusal
+from support.rungs import require
+from support.services import RunningService
+
+pytestmark = pytest.mark.timeout(600)  # the first test may have to wait for the wasm build
+
+ARITHMETIC = "print(sum([n * n for n in range(10)]))"
+GENERATOR = "def count():\n    yield 1\nprint(list(count()))"
+
+
+@pytest.fixture(scope="module")
+def light(service):
+    require(service, "monty", "wasm")
+    return service
+
+
+@pytest.mark.parametrize(
+    ("code", "rung", "output"),
+    [
+        (ARITHMETIC, "monty", "285\n"),
+        ("import heapq; print(heapq.nsmallest(1, [2, 1]))", "wasm", "[1]\n"),
+        (GENERATOR, "wasm", "[1]\n"),
+        ("import pandas; print(pandas.Series([1, 2]).sum())", "forkserver", "3\n"),
+    ],
+)
+def test_code_lands_on_the_lightest_rung_that_fits_and_default_on_neither(
+    light, code, rung, output
+):
+    result = light.execute(code, policy="light")
+    assert (result.rung, result.stdout) == (rung, output)
+    assert light.client.plan(code, policy="light")["rung"] == rung
+    assert light.execute(code).rung == "forkserver"
+
+
+@pytest.mark.parametrize(
+    ("code", "fields", "reason"),
+    [
+        ("import threading", {}, "Threads, which the request requires: it imports threading"),
+        ("import asyncio; asyncio.to_thread", {}, "Threads"),
+        ("from concurrent import futures", {}, "Threads"),
+        ("import os; os.system('true')", {}, "Subprocesses, which the request requires: the code"),
+        ("from os import fork", {}, "Subprocesses"),
+        ("try:\n    import numpy\nexcept ImportError:\n    pass", {}, "it imports numpy"),
+        ("__import__('num' + 'py')", {}, "ThirdPartyLibraries"),
+        ("exec('import numpy')", {}, "ThirdPartyLibraries"),
+        ("import helper", {"files": {"helper.py": "import numpy"}}, "it imports numpy"),
+        ("1", {"imports": ["numpy"]}, "it imports numpy"),
+        ("1", {"packages": ["six"]}, "it has packages"),
+        ("1", {"snapshot": "numpy"}, "its snapshot imports numpy"),
+        ("import ssl", {}, "It has no module ssl"),
+        ("import sys; sys.maxsize", {}, "the code uses sys.maxsize"),
+        ("open('/etc/os-release')", {}, "names the path"),
+        ("assert 0", {"env": {"PYTHONOPTIMIZE": "1"}}, "it sets PYTHONOPTIMIZE"),
+        ("def (", {}, "does not compile"),
+        ("return 1", {}, "does not compile|FullLanguage"),
+        ("[" * 200 + "]" * 200, {}, "nests deeply"),
+        ("1" + "+1" * 15_000, {}, "nests deeply|FullLanguage"),
+        ("x = 1\n" * 100_000, {}, "too long"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_the_plan_says_why_the_light_rungs_were_passed_over(light, code, fields, reason):
+    plan = light.client.plan(code, policy="light", **fields)
+    why = {each["rung"]: each["reason"] for each in plan["rejected"]}
+    assert any(each in why["monty"] for each in reason.split("|"))
+    assert "|" in reason or (plan["rung"], reason in why["wasm"]) == ("forkserver", True)
+
+
+def test_a_snapshot_with_setup_is_made_and_used_natively(light):
+    made = light.client.create_snapshot(setup="RATE = 2", policy="light")
+    result = light.execute("print(RATE)", snapshot=made["id"])
+    assert (result.rung, result.stdout) == ("forkserver", "2\n")
+
+
+def test_a_failure_on_monty_is_worded_by_cpython_and_streamed_once(light):
+    said = []
+    result = light.execute("print('once')\n{}[1]", policy="light", on_stdout=said.append)
+    assert (result.rung, "".join(said), result.error["message"]) == ("wasm", "once\n", "1")
+
+
+def test_each_rungs_modules_are_in_the_graph(light):
+    query = "SELECT ?name WHERE { ?r :hasModule <urn:warmgraph:module:%s> ; :name ?name }"
+    having = {
+        m: set(column(light.client.sparql(query % m), "name")) for m in ("math", "csv", "ssl")
+    }
+    assert having == {"math": {"monty", "wasm"}, "csv": {"wasm"}, "ssl": set()}
+
+
+def test_with_no_jail_default_is_refused_and_suggests_light(light):
+    with RunningService(jail="none") as service:
+        refused = refusal(service.execute, ARITHMETIC)
+        assert refused.code == "no_rung"
+        assert 'Policy "light" has monty, wasm' in refused.fix
+        assert service.execute(ARITHMETIC, policy="light").rung == "monty"
+
+
+def test_no_request_waits_for_the_wasm_build_while_another_rung_is_up(light, new_service, tmp_path):
+    service = new_service(env={"XDG_CACHE_HOME": tmp_path})
+    assert service.execute(GENERATOR, policy="light").rung == "forkserver"
+    plan = service.client.plan(GENERATOR, policy="light")
+    assert (plan["rung"], plan["rejected"][-1]["rung"]) == ("forkserver", "wasm")

@@ -1,0 +1,52 @@
+"""The rungs that an ontology declares, and rungs that a test installs by entry point."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+from warmgraph.kg import KnowledgeGraph, Ontology, shipped_text
+from warmgraph.service.state import cache_directory
+
+from .answers import rows
+from .needs import lacking
+
+
+def ontology_text():
+    chosen = os.environ.get("CONTRACT_ONTOLOGY")
+    return Path(chosen).read_text() if chosen else shipped_text()
+
+
+@cache
+def declared():
+    """Each rung's name, with the capabilities that it is meant to have."""
+    graph = KnowledgeGraph(Ontology.parse(ontology_text(), cache_directory()))
+    return {rung.name: set(rung.declared_capabilities) for rung in graph.rungs()}
+
+
+def with_capabilities(*needed):
+    names = [name for name, has in declared().items() if has >= set(needed)]
+    return pytest.mark.parametrize("rung", names, indirect=True)
+
+
+def state_of(service, rung):
+    return next(row for row in rows(service.client.query("rungs")) if row["rung"] == rung)
+
+
+def require(service, *rungs):
+    """Waits for any build too, since a pinned run has nowhere else to go."""
+    for rung in rungs:
+        if (state := state_of(service, rung))["available"] != "true":
+            lacking(f"the rung {rung} is unavailable: {state['reason']} {state['fix']}")
+        if "Confined" in declared()[rung]:
+            assert service.execute("", policy="light", rung=rung).ok
+
+
+def install(folder, module, source, entry_point):
+    """The variables under which a service finds this module, and its `name = module:Class`."""
+    (folder / f"{module}.py").write_text(source)
+    metadata = folder / f"{module}-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(f"[warmgraph.rungs]\n{entry_point}\n")
+    return {"PYTHONPATH": folder}
