@@ -1,0 +1,150 @@
+"""A program that builds one component. It takes its order on stdin, and ends when that closes.
+
+Each line that it prints is a stage. If it fails, the last is `failed: …`, or `unfit: …` where the
+packages are to blame.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+import psutil
+
+from ..guest import folders
+from ..guest.frames import Message
+from ..jail.plan import MAX_FILES
+from . import cache, engine, recipe
+
+_NICENESS = 10
+_LONGEST_S = 900
+_LOOK_EVERY_S = 0.1
+_MOST_DISK_BYTES = 512 << 20
+_COMPONENTIZE = "import sys, componentize_py; sys.exit(componentize_py.script())"
+
+
+class Failed(Exception):
+    pass
+
+
+def build(order: Message) -> None:
+    folder, stage, key = Path(order["cache"]), Path(order["stage"]), order["key"]
+    with open(folder / f"{key}.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            print("waiting for another service's build", flush=True)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if cache.find(folder, key):
+            return
+        print("step 1 of 2, initialising CPython", flush=True)
+        _lay_out(stage, order)
+        _componentize(stage, order)
+        print("step 2 of 2, compiling to native code", flush=True)
+        cache.store(folder, key, engine.compile_component(stage / "rung.wasm"))
+        cache.prune(folder, {key, order["root"]})
+
+
+def _lay_out(stage: Path, order: Message) -> None:
+    for name in ("tmp", "venv/lib/python/site-packages"):
+        (stage / name).mkdir(parents=True)
+    (stage / "rung.wit").write_text(recipe.WORLD)
+    for name, source in recipe.sources().items():
+        (path := stage / "app" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(source)
+    if order["imports"]:
+        (stage / "app/imports.json").write_text(json.dumps(order["imports"]))
+        # Packed, because componentize-py obeys any configuration file that it finds among them.
+        with zipfile.ZipFile(stage / "app/site.zip", "w", strict_timestamps=False) as archive:
+            for path in Path(order["site"]).rglob("*"):
+                archive.write(path, path.relative_to(order["site"]))
+
+
+def _componentize(stage: Path, order: Message) -> None:
+    """It runs the app under WASI, with the stage's `app` and `tmp` as the only files in sight."""
+    command = ["-d", "rung.wit", "-w", "rung", "componentize", "-p", "app", "-o", "rung.wasm"]
+    # With no virtual environment named, it would let the guest write to the host's packages.
+    env = os.environ | {"TMPDIR": f"{stage}/tmp", "VIRTUAL_ENV": f"{stage}/venv", "PATH": ""}
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with open(stage / "log", "wb") as log:
+        tool = psutil.Popen(
+            [sys.executable, "-P", "-c", _COMPONENTIZE, *command, recipe.APP],
+            cwd=stage,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+    deadline, is_importing = monotonic() + _LONGEST_S, False
+    while (code := _wait(tool)) is None:
+        if not is_importing and (is_importing := (stage / "app/importing").exists()):
+            deadline = monotonic() + order["timeout_s"]
+        blame = "unfit" if order["imports"] else "failed"
+        if monotonic() > deadline:
+            raise Failed(f"{blame}: the imports took too long")
+        if order["imports"] and _is_greedy(tool, stage, order["memory_bytes"]):
+            raise Failed("unfit: the imports took too much memory or disk")
+    if code:
+        lines = [line.strip() for line in (stage / "log").read_text(errors="replace").splitlines()]
+        said = " ".join(filter(None, lines))[-500:]
+        blamed = next((line[line.index("unfit: ") :] for line in lines if "unfit: " in line), None)
+        raise Failed(blamed or f"failed: componentize-py ended with {code}: {said}")
+
+
+def _wait(tool: psutil.Popen) -> int | None:
+    with suppress(psutil.TimeoutExpired):
+        return tool.wait(_LOOK_EVERY_S)
+    return None
+
+
+def _is_greedy(tool: psutil.Popen, stage: Path, memory_bytes: int) -> bool:
+    used = 0
+    with suppress(psutil.Error, OSError):
+        if tool.memory_info().rss > memory_bytes:
+            return True
+        for entry in os.scandir(f"/proc/{tool.pid}/fd"):  # those that no directory lists
+            status = entry.stat()
+            used += 0 if status.st_nlink else status.st_blocks * 512
+    top = os.open(stage, os.O_RDONLY)
+    try:
+        for count, (parts, _, status) in enumerate(folders.walk(top)):
+            used += status.st_blocks * 512
+            if count > MAX_FILES or len(parts) > folders.MAX_DEPTH:
+                return True
+    finally:
+        os.close(top)
+    return used > _MOST_DISK_BYTES
+
+
+def _end_with_the_service() -> None:
+    while os.read(0, 1):
+        pass
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    os.nice(_NICENESS)
+    threading.Thread(target=_end_with_the_service, daemon=True).start()
+    try:
+        build(order)
+        last = "built"
+    except Exception as cause:
+        last = str(cause) if isinstance(cause, Failed) else f"failed: {cause!r}"
+    with suppress(OSError):
+        print(last, flush=True)
+    os.killpg(0, signal.SIGKILL)  # the tool too, if it is still going
+
+
+if __name__ == "__main__":
+    main()

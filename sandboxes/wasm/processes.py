@@ -1,0 +1,40 @@
+"""Starts this package's programs, each as a process group that can be ended whole."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any
+
+from ..guest import folders
+
+# Enough to find the same packages as the service does, and none of its secrets.
+_PASSED_ON = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
+
+
+def start(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments],
+        env={name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+        cwd="/",
+        start_new_session=True,
+        text=False,
+        **streams,
+    )
+
+
+def kill(leader: subprocess.Popen[bytes]) -> None:
+    """Until the leader has been waited for, its number cannot be another group's."""
+    if leader.returncode is None:
+        with suppress(OSError):
+            os.killpg(leader.pid, signal.SIGKILL)
+
+
+def clear_up(leader: subprocess.Popen[bytes], directory: str) -> None:
+    """After `kill`. It blocks."""
+    leader.wait()
+    with suppress(OSError):
+        folders.remove_path(directory)

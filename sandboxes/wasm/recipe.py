@@ -1,0 +1,69 @@
+"""What a component is made from, and the key that changes whenever any of that does."""
+
+from __future__ import annotations
+
+import hashlib
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+WORLD = """
+package warmgraph:rung;
+world rung {
+    import job: func() -> string;
+    import tell: func(frame: string);
+    import listen: func(seconds: f64) -> string;
+    import cpu: func() -> f64;
+    export arrive: func();
+    export run: func();
+    export describe: func();
+}
+"""
+APP = "_warmgraph_app"
+SITE = "/0/site-packages"  # where a guest sees the baked packages, as in `inside.baking`
+# Compiled code depends on these. Epochs would slow every loop, and a worker is killed instead.
+ENGINE_SETTINGS = {"epoch_interruption": False, "memory_init_cow": True}
+_SHARED = (
+    *("bridge", "callbacks", "compiling", "fetch", "folders", "frameless", "frames", "interrupts"),
+    *("outcome", "pictures", "script", "shutdown", "statements", "values"),
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    key: str
+    imports: tuple[str, ...] = ()  # third-party, so none for the root
+    site: str | None = None  # a copy of their files
+
+
+@cache
+def sources() -> dict[str, bytes]:
+    """By path in the directory that componentize-py is given."""
+    inside = Path(__file__).with_name("inside")
+    guest = inside.parents[1] / "guest"
+    found = {f"_agent/{part}__init__.py": b"" for part in ("", "guest/", "wasm/")}
+    found |= {f"_agent/guest/{name}.py": (guest / f"{name}.py").read_bytes() for name in _SHARED}
+    found |= {f"_agent/wasm/inside/{p.name}": p.read_bytes() for p in sorted(inside.glob("*.py"))}
+    found[f"{APP}.py"] = found.pop("_agent/wasm/inside/app.py")
+    return found
+
+
+@cache
+def root() -> Recipe:
+    tools = version("wasmtime"), version("componentize-py")
+    return Recipe(key_of(WORLD, sources(), tools, ENGINE_SETTINGS, _processor()))
+
+
+def key_of(*content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:24]
+
+
+def _processor() -> tuple[str, ...]:
+    """The compiler uses every instruction that this machine has."""
+    features = ""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return platform.system(), platform.machine(), features
