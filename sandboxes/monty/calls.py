@@ -1,0 +1,110 @@
+"""Answers what a run asks of the host: callbacks and FINAL_VAR, with a native guest's bounds."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import json
+from typing import TYPE_CHECKING, Any, cast
+
+from ..agent.bridge import as_host_error
+from ..guest.frames import encode, from_json
+from ..guest.values import LARGEST_VALUE
+from ..protocol import Channel, HostError, Job, SandboxResult
+from .allowed import EXCEPTIONS
+
+if TYPE_CHECKING:
+    from pydantic_monty import ExternalResult
+
+_MOST_BYTES = 256 << 20
+_LONGEST_MESSAGE = 10_000
+_ASLEEP_AFTER_S = 0.03
+_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+class Calls:
+    def __init__(self, job: Job, channel: Channel, result: SandboxResult) -> None:
+        self._job, self._channel, self._result = job, channel, result
+        self.has_fired = False
+        # Monty lacks many exceptions. For the last that it was given: its name there, and the real.
+        self.last_error: tuple[str, BaseException] | None = None
+        self._count = self._bytes = 0
+        self._var_sizes: dict[str, int] = {}
+        self._var_room = job.limits.output_bytes
+        self._is_asleep = False
+
+    def keep(self, name: str, text: str) -> None:
+        """Whole or not at all, and only the last value of a name counts."""
+        size = len(encode({"op": "var", "name": name})) + len(text)
+        self._var_room += self._var_sizes.pop(name, 0)
+        self._result.vars.pop(name, None)
+        if size > self._var_room:
+            self._result.truncated = True
+        else:
+            self._result.vars[name] = from_json(text)
+            self._var_sizes[name] = size
+            self._var_room -= size
+
+    async def answer(self, name: str, text: str) -> ExternalResult:
+        dozing = asyncio.get_running_loop().call_later(_ASLEEP_AFTER_S, self._sleep, True)
+        try:
+            return {"return_value": await self._call(name, text)}
+        except BaseException as cause:  # a helper's SystemExit must not stop the service
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return self._raising(as_host_error(cause))
+        finally:
+            dozing.cancel()
+            self._sleep(False)
+
+    def _sleep(self, is_asleep: bool) -> None:
+        if is_asleep != self._is_asleep:
+            self._is_asleep = is_asleep
+            self._channel.sleeping(is_asleep)
+
+    async def _call(self, name: str, text: str) -> Any:
+        self._count += 1
+        if self._count > (most := self._job.limits.calls):
+            raise HostError("", f"a run may make at most {most} calls to the host")
+        if name not in self._job.callbacks:
+            raise HostError("", f"this request does not name {name} in `callbacks`")
+        self._carry(text)
+        args, kwargs = from_json(text)
+        self.has_fired = True
+        value = await self._channel.call(name, args, kwargs)
+        try:
+            text = _to_json(value)
+        except (TypeError, ValueError, RecursionError) as cause:
+            raise TypeError(f"what {name} returned is not JSON: {cause}") from None
+        if len(text) > LARGEST_VALUE:
+            raise ValueError(f"{name} returned {len(text)} bytes, and the limit is {LARGEST_VALUE}")
+        self._carry(text)
+        return from_json(text)
+
+    def _carry(self, text: str) -> None:
+        self._bytes += len(text)
+        if self._bytes > _MOST_BYTES:
+            raise HostError("", f"a run's calls may carry at most {_MOST_BYTES} bytes in all")
+
+    def _raising(self, failure: HostError) -> ExternalResult:
+        """As the nearest class that code on Monty can name."""
+        text = str(failure)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+        error = _exception_for(failure.kind[:200], text)
+        kind = next(c.__name__ for c in type(error).__mro__ if c.__name__ in EXCEPTIONS)
+        self.last_error = kind, error
+        message = text if kind == "KeyError" else str(error)
+        return cast("ExternalResult", {"exc_type": kind, "message": message})
+
+
+class CallbackError(RuntimeError):
+    """What a native guest raises for a failure that is no built-in exception."""
+
+
+def _exception_for(name: str, text: str) -> Exception:
+    kind = getattr(builtins, name, None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        try:
+            return kind(text)
+        except TypeError:  # such as UnicodeDecodeError, which takes more than a message
+            pass
+    return CallbackError(f"{name}: {text}" if name else text)

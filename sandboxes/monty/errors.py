@@ -1,0 +1,59 @@
+"""Words how a run ended, as nearly as can be as a native guest would."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..protocol import MIB, Limits, SandboxResult, Status
+from .prelude import PREFIX
+from .program import Program
+
+if TYPE_CHECKING:
+    from pydantic_monty import MontyRuntimeError, MontySyntaxError
+
+_LONGEST_MESSAGE = 100_000
+_MOST_FRAMES = 50
+
+
+def end_by_force(result: SandboxResult, ending: str, limits: Limits) -> None:
+    verdicts: dict[str, tuple[Status, str, str]] = {
+        "time": ("timeout", "Timeout", f"it ran for more than {limits.timeout_s:g} s (timeout_s)"),
+        "cpu": (
+            "timeout",
+            "CpuLimit",
+            f"it used over {limits.cpu_s or 0:g} s of CPU (cpu_limit_s)",
+        ),
+        "memory": (
+            "memory",
+            "MemoryLimit",
+            f"it used more than {limits.memory_bytes // MIB} MiB of memory (memory_mb)",
+        ),
+        "cancelled": ("killed", "Cancelled", "its caller cancelled it"),
+    }
+    result.status, kind, message = verdicts.get(ending, ("killed", "Stopped", ending))
+    result.error = {"type": kind, "message": message, "traceback": ""}
+    result.exit_code = -9
+
+
+def describe(
+    failure: MontyRuntimeError | MontySyntaxError,
+    program: Program,
+    from_callback: tuple[str, BaseException] | None,
+) -> dict[str, str]:
+    error = failure.exception()
+    kind, message = type(error).__name__, failure.display("msg")[:_LONGEST_MESSAGE]
+    if kind == "KeyError":
+        message = str(error)[:_LONGEST_MESSAGE]
+    if from_callback and (from_callback[0], str(from_callback[1])) == (kind, message):
+        kind = type(from_callback[1]).__name__
+    frames = failure.traceback()
+    source, places = program.source.split("\n"), program.source_lines()
+    lines = ["Traceback (most recent call last):"]
+    for frame in frames[-_MOST_FRAMES:]:
+        # The first frame is the code's own, and the prelude was fed under another name.
+        if frame.filename == frames[0].filename and PREFIX not in (frame.function_name or ""):
+            number = places.get(frame.line, frame.line)
+            lines.append(f'  File "main.py", line {number}, in {frame.function_name or "<module>"}')
+            lines += [f"    {line.strip()}" for line in source[number - 1 : number]]
+    lines.append(f"{kind}: {message}\n" if message else f"{kind}\n")
+    return {"type": kind, "message": message, "traceback": "\n".join(lines)}

@@ -1,0 +1,99 @@
+"""The rung itself: its probe, and a job's way to a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from ..host.interpreter import inspect
+from ..protocol import (
+    Blueprint,
+    Channel,
+    Job,
+    Probe,
+    RungSettings,
+    Sandbox,
+    SandboxFatalError,
+    SandboxResult,
+    Unfit,
+)
+from ..registry import WarmParentRegistry
+from .allowed import MODULES
+from .program import program_for
+from .workers import Workers
+
+_INSTALL = "pip install 'warmgraph[monty]'"
+_READ_ON_THE_LOOP = 2048  # bytes of code
+_ASKS = Job(b"print(echo(6) * 7)", Blueprint("probe"), callbacks={"echo": False})
+# The allow-list refuses all of these, but confinement must not rest on it.
+_ATTEMPTS = """
+def files():
+    return open("/etc/passwd").read()
+def environment():
+    import os
+    return os.environ["PATH"]
+def network():
+    import socket
+def processes():
+    import subprocess
+for attempt in (files, environment, network, processes):
+    try:
+        attempt()
+        print("reached")
+    except Exception:
+        print("refused")
+"""
+
+
+class _Echo(Channel):
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return args[0]
+
+
+class MontySandbox(Sandbox):
+    name = "monty"
+
+    def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
+        super().__init__(settings, registry)
+        self._workers = Workers()
+        self._sums_plainly = sys.version_info < (3, 12)
+
+    async def probe(self) -> Probe:
+        try:
+            await asyncio.to_thread(import_module, "pydantic_monty")
+        except ImportError:
+            return Probe(False, detail="pydantic-monty is not installed", fix=_INSTALL)
+        from .run import Run
+
+        if self.settings.python != sys.executable:
+            guests = await asyncio.to_thread(inspect, self.settings.python)
+            self._sums_plainly = tuple(guests.release) < (3, 12)
+        job = replace(_ASKS, limits=replace(_ASKS.limits, timeout_s=3))
+        try:
+            program = program_for(job, self._sums_plainly)
+            answered = await Run(job, program, _Echo()).on(self._workers)
+            attempts = replace(program, source=_ATTEMPTS, text=_ATTEMPTS)
+            attempted = await Run(job, attempts, Channel()).on(self._workers)
+        except (SandboxFatalError, Unfit) as fault:
+            return Probe(False, detail=str(fault), fix=f"Check MONTY_BIN, or run {_INSTALL}")
+        if answered.stdout != b"42\n":
+            return Probe(False, detail="Monty gave a wrong answer", fix=_INSTALL)
+        shown = {"HostCallbacks"} | (
+            {"Confined"} if attempted.stdout == b"refused\n" * 4 else set()
+        )
+        return Probe(True, frozenset(shown), "a subset of Python, in workers", modules=MODULES)
+
+    async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        from .run import Run
+
+        if len(job.code) > _READ_ON_THE_LOOP:
+            program = await asyncio.to_thread(program_for, job, self._sums_plainly)
+        else:
+            program = program_for(job, self._sums_plainly)
+        return await Run(job, program, channel).on(self._workers)
+
+    async def close(self) -> None:
+        await self._workers.close()

@@ -1,0 +1,125 @@
+"""The worker processes: a few that stay, more for as long as they are needed, none left behind."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import subprocess
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import TYPE_CHECKING
+
+import psutil
+
+from ..host.capacity import cpus
+
+if TYPE_CHECKING:
+    from pydantic_monty import AsyncMonty, AsyncMontySession, ResourceLimits
+
+_MOST = 4096  # the service's queue is the real bound
+# An idle worker ends when its pipe does, but a busy one reads nothing. This outlives the service,
+# and kills the workers on the last line that it was sent.
+_UNDERTAKER = 'while read -r line; do pids=$line; done; [ -z "$pids" ] || kill -9 $pids'
+
+
+class Workers:
+    """Monty starts each with an empty environment. A session is a fresh interpreter in one."""
+
+    def __init__(self) -> None:
+        self._most_standing = 2 * cpus()
+        self._standing_in_use = 0
+        self._pools: tuple[AsyncMonty, AsyncMonty] | None = None
+        self._opening = asyncio.Lock()
+        self._exits = AsyncExitStack()
+        self._pids: set[int] = set()
+        self._undertaker: subprocess.Popen[bytes] | None = None
+
+    @asynccontextmanager
+    async def session(
+        self, limits: ResourceLimits, flush_s: float | None
+    ) -> AsyncIterator[tuple[AsyncMontySession, int]]:
+        """With its worker's pid. Cancelling a call on the session kills the worker."""
+        standing, passing = self._pools or await self._open()
+        stays = self._standing_in_use < self._most_standing
+        self._standing_in_use += stays
+        pid = 0
+        try:
+            async with (standing if stays else passing).checkout(
+                limits=limits, assert_message_annotations=False, print_flush_interval=flush_s
+            ) as session:
+                pid = session.worker_pid or 0
+                if pid not in self._pids:
+                    self._enrol(pid)
+                try:
+                    yield session, pid
+                except BaseException:
+                    self.kill(pid)  # now, since leaving a session waits for its worker
+                    raise
+        finally:
+            self._standing_in_use -= stays
+            if not stays:
+                self.kill(pid)
+
+    def kill(self, pid: int) -> None:
+        """Its pool replaces it when one is next needed."""
+        if pid in self._pids:
+            self._pids.remove(pid)
+            if _is_our_child(pid):
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self._tell_undertaker()
+
+    async def close(self) -> None:
+        for pid in list(self._pids):  # a pool would wait for one that is stopped
+            self.kill(pid)
+        self._pools = None
+        await self._exits.aclose()
+        if undertaker := self._undertaker:
+            self._undertaker = None
+            undertaker.kill()
+            await asyncio.to_thread(undertaker.communicate)
+
+    async def _open(self) -> tuple[AsyncMonty, AsyncMonty]:
+        from pydantic_monty import AsyncMonty
+
+        async def pool(most: int, uses: int | None) -> AsyncMonty:
+            return await self._exits.enter_async_context(
+                AsyncMonty(min_processes=0, max_processes=most, max_checkouts_per_worker=uses)
+            )
+
+        async with self._opening:
+            if self._pools is None:
+                self._pools = await pool(self._most_standing, None), await pool(_MOST, 1)
+            return self._pools
+
+    def _enrol(self, pid: int) -> None:
+        self._pids = set(filter(_is_our_child, (*self._pids, pid)))
+        if self._undertaker is None or self._undertaker.poll() is not None:
+            self._undertaker = subprocess.Popen(
+                ["/bin/sh", "-c", _UNDERTAKER],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                env={},
+                cwd="/",
+                start_new_session=True,
+            )
+            assert self._undertaker.stdin
+            os.set_blocking(self._undertaker.stdin.fileno(), False)
+        self._tell_undertaker()
+
+    def _tell_undertaker(self) -> None:
+        if self._undertaker and (pipe := self._undertaker.stdin):
+            line = f"{' '.join(map(str, self._pids))}\n".encode()
+            with suppress(BrokenPipeError):
+                if pipe.write(line) != len(line):  # half a number would be another process's
+                    self._undertaker.kill()
+
+
+def _is_our_child(pid: int) -> bool:
+    """A number that a pool has reaped may be another process's by now."""
+    with suppress(psutil.Error):
+        return pid > 0 and psutil.Process(pid).ppid() == os.getpid()
+    return False
