@@ -14,7 +14,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test lint bench bench-graph bench-agents soak dev
+.PHONY: help demo test lint bench bench-graph bench-agents bench-rungs soak dev
 .NOTPARALLEL:
 
 help:
@@ -24,6 +24,7 @@ help:
 	@echo "make bench        compare latency and throughput with a bare fork and others"
 	@echo "make bench-graph  time planning and start-up on large graphs, and the self-growing tree"
 	@echo "make bench-agents time workspace calls, callbacks and branches beside their peers"
+	@echo "make bench-rungs  time the wasm and monty rungs beside their bare engines"
 	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
 	@echo "make dev          only install what test, lint, bench and soak need"
 
@@ -32,7 +33,7 @@ demo: $(DEMO_READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check
@@ -47,6 +48,9 @@ bench-graph: dev
 
 bench-agents: dev
 	$(BIN)/python -m benchmarks.agents $(ARGS)
+
+bench-rungs: dev
+	$(BIN)/python -m benchmarks.rungs $(ARGS)
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

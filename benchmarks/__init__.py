@@ -3,6 +3,7 @@
     compare   latency and throughput beside a bare fork and other peers (`make bench`)
     graph     planning and start-up at scale, and the self-growing tree (`make bench-graph`)
     agents    workspace calls, callbacks and branches (`make bench-agents`)
+    rungs     the light rungs beside their bare engines (`make bench-rungs`)
     soak      many runs amid faults, then a search for leaks (`make soak`)
 
 They share `launch` (a service of their own), `light_client`, `stats` and `table`. They time

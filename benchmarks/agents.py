@@ -3,8 +3,7 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable, Mapping
-from statistics import median
+from collections.abc import Mapping
 
 from . import BenchmarkError
 from .census import guests_pss
@@ -16,9 +15,7 @@ from .rows import PEERS
 from .snippets import Snippet
 from .stats import figure
 from .table import machine, render
-
-Timer = Callable[[], list[float]]
-"""Does its work, and gives the seconds that each timed call took."""
+from .turns import Timer, in_turns, timed
 
 _ARRAY = "import numpy; data = numpy.ones(25_000_000)"
 _COUNT = "n += 1; print(n)"
@@ -63,11 +60,11 @@ def _calls(service: Service, rounds: int) -> dict[str, float]:
     with service.connect() as client, jupyter.kernel(fair_environment()) as kernel:
         at = _open(client, "n = 0")
         kernel("n = 0")
-        medians = _in_turns(
+        medians = in_turns(
             rounds,
             {
-                "call, reused Jupyter kernel": _timed(lambda: kernel(_COUNT)),
-                "call, workspace": _timed(lambda: execute(client, _COUNT, at)),
+                "call, reused Jupyter kernel": timed(lambda: kernel(_COUNT)),
+                "call, workspace": timed(lambda: execute(client, _COUNT, at)),
             },
         )
         if {kernel(_COUNT), execute(client, _COUNT, at)["stdout"]} != {f"{rounds + 2}\n"}:
@@ -82,10 +79,10 @@ def _callbacks(service: Service, rounds: int) -> dict[str, float]:
 
     with service.connect() as client:
         at = _open(client, "")
-        return _in_turns(
+        return in_turns(
             rounds,
             {
-                "GET /healthz": _timed(lambda: client.get("/healthz"), _BURST),
+                "GET /healthz": timed(lambda: client.get("/healthz"), _BURST),
                 "callback, plain helper": helper("echo"),
                 "callback, async helper": helper("await echo_later"),
             },
@@ -108,7 +105,7 @@ def _branching(service: Service, rounds: int) -> dict[str, float]:
 
     holder = Snippet(code="", preload=(_ARRAY,), output="")
     with service.connect() as client, PEERS["fork"].open(holder) as fork:
-        return _in_turns(
+        return in_turns(
             rounds,
             {
                 "bare fork, 200 MB array": lambda: [seconds for seconds, _ in fork(0)],
@@ -146,25 +143,6 @@ def _branch(client: LightClient, at: str, count: int) -> list[str]:
 
 def _check_array(client: LightClient, at: str) -> None:
     execute(client, "assert data.sum() == 25_000_000", at)
-
-
-def _timed(call: Callable[[], object], times: int = 1) -> Timer:
-    def once() -> float:
-        began = time.perf_counter()
-        call()
-        return time.perf_counter() - began
-
-    return lambda: [once() for _ in range(times)]
-
-
-def _in_turns(rounds: int, timers: Mapping[str, Timer]) -> dict[str, float]:
-    """Each one's median in milliseconds. The first round only warms them up."""
-    samples: dict[str, list[float]] = {name: [] for name in timers}
-    for round in range(rounds + 1):
-        for name, timer in timers.items():
-            time.sleep(PAUSE_S)
-            samples[name] += timer() * bool(round)
-    return {name: 1000 * median(each) for name, each in samples.items()}
 
 
 def _rows(figures: Mapping[str, float], unit: str, target: str) -> list[list[str]]:

@@ -75,7 +75,7 @@ def routes_in(router, prefix=""):
 def test_every_route_but_health_and_the_docs_needs_the_token(service, stranger):
     routes = set(routes_in(create_app(None, None)))
     documented = service.http.get("/openapi.json").json()["paths"]
-    assert {path.replace(":path", "") for _, path in routes} >= documented.keys() > {"/execute"}
+    assert {re.sub(r":\w+", "", path) for _, path in routes} >= documented.keys() > {"/execute"}
     let_in = {
         path
         for method, path in routes

@@ -71,7 +71,7 @@ def test_body_may_have_a_byte_order_mark_and_any_content_type(service):
         ({"policy": "strict"}, 422, "no_rung", "HardwareIsolation", "policy"),
         ({"requires": ["SeparateKernel"]}, 422, "no_rung", "SeparateKernel", "less"),
         ({"rung": "local"}, 422, "no_rung", "Confined", "--allow-unconfined"),
-        ({"callbacks": ["search"]}, 422, "unknown_callback", "search", "callbacks"),
+        ({"callbacks": ["not a name"]}, 422, "invalid_request", "not a name", "Correct"),
         ({"code": "#" * (2**20 + 1)}, 413, "code_too_large", "1048576", "files"),
         ({"code": "é" * (2**19 + 1)}, 413, "code_too_large", "1048578", "files"),
     ],

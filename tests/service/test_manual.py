@@ -54,7 +54,7 @@ def skilled(tmp_path_factory):
     "example",
     [
         pytest.param(example, id=f"{name} {number}")
-        for name, page in PAGES.items()
+        for name, page in {**PAGES, "README": (ROOT / "README.md").read_text()}.items()
         for number, example in enumerate(blocks(page, "python"), 1)
     ],
 )
@@ -100,10 +100,12 @@ def test_callbacks_page_has_what_a_first_frame_adds():
     assert first_cells(CALLBACKS, "### The frames") == [set(StreamOptions.model_fields) - {"type"}]
 
 
-@pytest.mark.parametrize("name", PAGES)
-def test_links_lead_somewhere(name):
-    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", PAGES[name]):
-        text = (ROOT / "docs" / file).read_text() if file else PAGES[name]
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        text = (page.parent / file if file else page).read_text()
         headings = re.findall(r"^#+ (.*)", text, re.M)
         anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
         assert not anchor or anchor in anchors, (file, anchor)

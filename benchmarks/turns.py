@@ -1,0 +1,29 @@
+"""Times several things in turns, so that a drift in the machine's speed falls on all alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+
+from .measure import PAUSE_S
+
+Timer = Callable[[], list[float]]
+"""Does its work, and gives the seconds that each timed call took."""
+
+
+def timed(call: Callable[[], object], times: int = 1) -> Timer:
+    def once() -> float:
+        began = time.perf_counter()
+        call()
+        return time.perf_counter() - began
+
+    return lambda: [once() for _ in range(times)]
+
+
+def in_turns(rounds: int, timers: Mapping[str, Timer]) -> dict[str, float]:
+    """Each one's median in milliseconds. The first round only warms them up."""
+    samples: dict[str, list[float]] = {name: [] for name in timers}
+    for round in range(rounds + 1):
+        for name, timer in timers.items():
+            time.sleep(PAUSE_S)
+            samples[name] += timer() * bool(round)
+    return {name: 1000 * median(each) for name, each in samples.items()}
