@@ -16,14 +16,14 @@ _PASSED_ON = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSER
 
 
 def start(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
+    started: subprocess.Popen[Any] = subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments],
         env={name: os.environ[name] for name in _PASSED_ON if name in os.environ},
         cwd="/",
         start_new_session=True,
-        text=False,
         **streams,
     )
+    return started
 
 
 def kill(leader: subprocess.Popen[bytes]) -> None:

@@ -11,8 +11,6 @@ from ..jail.plan import Plan
 from .engine import FOLDERS
 
 _ROOT = "root"
-# The engine holds the guest's own memory to the limit. This is for what the engine holds for it.
-_ENGINE_BYTES = 64 << 20
 
 
 class Room(Cell):
@@ -46,6 +44,10 @@ class Room(Cell):
 class RoomMeter(Meter):
     """For one instance. Its memory never shrinks, so what it holds now is its peak."""
 
+    def excuse(self, held_bytes: int) -> None:
+        """For what the engine holds of the request itself."""
+        self._anonymous += held_bytes
+
     def peak_bytes(self) -> int | None:
         if not self._resident:
             return None
@@ -54,6 +56,7 @@ class RoomMeter(Meter):
         return self._peak
 
     def breach(self) -> str | None:
-        if (self.peak_bytes() or 0) > self._limits["memory_bytes"] + _ENGINE_BYTES:
-            return "memory"
-        return self._disk_breach()
+        return "memory" if self.out_of_memory() else self._disk_breach()
+
+    def out_of_memory(self) -> bool:
+        return (self.peak_bytes() or 0) > self._limits["memory_bytes"]

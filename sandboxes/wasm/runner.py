@@ -23,6 +23,8 @@ from .room import Room
 READY, TAKEN = b"r", b"t"
 _PASSED_ON = ("var", "output", "ended", "described")
 _LONGEST_WAIT_S = 3600.0
+# So that steady growth is ended by the warden, and not by CPython failing at every step.
+_HEADROOM_BYTES = 16 << 20
 _CLOSED = encode({"op": "closed", "message": "the way to the host has closed"})
 
 
@@ -64,7 +66,7 @@ def serve(engine: Engine, room: Room, shown: Mapping[str, str], keys: dict[str, 
         if sys.platform == "linux":
             kernel.prctl(kernel.PR_SET_PDEATHSIG, SIGKILL)
         with suppress(ValueError):  # a lower limit is already in force
-            resource.setrlimit(resource.RLIMIT_FSIZE, (room.plan.disk_bytes,) * 2)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room.plan.disk_bytes, room.plan.disk_bytes))
         stdin, stdout, stderr = (f"/dev/fd/{keys[name]}" for name in ("stdin", "stdout", "stderr"))
 
         def arrive() -> Instance:
@@ -81,7 +83,7 @@ def serve(engine: Engine, room: Room, shown: Mapping[str, str], keys: dict[str, 
             if os.fstat(keys["stdin"]).st_size:  # wasmtime reads it whole as an instance is made
                 instance.close()
                 instance = arrive()
-            instance.limit(order["memory_bytes"])
+            instance.limit(order["memory_bytes"] + _HEADROOM_BYTES)
             _run(engine, instance, job, warden)
             instance.close()
     except Exception as cause:

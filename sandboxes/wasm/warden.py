@@ -92,7 +92,7 @@ class Warden:
         guest.renew()
         meter = RoomMeter(self._room)
         link.send({"op": "ready"})
-        order, job = self._receive(guest)
+        order, job = self._receive(guest, meter)
         meter.start(order["limits"])
         watch = Watch(link, guest, meter, order)
         if order["stream"]:  # a slow reader may hold the last of the output for that long
@@ -114,11 +114,12 @@ class Warden:
         if guest.status is None:
             guest.channel.send({"op": "done"})
 
-    def _receive(self, guest: _Runner) -> Frame:
+    def _receive(self, guest: _Runner, meter: RoomMeter) -> Frame:
         while True:
             message, blob = self._link.receive(take_fds=True)
             if message["op"] == "stdin":
                 guest.give_stdin(blob)
+                meter.excuse(len(blob))
             elif message["op"] == "file":
                 parts = ["work", *message["path"].split("/")]
                 with open(folders.create(parts, self._room.folder), "wb") as file:
@@ -178,7 +179,7 @@ def _verdict(said: Message, peak_bytes: int | None, memory_bytes: int) -> Messag
     """From the guest's last words, which may be anything, or from the trap that ended it."""
     code = said.get("code")
     has_crashed = type(code) is not int or not -64 < code < 256
-    if said.get("memory") or (has_crashed and (peak_bytes or 0) > 0.9 * memory_bytes):
+    if said.get("memory") or (peak_bytes or 0) > memory_bytes:
         doubt = {"unfit": "its addresses have 32 bits"} if memory_bytes > _ADDRESSABLE_BYTES else {}
         return {"ending": "memory", "exit_code": None, **doubt}
     if has_crashed:

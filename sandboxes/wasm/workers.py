@@ -170,13 +170,19 @@ class Workers:
 def guests_part(job: Job, unseen: list[str]) -> str:
     """What `inside.life` is told."""
     paths = (path.removesuffix("/__init__.py").removesuffix(".py") for path in job.files)
+    # In any folder that is no package, since the code may put that on its path.
+    places = (each.rpartition("/") for each in paths if each not in job.files)
     return json.dumps(
         {
             "code": job.code.decode("latin-1"),
             "env": dict(job.env),
             "inputs": json.dumps(job.inputs) if job.inputs else "",
             "callbacks": dict(job.callbacks),
-            "modules": [name for name in paths if name.isidentifier() and name not in job.files],
+            "modules": [
+                name
+                for folder, _, name in places
+                if name.isidentifier() and not (folder and f"{folder}/__init__.py" in job.files)
+            ],
             "unseen": unseen,
         }
     )

@@ -3,6 +3,7 @@
     app         the entry point, which loads the rest and the parts of `guest` that they share
     library     the standard library, kept in the heap
     baking      imports done ahead of time
+    heap        the last steps before the snapshot, which make an instance cheap
     life        one run, from the arrival of an instance to its exit
     calls       callbacks, and an event loop that needs no socket
     blame       whether an exception is the fault of wasm

@@ -87,4 +87,4 @@ class EventLoop(asyncio.BaseEventLoop):
 def install_loop() -> None:
     events: Any = asyncio.events
     type(events._get_event_loop_policy())._loop_factory = EventLoop
-    vars(asyncio).update(EventLoop=EventLoop, SelectorEventLoop=EventLoop)
+    asyncio.__dict__.update(EventLoop=EventLoop, SelectorEventLoop=EventLoop)

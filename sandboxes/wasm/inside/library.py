@@ -67,6 +67,9 @@ def adopt_imported() -> None:
         spec = getattr(module, "__spec__", None)
         if spec and spec.name in _modules and spec.origin == _modules[spec.name][0]:
             spec.loader = vars(module)["__loader__"] = Library
+    sys.path_importer_cache.clear()  # or each instance would free its listings
+    for path, _, _ in _modules.values():
+        sys.path_importer_cache[path.rpartition("/")[0]] = None
 
 
 def _keep(path: str) -> None:

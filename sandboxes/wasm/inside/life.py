@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 import time
@@ -20,7 +19,7 @@ from ...guest.compiling import Program, compile_script
 from ...guest.frameless import Steps
 from ...guest.frames import Message, encode, from_json
 from ...guest.statements import DEFAULT_HOOK, Ending
-from . import baking, blame, calls, host, library
+from . import baking, blame, calls, heap, host, library
 
 _WORK = "/work"
 _ABORTED = -6
@@ -57,10 +56,9 @@ class Life:
         """Before there is a job. The compilation only copies the pages that the real one needs."""
         os.chdir(_WORK)
         sys.path[:] = self._path
-        sys.path_importer_cache.clear()
         script.new_main()
         script.take_name(_WORK)
-        compile_script(b"def f(x): return [x + 1]\nprint(f(1))", "", False)
+        compile_script(b"print(1)", "", False)
 
     def _run(self) -> Steps[None]:
         ending = self._ending
@@ -89,7 +87,7 @@ class Life:
         if job["inputs"]:
             vars(sys.modules["__main__"]).update(from_json(job["inputs"]))
         if shadowed := [name for name in job["modules"] if name in sys.modules]:
-            script.forget_modules(shadowed, all_others=False)
+            script.forget_modules(shadowed, all_others=True)
 
     def _compile(self, job: Message) -> tuple[Program | None, BaseException | None]:
         try:
@@ -121,16 +119,16 @@ def bake() -> Life:
     library.keep()
     baking.import_common()
     calls.install_loop()
-    vars(bridge)["Callbacks"] = calls.Calls
-    vars(shutdown)["finalise"] = _finalise
+    bridge.__dict__["Callbacks"] = calls.Calls
+    shutdown.__dict__["finalise"] = _finalise
     # WASI can say only whether an exit was a success, and it has no clock for CPU time.
-    vars(os).update(_exit=lambda status: _leave(status & 0xFF), abort=lambda: _leave(_ABORTED))
-    vars(time).update(process_time=host.cpu, process_time_ns=lambda: int(host.cpu() * 1e9))
+    os.__dict__.update(_exit=lambda code: _leave(code & 0xFF), abort=lambda: _leave(_ABORTED))
+    time.__dict__.update(process_time=host.cpu, process_time_ns=lambda: int(host.cpu() * 1e9))
     script.AT_START_UP.update(_AT_START_UP, sys.builtin_module_names)
     life = Life(baking.import_packages())
     library.adopt_imported()
-    gc.collect()
-    gc.freeze()
+    heap.rehearse()
+    heap.settle()
     return life
 
 

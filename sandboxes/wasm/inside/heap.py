@@ -1,0 +1,38 @@
+"""An instance's time goes mostly on copying the pages that it writes to. These keep them few."""
+
+from __future__ import annotations
+
+import gc
+from contextlib import redirect_stderr
+from io import StringIO
+
+from ...guest import outcome
+from ...guest.compiling import compile_script
+from ...guest.statements import DEFAULT_HOOK
+
+_LARGER_THAN_ANY_HOLE = 4 << 20
+_PLUG_SIZES = (1 << 16, 1 << 12, 512, 128, 48, 16, 2)
+_MOST_PLUGS = 100_000
+_plugs: list[object] = [None] * _MOST_PLUGS
+
+
+def rehearse() -> None:
+    """Whatever compiling and reporting an error import or cache, the first time."""
+    program = compile_script(b"import json\ndef f(x): return json.loads(x)\nf('[')", "", False)
+    try:
+        exec(program.code, {})
+    except ValueError as error:
+        outcome.describe_error(error)
+        with redirect_stderr(StringIO()):
+            DEFAULT_HOOK(type(error), error, error.__traceback__)
+
+
+def settle() -> None:
+    """With the allocator's holes filled, a snippet's objects lie side by side on new pages."""
+    gc.collect()
+    gc.freeze()
+    top, count = id(bytes(_LARGER_THAN_ANY_HOLE)), 0
+    for size in _PLUG_SIZES:
+        while count < _MOST_PLUGS and id(plug := bytes(size)) < top:
+            _plugs[count] = plug
+            count += 1
