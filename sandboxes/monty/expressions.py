@@ -58,6 +58,8 @@ class Expressions:
         waiting = [node]
         while waiting:
             match part := waiting.pop():
+                case ast.Name(name) if self._is_nested and self.names.was_used_here(name):
+                    raise has(part, f"a clause that binds {name} after another has read it")
                 case ast.Name(name):
                     self.names.bind(part, name, kind=kind, is_certain=is_certain)
                 case ast.Tuple(parts) | ast.List(parts):
@@ -225,6 +227,11 @@ class Expressions:
         self._is_nested = was_nested
 
     def _call(self, node: ast.Call, accepted: int) -> int:
+        # CPython spreads a lone `*items` after it has worked out the keywords, and Monty before.
+        if any(isinstance(argument, ast.Starred) for argument in node.args) and not all(
+            isinstance(keyword.value, ast.Constant | ast.Name) for keyword in node.keywords
+        ):
+            raise has(node, "`*` beside a keyword that is worked out in the call")
         match node.func:
             case ast.Name() as callee:
                 name = self.names.use(callee, FUNCTION)

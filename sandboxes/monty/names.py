@@ -22,8 +22,8 @@ def has(node: ast.AST, what: str) -> Misfit:
 
 
 class Scope:
-    def __init__(self, outer: Scope | None) -> None:
-        self.outer = outer
+    def __init__(self, outer: Scope | None, first_use: int = 0) -> None:
+        self.outer, self.first_use = outer, first_use
         self.meanings: dict[str, str] = {}
         self.kinds: dict[str, int] = {}  # what a variable may hold, beyond plain values
         self.globals: set[str] = set()
@@ -37,6 +37,7 @@ class Names:
         self.module = self.scope = Scope(None)
         self._callbacks = frozenset(callbacks)
         self._uses: list[tuple[ast.Name, Scope, str, int]] = []
+        self._last_use: dict[str, int] = {}
         for name in inputs:
             if name in RELIED_ON or not _is_plain_name(name):
                 raise Misfit(f"it has an input named {name[:60]!r}")
@@ -46,7 +47,7 @@ class Names:
                 raise Misfit(f"it has a callback named {name[:60]!r}")
 
     def enter(self) -> None:
-        self.scope = Scope(self.scope)
+        self.scope = Scope(self.scope, len(self._uses))
 
     def leave(self) -> None:
         self.scope = self.scope.outer or self.module
@@ -56,8 +57,12 @@ class Names:
 
     def use(self, node: ast.Name, accepted: int = PLAIN) -> str:
         meaning = self.meaning(node.id)
+        self._last_use[node.id] = len(self._uses)
         self._uses.append((node, self.scope, meaning, accepted))
         return meaning
+
+    def was_used_here(self, name: str) -> bool:
+        return self._last_use.get(name, -1) >= self.scope.first_use
 
     def bind(
         self,

@@ -4,32 +4,42 @@ from __future__ import annotations
 
 import re
 
-# Monty words these otherwise: a function, a container that holds itself or is very deep, and a
-# slice of a range.
-_REPRS = re.compile(rb"<function |\[\.\.\.\]|\{\.\.\.\}|\(\.\.\.\)|range\(-?\d+, -?\d+, -?\d+\)")
-_LONG_FLOAT = re.compile(rb"(?<![\d.])(?=[\d.]{17})\d{1,16}\.\d{1,21}(?:e[-+]\d\d)?(?!\d)")
+# A function, a container that holds itself or is very deep, a slice of a range, and a NaN.
+# Each starts with a literal, and is searched for on its own, since that is many times quicker.
+_SIGNS = [
+    re.compile(sign)
+    for sign in (
+        rb"<function ",
+        rb"\.\.\.(?<=[\[{(]\.\.\.)[\]})]",
+        rb"range\(-?\d+, -?\d+, -?\d+\)",
+        rb"nan(?<!\wnan)\b",
+        rb"NaN",
+    )
+]
+_AS_ZEROS = bytes.maketrans(b"123456789.", b"0" * 10)
+_LONG_FLOAT = re.compile(rb"(?<![\d.])(?=[\d.]{17})\d{1,16}\.\d{0,20}3(?:e-\d\d)?(?![\de])")
 
 
 def doubt_about(text: bytes | bytearray) -> str | None:
-    if found := _REPRS.search(text):
-        return f"it shows {found[0].decode().strip()!r}"
+    for sign in _SIGNS:
+        if found := sign.search(text):
+            return f"it shows {found[0].decode().strip()!r}"
     if with_floats_mended(text) != text:
         return "it shows a float that Monty rounds the other way"
     return None
 
 
 def with_floats_mended(text: bytes | bytearray) -> bytes:
-    return _LONG_FLOAT.sub(_mended, text)
+    if b"0" * 17 not in text.translate(_AS_ZEROS):
+        return bytes(text)
+    return b"\n".join(_LONG_FLOAT.sub(_mended, line) for line in text.split(b"\n"))
 
 
 def _mended(found: re.Match[bytes]) -> bytes:
-    """Between two shortest texts that are equally near, Monty takes the higher, not the even."""
-    digits, mark, exponent = found[0].partition(b"e")
-    if digits[-1] in b"13579":
-        lower = digits[:-1] + bytes([digits[-1] - 1]) + mark + exponent
-        value = float(found[0])
-        exact = f"{value:.40e}".partition("e")[0].replace(".", "").rstrip("0")
-        is_tie = exact == digits[:-1].decode().replace(".", "").lstrip("0") + f"{digits[-1] - 49}5"
-        if is_tie and repr(value).encode() == lower:
-            return lower
-    return found[0]
+    """Where a float ends in 25 and one digit must go, Monty writes 3 and CPython the even 2."""
+    digits, mark, exponent = found[0].decode().partition("e")
+    value, lower = float(found[0]), f"{digits[:-1]}2{mark}{exponent}"
+    if repr(value) != lower:
+        return found[0]
+    exact = f"{value:.40e}".partition("e")[0].replace(".", "").rstrip("0")
+    return lower.encode() if exact == digits[:-1].replace(".", "").lstrip("0") + "25" else found[0]
