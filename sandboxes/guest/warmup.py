@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NoReturn
 
-from . import frameless, outcome, script, shutdown
+from . import frameless, outcome, procfs, script, shutdown
 from .frameless import Steps
 from .frames import Message
 from .heritage import Heritage, Unforkable
@@ -33,15 +33,15 @@ def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
         for step in job["steps"]:
             for module in step["imports"]:
                 channel.send({"op": "importing", "module": module})
-                started = perf_counter()
                 with _noting_variables(consulted), _refusing_output():
+                    started = _own_time_s()
                     # As from a script, since some warnings show only there.
                     error = yield from frameless.call(
                         exec, f"__import__({module!r})", {"__name__": "__main__"}
                     )
+                    import_ms[module] = (_own_time_s() - started) * 1000
                 if error:
                     _fail(channel, error)
-                import_ms[module] = (perf_counter() - started) * 1000
                 heritage.settle(own_fds)
             channel.send({"op": "importing", "module": None})
             if step["setup"]:
@@ -86,6 +86,12 @@ def add_layer(directory: str) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(_layers)
     os.environ["PATH"] = f"{directory}/bin:{os.environ['PATH']}"
     site.addsitedir(directory)
+
+
+def _own_time_s() -> float:
+    """Without the wait for a core, which on a busy host would make any import look slow."""
+    waited_ns = procfs.read("/proc/self/schedstat").split()[1:2]
+    return perf_counter() - sum(map(int, waited_ns)) / 1e9
 
 
 def _run_setup(source: str, name: str) -> Steps[BaseException | None]:

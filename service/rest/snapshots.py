@@ -66,7 +66,7 @@ async def revoke(request: Request, ref: str) -> Response:
 
 @router.post("/{ref:any_text}/reinstate", response_model=SnapshotReply)
 async def reinstate(request: Request, ref: str) -> Response:
-    """Undo its revocation, and those of its descendants. A package ban still holds."""
+    """Undo its revocation, and those of its descendants. Refused while a ban holds it."""
     service_of(request).snapshots.reinstate(ref)
     return await get_snapshot(request, ref)
 

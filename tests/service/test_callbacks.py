@@ -199,7 +199,8 @@ def test_a_forked_copy_is_told_that_it_cannot_call(host):
 def test_the_callers_own_functions_are_served_over_the_socket(host):
     code = f"""{CAUGHT}import asyncio
 await asyncio.gather(far(1), far(2)), caught(near), add(1, 2)"""
-    with host.stream(code, callbacks=["far", "near", "add"], serves={"far": "async"}) as stream:
+    serves = {"far": "async", "near": "sync"}
+    with host.stream(code, callbacks=["far", "near", "add"], serves=serves) as stream:
         for call in reversed([stream.until("call"), stream.until("call")]):
             stream.send(type="return", id=call["id"], value=call["args"][0] * 10)
         error = {"type": "LookupError", "message": "why"}

@@ -144,7 +144,7 @@ def test_a_ban_on_the_interpreters_own_package_revokes_everything_until_lifted(s
     assert output(service, "print(1)") == "1"
     assert add_turtle(service, ban) == foreseen | {"applied": True}
     assert column(service.client.query("live_parents"), "id") == []
-    assert service.client.reinstate("base")["state"] == "revoked"
+    assert refusal(service.client.reinstate, "base").code == "package_banned"
     assert service.client.ontology(include_snapshots=True).text == SHIPPED + ban
     refused = refusal(service.restart().execute, "")
     assert refused.status == 410 and "packaging>1" in refused.detail
