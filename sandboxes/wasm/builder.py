@@ -28,7 +28,7 @@ from . import cache, engine, recipe
 
 _NICENESS = 10
 _LONGEST_S = 900
-_LOOK_EVERY_S = 0.1
+_LOOK_EVERY_S = 0.25
 _MOST_DISK_BYTES = 512 << 20
 _COMPONENTIZE = "import sys, componentize_py; sys.exit(componentize_py.script())"
 
@@ -89,16 +89,16 @@ def _componentize(stage: Path, order: Message) -> None:
     while (code := _wait(tool)) is None:
         if not is_importing and (is_importing := (stage / "app/importing").exists()):
             deadline = monotonic() + order["timeout_s"]
-        blame = "unfit" if order["imports"] else "failed"
         if monotonic() > deadline:
-            raise Failed(f"{blame}: the imports took too long")
+            raise Failed(f"{'unfit' if is_importing else 'failed'}: the imports took too long")
         if order["imports"] and _is_greedy(tool, stage, order["memory_bytes"]):
             raise Failed("unfit: the imports took too much memory or disk")
     if code:
         lines = [line.strip() for line in (stage / "log").read_text(errors="replace").splitlines()]
         said = " ".join(filter(None, lines))[-500:]
         blamed = next((line[line.index("unfit: ") :] for line in lines if "unfit: " in line), None)
-        raise Failed(blamed or f"failed: componentize-py ended with {code}: {said}")
+        blame = "unfit" if is_importing or (stage / "app/importing").exists() else "failed"
+        raise Failed(blamed or f"{blame}: componentize-py ended with {code}: {said}")
 
 
 def _wait(tool: psutil.Popen) -> int | None:

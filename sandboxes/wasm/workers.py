@@ -35,7 +35,7 @@ from .recipe import SITE
 log = logging.getLogger(__name__)
 
 _TO_LOAD_S = 60
-_TO_START_S = 3
+_TO_BE_READY_S, _TO_START_S = 5, 3
 _SLOWEST_BYTES_A_SECOND = 4 * MIB
 _SLOWEST_FILES_A_SECOND = 200
 
@@ -74,6 +74,7 @@ class Workers:
         self._loaded: asyncio.Future[Message] = loop.create_future()
         self._cells: Cells | None = None
         self._runs = 0
+        self._taking: set[asyncio.Timeout] = set()
         self._closed: str | None = None
         self._unseen = [str(path) for path in settings.mounts if not path.is_dir()]
         self._directory = tempfile.mkdtemp(prefix="wasm-", dir=settings.scratch)
@@ -113,11 +114,7 @@ class Workers:
         frames = _frames(job, self._unseen)
         self._runs += 1
         try:
-            try:
-                async with asyncio.timeout(_TO_START_S):
-                    link = await self._cells.take()
-            except TimeoutError:
-                raise NotStarted("no wasm worker became ready") from None
+            link = await self._take(self._cells)
             exchange = Exchange(link, job.limits, witness, self._cells.give_back)
             exchange.result.snapshot = job.snapshot.id
             sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
@@ -149,6 +146,22 @@ class Workers:
         self.on_frame(link, {"op": "fault", "message": message}, b"")
         self.close(message)
         self.on_death("its process ended")
+
+    async def _take(self, cells: Cells) -> Link:
+        """A burst may take long to serve. It is a fault only if no worker at all comes."""
+        try:
+            async with asyncio.timeout(_TO_BE_READY_S) as patience:
+                self._taking.add(patience)
+                try:
+                    link = await cells.take()
+                finally:
+                    self._taking.remove(patience)
+        except TimeoutError:
+            raise NotStarted("no wasm worker became ready") from None
+        for other in self._taking:
+            if not other.expired():
+                other.reschedule(asyncio.get_running_loop().time() + _TO_BE_READY_S)
+        return link
 
     def _end_if_idle(self) -> None:
         if self._closed is not None and not self._runs and self._directory:
