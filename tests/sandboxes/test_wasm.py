@@ -359,6 +359,18 @@ random.random()
     assert len({result.result for result in results}) == 8
 
 
+@pytest.mark.parametrize(
+    "write", ["print(data, end='')", "sys.stdout.buffer.write(raw)", "os.write(1, raw)"]
+)
+async def test_a_large_write_is_whole_up_to_the_cap(rung, write):
+    code = f"import os, sys; data = input(); raw = data.encode(); {write}"
+    given = "é".encode() * 200_000
+    whole = await run(rung, code, stdin=given)
+    assert (whole.stdout == given, whole.truncated) == (True, False)
+    capped = await run(rung, code, stdin=given, limits=Limits(output_bytes=100_000))
+    assert (capped.status, len(capped.stdout), capped.truncated) == ("ok", 100_000, True)
+
+
 async def test_many_runs_wait_at_once(rung):
     channel = Recorder()
     channel.together = asyncio.Barrier(12)

@@ -6,6 +6,7 @@
     heap        the last steps before the snapshot, which make an instance cheap
     life        one run, from the arrival of an instance to its exit
     calls       callbacks, and an event loop that needs no socket
+    streams     writes that are not cut short
     blame       whether an exception is the fault of wasm
     host        the functions that the worker provides
 

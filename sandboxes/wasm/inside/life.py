@@ -19,7 +19,7 @@ from ...guest.compiling import Program, compile_script
 from ...guest.frameless import Steps
 from ...guest.frames import Message, encode, from_json
 from ...guest.statements import DEFAULT_HOOK, Ending
-from . import baking, blame, calls, heap, host, library
+from . import baking, blame, calls, heap, host, library, streams
 
 _WORK = "/work"
 _ABORTED = -6
@@ -126,6 +126,7 @@ def bake() -> Life:
     time.__dict__.update(process_time=host.cpu, process_time_ns=lambda: int(host.cpu() * 1e9))
     script.AT_START_UP.update(_AT_START_UP, sys.builtin_module_names)
     life = Life(baking.import_packages())
+    streams.write_whole()
     library.adopt_imported()
     heap.rehearse()
     heap.settle()

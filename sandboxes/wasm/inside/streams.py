@@ -1,0 +1,26 @@
+"""WASI takes 64 KiB a write, and an unbuffered text stream silently drops what was not taken."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+def write_whole() -> None:
+    """As a blocking write does natively."""
+    for raw in (sys.stdout.buffer, sys.stderr.buffer):
+        raw.__dict__["write"] = partial(_write, raw.write)
+    write = os.write
+    os.__dict__["write"] = lambda fd, data, /: _write(partial(write, fd), data)
+
+
+def _write(write: Callable[[Any], int], data: Any) -> int:
+    done = write(data)
+    if type(data) is not bytes or done < len(data):
+        view = memoryview(data)
+        while done < view.nbytes:
+            done += write(view.cast("B")[done:])
+    return done
