@@ -1,6 +1,7 @@
 """The execution layer: given a job and a rung, run it in a fresh child of a warm parent.
 
     protocol    jobs, results, and the `Sandbox` that every rung is
+    verdicts    the status and the words for each ending
     forkable    `ForkableSandbox`: borrow or derive a parent, then fork it
     registry    the pool of warm parents
     workspaces  the further protocol of a rung whose children can stay

@@ -42,7 +42,7 @@ _BY_MEMBER = {
     ),
 }
 _READ_BY_THE_INTERPRETER = re.compile(r"PYTHON.*|LC_.*|LANG|TZ")
-_HOST_PATH = re.compile(r"/(?!tmp\b)\w[\w.-]*(/|$)")
+_HOST_PATH = re.compile(r"/(s?bin|dev|etc|lib|opt|proc|sandbox|sys|usr|var)(/|$)")
 
 
 @dataclass

@@ -10,15 +10,14 @@ from time import perf_counter
 
 from ..guest.frames import Message, encode, from_json
 from ..protocol import (
-    MIB,
     Channel,
     Job,
     Limits,
     NotStarted,
     SandboxFatalError,
     SandboxResult,
-    Status,
 )
+from ..verdicts import judge
 from .bridge import Bridge
 from .cells import not_started
 from .link import Link
@@ -164,7 +163,7 @@ class Exchange:
         result = self.result
         result.run_ms = (perf_counter() - self._started) * 1000
         result.exit_code = message["exit_code"]
-        result.status, limit = _judge(message["ending"], result.exit_code, self._limits)
+        result.status, limit = judge(message["ending"], result.exit_code, self._limits)
         result.error = limit or (message["error"] if result.status != "ok" else None)
         result.result, result.completed = message["result"], message["completed"]
         result.truncated = message["truncated"]
@@ -173,39 +172,6 @@ class Exchange:
         result.peak_memory_bytes = message["usage"]["peak_memory_bytes"]
         if limit and result.status != "fault" and message["held_bytes"] is None:
             result.exit_code = -9
-
-
-def _judge(ending: str, code: int | None, limits: Limits) -> tuple[Status, dict[str, str] | None]:
-    if ending in ("exit", "died") and code is not None:
-        return ("ok" if code == 0 else "error" if code > 0 else "killed"), None
-    verdicts: dict[str, tuple[Status, str, str]] = {
-        "time": ("timeout", "Timeout", f"it ran for more than {limits.timeout_s:g} s (timeout_s)"),
-        "cpu": (
-            "timeout",
-            "CpuLimit",
-            f"it used over {limits.cpu_s or 0:g} s of CPU (cpu_limit_s)",
-        ),
-        "memory": (
-            "memory",
-            "MemoryLimit",
-            f"it used more than {limits.memory_bytes // MIB} MiB of memory (memory_mb)",
-        ),
-        "processes": (
-            "killed",
-            "ProcessLimit",
-            f"it had more than {limits.processes} processes and threads",
-        ),
-        "disk": (
-            "killed",
-            "DiskLimit",
-            "its files passed the limit on their size, number or depth",
-        ),
-        "cancelled": ("killed", "Cancelled", "its caller cancelled it"),
-        "warmed": ("error", "Unforkable", "it left a process running. Wait for it, or end it"),
-    }
-    lost = ("fault", "SandboxFault", "its parent ended first, and took the exit status with it")
-    status, kind, message = verdicts.get(ending, lost)
-    return status, {"type": kind, "message": message, "traceback": ""}
 
 
 def _printable(name: str) -> str:

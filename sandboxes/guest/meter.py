@@ -122,7 +122,10 @@ class Meter:
 
     def _disk_breach(self) -> str | None:
         started = time.monotonic()
-        if self._cell.plan.namespaces or started < self._disk_due:
+        if self._cell.plan.namespaces:
+            return None
+        if started < self._disk_due:
+            self._checked_cpu_s = -1.0  # so as to look again, even if the guest sleeps meanwhile
             return None
         used = self._nameless_bytes(self._cell.members(), in_memory=False)
         for count, (parts, _, status) in enumerate(folders.walk(self._cell.folder)):

@@ -26,6 +26,15 @@ _PLAIN_END = {"op": "ended", "completed": True}
 _ENDED_PLAINLY, _EXIT_0 = encode(_PLAIN_END), encode({"op": "exit", "code": 0})
 
 
+def _count_of_one_reference() -> int:
+    """Whether the argument counts as another depends on the version."""
+    value = object()
+    return getrefcount(value)
+
+
+_OURS_ALONE = _count_of_one_reference()
+
+
 class Ending:
     """How the code ended, and what is still to be described once that can change nothing."""
 
@@ -59,7 +68,7 @@ class Ending:
             if outcome.is_plain(value):
                 self._result = ended["result"] = outcome.describe_value(value)
             else:
-                if getrefcount(value) == 2:  # ours and the argument: Python would drop it here
+                if getrefcount(value) == _OURS_ALONE:  # Python would drop it here
                     yield from _drop(value, program, namespace)
                 self._value = value
         self._figures = pictures.unshown_figures()  # now, since an exit handler closes them

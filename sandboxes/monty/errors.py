@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..protocol import MIB, Limits, SandboxResult, Status
+from ..protocol import Limits, SandboxResult
+from ..verdicts import judge
 from .prelude import PREFIX
 from .program import Program
 
@@ -16,22 +17,10 @@ _MOST_FRAMES = 50
 
 
 def end_by_force(result: SandboxResult, ending: str, limits: Limits) -> None:
-    verdicts: dict[str, tuple[Status, str, str]] = {
-        "time": ("timeout", "Timeout", f"it ran for more than {limits.timeout_s:g} s (timeout_s)"),
-        "cpu": (
-            "timeout",
-            "CpuLimit",
-            f"it used over {limits.cpu_s or 0:g} s of CPU (cpu_limit_s)",
-        ),
-        "memory": (
-            "memory",
-            "MemoryLimit",
-            f"it used more than {limits.memory_bytes // MIB} MiB of memory (memory_mb)",
-        ),
-        "cancelled": ("killed", "Cancelled", "its caller cancelled it"),
-    }
-    result.status, kind, message = verdicts.get(ending, ("killed", "Stopped", ending))
-    result.error = {"type": kind, "message": message, "traceback": ""}
+    result.status, result.error = judge(ending, None, limits)
+    if result.status == "fault":  # it is no limit's name, but Monty's own reason
+        result.status = "killed"
+        result.error = {"type": "Stopped", "message": ending, "traceback": ""}
     result.exit_code = -9
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from time import monotonic
 
 from ..guest import folders, procfs
 from ..guest.meter import Meter
@@ -57,8 +56,6 @@ class RoomMeter(Meter):
         return self._peak
 
     def breach(self) -> str | None:
-        if monotonic() < self._disk_due:  # look again, even if the guest goes to sleep meanwhile
-            self._checked_cpu_s = -1.0
         return "memory" if self.out_of_memory() else self._disk_breach()
 
     def out_of_memory(self) -> bool:

@@ -1,0 +1,38 @@
+"""The status, and the words, for each way in which a run can end. The same on every rung."""
+
+from __future__ import annotations
+
+from .protocol import MIB, Limits, Status
+
+
+def judge(ending: str, code: int | None, limits: Limits) -> tuple[Status, dict[str, str] | None]:
+    if ending in ("exit", "died") and code is not None:
+        return ("ok" if code == 0 else "error" if code > 0 else "killed"), None
+    verdicts: dict[str, tuple[Status, str, str]] = {
+        "time": ("timeout", "Timeout", f"it ran for more than {limits.timeout_s:g} s (timeout_s)"),
+        "cpu": (
+            "timeout",
+            "CpuLimit",
+            f"it used over {limits.cpu_s or 0:g} s of CPU (cpu_limit_s)",
+        ),
+        "memory": (
+            "memory",
+            "MemoryLimit",
+            f"it used more than {limits.memory_bytes // MIB} MiB of memory (memory_mb)",
+        ),
+        "processes": (
+            "killed",
+            "ProcessLimit",
+            f"it had more than {limits.processes} processes and threads",
+        ),
+        "disk": (
+            "killed",
+            "DiskLimit",
+            "its files passed the limit on their size, number or depth",
+        ),
+        "cancelled": ("killed", "Cancelled", "its caller cancelled it"),
+        "warmed": ("error", "Unforkable", "it left a process running. Wait for it, or end it"),
+    }
+    lost = ("fault", "SandboxFault", "its parent ended first, and took the exit status with it")
+    status, kind, message = verdicts.get(ending, lost)
+    return status, {"type": kind, "message": message, "traceback": ""}
