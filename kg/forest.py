@@ -16,7 +16,6 @@ from .terms import NS
 Resolved = Mapping[tuple[str, ...], Distributions]
 
 SNAPSHOT_NS = f"{NS}snapshot:"
-_GONE = "The process that held this branch point has ended, as it does with the service."
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +61,8 @@ class Forest:
     unavailable: dict[str, str] = field(default_factory=dict)
     held: set[str] = field(default_factory=set)
     """The branch points whose process is alive. Any other is gone for good."""
+    endings: dict[str, str] = field(default_factory=dict)
+    """Why each of those that were held since the service started is no longer."""
     bans: tuple[str, ...] = ()
     """A ban revokes only for as long as it stands, so it leaves nothing in `revoked`."""
     interpreter: Distributions = ()
@@ -75,6 +76,7 @@ class Forest:
         forest = Forest(
             revoked=dict(self.revoked),
             held=set(self.held),
+            endings=dict(self.endings),
             bans=ontology.bans,
             interpreter=self.interpreter,
         )
@@ -137,6 +139,7 @@ class Forest:
             gone.append(step)
             del self.children[step]
             self.unavailable.pop(step, None)
+            self.endings.pop(step, None)
             if step := self.contents.pop(step).parent:
                 self.children[step].remove(gone[-1])
         return gone
@@ -200,7 +203,8 @@ class Forest:
         if ban := banned(self.bans, recipe.resolved if parent else self.interpreter):
             return "revoked", ban
         if recipe.captured and not (parent and parent.state == "revoked"):
-            return ("ready", "") if id in self.held else ("gone", _GONE)
+            why = self.endings.get(id, "the service was restarted")
+            return ("ready", "") if id in self.held else ("gone", f"Its process ended: {why}.")
         if parent and parent.state != "ready":
             return parent.state, parent.reason
         if id in self.unavailable:

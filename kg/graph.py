@@ -159,9 +159,9 @@ class KnowledgeGraph:
         """Descendants inherit the state. "ready" does not undo a revocation: `reinstate` does."""
         self.tree.set_state(ref, state, reason)
 
-    def set_held(self, id: str, is_held: bool) -> None:
+    def set_held(self, id: str, is_held: bool, reason: str = "") -> None:
         """Whether a branch point's process is alive. It may be said before the point is added."""
-        self.tree.set_held(id, is_held)
+        self.tree.set_held(id, is_held, reason)
 
     def revoke(self, ref: str, reason: str = "") -> list[str]:
         """Returns its id and its descendants', nearest first."""

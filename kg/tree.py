@@ -114,9 +114,11 @@ class Tree:
             return [id]
         return self.refresh(self.forest.subtree(id))
 
-    def set_held(self, id: str, is_held: bool) -> None:
+    def set_held(self, id: str, is_held: bool, reason: str) -> None:
         (self.forest.held.add if is_held else self.forest.held.discard)(id)
         if id in self.views:
+            if reason:
+                self.forest.endings[id] = reason
             self.refresh([id])
 
     def set_interpreter(self, distributions: Distributions) -> None:

@@ -38,6 +38,7 @@ class Entry(Generic[T]):
     used: float
     users: int = 0
     keep_warm: bool = False
+    is_spare: bool = False  # the first to go, though it cannot be made again
     ended: str | None = None  # the reason, once it lends no more
 
 
@@ -125,7 +126,7 @@ class WarmParentRegistry:
         ):
             return False
         for entry in chosen:
-            self.discard(entry, "its memory was needed")
+            self.discard(entry, "its memory was needed (parents_memory_mb)")
         return True
 
     def give_back(self, entry: Entry[Any]) -> None:
@@ -207,7 +208,7 @@ class WarmParentRegistry:
         """Idle ones only: while all are in use the registry runs over, rather than stall."""
         count, held = self._count() + adding, self.held_bytes() + needed
         chosen = []
-        for entry in sorted(self._entries.values(), key=lambda each: each.build is None):
+        for entry in sorted(self._entries.values(), key=lambda e: (not e.is_spare, not e.build)):
             is_needed = held > self.memory_bytes or (entry.build and count > self.capacity)
             if is_needed and not entry.users and not entry.keep_warm:
                 chosen.append(entry)

@@ -6,7 +6,7 @@
     queue        whose turn it is; `batch` feeds it many
     snapshots    making, warming, revoking and deleting them; `layers` installs their packages
     growth       snapshots that the tree adds by itself
-    workspaces   children that stay; `branching` forks them, `additions` gives them packages
+    workspaces   children that stay; see `branching`, its `points`, and `additions` of packages
     helpers      the functions that guests may call, with `llm`; `skills` is what they share
     editing      changes to the ontology
     rungs        finding and probing the rungs

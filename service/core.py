@@ -31,6 +31,7 @@ from .helpers import Helpers
 from .layers import Layers
 from .messages import SnapshotRequest
 from .planner import Planner
+from .points import Points
 from .problems import Refusal
 from .queue import Queue
 from .recipes import Recipes
@@ -82,6 +83,7 @@ class Service:
             runs, self.router, rungs, snapshots, self.executor, Additions(layers, snapshots), queue
         )
         self.branching = Branching(runs, snapshots, self.workspaces)
+        self.points = Points(rungs, snapshots)
         self.skills = Skills(settings.skills, rungs.registry)
         self.editor = Editor(settings, file, graph, layers, self._after_edit)
         self.queries = QueryService(graph)
@@ -174,7 +176,9 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
             await asyncio.to_thread(scratch.sweep)
 
         await sweep()
-        chores = dict.fromkeys((service.reap, service.workspaces.reap), _TICK_S)
+        chores = dict.fromkeys(
+            (service.reap, service.workspaces.reap, service.points.reap), _TICK_S
+        )
         chores |= dict.fromkeys((sweep, service.snapshots.prune), 60.0)
         chores[service.health.tend] = _TICK_S / 4
         if not embedded:

@@ -88,10 +88,16 @@ class Helpers:
             return await threads.run(work)
         return await answer if inspect.isawaitable(answer := work()) else answer
 
-    def explain(self, name_error: dict[str, str]) -> None:
-        """Add the remedy, if what was not defined is a helper that the request did not name."""
-        if (found := _UNDEFINED.match(name_error["message"])) and found[1] in self._functions:
-            name_error["message"] += f'. To call this helper, add "{found[1]}" to `callbacks`'
+    def explain(self, error: dict[str, str], code: str) -> None:
+        """Add the remedy, if the code failed for want of a helper that the request did not name."""
+        if error["type"] == "NameError":
+            names = _UNDEFINED.findall(error["message"])
+        elif error["message"].startswith("'await' outside function"):
+            names = [name for name in self._functions if f"await {name}(" in code]
+        else:
+            return
+        if names and names[0] in self._functions:
+            error["message"] += f'. To call this helper, add "{names[0]}" to `callbacks`'
 
     async def close(self) -> None:
         if self._model:

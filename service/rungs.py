@@ -63,18 +63,18 @@ class Rungs:
     def report_to(self, graph: KnowledgeGraph) -> None:
         def added(entry: Entry[Any]) -> None:
             if isinstance(entry.value, ParentHandle):
-                hold(entry.value, True)
+                hold(entry.value, "")
                 announce(graph, entry)
 
         def removed(entry: Entry[Any], reason: str) -> None:
             if isinstance(entry.value, ParentHandle):
                 log.info("%s parent %s ended: %s", entry.kind, entry.key, reason)
                 graph.parent_ended(entry.key)
-                hold(entry.value, False)
+                hold(entry.value, reason)
 
-        def hold(parent: ParentHandle, is_alive: bool) -> None:
+        def hold(parent: ParentHandle, ending: str) -> None:
             if parent.spec.snapshot.captured:
-                graph.set_held(parent.spec.snapshot.id, is_alive)
+                graph.set_held(parent.spec.snapshot.id, not ending, ending)
 
         self.registry.on_added, self.registry.on_removed = added, removed
 

@@ -136,8 +136,8 @@ class Run(Channel):
         self._runs.graph.record_execution(
             id, result.snapshot, rung, result.status, self._started_at, labels, principal
         )
-        if result.error and result.error["type"] == "NameError":
-            self._runs.helpers.explain(result.error)
+        if result.error:
+            self._runs.helpers.explain(result.error, self._request.code)
         return execute_reply(id, rung, result, self._timings(result))
 
     def sleeping(self, asleep: bool) -> None:

@@ -74,6 +74,8 @@ class Bridge:
             raise TypeError("FINAL_VAR takes a name and a value, as in FINAL_VAR('answer', 42)")
         self.send({"op": "var", "name": name}, to_json(value, "FINAL_VAR"))
 
+    final_var.__qualname__ = "FINAL_VAR"
+
     def display(self, *values: Any) -> None:
         """Add each value to `outputs` of the reply, in every form that it offers."""
         for value in values:

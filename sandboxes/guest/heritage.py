@@ -117,6 +117,9 @@ class Heritage:
 
 
 def _refuse_threads() -> None:
+    # A progress bar leaves a thread that never ends. tqdm starts another when it next needs one.
+    if monitor := getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "monitor", None):
+        monitor.exit()
     deadline = time.monotonic() + _THREADS_GRACE_S
     while True:
         tasks = procfs.names_in("/proc/self/task")
@@ -131,7 +134,7 @@ def _refuse_threads() -> None:
     known = known or [name.decode(errors="replace").strip() for name in names[1:]]
     raise Unforkable(
         f"it left {count} thread(s) running ({', '.join(known[:5])}), and threads do not survive "
-        "a fork. Join them first, or start them in the snippet"
+        "a fork. End them first, and start them again in each child"
     )
 
 
@@ -172,7 +175,7 @@ def _describe(fd: int) -> _OpenFile | None:
         kind = path.removeprefix("anon_inode:").partition(":")[0].strip("[]")
         raise Unforkable(
             f"it left a {kind} open (descriptor {fd}), which every child would share. "
-            "Close it, or open it in the snippet"
+            "Close it, and open it again in each child"
         )
     nameless = stat.S_ISREG(mode) and status.st_nlink == 0
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)

@@ -70,7 +70,8 @@ class Life:
             job, blob = self._channel.receive(take_fds=True)
         except (EOFError, OSError):
             os._exit(0)
-        for fd in self._channel.take_fds():  # the socket for its callbacks
+        # The socket for its callbacks, which may have come in one read with the frame before.
+        for fd in self._channel.take_fds() if job.get("callbacks") else ():
             job["fd"] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, CHANNEL + 1)
             os.close(fd)
         return job, blob

@@ -29,6 +29,7 @@ _DRAWN = "_drawn_for_outputs"
 
 show: Callable[[Bundle], None] = lambda _: None  # noqa: E731  (the bridge sets it)
 _call = 0
+_shown: list[Any] = []
 
 
 def begin_call() -> None:
@@ -80,12 +81,25 @@ def show_figure(figure: Any) -> None:
 
 def _show_once(figure: Any) -> None:
     """Saving a figure marks it as changed, so it is the picture that is compared."""
-    with suppress(Exception):
-        before = getattr(figure, _DRAWN, None)
+    before = getattr(figure, _DRAWN, None)
+    try:
         if figure.stale or not before or before[0] != _call:
             bundle = _draw(figure)
             if getattr(figure, _DRAWN) != before:
                 show(bundle)
+    except Exception as error:
+        figure.stale = False
+        setattr(figure, _DRAWN, (_call, None))
+        if before != (_call, None):
+            cause = f"{type(error).__name__}: {str(error).strip()[:2000]}"
+            show({"text/plain": f"A figure could not be drawn. {cause}"})
+
+
+def close_shown() -> None:
+    """After a workspace's call, as in a notebook, or the next plot would be drawn over this one."""
+    while _shown:
+        with suppress(Exception):
+            modules["matplotlib._pylab_helpers"].Gcf.destroy_fig(_shown.pop())
 
 
 def catch_show() -> None:
@@ -124,6 +138,8 @@ def _wrap_show(module: Any) -> None:
         def show_and_keep(manager: Any) -> None:
             if is_unshown(manager.canvas.figure):
                 _show_once(manager.canvas.figure)
+            if _call:
+                _shown.append(manager.canvas.figure)
             original(manager)
 
         module.FigureManagerBase.show = show_and_keep

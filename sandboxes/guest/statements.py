@@ -17,6 +17,8 @@ from .compiling import FINAL_VALUE, Program
 from .frameless import Steps
 from .frames import Message, encode
 
+Awaiter = Callable[[Any], "Steps[BaseException | None]"]
+
 DEFAULT_HOOK = sys.__excepthook__
 _AWAITS = 0x80  # CO_COROUTINE
 _ROOM_TO_FINISH = 200
@@ -38,8 +40,8 @@ _OURS_ALONE = _count_of_one_reference()
 class Ending:
     """How the code ended, and what is still to be described once that can change nothing."""
 
-    def __init__(self, bridge: Bridge) -> None:
-        self._bridge = bridge
+    def __init__(self, bridge: Bridge, awaiter: Awaiter | None = None) -> None:
+        self._bridge, self._awaiter = bridge, awaiter or _in_a_new_loop
         self.exit_code = 0
         self._value: Any = None
         self._result: str | None = None
@@ -55,7 +57,7 @@ class Ending:
         """Run the program, or report the error that compiling it gave."""
         namespace = vars(sys.modules["__main__"])
         if program:
-            error = yield from _execute(program.code, namespace)
+            error = yield from _execute(program.code, namespace, self._awaiter)
         if getrecursionlimit() < _ROOM_TO_FINISH:
             setrecursionlimit(_ROOM_TO_FINISH)
         completed = error is None or (
@@ -102,9 +104,15 @@ class Ending:
         self._bridge.send({"op": "rested"})
 
 
-def _execute(code: CodeType, namespace: dict[str, Any]) -> Steps[BaseException | None]:
+def _in_a_new_loop(code: object) -> Steps[BaseException | None]:
+    return frameless.call(import_module("asyncio").run, code)
+
+
+def _execute(
+    code: CodeType, namespace: dict[str, Any], awaiter: Awaiter
+) -> Steps[BaseException | None]:
     if code.co_flags & _AWAITS:
-        error = yield from frameless.call(import_module("asyncio").run, eval(code, namespace))
+        error = yield from awaiter(eval(code, namespace))
     else:
         error = yield from frameless.call(exec, code, namespace)
     if error is not None:

@@ -23,7 +23,10 @@ def to_json(value: Any, taker: str, limit: int = LARGEST_VALUE) -> bytes:
         text = _encode(value).encode("ascii")
     except (TypeError, ValueError) as cause:
         kind = TypeError if isinstance(cause, TypeError) else ValueError
-        raise kind(f"{taker} takes only JSON values ({cause}). Convert it to plain data") from None
+        fix = (
+            "Use None for NaN and infinity" if "range" in str(cause) else "Convert it to plain data"
+        )
+        raise kind(f"{taker} takes only JSON values ({cause}). {fix}") from None
     if len(text) > limit:
         raise ValueError(f"{taker} takes at most {limit} bytes of JSON, and was given {len(text)}")
     return text

@@ -18,6 +18,7 @@ from .compiling import compile_script
 from .frameless import Steps
 from .frames import Frame, Message, from_json
 from .heritage import Heritage, Unforkable
+from .loop import Loop
 from .statements import Ending
 
 # Only such a call can appear in the traceback of a later one, so only its source is kept.
@@ -28,6 +29,7 @@ class Workspace:
     def __init__(self, bridge: Bridge, heritage: Heritage, next_job: Callable[[], Frame]) -> None:
         self._bridge, self._heritage, self._next_job = bridge, heritage, next_job
         self._calls = 0
+        self._loop = Loop()
         self._has_input = False
 
     def serve(self, opening: Message) -> Steps[None]:
@@ -54,13 +56,13 @@ class Workspace:
         runner.prepare(job, source, self._bridge)
         self._calls += 1
         name = f"<call {self._calls}>"
-        lines = source.decode(errors="replace").splitlines(keepends=True)
+        lines = [f"{line}\n" for line in source.decode(errors="replace").split("\n")]
         linecache.cache[name] = (len(source), None, lines, name)
         try:
             program, error = compile_script(source, name, may_await=True), None
         except Exception as fault:
             program, error = None, fault.with_traceback(None)
-        ending = Ending(self._bridge)
+        ending = Ending(self._bridge, self._loop.run)
         with self._heritage.randomness.watching():
             yield from ending.reach(program, error, print_exception)
         setitimer(ITIMER_REAL, 0)  # an alarm that went off between calls would end the process
@@ -75,6 +77,7 @@ class Workspace:
         if ending.has_more:
             self._next_job()
             yield from ending.describe()
+        pictures.close_shown()
 
     def _set_input(self, data: bytes) -> None:
         is_closed = getattr(vars(sys).get("stdin"), "closed", False)  # as `exit()` leaves it
@@ -98,6 +101,7 @@ class Workspace:
     def _freeze(self) -> bool:
         try:
             self._set_input(b"")
+            self._loop.rest()
             self._heritage.refuse_databases()
             warmup.become_parent(self._bridge.channel, self._heritage, {})
         except Exception as cause:

@@ -32,6 +32,7 @@ def serve(
     from ..settings import Settings
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("httpx").setLevel(logging.WARNING)
     server.serve(Settings.load(**flags))
 
 

@@ -5,7 +5,6 @@ import codecs
 from base64 import b64encode
 from collections import deque
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
@@ -22,6 +21,7 @@ router = APIRouter()
 _FIRST_FRAME_S = 30
 # With this much output unsent, the run is made to wait for the caller.
 _BACKLOG = 1 << 18
+_FRAMES = 'Send {"type": "return", "id": …, "value": …} or {"type": "cancel"}.'
 
 
 class _Stream(Caller):
@@ -35,7 +35,7 @@ class _Stream(Caller):
         self._unsent_size = 0
         self._has_unsent = asyncio.Event()
         self._calls: dict[int, asyncio.Future[Any]] = {}
-        self._ids = count(1)
+        self._last_id = 0
         self._fault: Refusal | None = None
         decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {name: decoder("surrogateescape") for name in ("stdout", "stderr")}
@@ -70,7 +70,7 @@ class _Stream(Caller):
             self._controls.pause()
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        id = next(self._ids)
+        id = self._last_id = self._last_id + 1
         self._queue({"type": "call", "id": id, "name": name, "args": args, "kwargs": kwargs})
         answer = self._calls[id] = asyncio.Future()
         try:
@@ -112,7 +112,8 @@ class _Stream(Caller):
             while (frame := await self._receive()).get("type") != "cancel":
                 self._take_answer(frame)
         except Refusal as fault:
-            self._fault = fault
+            cause = fault.detail.replace("The body", "A frame")
+            self._fault = Refusal(fault.status, fault.code, cause, _FRAMES)
         if self._controls:
             self._controls.cancel()
         else:
@@ -120,9 +121,10 @@ class _Stream(Caller):
 
     def _take_answer(self, frame: dict[str, Any]) -> None:
         id, error = frame.get("id"), frame.get("error")
-        if frame.get("type") != "return" or type(id) is not int:
-            fix = 'Send {"type": "return", "id": …, "value": …} or {"type": "cancel"}.'
-            raise Refusal(400, "bad_frame", "A frame is neither an answer nor a cancel.", fix)
+        if frame.get("type") != "return" or frame.keys() - {"type", "id", "value", "error"}:
+            raise Refusal(400, "bad_frame", "A frame is neither an answer nor a cancel.", _FRAMES)
+        if type(id) is not int or not 0 < id <= self._last_id:
+            raise Refusal(400, "bad_frame", "An answer's id is that of no call.", _FRAMES)
         if (answer := self._calls.get(id)) and not answer.done():
             if error is None:
                 answer.set_result(frame.get("value"))

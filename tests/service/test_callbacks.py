@@ -210,7 +210,10 @@ await asyncio.gather(far(1), far(2)), caught(near), add(1, 2)"""
 
 @pytest.mark.parametrize(
     "junk",
-    ["{", "[]", b"\xff", '{"type": "return"}', '{"type": "return", "id": 1, "value": NaN}'],
+    [
+        *("{", "[]", b"\xff", '{"type": "return"}', '{"type": "return", "id": 1, "value": NaN}'),
+        *('{"type": "return", "id": 9}', '{"type": "return", "id": 1, "result": 5}'),
+    ],
 )
 def test_junk_from_a_caller_ends_its_run_with_the_reason(host, junk):
     with host.stream("print('so far'); mine()", callbacks=["mine"]) as stream:

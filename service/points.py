@@ -1,0 +1,40 @@
+"""How long branch points live. A search leaves one at each step, and needs few of them again."""
+
+from time import monotonic
+
+from .rungs import Rungs
+from .snapshots import Snapshots
+
+_SPARE_LIFE_S = 300
+MOST_SPARE = 16
+
+
+class Points:
+    def __init__(self, rungs: Rungs, snapshots: Snapshots) -> None:
+        self._rungs, self._snapshots = rungs, snapshots
+
+    async def reap(self) -> None:
+        """One is spare when no open workspace descends from it."""
+        registry, needed, now = self._rungs.registry, self._needed(), monotonic()
+        points = [entry for entry in self._rungs.parents() if entry.value.spec.snapshot.captured]
+        for entry in points:
+            entry.is_spare = entry.value.spec.snapshot.id not in needed
+            if not entry.is_spare:
+                entry.used = now
+        spare = [entry for entry in points if entry.is_spare and not entry.users]
+        for place, entry in enumerate(sorted(spare, key=lambda each: -each.used)):
+            if now - entry.used > _SPARE_LIFE_S:
+                registry.discard(entry, f"it had no workspace and no use for {_SPARE_LIFE_S} s")
+            elif place >= MOST_SPARE:
+                registry.discard(entry, f"{MOST_SPARE} newer ones have no open workspace either")
+            elif registry.held_bytes() > registry.memory_bytes:
+                registry.discard(entry, "its memory was needed (parents_memory_mb)")
+        registry.make_room(0)  # since workspaces grow
+
+    def _needed(self) -> set[str]:
+        needed: set[str] = set()
+        for id in self._snapshots.under_workspaces():
+            while id not in needed and (snapshot := self._snapshots.find(id)):
+                needed.add(id)
+                id = snapshot.parent or id
+        return needed
