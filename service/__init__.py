@@ -1,7 +1,8 @@
 """The service: the only part that knows both the graph and the sandboxes.
 
     executor     the request path: plan, wait for a turn, dispatch, record; `runs` is one request
-    router       which rung, by SPARQL; `demands` reads what code needs, `health` keeps rewards
+    router       which rung, by SPARQL; `demands` reads what code needs, with `portability`
+    health       each rung's reward and availability
     planner      which snapshot, with `matching`; `analysis` finds the code's imports
     queue        whose turn it is; `batch` feeds it many
     snapshots    making, warming, revoking and deleting them; `layers` installs their packages

@@ -12,37 +12,25 @@ from dataclasses import dataclass, field
 
 from ..sandboxes.monty.subset import misfit
 from .messages import ExecuteRequest, source_bytes
+from .portability import (
+    BY_MEMBER,
+    BY_MODULE,
+    BY_NAME,
+    BY_TEXT,
+    HOST_PATH,
+    NATIVE,
+    READ_BY_THE_INTERPRETER,
+    early_annotation,
+)
 
 # Reading code holds up the service, and what is longer than this gains little from a light rung.
 _LONGEST = 32 * 1024
 _DEEPEST = 40
 _BRACKETS = re.compile(rb"[][(){}]")
 
-_BY_MODULE = {
-    **dict.fromkeys(("threading", "_thread", "concurrent"), "Threads"),
-    **dict.fromkeys(("subprocess", "multiprocessing", "signal", "pty"), "Subprocesses"),
-    # These import by names that cannot be read from the code.
-    **dict.fromkeys(("importlib", "pkgutil", "runpy", "site"), "ThirdPartyLibraries"),
-    **dict.fromkeys(("platform", "sysconfig"), "NativeRuntime"),
-}
-_BY_NAME = {
-    **dict.fromkeys(("to_thread", "run_in_executor"), "Threads"),
-    **dict.fromkeys(("create_subprocess_exec", "create_subprocess_shell"), "Subprocesses"),
-    "__import__": "ThirdPartyLibraries",
-}
-# Members that a light rung lacks, or for which it would silently give another value.
-_BY_MEMBER = {
-    "os": (
-        re.compile(r"system|popen|fork.*|exec[lv].*|(posix_)?spawn.*|kill.*|wait.*|pipe2?|getp+id"),
-        "Subprocesses",
-    ),
-    "sys": (
-        re.compile(r"maxsize|getsizeof|platform|(hex)?version.*|executable|\w+_info(?<!exc_info)"),
-        "NativeRuntime",
-    ),
-}
-_READ_BY_THE_INTERPRETER = re.compile(r"PYTHON.*|LC_.*|LANG|TZ")
-_HOST_PATH = re.compile(r"/(s?bin|dev|etc|lib|opt|proc|sandbox|sys|usr|var)(/|$)")
+_MOST_MODULES = 20
+# What the compiler would warn of is an error for this file name, and for no other.
+_FILE = "<read ahead>"
 
 
 @dataclass
@@ -62,28 +50,28 @@ def read_demands(request: ExecuteRequest, demands: Demands) -> None:
         demands.add("FileSystem", "it has files or standard input")
     if request.packages:
         demands.add("ThirdPartyLibraries", "it has packages")
-    for name in filter(_READ_BY_THE_INTERPRETER.fullmatch, request.env):
-        demands.add("NativeRuntime", f"it sets {name}")
+    for name in filter(READ_BY_THE_INTERPRETER.fullmatch, request.env):
+        demands.add(NATIVE, f"it sets {name}")
     sources = {path: file.content for path, file in request.files.items() if path.endswith(".py")}
     sources["main.py"] = source_bytes(request.code)
     own = {path.partition("/")[0].removesuffix(".py") for path in sources}
     for module in request.imports:
         _note_import(module, own, demands)
-    if sum(map(len, sources.values())) > _LONGEST:
-        return demands.add("NativeRuntime", "the code is too long to be read ahead")
+    if sum(map(len, sources.values())) > _LONGEST or len(sources) > _MOST_MODULES:
+        return demands.add(NATIVE, "the code is too long to be read ahead")
+    warnings.filterwarnings("error", module=_FILE)
     for path, source in sources.items():
-        with warnings.catch_warnings(action="error"):
-            try:
-                _read(source, path == "main.py", request, own, demands)
-            except (SyntaxError, ValueError, RecursionError, MemoryError, Warning):
-                demands.add("NativeRuntime", f"{path} does not compile cleanly, or nests deeply")
+        try:
+            _read(source, path == "main.py", request, own, demands)
+        except (SyntaxError, ValueError, RecursionError, MemoryError, Warning):
+            demands.add(NATIVE, f"{path} does not compile cleanly, or nests deeply")
 
 
 def _read(
     source: bytes, is_main: bool, request: ExecuteRequest, own: Collection[str], demands: Demands
 ) -> None:
     _check_depth(source)
-    tree = ast.parse(source)
+    tree = ast.parse(source, _FILE)
     names: set[str] = set()
     imported: set[str] = set()
     texts: list[str] = []
@@ -100,30 +88,35 @@ def _read(
                 names.update(alias.name for alias in node.names)
     for module in sorted(imported):
         _note_import(module, own, demands)
-    for name in sorted(names & _BY_NAME.keys()):
-        demands.add(_BY_NAME[name], f"the code uses {name}")
-    for module in sorted({each.partition(".")[0] for each in imported} & _BY_MEMBER.keys()):
-        members, capability = _BY_MEMBER[module]
-        for name in sorted(filter(members.fullmatch, names)):
+    for name in sorted(names & BY_NAME.keys()):
+        demands.add(BY_NAME[name], f"the code uses {name}")
+    tops = {each.partition(".")[0] for each in imported}
+    for module, members, capability in BY_MEMBER:
+        for name in sorted(filter(members.fullmatch, names)) if module in tops else ():
             demands.add(capability, f"the code uses {module}.{name}")
+    for module, pattern in BY_TEXT:
+        for text in filter(pattern.search, texts) if module in tops else ():
+            demands.add(NATIVE, f"the code may give {text[:60]!r} to {module}")
+    if name := early_annotation(tree, request.inputs):
+        demands.add(NATIVE, f"an annotation has {name} before it is defined")
     if names & {"exec", "eval"} and any("import" in text for text in texts):
         demands.add("ThirdPartyLibraries", "the code may import from a string")
-    for path in filter(_HOST_PATH.match, texts):
-        demands.add("NativeRuntime", f"the code names the path {path[:60]!r}")
+    for path in filter(HOST_PATH.match, texts):
+        demands.add(NATIVE, f"the code names the path {path[:60]!r}")
     if is_main and "FullLanguage" not in demands.capabilities:
         if why := misfit(tree, request.inputs, request.callbacks):
             demands.add("FullLanguage", why)
         else:  # some mistakes, and warnings, show only now
             flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if request.callbacks else 0
-            compile(tree, "main.py", "exec", flags, dont_inherit=True)
+            compile(tree, _FILE, "exec", flags, dont_inherit=True)
 
 
 def _note_import(module: str, own: Collection[str], demands: Demands) -> None:
     top = module.partition(".")[0]
     if top in own or top in demands.baked:
         demands.add("FullLanguage", f"it imports {top}")
-    elif top in _BY_MODULE:
-        demands.add(_BY_MODULE[top], f"it imports {top}")
+    elif top in BY_MODULE:
+        demands.add(BY_MODULE[top], f"it imports {top}")
     elif top in sys.stdlib_module_names:
         demands.modules.add(top)
     else:

@@ -53,8 +53,8 @@ class Executor:
     ) -> ExecuteReply:
         run = Run(self._runs, request, caller)
         needs = analyse(request.code)
-        chain = [rung for rung, _ in (await self._planner.route(request)).chain]
         with self._queue.join(principal) as place:
+            chain = [rung for rung, _ in (await self._planner.route(request)).chain]
             setbacks: list[tuple[str, NotStarted | Unfit]] = []
             for rung in chain:
                 try:
@@ -62,6 +62,7 @@ class Executor:
                     return run.record(rung, result, principal)
                 except (NotStarted, Unfit) as setback:  # it had no effect, so the next rung may try
                     setbacks.append((rung, setback))
+                    run.charge("queue_ms")
         for rung, setback in reversed(setbacks):
             if isinstance(setback, Unfit) and setback.result:
                 return run.record(rung, run.as_last_word(setback.result), principal)
@@ -97,8 +98,13 @@ class Executor:
                 blueprint = await self._snapshots.blueprint(choice.snapshot)
                 job = run.job(blueprint, request.memory_mb, needs.sets_env)
                 run.charge("warm_ms" if choice.waited else "plan_ms")
-                if rung not in choice.snapshot.live and await self._rungs[rung].prepare(job):
-                    run.charge("warm_ms")
+                try:
+                    if rung not in choice.snapshot.live and await self._rungs[rung].prepare(job):
+                        run.charge("warm_ms")
+                except Unfit:
+                    if may_wait and self._rungs[rung].delay(blueprint):  # it has to build again
+                        continue
+                    raise
                 return choice, job
             except WarmFailed as failure:
                 self._learn(run, request, failure)

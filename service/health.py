@@ -7,6 +7,7 @@ keeps failing is also made unavailable, until a probe succeeds.
 import asyncio
 import logging
 from dataclasses import dataclass, replace
+from math import inf
 from time import monotonic
 
 from ..kg import KnowledgeGraph
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 _NEWEST_WEIGHT = 0.3
 _AS_GOOD_AS_NEW = 0.95
 _SICK_AFTER = 3
+_STALL_S, _LONGEST_TIMER_S = 1.5, 15
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0
 
 
@@ -40,6 +42,7 @@ class Health:
     def __init__(self, graph: KnowledgeGraph, rungs: Rungs) -> None:
         self._graph, self._rungs = graph, rungs
         self._charts: dict[str, _Chart] = {}
+        self._tended_at, self._stalled_at = inf, -inf
 
     def take(self, probes: dict[str, Probe]) -> None:
         """The probes of a start, or of a changed interpreter."""
@@ -62,6 +65,8 @@ class Health:
         chart = self._charts[rung]
         if chart.is_sick:  # of a run that was already on its way
             return
+        if self._stalled_since(monotonic() - _LONGEST_TIMER_S):
+            return self.suspect(rung, fault)
         chart.failures += 1
         if chart.failures >= _SICK_AFTER:
             log.error("rung %s is set aside after %d failures: %s", rung, chart.failures, fault)
@@ -78,7 +83,10 @@ class Health:
         chart.suspicion = fault
 
     async def tend(self) -> None:
-        """Each probe is a task of its own, so that one that hangs delays no other."""
+        """Several times a second. Each probe is a task, so that one that hangs delays no other."""
+        if self._stalled_since(now := monotonic()):
+            self._stalled_at = now
+        self._tended_at = now
         for name, chart in self._charts.items():
             if chart.needs_probing and not chart.probing and chart.due <= monotonic():
                 chart.probing = asyncio.create_task(self._probe(name, chart))
@@ -90,9 +98,12 @@ class Health:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _probe(self, rung: str, chart: _Chart) -> None:
-        chart.suspicion = None
+        suspicion, chart.suspicion, began = chart.suspicion, None, monotonic()
         probe = await self._rungs.probe_one(rung)
         chart.probing, was_up = None, chart.probe.available
+        if not probe.available and self._stalled_since(began):
+            chart.suspicion = suspicion
+            return
         if probe.available:
             if chart.is_sick or not was_up:
                 log.info("rung %s is available: %s", rung, probe.detail)
@@ -105,6 +116,10 @@ class Health:
             chart.due = monotonic() + _LONGEST_WAIT_S
         chart.probe = probe
         self._reward(rung, float(not chart.is_sick))
+
+    def _stalled_since(self, moment: float) -> bool:
+        """Whether the service itself was held up, which runs out a healthy rung's timers too."""
+        return self._stalled_at >= moment or monotonic() - self._tended_at > _STALL_S
 
     def _back_off(self, chart: _Chart) -> None:
         doublings = min(max(chart.failures - _SICK_AFTER, 0), 10)

@@ -11,11 +11,12 @@ from .demands import Demands, read_demands
 from .guests import Guests
 from .health import Health
 from .messages import ExecuteRequest
+from .portability import NATIVE
 from .problems import Refusal
 from .snapshots import Snapshots
 
-_NATIVE = "NativeRuntime"
 _MOST_REMEMBERED = 1000
+_READ_ON_THE_LOOP = 500
 
 
 class Router:
@@ -29,6 +30,7 @@ class Router:
     ) -> None:
         self._graph, self._health, self._snapshots, self._guests = graph, health, snapshots, guests
         self._allow_unconfined = allow_unconfined
+        self._reading = asyncio.Lock()
         self._baked: dict[tuple[object, ...], frozenset[str] | None] = {}
 
     async def route_run(
@@ -40,16 +42,20 @@ class Router:
         demands = Demands()
         if request.callbacks:
             demands.add("HostCallbacks", "it has callbacks")
-        if explaining or _NATIVE not in self._graph.policies().get(applies, ()):
+        if explaining or NATIVE not in self._graph.policies().get(applies, ()):
             if snapshot:
                 await self._read_snapshot(snapshot, demands)
-            read_demands(request, demands)
+            if len(request.code) <= _READ_ON_THE_LOOP and not request.files:
+                read_demands(request, demands)
+            else:
+                async with self._reading:  # one thread, so that the loop has its share of the GIL
+                    await asyncio.to_thread(read_demands, request, demands)
         return self.route(snapshot, policy, request.requires, request.rung, demands)
 
     def route_warm_up(self, snapshot: Snapshot, policy: str | None) -> Routing:
         """Where to try a recipe out. A light rung could pass one that would fail on the others."""
         with suppress(Refusal):
-            return self.route(snapshot, policy, [_NATIVE])
+            return self.route(snapshot, policy, [NATIVE])
         return self.route(snapshot, policy, ["FullLanguage"])
 
     def route(
@@ -91,7 +97,7 @@ class Router:
 
     async def _read_snapshot(self, snapshot: Snapshot, demands: Demands) -> None:
         if snapshot.has_state:
-            return demands.add(_NATIVE, "its snapshot has setup code, files or captured state")
+            return demands.add(NATIVE, "its snapshot has setup code, files or captured state")
         tops = {module.partition(".")[0] for module in snapshot.provides}
         if libraries := sorted(tops - sys.stdlib_module_names):
             baked = await self._pure_python(snapshot, libraries)

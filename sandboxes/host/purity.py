@@ -37,8 +37,10 @@ def pure_python(module: str, path: Sequence[str]) -> dict[str, Path] | None:
 
 
 def _tops(distribution: Distribution) -> Iterator[tuple[str, Path]]:
-    for first in {file.parts[0] for file in distribution.files or () if file.suffix == ".py"}:
-        if (name := first.removesuffix(".py")).isidentifier():
+    """Its metadata too, from which many a package reads its own version."""
+    files = [f for f in distribution.files or () if f.suffix == ".py" or f.name == "METADATA"]
+    for first in {file.parts[0] for file in files}:
+        if (name := first.removesuffix(".py")).isidentifier() or name.endswith(".dist-info"):
             yield name, Path(str(distribution.locate_file(first)))
 
 

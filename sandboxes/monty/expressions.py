@@ -36,8 +36,8 @@ def is_set(node: ast.expr) -> bool:
 
 
 class Expressions:
-    def __init__(self, names: Names, has_callbacks: bool) -> None:
-        self.names, self.has_callbacks = names, has_callbacks
+    def __init__(self, names: Names, is_bound: bool) -> None:
+        self.names, self.is_bound = names, is_bound
         self.repairs = Repairs()
         self.depth = 0
         self.may_repeat = False  # in a loop or a function
@@ -260,8 +260,11 @@ class Expressions:
 
     def _own_call(self, node: ast.Call, callback: str | None) -> int:
         # From there Monty cannot call the host, and can recurse only a dozen levels.
-        if self._is_called_back and self.has_callbacks:
-            raise has(node, "a call inside a key or a generator expression, beside callbacks")
+        if self._is_called_back and self.is_bound:
+            raise has(
+                node,
+                "a call in a key or generator expression, in a run that calls back or streams",
+            )
         if callback:
             self.repairs.callbacks.add(callback)
         return self._plain_arguments(node)
@@ -276,8 +279,8 @@ class Expressions:
                 pass
             case "format", _:
                 raise has(node, "a format that is not a literal one for numbers")
-            case "pow", [_, _, _] if self.has_callbacks:  # Monty has no modular inverse
-                raise has(node, "pow() with a modulus, beside callbacks")
+            case "pow", [_, _, _] if self.is_bound:  # Monty has no modular inverse
+                raise has(node, "pow() with a modulus, in a run that calls back or streams")
             case "FINAL_VAR", _ if self._is_called_back:
                 raise has(node, "FINAL_VAR inside a key or a generator expression")
 
@@ -319,8 +322,11 @@ class Expressions:
         is_known = isinstance(node, ast.Lambda | ast.GeneratorExp | ast.Constant) or (
             isinstance(node, ast.Name) and self.names.meaning(node.id) != VARIABLE
         )
-        if self.has_callbacks and not is_known:
-            raise has(node, "a function of its own given to a built-in, beside callbacks")
+        if self.is_bound and not is_known:
+            raise has(
+                node,
+                "a function of its own given to a built-in, in a run that calls back or streams",
+            )
         before, self._is_called_back = self._is_called_back, True
         self.check(node, accepted)
         self._is_called_back = before

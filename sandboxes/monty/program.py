@@ -51,7 +51,7 @@ def program_for(job: Job, sums_plainly: bool) -> Program:
     try:
         source = decode_source(job.code)
         tree = ast.parse(source, _FILE)
-        repairs = check(tree, job.inputs, job.callbacks)
+        repairs = check(tree, job.inputs, job.callbacks, job.stream)
         compile(tree, _FILE, "exec", dont_inherit=True)
         parts = repairs.apply(tree, sums_plainly)
         text = ast.unparse(tree) if parts else source

@@ -15,10 +15,15 @@ from .repairs import Repairs
 _IMPORTABLE = frozenset((*allowed.MEMBERS, *allowed.CONSTANTS, *allowed.GENERICS))
 
 
-def check(tree: ast.Module, inputs: Collection[str], callbacks: Collection[str]) -> Repairs:
-    """Raises Misfit, or gives the places that must be repaired before Monty runs the code."""
+def check(
+    tree: ast.Module, inputs: Collection[str], callbacks: Collection[str], streams: bool = False
+) -> Repairs:
+    """Raises Misfit, or gives the places that must be repaired before Monty runs the code.
+
+    A run that calls back or streams is *bound*: it may not be able to move on, so less fits.
+    """
     names = Names(inputs, callbacks)
-    expressions = Expressions(names, bool(callbacks))
+    expressions = Expressions(names, bool(callbacks) or streams)
     _Statements(names, expressions).block(tree.body)
     names.confirm()
     return expressions.repairs
@@ -95,7 +100,7 @@ class _Statements:
             case [ast.Name()] if isinstance(value, ast.Lambda) and self._values.may_repeat:
                 kind = accepted = FUNCTION
             case [ast.Tuple() | ast.List()]:
-                accepted = ITEMS if self._values.has_callbacks else STREAM
+                accepted = ITEMS if self._values.is_bound else STREAM
         self._values.check(value, accepted)
         for target in targets:
             self._values.target(target, kind, is_certain)
@@ -153,7 +158,7 @@ class _Statements:
         only_calls_back = all(map(self._is_only_a_callback, node.body))
         if only_calls_back:
             listed = allowed.EXCEPTIONS
-        elif self._values.has_callbacks:  # after one, there is no moving on from a doubtful error
+        elif self._values.is_bound:  # after one, there is no moving on from a doubtful error
             listed = allowed.CATCHABLE
         else:
             listed = allowed.CATCHABLE_WITHOUT_CALLBACKS
@@ -164,10 +169,12 @@ class _Statements:
             for kind in caught.elts if isinstance(caught, ast.Tuple) else filter(None, [caught]):
                 self._exception(kind, listed, "catches")
             if handler.name:
-                if self._values.has_callbacks and not only_calls_back:
-                    raise has(handler, "a named exception of its own, beside callbacks")
+                if self._values.is_bound and not only_calls_back:
+                    raise has(
+                        handler, "a named exception of its own, in a run that calls back or streams"
+                    )
                 self._names.bind(handler, handler.name, kind=ERROR)
-            if not self._values.has_callbacks:
+            if not self._values.is_bound:
                 self._values.repairs.handlers.append(handler)
             self.block(handler.body)
         self.block(node.orelse)
@@ -194,4 +201,4 @@ class _Statements:
                     waiting += (*parts, *(keyword.value for keyword in keywords))
                 case _:
                     return False
-        return self._values.has_callbacks
+        return self._values.is_bound

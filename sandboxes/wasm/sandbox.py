@@ -43,6 +43,10 @@ _REPAIR = f"Check that the cache and TMPDIR have room, or reinstall: {_INSTALL}"
 _OVERHEAD_BYTES = 48 * MIB
 
 
+class _Rebuilding(Unfit):
+    """The cached component turned out to be damaged."""
+
+
 class WasmParent(ParentHandle):
     def __init__(self, spec: WarmSpec, workers: Workers, modules: frozenset[str]) -> None:
         super().__init__(spec)
@@ -62,6 +66,7 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
         super().__init__(settings, registry)
         self._builds = Builds(settings)
         self._living: set[Workers] = set()
+        self._damaged: set[Need] = set()
         self._is_probed = False
 
     async def probe(self) -> Probe:
@@ -95,20 +100,22 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
     async def warm(self, spec: WarmSpec, base: WasmParent | None = None) -> WasmParent:
         _refuse_state(spec.snapshot)
         need = Need.of(spec.snapshot)
-        for retries in (1, 0):
-            component = await self._builds.wait_for(need)
-            try:
-                return WasmParent(spec, *await self._load(component))
-            except Damaged as damage:
-                self._builds.discard(need, component, str(damage))
-                if not retries:
-                    raise NotStarted(str(damage)) from None
-            except trial.Unshown as fault:
-                if not need.imports:
-                    raise NotStarted(f"wasm is not as it should be: {fault}") from None
-                self._builds.condemn(need, reason := f"with its packages baked in, {fault}")
-                raise Unfit(reason) from None
-        raise AssertionError("the last try returns or raises")
+        component = await self._builds.wait_for(need)
+        try:
+            parent = WasmParent(spec, *await self._load(component))
+        except Damaged as damage:
+            self._builds.discard(need, component, str(damage))
+            if need in self._damaged:
+                raise NotStarted(str(damage)) from None
+            self._damaged.add(need)
+            raise _Rebuilding(self._builds.progress(need, begin=True) or str(damage)) from None
+        except trial.Unshown as fault:
+            if not need.imports:
+                raise NotStarted(f"wasm is not as it should be: {fault}") from None
+            self._builds.condemn(need, reason := f"with its packages baked in, {fault}")
+            raise Unfit(reason) from None
+        self._damaged.discard(need)
+        return parent
 
     async def prepare(self, job: Job) -> bool:
         _refuse_unfit(job)
@@ -116,7 +123,10 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         _refuse_unfit(job)
-        return await super().execute(job, channel)
+        try:
+            return await super().execute(job, channel)
+        except _Rebuilding:  # which `prepare` leaves to its caller, who may have another rung
+            return await super().execute(job, channel)
 
     async def run_forked(self, parent: WasmParent, job: Job, channel: Channel) -> SandboxResult:
         witness = Witness(channel)

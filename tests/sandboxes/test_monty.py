@@ -289,11 +289,16 @@ async def test_cancelling_the_task_ends_the_worker(rung):
 
 async def test_a_stopped_worker_starts_nothing_and_is_replaced(rung):
     await run(rung, "1")
-    workers()[0].send_signal(signal.SIGSTOP)
+    for worker in (stopped := workers()):
+        worker.send_signal(signal.SIGSTOP)
+    await until(lambda: all(w.status() == "stopped" for w in stopped if is_alive(w)))
     caller = Caller()
     with pytest.raises(NotStarted):
         await run(rung, "1", caller)
     assert caller.controls is None
+    for _ in stopped[1:]:
+        with suppress(NotStarted):
+            await run(rung, "1")
     assert (await run(rung, "1")).result == "1"
 
 

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -106,6 +107,15 @@ def test_a_fault_under_a_run_counts_only_if_a_probe_fails_too(flaky, switches):
     (switches / "probe").touch()
     wait_for(lambda: flaky.execute("").rung == "forkserver", "the failed probe")
     assert health(flaky) < (False, 1.0)
+
+
+def test_failures_while_the_service_itself_was_held_up_do_not_count(flaky, switches):
+    flaky.process.send_signal(signal.SIGSTOP)
+    time.sleep(2)
+    (switches / "start").touch()
+    flaky.process.send_signal(signal.SIGCONT)
+    assert [flaky.execute("").rung for _ in range(4)] == ["forkserver"] * 4
+    assert health(flaky) == (True, 1.0)
 
 
 def test_a_job_is_not_lost_to_stopped_wardens_nor_run_by_them_later(new_service):

@@ -4,6 +4,8 @@ import pytest
 from support.answers import column, refusal
 from support.rungs import require
 from support.services import RunningService
+from warmgraph.sandboxes.wasm import cache, recipe
+from warmgraph.service.state import cache_directory
 
 pytestmark = pytest.mark.timeout(600)  # the first test may have to wait for the wasm build
 
@@ -54,6 +56,13 @@ def test_code_lands_on_the_lightest_rung_that_fits_and_default_on_neither(
         ("import sys; sys.maxsize", {}, "the code uses sys.maxsize"),
         ("open('/etc/os-release')", {}, "names the path"),
         ("assert 0", {"env": {"PYTHONOPTIMIZE": "1"}}, "it sets PYTHONOPTIMIZE"),
+        ("def f(x: List[int]): pass", {}, "an annotation has List before"),
+        ("class A:\n    def f(self) -> A: pass", {}, "an annotation has A before"),
+        ("import asyncio; asyncio.get_event_loop()", {}, "uses get_event_loop"),
+        ("import os; os.read(0, os.fstat(0).st_size)", {}, "uses os.fstat"),
+        ("import time; time.strftime('%l%P')", {}, "may give '%l%P' to time"),
+        ("import struct; struct.pack('2L', 1, 2)", {}, "may give '2L' to struct"),
+        ("1", {"files": {f"m{n}.py": "" for n in range(99)}}, "too long"),
         ("def (", {}, "does not compile"),
         ("return 1", {}, "does not compile|FullLanguage"),
         ("[" * 200 + "]" * 200, {}, "nests deeply"),
@@ -81,6 +90,17 @@ def test_a_failure_on_monty_is_worded_by_cpython_and_streamed_once(light):
     assert (result.rung, "".join(said), result.error["message"]) == ("wasm", "once\n", "1")
 
 
+def test_what_monty_could_get_wrong_after_streaming_is_kept_off_it(light):
+    code = "def f(n):\n    return n and max(f(n - 1) for _ in [1])\nprint(f(20))"
+    assert light.client.plan(code, policy="light")["rung"] == "monty"
+    with light.client.stream("print(1)", policy="light") as events:
+        assert [*events][-1].rung == "monty"
+    said = []
+    slow = f"print('start')\nfor i in range(4000000):\n    pass\n{code}"
+    result = light.execute(slow, policy="light", on_stdout=said.append)
+    assert (result.rung, "".join(said)) == ("wasm", "start\n0\n")
+
+
 def test_each_rungs_modules_are_in_the_graph(light):
     query = "SELECT ?name WHERE { ?r :hasModule <urn:warmgraph:module:%s> ; :name ?name }"
     having = {
@@ -97,7 +117,14 @@ def test_with_no_jail_default_is_refused_and_suggests_light(light):
         assert service.execute(ARITHMETIC, policy="light").rung == "monty"
 
 
-def test_no_request_waits_for_the_wasm_build_while_another_rung_is_up(light, new_service, tmp_path):
+@pytest.mark.parametrize("cached", ["nothing", "damaged"])
+def test_no_request_waits_for_a_build_while_another_rung_is_up(
+    light, new_service, tmp_path, cached
+):
+    if cached == "damaged":
+        (folder := tmp_path / "warmgraph/wasm").mkdir(0o700, parents=True)
+        whole = cache.find(cache_directory() / "wasm", recipe.root().key)
+        (folder / whole.name).write_bytes(whole.read_bytes()[:5000])
     service = new_service(env={"XDG_CACHE_HOME": tmp_path})
     assert service.execute(GENERATOR, policy="light").rung == "forkserver"
     plan = service.client.plan(GENERATOR, policy="light")

@@ -52,9 +52,9 @@ def test_a_workspace_gives_a_figure_again_only_if_it_changes_or_is_asked_for(hos
     space = host.open(imports=["matplotlib.pyplot"])
     assert widths(space.run(PLT + "figure = new(1)")) == [1]
     assert widths(space.run("x = 1")) == []
+    assert widths(space.run("figure.suptitle('changed'); pass")) == [1]
     assert widths(space.run("new(2); plt.show()")) == [2]
     assert widths(space.run("figure")) == [1]
-    assert widths(space.run("figure.suptitle('changed'); pass")) == [1]
     assert widths(space.branch()[1].run("figure")) == [1]
 
 
