@@ -7,6 +7,7 @@ import argparse
 import gzip
 import json
 import sys
+from collections import Counter
 from typing import Any
 
 from warmgraph.client import Client, RefusedItem, Result, WarmgraphError
@@ -35,16 +36,20 @@ def main() -> None:
         nargs="?",
         help="JSON Lines with task_id and completion; by default, the canonical solutions",
     )
-    paths = parser.parse_args()
-    problems = {each["task_id"]: each for each in read(paths.problems)}
-    if paths.samples:
-        samples = [(each["task_id"], each["completion"]) for each in read(paths.samples)]
+    parser.add_argument("--policy", help='such as "light"')
+    options = parser.parse_args()
+    problems = {each["task_id"]: each for each in read(options.problems)}
+    if options.samples:
+        samples = [(each["task_id"], each["completion"]) for each in read(options.samples)]
     else:
         samples = [(id, each["canonical_solution"]) for id, each in problems.items()]
 
     with Client() as wg:
         programs = (program(problems[id], completion) for id, completion in samples)
-        verdicts = [verdict(each) for each in wg.map(programs, timeout_s=10)]
+        outcomes = wg.map(programs, timeout_s=10, policy=options.policy)
+    verdicts = [verdict(each) for each in outcomes]
+    if options.policy:
+        print(dict(Counter(each.rung for each in outcomes if isinstance(each, Result))))
     for (id, _), found in zip(samples, verdicts, strict=True):
         if found != "passed":
             print(f"{id}: {found}")

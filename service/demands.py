@@ -29,7 +29,7 @@ _DEEPEST = 40
 _BRACKETS = re.compile(rb"[][(){}]")
 
 _MOST_MODULES = 20
-# What the compiler would warn of is an error for this file name, and for no other.
+# What the parser would warn of is an error for this file name, and for no other.
 _FILE = "<read ahead>"
 
 
@@ -64,7 +64,7 @@ def read_demands(request: ExecuteRequest, demands: Demands) -> None:
         try:
             _read(source, path == "main.py", request, own, demands)
         except (SyntaxError, ValueError, RecursionError, MemoryError, Warning):
-            demands.add(NATIVE, f"{path} does not compile cleanly, or nests deeply")
+            demands.add(NATIVE, f"{path} does not parse cleanly, or nests deeply")
 
 
 def _read(
@@ -103,12 +103,9 @@ def _read(
         demands.add("ThirdPartyLibraries", "the code may import from a string")
     for path in filter(HOST_PATH.match, texts):
         demands.add(NATIVE, f"the code names the path {path[:60]!r}")
-    if is_main and "FullLanguage" not in demands.capabilities:
-        if why := misfit(tree, request.inputs, request.callbacks):
-            demands.add("FullLanguage", why)
-        else:  # some mistakes, and warnings, show only now
-            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if request.callbacks else 0
-            compile(tree, _FILE, "exec", flags, dont_inherit=True)
+    may_fit = is_main and "FullLanguage" not in demands.capabilities
+    if may_fit and (why := misfit(tree, request.inputs, request.callbacks)):
+        demands.add("FullLanguage", why)
 
 
 def _note_import(module: str, own: Collection[str], demands: Demands) -> None:

@@ -63,8 +63,7 @@ def test_code_lands_on_the_lightest_rung_that_fits_and_default_on_neither(
         ("import time; time.strftime('%l%P')", {}, "may give '%l%P' to time"),
         ("import struct; struct.pack('2L', 1, 2)", {}, "may give '2L' to struct"),
         ("1", {"files": {f"m{n}.py": "" for n in range(99)}}, "too long"),
-        ("def (", {}, "does not compile"),
-        ("return 1", {}, "does not compile|FullLanguage"),
+        ("def (", {}, "does not parse"),
         ("[" * 200 + "]" * 200, {}, "nests deeply"),
         ("1" + "+1" * 15_000, {}, "nests deeply|FullLanguage"),
         ("x = 1\n" * 100_000, {}, "too long"),
@@ -99,6 +98,11 @@ def test_what_monty_could_get_wrong_after_streaming_is_kept_off_it(light):
     slow = f"print('start')\nfor i in range(4000000):\n    pass\n{code}"
     result = light.execute(slow, policy="light", on_stdout=said.append)
     assert (result.rung, "".join(said)) == ("wasm", "start\n0\n")
+
+
+@pytest.mark.parametrize("code", ["return 1", "x = 1\nglobal x", "def f(a, a): pass"])
+def test_a_mistake_that_only_the_compiler_finds_is_still_one(light, code):
+    assert light.execute(code, policy="light").error["type"] == "SyntaxError"
 
 
 def test_each_rungs_modules_are_in_the_graph(light):
