@@ -8,6 +8,7 @@ from statistics import median
 
 from .graph_state import state_directory
 from .launch import Service, execute, serving
+from .measure import PAUSE_S
 from .rows import CLIENTS, PEERS
 from .snippets import Snippet
 from .stats import figure
@@ -15,11 +16,10 @@ from .table import render
 
 _CODE = "import json, csv\nprint(1)"
 _LIVE_PARENTS = 10
-_PAUSE_S = 0.005  # in which the previous row forks its next child
 
 PLANNING_LEGEND = f"""\
 Planning is the median `plan_ms` of real runs: reading the code's imports, route.rq and superset.rq,
-with {_LIVE_PARENTS} live parents. The rows take turns, a call each, {_PAUSE_S * 1000:.0f} ms apart.
+with {_LIVE_PARENTS} live parents. The rows take turns, a call each, {PAUSE_S * 1000:.0f} ms apart.
 Targets: under the bare fork, and at most twice the first row."""
 START_UP_LEGEND = """\
 From starting `warmgraph serve` until it listens with its root warm. Growth is linear if the last
@@ -41,9 +41,9 @@ def planning(sizes: tuple[int, int], executions: int, calls: int) -> str:
         forks: list[float] = []
         for _ in range(calls):
             for name, client in clients.items():
-                time.sleep(_PAUSE_S)
+                time.sleep(PAUSE_S)
                 samples[name].append(execute(client, _CODE)["timings"]["plan_ms"])
-            time.sleep(_PAUSE_S)
+            time.sleep(PAUSE_S)
             forks += [1000 * seconds for seconds, _ in fork(0)]
     medians = {f"planning, {name}": median(each) for name, each in samples.items()}
     first, bare = next(iter(medians.values())), median(forks)
@@ -88,7 +88,7 @@ def _use(service: Service, executions: int) -> None:
     def call(times: int) -> None:
         with service.connect() as client:
             for _ in range(times):
-                execute(client, _CODE)
+                execute(client, "print(1)", policy="light")  # the quickest way to that many
 
     shares = [len(range(first, executions, CLIENTS)) for first in range(CLIENTS)]
     with ThreadPoolExecutor(CLIENTS) as pool:

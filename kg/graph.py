@@ -18,6 +18,8 @@ from .terms import local_name
 from .tree import Tree
 from .unpreloadable import Unpreloadable
 
+_MOST_ALIVE = 1000
+
 
 class KnowledgeGraph:
     """Synchronous, and for one thread. A snapshot may be given by name wherever `ref` is taken."""
@@ -31,6 +33,7 @@ class KnowledgeGraph:
         self._parents = Parents(self.store, self.tree)
         self._unpreloadable = Unpreloadable(self.store)
         self._resolved = dict(resolved or {})
+        self._alive: dict[str, tuple[Snapshot, Snapshot]] = {}
         self._install(ontology, Forest().under(ontology, self._resolved))
 
     # Routing
@@ -117,8 +120,15 @@ class KnowledgeGraph:
 
     def snapshot(self, ref: str) -> Snapshot:
         found = self.tree.find(ref)
-        live = self._parents.live.get(found.id)
-        return replace(found, live=live) if live else found
+        if not (live := self._parents.live.get(found.id)):
+            return found
+        # Each request asks several times, and copying a snapshot is slow.
+        plain, alive = self._alive.get(ref, (None, found))
+        if plain is not found or alive.live != live:
+            if len(self._alive) > _MOST_ALIVE:
+                self._alive.clear()
+            self._alive[ref] = found, (alive := replace(found, live=live))
+        return alive
 
     def snapshots(self) -> list[Snapshot]:
         """Parents before their children."""

@@ -26,6 +26,11 @@ Value = str | bool | Sequence[str]
 _DECLARATION = re.compile(r"^# \$(\w+) \((\w+)(, optional)?\): (.*)$", re.MULTILINE)
 _COMMENT = re.compile(r"^\s*#.*\n", re.MULTILINE)
 _SLOT = re.compile(r"VALUES \$(\w+) \{[^}]*\}|\$(\w+)")
+_NONE_OF = re.compile(
+    r"^(?P<indent> +)FILTER NOT EXISTS \{\n\s+VALUES \$(?P<list>\w+) .*\n"
+    r"((?P=indent) +FILTER .*\n)+(?P=indent)\}\n",
+    re.MULTILINE,
+)
 
 
 def _items(value: Value) -> list[str]:
@@ -84,7 +89,9 @@ class NamedQuery:
                 return f"VALUES ?{listed} {{ {' '.join(terms[listed])} }}"
             return ", ".join(terms[slot[2]])
 
-        return _SLOT.sub(fill, self._body)
+        # Parsing is most of a query's time, and no row can be among none.
+        body = _NONE_OF.sub(lambda clause: clause[0] if terms[clause["list"]] else "", self._body)
+        return _SLOT.sub(fill, body)
 
     def check(self, values: Mapping[str, Value]) -> None:
         """Refuse a caller's values if one is unknown or missing."""

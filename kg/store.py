@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Collection, Hashable, Iterable
+from functools import lru_cache
 from typing import cast
 
 from pyoxigraph import Quad, QuerySolution, QuerySolutions, RdfFormat, Store
@@ -74,7 +75,8 @@ class QuadStore:
         """The rows of one of the files of `queries/`."""
         if self._copy:
             self._adopt(self._copy)
-        text = named_query(query).bind(values)
+        fixed = [(k, v if isinstance(v, str | bool) else tuple(v)) for k, v in values.items()]
+        text = _text(query, *fixed)
         return list(cast(QuerySolutions, self.engine.query(text, use_default_graph_as_union=True)))
 
     def put(self, topic: Hashable, quads: Iterable[Quad]) -> None:
@@ -116,6 +118,12 @@ class QuadStore:
                 self._dead += len(removed)
             self.engine = copy.result
         copy.journal.abandon()
+
+
+@lru_cache(maxsize=256)
+def _text(query: str, *values: tuple[str, Value]) -> str:
+    """Only the text is kept. Every answer comes from the store."""
+    return named_query(query).bind(dict(values))
 
 
 def _write(store: Store, removed: Iterable[Quad], added: Iterable[Quad]) -> None:

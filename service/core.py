@@ -42,7 +42,7 @@ from .settings import Settings
 from .skills import Skills
 from .snapshots import Snapshots, require_usable
 from .state import State, cache_directory
-from .upkeep import KeepWarm, repeat
+from .upkeep import KeepWarm, give_back_memory, repeat
 from .workspaces import Workspaces
 
 # What a run or a parent is taken to need, in working out how many fit.
@@ -182,6 +182,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         chores |= dict.fromkeys((sweep, service.snapshots.prune), 60.0)
         chores[service.health.tend] = _TICK_S / 4
         if not embedded:
+            chores[give_back_memory] = 5 * _TICK_S
             watches = (service.editor.reload_if_changed, service.follow_interpreter)
             chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
         for chore, every_s in chores.items():

@@ -110,7 +110,6 @@ class Run(Channel):
 
     async def outcome(self, rung: str, running: Awaitable[SandboxResult]) -> SandboxResult:
         """A rung that fails under a snippet that has started gives the status `fault`."""
-        self._controls = None
         try:
             return await running
         except Unfit as unfit:
@@ -123,6 +122,8 @@ class Run(Channel):
             log.warning("%s failed under a run: %s", rung, fault)
             partial = fault.partial or SandboxResult()
             return replace(partial, status="fault", error=_fault(fault), run_ms=self._lap_ms())
+        finally:
+            self._controls = None  # which also frees the output without a wait for the collector
 
     def as_last_word(self, result: SandboxResult) -> SandboxResult:
         """For a result whose output was held back, in the hope of a better rung."""

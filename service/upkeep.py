@@ -1,6 +1,7 @@
 """What the service does between requests. Each chore is guarded, so none can stop the others."""
 
 import asyncio
+import ctypes
 import logging
 from collections.abc import Awaitable, Callable
 from time import monotonic
@@ -23,6 +24,12 @@ async def repeat(chore: Callable[[], Awaitable[object]], every_s: float) -> None
         except Exception:
             log.exception("a chore failed: %s", chore.__qualname__)
         await asyncio.sleep(every_s)
+
+
+async def give_back_memory() -> None:
+    """glibc keeps what a burst of large replies has freed, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        await asyncio.to_thread(trim, 0)
 
 
 class KeepWarm:
