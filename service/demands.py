@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from ..sandboxes.monty.parsing import parse
 from ..sandboxes.monty.subset import misfit
 from .messages import ExecuteRequest, source_bytes
 from .portability import (
@@ -71,7 +72,7 @@ def _read(
     source: bytes, is_main: bool, request: ExecuteRequest, own: Collection[str], demands: Demands
 ) -> None:
     _check_depth(source)
-    tree = ast.parse(source, _FILE)
+    tree = parse(source, _FILE)
     names: set[str] = set()
     imported: set[str] = set()
     texts: list[str] = []

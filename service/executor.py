@@ -53,8 +53,8 @@ class Executor:
     ) -> ExecuteReply:
         run = Run(self._runs, request, caller)
         needs = analyse(request.code)
+        chain = [rung for rung, _ in (await self._planner.route(request)).chain]
         with self._queue.join(principal) as place:
-            chain = [rung for rung, _ in (await self._planner.route(request)).chain]
             setbacks: list[tuple[str, NotStarted | Unfit]] = []
             for rung in chain:
                 try:
@@ -115,12 +115,14 @@ class Executor:
         """One rung's try, and what that shows of its health."""
         try:
             result = await self._try(run, request, needs, rung, place, may_wait=rung == last)
+        except NoSpace:  # which is the host's trouble, and not the rung's
+            raise
         except SandboxFatalError as fault:
             log.warning("%s could not start a run: %s", rung, fault)
             # A snapshot's own code, or what is sent ahead of the snippet, can stop a start too.
             if request.snapshot or request.packages or request.files or request.env:
                 self._health.suspect(rung, str(fault))
-            elif not isinstance(fault, NoSpace):
+            else:
                 self._health.failed(rung, str(fault))
             raise fault if isinstance(fault, NotStarted) else NotStarted(str(fault)) from None
         if result.status == "fault":

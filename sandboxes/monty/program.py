@@ -10,6 +10,7 @@ from importlib.util import decode_source
 
 from ..protocol import MIB, Job, Unfit
 from .names import Misfit
+from .parsing import parse
 from .prelude import prelude_for
 from .statements import check
 
@@ -37,7 +38,7 @@ class Program:
             return {}
         ours, theirs = (
             [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
-            for tree in (ast.parse(self.text), self.tree)
+            for tree in (parse(self.text), self.tree)
         )
         return {new.lineno: old.lineno for new, old in zip(ours, theirs, strict=False)}
 
@@ -50,7 +51,7 @@ def program_for(job: Job, sums_plainly: bool) -> Program:
     warnings.filterwarnings("error", module=_FILE)
     try:
         source = decode_source(job.code)
-        tree = ast.parse(source, _FILE)
+        tree = parse(source, _FILE)
         repairs = check(tree, job.inputs, job.callbacks, job.stream)
         compile(tree, _FILE, "exec", dont_inherit=True)
         parts = repairs.apply(tree, sums_plainly)

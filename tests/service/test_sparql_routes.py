@@ -150,7 +150,7 @@ def test_executes_go_on_while_hostile_queries_fail(service):
 def test_an_execution_is_a_prov_activity_without_its_code(service):
     top = service.client.create_snapshot("top", setup="a = 1")
     below = service.client.create_snapshot("below", parent="top", setup="b = 2")
-    first = service.execute("print('secret')", snapshot="top", labels={"job": "7"})
+    first = service.execute("print('not-for-the-graph')", snapshot="top", labels={"job": "7"})
     second = service.execute("1 / 0", snapshot="below")
     found = rows(service.client.query("executions", snapshot="top"))
     assert [(r["execution"], r["id"], r["status"], r["labels"]) for r in found] == [
@@ -160,7 +160,7 @@ def test_an_execution_is_a_prov_activity_without_its_code(service):
     assert service.client.sparql(f"""ASK {{ ?e a prov:Activity ; :id "{first.id}" ;
         prov:used <{top["iri"]}> ; :onRung :forkserver ; prov:wasAssociatedWith [ :name "admin" ] ;
         prov:startedAtTime ?t FILTER (?t <= NOW()) }}""")["boolean"]
-    leaked = 'ASK { ?s ?p ?o FILTER CONTAINS(STR(?o), "secret") }'
+    leaked = 'ASK { ?s ?p ?o FILTER CONTAINS(STR(?o), "not-for-the-graph") }'
     assert not service.client.sparql(leaked)["boolean"]
 
 
