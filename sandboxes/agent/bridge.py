@@ -12,8 +12,8 @@ from ..protocol import Channel, HostError, Job
 from .link import Link
 
 _AT_ONCE = 256
-_MOST_BYTES = 256 << 20  # arguments and answers together, which bounds what a run makes us hold
-_LONGEST_MESSAGE = 10_000
+MOST_BYTES = 256 << 20  # arguments and answers together, which bounds what a run makes us hold
+LONGEST_MESSAGE = 10_000
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
@@ -26,6 +26,17 @@ def as_host_error(error: BaseException) -> HostError:
     except Exception:
         text = "its message could not be made"
     return HostError(type(error).__name__, text)
+
+
+def as_answer(name: str, value: object) -> str:
+    """What a callback returned, as JSON that a guest may be given."""
+    try:
+        text = _to_json(value)
+    except (TypeError, ValueError, RecursionError) as cause:
+        raise TypeError(f"what {name} returned is not JSON: {cause}") from None
+    if len(text) > LARGEST_VALUE:
+        raise ValueError(f"{name} returned {len(text)} bytes, and the limit is {LARGEST_VALUE}")
+    return text
 
 
 class Bridge:
@@ -52,8 +63,8 @@ class Bridge:
             self._refuse_all("a frame to the host was not a call")
         elif self._count > self._job.limits.calls:
             self._refuse_all(f"a run may make at most {self._job.limits.calls} calls to the host")
-        elif self._bytes > _MOST_BYTES:
-            self._refuse_all(f"a run's calls may carry at most {_MOST_BYTES} bytes in all")
+        elif self._bytes > MOST_BYTES:
+            self._refuse_all(f"a run's calls may carry at most {MOST_BYTES} bytes in all")
         else:
             call = asyncio.create_task(self._answer(message["id"], message.get("name"), blob))
             self._calls.add(call)
@@ -74,11 +85,11 @@ class Bridge:
             if self._link.closed:  # which is why it was cancelled
                 return
             error = as_host_error(cause)
-            text = str(error)[:_LONGEST_MESSAGE]
+            text = str(error)[:LONGEST_MESSAGE]
             frame = encode({"op": "return", "id": id, "error": error.kind[:200], "message": text})
         self._bytes += len(frame)
-        if self._bytes > _MOST_BYTES:
-            return self._refuse_all(f"a run's calls may carry at most {_MOST_BYTES} bytes in all")
+        if self._bytes > MOST_BYTES:
+            return self._refuse_all(f"a run's calls may carry at most {MOST_BYTES} bytes in all")
         self._link.send(frame)
 
     async def _call(self, name: object, blob: bytes) -> bytes:
@@ -89,10 +100,4 @@ class Bridge:
                 value = await self._channel.call(name, args, kwargs)
             case _:
                 raise HostError("", "a call's arguments are a list and an object")
-        try:
-            text = _to_json(value).encode()
-        except (TypeError, ValueError, RecursionError) as cause:
-            raise TypeError(f"what {name} returned is not JSON: {cause}") from None
-        if len(text) > LARGEST_VALUE:
-            raise ValueError(f"{name} returned {len(text)} bytes, and the limit is {LARGEST_VALUE}")
-        return text
+        return as_answer(name, value).encode()

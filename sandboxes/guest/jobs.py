@@ -82,7 +82,7 @@ class Jobs:
             cell.kill()
             exit_code = self.inmate.exit_code()
         watch.collect()
-        omitted = self._fetch(job, watch)
+        omitted = send_fetched(job, watch, self.cell.folder, self.link)
         ended = watch.said.get("ended", {})
         if is_waiting and ended.get("describe"):
             is_waiting = watch.describe() == "rested" or (stays and watch.interrupt() == "rested")
@@ -112,19 +112,6 @@ class Jobs:
         watch.relay.send_all()
         return stays
 
-    def _fetch(self, job: Message, watch: Watch) -> dict[str, str]:
-        if not job.get("fetch"):
-            return {}
-        watch.relay.send_all()
-        try:
-            work = folders.enter("work", self.cell.folder)
-        except OSError:  # the snippet has removed it
-            return {}
-        try:
-            return fetch.send_files(work, job["fetch"], job["limits"]["fetch_bytes"], self.link)
-        finally:
-            os.close(work)
-
     def _write(self, path: str, data: bytes) -> None:
         with open(folders.create(["work", *path.split("/")], self.cell.folder), "wb") as file:
             file.write(data)
@@ -142,6 +129,21 @@ class Jobs:
     def _drop_fds(self) -> None:
         for fd in self.link.take_fds():
             os.close(fd)
+
+
+def send_fetched(job: Message, watch: Watch, folder: int, link: Wire) -> dict[str, str]:
+    """Send the files that the job asked for. Returns those left out, each with the reason."""
+    if not job.get("fetch"):
+        return {}
+    watch.relay.send_all()
+    try:
+        work = folders.enter("work", folder)
+    except OSError:  # the snippet has removed it
+        return {}
+    try:
+        return fetch.send_files(work, job["fetch"], job["limits"]["fetch_bytes"], link)
+    finally:
+        os.close(work)
 
 
 def _texts(error: Message) -> dict[str, str]:

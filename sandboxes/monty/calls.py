@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-import json
 from typing import TYPE_CHECKING, Any, cast
 
-from ..agent.bridge import as_host_error
+from ..agent.bridge import LONGEST_MESSAGE, MOST_BYTES, as_answer, as_host_error
 from ..guest.frames import encode, from_json
-from ..guest.values import LARGEST_VALUE
 from ..protocol import Channel, HostError, Job, SandboxResult
 from .allowed import EXCEPTIONS
 
 if TYPE_CHECKING:
     from pydantic_monty import ExternalResult
 
-_MOST_BYTES = 256 << 20
-_LONGEST_MESSAGE = 10_000
 _ASLEEP_AFTER_S = 0.03
-_to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 class Calls:
@@ -72,23 +67,18 @@ class Calls:
         args, kwargs = from_json(text)
         self.has_fired = True
         value = await self._channel.call(name, args, kwargs)
-        try:
-            text = _to_json(value)
-        except (TypeError, ValueError, RecursionError) as cause:
-            raise TypeError(f"what {name} returned is not JSON: {cause}") from None
-        if len(text) > LARGEST_VALUE:
-            raise ValueError(f"{name} returned {len(text)} bytes, and the limit is {LARGEST_VALUE}")
+        text = as_answer(name, value)
         self._carry(text)
         return from_json(text)
 
     def _carry(self, text: str) -> None:
         self._bytes += len(text)
-        if self._bytes > _MOST_BYTES:
-            raise HostError("", f"a run's calls may carry at most {_MOST_BYTES} bytes in all")
+        if self._bytes > MOST_BYTES:
+            raise HostError("", f"a run's calls may carry at most {MOST_BYTES} bytes in all")
 
     def _raising(self, failure: HostError) -> ExternalResult:
         """As the nearest class that code on Monty can name."""
-        text = str(failure)[:_LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
+        text = str(failure)[:LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
         error = _exception_for(failure.kind[:200], text)
         kind = next(c.__name__ for c in type(error).__mro__ if c.__name__ in EXCEPTIONS)
         self.last_error = kind, error

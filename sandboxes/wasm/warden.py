@@ -14,6 +14,7 @@ from typing import NoReturn
 from ..guest import fetch, folders
 from ..guest.frames import Frame, Message
 from ..guest.inmate import PATIENCE_S, Inmate, is_readable
+from ..guest.jobs import send_fetched
 from ..guest.watch import ServiceGone, Watch
 from ..guest.wire import Wire
 from . import runner
@@ -137,7 +138,7 @@ class Warden:
             if (verdict["exit_code"] or 0) > 0:
                 raise OSError("its runner failed")
         watch.collect()
-        omitted = self._fetch(order, watch)
+        omitted = send_fetched(order, watch, self._room.folder, self._link)
         ended = watch.said.get("ended", {})
         if guest.status is None and ended.get("describe"):
             if watch.describe() != "rested":
@@ -158,21 +159,6 @@ class Warden:
                 **verdict,
             }
         )
-
-    def _fetch(self, order: Message, watch: Watch) -> dict[str, str]:
-        if not order["fetch"]:
-            return {}
-        watch.relay.send_all()
-        try:
-            work = folders.enter("work", self._room.folder)
-        except OSError:  # the guest has removed it
-            return {}
-        try:
-            return fetch.send_files(
-                work, order["fetch"], order["limits"]["fetch_bytes"], self._link
-            )
-        finally:
-            os.close(work)
 
 
 def _verdict(said: Message, peak_bytes: int | None, memory_bytes: int) -> Message:
