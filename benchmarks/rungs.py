@@ -17,7 +17,7 @@ from .light_client import LightClient
 from .measure import PAUSE_S
 from .stats import figure
 from .table import machine, render
-from .turns import in_turns, timed
+from .turns import checked, in_turns, timed
 
 _CODE = "total = 0\nfor n in range(100):\n    total += n * n\nprint(total)"
 _OUTPUT = "328350\n"
@@ -42,7 +42,7 @@ def main() -> None:
         pool = stack.enter_context(Monty(max_processes=1))
         calls["monty engine"] = lambda: _on_monty(pool)
         calls["wasm engine"] = lambda: wasm.run(_CODE)
-        timers = {name: timed(_checked(name, call)) for name, call in calls.items()}
+        timers = {name: timed(checked(name, call, _OUTPUT)) for name, call in calls.items()}
         ms = in_turns(rounds, timers | {_HEALTH: timed(lambda: client.get("/healthz"))})
     rows = []
     for rung in ("monty", "wasm"):
@@ -62,14 +62,6 @@ def _on_monty(pool: Monty) -> str:
     with pool.checkout() as session:
         session.feed_run(_CODE, print_callback=lambda _, text: said.append(text))
     return "".join(said)
-
-
-def _checked(name: str, call: Callable[[], str]) -> Callable[[], None]:
-    def check() -> None:
-        if (output := call()) != _OUTPUT:
-            raise BenchmarkError(f"{name} printed {output!r}, not {_OUTPUT!r}.")
-
-    return check
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from statistics import median
 
+from . import BenchmarkError
 from .measure import PAUSE_S
 
 Timer = Callable[[], list[float]]
@@ -19,11 +20,21 @@ def timed(call: Callable[[], object], times: int = 1) -> Timer:
     return lambda: [once() for _ in range(times)]
 
 
-def in_turns(rounds: int, timers: Mapping[str, Timer]) -> dict[str, float]:
-    """Each one's median in milliseconds. The first round only warms them up."""
-    samples: dict[str, list[float]] = {name: [] for name in timers}
+def checked(name: str, call: Callable[[], str], wanted: str) -> Callable[[], None]:
+    def check() -> None:
+        if (output := call()) != wanted:
+            raise BenchmarkError(f"{name} printed {output!r}, not {wanted!r}.")
+
+    return check
+
+
+def in_turns(
+    rounds: int, timers: Mapping[str, Timer], row_of: Callable[[str], str] = str
+) -> dict[str, float]:
+    """Each row's median in milliseconds. The first round only warms them up."""
+    samples: dict[str, list[float]] = {row_of(name): [] for name in timers}
     for round in range(rounds + 1):
         for name, timer in timers.items():
             time.sleep(PAUSE_S)
-            samples[name] += timer() * bool(round)
+            samples[row_of(name)] += timer() * bool(round)
     return {name: 1000 * median(each) for name, each in samples.items()}

@@ -53,6 +53,26 @@ def health() -> Call[Json]:
     return Call("GET", "/healthz", _json)
 
 
+def status() -> Call[Json]:
+    """Describe the `rungs`, and count the `pooled_parents` of each."""
+    return _operation(action="status")
+
+
+def warm(rung: str) -> Call[Json]:
+    """Pay a rung's start-up now."""
+    return _operation(action="warm", rung=rung)
+
+
+def reap(idle_s: float = 0) -> Call[Json]:
+    """Close the parents and workspaces that have been idle this long, and sweep up orphans."""
+    return _operation(action="reap", idle_s=idle_s)
+
+
+def doctor() -> Call[Json]:
+    """Have the service make its `checks`."""
+    return Call("GET", "/doctor", _json)
+
+
 def skills() -> Call[Json]:
     """List the service's `skills`, and the folders that it `skipped`."""
     return Call("GET", "/skills", _json)
@@ -158,6 +178,10 @@ def apply_ontology(text: str, etag: str | None = None, dry_run: bool = False) ->
     headers = {"Content-Type": "text/turtle", **({"If-Match": etag} if etag else {})}
     params = {"dry_run": True} if dry_run else {}
     return Call("PUT", "/ontology", _json, text.encode(), headers, params)
+
+
+def _operation(**fields: Any) -> Call[Json]:
+    return Call("POST", "/graph/sandbox", _json, encode(fields), _JSON_BODY, open_ended=True)
 
 
 def _workspace(id: str) -> str:

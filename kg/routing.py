@@ -42,6 +42,7 @@ class _Explanation(NamedTuple):
     rejected: list[tuple[str, str]]
     missing: list[str]
     meant: list[RungInfo]
+    needs: frozenset[str]
 
 
 class Routing:
@@ -69,6 +70,11 @@ class Routing:
     def meant(self) -> list[RungInfo]:
         """The rungs that would be capable if their probes showed all that the ontology says."""
         return self._explanation.meant
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """The capabilities that the policy, the request and the code require."""
+        return self._explanation.needs
 
 
 class Ladder:
@@ -149,7 +155,7 @@ class Ladder:
                 if rung.enabled and pin in (None, rung.name)
                 if needs.keys() <= set(rung.declared_capabilities)
             ]
-            return _Explanation(rejected, sorted(needs.keys() - offered), meant)
+            return _Explanation(rejected, sorted(needs.keys() - offered), meant, frozenset(needs))
 
         return Routing(chain, explain)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
-from time import perf_counter
+from dataclasses import dataclass, replace
+from time import monotonic, perf_counter
 from typing import ClassVar, Generic, TypeVar
 
 from .protocol import (
@@ -49,6 +49,11 @@ class ParentHandle(ABC):
         self.modules: frozenset[str] = frozenset()
         self.import_ms: Mapping[str, float] = {}
         self.on_death: Callable[[str], None] = lambda _: None
+        self.housed_since: float | None = None  # when what it ends with began, by `monotonic`
+
+    @property
+    def age_s(self) -> float:
+        return 0.0 if self.housed_since is None else monotonic() - self.housed_since
 
     def suits(self, job: Job) -> bool:
         """False if something that it has imported would have been imported differently."""
@@ -67,6 +72,8 @@ class ForkableSandbox(Sandbox, Generic[P]):
     # How many parents may be derived one from another. Past that, several steps are made at once.
     # With 1, every parent is made from nothing, and so the tree does not grow on this rung.
     max_chain: ClassVar[int] = 1_000_000
+    # Whether a derived parent ends with what its base lives in. It then needs a young base.
+    shares_its_bases_age: ClassVar[bool] = False
 
     @abstractmethod
     def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec: ...
@@ -125,8 +132,9 @@ class ForkableSandbox(Sandbox, Generic[P]):
         if not ancestors:
             return self.watched(await self.warm(spec))
         base_spec = self.warm_spec(ancestors[0], spec.hash_seed)
+        hold_s = self.registry.max_age_s / 2 if self.shares_its_bases_age else _MARGIN_S
         for retries in (2, 1, 0):
-            lease = await self.borrow(base_spec, _MARGIN_S)
+            lease = await self.borrow(base_spec, hold_s)
             with lease as base:
                 try:
                     return self.watched(await self.warm(spec, base))
@@ -135,6 +143,18 @@ class ForkableSandbox(Sandbox, Generic[P]):
                         raise
                     self.registry.discard(lease.entry, str(fault))
         raise AssertionError("the last try returns or raises")
+
+    def importable(self, spec: WarmSpec) -> WarmSpec:
+        """Without the imports that this rung lacks, which a child then fails at as Python would."""
+        has = self.own_modules
+
+        def trimmed(step: Blueprint) -> Blueprint:
+            if has is not None and step.is_pure and not step.layer:
+                kept = (module for module in step.imports if module.partition(".")[0] in has)
+                step = replace(step, imports=tuple(kept))
+            return replace(step, parent=step.parent and trimmed(step.parent))
+
+        return spec if has is None else replace(spec, snapshot=trimmed(spec.snapshot))
 
     def watched(self, parent: P) -> P:
         def on_death(reason: str) -> None:

@@ -45,17 +45,8 @@ class LocalSandbox(Sandbox):
             snapshot = replace(snapshot, parent=None, imports=())
         began = perf_counter()
         first = self._trees.start(Jail(), hash_seed=hash_seed_of(job))
-        try:
-            parent = await AgentParent.warm(
-                WarmSpec("", snapshot),
-                first,
-                None,
-                self.settings.warming,
-                job.limits.timeout_s + 60,
-                spare=0,
-            )
-        finally:
-            first.close("the interpreter has started")
+        spec, life_s = WarmSpec("", snapshot), job.limits.timeout_s + 60
+        parent = await AgentParent.first(spec, first, self.settings.warming, life_s, spare=0)
         warm_ms = (perf_counter() - began) * 1000
         try:
             result = await parent.run(job, channel)

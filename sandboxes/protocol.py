@@ -141,6 +141,16 @@ class Probe:
     modules: frozenset[str] | None = None
 
 
+@dataclass(frozen=True)
+class Check:
+    """One line of `warmgraph doctor`."""
+
+    name: str
+    status: Literal["ok", "warn", "fail"]
+    detail: str
+    fix: str = ""
+
+
 class SandboxFatalError(Exception):
     """The rung failed, not the snippet. `partial` is what a started snippet had produced."""
 
@@ -151,6 +161,17 @@ class SandboxFatalError(Exception):
 
 class NotStarted(SandboxFatalError):
     """None of the snippet has run, so it may be tried again."""
+
+
+class Hindrance(NotStarted):
+    """Something that the rung depends on is amiss, and the operator can mend it."""
+
+    def __init__(self, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.fix = fix
+
+    def as_probe(self) -> Probe:
+        return Probe(False, detail=str(self), fix=self.fix)
 
 
 class NoSpace(NotStarted):
@@ -203,12 +224,19 @@ class RungSettings:
     cgroups: bool = True
     disk_bytes: int = 512 * MIB
     warming: Limits = Limits(timeout_s=120, memory_bytes=4096 * MIB)
+    container_image: str | None = None
+    container_memory_bytes: int | None = None
+    container_cpus: float | None = None
+    container_processes: int = 4096
 
 
 class Sandbox(ABC):
     """One rung. It is found through the entry-point group `warmgraph.rungs`."""
 
     name: ClassVar[str]
+    probe_s: ClassVar[float] = 60  # the longest that a probe may take
+    # The top-level modules that it has, if its interpreter is a native one other than the guests'.
+    own_modules: frozenset[str] | None = None
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         self.settings = settings
@@ -217,6 +245,13 @@ class Sandbox(ABC):
     @abstractmethod
     async def probe(self) -> Probe:
         """Show what this rung can do on this host. Called before any job, and after faults."""
+
+    def glance(self) -> Probe | None:
+        """For a rung whose probe is too slow to wait for at the start: the most that it could show.
+
+        This runs nothing and proves nothing. The probe is made in the background, or at first need.
+        """
+        return None
 
     @abstractmethod
     async def execute(self, job: Job, channel: Channel) -> SandboxResult: ...
@@ -231,6 +266,14 @@ class Sandbox(ABC):
     async def prepare(self, job: Job) -> bool:
         """Do any warm-up that the job needs, before it takes a turn. True if there was one."""
         return False
+
+    async def sweep(self) -> list[str]:
+        """Remove, and name, what any service has left behind. It must work with no probe."""
+        return []
+
+    def checks(self) -> list[Check]:
+        """What `doctor` should say besides the probe."""
+        return []
 
     async def close(self) -> None:  # noqa: B027
         """After the registry has drained: wait until nothing of this rung's is left."""

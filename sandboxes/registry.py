@@ -7,16 +7,22 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Generic, Protocol, TypeVar
 
 IDLE_LIFE_S = 1800.0
 MAX_AGE_S = 3600.0
-# One in use is replaced at this part of its age, which leaves room for the longest run after it.
+# One in use is replaced once a run on it could last past this part of the maximum age.
 _ROLLOVER = 0.75
 
 
 class Pooled(Protocol):
     memory_bytes: int
+
+    @property
+    def age_s(self) -> float:
+        """Of the container or machine that it lives in, and ends with. Otherwise 0."""
+        ...
 
     def close(self, reason: str) -> None: ...
 
@@ -65,7 +71,7 @@ class WarmParentRegistry:
         memory_bytes: int,
         *,
         idle_life_s: float = IDLE_LIFE_S,
-        max_age_s: float = MAX_AGE_S,
+        max_age_s: float = inf,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.capacity = capacity
@@ -103,7 +109,7 @@ class WarmParentRegistry:
             # Shielded, because one caller giving up must not fail the others.
             entry = await asyncio.shield(self._start_building(kind, key, build))
             return Lease(self, entry, waited=True)
-        if entry.build and now - entry.born > self.max_age_s * _ROLLOVER:
+        if entry.build and now - entry.born + hold_s > self.max_age_s * _ROLLOVER:
             self._start_building(kind, key, build)
         self._entries.move_to_end((kind, key))
         return Lease(self, entry, waited=False)
@@ -160,10 +166,14 @@ class WarmParentRegistry:
                 self.discard(entry, "it reached the maximum age")
             elif entry.ended:
                 continue
-            elif not (entry.users or entry.keep_warm) and now - entry.used >= self.idle_life_s:
+            elif _is_idle(entry, now, self.idle_life_s):
                 self.discard(entry, "it was idle")
             elif age > self.max_age_s * _ROLLOVER and entry.build and _is_wanted(entry):
                 self._start_building(entry.kind, entry.key, entry.build)
+
+    def idle(self, for_s: float) -> list[Entry[Any]]:
+        now = self._clock()
+        return [entry for entry in self._entries.values() if _is_idle(entry, now, for_s)]
 
     async def drain(self) -> None:
         self._draining = True
@@ -191,7 +201,7 @@ class WarmParentRegistry:
         finally:
             del self._building[kind, key]
         now = self._clock()
-        entry = Entry(kind, key, value, build, born=now, used=now)
+        entry = Entry(kind, key, value, build, born=now - value.age_s, used=now)
         if old := self._entries.get((kind, key)):
             entry.used, entry.keep_warm = old.used, old.keep_warm
             self.retire(old, "it was replaced before the maximum age")
@@ -215,6 +225,10 @@ class WarmParentRegistry:
                 count -= entry.build is not None
                 held -= entry.value.memory_bytes
         return chosen
+
+
+def _is_idle(entry: Entry[Any], now: float, for_s: float) -> bool:
+    return not (entry.users or entry.keep_warm) and now - entry.used >= for_s
 
 
 def _is_wanted(entry: Entry[Any]) -> bool:

@@ -11,9 +11,10 @@
     helpers      the functions that guests may call, with `llm`; `skills` is what they share
     editing      changes to the ontology
     rungs        finding and probing the rungs
+    operations   status, warm and reap; `sweep` finds orphans; `doctor` checks the host
     core         puts these together, and keeps house
-    settings, state, problems, messages, replies   what it is told, keeps, refuses and exchanges
-    rest/, server, embedded, cli/                  the ways in
+    settings, state, logs, problems, messages, replies   what it is told, keeps, says and exchanges
+    rest/, server, embedded, cli/                        the ways in
 
 It may import every other part.
 """

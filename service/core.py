@@ -2,7 +2,7 @@
 
 import asyncio
 import resource
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from ..kg import Changes, KnowledgeGraph, QueryService, Recipe, Snapshot
@@ -30,6 +30,7 @@ from .health import Health
 from .helpers import Helpers
 from .layers import Layers
 from .messages import SnapshotRequest
+from .operations import Operations
 from .planner import Planner
 from .points import Points
 from .problems import Refusal
@@ -42,6 +43,7 @@ from .settings import Settings
 from .skills import Skills
 from .snapshots import Snapshots, require_usable
 from .state import State, cache_directory
+from .sweep import Sweep
 from .upkeep import KeepWarm, give_back_memory, repeat
 from .workspaces import Workspaces
 
@@ -62,6 +64,7 @@ class Service:
         guests: Guests,
         layers: Layers,
         helpers: Helpers,
+        scratch: Scratch,
     ) -> None:
         self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
         self._guests = guests
@@ -87,6 +90,12 @@ class Service:
         self.skills = Skills(settings.skills, rungs.registry)
         self.editor = Editor(settings, file, graph, layers, self._after_edit)
         self.queries = QueryService(graph)
+        self.sweep = Sweep(scratch, rungs, self.health)
+        self.operations = Operations(
+            graph, rungs, self.health, snapshots, self.workspaces, queue, self.sweep
+        )
+        self.health.on_other_modules = snapshots.review
+        self._probes_all = False
         rungs.report_to(graph)
 
     async def create_snapshot(self, request: SnapshotRequest) -> tuple[Snapshot, bool]:
@@ -96,7 +105,7 @@ class Service:
         )
         # A policy that cannot be is refused before anything is routed or installed.
         self.graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
-        rung = self.router.route_warm_up(parent, request.policy).chain[0][0]
+        rung = (await self.router.route_warm_up(parent, request.policy)).chain[0][0]
         wanted = Recipe(tuple(request.imports), tuple(request.packages), setup=request.setup)
         return await self.snapshots.create(
             rung,
@@ -111,15 +120,31 @@ class Service:
         self.snapshots.review()
         self.keep_warm.review()
 
+    def probe_slow_rungs(self) -> list[asyncio.Task[None]]:
+        """A request asks for a first probe only if no other rung can serve it.
+
+        So those that rank ahead of a rung that is up are probed now, and are returned.
+        """
+        rungs = [rung for rung in self.graph.rungs() if rung.enabled]
+        last = max(
+            (n for n, rung in enumerate(rungs) if "Confined" in rung.capabilities), default=0
+        )
+        for rung in rungs if self._probes_all else ():
+            self.health.first_probe(rung.name)
+        return [task for rung in rungs[:last] if (task := self.health.first_probe(rung.name))]
+
     async def warm_root(self) -> None:
         """So that the first caller does not wait for it. If it fails, that caller is told why."""
+        self._probes_all = self.settings.prebuild
+        self.probe_slow_rungs()
         with suppress(Refusal, WarmFailed, SandboxFatalError, Unfit):
             root = require_usable(self.graph.snapshot("base"))
             job = Job(b"", await self.snapshots.blueprint(root))
             for rung in self.graph.rungs() if self.settings.prebuild else ():
                 if rung.enabled and rung.available:
                     self.rungs[rung.name].delay(job.snapshot)
-            sandbox = self.rungs[self.router.route(root, None, ["FullLanguage"]).chain[0][0]]
+            routing = self.router.route_under(root.policy, None, ["FullLanguage"], None)
+            sandbox = self.rungs[routing.chain[0][0]]
             if not sandbox.delay(job.snapshot, begin=False):
                 await sandbox.prepare(job)
 
@@ -139,6 +164,7 @@ class Service:
         self.rungs.retire(changes.removed_ids, "its snapshot was changed or dropped")
         self.snapshots.review()
         self.keep_warm.review()
+        self.probe_slow_rungs()
 
 
 @asynccontextmanager
@@ -162,7 +188,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         probes = await rungs.probe()
         ontology = await reading
         graph = KnowledgeGraph(ontology, await resolve_declared(ontology, layers, strict=False))
-        service = Service(settings, state, graph, file, rungs, guests, layers, helpers)
+        service = Service(settings, state, graph, file, rungs, guests, layers, helpers, scratch)
         service.take_stock(probes)
         stack.push_async_callback(service.queries.close)
         stack.push_async_callback(service.growth.close)
@@ -171,23 +197,26 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         stack.push_async_callback(service.branching.close)
         if settings.skills:  # so that a malformed one is named as the service starts
             await service.skills.toolset()
-
-        async def sweep() -> None:
-            await asyncio.to_thread(scratch.sweep)
-
-        await sweep()
-        chores = dict.fromkeys(
-            (service.reap, service.workspaces.reap, service.points.reap), _TICK_S
-        )
-        chores |= dict.fromkeys((sweep, service.snapshots.prune), 60.0)
-        chores[service.health.tend] = _TICK_S / 4
-        if not embedded:
-            chores[give_back_memory] = 5 * _TICK_S
-            watches = (service.editor.reload_if_changed, service.follow_interpreter)
-            chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
-        for chore, every_s in chores.items():
+        await service.sweep.directories()
+        await asyncio.gather(*service.probe_slow_rungs())
+        for chore, every_s in _chores(service, embedded).items():
             stack.push_async_callback(_stop, asyncio.create_task(repeat(chore, every_s)))
         yield service
+
+
+def _chores(service: Service, embedded: bool) -> dict[Callable[[], Awaitable[object]], float]:
+    """The maintenance tick. Each has a task of its own, so none can fail or delay another."""
+    chores: dict[Callable[[], Awaitable[object]], float] = {
+        **dict.fromkeys((service.reap, service.workspaces.reap, service.points.reap), _TICK_S),
+        service.health.tend: _TICK_S / 4,
+        service.snapshots.prune: 60 * _TICK_S,
+    }
+    if not embedded:
+        chores[service.sweep.everything] = max(service.rungs.registry.max_age_s / 60, _TICK_S)
+        chores[give_back_memory] = 5 * _TICK_S
+        watches = (service.editor.reload_if_changed, service.follow_interpreter)
+        chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
+    return chores
 
 
 async def _stop(task: asyncio.Task[None]) -> None:
@@ -219,6 +248,10 @@ def _rung_settings(settings: Settings, scratch: Scratch) -> RungSettings:
             memory_bytes=min(settings.setup_memory_mb * MIB, capacity.memory_bytes()),
             processes=max(settings.max_processes, 64),
         ),
+        container_image=settings.container_image,
+        container_memory_bytes=settings.container_memory_mb and settings.container_memory_mb * MIB,
+        container_cpus=settings.container_cpus,
+        container_processes=settings.container_processes,
     )
 
 

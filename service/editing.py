@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,12 @@ log = logging.getLogger(__name__)
 _SETTLE_S = 0.2
 
 
+class OntologyRefused(SetupError):
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message)
+        self.fix = f"Correct it until `warmgraph ontology check {shlex.quote(str(path))}` passes."
+
+
 class OntologyFile:
     def __init__(self, settings: Settings, state: State) -> None:
         self.path: Path = settings.ontology or state.path / ONTOLOGY_FILE
@@ -50,7 +57,8 @@ class OntologyFile:
                 "`warmgraph ontology show` prints one to start from."
             ) from None
         except OntologyError as fault:
-            raise SetupError(f"The ontology {self.path} is refused. {fault}") from None
+            message = f"The ontology {self.path} is refused. {fault}"
+            raise OntologyRefused(message, self.path) from None
 
 
 async def resolve_declared(ontology: Ontology, layers: Layers, strict: bool) -> Resolved:
@@ -79,6 +87,7 @@ class Editor:
         self._unconfined = settings.allow_unconfined
         self._one_at_a_time = asyncio.Lock()
         self._refused_on_disk: bytes | None = None
+        self.path, self.fault_on_disk = file.path, ""
 
     async def put(self, text: bytes, if_match: str | None, dry_run: bool) -> Changes:
         async with self._one_at_a_time:
@@ -116,9 +125,9 @@ class Editor:
             if text != self._graph.ontology.text.encode():
                 self._apply(*await self._check(text))
                 log.info("reloaded %s", self._file.path)
-            self._refused_on_disk = None
+            self._refused_on_disk, self.fault_on_disk = None, ""
         except (GraphError, Refusal, OSError) as fault:
-            self._refused_on_disk = text
+            self._refused_on_disk, self.fault_on_disk = text, str(fault)
             log.error("%s is refused, and the old ontology serves on. %s", self._file.path, fault)
 
     def _check_tag(self, if_match: str | None) -> None:
@@ -144,7 +153,7 @@ class Editor:
                 f"Cannot write {path}: {cause.strerror}. Nothing was changed.",
                 "Make it writable, or edit the file itself.",
             ) from None
-        self._file.seen, self._refused_on_disk = self._file.stamp(), None
+        self._file.seen, self._refused_on_disk, self.fault_on_disk = self._file.stamp(), None, ""
 
     def _apply(self, ontology: Ontology, resolved: Resolved) -> Changes:
         changes = self._graph.apply(ontology, resolved, self._unconfined)

@@ -14,6 +14,7 @@ from ..sandboxes.protocol import (
 from .analysis import Needs, analyse
 from .growth import Growth
 from .health import Health
+from .logs import fields
 from .messages import ExecuteRequest
 from .planner import Choice, Planner
 from .queue import Place, Queue
@@ -118,7 +119,7 @@ class Executor:
         except NoSpace:  # which is the host's trouble, and not the rung's
             raise
         except SandboxFatalError as fault:
-            log.warning("%s could not start a run: %s", rung, fault)
+            log.warning("%s could not start a run: %s", rung, fault, extra=fields(execution=run.id))
             # A snapshot's own code, or what is sent ahead of the snippet, can stop a start too.
             if request.snapshot or request.packages or request.files or request.env:
                 self._health.suspect(rung, str(fault))

@@ -6,6 +6,7 @@ keeps failing is also made unavailable, until a probe succeeds.
 
 import asyncio
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
 from time import monotonic
@@ -32,6 +33,7 @@ class _Chart:
     suspicion: str | None = None  # a fault that a guest may have caused
     due: float = 0.0
     probing: asyncio.Task[None] | None = None
+    hope: frozenset[str] | None = None  # until its first probe: the most that it could show
 
     @property
     def needs_probing(self) -> bool:
@@ -43,13 +45,36 @@ class Health:
         self._graph, self._rungs = graph, rungs
         self._charts: dict[str, _Chart] = {}
         self._tended_at, self._stalled_at = inf, -inf
+        self.on_other_modules: Callable[[], None] = lambda: None
 
     def take(self, probes: dict[str, Probe]) -> None:
         """The probes of a start, or of a changed interpreter."""
         for name, probe in probes.items():
-            self._charts[name] = _Chart(probe, due=monotonic() + _LONGEST_WAIT_S)
-            self._publish(name)
-            log.info("rung %s: %s", name, f"{probe.detail.rstrip('.')}. {probe.fix}".strip())
+            self._open_chart(name, _Chart(probe, due=monotonic() + _LONGEST_WAIT_S))
+        for name, seen in self._rungs.glances().items():
+            if name in self._charts:
+                self.suspect(name, "the interpreter has changed")
+            elif seen.available:
+                detail = f"It has not been probed yet: {seen.detail}."
+                fix = f"{seen.fix} Run `warmgraph warm {name}` to wait for its probe.".strip()
+                unproven = Probe(False, detail=detail, fix=fix)
+                self._open_chart(name, _Chart(unproven, due=inf, hope=seen.shown))
+            else:
+                self._open_chart(name, _Chart(seen, due=monotonic() + _LONGEST_WAIT_S))
+
+    def first_probe(
+        self, rung: str, needs: frozenset[str] = frozenset()
+    ) -> asyncio.Task[None] | None:
+        """Begun now if need be. None if it has had one, or if that could not show `needs`."""
+        chart = self._charts.get(rung)
+        if chart and chart.hope is not None and needs <= chart.hope:
+            return self._begin_probe(rung, chart)
+        return None
+
+    async def probe_unless_up(self, rung: str) -> None:
+        chart = self._charts.get(rung)
+        if chart and (chart.is_sick or not chart.probe.available):
+            await asyncio.wait([self._begin_probe(rung, chart)])
 
     def is_sick(self, rung: str) -> bool:
         return rung in self._charts and self._charts[rung].is_sick
@@ -78,6 +103,8 @@ class Health:
     def suspect(self, rung: str, fault: str) -> None:
         """It failed after a caller's code ran. That counts only if a clean probe fails too."""
         chart = self._charts[rung]
+        if chart.hope is not None:
+            return
         if not chart.needs_probing:
             chart.due = monotonic()
         chart.suspicion = fault
@@ -88,8 +115,8 @@ class Health:
             self._stalled_at = now
         self._tended_at = now
         for name, chart in self._charts.items():
-            if chart.needs_probing and not chart.probing and chart.due <= monotonic():
-                chart.probing = asyncio.create_task(self._probe(name, chart))
+            if chart.needs_probing and chart.due <= monotonic():
+                self._begin_probe(name, chart)
 
     async def close(self) -> None:
         tasks = [chart.probing for chart in self._charts.values() if chart.probing]
@@ -97,11 +124,22 @@ class Health:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _open_chart(self, rung: str, chart: _Chart) -> None:
+        self._charts[rung] = chart
+        self._publish(rung)
+        log.info(
+            "rung %s: %s", rung, f"{chart.probe.detail.rstrip('.')}. {chart.probe.fix}".strip()
+        )
+
+    def _begin_probe(self, rung: str, chart: _Chart) -> asyncio.Task[None]:
+        chart.probing = chart.probing or asyncio.create_task(self._probe(rung, chart))
+        return chart.probing
+
     async def _probe(self, rung: str, chart: _Chart) -> None:
         suspicion, chart.suspicion, began = chart.suspicion, None, monotonic()
         probe = await self._rungs.probe_one(rung)
         chart.probing, was_up = None, chart.probe.available
-        if not probe.available and self._stalled_since(began):
+        if not probe.available and chart.hope is None and self._stalled_since(began):
             chart.suspicion = suspicion
             return
         if probe.available:
@@ -114,8 +152,13 @@ class Health:
             self._back_off(chart)
         else:  # it has never been up, as when its extra is not installed
             chart.due = monotonic() + _LONGEST_WAIT_S
-        chart.probe = probe
+            if chart.hope is not None:
+                log.warning("rung %s: %s. %s", rung, probe.detail.rstrip("."), probe.fix)
+        has_other_modules = probe.modules != chart.probe.modules
+        chart.probe, chart.hope = probe, None
         self._reward(rung, float(not chart.is_sick))
+        if has_other_modules:
+            self.on_other_modules()
 
     def _stalled_since(self, moment: float) -> bool:
         """Whether the service itself was held up, which runs out a healthy rung's timers too."""

@@ -138,6 +138,7 @@ def _seal(draft: Path, final: Path) -> None:
         for path in (Path(folder, name) for name in names):
             if not path.is_symlink():
                 path.chmod(path.stat().st_mode & 0o555)
+    draft.chmod(0o755)  # for a container's user. The state directory keeps all others out.
     os.sync()
     draft.rename(final)
 

@@ -261,6 +261,20 @@ class BranchRequest(Message):
     count: int = Field(1, ge=1, le=256)
 
 
+class OperationRequest(Message):
+    action: Literal["status", "reap", "warm"] = "status"
+    rung: Name | None = Field(None, description="For `warm`.")
+    idle_s: float = Field(0, ge=0, description="For `reap`: spare what was used this recently.")
+
+    @model_validator(mode="after")
+    def _names_a_rung_to_warm(self) -> Self:
+        if self.action == "warm" and not self.rung:
+            raise ValueError('warm needs a rung, such as "forkserver"')
+        if self.action == "reap" and self.rung:
+            raise ValueError("reap acts on every rung, so leave `rung` out")
+        return self
+
+
 class SnapshotRequest(Message):
     name: Name | None = None
     parent: Name | None = Field(None, description="Name or id. By default, `base`.")

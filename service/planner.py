@@ -56,7 +56,7 @@ class Planner:
         needs = [
             module
             for module in dict.fromkeys([*request.imports, *found.imports])
-            if module not in refused and self._guests.has_module(module, layer)
+            if module not in refused and self._has(module, layer, rung)
         ]
         if not self._rungs.derives(rung):  # no snapshot is warmed or made there for its imports
             live = request.snapshot is None and self._graph.superset(needs, rung, start.layer)
@@ -99,6 +99,12 @@ class Planner:
             reason = f"Importing {module or ', '.join(failed.recipe.imports)}: {failure}"
             self._graph.set_state(failed.id, "unavailable", reason)
         return True
+
+    def _has(self, module: str, layer: str | None, rung: str) -> bool:
+        own = self._rungs.may_import(module, rung)
+        if own is None or (layer and not own):
+            return self._guests.has_module(module, layer)
+        return own
 
     def _named(self, request: ExecuteRequest) -> Snapshot:
         ref = "base" if request.snapshot is None else request.snapshot

@@ -15,7 +15,8 @@ class Points:
 
     async def reap(self) -> None:
         """One is spare when no open workspace descends from it."""
-        registry, needed, now = self._rungs.registry, self._needed(), monotonic()
+        registry, now = self._rungs.registry, monotonic()
+        needed = self._snapshots.needed_by_workspaces()
         points = [entry for entry in self._rungs.parents() if entry.value.spec.snapshot.captured]
         for entry in points:
             entry.is_spare = entry.value.spec.snapshot.id not in needed
@@ -30,11 +31,3 @@ class Points:
             elif registry.held_bytes() > registry.memory_bytes:
                 registry.discard(entry, "its memory was needed (parents_memory_mb)")
         registry.make_room(0)  # since workspaces grow
-
-    def _needed(self) -> set[str]:
-        needed: set[str] = set()
-        for id in self._snapshots.under_workspaces():
-            while id not in needed and (snapshot := self._snapshots.find(id)):
-                needed.add(id)
-                id = snapshot.parent or id
-        return needed

@@ -50,15 +50,15 @@ class Router:
             else:
                 async with self._reading:  # one thread, so that the loop has its share of the GIL
                     await asyncio.to_thread(read_demands, request, demands)
-        return self.route(snapshot, policy, request.requires, request.rung, demands)
+        return await self.route(snapshot, policy, request.requires, request.rung, demands)
 
-    def route_warm_up(self, snapshot: Snapshot, policy: str | None) -> Routing:
+    async def route_warm_up(self, snapshot: Snapshot, policy: str | None) -> Routing:
         """Where to try a recipe out. A light rung could pass one that would fail on the others."""
         with suppress(Refusal):
-            return self.route(snapshot, policy, [NATIVE])
-        return self.route(snapshot, policy, ["FullLanguage"])
+            return await self.route(snapshot, policy, [NATIVE])
+        return await self.route(snapshot, policy, ["FullLanguage"])
 
-    def route(
+    async def route(
         self,
         snapshot: Snapshot | None,
         policy: str | None,
@@ -73,27 +73,37 @@ class Router:
                 raise Refusal(422, "no_rung", detail, "Leave `rung` out.")
             pin = snapshot.live[0]
         inherited = snapshot.policy if snapshot else None
-        return self.route_under(inherited, policy, requires, pin, demands)
+        policy, requires = self._combined(inherited, policy, requires)
+        found = (demands.capabilities, sorted(demands.modules)) if demands else ({}, ())
+        while True:
+            routing = self._graph.route(policy, requires, pin, self._allow_unconfined, *found)
+            if routing.chain:
+                return routing
+            probes = (self._health.first_probe(rung.name, routing.needs) for rung in routing.meant)
+            if not (probe := next(filter(None, probes), None)):
+                raise self._no_rung(routing, policy, requires, pin)
+            await asyncio.shield(probe)
 
     def route_under(
-        self,
-        inherited: str | None,
-        policy: str | None,
-        requires: Sequence[str],
-        pin: str | None,
-        demands: Demands | None = None,
+        self, inherited: str | None, policy: str | None, requires: Sequence[str], pin: str | None
     ) -> Routing:
-        """A request may add to what its snapshot's policy requires, but not take away."""
-        if policy is not None and inherited and policy != inherited:
-            self._graph.route(inherited)  # refuses a policy that is no longer there
-            requires = [*requires, *self._graph.policies()[inherited]]
-        if policy is None:
-            policy = inherited or "default"
-        found = (demands.capabilities, sorted(demands.modules)) if demands else ({}, ())
-        routing = self._graph.route(policy, requires, pin, self._allow_unconfined, *found)
+        """As `route`, but it waits for no rung's first probe."""
+        policy, requires = self._combined(inherited, policy, requires)
+        routing = self._graph.route(policy, requires, pin, self._allow_unconfined)
         if not routing.chain:
             raise self._no_rung(routing, policy, requires, pin)
         return routing
+
+    def _combined(
+        self, inherited: str | None, policy: str | None, requires: Sequence[str]
+    ) -> tuple[str, Sequence[str]]:
+        """A request may add to what its snapshot's policy requires, but not take away."""
+        if policy is None:
+            return inherited or "default", requires
+        if inherited and policy != inherited:
+            self._graph.route(inherited)  # refuses a policy that is no longer there
+            requires = [*requires, *self._graph.policies()[inherited]]
+        return policy, requires
 
     async def _read_snapshot(self, snapshot: Snapshot, demands: Demands) -> None:
         if snapshot.has_state:
@@ -133,7 +143,7 @@ class Router:
         if any(self._health.is_sick(rung.name) for rung in routing.meant):
             fix = "Try again: it is probed until it works. The service's log has more."
             return Refusal(503, "rung_sick", detail, fix, rejected=rejected)
-        fixes = [rung.fix for rung in routing.meant if rung.fix] or [
+        fixes = [f"{rung.name}: {rung.fix}" for rung in routing.meant if rung.fix] or [
             "Ask for less, choose another policy, or give a rung what it lacks in the ontology. "
             "An unconfined rung runs code only under --allow-unconfined."
         ]

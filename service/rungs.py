@@ -14,7 +14,6 @@ from ..sandboxes.registry import Entry, WarmParentRegistry
 log = logging.getLogger(__name__)
 
 _DEEPEST_MODULE = 3
-_PROBE_S = 60
 
 
 class Rungs:
@@ -34,16 +33,28 @@ class Rungs:
     def __getitem__(self, name: str) -> Sandbox:
         return self._sandboxes[name]
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._sandboxes)
+
+    def glances(self) -> dict[str, Probe]:
+        """Of the rungs whose probes are slow."""
+        return {name: seen for name in self.names if (seen := self[name].glance())}
+
     async def probe(self) -> dict[str, Probe]:
-        names = [*self._sandboxes, *self._broken]
+        """All the others."""
+        slow = self.glances()
+        names = [name for name in (*self._sandboxes, *self._broken) if name not in slow]
         return dict(zip(names, await asyncio.gather(*map(self.probe_one, names)), strict=True))
 
     async def probe_one(self, name: str) -> Probe:
         """A rung whose probe raises or hangs is unavailable."""
+        if name in self._broken:
+            return self._broken[name]
         try:
-            return self._broken.get(name) or await asyncio.wait_for(self[name].probe(), _PROBE_S)
+            return await asyncio.wait_for(self[name].probe(), self[name].probe_s)
         except TimeoutError:
-            return Probe(False, detail=f"Its probe gave no answer in {_PROBE_S} s.")
+            return Probe(False, detail=f"Its probe gave no answer in {self[name].probe_s:g} s.")
         except Exception as cause:
             return Probe(False, detail=f"Its probe failed: {cause!r}.")
 
@@ -51,6 +62,12 @@ class Rungs:
         """Whether it makes a parent cheaply from another, so that imports are worth a snapshot."""
         sandbox = self[name]
         return isinstance(sandbox, ForkableSandbox) and sandbox.max_chain > 1
+
+    def may_import(self, module: str, rung: str | None = None) -> bool | None:
+        """By a rung's own interpreter, or by any rung's. None if there is only the guests'."""
+        sandboxes = self._sandboxes.values() if rung is None else [self[rung]]
+        own = [each.own_modules for each in sandboxes if each.own_modules is not None]
+        return any(module.partition(".")[0] in modules for modules in own) if own else None
 
     def parents(self) -> list[Entry[ParentHandle]]:
         return [e for e in self.registry.entries() if isinstance(e.value, ParentHandle)]

@@ -22,6 +22,7 @@ from ..sandboxes.protocol import (
     Unfit,
 )
 from .helpers import Helpers
+from .logs import fields
 from .messages import CallRequest, source_bytes
 from .problems import Refusal
 from .queue import Place
@@ -69,7 +70,7 @@ class Run(Channel):
     def __init__(self, runs: Runs, request: CallRequest, caller: Caller | None = None) -> None:
         self._began = self._last = perf_counter()
         self._spent = {"plan_ms": 0.0, "queue_ms": 0.0, "warm_ms": 0.0}
-        self._started_at = time.time()
+        self.id, self._started_at = os.urandom(12).hex(), time.time()
         self._runs, self._request, self._caller = runs, request, caller or Caller()
         self._place: Place | None = None
         self._controls: Controls | None = None
@@ -119,7 +120,7 @@ class Run(Channel):
         except SandboxFatalError as fault:
             if fault.partial is None and self._controls is None:
                 raise
-            log.warning("%s failed under a run: %s", rung, fault)
+            log.warning("%s failed under a run: %s", rung, fault, extra=fields(execution=self.id))
             partial = fault.partial or SandboxResult()
             return replace(partial, status="fault", error=_fault(fault), run_ms=self._lap_ms())
         finally:
@@ -133,13 +134,17 @@ class Run(Channel):
         return result
 
     def record(self, rung: str, result: SandboxResult, principal: str) -> ExecuteReply:
-        id, labels = os.urandom(12).hex(), self._request.labels
+        id, labels, timings = self.id, self._request.labels, self._timings(result)
         self._runs.graph.record_execution(
             id, result.snapshot, rung, result.status, self._started_at, labels, principal
         )
         if result.error:
             self._runs.helpers.explain(result.error, self._request.code)
-        return execute_reply(id, rung, result, self._timings(result))
+        if log.isEnabledFor(logging.INFO):
+            how = {"rung": rung, "snapshot": result.snapshot, "status": result.status}
+            said = fields(execution=id, principal=principal, **how, total_ms=timings["total_ms"])
+            log.info("run ended", extra=said)
+        return execute_reply(id, rung, result, timings)
 
     def sleeping(self, asleep: bool) -> None:
         if self._place:

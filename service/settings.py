@@ -17,6 +17,7 @@ from pydantic import (
 
 from ..client import discovery
 from ..sandboxes.protocol import JailChoice, SetupError
+from . import logs
 
 
 def _split_at(separator: str) -> BeforeValidator:
@@ -45,10 +46,17 @@ class Settings(BaseModel):
     token: str | None = Field(None, repr=False)
     no_auth: bool = False
     allow_unconfined: bool = False
+    log_format: logs.Format = "text"
+    log_level: logs.Level = "info"
 
     jail: JailChoice = "auto"
     landlock_abi: PositiveInt | None = None
     cgroups: bool = True
+
+    container_image: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]*$")
+    container_memory_mb: int | None = Field(None, ge=64)
+    container_cpus: float | None = Field(None, ge=0.01)
+    container_processes: int = Field(4096, ge=32)
 
     packages: bool = True
     package_allow_list: Annotated[tuple[str, ...] | None, _split_at(",")] = None

@@ -38,6 +38,8 @@ class _NoAliases(yaml.SafeLoader):
 class Toolset:
     """Ready to send: it is the same for every caller."""
 
+    age_s = 0.0
+
     def __init__(self, key: str, listing: Listing) -> None:
         skills: dict[str, dict[str, Any]] = {}
         skipped = []

@@ -51,6 +51,15 @@ class Snapshots:
         found = self.find(id)
         return found is not None and found.state == "ready"
 
+    def needed_by_workspaces(self) -> set[str]:
+        """Those from which an open workspace descends."""
+        needed: set[str] = set()
+        for id in self.under_workspaces():
+            while id not in needed and (snapshot := self.find(id)):
+                needed.add(id)
+                id = snapshot.parent or id
+        return needed
+
     def layer_directory(self, snapshot: Snapshot) -> str | None:
         """Where its packages are, if they are installed."""
         if snapshot.layer is None:
@@ -183,7 +192,7 @@ class Snapshots:
             # Files, a layer or an ancestor's setup code may supply what the interpreter lacks.
             parent = snapshot.parent and self._graph.snapshot(snapshot.parent)
             plain = parent and parent.pure and not (snapshot.layer or snapshot.recipe.files)
-            if plain and (missing := sorted(t for t in tops if not self._guests.has_module(t))):
+            if plain and (missing := sorted(top for top in tops if not self._is_anywhere(top))):
                 reason = f"The guests' interpreter has no {', '.join(missing)}."
                 self._graph.set_state(snapshot.id, "unavailable", reason)
             else:
@@ -221,6 +230,9 @@ class Snapshots:
             }
             for each in snapshots
         ]
+
+    def _is_anywhere(self, module: str) -> bool:
+        return self._guests.has_module(module) or bool(self._rungs.may_import(module))
 
     async def _try_out(self, rung: str, draft: Snapshot) -> None:
         """An empty run shows that it warms, and also that it gives working children."""

@@ -59,7 +59,7 @@ class KeepWarm:
 
     async def _warm(self, id: str) -> None:
         snapshot = self._graph.snapshot(id)
-        for rung, _ in self._router.route_warm_up(snapshot, None).chain:
+        for rung, _ in (await self._router.route_warm_up(snapshot, None)).chain:
             if isinstance(sandbox := self._rungs[rung], ForkableSandbox):
                 spec = sandbox.warm_spec(await self._snapshots.blueprint(snapshot))
                 lease = await sandbox.borrow(spec)

@@ -65,7 +65,7 @@ class Workspaces:
         as_run = ExecuteRequest(code="", **given)
         named = None if request.snapshot is None else self._graph.snapshot(request.snapshot)
         policy, requires = given.get("policy"), (*request.requires, "Workspaces")
-        routing = self._router.route(
+        routing = await self._router.route(
             named and require_usable(named), policy, requires, request.rung
         )
         rung = routing.chain[0][0]
@@ -98,6 +98,10 @@ class Workspaces:
         """Fork the process that holds its state."""
         life_s = workspace.expires_at - time.time() + _SELF_EXPIRY_LAG_S
         resident = await self.sandbox(workspace.terms.rung).open_workspace(job, life_s)
+        if resident.housed_since is not None:
+            left_s = resident.housed_since + self._rungs.registry.max_age_s - time.monotonic()
+            ends_at = time.time() + left_s - _SELF_EXPIRY_LAG_S
+            workspace.expires_at = min(workspace.expires_at, ends_at)
         resident.on_death = lambda reason: self.end(workspace, reason)
         if workspace.ended:
             return resident.close(workspace.ended[1])
@@ -146,6 +150,13 @@ class Workspaces:
                 self.end(workspace, "it expired, at the maximum age")
             elif not workspace.users and now - workspace.used_at >= idle_s:
                 self.end(workspace, f"it expired, after being idle for {idle_s:g} s")
+
+    def end_idle(self, for_s: float, reason: str) -> int:
+        since = time.time() - for_s
+        idle = [each for each in self.all() if not each.users and each.used_at <= since]
+        for workspace in idle:
+            self.end(workspace, reason)
+        return len(idle)
 
     def review(self) -> None:
         """After a revocation or an edit of the ontology."""

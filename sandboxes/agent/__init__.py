@@ -4,5 +4,7 @@ bundle     the agent as one script
 link       frames over a socket, on the event loop
 cells      a parent's waiting children
 exchange   one job, from sending it to its result
-parent     a live parent
+parent     a live parent; `resident` is a workspace
+sandbox    a rung made of such parents
+trial      the probe of a jail inside a container or a VM
 """

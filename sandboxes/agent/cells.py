@@ -41,6 +41,19 @@ class Cells:
         self._trimming: asyncio.TimerHandle | None = None
         self._top_up()
 
+    @classmethod
+    def of_one(cls, connection: socket.socket, greeting: bytes = b"") -> Cells:
+        """For a warden that is already at the other end of `connection`."""
+
+        def no_more(far: socket.socket) -> None:
+            far.close()
+            raise OSError("the agent ended as it started")
+
+        cells = cls(no_more, spare=0)
+        cells._filling.add(link := Link(connection, cells))
+        link.send(greeting)
+        return cells
+
     async def take(self) -> Link:
         """The caller becomes the link's listener at once, and later calls `give_back`."""
         while True:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..forkable import hash_seed_of
 from ..protocol import Job, JobRefused
@@ -27,6 +27,10 @@ _READ_BY_LIBRARIES = (
     *("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "GOTO", "MKL_", "BLIS_", "VECLIB_", "NPY_"),
     *("CUDA_", "ARROW_", "RAYON_", "ATEN_", "PYTORCH_", "TF_", "XLA_"),
 )
+
+
+def for_agent(interpreters: Mapping[str, str], hash_seed: str | None) -> dict[str, str]:
+    return {**BASE, **interpreters, **({"PYTHONHASHSEED": hash_seed} if hash_seed else {})}
 
 
 def changed_names(job: Job) -> list[str]:

@@ -57,6 +57,16 @@ class AgentParent(ParentHandle):
         self.heirs = Cells(self._orderer(sealed=False), spare=0)
 
     @classmethod
+    async def first(
+        cls, spec: WarmSpec, cells: Cells, limits: Limits, max_age_s: float, spare: int = SPARE
+    ) -> AgentParent:
+        """In the first cell of a new tree, which ends if this fails."""
+        try:
+            return await cls.warm(spec, cells, None, limits, max_age_s, spare)
+        finally:
+            cells.close("the warm-up is over")
+
+    @classmethod
     async def warm(
         cls,
         spec: WarmSpec,
@@ -84,7 +94,9 @@ class AgentParent(ParentHandle):
         last = await exchange.run(files + encode(order))
         if last["op"] == "warmed":
             parent = cls(spec, link, last, spare)
-            parent._consulted |= base._consulted if base else frozenset()
+            if base:
+                parent._consulted |= base._consulted
+                parent.housed_since = base.housed_since
             return parent
         link.close()
         cells.on_close(link, "a warm-up failed")

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import replace
 
 from ..guest.frames import CHUNK, Message, encode
+from ..jail.plan import MAX_BRANCH_DEPTH
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..workspaces import Declined, Ended, Resident, Stamp
 from . import environment
@@ -82,6 +83,11 @@ class AgentResident(Resident):
 
     async def freeze(self) -> tuple[Link, Message]:
         """The link to its warden, which is now a keeper, and what a new parent says."""
+        if self.depth >= MAX_BRANCH_DEPTH:
+            raise Declined(
+                f"it lies {self.depth} snapshots and branch points deep, and the limit is "
+                f"{MAX_BRANCH_DEPTH}, since namespaces nest only 32 deep. Branch an earlier point"
+            )
         limits = replace(self._limits, memory_bytes=self._limits.memory_bytes + _ROOM_TO_FORK)
         self._link.expects_fds = True
         exchange = await self._ask(

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+# The variable by which a sweep knows a process for ours. Guests do not have it.
+OWNER = "WARMGRAPH_OWNER"
 # The exception is raised here, at the top, for the reason that `frameless` gives.
 _BOOT = (
     "import sys\n"
@@ -13,3 +17,8 @@ _BOOT = (
 
 def start_agent(python: str, script_fd: int, role: str, fd: int) -> list[str]:
     return [python, "-u", "-c", _BOOT, "warmgraph-guest", str(script_fd), role, str(fd)]
+
+
+def expiring(argv: Sequence[str], max_age_s: float) -> list[str]:
+    """Ends at the cap with no help from the service."""
+    return ["timeout", "--signal=KILL", f"{max_age_s:g}", *argv]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import select
 import signal
@@ -12,7 +13,7 @@ from ..jail import cgroups, entry, kernel, marks
 from ..jail.broker import Broker
 from ..jail.cell import first_cell
 from ..jail.plan import Plan
-from . import folders, frameless, keeper, procfs, wire
+from . import command, folders, frameless, keeper, procfs, wire
 from .inmate import Inmate
 from .life import Life, resume
 from .warden import Warden
@@ -51,6 +52,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         if os.fork():
             to_launcher.close()
             Warden(link, cell).serve_first(inmate)
+        _drop_label()
         if (listener := entry.lock_first_guest(plan)) is not None:
             to_launcher.send({"op": "listener"}, fds=[listener])
     except Exception as cause:
@@ -69,6 +71,17 @@ def _forget_inherited_signals() -> None:
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores those
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
+
+
+def _drop_label() -> None:
+    """Also from the memory that /proc/self/environ shows. The wardens keep theirs."""
+    if value := os.environ.get(command.OWNER):
+        getenv = kernel.libc["getenv"]
+        getenv.restype = ctypes.c_void_p
+        end = getenv(command.OWNER.encode()) + len(value)
+        del os.environ[command.OWNER]
+        size = len(f"{command.OWNER}={value}")
+        ctypes.memset(end - size, 0, size)
 
 
 def _make_directories(plan: Plan) -> None:

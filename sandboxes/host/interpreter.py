@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..protocol import SetupError
 
-_OLDEST = (3, 10)
+OLDEST = (3, 10)
 _ASK = """
 import json, site, sys
 print(json.dumps({
@@ -137,6 +137,6 @@ def inspect(python: str) -> Interpreter:
         interpreter = Interpreter(**json.loads(answer.stdout.splitlines()[-1]))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError, TypeError):
         raise SetupError(f"{python} did not answer as a Python interpreter. {fix}") from None
-    if tuple(interpreter.release) < _OLDEST:
+    if tuple(interpreter.release) < OLDEST:
         raise SetupError(f"{python} is Python {interpreter.version.split()[0]}. {fix}")
     return interpreter

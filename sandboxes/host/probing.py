@@ -17,6 +17,7 @@ from ..jail.syscall_numbers import NUMBERS
 from ..protocol import (
     Blueprint,
     Channel,
+    Check,
     Job,
     Limits,
     RungSettings,
@@ -58,7 +59,7 @@ _LIMITS = Limits(timeout_s=30)
 
 async def strongest_jail(
     trees: Trees, settings: RungSettings, before: Jail | None = None
-) -> tuple[Jail, list[str]]:
+) -> tuple[Jail, dict[str, str]]:
     """The jail, and why each stronger one failed. Raises if not even an unjailed child runs.
 
     Once a jail has worked it is that or nothing: a passing fault must not leave a weaker one.
@@ -66,7 +67,7 @@ async def strongest_jail(
     if before and (before.namespaces or before.landlock):
         if managed := await _attempt(trees, before, settings.scratch):
             raise SandboxFatalError(f"a child could {managed[0]}")
-        return before, []
+        return before, {}
     failures: dict[str, str] = {}
     for name, jail in _candidates(settings, failures):
         for variant in (jail, replace(jail, cgroups=False))[: 1 + jail.cgroups]:
@@ -79,10 +80,56 @@ async def strongest_jail(
                 continue
             if name == "none" or not managed:
                 failures.pop(name, None)
-                return variant, [f"{name}: {why}" for name, why in failures.items()]
+                return variant, failures
             failures[name] = f"a child could still {managed[0]}"
             break
     raise AssertionError("the last candidate returns or raises")
+
+
+def jail_checks(jail: Jail, failures: dict[str, str], settings: RungSettings) -> list[Check]:
+    """Each mechanism, as the probe found it."""
+    is_confined = jail.namespaces or jail.landlock > 0
+
+    def check(name: str, in_use: bool, meaning: str, lack: str, fix: str) -> Check:
+        if in_use:
+            return Check(f"jail_{name.lower()}", "ok", meaning)
+        why = failures.get(name) or failures.get("jail")
+        if settings.jail != "auto" and name != "cgroups":
+            why, fix = why or f"WARMGRAPH_JAIL is {settings.jail}", "Run `unset WARMGRAPH_JAIL`."
+        return Check(f"jail_{name.lower()}", "warn", f"{lack} ({why})." if why else f"{lack}.", fix)
+
+    return [
+        check(
+            "namespaces",
+            jail.namespaces,
+            "Each child has its own user, mount, PID, network and IPC namespaces.",
+            "Children get no namespaces, so workspaces cannot branch in a jail",
+            "Outside a container, run `sudo sysctl user.max_user_namespaces=15000`, and on Ubuntu "
+            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`.",
+        ),
+        check(
+            "Landlock",
+            jail.landlock > 0,
+            f"Landlock {jail.landlock} limits the files that a child can open.",
+            "Landlock is not in use",
+            "Boot Linux 5.13 or later, with landlock in `cat /sys/kernel/security/lsm`.",
+        ),
+        check(
+            "seccomp",
+            is_confined,
+            "A filter allows only known system calls.",
+            "There is no filter, since there is no jail",
+            "Mend jail_namespaces or jail_landlock.",
+        ),
+        check(
+            "cgroups",
+            jail.cgroups,
+            "Control groups hold each run to its limits.",
+            "A watchdog enforces limits, which a run can overshoot for some milliseconds",
+            "For exact limits, run as root on version 1 control groups, and "
+            "`unset WARMGRAPH_CGROUPS`.",
+        ),
+    ]
 
 
 def _candidates(settings: RungSettings, failures: dict[str, str]) -> Iterator[tuple[str, Jail]]:
@@ -131,8 +178,7 @@ async def _attempt(trees: Trees, jail: Jail, scratch: Path) -> list[str]:
         }
         empty = Blueprint("probe")
         cells = trees.start(jail, also=str(shown))
-        stack.callback(cells.close, "the probe is over")
-        parent = await AgentParent.warm(WarmSpec("probe", empty), cells, None, _LIMITS, 60, spare=0)
+        parent = await AgentParent.first(WarmSpec("probe", empty), cells, _LIMITS, 60, spare=0)
         stack.callback(parent.close, "the probe is over")
         result = await parent.run(Job(_ATTEMPTS, empty, inputs=inputs, limits=_LIMITS), Channel())
     if result.status != "ok":

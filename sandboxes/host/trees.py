@@ -10,6 +10,7 @@ import socket
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import IO
 
 from ..agent import bundle, environment
 from ..agent.cells import Cells
@@ -19,6 +20,7 @@ from ..guest.script import nameless_copy
 from ..jail import cgroups
 from ..jail.plan import Plan
 from ..protocol import RungSettings, SetupError
+from . import orphans
 from .interpreter import Interpreter, inspect
 
 log = logging.getLogger(__name__)
@@ -81,9 +83,7 @@ class Trees:
             {name: f"{path}/{scratch.name}-{number}" for name, path in groups.items()},
             self._settings.disk_bytes,
         )
-        env = environment.BASE | self.interpreter.env
-        if hash_seed:
-            env["PYTHONHASHSEED"] = hash_seed
+        env = environment.for_agent(self.interpreter.env, hash_seed) | orphans.label()
         order = encode({"op": "launch", "plan": plan._asdict()})
         return Cells(lambda far: self._launch(far, plan, env), spare=0, greeting=order)
 
@@ -116,19 +116,26 @@ class Trees:
         self._running[launcher] = asyncio.ensure_future(self._see_out(launcher, plan))
 
     async def _see_out(self, launcher: subprocess.Popen[bytes], plan: Plan) -> None:
-        """The launcher and every warden hold its output pipe, so the pipe's end is the tree's."""
-        reader = asyncio.StreamReader()
-        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), launcher.stdout
-        )
+        assert launcher.stdout
         try:
-            while said := await reader.read(_LAST_WORDS):
-                log.warning("the guest agent said: %s", said.decode(errors="replace"))
+            await log_until_closed(launcher.stdout)
             if await asyncio.to_thread(launcher.wait):
                 await asyncio.to_thread(_clear, plan)
         finally:
-            transport.close()
             del self._running[launcher]
+
+
+async def log_until_closed(pipe: IO[bytes]) -> None:
+    """The launcher and every warden hold its output pipe, so the pipe's end is the tree's."""
+    reader = asyncio.StreamReader()
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), pipe
+    )
+    try:
+        while said := await reader.read(_LAST_WORDS):
+            log.warning("the guest agent said: %s", said.decode(errors="replace"))
+    finally:
+        transport.close()
 
 
 def _clear(plan: Plan) -> None:

@@ -40,14 +40,13 @@ def build(root: str, readable: list[str]) -> None:
     """Make `root` this mount namespace's root, with nothing of the host but `readable` in it."""
     _mount("none", "/", flags=_RECURSIVE | _PRIVATE)
     _mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, "mode=755")
-    links = dict(_LINKS)
-    targets = outermost([_resolve(path, links) for path in readable])
+    targets, links = resolved(readable)
     for directory in (HOME, "/proc", "/etc", _EMPTY, *_SCRATCH_AT.values()):
         os.makedirs(root + directory, exist_ok=True)
     for path, text in _WRITTEN.items():
         with open(root + path, "w") as file:
             file.write(text)
-    _link({path: to for path, to in links.items() if not _holds_any(path, targets)}, root)
+    _link(links_outside(_LINKS | links, targets), root)
     for path in targets:
         _bind(path, root + path)
         _restrict(root + path, _NOSUID | _NODEV)
@@ -87,8 +86,7 @@ class Scratch:
         self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
         self._mounted = False
         # An interpreter or a mount that lives under /tmp has to be put back on top each time.
-        links: dict[str, str] = {}
-        targets = outermost([_resolve(path, links) for path in readable])
+        targets, links = resolved(readable)
         self._covered = {path: os.open(path, os.O_PATH) for path in targets if _is_covered(path)}
         self._links = {path: target for path, target in links.items() if _is_covered(path)}
 
@@ -115,16 +113,32 @@ def drop_scratch() -> None:
         _unmount(place)
 
 
+def resolved(paths: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The fewest real files and directories that hold these, and the links that lead there."""
+    links: dict[str, str] = {}
+    return outermost([_resolve(path, links) for path in paths]), links
+
+
+def links_outside(links: dict[str, str], targets: list[str]) -> dict[str, str]:
+    """Those that have to be made, since they come with none of the targets."""
+    return {
+        path: to
+        for path, to in links.items()
+        if not any(_is_within(path, each) or _is_within(each, path) for each in targets)
+    }
+
+
+def folders_above(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[:end]) for end in range(2, len(parts))]
+
+
 def outermost(paths: list[str]) -> list[str]:
     kept: list[str] = []
     for path in sorted(set(paths)):
         if os.path.exists(path) and not any(_is_within(path, outer) for outer in kept):
             kept.append(path)
     return kept
-
-
-def _holds_any(directory: str, paths: list[str]) -> bool:
-    return any(_is_within(path, directory) for path in paths)
 
 
 def _is_covered(path: str) -> bool:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from ..host import orphans
 from ..host.capacity import cpus
 
 if TYPE_CHECKING:
@@ -102,7 +103,7 @@ class Workers:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 bufsize=0,
-                env={},
+                env=orphans.label(),
                 cwd="/",
                 start_new_session=True,
             )

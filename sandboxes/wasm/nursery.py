@@ -22,6 +22,8 @@ from .warden import Warden
 
 def serve(service: Wire) -> None:
     order, _ = service.receive(take_fds=True)
+    signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))
+    signal.setitimer(signal.ITIMER_REAL, order["max_age_s"])
     try:
         _make_stack_room()
         engine = Engine(Path(order["component"]))
@@ -43,7 +45,8 @@ def serve(service: Wire) -> None:
 
 def _become_warden(service: Wire, link: Wire, engine: Engine, order: Message, number: int) -> None:
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for inherited in (signal.SIGCHLD, signal.SIGALRM):
+            signal.signal(inherited, signal.SIG_DFL)
         service.close()
         for fd in service.take_fds():
             os.close(fd)

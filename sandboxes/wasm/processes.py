@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..guest import folders
+from ..host import orphans
 
 # Enough to find the same packages as the service does, and none of its secrets.
 _PASSED_ON = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSERBASE")
@@ -18,7 +19,7 @@ _PASSED_ON = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSER
 def start(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
     started: subprocess.Popen[Any] = subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments],
-        env={name: os.environ[name] for name in _PASSED_ON if name in os.environ},
+        env={name: os.environ[name] for name in _PASSED_ON if name in os.environ} | orphans.label(),
         cwd="/",
         start_new_session=True,
         **streams,

@@ -51,6 +51,7 @@ class WasmParent(ParentHandle):
     def __init__(self, spec: WarmSpec, workers: Workers, modules: frozenset[str]) -> None:
         super().__init__(spec)
         self.workers, self.modules, self.pid = workers, modules, workers.pid
+        self.housed_since = workers.born
         self.memory_bytes = workers.heap_bytes + _OVERHEAD_BYTES
         workers.on_death = lambda reason: self.on_death(reason)
 
@@ -153,7 +154,7 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
 
     async def _load(self, component: Component) -> tuple[Workers, frozenset[str]]:
         try:
-            workers = Workers(component, self.settings)
+            workers = Workers(component, self.settings, self.registry.max_age_s)
         except OSError as cause:
             raise NotStarted(f"the wasm engine could not be started: {cause}") from None
         self._living.add(workers)

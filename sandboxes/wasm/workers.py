@@ -8,6 +8,7 @@ import logging
 import socket
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -66,11 +67,11 @@ class Witness(Channel):
 class Workers:
     """`await` its `load`. `gone` is done once it is closed and nothing of it is left."""
 
-    def __init__(self, component: Component, settings: RungSettings) -> None:
+    def __init__(self, component: Component, settings: RungSettings, max_age_s: float) -> None:
         loop = asyncio.get_running_loop()
         self.on_death: Callable[[str], None] = lambda _: None
         self.gone: asyncio.Future[None] = loop.create_future()
-        self.heap_bytes = 0
+        self.heap_bytes, self.born = 0, time.monotonic()
         self._loaded: asyncio.Future[Message] = loop.create_future()
         self._cells: Cells | None = None
         self._runs = 0
@@ -91,6 +92,7 @@ class Workers:
             "op": "load",
             "component": str(component.path),
             "directory": self._directory,
+            "max_age_s": max_age_s,
             "disk_bytes": settings.disk_bytes,
             "shown": shown | ({SITE: site} if (site := component.recipe.site) else {}),
         }

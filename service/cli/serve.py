@@ -1,6 +1,5 @@
 """`warmgraph serve` and `warmgraph token`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -25,15 +24,19 @@ def serve(
     allow_unconfined: Annotated[
         bool, Option("--allow-unconfined", help="Let rungs with no jail run code.")
     ] = False,
+    container_image: Annotated[
+        str | None, Option(help="For the container rung. Default: the host's interpreter.")
+    ] = None,
+    log_format: Annotated[str | None, Option(help="text or json. Default: text.")] = None,
 ) -> None:
     """Run the service."""
     flags = given(locals())
-    from .. import server
+    from .. import logs, server
     from ..settings import Settings
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("httpx").setLevel(logging.WARNING)
-    server.serve(Settings.load(**flags))
+    settings = Settings.load(**flags)
+    logs.configure(settings.log_format, settings.log_level)
+    server.serve(settings)
 
 
 def token(state_dir: StateDir = None) -> None:

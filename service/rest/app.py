@@ -15,12 +15,13 @@ from ..messages import (
     BranchRequest,
     CallRequest,
     ExecuteRequest,
+    OperationRequest,
     SnapshotRequest,
     WorkspaceRequest,
 )
 from ..problems import Refusal
 from ..replies import Problem
-from . import ontology, runs, snapshots, sparql, stream, workspaces
+from . import ontology, operations, runs, snapshots, sparql, stream, workspaces
 from .exchange import REFUSALS, invalid_request, problem_response
 from .gate import DOCS_FILES, Gate
 
@@ -32,6 +33,7 @@ _BODIES = (
     CallRequest,
     BranchRequest,
     SnapshotRequest,
+    OperationRequest,
 )
 
 
@@ -47,7 +49,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    for routes in (runs, stream, workspaces, snapshots, sparql, ontology):
+    for routes in (runs, stream, workspaces, snapshots, sparql, ontology, operations):
         app.include_router(routes.router)
     app.add_middleware(Gate, token=token)
 

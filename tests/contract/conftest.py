@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from support.rungs import ontology_text, require
 from support.services import RunningService
@@ -30,7 +32,8 @@ class Rung:
 
 @pytest.fixture(scope="session")
 def every_rung():
-    settings = {"max_output_bytes": OUTPUT_BYTES, "env": {"SERVICE_SECRET": "1"}}
+    env = {"SERVICE_SECRET": "1", "DOCKER_HOST": os.environ.get("DOCKER_HOST", "")}
+    settings = {"max_output_bytes": OUTPUT_BYTES, "env": env}
     with RunningService("--allow-unconfined", **settings) as service:
         service.client.apply_ontology(f'{ontology_text()}:anywhere a :Policy ; :name "anywhere" .')
         yield service

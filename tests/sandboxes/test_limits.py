@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from support.jails import (
+    CONTAINER,
     DISK_BYTES,
     LIMITED,
     MIB,
@@ -14,7 +15,7 @@ from support.jails import (
     unique_sleep,
 )
 
-pytestmark = in_modes(LIMITED)
+pytestmark = in_modes([*LIMITED, CONTAINER])
 
 SPIN = "import time\nend = time.monotonic() + 20\nwhile time.monotonic() < end: pass"
 

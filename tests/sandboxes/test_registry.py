@@ -9,6 +9,7 @@ from warmgraph.sandboxes.registry import IDLE_LIFE_S, MAX_AGE_S, Draining, WarmP
 class Value:
     memory_bytes: int
     closed: str | None = None
+    age_s: float = 0
 
     def close(self, reason):
         assert self.closed is None

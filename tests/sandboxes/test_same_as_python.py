@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from support.differential import cases, in_python, in_service, request_fields
-from support.jails import JAILS, UNJAILED, Mode, in_modes
+from support.jails import CONTAINER, JAILS, UNJAILED, Mode, in_modes
 
 PROGRAMS = {
     case["name"]: case for kind in ("interpreter", "shutdown", "processes") for case in cases(kind)
@@ -34,7 +34,7 @@ def assert_known_answer(result, case):
 
 
 @known_answers
-@in_modes(JAILS)
+@in_modes([*JAILS, CONTAINER])
 def test_a_known_answer_holds_from_first_use_to_third(jailed, case):
     for _ in range(3):
         assert_known_answer(jailed.execute(case["code"], **request_fields(case)), case)
@@ -48,7 +48,7 @@ def test_a_known_answer_holds_on_the_local_rung(jails, case):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-@in_modes(JAILS)
+@in_modes([*JAILS, CONTAINER])
 def test_a_program_agrees_with_python(jailed, name):
     assert in_service(jailed, PROGRAMS[name]) == expected(name)
 

@@ -18,9 +18,9 @@ from warmgraph.service.settings import Settings
 ROOT = Path(__file__).parents[2]
 PAGES = {
     name: (ROOT / f"docs/{name}.md").read_text()
-    for name in ("api", "callbacks", "workspaces", "skills", "cli", "settings")
+    for name in ("api", "callbacks", "workspaces", "skills", "cli", "settings", "operations")
 }
-API, CALLBACKS, WORKSPACES, SKILLS, CLI, SETTINGS = PAGES.values()
+API, CALLBACKS, WORKSPACES, SKILLS, CLI, SETTINGS, *_ = PAGES.values()
 
 
 def blocks(page, language):

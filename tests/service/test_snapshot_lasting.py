@@ -122,6 +122,8 @@ def test_kill_9_loses_nothing_that_was_acknowledged(new_service):
     def edit(number):
         service.client.apply_ontology(texts[number % 3])
 
+    create(next(numbers))  # on a slow machine, no kill may leave time for one
+    made.append(0)
     for _ in range(6):
         creating = in_background(until_killed, create, numbers)
         editing = in_background(until_killed, edit, itertools.count(edition + 1))

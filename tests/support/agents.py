@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 from websockets.sync.client import connect
 
-from .jails import MIB, UNJAILED, Mode, _require_mechanism
+from .jails import CONTAINER, MIB, UNJAILED, Mode, _require_mechanism
 from .jails import Jailed as _Jailed
 from .services import RunningService
 from .wheels import build_wheel, only_from
 
 # Between them they have each mechanism, and each way of holding limits.
 NAMESPACES, LANDLOCK = Mode("namespaces"), Mode("landlock", limits="watchdog")
-MODES = [NAMESPACES, LANDLOCK]
+MODES = [NAMESPACES, LANDLOCK, CONTAINER]
 LOCAL = UNJAILED
 MOST_CALLS, DISK_BYTES = 1000, 16 * MIB
 
@@ -182,9 +182,10 @@ class Hosts(ExitStack):
 
     def __getitem__(self, mode):
         if mode not in self._started:
+            flags, variables = mode.choose_rung(self.helpers.parent)
             service = RunningService(
-                *("--helpers", self.helpers, "--allow-unconfined"),
-                env=only_from(self.wheels),
+                *("--helpers", self.helpers, "--allow-unconfined", *flags),
+                env=only_from(self.wheels) | variables,
                 jail=mode.jail,
                 cgroups=int(mode.limits != "watchdog"),
                 max_calls=MOST_CALLS,

@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import pytest
 from warmgraph.client import Refused
+from warmgraph.kg import shipped_text
 from warmgraph.sandboxes.jail import cgroups
 
+from .containers import with_engine
 from .needs import CHECKOUT, lacking
 from .services import RunningService, wait_for
 
@@ -34,18 +36,32 @@ class Mode(NamedTuple):
     user: str = "current"  # or "root", or "ordinary"
     abi: int | None = None
     limits: str = "any"  # or "cgroups", or "watchdog"
+    rung: str = "forkserver"
 
     def __str__(self):
-        words = (self.jail, self.abi and f"abi{self.abi}", self.user, self.limits)
-        return "-".join(word for word in words if word not in (None, "current", "any"))
+        words = (self.jail, self.abi and f"abi{self.abi}", self.user, self.limits, self.rung)
+        return "-".join(
+            word for word in words if word not in (None, "current", "any", "forkserver")
+        )
 
     @property
     def uid(self):
         return _NOBODY if IS_ROOT and self.user == "ordinary" else os.geteuid()
 
+    def choose_rung(self, folder):
+        """Flags and variables under which the default policy lands on its rung."""
+        if self.rung == "forkserver":
+            return [], {}
+        ontology = folder / f"{self.rung}.ttl"
+        ontology.write_text(
+            shipped_text().replace(":rank 15 ; :enabled true", ":rank 15 ; :enabled false")
+        )
+        return ["--ontology", ontology], with_engine()
+
 
 JAILS = [Mode("auto"), Mode("namespaces"), Mode("landlock")]
 UNJAILED = Mode("none")
+CONTAINER = Mode("landlock", limits="watchdog", rung="container_fork")
 CONFINED = [
     *(mode._replace(user=user) for user in ("root", "ordinary") for mode in JAILS),
     Mode("landlock", abi=1),
@@ -100,7 +116,7 @@ class Jails(ExitStack):
             if not IS_ROOT:
                 pytest.skip("control groups need root, and the tests do not run as root")
             lacking("no version 1 control groups can be made here")
-        key = (mode.jail, mode.uid, mode.abi, mode.limits == "watchdog")
+        key = (mode.jail, mode.uid, mode.abi, mode.limits == "watchdog", mode.rung)
         if key not in self._started:
             self._started[key] = Jailed(self.enter_context(self._service(mode)), mode)
         _require_mechanism(self._started[key], mode)
@@ -120,7 +136,9 @@ class Jails(ExitStack):
             settings["env"] |= {"HOME": self.hidden, "PYTHONPATH": self._public_install()}
             start = "from warmgraph.service.cli import main; main()"
             settings |= {"user": mode.uid, "command": (_SYSTEM_PYTHON, "-c", start)}
-        flags = ["--allow-unconfined"] if mode.jail == "none" else []
+        flags, variables = mode.choose_rung(self._home)
+        flags += ["--allow-unconfined"] * (mode.jail == "none")
+        settings["env"] |= variables
         return RunningService("--mount", self.mounted, *flags, **settings)
 
     def _public_install(self):
@@ -155,9 +173,11 @@ def _succeeds(code):
 def _require_mechanism(jailed, mode):
     """Otherwise a host without namespaces would test Landlock twice, and say nothing."""
     try:
-        in_namespaces = jailed.output("import os; print(os.getcwd())") == "/sandbox/work\n"
+        result = jailed.execute("import os; print(os.getcwd())")
     except Refused as refusal:
         lacking(f"the jail {mode} cannot be had here: {refusal}")
+    assert (result.status, result.rung) == ("ok", mode.rung)
+    in_namespaces = result.stdout == "/sandbox/work\n"
     if mode.jail == "auto" and not in_namespaces:
         lacking("user namespaces are not allowed here")
     assert in_namespaces == (mode.jail in ("auto", "namespaces"))

@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from warmgraph.client import Refused
 from warmgraph.kg import KnowledgeGraph, Ontology, shipped_text
 from warmgraph.service.state import cache_directory
 
@@ -34,12 +35,12 @@ def state_of(service, rung):
 
 
 def require(service, *rungs):
-    """Waits for any build too, since a pinned run has nowhere else to go."""
+    """Waits for any build too."""
     for rung in rungs:
-        if (state := state_of(service, rung))["available"] != "true":
-            lacking(f"the rung {rung} is unavailable: {state['reason']} {state['fix']}")
-        if "Confined" in declared()[rung]:
-            assert service.execute("", policy="light", rung=rung).ok
+        try:
+            service.client.warm(rung)
+        except Refused as refusal:
+            lacking(str(refusal))
 
 
 def install(folder, module, source, entry_point):

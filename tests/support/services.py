@@ -30,8 +30,11 @@ def wait_for(condition, what, within_s=30):
 
 
 def clean_environment(**extra):
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("WARMGRAPH_")}
-    return kept | {name: str(value) for name, value in extra.items()}
+    """With no container engine or hypervisor in sight, unless `extra` names one."""
+    ours = ("WARMGRAPH_", "FORKD_")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+    absent = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
+    return kept | absent | {name: str(value) for name, value in extra.items()}
 
 
 def is_alive(process):
@@ -66,10 +69,11 @@ class Pause:
         )
 
     def reached(self, root):
-        """Waits for it among the descendants of the process `root`."""
+        """Waits for it, while the process `root` lives. In a container it is no descendant."""
 
         def find():
-            for process in psutil.Process(root.pid).children(recursive=True):
+            assert psutil.pid_exists(root.pid)
+            for process in psutil.process_iter():
                 with suppress(psutil.Error):
                     if process.cmdline() == self._command:
                         return process
@@ -101,6 +105,7 @@ class RunningService:
             for path in (self.home, self.tmp_dir):
                 os.chown(path, user, user)
         self.process = None
+        self.allows_tracebacks = False
 
     def start(self):
         announced = self.state_dir / "url"
@@ -175,4 +180,4 @@ class RunningService:
         self.stop()
         log = self.log() if self._log.exists() else ""
         shutil.rmtree(self.home, ignore_errors=True)
-        assert "Traceback" not in log, log
+        assert self.allows_tracebacks or "Traceback" not in log, log

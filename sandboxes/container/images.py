@@ -1,0 +1,128 @@
+"""What a container is made from. Neither kind needs a registry."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+import tarfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..host.interpreter import OLDEST, Interpreter
+from ..jail import view
+from ..protocol import Hindrance
+from .engine import Absent, Engine
+
+if TYPE_CHECKING:
+    from .containers import Containers
+
+_NOBODY = 65534
+_REPOSITORY = "warmgraph-host"
+_ABOUT_ITSELF = ["/etc/passwd", "/etc/group", "/etc/hosts"]
+_ASK = """
+import importlib.metadata, json, os, sys
+names = {*sys.builtin_module_names}
+for folder in filter(os.path.isdir, sys.path):
+    names |= {name.partition(".")[0] for name in os.listdir(folder)}
+print(json.dumps({
+    "python": sys.executable, "release": sys.version_info[:2], "top": os.listdir("/"),
+    "modules": sorted(filter(str.isidentifier, names)),
+    "installed": sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions()),
+}))
+"""
+_NOT_THE_IMAGES = ("proc", "sys", "dev", "run", "tmp", "sandbox")
+_NEEDS = "Give --container-image one with CPython 3.10 or later as `python3`, and with `timeout`."
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    python: str = "python3"
+    release: Sequence[int] = ()
+    mounts: Sequence[str] = ()  # host paths, shown read-only in the same place
+    readable: Sequence[str] = ()  # what the jail inside lets guests read
+    env: Mapping[str, str] = field(default_factory=dict)
+    fingerprint: str = ""
+    modules: frozenset[str] | None = None  # None for the host interpreter's
+
+
+def guest_user() -> tuple[int, int]:
+    """Our own, so that guests can read what we can; but never root."""
+    return (os.geteuid(), os.getegid() or _NOBODY) if os.geteuid() else (_NOBODY, _NOBODY)
+
+
+async def of_host(engine: Engine, interpreter: Interpreter, shown: Sequence[str]) -> Image:
+    """A few links and an /etc/passwd. All the rest is mounted."""
+    readable = [*interpreter.readable, *shown]
+    mounts, links = view.resolved([path for path in readable if not path.startswith("/sys/")])
+    content = _root_archive(view.links_outside(links, mounts))
+    tag = hashlib.sha256(content).hexdigest()[:16]
+    name = f"{_REPOSITORY}:{tag}"
+    with suppress(Absent):
+        await engine.call(lambda api: api.inspect_image(name))
+        content = b""
+    if content:
+        await engine.call(lambda api: api.import_image_from_data(content, _REPOSITORY, tag))
+    return Image(
+        name,
+        interpreter.executable,
+        interpreter.release,
+        mounts,
+        [*readable, *_ABOUT_ITSELF],
+        interpreter.env,
+        f"{name} {interpreter.fingerprint()} {shown}",
+    )
+
+
+async def of_operator(
+    engine: Engine, containers: Containers, name: str, shown: Sequence[str]
+) -> Image:
+    """Held by its digest, so that moving the tag changes no parent under its key."""
+    try:
+        digest = (await engine.call(lambda api: api.inspect_image(name)))["Id"]
+    except Absent:
+        fix = f"Run `docker pull {name}`, or correct --container-image."
+        raise Hindrance(f"the container engine has no image {name}", fix) from None
+    said = await containers.ask(Image(digest), _ASK)
+    try:
+        found = json.loads(said.splitlines()[-1])
+        release = tuple(found["release"])
+    except (ValueError, IndexError, TypeError, KeyError):
+        detail = f"Python did not run in the image {name}: {said.strip()[-500:]}"
+        raise Hindrance(detail, _NEEDS) from None
+    if release < OLDEST:
+        raise Hindrance("the image {} has Python {}.{}".format(name, *release), _NEEDS)
+    top = [f"/{each}" for each in found["top"] if each not in _NOT_THE_IMAGES]
+    return Image(
+        digest,
+        found["python"],
+        release,
+        shown,
+        [*top, "/sys/devices/system/cpu", *shown],
+        fingerprint=f"{digest} {found['installed']} {shown}",
+        modules=frozenset(found["modules"]),
+    )
+
+
+def _root_archive(links: Mapping[str, str]) -> bytes:
+    uid, gid = guest_user()
+    files = {
+        "/etc/passwd": f"sandbox:x:{uid}:{gid}::/nonexistent:/bin/sh\n".encode(),
+        "/etc/group": f"sandbox:x:{gid}:\n".encode(),
+    }
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        folders = {folder for path in (*files, *links) for folder in view.folders_above(path)}
+        for path in sorted({*folders, *files, *links}):
+            entry = tarfile.TarInfo(path.lstrip("/"))
+            if path in links:
+                entry.type, entry.linkname = tarfile.SYMTYPE, links[path]
+            elif path in folders:
+                entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+            entry.size = len(files.get(path, b""))
+            archive.addfile(entry, io.BytesIO(files.get(path, b"")))
+    return content.getvalue()

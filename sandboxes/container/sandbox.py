@@ -1,0 +1,116 @@
+"""The rung. Runs that share a container are kept apart by the jail, under Landlock and seccomp."""
+
+from __future__ import annotations
+
+from time import monotonic
+
+from ..agent import trial
+from ..agent.parent import AgentParent
+from ..agent.sandbox import AGENT, AgentSandbox
+from ..forkable import WarmSpec
+from ..host.interpreter import inspect
+from ..jail import landlock
+from ..protocol import (
+    Blueprint,
+    Hindrance,
+    JobRefused,
+    Probe,
+    RungSettings,
+    SandboxFatalError,
+    WarmFailed,
+)
+from ..registry import WarmParentRegistry
+from . import images
+from .containers import RUNG, TREE, Containers
+from .engine import Engine, socket_path
+from .images import Image
+
+# Not Branching, for which the jail needs namespaces that such a container may not make.
+_SHOWN = AGENT | {"Confined", "ContainerIsolation"}
+_NEEDS_LANDLOCK = "Use Linux 5.13 or later with Landlock on, and Docker 20.10.18 or later."
+
+
+class ContainerSandbox(AgentSandbox):
+    name = RUNG
+    shares_its_bases_age = True
+
+    def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
+        super().__init__(settings, registry)
+        self._engine = Engine()
+        self._containers = Containers(self._engine, settings, registry)
+        self._image: Image | None = None
+
+    def glance(self) -> Probe:
+        try:
+            self._landlock()
+            return Probe(True, _SHOWN, f"a container engine is at {socket_path()}")
+        except Hindrance as hindrance:
+            return hindrance.as_probe()
+
+    async def probe(self) -> Probe:
+        if not (glance := self.glance()).available:
+            return glance
+        try:
+            image = await self._find_image()
+            parent = await self._warm_in(image, WarmSpec("probe", Blueprint("probe")), spare=0)
+            try:
+                managed = await trial.escapes(parent, TREE)
+            finally:
+                parent.close("the probe is over")
+        except Hindrance as hindrance:
+            return hindrance.as_probe()
+        except (SandboxFatalError, WarmFailed) as fault:
+            return Probe(False, detail=f"in its container, {fault}", fix=_NEEDS_LANDLOCK)
+        if managed:
+            return Probe(False, detail=f"a child could {managed[0]}", fix=_NEEDS_LANDLOCK)
+        self._image, self._fingerprint, self.own_modules = image, image.fingerprint, image.modules
+        source = self.settings.container_image or "the host's interpreter"
+        detail = f"a container of {source}; inside it, Landlock {self._landlock()} and seccomp"
+        return Probe(True, _SHOWN, detail, modules=image.modules)
+
+    async def warm(self, spec: WarmSpec, base: AgentParent | None = None) -> AgentParent:
+        parent = await super().warm(self.importable(spec), base)
+        parent.spec = spec
+        return parent
+
+    async def warm_root(self, spec: WarmSpec) -> AgentParent:
+        if self._image is None:
+            raise SandboxFatalError("the container rung has not been probed")
+        ours = tuple(inspect(self.settings.python).release)
+        if spec.snapshot.layer and tuple(self._image.release) != ours:
+            raise JobRefused(
+                "packages_unfit",
+                "Packages are installed for Python {}.{}, and the image has {}.{}.".format(
+                    *ours, *self._image.release
+                ),
+                "Install them in the image, or start the service with a --python of its version.",
+            )
+        return await self._warm_in(self._image, spec)
+
+    async def sweep(self) -> list[str]:
+        return await self._containers.sweep() if self.glance().available else []
+
+    async def close(self) -> None:
+        await self._containers.close()
+        self._engine.close()
+
+    async def _find_image(self) -> Image:
+        shown = [str(path) for path in self.settings.mounts]
+        if name := self.settings.container_image:
+            return await images.of_operator(self._engine, self._containers, name, shown)
+        return await images.of_host(self._engine, inspect(self.settings.python), shown)
+
+    async def _warm_in(self, image: Image, spec: WarmSpec, **options: int) -> AgentParent:
+        began, layer, settings = monotonic(), spec.snapshot.layer, self.settings
+        first = await self._containers.start(image, self._landlock(), layer, spec.hash_seed)
+        max_age_s = self.registry.max_age_s
+        parent = await AgentParent.first(spec, first, settings.warming, max_age_s, **options)
+        parent.housed_since = began
+        return parent
+
+    def _landlock(self) -> int:
+        try:
+            return min(landlock.abi_version(), self.settings.landlock_abi or 1000)
+        except (OSError, KeyError):
+            detail = "this kernel has no Landlock, which keeps runs in one container apart"
+            raise Hindrance(detail, _NEEDS_LANDLOCK) from None
