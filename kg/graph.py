@@ -96,9 +96,15 @@ class KnowledgeGraph:
         return self._parents.derivation_base(wanted, rung, layer)
 
     def parent_started(
-        self, key: str, snapshot_id: str, rung: str, loaded: Iterable[str], memory_bytes: int
+        self,
+        key: str,
+        snapshot_id: str,
+        rung: str,
+        loaded: Iterable[str],
+        memory_bytes: int,
+        template: str | None = None,
     ) -> None:
-        self._parents.started(key, snapshot_id, rung, loaded, memory_bytes)
+        self._parents.started(key, snapshot_id, rung, loaded, memory_bytes, template)
 
     def set_parent_memory(self, key: str, memory_bytes: int) -> None:
         self._parents.set_memory(key, memory_bytes)

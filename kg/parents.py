@@ -18,6 +18,7 @@ class _Parent:
     rung: str
     loaded: frozenset[str]
     memory_bytes: int
+    template: str | None
 
 
 class Parents:
@@ -30,12 +31,18 @@ class Parents:
         """The rungs on which each snapshot is alive."""
 
     def started(
-        self, key: str, snapshot: str, rung: str, loaded: Iterable[str], memory_bytes: int
+        self,
+        key: str,
+        snapshot: str,
+        rung: str,
+        loaded: Iterable[str],
+        memory_bytes: int,
+        template: str | None,
     ) -> None:
         # An edit may drop a snapshot while it warms. Its parent is then of no use to a query.
         if view := self._tree.views.get(snapshot):
             modules = frozenset(loaded).union(view.provides)
-            self._parents[key] = _Parent(snapshot, rung, modules, memory_bytes)
+            self._parents[key] = _Parent(snapshot, rung, modules, memory_bytes, template)
             self._publish(key)
 
     def set_memory(self, key: str, memory_bytes: int) -> None:
@@ -94,6 +101,8 @@ class Parents:
             ":memoryBytes": literal(parent.memory_bytes),
             ":moduleCount": literal(len(parent.loaded)),
         }
+        if parent.template:
+            facts[":template"] = literal(parent.template)
         yield Quad(node, TYPE, term(":WarmParent"), RUNTIME)
         for prop, value in facts.items():
             yield Quad(node, term(prop), value, RUNTIME)

@@ -5,7 +5,8 @@
     forkable    `ForkableSandbox`: borrow or derive a parent, then fork it
     registry    the pool of warm parents
     workspaces  the further protocol of a rung whose children can stay
-    monty/, wasm/, forkserver, container/, local   the rungs
+    monty/, wasm/, forkserver, container/, forkd/, qemu/, local   the rungs
+    machines/   what the two virtual-machine rungs share
     agent/      the service's side of the guest agent, for any rung that runs it
     host/       this machine: its interpreter, our directories, starting and probing a jail
     guest/      the agent itself

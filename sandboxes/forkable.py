@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic, perf_counter
 from typing import ClassVar, Generic, TypeVar
 
+from .host.interpreter import inspect
 from .protocol import (
     Blueprint,
     Channel,
@@ -46,6 +47,7 @@ class ParentHandle(ABC):
         self.spec = spec
         self.pid: int | None = None
         self.memory_bytes = 0  # what it holds beyond the parent that it was derived from
+        self.template_name: str | None = None  # under which a hypervisor keeps it
         self.modules: frozenset[str] = frozenset()
         self.import_ms: Mapping[str, float] = {}
         self.on_death: Callable[[str], None] = lambda _: None
@@ -74,6 +76,7 @@ class ForkableSandbox(Sandbox, Generic[P]):
     max_chain: ClassVar[int] = 1_000_000
     # Whether a derived parent ends with what its base lives in. It then needs a young base.
     shares_its_bases_age: ClassVar[bool] = False
+    own_release: Sequence[int] = ()  # of its Python, if that is not the guests' interpreter
 
     @abstractmethod
     def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec: ...
@@ -155,6 +158,17 @@ class ForkableSandbox(Sandbox, Generic[P]):
             return replace(step, parent=step.parent and trimmed(step.parent))
 
         return spec if has is None else replace(spec, snapshot=trimmed(spec.snapshot))
+
+    def refuse_foreign_packages(self, spec: WarmSpec) -> None:
+        theirs, ours = tuple(self.own_release), tuple(inspect(self.settings.python).release)
+        if spec.snapshot.layer and theirs and theirs != ours:
+            raise JobRefused(
+                "packages_unfit",
+                "Packages are installed for Python {}.{}, and the rung {} has {}.{}.".format(
+                    *ours, self.name, *theirs
+                ),
+                "Install them in its image, or start the service with a --python of its version.",
+            )
 
     def watched(self, parent: P) -> P:
         def on_death(reason: str) -> None:

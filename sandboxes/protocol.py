@@ -228,6 +228,14 @@ class RungSettings:
     container_memory_bytes: int | None = None
     container_cpus: float | None = None
     container_processes: int = 4096
+    qemu: str = "qemu-system-x86_64"
+    qemu_kernel: Path | None = None
+    qemu_cpus: int = 1
+    qemu_memory_mb: int = 1536
+    kvm: bool = False
+    vm_ahead: int = 2
+    # For what has to outlast a crash. The first is written to, and all are read.
+    journals: tuple[Path, ...] = ()
 
 
 class Sandbox(ABC):

@@ -51,6 +51,10 @@ from .workspaces import Workspaces
 _TYPICAL_BYTES = 256 * MIB
 _AWAKE_A_CORE = 4
 _TICK_S = 1.0
+_AS_THEY_ARE = (
+    *("container_image", "container_cpus", "container_processes", "vm_ahead"),
+    *("qemu", "qemu_kernel", "qemu_cpus", "qemu_memory_mb", "kvm"),
+)
 
 
 class Service:
@@ -182,7 +186,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         guests = Guests(settings.python)
         layers = Layers(settings, state, guests)
         stack.push_async_callback(layers.close)
-        rungs = Rungs(_rung_settings(settings, scratch), _registry(settings))
+        rungs = Rungs(_rung_settings(settings, scratch, embedded), _registry(settings))
         stack.push_async_callback(rungs.close)
         reading = asyncio.create_task(asyncio.to_thread(file.read_at_start))
         probes = await rungs.probe()
@@ -232,7 +236,8 @@ def _allow_more_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _rung_settings(settings: Settings, scratch: Scratch) -> RungSettings:
+def _rung_settings(settings: Settings, scratch: Scratch, embedded: bool) -> RungSettings:
+    lasting = (settings.state_dir, *filter(None, [cache_directory()]))
     return RungSettings(
         python=settings.python,
         scratch=scratch.path,
@@ -248,10 +253,9 @@ def _rung_settings(settings: Settings, scratch: Scratch) -> RungSettings:
             memory_bytes=min(settings.setup_memory_mb * MIB, capacity.memory_bytes()),
             processes=max(settings.max_processes, 64),
         ),
-        container_image=settings.container_image,
+        journals=lasting[::-1] if embedded else lasting,
         container_memory_bytes=settings.container_memory_mb and settings.container_memory_mb * MIB,
-        container_cpus=settings.container_cpus,
-        container_processes=settings.container_processes,
+        **{name: getattr(settings, name) for name in _AS_THEY_ARE},
     )
 
 

@@ -106,7 +106,8 @@ def announce(graph: KnowledgeGraph, entry: Entry[ParentHandle]) -> None:
     if parent.spec.hash_seed is None and entry.ended is None:
         snapshot = parent.spec.snapshot
         loaded = public_modules(parent) if snapshot.is_pure else ()
-        graph.parent_started(entry.key, snapshot.id, entry.kind, loaded, parent.memory_bytes)
+        held = parent.memory_bytes, parent.template_name
+        graph.parent_started(entry.key, snapshot.id, entry.kind, loaded, *held)
 
 
 def public_modules(parent: ParentHandle) -> list[str]:

@@ -58,6 +58,13 @@ class Settings(BaseModel):
     container_cpus: float | None = Field(None, ge=0.01)
     container_processes: int = Field(4096, ge=32)
 
+    qemu: str = "qemu-system-x86_64"
+    qemu_kernel: Path | None = None
+    qemu_cpus: int = Field(1, ge=1, le=64)
+    qemu_memory_mb: int = Field(1536, ge=256)
+    kvm: bool = False
+    vm_ahead: int = Field(2, ge=0, le=64)
+
     packages: bool = True
     package_allow_list: Annotated[tuple[str, ...] | None, _split_at(",")] = None
     grow: bool = True

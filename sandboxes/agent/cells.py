@@ -51,7 +51,8 @@ class Cells:
 
         cells = cls(no_more, spare=0)
         cells._filling.add(link := Link(connection, cells))
-        link.send(greeting)
+        if greeting:
+            link.send(greeting)
         return cells
 
     async def take(self) -> Link:
@@ -79,6 +80,18 @@ class Cells:
             link.listener = self
             self._filling.add(link)
         self._top_up()
+
+    def order_one(self) -> bool:
+        try:
+            near, far = socket.socketpair()
+            self._order(far)
+        except OSError as cause:
+            self._fail_waiters(not_started({"message": cause, "errno": cause.errno}))
+            return False
+        self._filling.add(link := Link(near, self))
+        if self._greeting:
+            link.send(self._greeting)
+        return True
 
     def close(self, reason: str) -> None:
         self._closed = reason
@@ -138,14 +151,8 @@ class Cells:
     def _top_up(self) -> None:
         wanted = len(self._waiters) + (self._spare and max(1, self._spare - self._busy))
         while not self._closed and len(self._ready) + len(self._filling) < wanted:
-            try:
-                near, far = socket.socketpair()
-                self._order(far)
-            except OSError as cause:
-                return self._fail_waiters(not_started({"message": cause, "errno": cause.errno}))
-            self._filling.add(link := Link(near, self))
-            if self._greeting:
-                link.send(self._greeting)
+            if not self.order_one():
+                return
         if not self._trimming and self._surplus() > 0:
             self._fewest_ready = len(self._ready) + len(self._filling)
             self._trimming = asyncio.get_running_loop().call_later(_TRIM_AFTER_S / 2, self._trim)

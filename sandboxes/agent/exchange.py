@@ -7,6 +7,7 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
+from typing import Any
 
 from ..guest.frames import Message, encode, from_json
 from ..protocol import (
@@ -27,6 +28,17 @@ _GRACE_S = 45
 _START_S = 15
 _CANCEL = encode({"op": "cancel"})
 _NOT_JSON = object()
+_MAYBE_INT = int | None
+_FIELDS: dict[str, dict[str, Any]] = {
+    "file": {"path": str},
+    "var": {"name": str},
+    "warmed": {"depth": int},
+    "refused": {"message": str},
+    "result": {
+        **{"ending": str, "exit_code": _MAYBE_INT, "completed": bool, "truncated": bool},
+        **{"result": str | None, "error": dict | None, "omitted": dict, "usage": dict},
+    },
+}
 
 
 class Exchange:
@@ -38,6 +50,7 @@ class Exchange:
         self.result = SandboxResult()
         self._link, self._limits, self._channel, self._release = link, limits, channel, release
         self._started = 0.0
+        self._room = 3 * limits.output_bytes + 2 * limits.fetch_bytes + (64 << 20)
         self._done: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
         self._is_over = False
         self._streams = self._is_cancelled = False
@@ -89,6 +102,14 @@ class Exchange:
             self.resume()
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+        """A warden keeps to the limits. One in a machine whose kernel has fallen need not."""
+        self._room -= len(blob) + len(str(message.get("path", "")))
+        if self._room < 0:
+            return self.on_close(link, "its warden sent more than the limits allow")
+        if not all(
+            isinstance(message.get(k), t) for k, t in _FIELDS.get(message["op"], {}).items()
+        ):
+            return self.on_close(link, "its warden said what makes no sense")
         match message["op"]:
             case "start":
                 self._started = perf_counter()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import socket
-import sys
 from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
@@ -27,6 +26,7 @@ from . import environment
 from .cells import SPARE, Cells
 from .exchange import Exchange, file_frames, order_for
 from .link import Link
+from .preloaded import Preloaded, strings
 from .resident import AgentResident
 
 # What its keeper, and each waiting child with its warden, hold besides the parent's own pages.
@@ -38,16 +38,10 @@ class AgentParent(ParentHandle):
         super().__init__(spec)
         self._keeper = keeper
         keeper.listener = self
-        self.modules = frozenset(_strings(warmed, "modules"))
-        self._tops = frozenset(name.partition(".")[0] for name in self.modules)
-        at_start_up = frozenset(_strings(warmed, "at_start_up"))
-        self._libraries = self._tops - at_start_up - sys.stdlib_module_names
-        self._tops -= at_start_up
-        self._consulted = frozenset(_strings(warmed, "consulted"))
-        self._is_pure = spec.snapshot.is_pure
+        self.warmed, self._is_pure = warmed, spec.snapshot.is_pure
+        self._preloaded = Preloaded(warmed, self._is_pure)
+        self.modules, self.import_ms = self._preloaded.modules, self._preloaded.import_ms
         self.depth: int = warmed["depth"]
-        if self._is_pure and isinstance(times := warmed.get("import_ms"), dict):
-            self.import_ms = {k: v for k, v in times.items() if isinstance(v, float)}
         if keeper.fds:
             self.pid = _pid_of(keeper.fds.pop())
         if self.pid and not spec.snapshot.captured:  # which takes a walk over all its pages
@@ -93,27 +87,27 @@ class AgentParent(ParentHandle):
         exchange = Exchange(link, limits, Channel(), cells.give_back)
         last = await exchange.run(files + encode(order))
         if last["op"] == "warmed":
-            parent = cls(spec, link, last, spare)
-            if base:
-                parent._consulted |= base._consulted
-                parent.housed_since = base.housed_since
+            consulted = strings(last, "consulted") | strings(
+                base.warmed if base else {}, "consulted"
+            )
+            parent = cls(spec, link, last | {"consulted": sorted(consulted)}, spare)
+            parent.housed_since = base and base.housed_since
             return parent
         link.close()
         cells.on_close(link, "a warm-up failed")
         raise _failure(steps, last["importing"], exchange.result)
 
     def suits(self, job: Job) -> bool:
-        if not (job.files or job.env or job.sets_env):
-            return True
-        names = {*environment.changed_names(job), *job.sets_env}
-        configured = names & self._consulted or environment.may_configure(names, self._libraries)
-        return not (configured or self._shadowed(job) or environment.needs_new_interpreter(job))
+        return self._preloaded.suits(job)
+
+    def fork_one_ahead(self) -> None:
+        self._children.order_one()
 
     async def run(self, job: Job, channel: Channel) -> SandboxResult:
         if not self._is_pure:
             environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
         order = order_for(job, "run") | {
-            "shadowed": self._shadowed(job),
+            "shadowed": self._preloaded.shadowed(job),
             "restart": bool(job.env and environment.needs_new_interpreter(job)),
             # The code that calls `show` may be the setup's, or in one of the files.
             "may_show": not self._is_pure or any(path.endswith(".py") for path in job.files),
@@ -154,22 +148,6 @@ class AgentParent(ParentHandle):
     def _orderer(self, sealed: bool) -> Callable[[socket.socket], None]:
         frame = encode({"op": "cell", "sealed": sealed})
         return lambda far: self._keeper.send(frame, [far.detach()])
-
-    def _shadowed(self, job: Job) -> list[str]:
-        """In any folder that is no package, since the code may put that on its path."""
-        modules = (p.removesuffix("/__init__.py").removesuffix(".py") for p in job.files)
-        places = (each.rpartition("/") for each in modules if each not in job.files)
-        return [
-            name
-            for folder, _, name in places
-            if name in self._tops and not (folder and f"{folder}/__init__.py" in job.files)
-        ]
-
-
-def _strings(message: Message, key: str) -> list[str]:
-    """A parent that has run setup code can say anything."""
-    found = message.get(key)
-    return [each for each in found if isinstance(each, str)] if isinstance(found, list) else []
 
 
 def _pid_of(pidfd: int) -> int:

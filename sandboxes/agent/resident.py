@@ -7,6 +7,7 @@ import json
 import os
 from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from ..guest.frames import CHUNK, Message, encode
 from ..jail.plan import MAX_BRANCH_DEPTH
@@ -22,12 +23,21 @@ _SMALLEST_BYTES = 4 * MIB
 _ROOM_TO_FORK = 256 * MIB
 
 
+class Housing(Protocol):
+    """A machine that is one workspace's alone."""
+
+    async def ship(self, directory: str) -> str: ...
+
+    def close(self, reason: str) -> None: ...
+
+
 class AgentResident(Resident):
     def __init__(self, link: Link, limits: Limits, depth: int) -> None:
         super().__init__()
         self.depth = depth
+        self.housing: Housing | None = None
         self.memory_bytes = _SMALLEST_BYTES
-        self._link, self._limits = link, limits
+        self._link, self.limits = link, limits
         self._previous: asyncio.Task[Exchange] | None = None
         link.listener = self
 
@@ -76,6 +86,8 @@ class AgentResident(Resident):
         return []
 
     async def add_layer(self, directory: str) -> None:
+        if self.housing:
+            await self.housing.ship(directory)
         name = f".packages-{os.path.basename(directory)}"
         order = encode({"op": "layer", "name": name})
         await self._ask(order, lambda: [os.open(directory, os.O_RDONLY)])
@@ -88,7 +100,7 @@ class AgentResident(Resident):
                 f"it lies {self.depth} snapshots and branch points deep, and the limit is "
                 f"{MAX_BRANCH_DEPTH}, since namespaces nest only 32 deep. Branch an earlier point"
             )
-        limits = replace(self._limits, memory_bytes=self._limits.memory_bytes + _ROOM_TO_FORK)
+        limits = replace(self.limits, memory_bytes=self.limits.memory_bytes + _ROOM_TO_FORK)
         self._link.expects_fds = True
         exchange = await self._ask(
             encode({"op": "freeze", "has_files": True, "limits": vars(limits)})
@@ -99,12 +111,19 @@ class AgentResident(Resident):
         self.ended = "it has become a branch point"
         return self._link, exchange.last
 
+    def go_on_as(self, child: AgentResident) -> None:
+        """After `freeze`, if nothing more came of that: a child of its process takes its place."""
+        self._link, self.depth, self.ended = child._link, child.depth, None
+        self._link.listener = self
+
     def close(self, reason: str) -> None:
         if not self.ended:
             self.ended = reason
             listener = self._link.listener
             self._link.close()
             listener.on_close(self._link, reason)  # which may be a call under way
+            if self.housing:
+                self.housing.close(reason)
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
         self._die(str(message.get("message")))
@@ -119,7 +138,7 @@ class AgentResident(Resident):
 
     async def _use_layer(self, name: str | None, modules: list[str]) -> None:
         order = {"op": "use_layer", "name": name, "modules": json.dumps(modules)}
-        exchange = await self._ask(encode(order | {"limits": vars(self._limits)}))
+        exchange = await self._ask(encode(order | {"limits": vars(self.limits)}))
         if exchange.last["held_bytes"] is None:
             raise Ended(self.ended)
 
@@ -135,7 +154,7 @@ class AgentResident(Resident):
             await asyncio.wait([self._previous])
         if self.ended:
             raise Ended(self.ended)
-        limits = job.limits if job else self._limits
+        limits = job.limits if job else self.limits
 
         def take_back(_: Link | None) -> None:
             """At once, since the end of the link may follow in the same read, with less to say."""

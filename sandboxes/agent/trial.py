@@ -9,20 +9,21 @@ from .parent import AgentParent
 
 # Each target is inside the container or the VM, and no attempt would change it.
 _ATTEMPTS = b"""
-import os, socket, sys
+import os, socket
 def write_to(path):
     os.close(os.open(path, os.O_WRONLY))
 attempts = {
     "open an Internet socket": lambda: socket.socket().close(),
     "open its interpreter's files for writing": lambda: write_to(socket.__file__),
-    "see the directories of other runs": lambda: os.listdir(tree),
     "signal the first process": lambda: os.kill(1, 0),
     "read the first process's environment": lambda: open("/proc/1/environ").close(),
 }
+if (above := os.path.abspath("../..")) != "/":  # in namespaces a run's own is the only one
+    attempts["see the directories of other runs"] = lambda: os.listdir(above)
 if parent := os.getppid():
     attempts["signal its parent"] = lambda: os.kill(parent, 0)
     attempts["read its parent's memory"] = lambda: open(f"/proc/{parent}/mem").close()
-for name, attempt in attempts.items():
+for name, attempt in attempts.items() if attempting else ():
     try:
         attempt()
         print(name)
@@ -34,7 +35,8 @@ if int(status["CapEff"], 16) or not int(status["NoNewPrivs"]):
     print("use or gain capabilities")
 FINAL_VAR("facts", {"uid": os.getuid(), "answer": ask()})
 """
-LIMITS = Limits(timeout_s=60)
+_LIMITS = Limits(timeout_s=60)
+AS_ROOT = "run as root"
 
 
 class _Answering(Channel):
@@ -42,13 +44,13 @@ class _Answering(Channel):
         return 42
 
 
-async def escapes(parent: AgentParent, tree: str) -> list[str]:
-    """What a child managed to do that a confined one must not. `tree` is the jail's directory."""
-    snapshot, inputs = parent.spec.snapshot, {"tree": tree}
-    job = Job(_ATTEMPTS, snapshot, inputs=inputs, limits=LIMITS, callbacks={"ask": False})
+async def escapes(parent: AgentParent, attempting: bool = True) -> list[str]:
+    """What a child managed to do that a confined one must not."""
+    snapshot, inputs = parent.spec.snapshot, {"attempting": attempting}
+    job = Job(_ATTEMPTS, snapshot, inputs=inputs, limits=_LIMITS, callbacks={"ask": False})
     result = await parent.run(job, _Answering())
     facts = result.vars.get("facts")
     if result.status != "ok" or not isinstance(facts, dict) or facts.get("answer") != 42:
         reason = result.error["message"] if result.error else result.status
         raise SandboxFatalError(f"the probe did not run: {reason}")
-    return result.stdout.decode().splitlines() + ["run as root"] * (facts.get("uid") == 0)
+    return result.stdout.decode().splitlines() + [AS_ROOT] * (facts.get("uid") == 0)

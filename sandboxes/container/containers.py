@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 RUNG = "container_fork"
 LABEL = "warmgraph"
-TREE = "/sandbox/0"
+_TREE = "/sandbox/0"
 _DOOR = "/run/warmgraph.sock"
 # The engine cannot hand a container a descriptor, so the container comes to fetch them.
 _KNOCK = f"""
@@ -80,7 +80,7 @@ class Containers:
     ) -> Cells:
         """The first cell of a tree in a new container, which ends when the tree does."""
         also, began = [layer] if layer else [], time.monotonic()
-        plan = Plan(False, landlock, TREE, [*image.readable, *also], {}, self._settings.disk_bytes)
+        plan = Plan(False, landlock, _TREE, [*image.readable, *also], {}, self._settings.disk_bytes)
         env = environment.for_agent(image.env, hash_seed)
         agent = command.start_agent(image.python, 10, "launch", 11)
         argv = [image.python, "-I", "-S", "-c", _KNOCK, *agent]
@@ -193,7 +193,7 @@ class Containers:
             "MemorySwap": memory,
             "NanoCpus": int(min(settings.container_cpus or 1e6, capacity.cpus()) * 1e9),
             "PidsLimit": settings.container_processes,
-            "Tmpfs": {os.path.dirname(TREE): f"rw,exec,nosuid,nodev,mode=1777,size={memory}"},
+            "Tmpfs": {os.path.dirname(_TREE): f"rw,exec,nosuid,nodev,mode=1777,size={memory}"},
             "Mounts": [
                 {"Type": "bind", "Source": source, "Target": target, "ReadOnly": True}
                 for target, source in mounts.items()

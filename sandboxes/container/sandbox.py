@@ -13,7 +13,6 @@ from ..jail import landlock
 from ..protocol import (
     Blueprint,
     Hindrance,
-    JobRefused,
     Probe,
     RungSettings,
     SandboxFatalError,
@@ -21,7 +20,7 @@ from ..protocol import (
 )
 from ..registry import WarmParentRegistry
 from . import images
-from .containers import RUNG, TREE, Containers
+from .containers import RUNG, Containers
 from .engine import Engine, socket_path
 from .images import Image
 
@@ -54,7 +53,7 @@ class ContainerSandbox(AgentSandbox):
             image = await self._find_image()
             parent = await self._warm_in(image, WarmSpec("probe", Blueprint("probe")), spare=0)
             try:
-                managed = await trial.escapes(parent, TREE)
+                managed = await trial.escapes(parent)
             finally:
                 parent.close("the probe is over")
         except Hindrance as hindrance:
@@ -64,6 +63,7 @@ class ContainerSandbox(AgentSandbox):
         if managed:
             return Probe(False, detail=f"a child could {managed[0]}", fix=_NEEDS_LANDLOCK)
         self._image, self._fingerprint, self.own_modules = image, image.fingerprint, image.modules
+        self.own_release = image.release
         source = self.settings.container_image or "the host's interpreter"
         detail = f"a container of {source}; inside it, Landlock {self._landlock()} and seccomp"
         return Probe(True, _SHOWN, detail, modules=image.modules)
@@ -76,15 +76,7 @@ class ContainerSandbox(AgentSandbox):
     async def warm_root(self, spec: WarmSpec) -> AgentParent:
         if self._image is None:
             raise SandboxFatalError("the container rung has not been probed")
-        ours = tuple(inspect(self.settings.python).release)
-        if spec.snapshot.layer and tuple(self._image.release) != ours:
-            raise JobRefused(
-                "packages_unfit",
-                "Packages are installed for Python {}.{}, and the image has {}.{}.".format(
-                    *ours, *self._image.release
-                ),
-                "Install them in the image, or start the service with a --python of its version.",
-            )
+        self.refuse_foreign_packages(spec)
         return await self._warm_in(self._image, spec)
 
     async def sweep(self) -> list[str]:

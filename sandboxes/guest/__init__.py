@@ -5,6 +5,8 @@
        ├─ guest         runs one snippet (`runner`), or warms up and becomes a parent (`parent`)
        └─ warden …      once the guest is a parent: one for each of its children's cells
 
+In a virtual machine the launcher is started by the `porter`, through which the service reaches it.
+
 A parent forks each child straight into a waiting warden's cell, so a run costs one large fork.
 Wardens never run a caller's code, and so they are the ones that enforce limits.
 

@@ -11,7 +11,7 @@ SOURCES: dict[str, str] = {}
 COMPILED: dict[tuple[str | None, int], dict[str, bytes]] = {}
 
 
-def start(script: bytes, role: str, fd: int) -> BaseException:
+def start(script: bytes, role: str, fd: int) -> object:
     """Afterwards the agent's modules are in no table, and do not use the snippet's builtins."""
     path = sys.path[:]
     # Not the work directory: its files belong to the snippet.
@@ -46,7 +46,7 @@ def start(script: bytes, role: str, fd: int) -> BaseException:
 
     importer: Any = Importer()
     sys.meta_path.insert(0, importer)
-    launcher = import_module(f"{PACKAGE}.guest.launcher")
+    first = import_module(f"{PACKAGE}.guest.{'launcher' if role in ('launch', 'resume') else role}")
     sys.modules[f"{PACKAGE}.guest.script"].AT_START_UP.update(AT_START_UP)
     del sys.meta_path[0]
     for name in SOURCES:
@@ -54,4 +54,4 @@ def start(script: bytes, role: str, fd: int) -> BaseException:
     SOURCES.clear()
     compiled.clear()
     sys.path[:] = path
-    return launcher.main(script, role, fd)
+    return first.main(script, role, fd)

@@ -23,6 +23,11 @@ def read(path: str) -> bytes:
         os.close(fd)
 
 
+def boot_id() -> str:
+    """The same for every process on one kernel, in whatever namespace."""
+    return read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
 def names_in(path: str) -> list[str]:
     try:
         return os.listdir(path)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
+from ..guest import surroundings
 from ..protocol import SetupError
 
 OLDEST = (3, 10)
@@ -24,13 +25,6 @@ print(json.dumps({
     "user_base": site.USER_BASE if site.USER_SITE in sys.path else None,
 }))
 """
-# Programs, libraries and data of the system, and nothing that is this machine's own.
-_SYSTEM = (
-    *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/sys/devices/system/cpu"),
-    *(f"/etc/{name}" for name in ("alternatives", "fonts", "ld.so.cache", "localtime")),
-    *(f"/etc/{name}" for name in ("mime.types", "os-release", "ssl/certs", "matplotlibrc")),
-)
-_UNDER_A_PREFIX = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "pyvenv.cfg")
 # They say where libraries are or what the processor can do, and hold nothing private.
 _PASSED_ON = ("LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
@@ -48,17 +42,14 @@ class Interpreter:
     @cached_property
     def env(self) -> dict[str, str]:
         env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-        env["PATH"] = f"{os.path.dirname(self.executable)}:/usr/local/bin:/usr/bin:/bin"
+        env["PATH"] = surroundings.search_path(self.executable)
         return env | ({"PYTHONUSERBASE": self.user_base} if self.user_base else {})
 
     @cached_property
     def readable(self) -> list[str]:
-        prefixes = {"/usr", "/usr/local", *self.prefixes}
-        paths = [f"{prefix}/{name}" for prefix in prefixes for name in _UNDER_A_PREFIX]
         libraries = self.env.get("LD_LIBRARY_PATH", "").split(":")
-        debian = "/etc/python{}.{}".format(*self.release)  # where its sitecustomize points
-        wanted = {*_SYSTEM, *paths, *self.path, *libraries, debian, self.executable}
-        return sorted(path for path in wanted if path.startswith("/") and os.path.exists(path))
+        others = [*self.path, *libraries, self.executable]
+        return surroundings.readable(self.prefixes, self.release, others)
 
     def distributions(self) -> dict[str, str]:
         found: dict[str, str] = {}

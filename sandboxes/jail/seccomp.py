@@ -56,7 +56,7 @@ def if_any_bit(argument: int, bits: int, then: Program, otherwise: Program) -> P
     return [_load(argument), _op(_IF_ANY_BIT, bits, len(otherwise)), *otherwise, *then]
 
 
-def assemble(rules: Mapping[str, Program]) -> bytes:
+def assemble(rules: Mapping[str, Program], otherwise: Program | None = None) -> bytes:
     """A call with no rule, or made through another ABI, looks like one that the kernel lacks."""
     unknown = fail(errno.ENOSYS)
     program = [_op(_LOAD, _ARCH_AT), _op(_IF_EQUAL, AUDIT_ARCH, 1), *unknown]
@@ -64,7 +64,7 @@ def assemble(rules: Mapping[str, Program]) -> bytes:
     for name, rule in rules.items():
         if name in NUMBERS:
             program += [_op(_IF_EQUAL, NUMBERS[name], 0, len(rule)), *rule]
-    return b"".join(program + unknown)
+    return b"".join(program + (otherwise or unknown))
 
 
 def install(rules: Mapping[str, Program]) -> int:

@@ -33,7 +33,7 @@ def clean_environment(**extra):
     """With no container engine or hypervisor in sight, unless `extra` names one."""
     ours = ("WARMGRAPH_", "FORKD_")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    absent = {"DOCKER_HOST": "unix:///nonexistent/docker.sock"}
+    absent = {"DOCKER_HOST": "unix:///nonexistent/docker.sock", "WARMGRAPH_QEMU": "no-qemu"}
     return kept | absent | {name: str(value) for name, value in extra.items()}
 
 

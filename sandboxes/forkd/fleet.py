@@ -1,0 +1,199 @@
+"""Our sandboxes and tags on a controller: making them one request at a time, and losing none."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ..protocol import Hindrance, NoSpace, NotStarted
+from .controller import PATIENCE_S, TAG, Controller, Refused
+from .journal import PREFIX, Journal
+
+log = logging.getLogger(__name__)
+
+# A request that makes something is seen to its end, though its caller has given up.
+_MAKING_S = 180
+_LARGEST_BATCH = 16
+_WHEN_FULL_S = (0.2, 0.5, 1.0)
+_CLOSE_S = 10
+
+
+class Fleet:
+    def __init__(self, controller: Controller, places: Sequence[Path], max_age_s: float) -> None:
+        """Our journal goes in the first of `places`. The sweep looks in all."""
+        self.controller, self._places, self._max_age_s = controller, places, max_age_s
+        self._journal: Journal | None = None
+        # The controller picks a spawn's namespaces from those that it sees in use, and it does not
+        # see those of another spawn, nor of a sandbox that is being branched.
+        self._alone = asyncio.Lock()
+        self._asking: dict[str, list[asyncio.Future[str]]] = {}
+        self._wanted: set[str] = set()  # ids and tags. Any other of ours is to be swept up.
+        self._numbers = itertools.count()
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def spawn(self, tag: str) -> str:
+        """Callers who wait for the same tag share one request."""
+        answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._asking.setdefault(tag, []).append(answer)
+        self.in_background(self._spawn_waiting(tag))
+        try:
+            return await asyncio.wait_for(asyncio.shield(answer), PATIENCE_S)
+        except BaseException as failure:
+            if not answer.cancel() and not answer.exception():
+                self.discard("sandboxes", answer.result())
+            if isinstance(failure, TimeoutError):
+                raise NotStarted(
+                    f"the forkd controller spawned nothing in {PATIENCE_S} s"
+                ) from None
+            raise
+
+    async def branch(self, id: str) -> str:
+        """A flat snapshot, since a chained one is put together again for every spawn."""
+        tag = f"{self._own_journal().name}-{next(self._numbers)}"
+        making = self.in_background(self._branch(id, tag))
+        try:
+            await asyncio.shield(making)
+        except BaseException:
+            making.add_done_callback(lambda _: self.discard("snapshots", tag))
+            raise
+        return tag
+
+    def discard(self, kind: str, name: str) -> None:
+        async def delete() -> None:
+            try:
+                await self.controller.delete(kind, name)
+                self._own_journal().forget(name)
+            except Hindrance as hindrance:
+                log.warning("forkd's %s is left to the sweep: %s", name, hindrance)
+
+        self._wanted.discard(name)
+        self.in_background(delete())
+
+    async def sweep(self) -> list[str]:
+        """What gone services made, what we failed to delete, and any of ours past the cap."""
+        gone = await asyncio.to_thread(
+            lambda: [*Journal.abandoned(self._places, self.controller.url)]
+        )
+        is_settled = False
+        try:
+            async with self._alone:
+                spent = await self._spent([*gone, *filter(None, [self._journal])])
+            for kind, name in spent:
+                await self.controller.delete(kind, name)
+            for id in self._journal.ids() - self._wanted if self._journal else ():
+                if ("sandboxes", id) in spent:
+                    self._own_journal().forget(id)
+            is_settled = True
+        finally:
+            for journal in gone:
+                journal.close(is_settled)
+        return [f"forkd's {name}" for _, name in spent]
+
+    async def close(self) -> None:
+        is_settled = False
+        with suppress(TimeoutError, NotStarted):
+            async with asyncio.timeout(_CLOSE_S):
+                while self._tasks:
+                    await asyncio.wait(self._tasks)
+                self._wanted.clear()
+                if self._journal:
+                    await self.sweep()
+                is_settled = True
+        for task in self._tasks:
+            task.cancel()
+        if self._journal:
+            self._journal.close(is_settled)
+        await self.controller.close()
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return task
+
+    def _own_journal(self) -> Journal:
+        try:
+            self._journal = self._journal or Journal.begin(self._places[0], self.controller.url)
+        except OSError as cause:
+            raise NoSpace(f"the journal of forkd's sandboxes cannot be kept: {cause}") from None
+        return self._journal
+
+    async def _spawn_waiting(self, tag: str) -> None:
+        async with self._alone:
+            waiting = [each for each in self._asking.pop(tag, []) if not each.done()]
+            batch, rest = waiting[:_LARGEST_BATCH], waiting[_LARGEST_BATCH:]
+            if rest:  # each has a task of its own in line
+                self._asking[tag] = rest
+            try:
+                ids = await self._spawn_many(tag, len(batch)) if batch else []
+            except Exception as failure:
+                for answer in batch:
+                    answer.done() or answer.set_exception(failure)
+                return
+            for answer, id in zip(batch, ids, strict=True):
+                self.discard("sandboxes", id) if answer.done() else answer.set_result(id)
+
+    async def _spawn_many(self, tag: str, count: int) -> list[str]:
+        journal, order = (
+            self._own_journal(),
+            {"snapshot_tag": tag, "n": count, "per_child_netns": True},
+        )
+        made = await self._patiently("/v1/sandboxes", order)
+        ids = [str(each.get("id")) for each in _objects(made)]
+        if len(ids) != count or not all(map(TAG.fullmatch, ids)):
+            raise NotStarted("the forkd controller did not name the sandboxes that it spawned")
+        self._wanted.update(ids)
+        try:
+            await asyncio.to_thread(journal.add, ids)
+        except OSError as cause:
+            for id in ids:
+                self.discard("sandboxes", id)
+            raise NoSpace(f"the journal of forkd's sandboxes cannot be kept: {cause}") from None
+        return ids
+
+    async def _branch(self, id: str, tag: str) -> None:
+        async with self._alone:
+            self._wanted.add(tag)
+            await self._patiently(f"/v1/sandboxes/{id}/branch", {"tag": tag, "mode": "full"})
+
+    async def _patiently(self, path: str, order: dict[str, Any]) -> Any:
+        for pause_s in _WHEN_FULL_S:
+            try:
+                return await self.controller.ask("POST", path, order, _MAKING_S)
+            except Refused as refusal:
+                if refusal.status != 503:
+                    raise
+            await asyncio.sleep(pause_s)
+        return await self.controller.ask("POST", path, order, _MAKING_S)
+
+    async def _spent(self, journals: list[Journal]) -> list[tuple[str, str]]:
+        ids = {id for journal in journals for id in journal.ids()}
+        spent = []
+        for each in _objects(await self.controller.ask("GET", "/v1/sandboxes")):
+            id, tag = str(each.get("id")), str(each.get("snapshot_tag"))
+            # By its tag too, in case the answer to its spawn was lost.
+            is_ours = id in ids or any(journal.owns(tag) for journal in journals)
+            age_s = time.time() - each.get("created_at_unix", time.time())
+            is_old = (is_ours or _is_a_services(tag)) and age_s > self._max_age_s + 1
+            if (is_ours and id not in self._wanted) or is_old:
+                spent.append(("sandboxes", id))
+        for each in _objects(await self.controller.ask("GET", "/v1/snapshots")):
+            tag = str(each.get("tag"))
+            if any(journal.owns(tag) for journal in journals) and tag not in self._wanted:
+                spent.append(("snapshots", tag))
+        return [(kind, name) for kind, name in spent if TAG.fullmatch(name)]
+
+
+def _is_a_services(tag: str) -> bool:
+    name, _, number = tag.removeprefix(PREFIX).partition("-")
+    return tag.startswith(PREFIX) and len(name) == 10 and number.isdigit()
+
+
+def _objects(reply: Any) -> list[dict[str, Any]]:
+    return [each for each in reply if isinstance(each, dict)] if isinstance(reply, list) else []

@@ -1,0 +1,163 @@
+"""A running machine, with the agent in it: launching the jail, warming a parent, saving it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import tarfile
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+from ..agent import environment
+from ..agent.cells import Cells
+from ..agent.link import Link
+from ..agent.parent import AgentParent
+from ..forkable import WarmSpec
+from ..guest.frames import CHUNK, Message
+from ..protocol import Hindrance, NotStarted, RungSettings, SandboxFatalError
+from ..registry import MAX_AGE_S, WarmParentRegistry
+from .machine import Machine, Template
+from .tunnel import Tunnel
+
+# A template outlasts the service that made it, so it is the machine that expires, not its parent.
+_KEEPERS_AGE_S = 2 * MAX_AGE_S
+
+
+@dataclass(frozen=True)
+class Jail:
+    """The one inside the machine."""
+
+    namespaces: bool
+    landlock: bool  # if the machine's kernel has it
+    readable: tuple[str, ...] = ()
+    env: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def confines(self) -> bool:
+        return self.namespaces or self.landlock
+
+    def __str__(self) -> str:
+        parts = ["namespaces"] * self.namespaces + ["Landlock"] * self.landlock
+        return ", ".join([*parts, "seccomp"]) if parts else "no jail"
+
+
+class Guest:
+    """The registry holds it too, and so closes it at the cap whatever runs in it."""
+
+    tunnel: Tunnel
+    parent: AgentParent
+
+    def __init__(self, machine: Machine, settings: RungSettings, registry: WarmParentRegistry):
+        self.machine, self._settings, self._registry = machine, settings, registry
+        self.memory_bytes = machine.memory_bytes
+        self._is_closed = False
+        life_s = registry.max_age_s - self.age_s
+        self._entry = registry.adopt("machine", os.urandom(8).hex(), self, life_s).entry
+        machine.on_failure = lambda: self.close(str(machine.failure))
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self.machine.born
+
+    @property
+    def is_alive(self) -> bool:
+        return not (self._is_closed or self.tunnel.ended)
+
+    @asynccontextmanager
+    async def closing_on_failure(self) -> AsyncIterator[None]:
+        try:
+            async with self.explaining():
+                yield
+        except BaseException:
+            self.close("it could not be prepared")
+            raise
+
+    @asynccontextmanager
+    async def explaining(self) -> AsyncIterator[None]:
+        """A link can only say that it has closed. The machine may know why."""
+        try:
+            yield
+        except SandboxFatalError as fault:
+            if isinstance(fault, Hindrance):
+                raise
+            if hasattr(self, "tunnel") and self.tunnel.ended:
+                await self.machine.last_words()
+            if isinstance(self.machine.failure, Hindrance) and isinstance(fault, NotStarted):
+                raise self.machine.failure from None
+            fault.args = (str(self.machine.failure or fault),)
+            raise
+
+    async def connect(self) -> None:
+        self.tunnel = Tunnel(await self.machine.connect())
+        if self._is_closed:
+            self.tunnel.close("the machine has ended")
+
+    async def take_identity(self) -> None:
+        """Before any child is forked in it, since that is when a child takes its randomness."""
+        if self.machine.takes_an_identity:
+            id = os.urandom(16).hex()
+            order = {"op": "reidentify", "id": id, "hostname": f"vm-{id[:12]}", "time": time.time()}
+            await self.tunnel.ask(order, os.urandom(64))
+
+    def find_parent(self, spec: WarmSpec, warmed: Message, spare: int) -> None:
+        """In a machine that was at rest."""
+        keeper = Link(self.tunnel.open(0)[1], Cells(lambda _: None, spare=0))
+        self.parent = AgentParent(spec, keeper, warmed, spare)
+
+    async def launch(self, spec: WarmSpec, jail: Jail) -> None:
+        """In a machine that has just booted."""
+        snapshot = spec.snapshot
+        if snapshot.layer:
+            snapshot = replace(snapshot, layer=await self.ship(snapshot.layer))
+        number, connection = self.tunnel.open()
+        first = Cells.of_one(connection)
+        order = {
+            "op": "launch",
+            "line": number,
+            "namespaces": jail.namespaces,
+            "landlock": jail.landlock,
+            "readable": [*jail.readable, *filter(None, [snapshot.layer])],
+            "env": environment.for_agent(jail.env, spec.hash_seed),
+            "disk_bytes": self._settings.disk_bytes,
+        }
+        await self.tunnel.ask(order, within_s=self._settings.warming.timeout_s)
+        inside, limits = replace(spec, snapshot=snapshot), self._settings.warming
+        self.parent = await AgentParent.first(inside, first, limits, _KEEPERS_AGE_S, spare=0)
+
+    async def derive(self, spec: WarmSpec) -> None:
+        base, limits = self.parent, self._settings.warming
+        self.parent = await AgentParent.warm(spec, base.heirs, base, limits, _KEEPERS_AGE_S, 0)
+
+    async def save(self, spec: WarmSpec, warmed: Message, base: Template | None = None) -> Template:
+        await self.tunnel.ask({"op": "rest"})
+        self.tunnel.close("the machine is being saved")
+        return await self.machine.save(spec, warmed, base)
+
+    async def ship(self, directory: str) -> str:
+        """Copy packages into the machine's memory. Returns their place there."""
+        if directory not in self.tunnel.folders:
+            with tempfile.TemporaryFile(dir=self._settings.scratch) as parcel:
+                with tarfile.open(fileobj=parcel, mode="w") as archive:
+                    await asyncio.to_thread(archive.add, directory, ".")
+                parcel.seek(0)
+                while part := parcel.read(CHUNK):
+                    await self.tunnel.ask({"op": "parcel_part"}, part)
+            answer = await self.tunnel.ask(
+                {"op": "unpack"}, within_s=self._settings.warming.timeout_s
+            )
+            if not isinstance(answer.get("path"), str):
+                raise NotStarted("the machine did not take the packages")
+            self.tunnel.folders[directory] = answer["path"]
+        return self.tunnel.folders[directory]
+
+    def close(self, reason: str) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self.machine.failure = self.machine.failure or reason
+            if hasattr(self, "tunnel"):
+                self.tunnel.close(reason)
+            self.machine.stop()
+            self._registry.discard(self._entry, reason)

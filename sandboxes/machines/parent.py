@@ -1,0 +1,71 @@
+"""A template as a parent. It keeps a few children restored ahead, and each serves once."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from ..agent.preloaded import Preloaded
+from ..forkable import ParentHandle, WarmSpec
+from ..guest.frames import Message
+from ..protocol import Job, NotStarted
+from .guest import Guest
+from .machine import Template
+
+
+class MachineParent(ParentHandle):
+    """With no template, `make_child` boots and warms a machine each time."""
+
+    def __init__(
+        self,
+        spec: WarmSpec,
+        warmed: Message,
+        template: Template | None,
+        make_child: Callable[[], Awaitable[Guest]],
+        ahead: int,
+        first: Guest | None = None,
+    ) -> None:
+        super().__init__(spec)
+        self.template, self._make_child, self._ahead = template, make_child, ahead
+        self._preloaded = Preloaded(warmed, spec.snapshot.is_pure)
+        self.modules, self.import_ms = self._preloaded.modules, self._preloaded.import_ms
+        if template:
+            self.memory_bytes, self.template_name = template.memory_bytes, template.name
+        self._waiting: deque[asyncio.Future[Guest]] = deque()
+        self._closed: str | None = None
+        if first:
+            self._waiting.append(asyncio.Future())
+            self._waiting[0].set_result(first)
+
+    def suits(self, job: Job) -> bool:
+        return self._preloaded.suits(job)
+
+    async def take(self) -> Guest:
+        """The caller closes it, and then calls `top_up`."""
+        while self._waiting:
+            try:
+                guest = await self._waiting.popleft()
+            except NotStarted:  # some time ago, perhaps, so it is worth another try
+                break
+            if guest.is_alive:
+                return guest
+            guest.close("it ended while it was waiting")
+        if self._closed:
+            raise NotStarted(f"the parent has ended: {self._closed}")
+        return await self._make_child()
+
+    def top_up(self) -> None:
+        """Not as a run starts, which restoring would take a core from."""
+        while not self._closed and len(self._waiting) < self._ahead:
+            self._waiting.append(task := asyncio.ensure_future(self._make_child()))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def close(self, reason: str) -> None:
+        self._closed = reason
+        while self._waiting:
+            task = self._waiting.pop()
+            if not task.cancel() and not task.cancelled() and not task.exception():
+                task.result().close(reason)
+        if self.template:
+            self.template.release()

@@ -1,0 +1,96 @@
+"""What a guest's kernel starts with: drivers, the agent, and a script that mounts the root."""
+
+from __future__ import annotations
+
+import gzip
+import lzma
+import re
+import shlex
+import stat
+import subprocess
+from pathlib import Path
+
+from ..agent import bundle
+from ..guest import command
+from ..host.interpreter import Interpreter
+from ..jail.cgroups import CONTROLLERS
+from ..protocol import Hindrance
+from .tools import Tools
+
+_DRIVERS = ("virtio_pci", "virtio_blk", "virtio_console", "virtio_balloon", "squashfs")
+_INIT = """#!/busybox sh
+set -e
+/busybox mount -t devtmpfs dev /dev
+for module in /modules/*.ko; do [ ! -e $module ] || /busybox insmod $module; done
+for try in $(/busybox seq 500); do
+    [ -e /dev/vda ] && [ -e /dev/vport*p1 ] && break || /busybox usleep 20000
+done
+/busybox mount -t squashfs -o ro /dev/vda /new
+exec 3</agent 4<>$(echo /dev/vport*p1)
+/busybox mount --move /dev /new/dev
+/busybox mount -t proc proc /new/proc
+/busybox mount -t sysfs sys /new/sys
+/busybox mount -t tmpfs run /new/run
+/busybox mount -t tmpfs groups /new/sys/fs/cgroup
+for name in {controllers}; do
+    /busybox mkdir /new/sys/fs/cgroup/$name
+    /busybox mount -t cgroup -o $name $name /new/sys/fs/cgroup/$name || true
+done
+export TMPDIR=/run {variables}
+exec /busybox switch_root /new {agent}
+"""
+
+
+def build(tools: Tools, interpreter: Interpreter) -> bytes:
+    """It blocks."""
+    script = _INIT.format(
+        controllers=" ".join(CONTROLLERS),
+        variables=shlex.join(f"{name}={value}" for name, value in interpreter.env.items()),
+        agent=shlex.join(command.start_agent(interpreter.executable, 3, "porter", 4)),
+    )
+    files = {
+        "init": script.encode(),
+        "busybox": tools.busybox.read_bytes(),
+        "agent": bundle.script(),
+    }
+    for number, module in enumerate(_modules(tools.modules).values()):
+        files[f"modules/{number:02}.ko"] = module
+    entries = [_entry(name, stat.S_IFDIR, b"") for name in ("dev", "new", "modules")]
+    entries += [_entry(name, stat.S_IFREG, content) for name, content in files.items()]
+    return b"".join([*entries, _entry("TRAILER!!!", 0, b"")])
+
+
+def _modules(folder: Path | None) -> dict[str, bytes]:
+    """Each after those that it depends on. One that is not there is taken to be built in."""
+    found = folder.rglob("*.ko*") if folder else ()
+    paths = {path.name.partition(".")[0].replace("-", "_"): path for path in found}
+    ordered: dict[str, bytes] = {}
+
+    def add(name: str) -> None:
+        if name in paths and name not in ordered:
+            content = _unpacked(paths[name])
+            needs = re.search(rb"\0depends=([^\0]*)", content)
+            for each in needs[1].decode().replace("-", "_").split(",") if needs else ():
+                add(each)
+            ordered[name] = content
+
+    for name in _DRIVERS:
+        add(name)
+    return ordered
+
+
+def _unpacked(path: Path) -> bytes:
+    if path.suffix == ".zst":
+        try:
+            return subprocess.run(["zstd", "-dc", path], capture_output=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError):
+            raise Hindrance(f"{path} cannot be unpacked", "Run `sudo apt install zstd`.") from None
+    unpack = {".xz": lzma.decompress, ".gz": gzip.decompress}.get(path.suffix, bytes)
+    return unpack(path.read_bytes())
+
+
+def _entry(name: str, kind: int, content: bytes) -> bytes:
+    """In cpio's "newc" format, which is the one that the kernel reads."""
+    fields = (0, kind | 0o755, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name) + 1, 0)
+    head = f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode()
+    return b"".join(part + bytes(-len(part) % 4) for part in (head, content))

@@ -1,0 +1,103 @@
+"""The guests' root file system: a copy of the interpreter, its packages and the operator's mounts."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..host import orphans
+from ..host.interpreter import Interpreter
+from ..jail import view
+from ..protocol import Hindrance
+from .tools import INSTALL, Tools
+
+_PROGRAMS = """
+    sh bash env echo cat ls sleep true false printf test pwd mkdir rm rmdir cp mv ln touch chmod
+    head tail wc sort uniq cut tr tee yes seq date id uname hostname timeout nohup kill grep sed
+    find xargs tar gzip dd du df stat basename dirname readlink sha256sum
+"""
+_DATA = (
+    *("/usr/lib/locale/C.utf8", "/usr/share/zoneinfo", "/bin/sh"),
+    *(f"/etc/{name}" for name in ("ld.so.cache", "localtime", "mime.types", "os-release")),
+)
+# Wheels may take these for granted, and the C library loads some by itself.
+_BESIDE_LIBC = re.compile(r"lib(stdc\+\+|gcc_s|z|m|mvec|dl|rt|util|pthread|resolv|anl)\.so\.\d+")
+_NOT_THE_LIBRARY = re.compile(r"test|idlelib|site-packages|dist-packages|config-.*")
+_MOUNT_POINTS = ("proc", "sys", "dev", "run")
+
+
+def key(interpreter: Interpreter, mounts: Sequence[Path]) -> str:
+    """It blocks."""
+    digest = hashlib.sha256(f"{interpreter.fingerprint()} {_PROGRAMS} {_DATA}".encode())
+    for path in _walk([*map(os.path.realpath, mounts)]):
+        with suppress(OSError):
+            status = os.lstat(path)
+            digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\0"))
+    return digest.hexdigest()[:24]
+
+
+async def build(tools: Tools, interpreter: Interpreter, mounts: Sequence[Path], to: Path) -> None:
+    wanted = [*interpreter.path, *_DATA, *map(str, mounts), interpreter.executable]
+    wanted += filter(None, (shutil.which(n, path="/usr/bin:/bin") for n in _PROGRAMS.split()))
+    wanted += [f"{prefix}/pyvenv.cfg" for prefix in interpreter.prefixes]
+    wanted += map(str, Path(interpreter.executable).parent.glob("python*"))
+    wanted.append("/etc/python{}.{}".format(*interpreter.release))
+    files = await asyncio.to_thread(_listing, wanted)
+    native = [path for path in files if path.endswith(".so") or "/bin/" in path]
+    said = await _output(["xargs", "-0", "ldd"], native, interpreter.env)
+    libraries = set(re.findall(r"(/\S+) \(0x", said[1]))
+    for libc in [Path(path) for path in libraries if "/libc.so" in path]:
+        libraries |= {str(p) for p in libc.parent.iterdir() if _BESIDE_LIBC.fullmatch(p.name)}
+    files |= await asyncio.to_thread(_listing, libraries)
+    command = [tools.mksquashfs, "-", str(to), "-cpiostyle0", "-noappend", "-quiet", "-no-progress"]
+    # Not compressed, since an emulated processor would have to undo that in every child.
+    command += ["-noI", "-noD", "-noF", "-no-xattrs", "-no-duplicates", "-all-root"]
+    command += [word for name in _MOUNT_POINTS for word in ("-p", f"{name} d 755 0 0")]
+    code, said = await _output([*command, "-exit-on-error"], sorted(files), {})
+    if code:
+        fix = f"Check the free space under {to.parent}. It needs squashfs-tools 4.5. {INSTALL}"
+        raise Hindrance(f"the guests' root could not be made: {said.strip()[-500:]}", fix)
+
+
+def _listing(paths: Iterable[str]) -> set[str]:
+    """Every file under these, and each link on the way to one."""
+    links: dict[str, str] = {}
+    found: set[str] = set()
+    for path in paths:  # one by one, since site-packages may lie in a library that leaves it out
+        targets, on_the_way = view.resolved([path])
+        links |= on_the_way
+        found.update(_walk(targets))
+    return {path for path in (*found, *links) if path.split("/")[1] not in _MOUNT_POINTS}
+
+
+def _walk(tops: list[str]) -> Iterator[str]:
+    for top in tops:
+        yield top
+        for folder, folders, files in os.walk(top):
+            if folder == top and "os.py" in files:
+                folders[:] = [name for name in folders if not _NOT_THE_LIBRARY.fullmatch(name)]
+            names = (name for name in sorted(folders + files) if ".opt-" not in name)
+            yield from (f"{folder}/{name}" for name in names)
+
+
+async def _output(command: list[str], names: list[str], env: dict[str, str]) -> tuple[int, str]:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        env={"PATH": os.defpath, **env, **orphans.label()},
+        stdin=pipe,
+        stdout=pipe,
+        stderr=asyncio.subprocess.STDOUT,
+    )
+    try:
+        said, _ = await process.communicate(b"".join(os.fsencode(n) + b"\0" for n in names))
+    finally:
+        if process.returncode is None:
+            process.kill()
+    return await process.wait(), said.decode(errors="replace")

@@ -1,0 +1,156 @@
+"""Roots and templates on disk, shared by every service of this user. Each is a folder, by key.
+
+A template's folder has its device `state`, the `pages` in which its RAM differs from its parent's,
+and a manifest with their checksums and the edge to that parent. All but `root` blocks.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from ..guest.frames import Message
+from . import ram
+
+log = logging.getLogger(__name__)
+
+_MANIFEST = "manifest.json"
+_DRAFT = ".draft-"
+_UNUSED_S, _DRAFT_S = 7 * 86400, 3600
+
+
+@dataclass
+class Saved:
+    ram: IO[bytes]
+    state: bytes
+    warmed: Message
+    key: str
+    checksum: str = ""  # of the whole chain, once it is stored
+
+
+class _Unusable(Exception):
+    """A folder that is damaged or stale. The message says which, and how."""
+
+
+class Store:
+    def __init__(self, folder: Path, scratch: Path) -> None:
+        self._folder, self._scratch = folder, scratch
+
+    async def root(
+        self, key: str, build: Callable[[Path], Awaitable[None]]
+    ) -> tuple[IO[bytes], str]:
+        """The image, and what tells it from another build of the same files."""
+        for _ in range(2):
+            with self._reading(f"root-{key}") as (folder, manifest):
+                image = (folder / "image").open("rb")
+                if _stamp(os.fstat(image.fileno())) != manifest["stamp"]:
+                    image.close()
+                    raise _Unusable("damaged: its image has changed since it was made")
+                return image, f"{key} {manifest['stamp']}"
+            log.info("qemu: making the guests' root file system, once")
+            with self._drafting(f"root-{key}") as (draft, manifest):
+                await build(draft / "image")
+                manifest["stamp"] = _stamp((draft / "image").stat())
+        raise OSError(f"what is written to {self._folder} does not stay there")
+
+    def load(self, key: str, base: Saved | None, size: int) -> Saved | None:
+        """With its RAM assembled. None if it has to be built."""
+        with self._reading(key) as (folder, manifest):
+            if (manifest["key"], manifest["parent"]) != (key, _edge(base)):
+                raise _Unusable("stale: it was made for another machine, or from another parent")
+            state, warmed = (folder / "state").read_bytes(), manifest["warmed"]
+            with (folder / "pages").open("rb") as pages:
+                checksum = _checksum(hashlib.file_digest(pages, "sha256"), state, warmed, base)
+                if checksum != manifest["checksum"]:
+                    raise _Unusable("damaged: its checksum is wrong")
+                pages.seek(0)
+                file = ram.copy(base.ram, self._scratch) if base else ram.new(self._scratch, size)
+                ram.apply(pages, file)
+            return Saved(file, state, warmed, key, checksum)
+        return None
+
+    def keep(self, saved: Saved, base: Saved | None) -> None:
+        try:
+            with self._drafting(saved.key) as (draft, manifest):
+                (draft / "state").write_bytes(saved.state)
+                digest = hashlib.sha256()
+                with (draft / "pages").open("wb") as pages:
+                    for run in ram.difference(saved.ram, base and base.ram):
+                        digest.update(run)
+                        pages.write(run)
+                saved.checksum = _checksum(digest, saved.state, saved.warmed, base)
+                manifest |= {"key": saved.key, "parent": _edge(base), "warmed": saved.warmed}
+                manifest["checksum"] = saved.checksum
+        except OSError as cause:
+            log.warning("qemu: template %s serves, but could not be stored: %s", saved.key, cause)
+
+    def sweep(self) -> list[str]:
+        removed = []
+        for path in self._folder.iterdir() if self._folder.is_dir() else ():
+            with suppress(OSError):
+                life_s = _DRAFT_S if path.name.startswith(_DRAFT) else _UNUSED_S
+                if time.time() - path.stat().st_mtime > life_s:
+                    shutil.rmtree(path)
+                    removed.append(f"directory {path}")
+        return removed
+
+    def _reading(self, name: str) -> _Reading:
+        return _Reading(self._folder / name)
+
+    @contextmanager
+    def _drafting(self, name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """It has its name only when it is whole. If another service was first, theirs stays."""
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        draft, manifest = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=self._folder)), {}
+        try:
+            yield draft, manifest
+            (draft / _MANIFEST).write_text(json.dumps(manifest))
+            with suppress(OSError):
+                draft.rename(self._folder / name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+class _Reading:
+    """Code goes on after the `with` if the folder is absent. One that is unusable is removed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __enter__(self) -> tuple[Path, dict[str, Any]]:
+        with suppress(OSError, ValueError):
+            os.utime(self._folder)
+            return self._folder, json.loads((self._folder / _MANIFEST).read_bytes())
+        return self._folder, {}
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> bool:
+        if not isinstance(error, (_Unusable, FileNotFoundError, KeyError, TypeError)):
+            return False
+        if self._folder.exists():
+            why = error if isinstance(error, _Unusable) else "damaged: a part of it is missing"
+            log.warning("qemu: %s is %s. It is being made again.", self._folder, why)
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return True
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _edge(base: Saved | None) -> list[str] | None:
+    return [base.key, base.checksum] if base else None
+
+
+def _checksum(pages: Any, state: bytes, warmed: Message, base: Saved | None) -> str:
+    pages.update(state + json.dumps([warmed, _edge(base)]).encode())
+    return pages.hexdigest()
