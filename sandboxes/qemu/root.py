@@ -1,4 +1,4 @@
-"""The guests' root file system: a copy of the interpreter, its packages and the operator's mounts."""
+"""The guests' root file system: a copy of the interpreter, its packages and what is mounted."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shutil
+import signal
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,14 @@ _DATA = (
 _BESIDE_LIBC = re.compile(r"lib(stdc\+\+|gcc_s|z|m|mvec|dl|rt|util|pthread|resolv|anl)\.so\.\d+")
 _NOT_THE_LIBRARY = re.compile(r"test|idlelib|site-packages|dist-packages|config-.*")
 _MOUNT_POINTS = ("proc", "sys", "dev", "run")
+# By way of tar, since mksquashfs takes minutes over a long list of names. Nothing is compressed,
+# which an emulated processor would have to undo in every child.
+_PACK = """
+set -o pipefail
+tar --create --null --no-recursion --hard-dereference --ignore-failed-read --files-from=- |
+    "$1" - "$2" -tar -noappend -quiet -no-progress -exit-on-error \\
+        -noI -noD -noF -no-xattrs -no-duplicates -all-root
+"""
 
 
 def key(interpreter: Interpreter, mounts: Sequence[Path]) -> str:
@@ -55,11 +64,8 @@ async def build(tools: Tools, interpreter: Interpreter, mounts: Sequence[Path], 
     for libc in [Path(path) for path in libraries if "/libc.so" in path]:
         libraries |= {str(p) for p in libc.parent.iterdir() if _BESIDE_LIBC.fullmatch(p.name)}
     files |= await asyncio.to_thread(_listing, libraries)
-    command = [tools.mksquashfs, "-", str(to), "-cpiostyle0", "-noappend", "-quiet", "-no-progress"]
-    # Not compressed, since an emulated processor would have to undo that in every child.
-    command += ["-noI", "-noD", "-noF", "-no-xattrs", "-no-duplicates", "-all-root"]
-    command += [word for name in _MOUNT_POINTS for word in ("-p", f"{name} d 755 0 0")]
-    code, said = await _output([*command, "-exit-on-error"], sorted(files), {})
+    names = [*(f"/{name}" for name in _MOUNT_POINTS), *sorted(files)]
+    code, said = await _output(["bash", "-c", _PACK, "pack", tools.mksquashfs, str(to)], names, {})
     if code:
         fix = f"Check the free space under {to.parent}. It needs squashfs-tools 4.5. {INSTALL}"
         raise Hindrance(f"the guests' root could not be made: {said.strip()[-500:]}", fix)
@@ -94,10 +100,12 @@ async def _output(command: list[str], names: list[str], env: dict[str, str]) -> 
         stdin=pipe,
         stdout=pipe,
         stderr=asyncio.subprocess.STDOUT,
+        start_new_session=True,
     )
     try:
         said, _ = await process.communicate(b"".join(os.fsencode(n) + b"\0" for n in names))
     finally:
         if process.returncode is None:
-            process.kill()
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
     return await process.wait(), said.decode(errors="replace")

@@ -30,9 +30,8 @@ class Tools:
 def find(settings: RungSettings) -> Tools:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise Hindrance("it needs Linux on x86-64", "Use another rung on this host.")
-    qemu, mksquashfs, busybox, _ = map(
-        _program, (settings.qemu, "mksquashfs", "busybox", "timeout")
-    )
+    programs = (settings.qemu, "mksquashfs", "busybox", "timeout", "tar", "bash")
+    qemu, mksquashfs, busybox, *_ = map(_program, programs)
     with open(busybox, "rb") as file:
         if b"/ld-" in file.read(4096):
             raise Hindrance(f"{busybox} is not linked statically", INSTALL)
