@@ -14,7 +14,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container soak dev
+.PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu soak dev
 .NOTPARALLEL:
 
 help:
@@ -26,6 +26,7 @@ help:
 	@echo "make bench-agents time workspace calls, callbacks and branches beside their peers"
 	@echo "make bench-rungs  time the wasm and monty rungs beside their bare engines"
 	@echo "make bench-container  time the container rung beside docker exec and docker run"
+	@echo "make bench-qemu   time and weigh restored QEMU children beside booted guests"
 	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
 	@echo "make dev          only install what test, lint, bench and soak need"
 
@@ -55,6 +56,9 @@ bench-rungs: dev
 
 bench-container: dev
 	$(BIN)/python -m benchmarks.container $(ARGS)
+
+bench-qemu: dev
+	$(BIN)/python -m benchmarks.qemu $(ARGS)
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -28,15 +28,20 @@ _GRACE_S = 45
 _START_S = 15
 _CANCEL = encode({"op": "cancel"})
 _NOT_JSON = object()
-_MAYBE_INT = int | None
 _FIELDS: dict[str, dict[str, Any]] = {
     "file": {"path": str},
     "var": {"name": str},
     "warmed": {"depth": int},
     "refused": {"message": str},
     "result": {
-        **{"ending": str, "exit_code": _MAYBE_INT, "completed": bool, "truncated": bool},
-        **{"result": str | None, "error": dict | None, "omitted": dict, "usage": dict},
+        "ending": str,
+        "exit_code": int | None,
+        "completed": bool,
+        "truncated": bool,
+        "result": str | None,
+        "error": dict | None,
+        "omitted": dict,
+        "usage": dict,
     },
 }
 

@@ -21,7 +21,7 @@ _SET_UP = (
     "Run a forkd controller on a host with KVM, and set FORKD_URL, FORKD_TOKEN and "
     "FORKD_SNAPSHOT_TAG."
 )
-_LOOK = "Check the controller with `curl $FORKD_URL/healthz`, and read its log."
+LOOK = "Check the controller with `curl $FORKD_URL/healthz`, and read its log."
 
 
 class Refused(Hindrance):
@@ -58,11 +58,11 @@ class Controller:
                 status, content = await self._exchange(method, path, body)
         except TimeoutError:
             detail = f"the forkd controller gave no answer to {method} {path} in {within_s:g} s"
-            raise Hindrance(detail, _LOOK) from None
+            raise Hindrance(detail, LOOK) from None
         except (httpx.HTTPError, httpx.InvalidURL) as cause:
             why = str(cause) or type(cause).__name__
             detail = f"the forkd controller at {self.url} cannot be reached: {why}"
-            raise Hindrance(detail, _LOOK) from None
+            raise Hindrance(detail, LOOK) from None
         if status == 401:
             fix = "Set FORKD_TOKEN to the content of the controller's --token-file."
             raise Refused(status, "the forkd controller does not take our token", fix)
@@ -71,7 +71,7 @@ class Controller:
             with suppress(ValueError, TypeError, KeyError):
                 said = json.loads(content)["error"]
             what = "is full" if status == 503 else f"answered {status}"
-            raise Refused(status, f"the forkd controller {what} at {method} {path}: {said}", _LOOK)
+            raise Refused(status, f"the forkd controller {what} at {method} {path}: {said}", LOOK)
         try:
             return json.loads(content) if content else None
         except ValueError:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..protocol import Hindrance, NoSpace, NotStarted
-from .controller import PATIENCE_S, TAG, Controller, Refused
+from .controller import LOOK, PATIENCE_S, TAG, Controller, Refused
 from .journal import PREFIX, Journal
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Fleet:
         self._alone = asyncio.Lock()
         self._asking: dict[str, list[asyncio.Future[str]]] = {}
         self._wanted: set[str] = set()  # ids and tags. Any other of ours is to be swept up.
+        self._branching: dict[str, asyncio.Task[Any]] = {}  # by sandbox
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -43,20 +44,22 @@ class Fleet:
         self._asking.setdefault(tag, []).append(answer)
         self.in_background(self._spawn_waiting(tag))
         try:
+            if self._branching:  # it is in line behind these, and a branch can take a minute
+                await asyncio.wait(self._branching.values())
             return await asyncio.wait_for(asyncio.shield(answer), PATIENCE_S)
         except BaseException as failure:
             if not answer.cancel() and not answer.exception():
                 self.discard("sandboxes", answer.result())
             if isinstance(failure, TimeoutError):
-                raise NotStarted(
-                    f"the forkd controller spawned nothing in {PATIENCE_S} s"
-                ) from None
+                detail = f"the forkd controller spawned nothing in {PATIENCE_S} s"
+                raise Hindrance(detail, LOOK) from None
             raise
 
     async def branch(self, id: str) -> str:
         """A flat snapshot, since a chained one is put together again for every spawn."""
         tag = f"{self._own_journal().name}-{next(self._numbers)}"
-        making = self.in_background(self._branch(id, tag))
+        making = self._branching[id] = self.in_background(self._branch(id, tag))
+        making.add_done_callback(lambda _: self._branching.pop(id, None))
         try:
             await asyncio.shield(making)
         except BaseException:
@@ -66,6 +69,8 @@ class Fleet:
 
     def discard(self, kind: str, name: str) -> None:
         async def delete() -> None:
+            if name in self._branching:  # meanwhile the controller does not list it, and says 404
+                await asyncio.wait([self._branching[name]])
             try:
                 await self.controller.delete(kind, name)
                 self._own_journal().forget(name)
@@ -130,20 +135,27 @@ class Fleet:
             batch, rest = waiting[:_LARGEST_BATCH], waiting[_LARGEST_BATCH:]
             if rest:  # each has a task of its own in line
                 self._asking[tag] = rest
-            try:
-                ids = await self._spawn_many(tag, len(batch)) if batch else []
-            except Exception as failure:
-                for answer in batch:
-                    answer.done() or answer.set_exception(failure)
-                return
-            for answer, id in zip(batch, ids, strict=True):
-                self.discard("sandboxes", id) if answer.done() else answer.set_result(id)
+            if batch:
+                await self._spawn_for(tag, batch)
+
+    async def _spawn_for(self, tag: str, batch: list[asyncio.Future[str]]) -> None:
+        try:
+            ids = await self._spawn_many(tag, len(batch))
+        except Exception as failure:
+            # A spawn is all or nothing, and there may be network namespaces for fewer.
+            if isinstance(failure, Refused) and failure.status == 500 and (half := len(batch) // 2):
+                await self._spawn_for(tag, batch[:half])
+                return await self._spawn_for(tag, batch[half:])
+            for answer in batch:
+                if not answer.done():
+                    answer.set_exception(failure)
+            return
+        for answer, id in zip(batch, ids, strict=True):
+            self.discard("sandboxes", id) if answer.done() else answer.set_result(id)
 
     async def _spawn_many(self, tag: str, count: int) -> list[str]:
-        journal, order = (
-            self._own_journal(),
-            {"snapshot_tag": tag, "n": count, "per_child_netns": True},
-        )
+        journal = self._own_journal()
+        order = {"snapshot_tag": tag, "n": count, "per_child_netns": True}
         made = await self._patiently("/v1/sandboxes", order)
         ids = [str(each.get("id")) for each in _objects(made)]
         if len(ids) != count or not all(map(TAG.fullmatch, ids)):

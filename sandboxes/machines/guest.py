@@ -50,7 +50,9 @@ class Guest:
     tunnel: Tunnel
     parent: AgentParent
 
-    def __init__(self, machine: Machine, settings: RungSettings, registry: WarmParentRegistry):
+    def __init__(
+        self, machine: Machine, settings: RungSettings, registry: WarmParentRegistry
+    ) -> None:
         self.machine, self._settings, self._registry = machine, settings, registry
         self.memory_bytes = machine.memory_bytes
         self._is_closed = False

@@ -37,7 +37,9 @@ if code:
     held = ctypes.create_string_buffer(bytes.fromhex(code))
     program = struct.pack("HP", len(code) // 16, ctypes.addressof(held))
     failed = failed or prctl(38, 1, 0, 0, 0) or prctl(22, 2, program, 0, 0)
-sys.exit("QEMU could not be tied to the service") if failed else os.execvp(sys.argv[3], sys.argv[3:])
+if failed:
+    sys.exit("QEMU could not be tied to the service")
+os.execvp(sys.argv[3], sys.argv[3:])
 """
 _NO_HOLES = seccomp.assemble({"fallocate": seccomp.DO_NOTHING}, otherwise=seccomp.ALLOW).hex()
 _LAST_WORDS = 1500
@@ -71,18 +73,12 @@ class Process:
         self.monitor = Monitor(near)
         argv = _command(hardware, ram, shares_ram, boots, port.fileno(), monitor.fileno())
         files = [port, monitor, hardware.root, *[hardware.initramfs] * boots, *filter(None, [ram])]
-        prepare = [_PREPARE, str(os.getpid()), _NO_HOLES if ram and not shares_ram else ""]
+        prepare = [sys.executable, "-I", "-S", "-c", _PREPARE, str(os.getpid())]
+        prepare.append(_NO_HOLES if ram and not shares_ram else "")
         try:
             with port, monitor:
                 self._child = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-I",
-                        "-S",
-                        "-c",
-                        *prepare,
-                        *command.expiring(argv, max_age_s),
-                    ],
+                    [*prepare, *command.expiring(argv, max_age_s)],
                     env={"PATH": os.defpath, **orphans.label(max_age_s)},
                     cwd="/",
                     stdin=subprocess.DEVNULL,

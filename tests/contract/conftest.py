@@ -1,10 +1,16 @@
 import os
+from contextlib import ExitStack
 
 import pytest
-from support.rungs import ontology_text, require
+from support.forkd import StandIn
+from support.rungs import REAL_FORKD, ontology_text, require
 from support.services import RunningService
 
 OUTPUT_BYTES = 50_000
+# The tests use no KVM, and forkd's stand-in has no virtual machines.
+_NOT_HERE = {"qemu": {"HardwareIsolation"}}
+if not REAL_FORKD:
+    _NOT_HERE["firecracker"] = {"HardwareIsolation", "SeparateKernel"}
 
 
 class Rung:
@@ -15,6 +21,7 @@ class Rung:
     def __init__(self, service, name):
         self.service, self.name = service, name
         self.place = {"policy": "anywhere", "rung": name}
+        self.not_here = _NOT_HERE.get(name, set())
 
     def execute(self, code, **fields):
         result = self.service.execute(code, **self.place | fields)
@@ -32,9 +39,11 @@ class Rung:
 
 @pytest.fixture(scope="session")
 def every_rung():
-    env = {"SERVICE_SECRET": "1", "DOCKER_HOST": os.environ.get("DOCKER_HOST", "")}
-    settings = {"max_output_bytes": OUTPUT_BYTES, "env": env}
-    with RunningService("--allow-unconfined", **settings) as service:
+    real = {name: os.environ.get(name, "") for name in ("DOCKER_HOST", "WARMGRAPH_QEMU")}
+    with ExitStack() as stack:
+        env = {"SERVICE_SECRET": "1", **real, **(REAL_FORKD or stack.enter_context(StandIn()).env)}
+        service = RunningService("--allow-unconfined", max_output_bytes=OUTPUT_BYTES, env=env)
+        stack.enter_context(service)
         service.client.apply_ontology(f'{ontology_text()}:anywhere a :Policy ; :name "anywhere" .')
         yield service
 

@@ -14,7 +14,7 @@ SPIN = "print('step 1')\nwhile True:\n    pass"
 @on_every_rung
 def test_the_probe_shows_all_that_is_declared(rung):
     offers = {iri.rpartition(":")[2] for iri in state_of(rung.service, rung.name)["offers"].split()}
-    assert offers == declared()[rung.name]
+    assert offers == declared()[rung.name] - rung.not_here
 
 
 @on_every_rung

@@ -12,6 +12,13 @@ from warmgraph.service.state import cache_directory
 from .answers import rows
 from .needs import lacking
 
+# The variables of a real controller, if there is one. Otherwise the tests use a stand-in.
+REAL_FORKD = {
+    name: value
+    for name, value in os.environ.items()
+    if name.startswith("FORKD_") and os.environ.get("FORKD_URL")
+}
+
 
 def ontology_text():
     chosen = os.environ.get("CONTRACT_ONTOLOGY")
