@@ -32,7 +32,7 @@ LEGEND = f"""\
 A time is the median from nothing running to the answer of a numpy snippet. A booted guest starts
 its kernel and the agent, and imports numpy. A child is restored on demand from the numpy template,
 with none kept ahead. The two take turns, and both are emulated.
-Memory is the PSS of the QEMU processes, {_SETTLE_S} s after the last answer, with all of them alive.
+Memory is the PSS of the QEMU processes, all alive, {_SETTLE_S} s after the last answer.
 The targets are 10 times sooner, and less memory."""
 
 

@@ -114,6 +114,7 @@ class Fleet:
             task.cancel()
         if self._journal:
             self._journal.close(is_settled)
+            self._journal = None
         await self.controller.close()
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:

@@ -51,7 +51,7 @@ class QemuSandbox(MachineSandbox):
         if not (glance := self.glance()).available:
             return glance
         try:
-            await self._equip(tools.find(self.settings), inspect(self.settings.python))
+            await self.equip(tools.find(self.settings), inspect(self.settings.python))
             shown = await self._show()
         except Hindrance as hindrance:
             return hindrance.as_probe()
@@ -87,7 +87,7 @@ class QemuSandbox(MachineSandbox):
         if self._running:
             await asyncio.wait(self._running, timeout=10)
 
-    async def _equip(self, found: tools.Tools, interpreter: Interpreter) -> None:
+    async def equip(self, found: tools.Tools, interpreter: Interpreter) -> None:
         """Whatever a template depends on goes into the fingerprint, and so into its key."""
         settings, mounts = self.settings, self.settings.mounts
         key = await asyncio.to_thread(root.key, interpreter, mounts)
