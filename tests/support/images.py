@@ -12,12 +12,29 @@ from pathlib import Path
 from .containers import engine
 from .needs import lacking
 
-_PACKAGES = "python3,python3-venv"
+# Only debootstrap's first stage. The second runs each package's scripts, which nearly doubles
+# the time, so the rest is unpacked as it is and the accounts and bytecode are made here.
+_SCRIPT = """
+root=$1 archive=$2 suite=$3 mirror=$4
+mount -t tmpfs -o mode=755 tmpfs "$root"
+cd "$root"
+debootstrap --foreign --variant=minbase --include=python3,python3-venv "$suite" . "$mirror"
+for package in var/cache/apt/archives/*.deb; do
+    dpkg-deb --fsys-tarfile "$package" | tar --extract --skip-old-files --keep-directory-symlink
+done
+cp usr/share/base-passwd/passwd.master etc/passwd
+cp usr/share/base-passwd/group.master etc/group
+chroot . python3 -m compileall -q usr/lib/python3.*
+# Each step of a build walks every file.
+rm -rf debootstrap var/cache/apt var/lib/apt usr/lib/*/perl-base usr/lib/*/gconv
+find usr/share -mindepth 1 -maxdepth 1 ! -name 'python*' -exec rm -r {} +
+tar --create --one-file-system --file "$archive" .
+"""
 
 
 @cache
 def debian_image():
-    """Its name. It is made once, and stays for later test runs."""
+    """Its name. It is made once, and stays for later test runs. apt does not work in it."""
     suite = platform.freedesktop_os_release().get("VERSION_CODENAME", "unknown")
     name = f"warmgraph-test-debian:{suite}"
     if not engine().images(name):
@@ -52,17 +69,9 @@ def _make(name, suite, mirror):
     with tempfile.TemporaryDirectory(prefix="wg-debian-") as scratch:
         root, archive = Path(scratch, "root"), Path(scratch, "root.tar")
         root.mkdir()
-        # On a tmpfs, dpkg's syncs cost nothing. In namespaces of its own, no mount or process of
-        # debootstrap's outlives it, however it ends.
-        script = f"""
-            mount -t tmpfs -o mode=755 tmpfs "$1"
-            debootstrap --variant=minbase --include={_PACKAGES} "$3" "$1" "$4"
-            cd "$1"
-            rm -r var/cache/apt/* var/lib/apt/lists/* usr/share/doc usr/share/man usr/share/locale
-            tar --create --one-file-system --file "$2" .
-        """
+        # In namespaces of its own, no mount or process outlives the script, however it ends.
         apart = ("unshare", "--mount", "--pid", "--kill-child", "--mount-proc")
-        _run(*apart, "sh", "-ec", script, "sh", root, archive, suite, mirror)
+        _run(*apart, "sh", "-ec", _SCRIPT, "sh", root, archive, suite, mirror)
         _run("docker", "import", archive, name)
 
 
