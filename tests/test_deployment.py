@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -52,9 +53,10 @@ def image(tmp_path_factory):
     arguments = ("--build-arg", f"BASE={debian_image()}", "--build-arg", "PIP_NO_INDEX=1")
     wheels.result()
     name = f"wg-test-{os.urandom(4).hex()}"
-    docker("build", "--force-rm", "--network", "none", *arguments, "--tag", name, context)
+    said = docker("build", "--force-rm", "--network", "none", *arguments, "--tag", name, context)
     yield name
-    docker("rmi", name)
+    # Without BuildKit, the first stage stays behind as an image with no name.
+    docker("rmi", name, *re.findall(r"---> (\w+)\nStep \S+ : FROM", said))
 
 
 class Deployed(ExitStack):
