@@ -14,7 +14,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu soak dev
+.PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu \
+	bench-teams soak dev
 .NOTPARALLEL:
 
 help:
@@ -27,6 +28,7 @@ help:
 	@echo "make bench-rungs  time the wasm and monty rungs beside their bare engines"
 	@echo "make bench-container  time the container rung beside docker exec and docker run"
 	@echo "make bench-qemu   time and weigh restored QEMU children beside booted guests"
+	@echo "make bench-teams  time one principal while another keeps 500 runs queued"
 	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
 	@echo "make dev          only install what test, lint, bench and soak need"
 
@@ -59,6 +61,9 @@ bench-container: dev
 
 bench-qemu: dev
 	$(BIN)/python -m benchmarks.qemu $(ARGS)
+
+bench-teams: dev
+	$(BIN)/python -m benchmarks.teams $(ARGS)
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -73,6 +73,23 @@ def doctor() -> Call[Json]:
     return Call("GET", "/doctor", _json)
 
 
+def whoami() -> Call[Json]:
+    """Describe the token's principal: its `name`, what it `may` do, its `policies` and `quotas`."""
+    return Call("GET", "/whoami", _json)
+
+
+def create_token(principal: str) -> Call[str]:
+    """Make a new token for a declared principal. It cannot be read again."""
+    body = encode({"principal": principal})
+    return Call("POST", "/tokens", lambda response: response.json()["token"], body, _JSON_BODY)
+
+
+def revoke_tokens(principal: str) -> Call[int]:
+    """End all of a principal's tokens, and count them."""
+    path = f"/tokens/{_segment(principal)}"
+    return Call("DELETE", path, lambda response: response.json()["revoked"])
+
+
 def skills() -> Call[Json]:
     """List the service's `skills`, and the folders that it `skipped`."""
     return Call("GET", "/skills", _json)
@@ -130,6 +147,11 @@ def create_snapshot(name: str | None = None, **fields: Unpack[SnapshotFields]) -
 def lineage(ref: str) -> Call[Json]:
     """List a snapshot's `ancestors` and `descendants`, nearest first."""
     return Call("GET", f"/snapshots/{_segment(ref)}/lineage", _json)
+
+
+def warm_snapshot(ref: str) -> Call[Json]:
+    """Give a snapshot a live parent now."""
+    return Call("POST", f"/snapshots/{_segment(ref)}/warm", _json, open_ended=True)
 
 
 def revoke(ref: str) -> Call[Any]:

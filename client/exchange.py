@@ -87,10 +87,10 @@ def translated_errors(url: str) -> Iterator[None]:
 
 
 def unreachable(url: str, error: Exception) -> Unreachable:
-    return Unreachable(
-        f"No warmgraph service answers at {url} ({_cause(error)}).",
-        "Start one with `warmgraph serve`, or set WARMGRAPH_URL to where one is running.",
-    )
+    fix = "Start one with `warmgraph serve`, or set WARMGRAPH_URL to where one is running."
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        fix = "Check the host's name. For a private authority, name its file in SSL_CERT_FILE."
+    return Unreachable(f"No warmgraph service answers at {url} ({_cause(error)}).", fix)
 
 
 def connection_lost(url: str, error: Exception) -> ConnectionLost:

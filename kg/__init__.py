@@ -6,6 +6,7 @@ which are data.
     graph          KnowledgeGraph, the one object that the service talks to
     routing        probes, rewards and route.rq
     parents        live parents and superset.rq
+    principals     who may call, from principals.rq
     forest, tree   snapshots as values; and kept in step with the store, as `describe` says
     changes        what an edit does; `persistence` is snapshots as Turtle
     store          the quads; `library` puts values into the files of `queries/`
@@ -24,11 +25,13 @@ from .graph import KnowledgeGraph
 from .library import NamedQuery, Variable
 from .model import Match, Recipe, Snapshot, State, snapshot_id
 from .ontology import Ontology, shipped_text
+from .principals import ADMIN, Permission, Principal
 from .query_service import QueryService
 from .requirements import is_plain_requirement
 from .routing import Routing, RungInfo
 
 __all__ = [
+    "ADMIN",
     "Changes",
     "GraphError",
     "KnowledgeGraph",
@@ -37,6 +40,8 @@ __all__ = [
     "NamedQuery",
     "Ontology",
     "OntologyError",
+    "Permission",
+    "Principal",
     "QueryError",
     "QueryService",
     "Recipe",

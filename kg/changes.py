@@ -37,6 +37,8 @@ class Changes:
     """Those that a lifted ban gives back."""
     removed_ids: tuple[str, ...]
     """Ids that no longer exist, whose parents can be closed."""
+    principals_added: tuple[str, ...] = ()
+    principals_removed: tuple[str, ...] = ()
 
 
 def publish(store: QuadStore, ontology: Ontology) -> None:
@@ -81,26 +83,30 @@ def compare(
         rebuilt=tuple(name for name in now if was.get(name, now[name]) != now[name]),
         dropped=tuple(name for name in was if name not in now and not _made(new, name)),
         revoked={
-            view.name or id: view.reason
+            _name(view) or id: view.reason
             for id, view in revoked_after.items()
-            if old.names.get(view.name or id, None if view.name else id) not in revoked_before
+            if old.names.get(_name(view) or id, None if _name(view) else id) not in revoked_before
         },
         reinstated=tuple(
-            view.name or id
+            _name(view) or id
             for id, view in revoked_before.items()
-            if (now_id := new.names.get(view.name or "", id)) in new.contents
+            if (now_id := new.names.get(_name(view) or "", id)) in new.contents
             and now_id not in revoked_after
         ),
         removed_ids=tuple(id for id in old.contents if id not in new.contents),
+        principals_added=tuple(sorted(new.principals.keys() - old.principals.keys())),
+        principals_removed=tuple(sorted(old.principals.keys() - new.principals.keys())),
     )
 
 
 def check_names(old: Forest, new: Forest, ontology: Ontology) -> None:
     """An edit may not take the name of a run-time snapshot, unless it is that one's export."""
     for declaration in ontology.snapshots:
+        owner = declaration.recipe.owner
+        was, now = (each.own_names.get(owner, {}) if owner else each.names for each in (old, new))
         for name in declaration.names:
-            holder = old.names.get(name)
-            if holder is None or holder == new.names[name]:
+            holder = was.get(name)
+            if holder is None or holder == now[name]:
                 continue
             was_declared = holder in old.declared and name in old.declared[holder].names
             if not was_declared and not declaration.iri.startswith(SNAPSHOT_NS + holder):
@@ -123,6 +129,11 @@ def check_policies(forest: Forest, before: Ontology, after: Ontology) -> None:
             )
 
 
+def _name(view: Snapshot) -> str | None:
+    """A principal's own name for a snapshot may be another's too, so that one goes by its id."""
+    return None if view.recipe.owner else view.name
+
+
 def _made(forest: Forest, ref: str) -> str | None:
     """The id of one made at run time, which an export declares without making it new."""
     id = forest.names.get(ref, ref)
@@ -135,4 +146,8 @@ def _revoked(forest: Forest) -> dict[str, Snapshot]:
 
 
 def _declared_ids(forest: Forest) -> dict[str, str]:
-    return {name: id for id, node in forest.declared.items() for name in node.names or (id,)}
+    return {
+        name: id
+        for id, node in forest.declared.items()
+        for name in (() if forest.contents[id].recipe.owner else node.names) or (id,)
+    }

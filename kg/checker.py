@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from rdflib import BNode, Graph
+from rdflib import BNode, Graph, URIRef
 
 from . import rules
 from .declarations import read_snapshots, strip_snapshots
@@ -39,10 +39,12 @@ def check(text: str) -> dict[str, Any]:
             'The ontology has no policy named "default", which requests use unless they name one.',
             'Add `:default a :Policy ; :name "default" ; :requires :Confined, :NativeRuntime .`',
         )
+    rules.check_default_policies(document)
     report = {
         "policies": policies,
         "rungs": rules.names(document, WG.Rung),
         "capabilities": rules.names(document, WG.Capability),
+        "principals": rules.names(document, WG.Principal),
         "bans": rules.bans(document),
     }
     snapshots = read_snapshots(document, rules.names(document, WG.WarmSnapshot))
@@ -50,7 +52,7 @@ def check(text: str) -> dict[str, Any]:
     return report | {
         "snapshots": [asdict(snapshot) for snapshot in snapshots],
         "stated": _n_triples(document.graph),
-        "inferred": _n_triples(infer(document.graph, release)),
+        "inferred": _n_triples(infer(document.graph, release, URIRef(policies["default"]))),
     }
 
 

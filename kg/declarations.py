@@ -14,7 +14,7 @@ from .requirements import is_plain_requirement
 _RECIPE = (WG.package, WG.setup, WG.policy, WG.madeAtRunTime)
 _CARRIED = (
     *(WG.name, WG.derivedFrom, WG.imports, WG.package, WG.setup, WG.keepWarm),
-    *(WG.madeAtRunTime, WG.resolved, WG.file, WG.policyName, WG.revoked),
+    *(WG.madeAtRunTime, WG.resolved, WG.file, WG.policyName, WG.madeBy, WG.revoked),
 )
 
 
@@ -147,6 +147,7 @@ def _read(document: Document, subject: Node, parent: Declaration | None) -> Decl
         resolved=tuple((name, version) for name, _, version in pins),
         setup="".join(texts(WG.setup)),
         files=files,
+        owner="".join(texts(WG.madeBy)),
     )
     return Declaration(
         iri=str(subject),

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from pyoxigraph import Literal, NamedNode, Quad
 
-from .forest import Declared
+from .forest import Forest
 from .model import Recipe, Snapshot
+from .principals import principal_node
 from .terms import DECLARED, INFERRED, RUNTIME, TYPE, literal, minted, term
 
 
@@ -18,6 +19,7 @@ def recipe_facts(recipe: Recipe) -> Iterator[tuple[str, Literal]]:
         ":setup": [recipe.setup] if recipe.setup else [],
         ":file": [f"{digest} {path}" for path, digest in recipe.files],
         ":captured": [recipe.captured] if recipe.captured else [],
+        ":madeBy": [recipe.owner] if recipe.owner else [],
     }
     return ((prop, literal(value)) for prop, texts in values.items() for value in texts)
 
@@ -31,10 +33,8 @@ def distribution_quads(name: str, version: str) -> list[Quad]:
     ]
 
 
-def snapshot_quads(
-    snapshot: Snapshot, views: Mapping[str, Snapshot], declared: Declared | None
-) -> list[Quad]:
-    node = NamedNode(snapshot.iri)
+def snapshot_quads(snapshot: Snapshot, views: Mapping[str, Snapshot], forest: Forest) -> list[Quad]:
+    node, declared = NamedNode(snapshot.iri), forest.declared.get(snapshot.id)
     home = DECLARED if declared else RUNTIME
     quads = [Quad(node, TYPE, term(":WarmSnapshot"), home)]
 
@@ -69,6 +69,8 @@ def snapshot_quads(
         say(":holds", minted("distribution", name, version))
     if snapshot.policy:
         say(":policyName", literal(snapshot.policy))
+    if snapshot.owner:
+        say(":owner", principal_node(forest.principals, snapshot.owner))
     if snapshot.superseded:
         say(":superseded", literal(True))
     say(":id", literal(snapshot.id))

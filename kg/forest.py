@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from .model import Distributions, Recipe, Snapshot, State, snapshot_id, with_prefixes
 from .ontology import Ontology
+from .principals import ADMIN
 from .requirements import banned
 from .terms import NS
 
@@ -54,6 +55,10 @@ class Forest:
     made: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """Those made at run time, with the names they were given."""
     names: dict[str, str] = field(default_factory=dict)
+    """The id for each name of a shared snapshot, or of the admin's."""
+    own_names: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The same for each declared principal's own snapshots."""
+    principals: Mapping[str, str] = field(default_factory=dict)
     revoked: dict[str, str] = field(default_factory=dict)
     """With the reason. A revocation outlasts its snapshot's absence from the ontology."""
     bygone: dict[str, Content] = field(default_factory=dict)
@@ -78,6 +83,7 @@ class Forest:
             held=set(self.held),
             endings=dict(self.endings),
             bans=ontology.bans,
+            principals=ontology.principals,
             interpreter=self.interpreter,
         )
         forest._declare(ontology, resolved)
@@ -116,21 +122,26 @@ class Forest:
             self.graft(content.parent, contents)
         self.plant(id, content)
 
+    def names_beside(self, id: str) -> dict[str, str]:
+        """The names among which this snapshot's have to be unique."""
+        owner = self.contents[id].recipe.owner
+        return self.own_names.setdefault(owner, {}) if owner else self.names
+
     def name(self, id: str, names: tuple[str, ...]) -> None:
         """Record a snapshot as made at run time. A name that another has stays with the other."""
         self.made[id] = tuple(dict.fromkeys((*self.made.get(id, ()), *names)))
         for name in names:
-            self.names.setdefault(name, id)
+            self.names_beside(id).setdefault(name, id)
 
     def unname(self, id: str, name: str) -> None:
         self.made[id] = tuple(each for each in self.made[id] if each != name)
-        del self.names[name]
+        del self.names_beside(id)[name]
 
     def uproot(self, id: str) -> list[str]:
         """Remove a leaf, and the ancestors that were kept only for it. Returns their ids."""
         for name in self.made.pop(id, ()):
-            if self.names.get(name) == id:
-                del self.names[name]
+            if self.names_beside(id).get(name) == id:
+                del self.names_beside(id)[name]
         self.revoked.pop(id, None)
         self.bygone.pop(id, None)
         gone: list[str] = []
@@ -166,11 +177,12 @@ class Forest:
     def view(self, id: str, content: Content, parent: Snapshot | None) -> Snapshot:
         """One step of the closure: all that a snapshot inherits comes from its parent's view."""
         recipe, declared = content.recipe, self.declared.get(id)
-        given = (name for name in self.made.get(id, ()) if self.names.get(name) == id)
+        given = (name for name in self.made.get(id, ()) if self.names_beside(id).get(name) == id)
         names = tuple(dict.fromkeys((*(declared.names if declared else ()), *given)))
         state, reason = self._state(id, recipe, parent)
         holds = dict(parent.holds if parent else ()) | dict(recipe.resolved)
-        has_state = recipe.setup or recipe.files or recipe.captured or (parent and parent.has_state)
+        has_state = recipe.has_state or (parent and parent.has_state)
+        owner = recipe.owner or (ADMIN.name if recipe.has_state else parent and parent.owner)
         # A branch point's packages were copied into its own files.
         has_layer = (recipe.packages or recipe.resolved) and not recipe.captured
         return Snapshot(
@@ -194,6 +206,7 @@ class Forest:
             holds=tuple(sorted(holds.items())),
             has_state=bool(has_state),
             superseded=parent.superseded if parent else id != self.root,
+            owner=None if declared and not declared.exported else owner,
         )
 
     def _state(self, id: str, recipe: Recipe, parent: Snapshot | None) -> tuple[State, str]:
@@ -238,6 +251,6 @@ class Forest:
                 exported=known.exported and node.exported,
                 revoked=known.revoked or node.revoked,
             )
-            self.names.update(dict.fromkeys(node.names, id))
+            self.names_beside(id).update(dict.fromkeys(node.names, id))
             if node.revoked:
                 self.revoked.setdefault(id, "It was revoked when it was exported.")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from . import changes, persistence
+from . import changes, persistence, principals
 from .changes import Changes
 from .errors import SnapshotRefused, UnknownName
 from .forest import Forest, Resolved
@@ -11,10 +11,11 @@ from .history import Execution, History
 from .model import Match, Recipe, Snapshot, State
 from .ontology import Ontology
 from .parents import Parents
+from .principals import ADMIN, Principal
 from .requirements import banned
 from .routing import Ladder, Probe, Routing, RungInfo
 from .store import QuadStore
-from .terms import local_name
+from .terms import RUNTIME, local_name
 from .tree import Tree
 from .unpreloadable import Unpreloadable
 
@@ -34,6 +35,9 @@ class KnowledgeGraph:
         self._unpreloadable = Unpreloadable(self.store)
         self._resolved = dict(resolved or {})
         self._alive: dict[str, tuple[Snapshot, Snapshot]] = {}
+        self.principals: Mapping[str, Principal] = {}
+        """By name, the admin among them."""
+        self.store.put("admin", principals.stand_in_quads(ADMIN.name, RUNTIME))
         self._install(ontology, Forest().under(ontology, self._resolved))
 
     # Routing
@@ -46,9 +50,11 @@ class KnowledgeGraph:
         allow_unconfined: bool = False,
         found: Mapping[str, str] = {},
         modules: Sequence[str] = (),
+        asker: Principal = ADMIN,
     ) -> Routing:
         """`found` has the built-in capabilities that the code needs, each with the reason."""
-        return self._ladder.route(policy, requires, pin, allow_unconfined, found, modules)
+        needs = found, modules
+        return self._ladder.route(policy, requires, pin, allow_unconfined, *needs, asker.team)
 
     def rungs(self) -> list[RungInfo]:
         """The declared rungs, by rank."""
@@ -124,8 +130,8 @@ class KnowledgeGraph:
 
     # Snapshots
 
-    def snapshot(self, ref: str) -> Snapshot:
-        found = self.tree.find(ref)
+    def snapshot(self, ref: str, asker: Principal = ADMIN) -> Snapshot:
+        found = self.tree.find(ref, asker)
         if not (live := self._parents.live.get(found.id)):
             return found
         # Each request asks several times, and copying a snapshot is slow.
@@ -158,12 +164,12 @@ class KnowledgeGraph:
     ) -> Snapshot:
         """Idempotent. One that exists gains the name and keeps its state, which may be revoked."""
         self._check_policy(policy)
-        id = self.tree.add(parent_id, recipe, name, policy)
-        return self.snapshot(name or id)
+        added = self.snapshot(self.tree.add(parent_id, recipe, name, policy))
+        return replace(added, name=name) if name else added
 
-    def remove_name(self, ref: str) -> bool:
+    def remove_name(self, ref: str, asker: Principal = ADMIN) -> bool:
         """If `ref` is a name given at run time, and not all that keeps its snapshot, drop it."""
-        return self.tree.unname(ref)
+        return self.tree.unname(ref, asker)
 
     def remove_snapshot(self, ref: str) -> list[str]:
         """Remove an undeclared leaf. Returns its id, and those of ancestors kept only for it."""
@@ -302,5 +308,6 @@ class KnowledgeGraph:
         self.ontology = ontology
         changes.publish(self.store, ontology)
         self._ladder.publish(ontology)
+        self.principals = {**principals.read(self.store), ADMIN.name: ADMIN}
         self.tree.adopt(forest, views)
         self._parents.follow(ontology.rungs)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pyoxigraph import Literal, NamedNode, Quad
 
-from .terms import HISTORY, TYPE, literal, minted, term
+from .terms import HISTORY, literal, minted, term
 
 KEPT = 10_000
 
@@ -37,8 +37,10 @@ class History:
         return list(islice(reversed(self._recent), self.count - count))[::-1]
 
 
-def execution_quads(execution: Execution, snapshot: str | None, rung: str) -> Iterator[Quad]:
-    """`snapshot` and `rung` are IRIs."""
+def execution_quads(
+    execution: Execution, snapshot: str | None, rung: str, principal: str
+) -> Iterator[Quad]:
+    """The last three are IRIs."""
     node = minted("execution", execution.id)
     started = datetime.fromtimestamp(execution.started_at, UTC).isoformat()
     facts: list[tuple[str, NamedNode | Literal]] = [
@@ -48,7 +50,7 @@ def execution_quads(execution: Execution, snapshot: str | None, rung: str) -> It
         (":onRung", NamedNode(rung)),
         (":status", literal(execution.status)),
         ("prov:startedAtTime", Literal(started, datatype=term("xsd:dateTime"))),
-        ("prov:wasAssociatedWith", minted("principal", execution.principal)),
+        ("prov:wasAssociatedWith", NamedNode(principal)),
     ]
     if snapshot and execution.snapshot_id:
         facts.append(("prov:used", NamedNode(snapshot)))
@@ -60,9 +62,3 @@ def execution_quads(execution: Execution, snapshot: str | None, rung: str) -> It
         yield Quad(label, term(":value"), literal(value), HISTORY)
     for prop, value in facts:
         yield Quad(node, term(prop), value, HISTORY)
-
-
-def principal_quads(name: str) -> Iterator[Quad]:
-    node = minted("principal", name)
-    yield Quad(node, TYPE, term("prov:Agent"), HISTORY)
-    yield Quad(node, term(":name"), literal(name), HISTORY)

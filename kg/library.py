@@ -45,6 +45,7 @@ _KINDS: dict[str, Callable[[Value], Sequence[Literal | NamedNode]]] = {
     "snapshot": lambda value: [literal(str(value))],
     "snapshotEver": lambda value: [literal(str(value))],
     "policy": lambda value: [literal(str(value))],
+    "principal": lambda value: [literal(str(value))] * bool(value),
     "distribution": lambda value: [literal(distribution_name(str(value)))],
     "flag": lambda value: [literal(str(value).lower() in ("true", "1", "yes"))],
     "texts": lambda value: [literal(item) for item in _items(value)],

@@ -11,6 +11,7 @@ from .forest import SNAPSHOT_NS
 from .graph import KnowledgeGraph
 from .history import KEPT, Execution
 from .parents import rung_node
+from .principals import principal_node
 from .store import Journal, dump
 
 # The worker's store keeps its dead quads too. After about this many it gets a new copy.
@@ -59,11 +60,13 @@ class Mirror:
         if self._journal:
             self._journal.abandon()
 
-    def _row(self, execution: Execution) -> tuple[Execution, str | None, str]:
+    def _row(self, execution: Execution) -> tuple[Execution, str | None, str, str]:
         id = execution.snapshot_id
         view = self._graph.tree.views.get(id or "")
         snapshot = view.iri if view else id and SNAPSHOT_NS + id
-        return execution, snapshot, rung_node(self._graph.ontology.rungs, execution.rung).value
+        rung = rung_node(self._graph.ontology.rungs, execution.rung)
+        principal = principal_node(self._graph.ontology.principals, execution.principal)
+        return execution, snapshot, rung.value, principal.value
 
 
 async def _lines(quads: Iterable[Quad], count: int) -> bytes:

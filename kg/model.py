@@ -32,6 +32,12 @@ class Recipe:
     """Relative paths, each with the SHA-256 of its content."""
     captured: str = ""
     """Set for a branch point, whose state no recipe describes: a token that stands for it."""
+    owner: str = ""
+    """The declared principal whose state this is, or is built on. Never the admin."""
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.setup or self.files or self.captured)
 
     def canonical(self) -> "Recipe":
         """The same recipe as it comes back from RDF, where order and repeats do not exist."""
@@ -42,6 +48,7 @@ class Recipe:
             setup=encodable(self.setup),
             files=tuple(sorted({(encodable(path), digest) for path, digest in self.files})),
             captured=self.captured,
+            owner=self.owner,
         )
 
 
@@ -73,6 +80,8 @@ class Snapshot:
     """It or an ancestor has setup code, files or captured state."""
     superseded: bool = False
     """Its root is an earlier `base`, so it is never picked automatically."""
+    owner: str | None = None
+    """The name of the principal to which it belongs, or None if it is shared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +101,7 @@ def snapshot_id(parent_id: str | None, recipe: Recipe, policy: str | None = None
     packages = recipe.resolved or recipe.packages
     content = [parent_id, recipe.imports, packages, recipe.setup, recipe.files, policy]
     content += [recipe.captured] if recipe.captured else []
+    content += [{"owner": recipe.owner}] if recipe.owner else []
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 

@@ -61,9 +61,10 @@ class Ontology:
     snapshots: tuple[Declaration, ...] = field(repr=False)
     """Parents before children, and `base` first."""
     rungs: Mapping[str, str] = field(repr=False)
-    """The IRI for each name. So too `policies` and `capabilities`."""
+    """The IRI for each name. So too the next three."""
     policies: Mapping[str, str] = field(repr=False)
     capabilities: Mapping[str, str] = field(repr=False)
+    principals: Mapping[str, str] = field(repr=False)
     bans: tuple[str, ...] = field(repr=False)
 
     @classmethod

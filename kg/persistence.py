@@ -128,6 +128,7 @@ def _content(facts: defaultdict[str, list[str]]) -> Content:
         setup="".join(facts["setup"]),
         files=tuple((path, digest) for digest, _, path in files),
         captured="".join(facts["captured"]),
+        owner="".join(facts["madeBy"]),
     )
     parent = "".join(facts["derivedFrom"]).removeprefix(SNAPSHOT_NS)
     return Content(parent or None, recipe.canonical(), "".join(facts["policyName"]) or None)

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .errors import QueryError, UnknownName
@@ -15,6 +16,7 @@ from .graph import KnowledgeGraph
 from .library import NamedQuery, library, named_query
 from .mirror import Mirror
 from .model import ID_PATTERN
+from .principals import ADMIN, Principal
 from .terms import encodable
 from .wire import LENGTHS, head
 from .workers import worker_command, worker_environment
@@ -103,7 +105,11 @@ class QueryService:
         return list(library().values())
 
     async def named(
-        self, name: str, values: Mapping[str, str], accept: str | None = None
+        self,
+        name: str,
+        values: Mapping[str, str],
+        accept: str | None = None,
+        asker: Principal = ADMIN,
     ) -> tuple[str, bytes]:
         """Run a file of `queries/`. Raises UnknownName for a query, snapshot or policy."""
         query = named_query(name)
@@ -113,7 +119,9 @@ class QueryService:
             value = values.get(variable.name, "")
             may_be_gone = variable.kind == "snapshotEver" and ID_PATTERN.fullmatch(value)
             if variable.kind.startswith("snapshot") and not may_be_gone:
-                bound[variable.name] = self._graph.snapshot(value).id
+                # A query sees the whole graph. Only the names are the asker's own.
+                seeing_all = replace(asker, may=ADMIN.may)
+                bound[variable.name] = self._graph.snapshot(value, seeing_all).id
             elif variable.kind == "policy" and value not in policies:
                 raise UnknownName("policy", value, policies)
         return await self.query(query.bind(bound), accept)

@@ -17,7 +17,9 @@ from pyoxigraph import Quad, RdfFormat, Store, parse
 
 from .errors import QueryError
 from .evaluation import evaluate
-from .history import KEPT, Execution, execution_quads, principal_quads
+from .history import KEPT, Execution, execution_quads
+from .principals import ADMIN, stand_in_quads
+from .terms import HISTORY, minted
 from .wire import LENGTHS, head
 from .workers import forbid_new_descriptors, limit_self
 
@@ -76,10 +78,13 @@ class Worker:
         while len(self._executions) + len(rows) > KEPT:
             for quad in self._executions.popleft():
                 self._store.remove(quad)
-        for fields, snapshot, rung in rows:
+        for fields, snapshot, rung, principal in rows:
             execution = Execution(*fields)
-            self._executions.append(list(execution_quads(execution, snapshot, rung)))
-            self._store.extend([*self._executions[-1], *principal_quads(execution.principal)])
+            self._executions.append(list(execution_quads(execution, snapshot, rung, principal)))
+            self._store.extend(self._executions[-1])
+            name = execution.principal
+            if name != ADMIN.name and principal == minted("principal", name).value:
+                self._store.extend(stand_in_quads(name, HISTORY))  # it has since been removed
 
     def _fork(self, request: Header) -> None:
         reader, writer = os.pipe()

@@ -1,7 +1,7 @@
 """The release's definitions, and what owlrl infers with them. Checker process only."""
 
 import owlrl
-from rdflib import OWL, RDF, RDFS, Graph, Literal
+from rdflib import OWL, RDF, RDFS, Graph, Literal, URIRef
 
 from .document import WG
 from .terms import local_name
@@ -12,13 +12,13 @@ _CLOSED = (WG.implies, WG.hasCapability)
 
 
 def definitions(release: Graph, stated: Graph) -> Graph:
-    """What every ontology gets from the release: classes, properties and built-in capabilities.
+    """What every ontology gets from the release: classes, properties, and what is built in.
 
     So `:probed true` cannot be edited away. A capability that the file defines keeps the file's
     own `:implies`.
     """
     found = Graph()
-    for kind in (*_DEFINITIONS, WG.Capability):
+    for kind in (*_DEFINITIONS, WG.Capability, WG.Permission):
         for subject in release.subjects(RDF.type, kind):
             found += release.cbd(subject)
     for capability in stated.subjects(RDF.type, WG.Capability):
@@ -45,8 +45,8 @@ def closure(facts: Graph, release: Graph) -> Graph:
     return closed
 
 
-def infer(stated: Graph, release: Graph) -> Graph:
-    """What follows about capabilities and rungs, and is not stated. Snapshots are closed later."""
+def infer(stated: Graph, release: Graph, default: URIRef) -> Graph:
+    """What follows, and is not stated. Snapshots are closed later. `default` is that policy."""
     facts, inferred = Graph(), Graph()
     for prop in _CLOSED:
         facts += stated.triples((None, prop, None))
@@ -55,4 +55,11 @@ def infer(stated: Graph, release: Graph) -> Graph:
         inferred += closed.triples((None, prop, None))
     for capability in stated.subjects(RDF.type, WG.Capability):
         inferred.add((capability, WG.name, Literal(local_name(str(capability)))))
+    for principal in stated.subjects(RDF.type, WG.Principal):
+        allowed = list(stated.objects(principal, WG.allowedPolicy))
+        own = stated.value(principal, WG.defaultPolicy)
+        own = own or (allowed[0] if len(allowed) == 1 else default)
+        inferred.add((principal, WG.defaultPolicy, own))
+        if not allowed:
+            inferred.add((principal, WG.allowedPolicy, own))
     return inferred - stated

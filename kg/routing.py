@@ -122,6 +122,7 @@ class Ladder:
         allow_unconfined: bool,
         found: Mapping[str, str] = {},
         modules: Sequence[str] = (),
+        team: str = "",
     ) -> Routing:
         ontology = self._ontology
         _check_known("policy", [policy], ontology.policies)
@@ -134,6 +135,7 @@ class Ladder:
             modules=modules,
             pin=pin or "",
             allowUnconfined=allow_unconfined,
+            principal=team,
         )
         chain = [(row["rung"].value, float(row["score"].value)) for row in rows]
 

@@ -1,5 +1,7 @@
 """The checks on an ontology's terms and names, and its SHACL shapes. Checker process only."""
 
+from collections import defaultdict
+
 import pyshacl
 from rdflib import RDF, SH, Graph, Literal, URIRef
 from rdflib.term import Node
@@ -16,6 +18,8 @@ _KINDS = {
     WG.Policy: "policy",
     WG.WarmSnapshot: "snapshot",
     WG.PackageBan: "package ban",
+    WG.Principal: "principal",
+    WG.Permission: "permission",
 }
 _RANGES: dict[Node, URIRef] = {
     WG.implies: WG.Capability,
@@ -23,6 +27,9 @@ _RANGES: dict[Node, URIRef] = {
     WG.requires: WG.Capability,
     WG.derivedFrom: WG.WarmSnapshot,
     WG.policy: WG.Policy,
+    WG.allowedPolicy: WG.Policy,
+    WG.defaultPolicy: WG.Policy,
+    WG.may: WG.Permission,
 }
 
 
@@ -99,10 +106,26 @@ def check_kinds(document: Document) -> None:
                 )
 
 
+def check_default_policies(document: Document) -> None:
+    for principal, policy in document.graph.subject_objects(WG.defaultPolicy):
+        allowed = set(document.graph.objects(principal, WG.allowedPolicy))
+        if allowed and policy not in allowed:
+            raise document.refuse(
+                f"{show(principal)} has :defaultPolicy {show(policy)}, which it is not allowed.",
+                "Add that to its :allowedPolicy, or choose one of those.",
+                principal,
+                WG.defaultPolicy,
+            )
+
+
 def names(document: Document, kind: URIRef) -> dict[str, str]:
-    """The IRI for each name of one kind of thing. No name may be used twice."""
-    found: dict[str, str] = {}
+    """The IRI for each name of one kind of thing. No name may be used twice.
+
+    The names of a principal's own snapshots are apart from all others, and are left out.
+    """
+    by_owner: defaultdict[Node | None, dict[str, str]] = defaultdict(dict)
     for subject in sorted(document.graph.subjects(RDF.type, kind), key=str):
+        found = by_owner[document.graph.value(subject, WG.madeBy)]
         called = {str(name) for name in document.graph.objects(subject, WG.name)}
         if kind == WG.Capability:
             called.add(local_name(str(subject)))
@@ -119,7 +142,7 @@ def names(document: Document, kind: URIRef) -> dict[str, str]:
                 detail = f'The name "{name}" of {show(subject)} looks like a snapshot id.'
                 raise document.refuse(detail, "Choose another.", subject, WG.name)
             found[name] = str(subject)
-    return found
+    return by_owner[None]
 
 
 def bans(document: Document) -> list[str]:

@@ -10,6 +10,7 @@ from .describe import distribution_quads, snapshot_quads
 from .errors import NameTaken, SnapshotRefused, UnknownName
 from .forest import Content, Forest
 from .model import ID_PATTERN, MAX_DEPTH, Distributions, Recipe, Snapshot, State
+from .principals import ADMIN, Principal
 from .store import QuadStore
 from .terms import RUNTIME, encodable, minted, term
 
@@ -23,13 +24,14 @@ class Tree:
         self.forest = Forest()
         self.views: dict[str, Snapshot] = {}
 
-    def find(self, ref: str) -> Snapshot:
-        if found := self.views.get(ref):
-            return found
-        if ref not in self.forest.names:
-            raise UnknownName("snapshot", ref, self.forest.names)
-        found = self.views[self.forest.names[ref]]
-        return found if found.name == ref else replace(found, name=ref)
+    def find(self, ref: str, asker: Principal = ADMIN) -> Snapshot:
+        """An asker's own names come first. What it may not see is as unknown as what is not."""
+        own, shared = self.forest.own_names.get(asker.name, {}), self.forest.names
+        found = self.views.get(ref) or self.views.get(own.get(ref) or shared.get(ref, ""))
+        if not found or not asker.sees(found.owner):
+            known = [name for name, id in shared.items() if asker.sees(self.views[id].owner)]
+            raise UnknownName("snapshot", ref, {*known, *own})
+        return found if ref in (found.id, found.name) else replace(found, name=ref)
 
     def draft(
         self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None
@@ -50,6 +52,8 @@ class Tree:
         if parent.depth >= MAX_DEPTH:
             detail = f"A snapshot can have at most {MAX_DEPTH} ancestors."
             raise SnapshotRefused("too_deep", detail, "Derive from one nearer the root.")
+        if not recipe.has_state:  # imports and packages belong to whoever has what is under them
+            recipe = replace(recipe, owner=parent.recipe.owner)
         content = Content(parent.id, recipe.canonical(), None if parent.policy else policy)
         id = content.id
         snapshot = self.views.get(id) or self.forest.view(id, content, parent)
@@ -61,8 +65,8 @@ class Tree:
                 f"{name[:MAX_NAME]!r} cannot be a snapshot's name.",
                 f"Use 1 to {MAX_NAME} characters that do not look like an id (16 hex digits).",
             )
-        if self.forest.names.get(name, id) != id:
-            raise NameTaken(name, self.forest.names[name])
+        if (holder := self._holder(name, recipe.owner)) not in (None, id):
+            raise NameTaken(name, str(holder))
         return content, replace(snapshot, name=name)
 
     def add(self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None) -> str:
@@ -72,8 +76,8 @@ class Tree:
         self.refresh([snapshot.id])
         return snapshot.id
 
-    def unname(self, ref: str) -> bool:
-        snapshot, forest = self.find(ref), self.forest
+    def unname(self, ref: str, asker: Principal) -> bool:
+        snapshot, forest = self.find(ref, asker), self.forest
         declared = forest.declared.get(snapshot.id)
         is_given = ref in forest.made.get(snapshot.id, ()) and ref in snapshot.names
         if not is_given or (ref in declared.names if declared else len(snapshot.names) == 1):
@@ -151,7 +155,11 @@ class Tree:
             # Descendants point to an ancestor by its IRI, so they follow when that changes.
             if new is None or new.iri != old.iri or old.parent in moved:
                 moved.add(id)
-            if id in moved or new != old or forest.declared.get(id) != self.forest.declared.get(id):
+            was, now = (
+                (each.declared.get(id), each.principals.get(old.owner or ""))
+                for each in (self.forest, forest)
+            )
+            if id in moved or new != old or was != now:
                 stale[id] = None
         fresh = [id for id in views if id in stale or id not in self.views]
         before = [quad for id in stale for quad in self._quads(id)]
@@ -165,8 +173,15 @@ class Tree:
         """Every distribution that it sees: a layer's version replaces the interpreter's."""
         return dict(self.forest.interpreter) | dict(snapshot.holds)
 
+    def _holder(self, name: str, owner: str) -> str | None:
+        """Of a name that is wanted for a snapshot of this owner's."""
+        shared = self.forest.names.get(name)
+        if owner and shared and self.views[shared].owner:
+            shared = None
+        return self.forest.own_names.get(owner, {}).get(name, shared)
+
     def _quads(self, id: str) -> list[Quad]:
-        return snapshot_quads(self.views[id], self.views, self.forest.declared.get(id))
+        return snapshot_quads(self.views[id], self.views, self.forest)
 
     def _write(self, before: list[Quad], after: list[Quad]) -> None:
         if before:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import inf
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -35,6 +36,9 @@ class Blueprint:
     files: tuple[tuple[str, str], ...] = ()  # path in the work directory, path on the host
     layer: str | None = None  # a directory of packages, its own or an ancestor's
     captured: bool = False  # a branch point: no recipe can make it again
+    # Its owner's quotas, where those are below what the service allows a warm-up.
+    most_s: float = inf
+    most_bytes: float = inf
 
     def lineage(self) -> Iterator[Blueprint]:
         """Itself, then its ancestors."""
@@ -57,6 +61,12 @@ class Limits:
     output_bytes: int = 4 * MIB
     fetch_bytes: int = 64 * MIB
     calls: int = 100_000
+
+    def for_warming(self, snapshot: Blueprint) -> Limits:
+        memory_bytes = int(min(self.memory_bytes, snapshot.most_bytes))
+        return replace(
+            self, timeout_s=min(self.timeout_s, snapshot.most_s), memory_bytes=memory_bytes
+        )
 
 
 @dataclass

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
-from .executor import ADMIN, Executor
+from ..kg import ADMIN, Principal
+from .executor import Executor
 from .messages import ExecuteRequest
 from .problems import refusal_for
 from .queue import Queue
@@ -25,18 +26,12 @@ class _Item(Caller):
             self._line = None
 
 
-def _is_crowded(queue: Queue) -> bool:
-    """However many batches there are, they leave half of the waiting room to other callers."""
-    free_turns = min(queue.most_awake - queue.awake, queue.most_running - queue.running)
-    return queue.waiting >= queue.most_waiting // 2 + max(free_turns, 0)
-
-
 async def run_batch(
     executor: Executor,
     queue: Queue,
     items: Sequence[Any],
     read: Callable[[Any], ExecuteRequest],
-    principal: str = ADMIN,
+    principal: Principal = ADMIN,
 ) -> AsyncGenerator[dict[str, Any]]:
     """Each item's reply as it ends. Closing the generator cancels the rest."""
     line = asyncio.Semaphore(_IN_LINE)
@@ -50,7 +45,7 @@ async def run_batch(
         item = _Item(line)
         try:
             request = read(items[index])
-            while _is_crowded(queue):
+            while queue.is_crowded(principal.name):
                 await asyncio.sleep(_QUEUE_FULL_S)
             done.put_nowait({"index": index, **await executor.execute(request, principal, item)})
         except Exception as error:

@@ -8,7 +8,7 @@ import asyncio
 import os
 import time
 
-from ..kg import KnowledgeGraph, Recipe
+from ..kg import ADMIN, KnowledgeGraph, Principal, Recipe
 from ..sandboxes.forkable import ParentHandle
 from ..sandboxes.protocol import Blueprint, Job
 from ..sandboxes.registry import Lease
@@ -28,10 +28,12 @@ class Branching:
         self._graph: KnowledgeGraph = runs.graph
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def branch(self, id: str, count: int) -> tuple[str, list[Workspace]]:
+    async def branch(
+        self, id: str, count: int, principal: Principal
+    ) -> tuple[str, list[Workspace]]:
         """In a task of its own: a caller who hangs up must not leave the workspace frozen."""
-        workspace = self._workspaces.get(id)
-        self._workspaces.check_route(workspace.terms, "Branching")
+        workspace = self._workspaces.get(id, principal)
+        self._workspaces.check_route(workspace.terms, principal, "Branching")
         answer: asyncio.Future[tuple[str, list[Workspace]]] = asyncio.Future()
         task = asyncio.create_task(self._branch(workspace, count, answer))
         self._tasks.add(task)
@@ -46,7 +48,8 @@ class Branching:
     ) -> None:
         try:
             async with workspace.turn() as resident:
-                with self._workspaces.room_for(count, resident.file_bytes):
+                owner = workspace.terms.principal
+                with self._workspaces.room_for(owner, count, resident.file_bytes):
                     lease = None
                     if workspace.has_changed or not self._snapshots.is_usable(workspace.snapshot):
                         lease = await self._freeze(workspace, resident)
@@ -67,7 +70,11 @@ class Branching:
         terms = workspace.terms
         if self._snapshots.find(workspace.snapshot) is None:
             raise _refusal("the snapshot that it came from has been changed or deleted")
-        recipe = Recipe(captured=os.urandom(12).hex(), resolved=tuple(workspace.added.items()))
+        recipe = Recipe(
+            captured=os.urandom(12).hex(),
+            resolved=tuple(workspace.added.items()),
+            owner="" if terms.principal == ADMIN.name else terms.principal,
+        )
         parent, policy = workspace.snapshot, None if terms.snapshot_policy else terms.policy
         draft = self._graph.draft_snapshot(parent, recipe, policy=policy)
         point, life_s = await self._snapshots.blueprint(draft), workspace.expires_at - time.time()

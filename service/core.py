@@ -3,9 +3,9 @@
 import asyncio
 import resource
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 
-from ..kg import Changes, KnowledgeGraph, QueryService, Recipe, Snapshot
+from ..kg import ADMIN, Changes, KnowledgeGraph, Principal, QueryService, Recipe, Snapshot
 from ..sandboxes.host import capacity
 from ..sandboxes.host.scratch import Scratch
 from ..sandboxes.protocol import (
@@ -19,6 +19,7 @@ from ..sandboxes.protocol import (
     WarmFailed,
 )
 from ..sandboxes.registry import WarmParentRegistry
+from . import audit
 from .additions import Additions
 from .archive import Archive
 from .branching import Branching
@@ -31,6 +32,7 @@ from .helpers import Helpers
 from .layers import Layers
 from .messages import SnapshotRequest
 from .operations import Operations
+from .permits import allows
 from .planner import Planner
 from .points import Points
 from .problems import Refusal
@@ -44,7 +46,9 @@ from .skills import Skills
 from .snapshots import Snapshots, require_usable
 from .state import State, cache_directory
 from .sweep import Sweep
+from .tokens import Tokens
 from .upkeep import KeepWarm, give_back_memory, repeat
+from .visits import Visits
 from .workspaces import Workspaces
 
 # What a run or a parent is taken to need, in working out how many fit.
@@ -81,7 +85,10 @@ class Service:
         self.planner = Planner(graph, self.router, rungs, self.snapshots, self._recipes, guests)
         self.growth = Growth(graph, rungs, self.snapshots)
         self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.router)
-        self.queue = _queue(settings)
+        self.queue = _queue(settings, graph)
+        self.tokens = Tokens(state)
+        self.tokens.keep_only(graph.principals)
+        self.visits = Visits()
         runs, snapshots, queue = Runs(settings, graph, helpers), self.snapshots, self.queue
         self.executor = Executor(
             runs, self.planner, rungs, self.health, snapshots, self.growth, queue
@@ -102,22 +109,38 @@ class Service:
         self._probes_all = False
         rungs.report_to(graph)
 
-    async def create_snapshot(self, request: SnapshotRequest) -> tuple[Snapshot, bool]:
+    async def create_snapshot(
+        self, request: SnapshotRequest, principal: Principal = ADMIN
+    ) -> tuple[Snapshot, bool]:
         """The snapshot, warm, and whether it is new."""
-        parent = require_usable(
-            self.graph.snapshot("base" if request.parent is None else request.parent)
-        )
+        ref = "base" if request.parent is None else request.parent
+        parent = require_usable(self.graph.snapshot(ref, principal))
         # A policy that cannot be is refused before anything is routed or installed.
         self.graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
-        rung = (await self.router.route_warm_up(parent, request.policy)).chain[0][0]
-        wanted = Recipe(tuple(request.imports), tuple(request.packages), setup=request.setup)
-        return await self.snapshots.create(
-            rung,
-            *await self._recipes.complete(rung, parent, wanted),
-            files={path: file.content for path, file in request.files.items()},
-            name=request.name,
-            policy=request.policy,
-        )
+        rung = (await self.router.route_warm_up(parent, request.policy, principal)).chain[0][0]
+        imports, packages = tuple(request.imports), tuple(request.packages)
+        wanted = Recipe(imports, packages, setup=request.setup, owner=principal.team)
+        with self.queue.join(principal.name) if principal.team else nullcontext() as place:
+            if place:  # its setup code counts as a run
+                await place.turn()
+            return await self.snapshots.create(
+                rung,
+                *await self._recipes.complete(rung, parent, wanted),
+                files={path: file.content for path, file in request.files.items()},
+                name=request.name,
+                policy=request.policy,
+            )
+
+    async def warm_snapshot(self, snapshot: Snapshot, principal: Principal) -> None:
+        """Under its owner's policy, which may be stricter than that of whoever asks."""
+        owner = self.graph.principals.get(snapshot.owner or principal.name, principal)
+        routing = await self.router.route_warm_up(require_usable(snapshot), None, owner)
+        await self.snapshots.loaded_by(snapshot, routing.chain[0][0])
+
+    def revoke_tokens(self, name: str) -> int:
+        count = self.tokens.revoke(name, self.graph.ontology)
+        self.visits.end(lambda visitor, _: visitor == name)
+        return count
 
     def take_stock(self, probes: dict[str, Probe]) -> None:
         self.health.take(probes)
@@ -147,7 +170,7 @@ class Service:
             for rung in self.graph.rungs() if self.settings.prebuild else ():
                 if rung.enabled and rung.available:
                     self.rungs[rung.name].delay(job.snapshot)
-            routing = self.router.route_under(root.policy, None, ["FullLanguage"], None)
+            routing = self.router.route_under(ADMIN, root.policy, None, ["FullLanguage"], None)
             sandbox = self.rungs[routing.chain[0][0]]
             if not sandbox.delay(job.snapshot, begin=False):
                 await sandbox.prepare(job)
@@ -165,6 +188,10 @@ class Service:
             self.take_stock(probes)
 
     def _after_edit(self, changes: Changes) -> None:
+        known = self.graph.principals
+        self.visits.end(lambda name, needs: name not in known or not allows(known[name], needs))
+        self.tokens.keep_only(known)
+        self.queue.advance()
         self.rungs.retire(changes.removed_ids, "its snapshot was changed or dropped")
         self.snapshots.review()
         self.keep_warm.review()
@@ -176,6 +203,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
     """Raises SetupError. An embedded service only reads the state directory."""
     _allow_more_descriptors()
     async with AsyncExitStack() as stack:
+        stack.enter_context(audit.writing_to(settings.audit_log))
         helpers = Helpers(settings)
         stack.push_async_callback(helpers.close)
         scratch = Scratch()
@@ -265,8 +293,9 @@ def _registry(settings: Settings) -> WarmParentRegistry:
     return WarmParentRegistry(settings.max_parents or max(fitting, 6), budget)
 
 
-def _queue(settings: Settings) -> Queue:
+def _queue(settings: Settings, graph: KnowledgeGraph) -> Queue:
     cpus = capacity.cpus()
     fitting = min(32 * cpus, capacity.memory_bytes() // _TYPICAL_BYTES)
     running = settings.max_running or max(fitting, 4)
-    return Queue(_AWAKE_A_CORE * cpus, running, settings.max_waiting)
+    limits = _AWAKE_A_CORE * cpus, running, settings.max_waiting
+    return Queue(*limits, lambda name: graph.principals.get(name, ADMIN))

@@ -5,6 +5,7 @@ import logging
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 from ..kg import (
@@ -17,6 +18,7 @@ from ..kg import (
     shipped_text,
 )
 from ..sandboxes.protocol import SetupError
+from . import audit
 from .layers import Layers
 from .problems import Refusal, as_refusal
 from .settings import Settings
@@ -74,6 +76,21 @@ async def resolve_declared(ontology: Ontology, layers: Layers, strict: bool) -> 
     return resolved
 
 
+def summary(changes: Changes) -> dict[str, object]:
+    return {
+        "routes": {policy: asdict(change) for policy, change in changes.routes.items()},
+        "snapshots": {
+            "added": changes.added,
+            "rebuilt": changes.rebuilt,
+            "dropped": changes.dropped,
+            "revoked": list(changes.revoked),
+            "reinstated": changes.reinstated,
+        },
+        "reasons": changes.revoked,
+        "principals": {"added": changes.principals_added, "removed": changes.principals_removed},
+    }
+
+
 class Editor:
     def __init__(
         self,
@@ -123,11 +140,14 @@ class Editor:
         try:
             text = self._file.path.read_bytes()
             if text != self._graph.ontology.text.encode():
-                self._apply(*await self._check(text))
+                checked = await self._check(text)
+                with audit.acting_as(None):  # whoever saved it, and not whoever noticed
+                    self._apply(*checked)
                 log.info("reloaded %s", self._file.path)
             self._refused_on_disk, self.fault_on_disk = None, ""
         except (GraphError, Refusal, OSError) as fault:
             self._refused_on_disk, self.fault_on_disk = text, str(fault)
+            audit.record("ontology_refused", principal=None, file=str(self._file.path))
             log.error("%s is refused, and the old ontology serves on. %s", self._file.path, fault)
 
     def _check_tag(self, if_match: str | None) -> None:
@@ -157,5 +177,6 @@ class Editor:
 
     def _apply(self, ontology: Ontology, resolved: Resolved) -> Changes:
         changes = self._graph.apply(ontology, resolved, self._unconfined)
+        audit.record("ontology_applied", etag=ontology.etag, **summary(changes))
         self._on_applied(changes)
         return changes

@@ -2,6 +2,7 @@
 
 import logging
 
+from ..kg import ADMIN, Principal
 from ..sandboxes.protocol import (
     Job,
     NoSpace,
@@ -16,6 +17,7 @@ from .growth import Growth
 from .health import Health
 from .logs import fields
 from .messages import ExecuteRequest
+from .permits import admitted
 from .planner import Choice, Planner
 from .queue import Place, Queue
 from .replies import ExecuteReply, PlanReply
@@ -24,8 +26,6 @@ from .runs import Caller, Run, Runs
 from .snapshots import Snapshots
 
 log = logging.getLogger(__name__)
-
-ADMIN = "admin"
 
 
 class _AnyCaller(Caller):
@@ -50,28 +50,30 @@ class Executor:
         self._snapshots, self._growth, self._queue = snapshots, growth, queue
 
     async def execute(
-        self, request: ExecuteRequest, principal: str = ADMIN, caller: Caller | None = None
+        self, request: ExecuteRequest, principal: Principal = ADMIN, caller: Caller | None = None
     ) -> ExecuteReply:
-        run = Run(self._runs, request, caller)
+        request = admitted(self._runs.graph, principal, request)
+        run = Run(self._runs, request, principal, caller)
         needs = analyse(request.code)
-        chain = [rung for rung, _ in (await self._planner.route(request)).chain]
-        with self._queue.join(principal) as place:
+        chain = [rung for rung, _ in (await self._planner.route(request, principal)).chain]
+        with self._queue.join(principal.name) as place:
             setbacks: list[tuple[str, NotStarted | Unfit]] = []
             for rung in chain:
                 try:
                     result = await self._dispatch(run, request, needs, rung, place, chain[-1])
-                    return run.record(rung, result, principal)
+                    return run.record(rung, result)
                 except (NotStarted, Unfit) as setback:  # it had no effect, so the next rung may try
                     setbacks.append((rung, setback))
                     run.charge("queue_ms")
         for rung, setback in reversed(setbacks):
             if isinstance(setback, Unfit) and setback.result:
-                return run.record(rung, run.as_last_word(setback.result), principal)
+                return run.record(rung, run.as_last_word(setback.result))
         raise max((each for _, each in setbacks), key=lambda each: isinstance(each, NotStarted))
 
-    async def plan(self, request: ExecuteRequest) -> PlanReply:
-        Run(self._runs, request, _AnyCaller())
-        routing = await self._planner.route(request, explaining=True)
+    async def plan(self, request: ExecuteRequest, principal: Principal = ADMIN) -> PlanReply:
+        request = admitted(self._runs.graph, principal, request)
+        Run(self._runs, request, principal, _AnyCaller())
+        routing = await self._planner.route(request, principal, explaining=True)
         chain, rejected, needs = list(routing.chain), list(routing.rejected), analyse(request.code)
         while True:
             rung = chain[0][0]
@@ -149,7 +151,8 @@ class Executor:
                 self._rungs.retire([job.snapshot.id], "its snapshot is gone or revoked")
                 continue
             try:
-                result = await run.outcome(rung, self._rungs[rung].execute(job, run))
+                running = self._rungs[rung].execute(job, run)
+                result = await run.outcome(rung, job.snapshot.id, running)
             except WarmFailed as failure:
                 self._learn(run, request, failure)
                 continue

@@ -275,6 +275,10 @@ class OperationRequest(Message):
         return self
 
 
+class TokenRequest(Message):
+    principal: Name = Field(description="The name of one that the ontology declares.")
+
+
 class SnapshotRequest(Message):
     name: Name | None = None
     parent: Name | None = Field(None, description="Name or id. By default, `base`.")

@@ -6,10 +6,12 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
-from ..kg import KnowledgeGraph, UnknownName
+from ..kg import KnowledgeGraph, Principal, UnknownName
 from ..sandboxes.protocol import Job
+from . import audit
 from .health import Health
 from .messages import OperationRequest
+from .permits import require
 from .problems import Refusal
 from .queue import Queue
 from .rungs import Rungs
@@ -36,8 +38,13 @@ class Operations:
         self._graph, self._rungs, self._health, self._snapshots = graph, rungs, health, snapshots
         self._workspaces, self._queue, self._sweep = workspaces, queue, sweep
 
-    async def perform(self, request: OperationRequest) -> dict[str, Any]:
+    async def perform(self, request: OperationRequest, principal: Principal) -> dict[str, Any]:
         """Every reply has the status as it is afterwards."""
+        if request.action == "status":
+            require(principal, "Query", "Administer", to="read the status")
+        else:
+            require(principal, "Administer", to=request.action)
+            audit.record(request.action, rung=request.rung)
         if request.action == "warm":
             done = await self._warm(request.rung or "")
         elif request.action == "reap":

@@ -6,7 +6,7 @@ A named start is used as it is. From any other, the graph picks the descendant t
 
 from dataclasses import dataclass
 
-from ..kg import KnowledgeGraph, Recipe, Routing, Snapshot
+from ..kg import KnowledgeGraph, Principal, Recipe, Routing, Snapshot
 from ..sandboxes.protocol import WarmFailed
 from .analysis import Needs
 from .guests import Guests
@@ -39,10 +39,12 @@ class Planner:
         self._graph, self._router, self._snapshots = graph, router, snapshots
         self._rungs, self._recipes, self._guests = rungs, recipes, guests
 
-    async def route(self, request: ExecuteRequest, explaining: bool = False) -> Routing:
+    async def route(
+        self, request: ExecuteRequest, principal: Principal, explaining: bool = False
+    ) -> Routing:
         """route.rq."""
         named = None if request.snapshot is None else self._named(request)
-        return await self._router.route_run(named, request, explaining)
+        return await self._router.route_run(named, request, principal, explaining)
 
     def foresee(self, request: ExecuteRequest, found: Needs, rung: str) -> Choice | None:
         """superset.rq: the best that exists. None if packages have to be installed first."""

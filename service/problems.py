@@ -7,6 +7,7 @@ from typing import Any
 from ..kg import GraphError, OntologyError
 from ..sandboxes.protocol import JobRefused, NoSpace, SandboxFatalError, Unfit, WarmFailed
 from ..sandboxes.registry import Draining
+from . import audit
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ _GRAPH_STATUS = {
     "snapshot_shared": 409,
     "unknown_snapshot": 404,
     "unknown_query": 404,
+    "unknown_principal": 404,
     "not_acceptable": 406,
     "query_too_large": 413,
     "query_worker_lost": 503,
@@ -27,8 +29,8 @@ _GRAPH_STATUS = {
     "service_refused": 400,
 }
 _SETUP_LIMITS = {
-    " (timeout_s)": "WARMGRAPH_SETUP_TIMEOUT_S",
-    " (memory_mb)": "WARMGRAPH_SETUP_MEMORY_MB",
+    " (timeout_s)": "WARMGRAPH_SETUP_TIMEOUT_S, or its owner's :maxTimeoutS,",
+    " (memory_mb)": "WARMGRAPH_SETUP_MEMORY_MB, or its owner's :maxMemoryMb,",
 }
 _RETRY_AFTER_S = {429: 1, 503: 5}
 
@@ -88,12 +90,15 @@ def as_refusal(error: Exception) -> Refusal | None:
 
 
 def refusal_for(error: Exception, what: str) -> Refusal:
-    """As `as_refusal`, but a bug is logged, and the caller is told that there was one."""
-    if refusal := as_refusal(error):
-        return refusal
-    log.error("%s failed", what, exc_info=error)
-    detail = f"The service failed, with {type(error).__name__}."
-    return Refusal(500, "internal_error", detail, "Report it, with the log.")
+    """As `as_refusal`, but it is audited, and the caller is told if there was a bug."""
+    if not (refusal := as_refusal(error)):
+        log.error("%s failed", what, exc_info=error)
+        detail = f"The service failed, with {type(error).__name__}."
+        refusal = Refusal(500, "internal_error", detail, "Report it, with the log.")
+    # Not its detail, which can quote what the caller sent.
+    said = {"status": refusal.status, "code": refusal.code, "quota": refusal.extra.get("quota")}
+    audit.record("refused", request=what[:300], **said)
+    return refusal
 
 
 def _warm_failure(failure: WarmFailed) -> Refusal:

@@ -1,35 +1,67 @@
-"""Whose turn it is. Principals take turns, and a run that sleeps makes room for another."""
+"""Whose turn it is. Principals share the turns, and a run that sleeps makes room for another."""
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 
+from ..kg import ADMIN, Principal
+from .permits import over_quota
 from .problems import Refusal
+
+_SEND_FEWER = "Wait for Retry-After, or send fewer at once."
 
 
 class Queue:
-    def __init__(self, most_awake: int, most_running: int, most_waiting: int) -> None:
+    def __init__(
+        self,
+        most_awake: int,
+        most_running: int,
+        most_waiting: int,
+        quotas_of: Callable[[str], Principal] = lambda _: ADMIN,
+    ) -> None:
         """`most_awake` keeps the cores from being so shared that right programs time out."""
         self.most_awake = min(most_awake, most_running)
         self.most_running = most_running
         self.most_waiting = most_waiting
         self.awake = 0
-        self.running = 0
-        self.waiting = 0  # for a turn, or for a warm-up before it
+        self.running_of: Counter[str] = Counter()
+        self.waiting_of: Counter[str] = Counter()  # for a turn, or for a warm-up before it
+        self._quotas_of = quotas_of
         self._lines: OrderedDict[str, OrderedDict[Place, asyncio.Future[None]]] = OrderedDict()
 
     @property
-    def is_full(self) -> bool:
-        room = min(self.most_awake - self.awake, self.most_running - self.running)
-        return self.waiting >= self.most_waiting + max(room, 0)
+    def running(self) -> int:
+        return self.running_of.total()
+
+    @property
+    def waiting(self) -> int:
+        return self.waiting_of.total()
 
     def join(self, principal: str) -> "Place":
-        if self.is_full:
-            detail = f"The queue is full: {self.running} running, and {self.waiting} waiting."
-            raise Refusal(429, "queue_full", detail, "Wait for Retry-After, or send fewer at once.")
+        if refusal := self.refusal(principal):
+            raise refusal
         return Place(self, principal)
 
+    def refusal(self, principal: str) -> Refusal | None:
+        """One that fills the waiting room keeps no other from an even share of it."""
+        room, own = self._room(principal), self.waiting_of[principal]
+        if (quota := self._quotas_of(principal).max_queued) is not None and own >= quota + room:
+            fact = f"has {self.running_of[principal]} running and {own} waiting"
+            return over_quota(429, principal, "maxQueued", quota, fact, _SEND_FEWER)
+        if self.waiting < self.most_waiting + room:
+            return None
+        if own < self.most_waiting / len({principal, *+self.waiting_of}) + room:
+            return None
+        detail = f"The queue is full: {self.running} running, and {self.waiting} waiting."
+        return Refusal(429, "queue_full", detail, _SEND_FEWER)
+
+    def is_crowded(self, principal: str) -> bool:
+        """For those who can wait elsewhere. They leave half of the room to those who cannot."""
+        half = self.most_waiting // 2 + self._room(principal)
+        return self.waiting_of[principal] >= half or bool(self.refusal(principal))
+
     async def take_turn(self, place: "Place") -> None:
-        if self._has_room() and not self._lines:
+        if place.principal not in self._lines and self._room(place.principal):
             return place.begin()
         turn = asyncio.get_running_loop().create_future()
         line = self._lines.setdefault(place.principal, OrderedDict())
@@ -42,8 +74,10 @@ class Queue:
                 del self._lines[place.principal]
 
     def advance(self) -> None:
-        while self._lines and self._has_room():
-            principal, line = self._lines.popitem(last=False)
+        """The principal with the fewest runs goes first, and then the one that waited longest."""
+        while ready := [principal for principal in self._lines if self._room(principal)]:
+            principal = min(ready, key=self.running_of.__getitem__)
+            line = self._lines.pop(principal)
             place, turn = line.popitem(last=False)
             if line:
                 self._lines[principal] = line
@@ -51,8 +85,11 @@ class Queue:
                 place.begin()
                 turn.set_result(None)
 
-    def _has_room(self) -> bool:
-        return self.awake < self.most_awake and self.running < self.most_running
+    def _room(self, principal: str) -> int:
+        """How many could start now. One with no run need not wait for the cores to be free."""
+        own, quota = self.running_of[principal], self._quotas_of(principal).max_concurrent
+        room = min(max(self.most_awake - self.awake, not own), self.most_running - self.running)
+        return max(0, room if quota is None else min(room, quota - own))
 
 
 class Place:
@@ -63,7 +100,7 @@ class Place:
         self._queue = queue
         self._has_turn = False
         self._is_awake = False
-        queue.waiting += 1
+        queue.waiting_of[principal] += 1
 
     async def turn(self) -> None:
         if not self._has_turn:
@@ -71,8 +108,8 @@ class Place:
 
     def begin(self) -> None:
         self._has_turn = self._is_awake = True
-        self._queue.waiting -= 1
-        self._queue.running += 1
+        self._queue.waiting_of[self.principal] -= 1
+        self._queue.running_of[self.principal] += 1
         self._queue.awake += 1
 
     def sleeping(self, asleep: bool) -> None:
@@ -86,9 +123,9 @@ class Place:
 
     def __exit__(self, *_: object) -> None:
         if self._has_turn:
-            self._queue.running -= 1
+            self._queue.running_of[self.principal] -= 1
             self._queue.awake -= self._is_awake
             self._has_turn = False
             self._queue.advance()
         else:
-            self._queue.waiting -= 1
+            self._queue.waiting_of[self.principal] -= 1

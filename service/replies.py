@@ -47,6 +47,7 @@ class ExecuteReply(TypedDict):
 
 class WorkspaceReply(TypedDict):
     id: str
+    owner: str
     rung: str
     snapshot: str
     expires_at: str
@@ -98,6 +99,7 @@ class SnapshotReply(TypedDict):
     reason: str | None
     declared: bool
     policy: str | None
+    owner: str | None
     has_setup: bool
     captured: bool
     resolved: dict[str, str]

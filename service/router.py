@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..kg import KnowledgeGraph, Routing, Snapshot
+from ..kg import ADMIN, KnowledgeGraph, Principal, Routing, Snapshot
 from ..sandboxes.host.purity import pure_python
 from .demands import Demands, read_demands
 from .guests import Guests
 from .health import Health
 from .messages import ExecuteRequest
+from .permits import require_policy
 from .portability import NATIVE
 from .problems import Refusal
 from .snapshots import Snapshots
@@ -34,11 +35,15 @@ class Router:
         self._baked: dict[tuple[object, ...], frozenset[str] | None] = {}
 
     async def route_run(
-        self, snapshot: Snapshot | None, request: ExecuteRequest, explaining: bool = False
+        self,
+        snapshot: Snapshot | None,
+        request: ExecuteRequest,
+        principal: Principal,
+        explaining: bool = False,
     ) -> Routing:
         """With what the code needs. That is not read if only a native rung may run it anyway."""
         policy = request.policy if "policy" in request.model_fields_set else None
-        applies = policy or (snapshot and snapshot.policy) or "default"
+        applies = policy or (snapshot and snapshot.policy) or principal.default_policy
         demands = Demands()
         if request.callbacks:
             demands.add("HostCallbacks", "it has callbacks")
@@ -50,16 +55,21 @@ class Router:
             else:
                 async with self._reading:  # one thread, so that the loop has its share of the GIL
                     await asyncio.to_thread(read_demands, request, demands)
-        return await self.route(snapshot, policy, request.requires, request.rung, demands)
+        return await self.route(
+            principal, snapshot, policy, request.requires, request.rung, demands
+        )
 
-    async def route_warm_up(self, snapshot: Snapshot, policy: str | None) -> Routing:
+    async def route_warm_up(
+        self, snapshot: Snapshot, policy: str | None, principal: Principal = ADMIN
+    ) -> Routing:
         """Where to try a recipe out. A light rung could pass one that would fail on the others."""
         with suppress(Refusal):
-            return await self.route(snapshot, policy, [NATIVE])
-        return await self.route(snapshot, policy, ["FullLanguage"])
+            return await self.route(principal, snapshot, policy, [NATIVE])
+        return await self.route(principal, snapshot, policy, ["FullLanguage"])
 
     async def route(
         self,
+        principal: Principal,
         snapshot: Snapshot | None,
         policy: str | None,
         requires: Sequence[str] = (),
@@ -73,35 +83,49 @@ class Router:
                 raise Refusal(422, "no_rung", detail, "Leave `rung` out.")
             pin = snapshot.live[0]
         inherited = snapshot.policy if snapshot else None
-        policy, requires = self._combined(inherited, policy, requires)
+        policy, requires = self._combined(principal, inherited, policy, requires)
         found = (demands.capabilities, sorted(demands.modules)) if demands else ({}, ())
         while True:
-            routing = self._graph.route(policy, requires, pin, self._allow_unconfined, *found)
+            routing = self._graph.route(
+                policy, requires, pin, self._allow_unconfined, *found, principal
+            )
             if routing.chain:
                 return routing
+            require_policy(principal, policy)
             probes = (self._health.first_probe(rung.name, routing.needs) for rung in routing.meant)
             if not (probe := next(filter(None, probes), None)):
-                raise self._no_rung(routing, policy, requires, pin)
+                raise self._no_rung(principal, routing, policy, requires, pin)
             await asyncio.shield(probe)
 
     def route_under(
-        self, inherited: str | None, policy: str | None, requires: Sequence[str], pin: str | None
+        self,
+        principal: Principal,
+        inherited: str | None,
+        policy: str | None,
+        requires: Sequence[str],
+        pin: str | None,
     ) -> Routing:
         """As `route`, but it waits for no rung's first probe."""
-        policy, requires = self._combined(inherited, policy, requires)
-        routing = self._graph.route(policy, requires, pin, self._allow_unconfined)
+        policy, requires = self._combined(principal, inherited, policy, requires)
+        routing = self._graph.route(policy, requires, pin, self._allow_unconfined, asker=principal)
         if not routing.chain:
-            raise self._no_rung(routing, policy, requires, pin)
+            require_policy(principal, policy)
+            raise self._no_rung(principal, routing, policy, requires, pin)
         return routing
 
     def _combined(
-        self, inherited: str | None, policy: str | None, requires: Sequence[str]
+        self,
+        principal: Principal,
+        inherited: str | None,
+        policy: str | None,
+        requires: Sequence[str],
     ) -> tuple[str, Sequence[str]]:
         """A request may add to what its snapshot's policy requires, but not take away."""
         if policy is None:
-            return inherited or "default", requires
+            return inherited or principal.default_policy, requires
         if inherited and policy != inherited:
             self._graph.route(inherited)  # refuses a policy that is no longer there
+            require_policy(principal, inherited)
             requires = [*requires, *self._graph.policies()[inherited]]
         return policy, requires
 
@@ -130,7 +154,12 @@ class Router:
         return self._baked[key]
 
     def _no_rung(
-        self, routing: Routing, policy: str, requires: Sequence[str], pin: str | None
+        self,
+        principal: Principal,
+        routing: Routing,
+        policy: str,
+        requires: Sequence[str],
+        pin: str | None,
     ) -> Refusal:
         if missing := routing.missing:
             by_policy = set(missing) <= set(self._graph.policies()[policy])
@@ -148,7 +177,8 @@ class Router:
             "An unconfined rung runs code only under --allow-unconfined."
         ]
         for other in self._graph.policies() if pin is None else ():
-            if other != policy and (chain := self._graph.route(other, requires).chain):
+            chain = self._graph.route(other, requires, asker=principal).chain
+            if chain and other != policy:
                 names = ", ".join(rung for rung, _ in chain)
                 fixes.append(f'Policy "{other}" has {names}, if what it promises is enough.')
         return Refusal(422, "no_rung", detail, " ".join(fixes), rejected=rejected)

@@ -1,5 +1,6 @@
 """One request on its way through the service: its job, its channel, its times and its record."""
 
+import asyncio
 import logging
 import os
 import time
@@ -8,7 +9,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from ..kg import KnowledgeGraph
+from ..kg import KnowledgeGraph, Principal
 from ..sandboxes.host import capacity
 from ..sandboxes.protocol import (
     MIB,
@@ -21,9 +22,11 @@ from ..sandboxes.protocol import (
     SandboxResult,
     Unfit,
 )
+from . import audit
 from .helpers import Helpers
 from .logs import fields
 from .messages import CallRequest, source_bytes
+from .permits import require_callback
 from .problems import Refusal
 from .queue import Place
 from .replies import ExecuteReply, Timings, execute_reply
@@ -67,11 +70,15 @@ class Runs:
 class Run(Channel):
     """Making one refuses a request that is too large, or that names a callback no one serves."""
 
-    def __init__(self, runs: Runs, request: CallRequest, caller: Caller | None = None) -> None:
+    def __init__(
+        self, runs: Runs, request: CallRequest, principal: Principal, caller: Caller | None = None
+    ) -> None:
         self._began = self._last = perf_counter()
         self._spent = {"plan_ms": 0.0, "queue_ms": 0.0, "warm_ms": 0.0}
         self.id, self._started_at = os.urandom(12).hex(), time.time()
         self._runs, self._request, self._caller = runs, request, caller or Caller()
+        self._principal = principal
+        self.workspace: str | None = None
         self._place: Place | None = None
         self._controls: Controls | None = None
         self._has_started = self._had_effect = self._is_cancelled = False
@@ -109,19 +116,25 @@ class Run(Channel):
             sets_env=sets_env,
         )
 
-    async def outcome(self, rung: str, running: Awaitable[SandboxResult]) -> SandboxResult:
+    async def outcome(
+        self, rung: str, snapshot: str, running: Awaitable[SandboxResult]
+    ) -> SandboxResult:
         """A rung that fails under a snippet that has started gives the status `fault`."""
         try:
             return await running
+        except asyncio.CancelledError:
+            if self._has_started:  # hanging up must not keep a run off the record
+                self.record(rung, SandboxResult("killed", snapshot=snapshot, run_ms=self._lap_ms()))
+            raise
         except Unfit as unfit:
             if not (self._had_effect or self._is_cancelled):
                 raise
-            return unfit.result or SandboxResult(error=_fault(unfit))
+            return unfit.result or SandboxResult(error=_fault(unfit), snapshot=snapshot)
         except SandboxFatalError as fault:
             if fault.partial is None and self._controls is None:
                 raise
             log.warning("%s failed under a run: %s", rung, fault, extra=fields(execution=self.id))
-            partial = fault.partial or SandboxResult()
+            partial = fault.partial or SandboxResult(snapshot=snapshot)
             return replace(partial, status="fault", error=_fault(fault), run_ms=self._lap_ms())
         finally:
             self._controls = None  # which also frees the output without a wait for the collector
@@ -133,17 +146,20 @@ class Run(Channel):
                 self.output(stream, bytes(data))
         return result
 
-    def record(self, rung: str, result: SandboxResult, principal: str) -> ExecuteReply:
+    def record(self, rung: str, result: SandboxResult) -> ExecuteReply:
         id, labels, timings = self.id, self._request.labels, self._timings(result)
+        principal = self._principal.name
         self._runs.graph.record_execution(
             id, result.snapshot, rung, result.status, self._started_at, labels, principal
         )
         if result.error:
             self._runs.helpers.explain(result.error, self._request.code)
-        if log.isEnabledFor(logging.INFO):
-            how = {"rung": rung, "snapshot": result.snapshot, "status": result.status}
-            said = fields(execution=id, principal=principal, **how, total_ms=timings["total_ms"])
-            log.info("run ended", extra=said)
+        how = {"rung": rung, "snapshot": result.snapshot, "status": result.status}
+        said = {"execution": id, "principal": principal, **how, "total_ms": timings["total_ms"]}
+        log.info("run ended", extra=fields(**said))
+        if audit.is_on():
+            code = audit.digest(self._code)
+            audit.record("run", **said, workspace=self.workspace, code_sha256=code, labels=labels)
         return execute_reply(id, rung, result, timings)
 
     def sleeping(self, asleep: bool) -> None:
@@ -184,6 +200,8 @@ class Run(Channel):
     def _is_awaited(self, name: str) -> bool:
         helpers = self._runs.helpers
         if (is_awaited := self._caller.serves(name, name in helpers)) is None:
+            if name in helpers:
+                require_callback(self._principal, name)
             return helpers.is_awaited(name)
         self._callers_own.add(name)
         return is_awaited

@@ -48,6 +48,7 @@ class Settings(BaseModel):
     allow_unconfined: bool = False
     log_format: logs.Format = "text"
     log_level: logs.Level = "info"
+    audit_log: Path | None = None
 
     jail: JailChoice = "auto"
     landlock_abi: PositiveInt | None = None

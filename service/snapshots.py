@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from math import inf
 
-from ..kg import KnowledgeGraph, Recipe, Snapshot, UnknownName
+from ..kg import ADMIN, KnowledgeGraph, Principal, Recipe, Snapshot, UnknownName
 from ..sandboxes.forkable import ForkableSandbox
-from ..sandboxes.protocol import Blueprint, Channel, Job, SandboxFatalError
+from ..sandboxes.protocol import MIB, Blueprint, Channel, Job, SandboxFatalError
+from . import audit
 from .archive import Archive
 from .guests import Guests
 from .installer import Pins
 from .layers import Layers
+from .permits import require
 from .problems import Refusal
 from .replies import LiveParent, SnapshotReply
 from .rungs import Rungs, announce
@@ -79,7 +82,9 @@ class Snapshots:
         refused = () if parent else self._graph.unpreloadable()
         imports = tuple(module for module in recipe.imports if module not in refused)
         content = imports, recipe.setup, files, layer, bool(recipe.captured)
-        found = Blueprint(snapshot.id, parent or None, *content)
+        owner = self._graph.principals.get(recipe.owner, ADMIN)
+        quotas = owner.max_timeout_s or inf, (owner.max_memory_mb or inf) * MIB
+        found = Blueprint(snapshot.id, parent or None, *content, *quotas)
         if len(self._blueprints) >= _MOST_BLUEPRINTS:
             self._blueprints.clear()
         if self.find(snapshot.id):  # a draft's files may yet be dropped
@@ -119,7 +124,7 @@ class Snapshots:
         draft = require_usable(self._graph.draft_snapshot(parent_id, recipe, name, policy))
         before = self.find(draft.id)
         if before and (name is None or name in before.names):
-            return self._graph.snapshot(name or draft.id)
+            return replace(before, name=draft.name)
         self._graph.add_snapshot(parent_id, recipe, name, policy)
         try:
             self._archive.save(draft.id)
@@ -130,7 +135,10 @@ class Snapshots:
         for entry in self._rungs.parents():
             if entry.value.spec.snapshot.id == draft.id:
                 announce(self._graph, entry)
-        return self._graph.snapshot(name or draft.id)
+        setup = recipe.setup and audit.digest(recipe.setup.encode())
+        said = {"name": name, "parent": draft.parent, "setup_sha256": setup or None}
+        audit.record("snapshot_created", snapshot=draft.id, owner=draft.owner, **said)
+        return replace(self._graph.snapshot(draft.id), name=draft.name)
 
     def refuse_banned(self, pins: Pins, fix: str = "") -> None:
         for name, version in pins:
@@ -145,25 +153,28 @@ class Snapshots:
         with await sandbox.borrow(sandbox.warm_spec(await self.blueprint(snapshot))) as parent:
             return parent.modules
 
-    def revoke(self, ref: str) -> list[str]:
-        id = self._graph.snapshot(ref).id
+    def revoke(self, id: str) -> list[str]:
         revoked = self._graph.revoke(id, "It was revoked by an operator.")
         self._rungs.retire(set(revoked), "its snapshot was revoked")
         self.on_revoked()
+        audit.record("snapshot_revoked", snapshot=id, revoked=revoked)
         self._archive.save(id)
         return revoked
 
-    def reinstate(self, ref: str) -> None:
-        snapshot = self._graph.snapshot(ref)
+    def reinstate(self, snapshot: Snapshot) -> None:
         if snapshot.parent and (parent := self._graph.snapshot(snapshot.parent)).state == "revoked":
             require_usable(parent)
         self.refuse_banned(tuple(self._graph.holds(snapshot.id).items()), "Lift the ban first.")
         for id in self._graph.reinstate(snapshot.id):
             self._archive.save(id)
+        audit.record("snapshot_reinstated", snapshot=snapshot.id)
 
-    def delete(self, ref: str) -> None:
-        snapshot = self._graph.snapshot(ref)
-        if self._graph.remove_name(ref):
+    def delete(self, ref: str, principal: Principal = ADMIN) -> None:
+        snapshot = self._graph.snapshot(ref, principal)
+        if snapshot.owner is None:
+            require(principal, "Administer", to="delete a shared snapshot")
+        if self._graph.remove_name(ref, principal):
+            audit.record("snapshot_name_deleted", snapshot=snapshot.id, name=ref)
             return self._archive.save(snapshot.id)
         if not snapshot.declared and snapshot.id in self.under_workspaces():
             detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
@@ -172,6 +183,7 @@ class Snapshots:
             self._rungs.retire([id], "its snapshot was deleted")
             self._blueprints.pop(id, None)
             self._archive.delete(id)
+            audit.record("snapshot_deleted", snapshot=id)
         self._archive.drop_unused([digest for _, digest in snapshot.recipe.files])
 
     async def prune(self) -> None:
@@ -223,6 +235,7 @@ class Snapshots:
                 "reason": each.reason or None,
                 "declared": each.declared,
                 "policy": each.policy,
+                "owner": each.owner,
                 "has_setup": bool(each.recipe.setup),
                 "captured": bool(each.recipe.captured),
                 "resolved": dict(each.holds),

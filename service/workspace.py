@@ -68,6 +68,7 @@ class Workspace:
     def describe(self) -> WorkspaceReply:
         return {
             "id": self.id,
+            "owner": self.terms.principal,
             "rung": self.terms.rung,
             "snapshot": self.snapshot,
             "expires_at": _timestamp(self.expires_at),

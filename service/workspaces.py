@@ -1,17 +1,18 @@
 """The workspaces that are open: opening and ending them, and running calls in them."""
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..kg import KnowledgeGraph
+from ..kg import ADMIN, KnowledgeGraph, Principal
 from ..sandboxes.protocol import MIB, Blueprint, Job
 from ..sandboxes.workspaces import Declined, Resident, WorkspaceSandbox
 from .additions import Additions
 from .analysis import analyse
-from .executor import ADMIN, Executor
+from .executor import Executor
 from .messages import CallRequest, ExecuteRequest, WorkspaceRequest
+from .permits import admitted, over_quota
 from .problems import Refusal
 from .queue import Queue
 from .replies import ExecuteReply
@@ -44,38 +45,41 @@ class Workspaces:
         self._graph: KnowledgeGraph = runs.graph
         self._open: dict[str, Workspace] = {}
         self._ended: OrderedDict[str, Workspace] = OrderedDict()
-        self._promised = self._promised_bytes = 0  # for those that are being opened
+        self._promised: Counter[str] = Counter()  # those that are being opened, by owner
+        self._promised_bytes = 0
         rungs.registry.held_elsewhere = self._held_bytes
         snapshots.on_revoked = self.review
         snapshots.under_workspaces = lambda: {each.snapshot for each in self._open.values()}
 
-    def all(self) -> list[Workspace]:
-        return list(self._open.values())
+    def all(self, principal: Principal = ADMIN) -> list[Workspace]:
+        return [each for each in self._open.values() if principal.sees(each.terms.principal)]
 
-    def get(self, id: str) -> Workspace:
-        if found := self._open.get(id):
+    def get(self, id: str, principal: Principal) -> Workspace:
+        found = self._open.get(id) or self._ended.get(id)
+        if found and principal.sees(found.terms.principal):
+            if id in self._ended:
+                raise found.gone()
             return found
-        if found := self._ended.get(id):
-            raise found.gone()
         detail = f"There is no workspace {id[:100]!r}. None outlasts a restart of the service."
         raise Refusal(404, "unknown_workspace", detail, "Open one with POST /workspaces.")
 
-    async def open(self, request: WorkspaceRequest, principal: str = ADMIN) -> Workspace:
+    async def open(self, request: WorkspaceRequest, principal: Principal) -> Workspace:
+        request = admitted(self._graph, principal, request)
         given = request.model_dump(exclude_unset=True, exclude={"idle_timeout_s"})
         as_run = ExecuteRequest(code="", **given)
         named = None if request.snapshot is None else self._graph.snapshot(request.snapshot)
         policy, requires = given.get("policy"), (*request.requires, "Workspaces")
         routing = await self._router.route(
-            named and require_usable(named), policy, requires, request.rung
+            principal, named and require_usable(named), policy, requires, request.rung
         )
         rung = routing.chain[0][0]
-        with self.room_for(1, 0):
+        with self.room_for(principal.name, 1, 0):
             choice, job = await self._executor.prepare(
-                Run(self._runs, as_run), as_run, analyse(""), rung
+                Run(self._runs, as_run, principal), as_run, analyse(""), rung
             )
             inherited = choice.snapshot.policy
             terms = Terms(
-                principal,
+                principal.name,
                 rung,
                 policy,
                 inherited,
@@ -91,7 +95,7 @@ class Workspaces:
         workspace = Workspace(terms, job.snapshot.id, None, expires_at, holds)
         await self.house(workspace, job)
         self._open[workspace.id] = workspace
-        self._end_if_revoked(workspace)  # while it was being forked
+        self._end_unless_allowed(workspace)  # while it was being forked
         return workspace
 
     async def house(self, workspace: Workspace, job: Job) -> None:
@@ -108,13 +112,19 @@ class Workspaces:
         workspace.resident = resident
 
     async def execute(
-        self, id: str, request: CallRequest, caller: Caller | None = None
+        self, id: str, request: CallRequest, principal: Principal, caller: Caller | None = None
     ) -> ExecuteReply:
-        workspace, run = self.get(id), Run(self._runs, request, caller)
+        workspace = self.get(id, principal)
         terms = workspace.terms
-        self.check_route(terms, *["HostCallbacks"] * bool(request.callbacks))
+        if "memory_mb" not in request.model_fields_set:
+            memory_mb = min(terms.memory_mb, principal.max_memory_mb or terms.memory_mb)
+            request = request.model_copy(update={"memory_mb": memory_mb})
+        request = admitted(self._graph, principal, request)
+        run = Run(self._runs, request, principal, caller)
+        run.workspace = id
+        self.check_route(terms, principal, *["HostCallbacks"] * bool(request.callbacks))
         run.charge("plan_ms")
-        with self._queue.join(terms.principal) as place:
+        with self._queue.join(principal.name) as place:
             async with workspace.turn() as resident:
                 run.charge("queue_ms")
                 workspace.has_changed = True
@@ -161,16 +171,18 @@ class Workspaces:
     def review(self) -> None:
         """After a revocation or an edit of the ontology."""
         for workspace in self.all():
-            self._end_if_revoked(workspace)
+            self._end_unless_allowed(workspace)
 
     def close(self) -> None:
         for workspace in self.all():
             self.end(workspace, "the service stopped")
 
-    def check_route(self, terms: Terms, *also: str) -> None:
+    def check_route(self, terms: Terms, principal: Principal, *also: str) -> None:
         """The ontology may have changed since it was opened."""
         requires = [*terms.requires, *also]
-        self._router.route_under(terms.snapshot_policy, terms.policy, requires, terms.rung)
+        self._router.route_under(
+            principal, terms.snapshot_policy, terms.policy, requires, terms.rung
+        )
 
     def sandbox(self, rung: str) -> WorkspaceSandbox:
         sandbox = self._rungs[rung]
@@ -178,10 +190,14 @@ class Workspaces:
         return sandbox
 
     @contextmanager
-    def room_for(self, count: int, file_bytes: int) -> Iterator[None]:
+    def room_for(self, owner: str, count: int, file_bytes: int) -> Iterator[None]:
         most, needed = self._runs.settings.max_workspaces, count * (_SMALLEST_BYTES + file_bytes)
         fix = "Delete workspaces that are no longer needed, or wait for idle ones to end."
-        if len(self._open) + self._promised + count > most:
+        if (quota := self._graph.principals.get(owner, ADMIN).max_workspaces) is not None:
+            own = self._promised[owner] + sum(each.terms.principal == owner for each in self.all())
+            if own + count > quota:
+                raise over_quota(429, owner, "maxWorkspaces", quota, f"has {own} open", fix)
+        if len(self._open) + self._promised.total() + count > most:
             detail = f"{len(self._open)} workspaces are open, and the limit is {most}."
             raise Refusal(429, "too_many_workspaces", detail, fix)
         if not self._rungs.registry.make_room(needed):
@@ -189,28 +205,29 @@ class Workspaces:
                 f"There is no room for {needed // MIB} MiB more in the service's memory budget."
             )
             raise Refusal(429, "memory_budget_full", detail, fix)
-        self._promised += count
+        self._promised[owner] += count
         self._promised_bytes += needed
         try:
             yield
         finally:
-            self._promised -= count
+            self._promised[owner] -= count
             self._promised_bytes -= needed
 
     async def _call(
         self, workspace: Workspace, resident: Resident, run: Run, request: CallRequest
     ) -> ExecuteReply:
-        terms, is_given = workspace.terms, "memory_mb" in request.model_fields_set
-        job = run.job(_NO_SNAPSHOT, request.memory_mb if is_given else terms.memory_mb)
-        result = await run.outcome(terms.rung, resident.execute(job, run))
+        rung, job = workspace.terms.rung, run.job(_NO_SNAPSHOT, request.memory_mb)
+        result = await run.outcome(rung, workspace.snapshot, resident.execute(job, run))
         result.snapshot = workspace.snapshot
-        reply = run.record(terms.rung, result, terms.principal)
+        reply = run.record(rung, result)
         reply["state_lost"] = resident.ended is not None
         return reply
 
-    def _end_if_revoked(self, workspace: Workspace) -> None:
+    def _end_unless_allowed(self, workspace: Workspace) -> None:
         snapshot = self._snapshots.find(workspace.snapshot)
-        if snapshot and snapshot.state == "revoked":
+        if workspace.terms.principal not in self._graph.principals:
+            self.end(workspace, "its principal was removed from the ontology")
+        elif snapshot and snapshot.state == "revoked":
             self.end(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
         elif ban := self._graph.ban_on((workspace.holds | workspace.added).items()):
             self.end(workspace, ban.rstrip("."))

@@ -71,7 +71,7 @@ class AgentParent(ParentHandle):
         spare: int = SPARE,
     ) -> AgentParent:
         """Take a guest from `cells`, and do in it the steps that `base` has not."""
-        done = base.spec.snapshot.id if base else None
+        done, limits = base.spec.snapshot.id if base else None, limits.for_warming(spec.snapshot)
         steps = list(takewhile(lambda step: step.id != done, spec.snapshot.lineage()))[::-1]
         order = {
             "op": "warm",

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import batch, graph, operations, runs, serve, snapshots
+from . import batch, graph, operations, runs, serve, snapshots, tokens
 
 app = typer.Typer(
     help="Run code in jailed children of warm snapshots, routed by a knowledge graph.",
@@ -12,11 +12,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, runs.run, runs.plan, batch.batch, graph.query, serve.token):
+for command in (serve.serve, runs.run, runs.plan, batch.batch, graph.query):
     app.command()(command)
 for command in (operations.status, operations.warm, operations.reap, operations.doctor):
     app.command()(command)
 app.add_typer(snapshots.app, name="snapshot")
+app.add_typer(tokens.app, name="token")
 app.add_typer(graph.ontology_app, name="ontology")
 
 

@@ -31,8 +31,8 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def any_service(state_dir: Path | None, caveat: str = "", **settings: Any) -> Iterator[Client]:
-    """The running service, or else an embedded one. One on another machine is never replaced."""
+def running_service(state_dir: Path | None) -> Iterator[Client | None]:
+    """None if there is none. One on another machine that does not answer is an error."""
     announced = (discovery.state_dir(state_dir) / discovery.URL_FILE).exists()
     if announced or any(map(os.environ.get, ("WARMGRAPH_URL", "WARMGRAPH_TOKEN"))):
         with Client(state_dir=state_dir) as client:
@@ -45,6 +45,16 @@ def any_service(state_dir: Path | None, caveat: str = "", **settings: Any) -> It
             else:
                 yield client
                 return
+    yield None
+
+
+@contextmanager
+def any_service(state_dir: Path | None, caveat: str = "", **settings: Any) -> Iterator[Client]:
+    """The running service, or else an embedded one."""
+    with running_service(state_dir) as client:
+        if client:
+            yield client
+            return
     from ..embedded import embedded_client
 
     if caveat:

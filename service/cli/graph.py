@@ -124,6 +124,9 @@ def apply(
         for name in names:
             reason = report["reasons"][name] if change == "revoked" else ""
             print(printable(f"snapshot {name}: {change}" + (reason and f". {reason}")))
+    for change, names in report["principals"].items():
+        for name in names:
+            print(printable(f"principal {name}: {change}"))
     print("Nothing was changed: this is a dry run." if dry_run else "Applied.")
 
 

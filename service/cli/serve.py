@@ -1,11 +1,10 @@
-"""`warmgraph serve` and `warmgraph token`."""
+"""`warmgraph serve`."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from ...client import discovery
 from .common import StateDir, given
 
 
@@ -28,6 +27,7 @@ def serve(
         str | None, Option(help="For the container rung. Default: the host's interpreter.")
     ] = None,
     log_format: Annotated[str | None, Option(help="text or json. Default: text.")] = None,
+    audit_log: Annotated[Path | None, Option(help="Append who did what, as JSON Lines.")] = None,
 ) -> None:
     """Run the service."""
     flags = given(locals())
@@ -37,13 +37,3 @@ def serve(
     settings = Settings.load(**flags)
     logs.configure(settings.log_format, settings.log_level)
     server.serve(settings)
-
-
-def token(state_dir: StateDir = None) -> None:
-    """Print the admin token."""
-    found = discovery.find_token(state_dir=state_dir)
-    if found is None:
-        from ..state import admin_token
-
-        found = admin_token(discovery.state_dir(state_dir))
-    print(found)

@@ -43,7 +43,7 @@ def tree(state_dir: StateDir = None) -> None:
         children.setdefault(snapshot["parent"], []).append(snapshot)
 
     def draw(snapshot: Snapshot, branch: str, indent: str) -> None:
-        parts = (*snapshot["names"], snapshot["id"], f"[{_state(snapshot)}]", _adds(snapshot))
+        parts = (_names(snapshot), snapshot["id"], f"[{_state(snapshot)}]", _adds(snapshot))
         print(branch + printable("  ".join(filter(None, parts))))
         below = children.get(snapshot["id"], [])
         for child in below:
@@ -137,7 +137,12 @@ def _print_list(snapshots: list[Snapshot]) -> None:
 
 
 def _row(snapshot: Snapshot) -> list[str]:
-    return [", ".join(snapshot["names"]), snapshot["id"], _state(snapshot), _adds(snapshot)]
+    return [_names(snapshot), snapshot["id"], _state(snapshot), _adds(snapshot)]
+
+
+def _names(snapshot: Snapshot) -> str:
+    names, owner = ", ".join(snapshot["names"]), snapshot["owner"]
+    return names if owner in (None, "admin") else f"{names} ({owner}'s)".strip()
 
 
 def _state(snapshot: Snapshot) -> str:

@@ -17,13 +17,15 @@ from ..messages import (
     ExecuteRequest,
     OperationRequest,
     SnapshotRequest,
+    TokenRequest,
     WorkspaceRequest,
 )
 from ..problems import Refusal
 from ..replies import Problem
-from . import ontology, operations, runs, snapshots, sparql, stream, workspaces
+from . import ontology, operations, runs, snapshots, sparql, stream, tokens, workspaces
 from .exchange import REFUSALS, invalid_request, problem_response
-from .gate import DOCS_FILES, Gate
+from .gate import Gate
+from .permissions import DOCS_FILES
 
 _SCHEMAS = "#/components/schemas/{model}"
 _BODIES = (
@@ -34,6 +36,7 @@ _BODIES = (
     BranchRequest,
     SnapshotRequest,
     OperationRequest,
+    TokenRequest,
 )
 
 
@@ -43,15 +46,16 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         summary="Runs code in jailed children of warm snapshots, routed by a knowledge graph.",
         version=version("warmgraph"),
         redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
         static_url=DOCS_FILES,
         redirect_slashes=False,
         # Or the page would send the document's address to an outside validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    for routes in (runs, stream, workspaces, snapshots, sparql, ontology, operations):
+    for routes in (runs, stream, workspaces, snapshots, sparql, ontology, operations, tokens):
         app.include_router(routes.router)
-    app.add_middleware(Gate, token=token)
+    app.add_middleware(Gate, service=service, token=token)
 
     @app.get("/healthz", tags=["service"], openapi_extra={"security": []})
     async def healthz() -> dict[str, str]:

@@ -8,7 +8,10 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.requests import HTTPConnection
 
+from ...kg import Principal
 from ...kg.errors import closest
 from ..core import Service
 from ..problems import Refusal
@@ -31,6 +34,13 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
+class _AnyText(PathConvertor):
+    regex = r"[\s\S]*"  # a name may have slashes and line ends in it
+
+
+register_url_convertor("any_text", _AnyText())
+
+
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON value")
 
@@ -41,6 +51,10 @@ to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 def service_of(request: Request) -> Service:
     return request.app.state.service
+
+
+def principal_of(connection: HTTPConnection) -> Principal:
+    return connection.scope["principal"]
 
 
 def takes(model: type[BaseModel]) -> dict[str, Any]:

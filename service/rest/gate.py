@@ -9,12 +9,17 @@ from urllib.parse import urlsplit
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ...kg import ADMIN, Principal
+from .. import audit
+from ..core import Service
 from ..problems import Refusal, refusal_for
 from .exchange import problem_response
+from .permissions import admit, is_open
 
-DOCS_FILES = "/docs/static"
-_STATIC = f"{DOCS_FILES}/"
-_OPEN = ("/healthz", "/docs", "/openapi.json")
+_GET_A_TOKEN = (
+    "Send `Authorization: Bearer TOKEN`. `warmgraph token` prints the admin's, and "
+    "`warmgraph token create NAME` makes a principal's."
+)
 
 
 def is_loopback(host: str) -> bool:
@@ -24,9 +29,9 @@ def is_loopback(host: str) -> bool:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
-        """With no token, only the `Host` and `Origin` headers are checked."""
-        self._app = app
+    def __init__(self, app: ASGIApp, service: Service, token: str | None) -> None:
+        """With no token every caller is the admin, and only `Host` and `Origin` are checked."""
+        self._app, self._service = app, service
         self._token = token.encode(errors="surrogateescape") if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,13 +44,20 @@ class Gate:
             has_begun = True
             await send(message)
 
+        method, path = scope.get("method", "WS"), scope["path"]
+        audit.actor.set(None)
         try:
-            self._admit(scope)
-            await self._app(scope, receive, noting)
+            if principal := self._identify(scope):
+                scope["principal"] = principal
+                audit.actor.set(principal.name)
+            if principal is None or principal is ADMIN:
+                return await self._app(scope, receive, noting)
+            with self._service.visits.of(principal.name, admit(principal, method, path)):
+                await self._app(scope, receive, noting)
         except ClientDisconnect:
             pass
         except Exception as error:
-            refusal = refusal_for(error, f"{scope.get('method', 'WS')} {scope['path']}")
+            refusal = refusal_for(error, f"{method} {path}")
             if has_begun:  # a streamed reply, which the caller will find cut short
                 return
             response = problem_response(refusal)
@@ -54,7 +66,8 @@ class Gate:
                     response.headers.append("WWW-Authenticate", f'{scheme} realm="warmgraph"')
             await response(scope, receive, send)
 
-    def _admit(self, scope: Scope) -> None:
+    def _identify(self, scope: Scope) -> Principal | None:
+        """None on a route that is open to all."""
         headers: dict[bytes, bytes] = dict(scope["headers"])
         host = headers.get(b"host", b"").decode("latin-1")
         scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
@@ -69,13 +82,17 @@ class Gate:
             if origin.partition("://")[2] != host:
                 detail = f"The request comes from a page at {origin[:200]!r}."
                 raise Refusal(403, "foreign_origin", detail, "Call the service from a program.")
-        if self._token is None or scope["path"] in _OPEN or scope["path"].startswith(_STATIC):
-            return
-        fix = "Send `Authorization: Bearer TOKEN`. `warmgraph token` prints the token."
+        if is_open(scope["path"]):
+            return None
+        secret = _secret(scheme.lower(), credentials.strip())
+        if self._token is None or hmac.compare_digest(secret, self._token):
+            return ADMIN
         if not credentials:
-            raise Refusal(401, "missing_token", "The request has no token.", fix)
-        if not hmac.compare_digest(_secret(scheme.lower(), credentials.strip()), self._token):
-            raise Refusal(401, "wrong_token", "The token is not this service's.", fix)
+            raise Refusal(401, "missing_token", "The request has no token.", _GET_A_TOKEN)
+        if principal := self._service.graph.principals.get(self._service.tokens.holder(secret)):
+            return principal
+        detail = "The token is not this service's, or is no longer."
+        raise Refusal(401, "wrong_token", detail, _GET_A_TOKEN)
 
 
 def _secret(scheme: bytes, credentials: bytes) -> bytes:

@@ -1,10 +1,10 @@
 """Routes for reading and replacing the operator's ontology."""
 
-from dataclasses import asdict
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Request, Response
 
+from ..editing import summary
 from .exchange import REFUSALS, json_response, read_body, service_of
 
 router = APIRouter(prefix="/ontology", tags=["graph"], responses=REFUSALS)
@@ -27,19 +27,7 @@ async def put_ontology(
 ) -> Response:
     """Replace it, whole or not at all. The reply says what changed, or would change."""
     changes = await service_of(request).editor.put(await read_body(request), if_match, dry_run)
-    reply = {
-        "applied": not dry_run,
-        "routes": {policy: asdict(change) for policy, change in changes.routes.items()},
-        "snapshots": {
-            "added": changes.added,
-            "rebuilt": changes.rebuilt,
-            "dropped": changes.dropped,
-            "revoked": list(changes.revoked),
-            "reinstated": changes.reinstated,
-        },
-        "reasons": changes.revoked,
-    }
-    return json_response(reply, ETag=_tag(request))
+    return json_response({"applied": not dry_run, **summary(changes)}, ETag=_tag(request))
 
 
 def _tag(request: Request) -> str:

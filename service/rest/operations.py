@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from ..doctor import examine
 from ..messages import OperationRequest
-from .exchange import REFUSALS, json_response, read_message, service_of, takes
+from .exchange import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(tags=["service"], responses=REFUSALS)
 
@@ -15,7 +15,8 @@ router = APIRouter(tags=["service"], responses=REFUSALS)
 async def graph_sandbox(request: Request) -> Response:
     """Show the rungs and parents, close what is idle, or pay a rung's start-up. It runs no code."""
     message = await read_message(request, OperationRequest)
-    return json_response(await service_of(request).operations.perform(message))
+    operations = service_of(request).operations
+    return json_response(await operations.perform(message, principal_of(request)))
 
 
 @router.get("/doctor")

@@ -14,6 +14,7 @@ from .exchange import (
     REFUSALS,
     as_object,
     json_response,
+    principal_of,
     read_message,
     service_of,
     takes,
@@ -31,7 +32,7 @@ _NDJSON = "application/x-ndjson"
 async def execute(request: Request) -> Response:
     """Run a snippet in a fresh, jailed child. The reply is 200 whenever the snippet was started."""
     message = await read_message(request, ExecuteRequest)
-    work = service_of(request).executor.execute(message)
+    work = service_of(request).executor.execute(message, principal_of(request))
     return json_response(await unless_hung_up(request, work))
 
 
@@ -44,13 +45,14 @@ async def execute(request: Request) -> Response:
 async def execute_batch(request: Request) -> Response:
     """Run many snippets. Each reply is a line, sent as its run ends, with the item's `index`."""
     batch, service = await read_message(request, BatchRequest), service_of(request)
+    principal = principal_of(request)
     validate({"code": "", **batch.defaults}, ExecuteRequest)
 
     def read(item: Any) -> ExecuteRequest:
         return validate(batch.defaults | as_object(item, "The item"), ExecuteRequest)
 
     async def lines() -> AsyncIterator[str]:
-        replies = run_batch(service.executor, service.queue, batch.items, read)
+        replies = run_batch(service.executor, service.queue, batch.items, read, principal)
         async with aclosing(replies):
             async for reply in replies:
                 yield f"{to_json(reply)}\n"
@@ -62,4 +64,4 @@ async def execute_batch(request: Request) -> Response:
 async def plan(request: Request) -> Response:
     """Say where a snippet would run, and why not elsewhere. Nothing is run, warmed or installed."""
     message = await read_message(request, ExecuteRequest)
-    return json_response(await service_of(request).executor.plan(message))
+    return json_response(await service_of(request).executor.plan(message, principal_of(request)))

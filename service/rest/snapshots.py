@@ -1,27 +1,20 @@
 """Routes for snapshots. `ref` is a name or an id."""
 
 from fastapi import APIRouter, Request, Response
-from starlette.convertors import PathConvertor, register_url_convertor
 
+from ...kg import Snapshot
 from ..messages import SnapshotRequest
 from ..problems import Refusal
 from ..replies import Lineage, SnapshotReply
-from .exchange import REFUSALS, json_response, read_message, service_of, takes
+from .exchange import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
-
-class _AnyText(PathConvertor):
-    regex = r"[\s\S]*"  # a name may have slashes and line ends in it
-
-
-register_url_convertor("any_text", _AnyText())
 router = APIRouter(prefix="/snapshots", tags=["snapshots"], responses=REFUSALS)
 
 
 @router.get("", response_model=list[SnapshotReply])
 async def list_snapshots(request: Request) -> Response:
-    """Every snapshot, parents before their children."""
-    service = service_of(request)
-    return json_response(service.snapshots.describe(service.graph.snapshots()))
+    """Every snapshot that the caller may see, parents before their children."""
+    return json_response(_described(request, service_of(request).graph.snapshots()))
 
 
 @router.post(
@@ -38,7 +31,7 @@ async def create_snapshot(request: Request) -> Response:
     if len(message.setup.encode()) > service.settings.max_code_bytes:
         detail = f"The setup code has more than {service.settings.max_code_bytes} bytes."
         raise Refusal(413, "code_too_large", detail, "Send data in `files`.")
-    snapshot, is_new = await service.create_snapshot(message)
+    snapshot, is_new = await service.create_snapshot(message, principal_of(request))
     return json_response(service.snapshots.describe([snapshot])[0], 201 if is_new else 200)
 
 
@@ -47,37 +40,47 @@ async def lineage(request: Request, ref: str) -> Response:
     """Its ancestors and descendants, nearest first."""
     if not request.scope["raw_path"].endswith(b"/lineage"):  # an escaped slash, in a name
         return await get_snapshot(request, f"{ref}/lineage")
-    service = service_of(request)
-    related = {
-        "ancestors": service.graph.ancestors(ref),
-        "descendants": service.graph.descendants(ref),
-    }
-    return json_response({key: service.snapshots.describe(each) for key, each in related.items()})
+    graph, id = service_of(request).graph, _found(request, ref).id
+    related = {"ancestors": graph.ancestors(id), "descendants": graph.descendants(id)}
+    return json_response({key: _described(request, each) for key, each in related.items()})
+
+
+@router.post("/{ref:any_text}/warm", response_model=SnapshotReply)
+async def warm(request: Request, ref: str) -> Response:
+    """Give it a live parent now, on the rung where a run on it would go."""
+    await service_of(request).warm_snapshot(_found(request, ref), principal_of(request))
+    return await get_snapshot(request, ref)
 
 
 @router.post("/{ref:any_text}/revoke", response_model=SnapshotReply)
 async def revoke(request: Request, ref: str) -> Response:
     """Revoke it and all derived from it, and end their parents. `revoked` lists their ids."""
-    service = service_of(request)
-    revoked = service.snapshots.revoke(ref)
-    described = service.snapshots.describe([service.graph.snapshot(ref)])[0]
-    return json_response({**described, "revoked": revoked})
+    revoked = service_of(request).snapshots.revoke(_found(request, ref).id)
+    return json_response({**_described(request, [_found(request, ref)])[0], "revoked": revoked})
 
 
 @router.post("/{ref:any_text}/reinstate", response_model=SnapshotReply)
 async def reinstate(request: Request, ref: str) -> Response:
     """Undo its revocation, and those of its descendants. Refused while a ban holds it."""
-    service_of(request).snapshots.reinstate(ref)
+    service_of(request).snapshots.reinstate(_found(request, ref))
     return await get_snapshot(request, ref)
 
 
 @router.get("/{ref:any_text}", response_model=SnapshotReply)
 async def get_snapshot(request: Request, ref: str) -> Response:
-    service = service_of(request)
-    return json_response(service.snapshots.describe([service.graph.snapshot(ref)])[0])
+    return json_response(_described(request, [_found(request, ref)])[0])
 
 
 @router.delete("/{ref:any_text}", status_code=204)
 async def delete_snapshot(request: Request, ref: str) -> None:
     """Delete a snapshot that was made at run time, and from which nothing is derived."""
-    service_of(request).snapshots.delete(ref)
+    service_of(request).snapshots.delete(ref, principal_of(request))
+
+
+def _found(request: Request, ref: str) -> Snapshot:
+    return service_of(request).graph.snapshot(ref, principal_of(request))
+
+
+def _described(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
+    seen = [each for each in snapshots if principal_of(request).sees(each.owner)]
+    return service_of(request).snapshots.describe(seen)

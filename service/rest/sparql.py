@@ -7,7 +7,7 @@ from urllib.parse import parse_qs
 from fastapi import APIRouter, Request, Response
 
 from ..problems import Refusal
-from .exchange import REFUSALS, json_response, read_body, service_of, unless_hung_up
+from .exchange import REFUSALS, json_response, principal_of, read_body, service_of, unless_hung_up
 
 router = APIRouter(tags=["graph"], responses=REFUSALS)
 
@@ -67,7 +67,8 @@ async def named_query(request: Request, name: str) -> Response:
     values = {
         key: ",".join(each) for key, each in _parameters(request.scope["query_string"]).items()
     }
-    work = service_of(request).queries.named(name, values, request.headers.get("accept"))
+    accept = request.headers.get("accept")
+    work = service_of(request).queries.named(name, values, accept, principal_of(request))
     return _as_response(*await unless_hung_up(request, work))
 
 

@@ -14,7 +14,7 @@ from ..core import Service
 from ..messages import CallRequest, ExecuteRequest, StreamOptions
 from ..problems import Refusal, refusal_for
 from ..runs import Caller
-from .exchange import parse_json, to_json, validate
+from .exchange import parse_json, principal_of, to_json, validate
 
 router = APIRouter()
 
@@ -87,10 +87,12 @@ class _Stream(Caller):
         taken = {name: body.pop(name) for name in StreamOptions.model_fields if name in body}
         options = validate(taken, StreamOptions)
         self._own = dict(options.serves) if "serves" in taken else None
+        principal = principal_of(self._socket)
         if options.workspace is None:
-            work = service.executor.execute(validate(body, ExecuteRequest), caller=self)
+            work = service.executor.execute(validate(body, ExecuteRequest), principal, self)
         else:
-            work = service.workspaces.execute(options.workspace, validate(body, CallRequest), self)
+            call = validate(body, CallRequest)
+            work = service.workspaces.execute(options.workspace, call, principal, self)
         running = asyncio.create_task(work)
         listening = asyncio.create_task(self._listen(running))
         try:

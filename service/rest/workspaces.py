@@ -11,7 +11,15 @@ from ..messages import BranchRequest, CallRequest, WorkspaceRequest, relative_pa
 from ..problems import Refusal
 from ..replies import BranchReply, ExecuteReply, WorkspaceReply
 from ..workspace import Workspace
-from .exchange import REFUSALS, json_response, read_message, service_of, takes, unless_hung_up
+from .exchange import (
+    REFUSALS,
+    json_response,
+    principal_of,
+    read_message,
+    service_of,
+    takes,
+    unless_hung_up,
+)
 
 router = APIRouter(prefix="/workspaces", tags=["workspaces"], responses=REFUSALS)
 
@@ -25,32 +33,33 @@ _FILE = "/{id}/files/{path:path}"
 async def open_workspace(request: Request) -> Response:
     """Open a workspace. It ends when it has been idle for `idle_timeout_s`, or at `expires_at`."""
     message = await read_message(request, WorkspaceRequest, may_be_empty=True)
-    return json_response((await service_of(request).workspaces.open(message)).describe(), 201)
+    workspace = await service_of(request).workspaces.open(message, principal_of(request))
+    return json_response(workspace.describe(), 201)
 
 
 @router.get("", response_model=list[WorkspaceReply])
 async def list_workspaces(request: Request) -> Response:
-    return json_response([each.describe() for each in service_of(request).workspaces.all()])
+    workspaces = service_of(request).workspaces.all(principal_of(request))
+    return json_response([each.describe() for each in workspaces])
 
 
 @router.get("/{id}", response_model=WorkspaceReply)
 async def get_workspace(request: Request, id: str) -> Response:
     """One that has ended gives 410, with when and why."""
-    return json_response(service_of(request).workspaces.get(id).describe())
+    return json_response(_found(request, id).describe())
 
 
 @router.delete("/{id}", status_code=204)
 async def delete_workspace(request: Request, id: str) -> None:
     """End it now, with any call that is running. Its branches live on."""
-    workspaces = service_of(request).workspaces
-    workspaces.end(workspaces.get(id), "it was deleted")
+    service_of(request).workspaces.end(_found(request, id), "it was deleted")
 
 
 @router.post("/{id}/execute", response_model=ExecuteReply, openapi_extra=takes(CallRequest))
 async def call(request: Request, id: str) -> Response:
     """Run code in it, after the calls before. `state_lost` says if it did not survive."""
     message = await read_message(request, CallRequest)
-    work = service_of(request).workspaces.execute(id, message)
+    work = service_of(request).workspaces.execute(id, message, principal_of(request))
     return json_response(await unless_hung_up(request, work))
 
 
@@ -58,7 +67,7 @@ async def call(request: Request, id: str) -> Response:
 async def branch(request: Request, id: str) -> Response:
     """Fork it, memory and files, into `count` independent workspaces. It goes on too."""
     message = await read_message(request, BranchRequest, may_be_empty=True)
-    work = service_of(request).branching.branch(id, message.count)
+    work = service_of(request).branching.branch(id, message.count, principal_of(request))
     point, branches = await unless_hung_up(request, work)
     return json_response({"snapshot": point, "workspaces": [each.describe() for each in branches]})
 
@@ -69,7 +78,7 @@ async def download(request: Request, id: str, path: str) -> Response:
 
     If it changes while it is being sent, the reply is cut short.
     """
-    workspace, path = service_of(request).workspaces.get(id), _checked(path)
+    workspace, path = _found(request, id), _checked(path)
     first, stamp = await _read(workspace, path, 0)
 
     async def chunks() -> AsyncIterator[bytes]:
@@ -89,13 +98,17 @@ async def download(request: Request, id: str, path: str) -> Response:
 @router.put(_FILE, status_code=204, openapi_extra={"requestBody": {"content": _BYTES}})
 async def upload(request: Request, id: str, path: str) -> None:
     """Write a file of the work directory, whole or not at all."""
-    workspace, path = service_of(request).workspaces.get(id), _checked(path)
+    workspace, path = _found(request, id), _checked(path)
     async with workspace.turn() as resident:
         workspace.has_changed = True
         try:
             await resident.write(path, request.stream())
         except Declined as refusal:
             raise _refusal(path, refusal) from None
+
+
+def _found(request: Request, id: str) -> Workspace:
+    return service_of(request).workspaces.get(id, principal_of(request))
 
 
 async def _read(workspace: Workspace, path: str, offset: int) -> tuple[bytes, Stamp]:

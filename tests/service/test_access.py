@@ -5,6 +5,7 @@ import stat
 
 import httpx
 import pytest
+from support.routes import routes_in
 from support.services import RunningService
 from warmgraph.service.rest.app import create_app
 
@@ -62,16 +63,6 @@ def test_anything_else_is_refused_with_the_fix(service, stranger, header):
     ]
 
 
-def routes_in(router, prefix=""):
-    """Those that the OpenAPI document leaves out too."""
-    for route in router.routes:
-        if included := getattr(route, "original_router", None):
-            yield from routes_in(included)
-        else:
-            for method in getattr(route, "methods", None) or ["GET"]:
-                yield method, prefix + route.path
-
-
 def test_every_route_but_health_and_the_docs_needs_the_token(service, stranger):
     routes = set(routes_in(create_app(None, None)))
     documented = service.http.get("/openapi.json").json()["paths"]
@@ -79,9 +70,10 @@ def test_every_route_but_health_and_the_docs_needs_the_token(service, stranger):
     let_in = {
         path
         for method, path in routes
-        if stranger.request(method, re.sub(r"\{.*?\}", "base", path)).status_code != 401
+        for url in [re.sub(r"\{.*?\}", "base", path)]
+        if stranger.request(method.replace("WS", "GET"), url).status_code != 401
     }
-    assert let_in == {"/healthz", "/docs", "/openapi.json"}
+    assert let_in == {"/healthz", "/docs", "/docs/static/", "/openapi.json"}
 
 
 @pytest.mark.parametrize(

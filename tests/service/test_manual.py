@@ -79,6 +79,7 @@ def test_api_page_has_every_field_and_no_other():
 
 def test_api_page_has_every_refusal_of_the_request_path():
     files = ("executor", "planner", "problems", "queue", "runs", "helpers", "additions")
+    files += ("permits", "visits", "tokens")
     files += ("workspace", "workspaces", "branching")
     files += ("rest/exchange", "rest/gate", "rest/stream", "rest/workspaces")
     source = "".join((ROOT / f"service/{name}.py").read_text() for name in files)

@@ -68,6 +68,22 @@ async def test_giving_up_does_not_cost_a_principal_its_turn():
     assert await order_of_turns(callers) == [0, 1, 6, 2, 3]
 
 
+async def test_a_principal_with_no_run_starts_at_once_and_then_has_the_next_turn():
+    callers = await arrive(Queue(3, 9, 10), "aaaaabb")
+    assert running(callers) == [0, 1, 2, 5]
+    await callers[0].leave()
+    await callers[5].leave()
+    assert running(callers) == [1, 2, 6]
+
+
+async def test_one_that_fills_the_waiting_room_leaves_another_its_share():
+    queue = Queue(1, 1, 4)
+    await arrive(queue, "aaaaabb")
+    assert [queue.refusal(name) and queue.refusal(name).code for name in "abc"] == [
+        *("queue_full", "queue_full", None)
+    ]
+
+
 async def test_a_sleeper_makes_room_up_to_the_limit_on_runs():
     callers = await arrive(Queue(1, 3, 10), "aaaa")
     for n, expected in enumerate([[0, 1], [0, 1, 2], [0, 1, 2]]):

@@ -1,0 +1,76 @@
+"""Who may call, as principals.rq has it. The admin is built in, so no edit can lock it out."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from pyoxigraph import NamedNode, Quad
+
+from .store import QuadStore
+from .terms import TYPE, literal, local_name, minted, term
+
+Permission = Literal["Execute", "CreateSnapshot", "Query", "Administer"]
+
+
+@dataclass(frozen=True, slots=True)
+class Principal:
+    """None stands for any policy or callback, and for no quota."""
+
+    name: str
+    may: frozenset[str]
+    policies: frozenset[str] | None = None
+    default_policy: str = "default"
+    callbacks: frozenset[str] | None = None
+    max_concurrent: int | None = None
+    max_queued: int | None = None
+    max_memory_mb: int | None = None
+    max_timeout_s: float | None = None
+    max_workspaces: int | None = None
+
+    @property
+    def team(self) -> str:
+        """Its name, if it is a declared one. The admin's snapshots and names bear none."""
+        return "" if self is ADMIN else self.name
+
+    def sees(self, owner: str | None) -> bool:
+        return owner in (None, self.name) or "Administer" in self.may
+
+
+ADMIN = Principal("admin", frozenset(get_args(Permission)))
+
+
+def read(store: QuadStore) -> dict[str, Principal]:
+    facts: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for row in store.select("principals"):
+        facts[row["principal"].value][local_name(row["property"].value)].append(row["value"].value)
+    return {name: _principal(name, own) for name, own in facts.items()}
+
+
+def principal_node(declared: Mapping[str, str], name: str) -> NamedNode:
+    """Its IRI, or a stand-in for the admin and for one that the ontology no longer names."""
+    return NamedNode(declared[name]) if name in declared else minted("principal", name)
+
+
+def stand_in_quads(name: str, graph: NamedNode) -> Iterable[Quad]:
+    node = minted("principal", name)
+    yield Quad(node, TYPE, term("prov:Agent"), graph)
+    yield Quad(node, term(":name"), literal(name), graph)
+
+
+def _principal(name: str, facts: defaultdict[str, list[str]]) -> Principal:
+    def count(prop: str) -> int | None:
+        return next(map(int, facts[prop]), None)
+
+    return Principal(
+        name,
+        frozenset(facts["may"]),
+        frozenset(facts["allowedPolicy"]),
+        facts["defaultPolicy"][0],
+        frozenset(facts["allowedCallback"]),
+        count("maxConcurrent"),
+        count("maxQueued"),
+        count("maxMemoryMb"),
+        next(map(float, facts["maxTimeoutS"]), None),
+        count("maxWorkspaces"),
+    )

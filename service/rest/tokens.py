@@ -1,0 +1,45 @@
+"""Routes for principals' tokens."""
+
+from fastapi import APIRouter, Request, Response
+
+from ..messages import TokenRequest
+from .exchange import REFUSALS, json_response, principal_of, read_message, service_of, takes
+
+router = APIRouter(tags=["principals"], responses=REFUSALS)
+
+
+@router.get("/whoami")
+async def whoami(request: Request) -> Response:
+    """The token's principal. Null stands for any callback, and for no quota."""
+    principal, policies = principal_of(request), service_of(request).graph.ontology.policies
+    return json_response(
+        {
+            "name": principal.name,
+            "may": sorted(principal.may),
+            "policies": sorted(principal.policies or policies),
+            "default_policy": principal.default_policy,
+            "callbacks": None if principal.callbacks is None else sorted(principal.callbacks),
+            "quotas": {
+                "maxConcurrent": principal.max_concurrent,
+                "maxQueued": principal.max_queued,
+                "maxMemoryMb": principal.max_memory_mb,
+                "maxTimeoutS": principal.max_timeout_s,
+                "maxWorkspaces": principal.max_workspaces,
+            },
+        }
+    )
+
+
+@router.post("/tokens", status_code=201, openapi_extra=takes(TokenRequest))
+async def create_token(request: Request) -> Response:
+    """Make a token for a declared principal. Only its hash is kept, so it is shown only now."""
+    name, service = (await read_message(request, TokenRequest)).principal, service_of(request)
+    await service.editor.reload_if_changed()
+    reply = {"principal": name, "token": service.tokens.create(name, service.graph.ontology)}
+    return json_response(reply, 201, **{"Cache-Control": "no-store"})
+
+
+@router.delete("/tokens/{name:any_text}")
+async def revoke_tokens(request: Request, name: str) -> Response:
+    """End all of a principal's tokens, and the requests that it has under way."""
+    return json_response({"principal": name, "revoked": service_of(request).revoke_tokens(name)})
