@@ -1,0 +1,84 @@
+// Calls to the service, with this tab's token.
+
+const TOKEN = "warmgraph.token";
+
+/** Fires "unauthorized", with the problem as its detail, when the service refuses the token. */
+export const session = new EventTarget();
+
+export class Problem extends Error {
+  constructor(fields) {
+    super(fields.detail);
+    Object.assign(this, fields);
+  }
+}
+
+export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
+export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
+export const forgetToken = () => sessionStorage.removeItem(TOKEN);
+
+/** Gives `{text, headers}`, or throws a Problem. Paths are relative, for a proxy with a prefix. */
+export async function request(method, path, { headers = {}, body, signal } = {}) {
+  const token = sessionStorage.getItem(TOKEN);
+  if (token !== null) headers = { ...headers, Authorization: `Bearer ${asHeader(token)}` };
+  let response, text;
+  try {
+    // With credentials, a 401 would open the browser's own dialog for a Basic password.
+    const options = { method, headers, body, signal, credentials: "omit", cache: "no-store" };
+    response = await fetch(path, options);
+    text = await response.text();
+  } catch {
+    if (signal?.aborted) throw new Problem({ title: "Stopped", detail: "You stopped it." });
+    throw new Problem({
+      title: "No answer",
+      detail: "The service did not answer.",
+      fix: "Check that it is running, and try again.",
+    });
+  }
+  if (response.ok) return { text, headers: response.headers };
+  const problem = problemOf(response, text);
+  // A late answer to an earlier token says nothing about the present one.
+  if (response.status === 401 && token === sessionStorage.getItem(TOKEN)) {
+    session.dispatchEvent(new CustomEvent("unauthorized", { detail: problem }));
+  }
+  throw problem;
+}
+
+export async function get(path) {
+  return JSON.parse((await request("GET", path)).text);
+}
+
+export async function post(path, message = {}, signal) {
+  const headers = { "Content-Type": "application/json" };
+  const body = JSON.stringify(message);
+  return JSON.parse((await request("POST", path, { headers, body, signal })).text);
+}
+
+const ANSWERS = { Accept: "application/sparql-results+json, text/turtle" };
+
+export async function sparql(query) {
+  const headers = { ...ANSWERS, "Content-Type": "application/sparql-query" };
+  return answerOf(await request("POST", "sparql", { headers, body: query }));
+}
+
+export async function namedQuery(name, values) {
+  const path = `queries/${encodeURIComponent(name)}?${new URLSearchParams(values)}`;
+  return answerOf(await request("GET", path, { headers: ANSWERS }));
+}
+
+/** SPARQL's JSON results, or `{turtle}` for a graph. */
+function answerOf({ text, headers }) {
+  return headers.get("Content-Type").includes("json") ? JSON.parse(text) : { turtle: text };
+}
+
+/** A header holds bytes, and the service compares those of UTF-8. */
+function asHeader(text) {
+  return String.fromCharCode(...new TextEncoder().encode(text));
+}
+
+function problemOf(response, text) {
+  if (response.headers.get("Content-Type")?.startsWith("application/problem+json")) {
+    return new Problem(JSON.parse(text));
+  }
+  const { status } = response;
+  return new Problem({ status, title: `HTTP ${status}`, detail: text.slice(0, 300) });
+}

@@ -1,0 +1,102 @@
+// The snapshots panel: the tree, and beside it the selected snapshot.
+
+import { get, sparql } from "./api.js";
+import { SnapshotDetails } from "./details.js";
+import { el, fill } from "./dom.js";
+import { leadingTo, linked } from "./forest.js";
+import { bytes, count, number } from "./format.js";
+import { Tree } from "./tree.js";
+import { card, reporting } from "./widgets.js";
+
+const RUNS = "SELECT ?id (COUNT(?e) AS ?runs) { ?e a :Execution ; :snapshotId ?id } GROUP BY ?id";
+
+export function snapshotsPanel() {
+  let snapshots = [];
+  let runs = null;
+  let nodes = new Map();
+  let selected = null;
+  let latest = 0;
+
+  const tree = new Tree(select);
+  const details = new SnapshotDetails(refresh);
+  const summary = el("span", { class: "muted grow" });
+  const oninput = () => {
+    tree.unfold();
+    draw();
+  };
+  const search = el("input", {
+    type: "search",
+    placeholder: "Name, id, import or owner",
+    "aria-label": "Filter",
+    oninput,
+  });
+  const liveOnly = el("input", { type: "checkbox", oninput });
+  const [listProblem, runsProblem] = [el("div"), el("div")];
+  const nothing = el("p", { class: "empty", hidden: true }, "No snapshot matches.");
+  const headings = ["Snapshot", "State", "Memory", "Runs"].map((text) => el("span", {}, text));
+
+  function matches({ snapshot }) {
+    const { id, names, imports, packages, owner, live } = snapshot;
+    const wanted = search.value.trim().toLowerCase();
+    const has = (text) => text?.toLowerCase().includes(wanted);
+    const fits = id.startsWith(wanted) || [...names, ...imports, ...packages, owner].some(has);
+    return fits && (live || !liveOnly.checked);
+  }
+
+  function draw() {
+    nodes = linked(snapshots, runs);
+    const kept = leadingTo(nodes, matches);
+    const live = [...nodes.values()].filter((node) => node.snapshot.live);
+    const held = bytes(live.reduce((sum, node) => sum + node.memory, 0));
+    fill(summary, `${count(nodes.size, "snapshot")} · ${number(live.length)} live · ${held}`);
+    nothing.hidden = kept.size > 0;
+    tree.show(nodes, kept);
+    details.show(nodes.get(selected));
+  }
+
+  function select(id) {
+    selected = id;
+    history.replaceState(null, "", `#snapshots/${id}`);
+    tree.select(id);
+    details.show(nodes.get(id));
+  }
+
+  /** The counts need a permission of their own, and the tree is drawn without them. */
+  async function countRuns() {
+    const { bindings } = (await sparql(RUNS)).results;
+    runs = new Map(bindings.map((row) => [row.id.value, Number(row.runs.value)]));
+    if (snapshots.length) draw();
+  }
+
+  async function list() {
+    const turn = ++latest;
+    const listed = await get("snapshots");
+    if (turn !== latest) return;
+    snapshots = listed;
+    draw();
+  }
+
+  function refresh() {
+    return Promise.all([reporting(listProblem, list), reporting(runsProblem, countRuns)]);
+  }
+
+  async function show(id) {
+    const reveal = () => nodes.has(id) && (select(id), true);
+    const wasKnown = reveal();
+    const from = location.hash;
+    await refresh();
+    if (!wasKnown && location.hash === from) reveal();
+  }
+
+  const picture = card(
+    "Snapshot tree",
+    [summary, el("label", { class: "check" }, liveOnly, "Live only"), search],
+    listProblem,
+    el("div", { class: "row headings", "aria-hidden": "true" }, headings),
+    nothing,
+    tree.element,
+    runsProblem,
+  );
+  const element = el("div", { class: "columns with-aside" }, picture, details.element);
+  return { element, show, refresh };
+}

@@ -1,0 +1,125 @@
+// The pieces that several panels are made of.
+
+import { Problem } from "./api.js";
+import { el, fill, update } from "./dom.js";
+import { number } from "./format.js";
+
+const SHOWN_AT_FIRST = 100_000;
+
+export const badge = (text, tone = "") => el("span", { class: `badge ${tone}` }, text);
+
+export const empty = (text) => el("p", { class: "empty" }, text);
+
+export const field = (label, control) => el("label", { class: "field" }, label, control);
+
+export const button = (label, onclick, kind) =>
+  el("button", { type: "button", class: kind, onclick }, label);
+
+export const chips = (names) =>
+  el("span", { class: "chips" }, names.map((name) => el("span", { class: "chip" }, name)));
+
+/** `controls` go in its head, after the title. */
+export function card(title, controls, ...content) {
+  const head = el("header", {}, el("h2", {}, title), controls);
+  return el("section", { class: "card", "aria-label": title }, head, content);
+}
+
+export function meter(share, tone = "") {
+  const width = share > 0 ? `max(2px, ${Math.min(share, 1) * 100}%)` : "0";
+  return el("span", { class: `meter ${tone}` }, el("span", { style: { width } }));
+}
+
+/** Pairs of a label and a value. Those with no value are left out. */
+export function facts(pairs) {
+  const given = pairs.filter(([, value]) => value || value === 0);
+  const items = given.map(([label, value]) => [el("dt", {}, label), el("dd", {}, value)]);
+  return el("dl", { class: "facts" }, items);
+}
+
+export function table(headings, rows, kind) {
+  const cell = (content, column) => el("td", { "data-label": headings[column] }, content);
+  return el(
+    "table",
+    { class: kind },
+    el("thead", {}, el("tr", {}, headings.map((text) => el("th", { scope: "col" }, text)))),
+    el("tbody", {}, rows.map((row) => el("tr", {}, row.map(cell)))),
+  );
+}
+
+/** Megabytes of text take seconds to lay out, so the rest waits to be asked for. */
+export function textBlock(text, kind) {
+  const block = el("pre", { class: kind, tabindex: 0 }, text.slice(0, SHOWN_AT_FIRST));
+  if (text.length <= SHOWN_AT_FIRST) return block;
+  const more = button(`Show all ${number(text.length)} characters`, () => {
+    fill(block, text).focus();
+    more.remove();
+  });
+  return [block, more];
+}
+
+/** A refusal, with its cause and its fix. Any other error is a bug, and is thrown on. */
+export function problemBox(problem, ...more) {
+  if (!(problem instanceof Problem)) throw problem;
+  const evidence = [problem.output, problem.error?.traceback].filter(Boolean).join("\n");
+  return el(
+    "div",
+    { class: "problem", role: "alert" },
+    el("strong", {}, problem.title),
+    el("p", {}, problem.detail),
+    problem.fix && el("p", { class: "fix" }, problem.fix),
+    evidence && textBlock(evidence),
+    more,
+  );
+}
+
+/** Does the work, and shows in `place` why it was refused, or else nothing. */
+export async function reporting(place, work) {
+  try {
+    await work();
+    fill(place);
+  } catch (problem) {
+    update(place, problemBox(problem));
+  }
+}
+
+/** Lets one piece of work at a time go on. The buttons are not `disabled`, which drops the focus. */
+export function oneAtATime(buttons) {
+  let busy = false;
+  const mark = (state) => {
+    busy = state;
+    for (const each of buttons()) each.setAttribute("aria-disabled", String(state));
+  };
+  return async (work) => {
+    if (busy) return;
+    mark(true);
+    try {
+      await work();
+    } finally {
+      mark(false);
+    }
+  };
+}
+
+/** Resolves to whether the user agreed. The focus starts on Cancel. */
+export function confirmed(question, consequence, verb) {
+  const dialog = el(
+    "dialog",
+    { "aria-labelledby": "question" },
+    el("h2", { id: "question" }, question),
+    el("p", {}, consequence),
+    el(
+      "div",
+      { class: "actions" },
+      button("Cancel", () => dialog.close()),
+      button(verb, () => dialog.close("yes"), "danger"),
+    ),
+  );
+  document.body.append(dialog);
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => {
+      dialog.remove();
+      resolve(dialog.returnValue === "yes");
+    });
+  });
+}
