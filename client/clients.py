@@ -66,8 +66,8 @@ class Client:
         state_dir: StateDir = None,
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
-        self.url = find_url(url, state_dir)
-        self._link = Link(self.url, find_token(token, state_dir), timeout)
+        self.url, self.token = find_url(url, state_dir), find_token(token, state_dir)
+        self._link = Link(self.url, self.token, timeout)
 
     def execute(
         self,
@@ -152,8 +152,8 @@ class AsyncClient:
         state_dir: StateDir = None,
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
-        self.url = find_url(url, state_dir)
-        self._link = AsyncLink(self.url, find_token(token, state_dir), timeout)
+        self.url, self.token = find_url(url, state_dir), find_token(token, state_dir)
+        self._link = AsyncLink(self.url, self.token, timeout)
 
     async def execute(
         self,

@@ -31,6 +31,7 @@ from .health import Health
 from .helpers import Helpers
 from .layers import Layers
 from .messages import SnapshotRequest
+from .metrics import Metrics
 from .operations import Operations
 from .permits import allows
 from .planner import Planner
@@ -89,7 +90,9 @@ class Service:
         self.tokens = Tokens(state)
         self.tokens.keep_only(graph.principals)
         self.visits = Visits()
-        runs, snapshots, queue = Runs(settings, graph, helpers), self.snapshots, self.queue
+        self.metrics = Metrics(graph, rungs, self.queue)
+        runs = Runs(settings, graph, helpers, self.metrics)
+        snapshots, queue = self.snapshots, self.queue
         self.executor = Executor(
             runs, self.planner, rungs, self.health, snapshots, self.growth, queue
         )
@@ -107,7 +110,8 @@ class Service:
         )
         self.health.on_other_modules = snapshots.review
         self._probes_all = False
-        rungs.report_to(graph)
+        self.metrics.count_workspaces = lambda: len(self.workspaces.all())
+        rungs.report_to(graph, self.metrics.evicted)
 
     async def create_snapshot(
         self, request: SnapshotRequest, principal: Principal = ADMIN

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -77,7 +77,7 @@ class Rungs:
             if entry.value.spec.snapshot.id in snapshots:
                 self.registry.retire(entry, reason)
 
-    def report_to(self, graph: KnowledgeGraph) -> None:
+    def report_to(self, graph: KnowledgeGraph, on_ended: Callable[[str, str], None]) -> None:
         def added(entry: Entry[Any]) -> None:
             if isinstance(entry.value, ParentHandle):
                 hold(entry.value, "")
@@ -87,6 +87,7 @@ class Rungs:
             if isinstance(entry.value, ParentHandle):
                 log.info("%s parent %s ended: %s", entry.kind, entry.key, reason)
                 graph.parent_ended(entry.key)
+                on_ended(entry.kind, reason)
                 hold(entry.value, reason)
 
         def hold(parent: ParentHandle, ending: str) -> None:

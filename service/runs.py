@@ -26,6 +26,7 @@ from . import audit
 from .helpers import Helpers
 from .logs import fields
 from .messages import CallRequest, source_bytes
+from .metrics import Metrics
 from .permits import require_callback
 from .problems import Refusal
 from .queue import Place
@@ -51,8 +52,10 @@ class Caller(Channel):
 class Runs:
     """What all runs share."""
 
-    def __init__(self, settings: Settings, graph: KnowledgeGraph, helpers: Helpers) -> None:
-        self.settings, self.graph, self.helpers = settings, graph, helpers
+    def __init__(
+        self, settings: Settings, graph: KnowledgeGraph, helpers: Helpers, metrics: Metrics
+    ) -> None:
+        self.settings, self.graph, self.helpers, self.metrics = settings, graph, helpers, metrics
         self._host_memory = capacity.memory_bytes()
 
     def limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
@@ -160,7 +163,8 @@ class Run(Channel):
         if audit.is_on():
             code = audit.digest(self._code)
             audit.record("run", **said, workspace=self.workspace, code_sha256=code, labels=labels)
-        return execute_reply(id, rung, result, timings)
+        self._runs.metrics.ran(reply := execute_reply(id, rung, result, timings))
+        return reply
 
     def sleeping(self, asleep: bool) -> None:
         if self._place:

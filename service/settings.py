@@ -71,6 +71,7 @@ class Settings(BaseModel):
     grow: bool = True
     prebuild: bool = True
 
+    mcp_run_python: bool = True
     llm_url: str | None = None
     llm_model: str | None = None
     llm_api_key: str | None = Field(None, repr=False)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import batch, graph, operations, runs, serve, snapshots, tokens
+from . import batch, graph, mcp, operations, runs, serve, snapshots, tokens
 
 app = typer.Typer(
     help="Run code in jailed children of warm snapshots, routed by a knowledge graph.",
@@ -12,7 +12,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (serve.serve, runs.run, runs.plan, batch.batch, graph.query):
+for command in (serve.serve, runs.run, runs.plan, batch.batch, graph.query, mcp.mcp):
     app.command()(command)
 for command in (operations.status, operations.warm, operations.reap, operations.doctor):
     app.command()(command)

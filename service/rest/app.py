@@ -21,13 +21,31 @@ from ..messages import (
     WorkspaceRequest,
 )
 from ..problems import Refusal
+from ..reading import invalid_request
 from ..replies import Problem
-from . import ontology, operations, runs, snapshots, sparql, stream, tokens, workspaces
-from .exchange import REFUSALS, invalid_request, problem_response
+from . import (
+    console,
+    fusion,
+    mcp,
+    ontology,
+    operations,
+    runs,
+    snapshots,
+    sparql,
+    stream,
+    tokens,
+    workspaces,
+)
+from .exchange import REFUSALS, problem_response
 from .gate import Gate
 from .permissions import DOCS_FILES
 
 _SCHEMAS = "#/components/schemas/{model}"
+# In the order in which they are tried, so the busiest come first.
+_ROUTES = (
+    *(runs, fusion, stream, workspaces, snapshots, sparql),
+    *(ontology, operations, tokens, mcp, console),
+)
 _BODIES = (
     ExecuteRequest,
     BatchRequest,
@@ -37,6 +55,7 @@ _BODIES = (
     SnapshotRequest,
     OperationRequest,
     TokenRequest,
+    fusion.RunCodeRequest,
 )
 
 
@@ -46,14 +65,13 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         summary="Runs code in jailed children of warm snapshots, routed by a knowledge graph.",
         version=version("warmgraph"),
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         static_url=DOCS_FILES,
         redirect_slashes=False,
         # Or the page would send the document's address to an outside validator.
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    for routes in (runs, stream, workspaces, snapshots, sparql, ontology, operations, tokens):
+    for routes in _ROUTES:
         app.include_router(routes.router)
     app.add_middleware(Gate, service=service, token=token)
 

@@ -6,15 +6,14 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import BaseModel
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import HTTPConnection
 
 from ...kg import Principal
-from ...kg.errors import closest
 from ..core import Service
 from ..problems import Refusal
+from ..reading import validate
 from ..replies import Problem
 
 M = TypeVar("M", bound=BaseModel)
@@ -22,8 +21,6 @@ T = TypeVar("T")
 
 PROBLEM = "application/problem+json"
 _SEND_AN_OBJECT = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
-_A_FILE = 'a file is {"text": …} or {"base64": …}'
-_IN_OUR_WORDS = {"Input should be a valid dictionary or instance of File": _A_FILE}
 # For a route's `responses`.
 REFUSALS: dict[int | str, dict[str, Any]] = {
     kind: {
@@ -106,32 +103,6 @@ def as_object(content: object, what: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise Refusal(422, "invalid_request", f"{what} is not a JSON object.", _SEND_AN_OBJECT)
     return content
-
-
-def validate(content: dict[str, Any], model: type[M]) -> M:
-    fields = model.model_fields
-    for name in content:
-        if name not in fields:
-            raise _unknown_field(name[:200], list(fields))
-    try:
-        return model.model_validate(content)
-    except ValidationError as invalid:
-        raise invalid_request(invalid.errors()) from None
-
-
-def _unknown_field(name: str, fields: list[str]) -> Refusal:
-    hint = f'Did you mean "{meant}"? ' if (meant := closest(name, fields)) else ""
-    fix = f"{hint}The fields are: {', '.join(fields)}."
-    return Refusal(422, "unknown_field", f'There is no field "{name}".', fix)
-
-
-def invalid_request(errors: list[ErrorDetails]) -> Refusal:
-    sentences = [
-        f"{'.'.join(map(str, error['loc']))[:200] or 'The body'}: "
-        f"{_IN_OUR_WORDS.get(error['msg'], error['msg']).removeprefix('Value error, ')}."
-        for error in errors[:5]
-    ]
-    return Refusal(422, "invalid_request", " ".join(sentences), "Correct it; /docs has each field.")
 
 
 async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:

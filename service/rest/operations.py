@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from ..doctor import examine
 from ..messages import OperationRequest
@@ -17,6 +18,13 @@ async def graph_sandbox(request: Request) -> Response:
     message = await read_message(request, OperationRequest)
     operations = service_of(request).operations
     return json_response(await operations.perform(message, principal_of(request)))
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+async def metrics(request: Request) -> Response:
+    """In Prometheus's text format."""
+    text = generate_latest(service_of(request).metrics.registry)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/doctor")

@@ -8,16 +8,17 @@ from ..problems import Refusal
 from . import exchange as _  # noqa: F401  It registers the convertor `any_text`.
 
 DOCS_FILES = "/docs/static"
-_OPEN = ("/", "/healthz", "/docs", "/openapi.json")
+_OPEN = ("/", "/healthz", "/docs", "/docs/oauth2-redirect", "/openapi.json")
 _OPEN_FOLDERS = (f"{DOCS_FILES}/", "/console/")
 
 _SNAPSHOT, _WORKSPACE = "/snapshots/{ref:any_text}", "/workspaces/{id}"
 # Any one of a key's permissions is enough.
 NEEDS: dict[tuple[Permission, ...], tuple[str, ...]] = {
-    (): ("GET /whoami",),
+    # Each of MCP's tools has its own.
+    (): ("GET /whoami", "GET /v1/ping", "POST /mcp", "GET /mcp", "DELETE /mcp"),
     ("Execute",): (
         *("POST /execute", "POST /execute/batch", "WS /execute/stream", "POST /plan"),
-        *("GET /skills", "POST /workspaces"),
+        *("POST /run_code", "GET /skills", "POST /workspaces"),
         *(f"POST {_WORKSPACE}/{action}" for action in ("execute", "branch")),
         *(f"{method} {_WORKSPACE}/files/{{path:path}}" for method in ("GET", "PUT")),
     ),
@@ -28,7 +29,7 @@ NEEDS: dict[tuple[Permission, ...], tuple[str, ...]] = {
     ("CreateSnapshot",): ("POST /snapshots",),
     ("CreateSnapshot", "Administer"): (f"DELETE {_SNAPSHOT}",),
     ("Query",): ("GET /sparql", "POST /sparql", "GET /queries", "GET /queries/{name}"),
-    ("Query", "Administer"): ("GET /ontology", "POST /graph/sandbox"),
+    ("Query", "Administer"): ("GET /ontology", "POST /graph/sandbox", "GET /metrics"),
     ("Administer",): (
         *("PUT /ontology", "GET /doctor", "POST /tokens", "DELETE /tokens/{name:any_text}"),
         *(f"POST {_SNAPSHOT}/{action}" for action in ("revoke", "reinstate", "warm")),

@@ -9,6 +9,7 @@ from fastapi.responses import StreamingResponse
 
 from ..batch import run_batch
 from ..messages import BatchRequest, ExecuteRequest
+from ..reading import validate
 from ..replies import ExecuteReply, PlanReply
 from .exchange import (
     REFUSALS,
@@ -20,7 +21,6 @@ from .exchange import (
     takes,
     to_json,
     unless_hung_up,
-    validate,
 )
 
 router = APIRouter(tags=["runs"], responses=REFUSALS)

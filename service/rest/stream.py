@@ -13,8 +13,9 @@ from ...sandboxes.protocol import Controls, HostError
 from ..core import Service
 from ..messages import CallRequest, ExecuteRequest, StreamOptions
 from ..problems import Refusal, refusal_for
+from ..reading import validate
 from ..runs import Caller
-from .exchange import parse_json, principal_of, to_json, validate
+from .exchange import parse_json, principal_of, to_json
 
 router = APIRouter()
 

@@ -73,7 +73,15 @@ def test_every_route_but_health_and_the_docs_needs_the_token(service, stranger):
         for url in [re.sub(r"\{.*?\}", "base", path)]
         if stranger.request(method.replace("WS", "GET"), url).status_code != 401
     }
-    assert let_in == {"/healthz", "/docs", "/docs/static/", "/openapi.json"}
+    files = {
+        "/",
+        "/console/{file}",
+        "/docs",
+        "/docs/static/",
+        "/docs/oauth2-redirect",
+        "/openapi.json",
+    }
+    assert let_in == {"/healthz", *files}
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,11 @@ def test_every_route_is_listed_and_denied_to_a_principal_with_no_permission(team
         response = teams.request(NOBODY, method, re.sub(r"\{.*?\}", "base", path))
         assert (response.status_code, response.json()["code"]) == (403, "forbidden"), path
     assert refusal(teams[NOBODY].execute, "", on_stdout=print).code == "forbidden"
-    assert {path for (_, path), needs in listed.items() if not needs} == {"/whoami"}
+    assert {path for (_, path), needs in listed.items() if not needs} == {
+        "/whoami",
+        "/v1/ping",
+        "/mcp",
+    }
     assert teams[NOBODY].whoami()["name"] == NOBODY
     assert teams.request(NOBODY, "GET", "/unlisted").status_code == 404
 

@@ -1,0 +1,195 @@
+"""The tools and resources. Each is a few lines over what REST calls, under the same permissions."""
+
+import json
+from collections.abc import Awaitable, Callable
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import mcp_types as types
+from mcp import MCPError
+from mcp.server.lowlevel import Server
+from pydantic import Field
+
+from ...kg import Permission, Principal
+from ..core import Service
+from ..messages import (
+    CallRequest,
+    ExecuteRequest,
+    Message,
+    Name,
+    OperationRequest,
+    Packages,
+    WorkspaceRequest,
+)
+from ..permits import allows, require
+from ..problems import Refusal, refusal_for
+from ..reading import validate
+from . import digest
+
+_ONTOLOGY, _QUERIES = "warmgraph://ontology", "warmgraph://queries/"
+_NEW = "new"
+_GONE = ("unknown_workspace", "workspace_ended")
+_READING: tuple[Permission, ...] = ("Query", "Administer")
+
+
+class RunPython(Message):
+    code: str = Field(description="A Python program. A final expression's value is shown.")
+    workspace: Name | None = Field(
+        None,
+        description=f'To keep variables and files between calls: "{_NEW}" at first, and after '
+        "that the id in the reply. Without it each call starts afresh.",
+    )
+    stdin: str = ""
+    packages: Packages = Field(default_factory=list, description='To install, as "tabulate>=0.9".')
+    snapshot: Name | None = Field(None, description="A warm snapshot to start from.")
+    timeout_s: float = Field(30, gt=0, le=600)
+
+
+class Sparql(Message):
+    query: str = Field(description="The prefixes :, rdf, rdfs, owl, xsd and prov are predeclared.")
+
+
+class _Tool(NamedTuple):
+    description: str
+    takes: type[Message]
+    needs: tuple[Permission, ...]
+    call: Callable[[Any], Awaitable[types.CallToolResult]]
+
+
+class Offer:
+    """What one principal has, for one request."""
+
+    def __init__(self, service: Service, principal: Principal) -> None:
+        self._service, self._principal = service, principal
+        self._tools = {
+            "graph_sandbox": _Tool(
+                "Look after the sandboxes. `status` shows each rung (way of isolating code) and "
+                "the warm parents. `warm` starts a rung now. `reap` closes idle parents and idle "
+                "workspaces, whose state is lost. It runs no code.",
+                OperationRequest,
+                _READING,
+                self._graph_sandbox,
+            ),
+            "sparql": _Tool(
+                "Ask the graph of rungs, policies, snapshots with their lineage, and recent "
+                "executions. Tables come as CSV. The resources have its vocabulary and examples.",
+                Sparql,
+                ("Query",),
+                self._sparql,
+            ),
+            "run_python": _Tool(
+                "Run Python in a sandbox with no network. Gives what it printed, any error, and "
+                "matplotlib's figures as images. Long output is cut in the middle.",
+                RunPython,
+                ("Execute",),
+                self._run_python,
+            ),
+        }
+        if not service.settings.mcp_run_python:
+            del self._tools["run_python"]
+
+    def server(self) -> Server[Any]:
+        return Server(
+            "warmgraph",
+            version=version("warmgraph"),
+            on_list_tools=self._list_tools,
+            on_call_tool=self._call_tool,
+            on_list_resources=self._list_resources,
+            on_read_resource=self._read_resource,
+        )
+
+    async def _list_tools(self, *_: object) -> types.ListToolsResult:
+        tools = [
+            types.Tool(
+                name=name,
+                description=tool.description,
+                input_schema=tool.takes.model_json_schema(),
+                annotations=types.ToolAnnotations(read_only_hint=tool.takes is Sparql),
+            )
+            for name, tool in self._tools.items()
+            if allows(self._principal, tool.needs)
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def _call_tool(
+        self, _: object, asked: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        """A refusal is a result, so that the model reads its fix."""
+        try:
+            if not (tool := self._tools.get(asked.name)):
+                detail = f"The service has no tool {asked.name[:200]!r}, or has it turned off."
+                raise Refusal(404, "unknown_tool", detail, f"It has {', '.join(self._tools)}.")
+            require(self._principal, *tool.needs, to=f"use {asked.name}")
+            return await tool.call(validate(asked.arguments or {}, tool.takes))
+        except Exception as error:
+            return _text(str(refusal_for(error, f"MCP {asked.name}")), is_error=True)
+
+    async def _graph_sandbox(self, asked: OperationRequest) -> types.CallToolResult:
+        reply = await self._service.operations.perform(asked, self._principal)
+        content: list[Any] = [types.TextContent(text=json.dumps(reply))]
+        return types.CallToolResult(content=content, structured_content=reply)
+
+    async def _sparql(self, asked: Sparql) -> types.CallToolResult:
+        _, body = await self._service.queries.query(asked.query, "text/csv, text/turtle;q=0.9")
+        return _text(body.decode())
+
+    async def _run_python(self, asked: RunPython) -> types.CallToolResult:
+        service, principal, id = self._service, self._principal, asked.workspace
+        fields, notes = asked.model_dump(exclude_unset=True, exclude={"workspace"}), []
+        if not id:
+            reply = await service.executor.execute(ExecuteRequest(**fields), principal)
+        else:
+            start = WorkspaceRequest(snapshot=fields.pop("snapshot", None))
+            if id == _NEW:
+                id = (await service.workspaces.open(start, principal)).id
+            try:
+                reply = await service.workspaces.execute(id, CallRequest(**fields), principal)
+            except BaseException as failure:
+                if asked.workspace == _NEW:  # no one has been told its id
+                    for each in service.workspaces.all():
+                        if each.id == id:
+                            service.workspaces.end(each, "its first call did not run")
+                elif isinstance(failure, Refusal) and failure.code in _GONE:
+                    fix = f'Give `workspace` as "{_NEW}".'
+                    raise Refusal(failure.status, failure.code, failure.detail, fix) from None
+                raise
+            lost = f'The workspace has ended, and its state is lost. Give "{_NEW}" for another.'
+            notes.append(lost if reply.get("state_lost") else f"workspace: {id}")
+        content = digest.of_run(reply, notes)
+        return types.CallToolResult(content=content, is_error=reply["status"] != "ok")
+
+    async def _list_resources(self, *_: object) -> types.ListResourcesResult:
+        may_read = allows(self._principal, _READING)
+        return types.ListResourcesResult(resources=[each for each, _ in self._texts() if may_read])
+
+    async def _read_resource(
+        self, _: object, asked: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        try:
+            require(self._principal, *_READING, to="read resources")
+        except Refusal as refusal:
+            raise MCPError(types.INVALID_REQUEST, str(refusal_for(refusal, "MCP read"))) from None
+        for each, text in self._texts():
+            if each.uri == asked.uri:
+                found = types.TextResourceContents(
+                    uri=each.uri, mime_type=each.mime_type, text=text
+                )
+                return types.ReadResourceResult(contents=[found])
+        raise MCPError(types.INVALID_PARAMS, f"There is no resource {asked.uri[:200]!r}.")
+
+    def _texts(self) -> list[tuple[types.Resource, str]]:
+        about = "The rungs, policies, principals and declared snapshots, and the vocabulary."
+        ontology = _ONTOLOGY, "ontology", about, "text/turtle", self._service.graph.ontology.text
+        queries = (
+            (_QUERIES + each.name, each.name, each.question, "application/sparql-query", each.text)
+            for each in self._service.queries.library()
+        )
+        return [
+            (types.Resource(uri=uri, name=name, description=description, mime_type=kind), text)
+            for uri, name, description, kind, text in (ontology, *queries)
+        ]
+
+
+def _text(text: str, is_error: bool = False) -> types.CallToolResult:
+    shown = types.TextContent(text=digest.cut(text, 2 * digest.MOST_CHARACTERS))
+    return types.CallToolResult(content=[shown], is_error=is_error)

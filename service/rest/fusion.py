@@ -1,0 +1,153 @@
+"""SandboxFusion's protocol, for Python, as verl and the `sandbox-fusion` client speak it."""
+
+import asyncio
+import glob
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...kg import Principal
+from ..core import Service
+from ..messages import ExecuteRequest, relative_path
+from ..problems import Refusal, as_refusal, refusal_for
+from ..reading import invalid_request, validate
+from ..replies import ExecuteReply
+from ..runs import Caller
+from .exchange import (
+    REFUSALS,
+    json_response,
+    parse_json,
+    principal_of,
+    read_body,
+    service_of,
+    takes,
+    unless_hung_up,
+)
+
+router = APIRouter(tags=["SandboxFusion"], responses=REFUSALS)
+
+# verl hangs up 10 s after the two timeouts together. A 504 that comes sooner is tried again.
+_GRACE_S = 8
+_LOOK_AGAIN_S = 0.05
+_NO_LIMIT_MB = 4096
+_LEFT_OUT = "IGNORE_THIS_FILE"
+
+
+class RunCodeRequest(BaseModel):
+    """Other fields are ignored."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    code: str
+    language: str = "python"
+    run_timeout: float = Field(10, gt=0, le=600)
+    compile_timeout: float = Field(10, description=f"It may queue for {_GRACE_S} s more than this.")
+    memory_limit_MB: int = Field(-1, description=f"0 or less gives {_NO_LIMIT_MB}.")
+    stdin: str | None = None
+    files: dict[str, str | None] = Field(default_factory=dict, description="In base64.")
+    fetch_files: list[str] = Field(default_factory=list)
+
+
+class _Patient(Caller):
+    def __init__(self, deadline: asyncio.Timeout) -> None:
+        self._deadline = deadline
+
+    def took_turn(self) -> None:
+        if not self._deadline.expired():
+            self._deadline.reschedule(None)
+
+
+@router.get("/v1/ping")
+async def ping() -> str:
+    return "pong"
+
+
+@router.post("/run_code", responses={504: REFUSALS["4XX"]}, openapi_extra=takes(RunCodeRequest))
+async def run_code(request: Request) -> Response:
+    """Run Python. It queues where `/execute` would answer 429, and sheds load only with 504."""
+    try:
+        asked = RunCodeRequest.model_validate(parse_json(await read_body(request)))
+    except ValidationError as invalid:
+        raise invalid_request(invalid.errors()) from None
+    if asked.language != "python":
+        detail = f"The language {asked.language[:100]!r} cannot be run here."
+        raise Refusal(422, "unsupported_language", detail, 'Give `language` as "python".')
+    principal, wanted = principal_of(request), _by_path(asked.fetch_files)
+    try:
+        run = _as_run(asked, principal, list(dict.fromkeys(wanted.values())))
+    except Refusal as refusal:
+        return json_response(_reply("SandboxError", str(refusal_for(refusal, "POST /run_code"))))
+    work = _in_turn(service_of(request), run, principal, max(asked.compile_timeout, 0) + _GRACE_S)
+    return json_response(_translated(await unless_hung_up(request, work), wanted))
+
+
+def _by_path(paths: list[str]) -> dict[str, str]:
+    """One outside the work directory is as missing as any other that is not there."""
+    found = {}
+    for path in paths:
+        with suppress(ValueError):
+            found[path] = relative_path(path)
+    return found
+
+
+def _as_run(asked: RunCodeRequest, principal: Principal, fetch: list[str]) -> ExecuteRequest:
+    most_mb = min(_NO_LIMIT_MB, principal.max_memory_mb or _NO_LIMIT_MB)
+    fields = {
+        "code": asked.code,
+        "stdin": asked.stdin or "",
+        "timeout_s": asked.run_timeout,
+        "memory_mb": max(asked.memory_limit_MB, 8) if asked.memory_limit_MB > 0 else most_mb,
+        "fetch": list(map(glob.escape, fetch)),
+        "files": {
+            path: {"base64": content}
+            for path, content in asked.files.items()
+            if content is not None and _LEFT_OUT not in path
+        },
+    }
+    return validate(fields, ExecuteRequest)
+
+
+async def _in_turn(
+    service: Service, run: ExecuteRequest, principal: Principal, patience_s: float
+) -> ExecuteReply:
+    why = "the queue is long"
+    with suppress(TimeoutError):
+        async with asyncio.timeout(min(patience_s, 3600)) as deadline:
+            while True:
+                try:
+                    return await service.executor.execute(run, principal, _Patient(deadline))
+                except Exception as error:
+                    if not (refusal := as_refusal(error)) or refusal.status not in (429, 503):
+                        raise
+                    why = refusal.detail.rstrip(".")
+                    if refusal.status == 503:
+                        break
+                while service.queue.refusal(principal.name):
+                    await asyncio.sleep(_LOOK_AGAIN_S)
+    raise Refusal(504, "shed", f"The snippet was not started: {why}.", "Send it again.")
+
+
+def _translated(reply: ExecuteReply, wanted: dict[str, str]) -> dict[str, Any]:
+    status, cause = reply["status"], (reply["error"] or {}).get("message", "")
+    ending = {"timeout": "TimeLimitExceeded", "fault": "Error"}.get(status, "Finished")
+    # The protocol has no word for these, so they are told where a reader would look.
+    note = f"\n{cause}\n" if status in ("memory", "killed", "fault") and cause else ""
+    result = {
+        "status": ending,
+        "execution_time": reply["timings"]["run_ms"] / 1000,
+        "return_code": reply["exit_code"] if ending == "Finished" else None,
+        "stdout": reply["stdout"],
+        "stderr": reply["stderr"] + note,
+    }
+    files = reply["files"]
+    fetched = {asked: files[path]["base64"] for asked, path in wanted.items() if path in files}
+    verdict = {"ok": "Success", "fault": "SandboxError"}.get(status, "Failed")
+    whole = _reply(verdict, cause if status == "fault" else "")
+    return whole | {"run_result": result, "files": fetched}
+
+
+def _reply(status: str, message: str) -> dict[str, Any]:
+    nothing = dict.fromkeys(("compile_result", "run_result", "executor_pod_name"))
+    return {"status": status, "message": message, **nothing, "files": {}}

@@ -1,0 +1,61 @@
+"""`/mcp`: the protocol's streamable HTTP transport, with no session kept between requests."""
+
+import asyncio
+from functools import cache
+from importlib import import_module
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Message
+
+from .. import mcp
+from ..problems import Refusal
+from .exchange import principal_of, read_body, service_of, unless_hung_up
+
+router = APIRouter(include_in_schema=False)
+
+
+@cache
+def _load_sdk() -> None:
+    """It takes a second or two, and most services never need it."""
+    import_module("..mcp.server", __package__)
+
+
+@router.post("/mcp")
+async def serve(request: Request) -> Response:
+    if not mcp.is_installed():
+        raise Refusal(501, "extra_missing", "The MCP SDK is not installed.", mcp.INSTALL)
+    await asyncio.to_thread(_load_sdk)
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+    from ..mcp.server import Offer
+
+    service = service_of(request)
+    unread: asyncio.Queue[Message] = asyncio.Queue()
+    unread.put_nowait({"type": "http.request", "body": await read_body(request)})
+    response = Response()
+
+    async def collect(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            response.status_code, response.raw_headers = message["status"], message["headers"]
+        else:
+            response.body = bytes(response.body) + message.get("body", b"")
+
+    manager = StreamableHTTPSessionManager(
+        Offer(service, principal_of(request)).server(),
+        json_response=True,
+        stateless=True,
+        max_request_body_size=service.settings.max_request_bytes,
+    )
+
+    async def answer() -> None:
+        async with manager.run():
+            await manager.handle_request(request.scope, unread.get, collect)
+
+    await unless_hung_up(request, answer())
+    return response
+
+
+@router.api_route("/mcp", methods=["GET", "DELETE"])
+async def no_session() -> Response:
+    """The answer that tells a client that there is no stream to open, and no session to end."""
+    return Response(status_code=405, headers={"Allow": "POST"})

@@ -1,0 +1,123 @@
+"""The official MCP client, over both transports."""
+
+import json
+import re
+import socket
+from base64 import b64decode
+from contextlib import asynccontextmanager
+
+import httpx2
+import pytest
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+from support.services import WARMGRAPH, Pause, clean_environment, is_alive, wait_for
+
+PLOT = "import matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()"
+
+
+@asynccontextmanager
+async def over_http(service, token=None, mode="auto"):
+    headers = {"Authorization": f"Bearer {token or service.token}"}
+    async with httpx2.AsyncClient(headers=headers, timeout=100, trust_env=False) as http:
+        transport = streamable_http_client(f"{service.url}/mcp", http_client=http)
+        async with Client(transport, mode=mode) as client:
+            yield client
+
+
+def over_stdio(state_dir, mode="auto", **variables):
+    env = clean_environment(WARMGRAPH_STATE_DIR=state_dir, **variables)
+    return Client(StdioServerParameters(command=WARMGRAPH, args=["mcp"], env=env), mode=mode)
+
+
+async def said(client, tool, fails=False, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert bool(result.is_error) == fails, result
+    return result.content[0].text
+
+
+async def tools(client):
+    return {tool.name for tool in (await client.list_tools()).tools}
+
+
+@pytest.mark.parametrize("way", ["http", "http, with the older handshake", "stdio"])
+async def test_each_tool_and_resource_works(service, way):
+    mode = "auto" if way == "http" else "legacy"
+    opened = (
+        over_stdio(service.state_dir, mode) if way == "stdio" else over_http(service, mode=mode)
+    )
+    async with opened as client:
+        assert await tools(client) == {"run_python", "sparql", "graph_sandbox"}
+        assert await said(client, "run_python", code="print('grüß'); 6 * 7") == "grüß\n[result]\n42"
+        (_, image) = (await client.call_tool("run_python", {"code": PLOT})).content
+        assert (image.mime_type, b64decode(image.data)[:4]) == ("image/png", b"\x89PNG")
+        query = "SELECT ?name { :pandas :parent/:name ?name }"
+        assert (await said(client, "sparql", query=query)).split() == ["name", "numpy"]
+        status = json.loads(await said(client, "graph_sandbox", action="status"))
+        assert status["rungs"]["forkserver"] == service.client.status()["rungs"]["forkserver"]
+        uris = {each.uri for each in (await client.list_resources()).resources}
+        assert {"warmgraph://ontology", "warmgraph://queries/ancestors"} <= uris
+        (ontology,) = (await client.read_resource("warmgraph://ontology")).contents
+        assert ontology.text == service.client.ontology().text
+        with pytest.raises(MCPError, match="no resource"):
+            await client.read_resource("warmgraph://nothing")
+
+
+async def test_a_workspace_keeps_state_and_a_lost_one_says_how_to_go_on(service):
+    async with over_http(service) as client:
+        first = await said(client, "run_python", code="x = 1", workspace="new")
+        (id,) = re.findall(r"workspace: (\w+)", first)
+        assert "[result]\n2" in await said(client, "run_python", code="x + 1", workspace=id)
+        assert "NameError" in await said(client, "run_python", True, code="x")
+        ending = "import os; os._exit(3)"
+        assert "is lost" in await said(client, "run_python", True, code=ending, workspace=id)
+        assert '"new"' in await said(client, "run_python", True, code="x", workspace=id)
+        before = len(service.client.workspaces())
+        await said(client, "run_python", True, code="#" * (2 << 20), workspace="new")
+        assert len(service.client.workspaces()) == before
+
+
+async def test_output_is_cut_and_what_is_no_picture_is_not_sent_as_one(service):
+    fake = "class Fake:\n    def _repr_png_(self): return b'junk'\n"
+    async with over_http(service) as client:
+        text = await said(client, "run_python", code="print('start', 'x' * 10**6, 'end')")
+        assert len(text) < 11_000 and text.startswith("start") and text.endswith("end")
+        (only,) = (await client.call_tool("run_python", {"code": f"{fake}Fake()"})).content
+        assert "not shown" in only.text
+
+
+async def test_a_failure_and_a_refusal_are_results_with_the_cause(service):
+    async with over_http(service) as client:
+        spin = {"code": "print(1)\nwhile True: pass", "timeout_s": 0.3}
+        assert (await said(client, "run_python", True, **spin)).startswith("1\n[timeout")
+        assert 'Did you mean "code"' in await said(client, "run_python", True, cod="1")
+        assert "no field" in await said(client, "graph_sandbox", True, code="print(1)")
+        assert "only queries" in await said(client, "sparql", True, query="CLEAR ALL")
+
+
+async def test_an_agent_is_offered_and_allowed_only_run_python(service):
+    async with over_http(service, service.client.create_token("agent")) as client:
+        assert await tools(client) == {"run_python"}
+        assert (await client.list_resources()).resources == []
+        for tool, arguments in (("sparql", {"query": "ASK {}"}), ("graph_sandbox", {})):
+            assert "may not" in await said(client, tool, True, **arguments)
+        with pytest.raises(MCPError, match="may not"):
+            await client.read_resource("warmgraph://ontology")
+
+
+def test_hanging_up_ends_the_run(service):
+    pause = Pause()
+    call = {"name": "run_python", "arguments": {"code": pause.code}}
+    body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call})
+    head = f"Host: localhost\r\nAuthorization: Bearer {service.token}\r\nAccept: */*\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+    with socket.create_connection(("127.0.0.1", int(service.url.rpartition(":")[2]))) as caller:
+        caller.sendall(f"POST /mcp HTTP/1.1\r\n{head}\r\n{body}".encode())
+        pause.reached(service.process)
+    wait_for(lambda: not is_alive(pause.sleep), "the run to end", 10)
+
+
+async def test_with_no_service_it_has_its_own_and_run_python_can_be_left_off(tmp_path):
+    async with over_stdio(tmp_path, WARMGRAPH_MCP_RUN_PYTHON=0) as client:
+        assert await tools(client) == {"sparql", "graph_sandbox"}
+        assert "turned off" in await said(client, "run_python", True, code="1")
+        assert "true" in await said(client, "sparql", query="ASK { :base a :WarmSnapshot }")
