@@ -3,7 +3,7 @@
 import { post } from "./api.js";
 import { el, fill, update } from "./dom.js";
 import { bytes, NONE, number } from "./format.js";
-import { badge, card, chips, empty, facts, meter, reporting, table } from "./widgets.js";
+import { badge, card, chips, empty, facts, fix, meter, reporting, table } from "./widgets.js";
 
 const HEADINGS = ["Rank", "Rung", "State", "Reward", "Parents", "Capabilities", "Detail and fix"];
 
@@ -53,7 +53,7 @@ function row(name, rung, parents) {
     el("span", { class: "figure" }, meter(rung.reward), el("span", {}, rung.reward.toFixed(2))),
     parents ?? NONE,
     rung.capabilities.length ? chips(rung.capabilities) : NONE,
-    el("div", {}, el("p", {}, rung.detail), rung.fix && el("p", { class: "fix" }, rung.fix)),
+    el("div", {}, el("p", {}, rung.detail), fix(rung.fix)),
   ];
 }
 

@@ -5,7 +5,7 @@ import { el, fill } from "./dom.js";
 import { Editor } from "./editor.js";
 import { difference, effects } from "./effects.js";
 import { badge, button, card, confirmed, empty, oneAtATime, problemBox } from "./widgets.js";
-import { reporting } from "./widgets.js";
+import { reporting, toolbar } from "./widgets.js";
 
 const HINT = "A dry run checks the text and shows what it would change.";
 
@@ -15,7 +15,7 @@ export function ontologyPanel({ name }) {
   let base = null;
 
   const editor = new Editor("Turtle", { onSubmit: () => submit(true), onInput: edited });
-  const state = el("span", { class: "status grow" });
+  const state = el("span", { class: "status" });
   const verdict = el("span", { class: "status", role: "status" });
   const loadProblem = el("div");
   const report = el("div", { class: "body stack" }, empty(HINT));
@@ -31,8 +31,7 @@ export function ontologyPanel({ name }) {
   function changed() {
     editor.area.readOnly = base === null;
     for (const each of buttons) each.disabled = base === null;
-    const hint = el("span", { class: "muted" }, "Ctrl+Enter makes a dry run");
-    fill(state, hasDraft() && badge("edited", "warn"), hint);
+    fill(state, hasDraft() && badge("edited", "warn"));
     try {
       if (hasDraft()) sessionStorage.setItem(draftKey, JSON.stringify({ base, text: editor.text }));
       else sessionStorage.removeItem(draftKey);
@@ -130,7 +129,7 @@ export function ontologyPanel({ name }) {
   const element = el(
     "div",
     { class: "columns with-aside ontology" },
-    card("Ontology", [state, buttons], loadProblem, editor.element),
+    card("Ontology", [state, toolbar("makes a dry run", buttons)], loadProblem, editor.element),
     card("Effects", verdict, report),
   );
   return { element, show, hasDraft };

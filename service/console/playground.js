@@ -1,12 +1,12 @@
 // The playground panel: run code, and see its output and its route.
 
 import { get, post } from "./api.js";
-import { el, fill } from "./dom.js";
+import { el, fill, update } from "./dom.js";
 import { Editor } from "./editor.js";
 import { duration } from "./format.js";
 import { outputsOf } from "./outputs.js";
 import { routing } from "./routing.js";
-import { badge, button, card, empty, field, oneAtATime, problemBox } from "./widgets.js";
+import { badge, button, card, empty, field, oneAtATime, problemBox, toolbar } from "./widgets.js";
 
 const EXAMPLE = `import statistics
 
@@ -16,20 +16,14 @@ statistics.stdev(samples)
 `;
 const MOST_SUGGESTIONS = 200;
 
-export function playgroundPanel({ policies, default_policy }) {
+export function playgroundPanel(principal) {
   let running = null;
 
   const editor = new Editor("Code", { onSubmit: run });
   editor.text = EXAMPLE;
-  // Left out, the policy is the snapshot's if that has one.
-  const policy = el(
-    "select",
-    {},
-    el("option", { value: "" }, `automatic (${default_policy})`),
-    policies.map((name) => el("option", { value: name }, name)),
-  );
+  const policy = el("select");
   const names = el("datalist", { id: "snapshot-names" });
-  const snapshot = el("input", { list: names.id, placeholder: "automatic" });
+  const snapshot = el("input", { list: names.id, placeholder: "auto" });
   const packages = el("input", { placeholder: "six tabulate>=0.9" });
   const timeout = el("input", { type: "number", min: 0, step: "any", placeholder: "default" });
   const runButton = button("Run", run, "primary");
@@ -91,14 +85,28 @@ export function playgroundPanel({ policies, default_policy }) {
     });
   }
 
-  async function show(id) {
-    if (id) snapshot.value = id;
-    // They are only suggestions, so a refusal needs no mention.
-    const all = await get("snapshots").catch(() => []);
-    const usable = all.filter((each) => each.state === "ready").flatMap((each) => each.names);
+  /** Left out, the policy is the snapshot's if that has one. */
+  function offerPolicies({ policies, default_policy }) {
+    const chosen = policy.value;
+    const option = (value, label = value) => el("option", { value }, label);
+    const named = policies.map((name) => option(name));
+    update(policy, option("", `auto (${default_policy})`), named);
+    policy.value = policies.includes(chosen) ? chosen : "";
+  }
+
+  function suggest(snapshots) {
+    const usable = snapshots.filter((each) => each.state === "ready").flatMap((each) => each.names);
     fill(names, usable.slice(0, MOST_SUGGESTIONS).map((value) => el("option", { value })));
   }
 
+  function show(id) {
+    if (id) snapshot.value = id;
+    // An edit of the ontology may have changed either. If the service is down, a run will say so.
+    get("whoami").then(offerPolicies, () => {});
+    get("snapshots").then(suggest, () => {});
+  }
+
+  offerPolicies(principal);
   const options = el(
     "div",
     { class: "body fields" },
@@ -108,11 +116,10 @@ export function playgroundPanel({ policies, default_policy }) {
     field("Timeout (s)", timeout),
     names,
   );
-  const hint = el("span", { class: "muted grow" }, "Ctrl+Enter runs");
   const element = el(
     "div",
     { class: "columns playground" },
-    card("Snippet", [hint, stop, planButton, runButton], editor.element, options),
+    card("Snippet", toolbar("runs", stop, planButton, runButton), editor.element, options),
     card("Output", status, output),
     card("Route", null, route),
   );

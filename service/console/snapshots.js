@@ -26,7 +26,7 @@ export function snapshotsPanel() {
   };
   const search = el("input", {
     type: "search",
-    placeholder: "Name, id, import or owner",
+    placeholder: "Name, id or import",
     "aria-label": "Filter",
     oninput,
   });
@@ -81,11 +81,12 @@ export function snapshotsPanel() {
   }
 
   async function show(id) {
-    const reveal = () => nodes.has(id) && (select(id), true);
-    const wasKnown = reveal();
     const from = location.hash;
-    await refresh();
-    if (!wasKnown && location.hash === from) reveal();
+    const refreshed = refresh();
+    if (!nodes.has(id)) await refreshed;
+    if (!nodes.has(id) || location.hash !== from) return;
+    select(id);
+    tree.element.focus(); // the link that led here is gone, or hidden
   }
 
   const picture = card(

@@ -5,7 +5,7 @@ import { el, fill } from "./dom.js";
 import { Editor } from "./editor.js";
 import { count, number } from "./format.js";
 import { button, card, empty, field, oneAtATime, problemBox } from "./widgets.js";
-import { reporting, table, textBlock } from "./widgets.js";
+import { reporting, table, textBlock, toolbar } from "./widgets.js";
 
 const NAMESPACE = "urn:warmgraph:";
 const MOST_ROWS = 1000;
@@ -100,7 +100,6 @@ export function sparqlPanel() {
 
   fill(library, entry(OWN));
   choose(OWN);
-  const hint = el("span", { class: "muted grow" }, "Ctrl+Enter runs");
   const element = el(
     "div",
     { class: "columns sparql" },
@@ -108,7 +107,7 @@ export function sparqlPanel() {
     el(
       "div",
       { class: "stack" },
-      card("SPARQL", [hint, reset, runButton], editor.element, values),
+      card("SPARQL", toolbar("runs", reset, runButton), editor.element, values),
       card("Answer", status, answer),
     ),
   );
@@ -127,6 +126,7 @@ function bound(text, { variables }, values) {
 function terms(kind, value) {
   const items = value.split(/[\s,]+/).filter(Boolean);
   if (kind === "flag") return [/^(true|1|yes)$/i.test(value)];
+  if (kind === "principal" && !value) return [];
   if (kind === "texts") return items.map((item) => JSON.stringify(item));
   if (kind === "modules") return items.map((item) => `<${NAMESPACE}module:${encodeURI(item)}>`);
   const text = kind === "distribution" ? value.toLowerCase().replace(/[-_.]+/g, "-") : value;

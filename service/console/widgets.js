@@ -24,6 +24,18 @@ export function card(title, controls, ...content) {
   return el("section", { class: "card", "aria-label": title }, head, content);
 }
 
+/** For the head of an editor's card: what its shortcut does, and its buttons. */
+export function toolbar(shortcut, ...buttons) {
+  const hint = el("span", { class: "muted hint" }, `Ctrl+Enter ${shortcut}`);
+  return el("div", { class: "actions toolbar" }, hint, buttons);
+}
+
+/** The service puts a command in backticks. */
+export function fix(text) {
+  const piece = (each, index) => (index % 2 ? el("code", {}, each) : each);
+  return text && el("p", { class: "fix" }, text.split(/`([^`]+)`/).map(piece));
+}
+
 export function meter(share, tone = "") {
   const width = share > 0 ? `max(2px, ${Math.min(share, 1) * 100}%)` : "0";
   return el("span", { class: `meter ${tone}` }, el("span", { style: { width } }));
@@ -66,7 +78,7 @@ export function problemBox(problem, ...more) {
     { class: "problem", role: "alert" },
     el("strong", {}, problem.title),
     el("p", {}, problem.detail),
-    problem.fix && el("p", { class: "fix" }, problem.fix),
+    fix(problem.fix),
     evidence && textBlock(evidence),
     more,
   );
