@@ -189,9 +189,11 @@ class DirectoryCell(Cell):
         self._outer = os.dup(outer.folder) if outer else os.open(plan.directory, os.O_RDONLY)
         self.home = f"{outer.home if outer else plan.directory}/{self._name}"
         self._mark = 0
+        self._in_proc: list[landlock.Rule] = []
 
     def renew(self) -> None:
         self._set_folder(-1)
+        self._pin([])
         folders.remove(self._name, self._outer)
         self.folder = folders.make(self._name, self._outer)
         for name in SCRATCH:
@@ -205,6 +207,8 @@ class DirectoryCell(Cell):
 
     def admit(self, pid: int) -> None:
         super().admit(pid)
+        if self.plan.landlock:
+            self._pin([f"/proc/{pid}"])
         if marks.SUPPORTED:
             self._mark = marks.new()
             os.symlink(self.home, marks.link_path(self.plan.directory, self._mark))
@@ -231,12 +235,19 @@ class DirectoryCell(Cell):
     def nested(self) -> Cell:
         inner = DirectoryCell(self.plan, self.tree_cgroups, self)
         self._forget()
+        self._pin([])
         os.close(self._outer)
         return inner
 
     def remove(self) -> None:
         folders.remove(self._name, self._outer)
         super().remove()
+
+    def _pin(self, paths: list[str]) -> None:
+        """The guest's rule on its /proc/self would lapse if the kernel dropped that cached name."""
+        for rule in self._in_proc:
+            os.close(rule.fd)
+        self._in_proc = landlock.rules_for(self.plan.landlock, paths, landlock.READ)
 
 
 def first_cell(plan: Plan) -> Cell:

@@ -1,11 +1,17 @@
 import pytest
-from support.jails import Jails
+from support.jails import Jails, reap
 
 
 @pytest.fixture(scope="session")
-def jails():
+def all_jails():
     with Jails() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def jails(all_jails):
+    yield all_jails
+    reap(all_jails.started.values())
 
 
 @pytest.fixture

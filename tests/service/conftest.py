@@ -1,11 +1,18 @@
 import pytest
 from support.agents import NAMESPACES, Hosts
+from support.jails import reap
 
 
 @pytest.fixture(scope="session")
-def hosts():
+def all_hosts():
     with Hosts() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def hosts(all_hosts):
+    yield all_hosts
+    reap(all_hosts.started.values())
 
 
 @pytest.fixture

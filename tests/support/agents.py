@@ -178,10 +178,10 @@ class Hosts(ExitStack):
         for version in ("1.0", "2.0"):
             build_wheel(self.wheels, "leaf", version)
         build_wheel(self.wheels, "app", "1.0", requires=["leaf"])
-        self._started = {}
+        self.started = {}
 
     def __getitem__(self, mode):
-        if mode not in self._started:
+        if mode not in self.started:
             flags, variables = mode.choose_rung(self.helpers.parent)
             service = RunningService(
                 *("--helpers", self.helpers, "--allow-unconfined", *flags),
@@ -192,9 +192,9 @@ class Hosts(ExitStack):
                 max_disk_bytes=DISK_BYTES,
                 max_request_bytes=8 * MIB,
             )
-            self._started[mode] = Host(self.enter_context(service), mode)
-        _require_mechanism(self._started[mode], mode)
-        return self._started[mode]
+            self.started[mode] = Host(self.enter_context(service), mode)
+        _require_mechanism(self.started[mode], mode)
+        return self.started[mode]
 
 
 def strict_json(text):

@@ -107,7 +107,7 @@ class Jails(ExitStack):
         for folder in (self._home, self.mounted, self.hidden):
             folder.mkdir(exist_ok=True)
             folder.chmod(0o755)
-        self._started = {}
+        self.started = {}
 
     def __getitem__(self, mode):
         if mode.user == "root" and not IS_ROOT:
@@ -117,10 +117,10 @@ class Jails(ExitStack):
                 pytest.skip("control groups need root, and the tests do not run as root")
             lacking("no version 1 control groups can be made here")
         key = (mode.jail, mode.uid, mode.abi, mode.limits == "watchdog", mode.rung)
-        if key not in self._started:
-            self._started[key] = Jailed(self.enter_context(self._service(mode)), mode)
-        _require_mechanism(self._started[key], mode)
-        return self._started[key]
+        if key not in self.started:
+            self.started[key] = Jailed(self.enter_context(self._service(mode)), mode)
+        _require_mechanism(self.started[key], mode)
+        return self.started[key]
 
     def _service(self, mode):
         settings = {
@@ -160,6 +160,12 @@ class Jails(ExitStack):
                         (shutil.copytree if path.is_dir() else shutil.copy)(path, site / path.name)
             subprocess.run(["chmod", "-R", "a+rX", site], check=True)
         return f"{site}{os.pathsep}{libraries}"
+
+
+def reap(shared):
+    """Or idle parents would pile up by the thousand, and slow every look through /proc."""
+    for jailed in shared:
+        jailed.service.client.reap()
 
 
 def _succeeds(code):
