@@ -10,11 +10,13 @@
     workspaces   children that stay; see `branching`, its `points`, and `additions` of packages
     helpers      the functions that guests may call, with `llm`; `skills` is what they share
     editing      changes to the ontology
+    permits      what a principal may do; with `tokens`, its `visits` under way, and the `audit` log
+    metrics      figures for Prometheus
     rungs        finding and probing the rungs
     operations   status, warm and reap; `sweep` finds orphans; `doctor` checks the host
     core         puts these together, and keeps house
-    settings, state, logs, problems, messages, replies   what it is told, keeps, says and exchanges
-    rest/, server, embedded, cli/                        the ways in
+    settings, state, logs, problems, messages, reading, replies   what it is told, keeps and says
+    rest/, mcp/, console/, server, embedded, cli/                 the ways in
 
 It may import every other part.
 """

@@ -69,7 +69,9 @@ def test_routing_equals_a_plain_oracle(edited, probes, requires, pin, allow_unco
     for policy in POLICIES:
         routing = graph.route(policy, requires, pin, allow_unconfined, modules=modules)
         assert routing.chain == oracle(probes, policy, requires, pin, allow_unconfined, modules)
-    assert sorted(name for name, _ in routing.chain + routing.rejected) == sorted(graph.ontology.rungs)
+    assert sorted(name for name, _ in routing.chain + routing.rejected) == sorted(
+        graph.ontology.rungs
+    )
     assert not any("left it out" in reason for _, reason in routing.rejected)
 
 
