@@ -6,6 +6,7 @@ which are data.
     graph          KnowledgeGraph, the one object that the service talks to
     routing        probes, rewards and route.rq
     parents        live parents and superset.rq
+    nodes          a cluster's nodes, for place.rq
     principals     who may call, from principals.rq
     forest, tree   snapshots as values; and kept in step with the store, as `describe` says
     changes        what an edit does; `persistence` is snapshots as Turtle
@@ -24,6 +25,7 @@ from .forest import Resolved
 from .graph import KnowledgeGraph
 from .library import NamedQuery, Variable
 from .model import Match, Recipe, Snapshot, State, snapshot_id
+from .nodes import NodeInfo
 from .ontology import Ontology, shipped_text
 from .principals import ADMIN, Permission, Principal
 from .query_service import QueryService
@@ -38,6 +40,7 @@ __all__ = [
     "Match",
     "NameTaken",
     "NamedQuery",
+    "NodeInfo",
     "Ontology",
     "OntologyError",
     "Permission",

@@ -9,6 +9,7 @@ from .errors import SnapshotRefused, UnknownName
 from .forest import Forest, Resolved
 from .history import Execution, History
 from .model import Match, Recipe, Snapshot, State
+from .nodes import NodeInfo, node_quads
 from .ontology import Ontology
 from .parents import Parents
 from .principals import ADMIN, Principal
@@ -35,6 +36,7 @@ class KnowledgeGraph:
         self._unpreloadable = Unpreloadable(self.store)
         self._resolved = dict(resolved or {})
         self._alive: dict[str, tuple[Snapshot, Snapshot]] = {}
+        self._nodes: list[NodeInfo] = []
         self.principals: Mapping[str, Principal] = {}
         """By name, the admin among them."""
         self.store.put("admin", principals.stand_in_quads(ADMIN.name, RUNTIME))
@@ -85,6 +87,15 @@ class KnowledgeGraph:
     def set_reward(self, rung: str, value: float) -> None:
         self._ladder.set_reward(rung, value)
 
+    def set_nodes(self, nodes: Iterable[NodeInfo]) -> None:
+        self._nodes = list(nodes)
+        self.store.put("nodes", node_quads(self._nodes, self.ontology))
+
+    def place(self, routing: Routing, rung: str, snapshot_id: str) -> dict[str, str | None]:
+        """The capable nodes, each with the key of its parent of the snapshot if it has one."""
+        rows = self.store.select("place", **routing.asked, rung=rung, snapshot=snapshot_id)
+        return {row["node"].value: row["parent"] and row["parent"].value for row in rows}
+
     # Choosing a snapshot
 
     def superset(self, needs: Sequence[str], rung: str, layer: str | None = None) -> Match | None:
@@ -109,8 +120,9 @@ class KnowledgeGraph:
         loaded: Iterable[str],
         memory_bytes: int,
         template: str | None = None,
+        node: str | None = None,
     ) -> None:
-        self._parents.started(key, snapshot_id, rung, loaded, memory_bytes, template)
+        self._parents.started(key, snapshot_id, rung, loaded, memory_bytes, template, node)
 
     def set_parent_memory(self, key: str, memory_bytes: int) -> None:
         self._parents.set_memory(key, memory_bytes)
@@ -280,9 +292,11 @@ class KnowledgeGraph:
         started_at: float,
         labels: Mapping[str, str],
         principal: str,
+        node: str | None = None,
     ) -> None:
         """`started_at` is Unix time. `labels` is kept, not copied."""
-        self.history.append(Execution(id, snapshot_id, rung, status, started_at, labels, principal))
+        how = rung, status, started_at
+        self.history.append(Execution(id, snapshot_id, *how, labels, principal, node))
 
     def _related(self, query: str, ref: str) -> list[Snapshot]:
         rows = self.store.select(query, snapshot=self.tree.find(ref).id)
@@ -309,5 +323,6 @@ class KnowledgeGraph:
         changes.publish(self.store, ontology)
         self._ladder.publish(ontology)
         self.principals = {**principals.read(self.store), ADMIN.name: ADMIN}
+        self.set_nodes(self._nodes)
         self.tree.adopt(forest, views)
         self._parents.follow(ontology.rungs)

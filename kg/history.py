@@ -21,6 +21,7 @@ class Execution(NamedTuple):
     started_at: float
     labels: Mapping[str, str]
     principal: str
+    node: str | None
 
 
 class History:
@@ -55,6 +56,8 @@ def execution_quads(
     if snapshot and execution.snapshot_id:
         facts.append(("prov:used", NamedNode(snapshot)))
         facts.append((":snapshotId", literal(execution.snapshot_id)))
+    if execution.node:
+        facts.append((":onNode", literal(execution.node)))
     for key, value in execution.labels.items():
         label = minted("label", execution.id, key)
         facts.append((":label", label))

@@ -19,6 +19,7 @@ class _Parent:
     loaded: frozenset[str]
     memory_bytes: int
     template: str | None
+    node: str
 
 
 class Parents:
@@ -38,11 +39,13 @@ class Parents:
         loaded: Iterable[str],
         memory_bytes: int,
         template: str | None,
+        node: str | None,
     ) -> None:
         # An edit may drop a snapshot while it warms. Its parent is then of no use to a query.
         if view := self._tree.views.get(snapshot):
             modules = frozenset(loaded).union(view.provides)
-            self._parents[key] = _Parent(snapshot, rung, modules, memory_bytes, template)
+            held = memory_bytes, template, node or platform.node()
+            self._parents[key] = _Parent(snapshot, rung, modules, *held)
             self._publish(key)
 
     def set_memory(self, key: str, memory_bytes: int) -> None:
@@ -97,7 +100,7 @@ class Parents:
             ":id": literal(key),
             ":ofSnapshot": NamedNode(self._tree.views[parent.snapshot].iri),
             ":onRung": rung_node(self._rungs, parent.rung),
-            ":onNode": literal(platform.node()),
+            ":onNode": literal(parent.node),
             ":memoryBytes": literal(parent.memory_bytes),
             ":moduleCount": literal(len(parent.loaded)),
         }

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from pyoxigraph import Literal, NamedNode, Quad, QuerySolution
 
 from .errors import UnknownName
+from .library import Value
 from .ontology import Ontology
 from .store import QuadStore
 from .terms import INFERRED, RUNTIME, literal, local_name, minted, term
@@ -48,8 +49,15 @@ class _Explanation(NamedTuple):
 class Routing:
     """`chain` is route.rq's answer. The explanation costs more queries, and is made when read."""
 
-    def __init__(self, chain: list[tuple[str, float]], explain: Callable[[], _Explanation]) -> None:
+    def __init__(
+        self,
+        chain: list[tuple[str, float]],
+        explain: Callable[[], _Explanation],
+        asked: Mapping[str, Value],
+    ) -> None:
         self.chain = chain
+        self.asked = asked
+        """The values that place.rq takes too."""
         self._explain = explain
 
     @cached_property
@@ -128,15 +136,9 @@ class Ladder:
         _check_known("policy", [policy], ontology.policies)
         _check_known("capability", requires, ontology.capabilities)
         _check_known("rung", [] if pin is None else [pin], ontology.rungs)
-        rows = self._store.select(
-            "route",
-            policy=policy,
-            requires=[*requires, *found],
-            modules=modules,
-            pin=pin or "",
-            allowUnconfined=allow_unconfined,
-            principal=team,
-        )
+        asked: dict[str, Value] = {"policy": policy, "requires": [*requires, *found]}
+        asked["allowUnconfined"] = allow_unconfined
+        rows = self._store.select("route", **asked, modules=modules, pin=pin or "", principal=team)
         chain = [(row["rung"].value, float(row["score"].value)) for row in rows]
 
         def explain() -> _Explanation:
@@ -159,7 +161,7 @@ class Ladder:
             ]
             return _Explanation(rejected, sorted(needs.keys() - offered), meant, frozenset(needs))
 
-        return Routing(chain, explain)
+        return Routing(chain, explain, asked)
 
     def _lacks(self, rung: RungInfo, modules: Sequence[str]) -> list[str]:
         has = self.probes.get(rung.name, Probe()).modules

@@ -46,6 +46,7 @@ class ParentHandle(ABC):
     def __init__(self, spec: WarmSpec) -> None:
         self.spec = spec
         self.pid: int | None = None
+        self.node: str | None = None  # in a cluster
         self.memory_bytes = 0  # what it holds beyond the parent that it was derived from
         self.template_name: str | None = None  # under which a hypervisor keeps it
         self.modules: frozenset[str] = frozenset()
@@ -73,7 +74,7 @@ P = TypeVar("P", bound=ParentHandle)
 class ForkableSandbox(Sandbox, Generic[P]):
     # How many parents may be derived one from another. Past that, several steps are made at once.
     # With 1, every parent is made from nothing, and so the tree does not grow on this rung.
-    max_chain: ClassVar[int] = 1_000_000
+    max_chain: int = 1_000_000
     # Whether a derived parent ends with what its base lives in. It then needs a young base.
     shares_its_bases_age: ClassVar[bool] = False
     own_release: Sequence[int] = ()  # of its Python, if that is not the guests' interpreter
@@ -118,6 +119,14 @@ class ForkableSandbox(Sandbox, Generic[P]):
         lease = await self.borrow(self._spec_for(job.snapshot, job))
         with lease:
             return lease.waited
+
+    async def sample(self, snapshot: Blueprint) -> P:
+        """A parent that is measured and closed. It stays out of the registry, so evicts nothing."""
+        assert snapshot.parent
+        with await self.borrow(self.warm_spec(snapshot.parent)) as base:
+            parent = await self.warm(self.warm_spec(snapshot), base)
+        parent.close("it has been measured")
+        return parent
 
     def _spec_for(self, snapshot: Blueprint, job: Job) -> WarmSpec:
         return self.warm_spec(snapshot, None if snapshot.captured else hash_seed_of(job))

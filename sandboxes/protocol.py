@@ -102,6 +102,7 @@ class SandboxResult:
     cpu_ms: float | None = None
     peak_memory_bytes: int | None = None
     snapshot: str | None = None  # the one that was forked
+    node: str | None = None  # in a cluster
     warm_ms: float = 0.0  # spent waiting for a parent; 0 if there was one
     run_ms: float = 0.0
 

@@ -40,6 +40,7 @@ class Resident(ABC):
         self.file_bytes = 0  # the part of that in files, of which each branch gets a copy
         self.ended: str | None = None
         self.housed_since: float | None = None  # when its container or VM began, by `monotonic`
+        self.node: str | None = None  # in a cluster
         self.on_death: Callable[[str], None] = lambda _: None
 
     @abstractmethod

@@ -10,14 +10,14 @@ import time
 
 from ..kg import ADMIN, KnowledgeGraph, Principal, Recipe
 from ..sandboxes.forkable import ParentHandle
-from ..sandboxes.protocol import Blueprint, Job
+from ..sandboxes.protocol import Blueprint, Job, Sandbox
 from ..sandboxes.registry import Lease
 from ..sandboxes.workspaces import Declined, Resident
 from .problems import Refusal
 from .runs import Runs
 from .snapshots import Snapshots
 from .workspace import Workspace
-from .workspaces import Workspaces
+from .workspaces import Workspaces, with_workspaces
 
 _AT_ONCE = 8
 
@@ -33,9 +33,9 @@ class Branching:
     ) -> tuple[str, list[Workspace]]:
         """In a task of its own: a caller who hangs up must not leave the workspace frozen."""
         workspace = self._workspaces.get(id, principal)
-        self._workspaces.check_route(workspace.terms, principal, "Branching")
+        rung = self._workspaces.check_route(workspace, principal, "Branching")
         answer: asyncio.Future[tuple[str, list[Workspace]]] = asyncio.Future()
-        task = asyncio.create_task(self._branch(workspace, count, answer))
+        task = asyncio.create_task(self._branch(workspace, rung, count, answer))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return await answer
@@ -44,7 +44,11 @@ class Branching:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _branch(
-        self, workspace: Workspace, count: int, answer: asyncio.Future[tuple[str, list[Workspace]]]
+        self,
+        workspace: Workspace,
+        rung: Sandbox,
+        count: int,
+        answer: asyncio.Future[tuple[str, list[Workspace]]],
     ) -> None:
         try:
             async with workspace.turn() as resident:
@@ -52,21 +56,23 @@ class Branching:
                 with self._workspaces.room_for(owner, count, resident.file_bytes):
                     lease = None
                     if workspace.has_changed or not self._snapshots.is_usable(workspace.snapshot):
-                        lease = await self._freeze(workspace, resident)
+                        lease = await self._freeze(workspace, rung, resident)
                     try:
-                        branches = await self._open(workspace, count)
+                        branches = await self._open(workspace, rung, count)
                         if answer.cancelled():
                             self._end(branches, "its caller hung up")
                         else:
                             answer.set_result((workspace.snapshot, branches))
                     finally:
                         if lease:  # after the answer, since nothing in it depends on this
-                            await self._resume(workspace, lease)
+                            await self._resume(workspace, rung, lease)
         except Exception as failure:
             if not answer.done():
                 answer.set_exception(failure)
 
-    async def _freeze(self, workspace: Workspace, resident: Resident) -> Lease[ParentHandle]:
+    async def _freeze(
+        self, workspace: Workspace, rung: Sandbox, resident: Resident
+    ) -> Lease[ParentHandle]:
         terms = workspace.terms
         if self._snapshots.find(workspace.snapshot) is None:
             raise _refusal("the snapshot that it came from has been changed or deleted")
@@ -79,7 +85,7 @@ class Branching:
         draft = self._graph.draft_snapshot(parent, recipe, policy=policy)
         point, life_s = await self._snapshots.blueprint(draft), workspace.expires_at - time.time()
         try:
-            lease = await self._workspaces.sandbox(terms.rung).freeze(resident, point, life_s)
+            lease = await with_workspaces(rung).freeze(resident, point, life_s)
         except Declined as obstacle:
             raise _refusal(str(obstacle)) from None
         workspace.resident, workspace.snapshot = None, draft.id
@@ -88,17 +94,17 @@ class Branching:
         try:
             self._snapshots.adopt(parent, recipe, policy=policy)
         except Exception:
-            await self._resume(workspace, lease)
+            await self._resume(workspace, rung, lease)
             raise
         return lease
 
-    async def _open(self, workspace: Workspace, count: int) -> list[Workspace]:
+    async def _open(self, workspace: Workspace, rung: Sandbox, count: int) -> list[Workspace]:
         point = await self._snapshots.blueprint(self._graph.snapshot(workspace.snapshot))
         job, turns = self._job(workspace, point), asyncio.Semaphore(_AT_ONCE)
 
         async def one() -> Workspace:
             async with turns:
-                branch = await self._workspaces.start(workspace.terms, job)
+                branch = await self._workspaces.start(workspace.terms, rung, job)
                 branch.has_changed = False
                 return branch
 
@@ -110,10 +116,13 @@ class Branching:
                 raise failure
         return branches
 
-    async def _resume(self, workspace: Workspace, lease: Lease[ParentHandle]) -> None:
+    async def _resume(
+        self, workspace: Workspace, rung: Sandbox, lease: Lease[ParentHandle]
+    ) -> None:
         with lease as parent:
             try:
-                await self._workspaces.house(workspace, self._job(workspace, parent.spec.snapshot))
+                job = self._job(workspace, parent.spec.snapshot)
+                await self._workspaces.house(workspace, rung, job)
             except Exception as failure:
                 self._workspaces.end(workspace, f"it could not go on after a branch: {failure}")
 

@@ -1,25 +1,19 @@
 """One service, put together and taken apart in order."""
 
 import asyncio
-import resource
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 
 from ..kg import ADMIN, Changes, KnowledgeGraph, Principal, QueryService, Recipe, Snapshot
-from ..sandboxes.host import capacity
 from ..sandboxes.host.scratch import Scratch
 from ..sandboxes.protocol import (
-    MIB,
     Job,
-    Limits,
     Probe,
-    RungSettings,
     SandboxFatalError,
     Unfit,
     WarmFailed,
 )
-from ..sandboxes.registry import WarmParentRegistry
-from . import audit
+from . import audit, hosting
 from .additions import Additions
 from .archive import Archive
 from .branching import Branching
@@ -45,21 +39,14 @@ from .runs import Runs
 from .settings import Settings
 from .skills import Skills
 from .snapshots import Snapshots, require_usable
-from .state import State, cache_directory
+from .state import State
 from .sweep import Sweep
 from .tokens import Tokens
-from .upkeep import KeepWarm, give_back_memory, repeat
+from .upkeep import Chore, KeepWarm, give_back_memory, repeating
 from .visits import Visits
 from .workspaces import Workspaces
 
-# What a run or a parent is taken to need, in working out how many fit.
-_TYPICAL_BYTES = 256 * MIB
-_AWAKE_A_CORE = 4
 _TICK_S = 1.0
-_AS_THEY_ARE = (
-    *("container_image", "container_cpus", "container_processes", "vm_ahead"),
-    *("qemu", "qemu_kernel", "qemu_cpus", "qemu_memory_mb", "kvm"),
-)
 
 
 class Service:
@@ -86,7 +73,8 @@ class Service:
         self.planner = Planner(graph, self.router, rungs, self.snapshots, self._recipes, guests)
         self.growth = Growth(graph, rungs, self.snapshots)
         self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.router)
-        self.queue = _queue(settings, graph)
+        turns = *hosting.turns(settings)[1:], settings.max_waiting
+        self.queue = Queue(*turns, lambda name: graph.principals.get(name, ADMIN))
         self.tokens = Tokens(state)
         self.tokens.keep_only(graph.principals)
         self.visits = Visits()
@@ -111,6 +99,7 @@ class Service:
         self.health.on_other_modules = snapshots.review
         self._probes_all = False
         self.metrics.count_workspaces = lambda: len(self.workspaces.all())
+        rungs.on_changed = self.take_stock
         rungs.report_to(graph, self.metrics.evicted)
 
     async def create_snapshot(
@@ -121,7 +110,8 @@ class Service:
         parent = require_usable(self.graph.snapshot(ref, principal))
         # A policy that cannot be is refused before anything is routed or installed.
         self.graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
-        rung = (await self.router.route_warm_up(parent, request.policy, principal)).chain[0][0]
+        routing = await self.router.route_warm_up(parent, request.policy, principal)
+        rung = self.rungs.capable(routing)[0]
         imports, packages = tuple(request.imports), tuple(request.packages)
         wanted = Recipe(imports, packages, setup=request.setup, owner=principal.team)
         with self.queue.join(principal.name) if principal.team else nullcontext() as place:
@@ -139,7 +129,7 @@ class Service:
         """Under its owner's policy, which may be stricter than that of whoever asks."""
         owner = self.graph.principals.get(snapshot.owner or principal.name, principal)
         routing = await self.router.route_warm_up(require_usable(snapshot), None, owner)
-        await self.snapshots.loaded_by(snapshot, routing.chain[0][0])
+        await self.snapshots.loaded_by(snapshot, self.rungs.capable(routing)[0])
 
     def revoke_tokens(self, name: str) -> int:
         count = self.tokens.revoke(name, self.graph.ontology)
@@ -148,6 +138,8 @@ class Service:
 
     def take_stock(self, probes: dict[str, Probe]) -> None:
         self.health.take(probes)
+        if turns := self.rungs.turns():  # with no node, a request still has to be told so
+            self.queue.resize(*(max(each, 1) for each in turns))
         self.snapshots.review()
         self.keep_warm.review()
 
@@ -179,15 +171,9 @@ class Service:
             if not sandbox.delay(job.snapshot, begin=False):
                 await sandbox.prepare(job)
 
-    async def reap(self) -> None:
-        self.rungs.registry.reap()
-
     async def follow_interpreter(self) -> None:
         if self._guests.has_changed():
-            probes = await self.rungs.probe()
-            for entry in self.rungs.parents():
-                if entry.build:  # a branch point cannot be made again, so it serves on
-                    self.rungs.registry.retire(entry, "the interpreter or its packages changed")
+            probes = await self.rungs.start_afresh()
             self.graph.forget_unpreloadable()
             self.take_stock(probes)
 
@@ -205,7 +191,7 @@ class Service:
 @asynccontextmanager
 async def open_service(settings: Settings, embedded: bool = False) -> AsyncIterator[Service]:
     """Raises SetupError. An embedded service only reads the state directory."""
-    _allow_more_descriptors()
+    hosting.allow_more_descriptors()
     async with AsyncExitStack() as stack:
         stack.enter_context(audit.writing_to(settings.audit_log))
         helpers = Helpers(settings)
@@ -218,7 +204,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         guests = Guests(settings.python)
         layers = Layers(settings, state, guests)
         stack.push_async_callback(layers.close)
-        rungs = Rungs(_rung_settings(settings, scratch, embedded), _registry(settings))
+        rungs = await _rungs(settings, scratch, embedded)
         stack.push_async_callback(rungs.close)
         reading = asyncio.create_task(asyncio.to_thread(file.read_at_start))
         probes = await rungs.probe()
@@ -235,15 +221,23 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
             await service.skills.toolset()
         await service.sweep.directories()
         await asyncio.gather(*service.probe_slow_rungs())
-        for chore, every_s in _chores(service, embedded).items():
-            stack.push_async_callback(_stop, asyncio.create_task(repeat(chore, every_s)))
+        await stack.enter_async_context(repeating(_chores(service, embedded)))
         yield service
 
 
-def _chores(service: Service, embedded: bool) -> dict[Callable[[], Awaitable[object]], float]:
-    """The maintenance tick. Each has a task of its own, so none can fail or delay another."""
-    chores: dict[Callable[[], Awaitable[object]], float] = {
-        **dict.fromkeys((service.reap, service.workspaces.reap, service.points.reap), _TICK_S),
+async def _rungs(settings: Settings, scratch: Scratch, embedded: bool) -> Rungs:
+    if settings.ray is None or embedded:
+        return hosting.own_rungs(settings, scratch, owns_state=not embedded)
+    from .cluster.rungs import ClusterRungs
+
+    return await ClusterRungs.open(settings, scratch.path)
+
+
+def _chores(service: Service, embedded: bool) -> dict[Chore, float]:
+    """The maintenance tick."""
+    reapers = service.rungs.reap, service.workspaces.reap, service.points.reap
+    chores: dict[Chore, float] = {
+        **dict.fromkeys((*reapers, service.rungs.tend), _TICK_S),
         service.health.tend: _TICK_S / 4,
         service.snapshots.prune: 60 * _TICK_S,
     }
@@ -253,53 +247,3 @@ def _chores(service: Service, embedded: bool) -> dict[Callable[[], Awaitable[obj
         watches = (service.editor.reload_if_changed, service.follow_interpreter)
         chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
     return chores
-
-
-async def _stop(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.gather(task, return_exceptions=True)
-
-
-def _allow_more_descriptors() -> None:
-    """Every waiting request holds a connection, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
-def _rung_settings(settings: Settings, scratch: Scratch, embedded: bool) -> RungSettings:
-    lasting = (settings.state_dir, *filter(None, [cache_directory()]))
-    return RungSettings(
-        python=settings.python,
-        scratch=scratch.path,
-        mounts=settings.mount + settings.skills,
-        private=(settings.state_dir,),
-        cache=cache_directory(),
-        jail=settings.jail,
-        landlock_abi=settings.landlock_abi,
-        cgroups=settings.cgroups,
-        disk_bytes=settings.max_disk_bytes,
-        warming=Limits(
-            timeout_s=settings.setup_timeout_s,
-            memory_bytes=min(settings.setup_memory_mb * MIB, capacity.memory_bytes()),
-            processes=max(settings.max_processes, 64),
-        ),
-        journals=lasting[::-1] if embedded else lasting,
-        container_memory_bytes=settings.container_memory_mb and settings.container_memory_mb * MIB,
-        **{name: getattr(settings, name) for name in _AS_THEY_ARE},
-    )
-
-
-def _registry(settings: Settings) -> WarmParentRegistry:
-    budget = (settings.parents_memory_mb or 0) * MIB or capacity.memory_bytes() // 2
-    fitting = min(16 * capacity.cpus(), capacity.memory_bytes() // _TYPICAL_BYTES)
-    return WarmParentRegistry(settings.max_parents or max(fitting, 6), budget)
-
-
-def _queue(settings: Settings, graph: KnowledgeGraph) -> Queue:
-    cpus = capacity.cpus()
-    fitting = min(32 * cpus, capacity.memory_bytes() // _TYPICAL_BYTES)
-    running = settings.max_running or max(fitting, 4)
-    limits = _AWAKE_A_CORE * cpus, running, settings.max_waiting
-    return Queue(*limits, lambda name: graph.principals.get(name, ADMIN))

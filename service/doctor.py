@@ -27,7 +27,7 @@ async def examine(service: Service) -> list[Check]:
     return [
         _warm_fork(service, rungs),
         *map(_rung, rungs),
-        *(check for name in service.rungs.names for check in service.rungs[name].checks()),
+        *service.rungs.checks(),
         _ontology(service),
         state_directory(service.settings.state_dir),
         _disk("temp_directory", Path(tempfile.gettempdir()), "set TMPDIR to another place"),

@@ -7,6 +7,7 @@ from ..sandboxes.protocol import (
     Job,
     NoSpace,
     NotStarted,
+    Sandbox,
     SandboxFatalError,
     SandboxResult,
     Unfit,
@@ -55,19 +56,19 @@ class Executor:
         request = admitted(self._runs.graph, principal, request)
         run = Run(self._runs, request, principal, caller)
         needs = analyse(request.code)
-        chain = [rung for rung, _ in (await self._planner.route(request, principal)).chain]
+        chain = self._rungs.capable(await self._planner.route(request, principal))
         with self._queue.join(principal.name) as place:
             setbacks: list[tuple[str, NotStarted | Unfit]] = []
             for rung in chain:
                 try:
                     result = await self._dispatch(run, request, needs, rung, place, chain[-1])
-                    return run.record(rung, result)
+                    return run.record(rung.name, result)
                 except (NotStarted, Unfit) as setback:  # it had no effect, so the next rung may try
-                    setbacks.append((rung, setback))
+                    setbacks.append((rung.name, setback))
                     run.charge("queue_ms")
-        for rung, setback in reversed(setbacks):
+        for name, setback in reversed(setbacks):
             if isinstance(setback, Unfit) and setback.result:
-                return run.record(rung, run.as_last_word(setback.result))
+                return run.record(name, run.as_last_word(setback.result))
         raise max((each for _, each in setbacks), key=lambda each: isinstance(each, NotStarted))
 
     async def plan(self, request: ExecuteRequest, principal: Principal = ADMIN) -> PlanReply:
@@ -75,14 +76,14 @@ class Executor:
         Run(self._runs, request, principal, _AnyCaller())
         routing = await self._planner.route(request, principal, explaining=True)
         chain, rejected, needs = list(routing.chain), list(routing.rejected), analyse(request.code)
-        while True:
-            rung = chain[0][0]
+        choice = None
+        for rung in self._rungs.capable(routing):
             choice = self._planner.foresee(request, needs, rung)
             if not choice or len(chain) == 1 or not (why := await self._delay(rung, choice, False)):
                 break
             rejected.append((chain.pop(0)[0], why))
         return {
-            "rung": rung,
+            "rung": chain[0][0],
             "snapshot": choice.snapshot.id if choice else None,
             "imports": choice.needs if choice else request.imports,
             "chain": [{"rung": name, "score": score} for name, score in chain],
@@ -90,7 +91,7 @@ class Executor:
         }
 
     async def prepare(
-        self, run: Run, request: ExecuteRequest, needs: Needs, rung: str, may_wait: bool = True
+        self, run: Run, request: ExecuteRequest, needs: Needs, rung: Sandbox, may_wait: bool = True
     ) -> tuple[Choice, Job]:
         """Before its turn, so that waiting for a warm-up keeps no other run from a core."""
         while True:
@@ -102,10 +103,10 @@ class Executor:
                 job = run.job(blueprint, request.memory_mb, needs.sets_env)
                 run.charge("warm_ms" if choice.waited else "plan_ms")
                 try:
-                    if rung not in choice.snapshot.live and await self._rungs[rung].prepare(job):
+                    if rung.name not in choice.snapshot.live and await rung.prepare(job):
                         run.charge("warm_ms")
                 except Unfit:
-                    if may_wait and self._rungs[rung].delay(blueprint):  # it has to build again
+                    if may_wait and rung.delay(blueprint):  # it has to build again
                         continue
                     raise
                 return choice, job
@@ -113,7 +114,13 @@ class Executor:
                 self._learn(run, request, failure)
 
     async def _dispatch(
-        self, run: Run, request: ExecuteRequest, needs: Needs, rung: str, place: Place, last: str
+        self,
+        run: Run,
+        request: ExecuteRequest,
+        needs: Needs,
+        rung: Sandbox,
+        place: Place,
+        last: Sandbox,
     ) -> SandboxResult:
         """One rung's try, and what that shows of its health."""
         try:
@@ -121,17 +128,19 @@ class Executor:
         except NoSpace:  # which is the host's trouble, and not the rung's
             raise
         except SandboxFatalError as fault:
-            log.warning("%s could not start a run: %s", rung, fault, extra=fields(execution=run.id))
+            log.warning(
+                "%s could not start a run: %s", rung.name, fault, extra=fields(execution=run.id)
+            )
             # A snapshot's own code, or what is sent ahead of the snippet, can stop a start too.
             if request.snapshot or request.packages or request.files or request.env:
-                self._health.suspect(rung, str(fault))
+                self._health.suspect(rung.name, str(fault))
             else:
-                self._health.failed(rung, str(fault))
+                self._health.failed(rung.name, str(fault))
             raise fault if isinstance(fault, NotStarted) else NotStarted(str(fault)) from None
         if result.status == "fault":
-            self._health.suspect(rung, result.error["message"] if result.error else "a fault")
+            self._health.suspect(rung.name, result.error["message"] if result.error else "a fault")
         else:
-            self._health.succeeded(rung)
+            self._health.succeeded(rung.name)
         return result
 
     async def _try(
@@ -139,7 +148,7 @@ class Executor:
         run: Run,
         request: ExecuteRequest,
         needs: Needs,
-        rung: str,
+        rung: Sandbox,
         place: Place,
         may_wait: bool,
     ) -> SandboxResult:
@@ -151,8 +160,8 @@ class Executor:
                 self._rungs.retire([job.snapshot.id], "its snapshot is gone or revoked")
                 continue
             try:
-                running = self._rungs[rung].execute(job, run)
-                result = await run.outcome(rung, job.snapshot.id, running)
+                running = rung.execute(job, run)
+                result = await run.outcome(rung.name, job.snapshot.id, running)
             except WarmFailed as failure:
                 self._learn(run, request, failure)
                 continue
@@ -160,11 +169,11 @@ class Executor:
                 self._growth.note(rung, choice, result.run_ms)
             return result
 
-    async def _delay(self, rung: str, choice: Choice, begin: bool) -> str | None:
+    async def _delay(self, rung: Sandbox, choice: Choice, begin: bool) -> str | None:
         snapshot = choice.snapshot
         if snapshot.layer and not begin and not self._snapshots.layer_directory(snapshot):
             return None  # which a plan must not install
-        return self._rungs[rung].delay(await self._snapshots.blueprint(snapshot), begin)
+        return rung.delay(await self._snapshots.blueprint(snapshot), begin)
 
     def _learn(self, run: Run, request: ExecuteRequest, failure: WarmFailed) -> None:
         if not self._planner.learn(failure, request):

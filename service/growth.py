@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..kg import GraphError, KnowledgeGraph, Recipe, Snapshot
 from ..sandboxes.forkable import ForkableSandbox, ParentHandle
-from ..sandboxes.protocol import MIB, SandboxFatalError, WarmFailed
+from ..sandboxes.protocol import MIB, Sandbox, SandboxFatalError, Unfit, WarmFailed
 from ..sandboxes.registry import Draining
 from .matching import base_for
 from .planner import Choice
@@ -47,9 +47,9 @@ class Growth:
         self._demand: OrderedDict[tuple[str, str | None, tuple[str, ...]], _Demand] = OrderedDict()
         self._trial: asyncio.Task[None] | None = None
 
-    def note(self, rung: str, choice: Choice, run_ms: float) -> None:
+    def note(self, rung: Sandbox, choice: Choice, run_ms: float) -> None:
         """A run has had to import `choice.missing` for itself."""
-        key = (rung, choice.snapshot.layer, tuple(sorted(choice.missing)))
+        key = (rung.name, choice.snapshot.layer, tuple(sorted(choice.missing)))
         demand = self._demand[key] = self._demand.pop(key, None) or _Demand()
         if len(self._demand) > _MOST_TRACKED:
             self._demand.popitem(last=False)
@@ -59,10 +59,10 @@ class Growth:
             demand.calls >= demand.calls_needed
             and demand.run_ms >= _PRICE_MS * _SMALLEST_MIB
             and (self._trial is None or self._trial.done())
-            and isinstance(sandbox := self._rungs[rung], ForkableSandbox)
+            and isinstance(rung, ForkableSandbox)
             and self._rungs.registry.has_room_for(demand.memory_bytes)
         ):
-            self._trial = asyncio.create_task(self._consider(sandbox, choice, demand))
+            self._trial = asyncio.create_task(self._consider(rung, choice, demand))
 
     async def close(self) -> None:
         if self._trial:
@@ -78,7 +78,7 @@ class Growth:
         except WarmFailed as failure:
             if failure.module:
                 self._graph.mark_unpreloadable(failure.module, str(failure), choice.snapshot.layer)
-        except (SandboxFatalError, Refusal, GraphError, Draining, OSError) as cause:
+        except (SandboxFatalError, Refusal, Unfit, GraphError, Draining, OSError) as cause:
             log.info("no snapshot was grown for %s: %s", ", ".join(choice.missing), cause)
 
     async def _try(
@@ -86,7 +86,7 @@ class Growth:
     ) -> None:
         if not (first := self._draft(sandbox, choice, choice.needs)):
             return
-        sample = await self._sample(sandbox, first)
+        sample = await sandbox.sample(await self._snapshots.blueprint(first))
         # Now that its dependencies are known, there may be a parent that has them already.
         draft = self._draft(sandbox, choice, [*choice.needs, *public_modules(sample)]) or first
         pays = demand.weigh(sample, choice.missing) or draft.id != first.id
@@ -111,14 +111,3 @@ class Growth:
         draft = self._graph.draft_snapshot(base.snapshot_id, recipe)
         fits = draft.depth - root.depth < sandbox.max_chain
         return draft if recipe.imports and draft.state == "ready" and fits else None
-
-    async def _sample(
-        self, sandbox: ForkableSandbox[ParentHandle], draft: Snapshot
-    ) -> ParentHandle:
-        """A parent that is measured and closed. It stays out of the registry, so evicts nothing."""
-        blueprint = await self._snapshots.blueprint(draft)
-        assert blueprint.parent
-        with await sandbox.borrow(sandbox.warm_spec(blueprint.parent)) as base:
-            parent = await sandbox.warm(sandbox.warm_spec(blueprint), base)
-        parent.close("it has been measured")
-        return parent

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
 from time import monotonic
+from typing import Protocol
 
-from ..kg import KnowledgeGraph
 from ..sandboxes.protocol import Probe
 from .rungs import Rungs
 
@@ -40,17 +40,35 @@ class _Chart:
         return bool(self.suspicion) or self.is_sick or self.reward < 1 or not self.probe.available
 
 
+class Board(Protocol):
+    """The graph, or on a cluster's node the way to it."""
+
+    def set_probe(
+        self,
+        rung: str,
+        available: bool,
+        shown: frozenset[str],
+        fix: str,
+        detail: str,
+        modules: frozenset[str] | None,
+        /,
+    ) -> None: ...
+
+    def set_reward(self, rung: str, value: float) -> None: ...
+
+
 class Health:
-    def __init__(self, graph: KnowledgeGraph, rungs: Rungs) -> None:
+    def __init__(self, graph: Board, rungs: Rungs) -> None:
         self._graph, self._rungs = graph, rungs
         self._charts: dict[str, _Chart] = {}
         self._tended_at, self._stalled_at = inf, -inf
         self.on_other_modules: Callable[[], None] = lambda: None
 
     def take(self, probes: dict[str, Probe]) -> None:
-        """The probes of a start, or of a changed interpreter."""
+        """The probes of a start, of a changed interpreter, or of a changed cluster."""
         for name, probe in probes.items():
-            self._open_chart(name, _Chart(probe, due=monotonic() + _LONGEST_WAIT_S))
+            if (old := self._charts.get(name)) is None or old.probe != probe or old.is_sick:
+                self._open_chart(name, _Chart(probe, due=monotonic() + _LONGEST_WAIT_S))
         for name, seen in self._rungs.glances().items():
             if name in self._charts:
                 self.suspect(name, "the interpreter has changed")
@@ -75,6 +93,9 @@ class Health:
         chart = self._charts.get(rung)
         if chart and (chart.is_sick or not chart.probe.available):
             await asyncio.wait([self._begin_probe(rung, chart)])
+
+    def hope(self, rung: str) -> frozenset[str] | None:
+        return self._charts[rung].hope
 
     def is_sick(self, rung: str) -> bool:
         return rung in self._charts and self._charts[rung].is_sick

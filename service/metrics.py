@@ -74,3 +74,10 @@ class Metrics:
             for rung in rungs:
                 family.add_metric([rung.name], of(rung))
             yield family
+        if (nodes := self._rungs.nodes()) is not None:
+            yield GaugeMetricFamily("warmgraph_nodes", "Nodes that are serving.", len(nodes))
+            for name in ("cpus", "running", "workspaces", "parents", "memory_bytes"):
+                family = GaugeMetricFamily(f"warmgraph_node_{name}", "Of a node.", labels=["node"])
+                for node, status in nodes.items():
+                    family.add_metric([node], status[name])
+                yield family

@@ -61,8 +61,9 @@ class Operations:
             await asyncio.wait(probes, timeout=_PATIENCE_S)
 
     def status(self) -> dict[str, Any]:
-        registry = self._rungs.registry
+        registry, nodes = self._rungs.registry, self._rungs.nodes()
         return {
+            **({} if nodes is None else {"nodes": nodes}),
             "rungs": {
                 rung.name: {
                     "available": rung.available and rung.enabled,

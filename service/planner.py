@@ -7,14 +7,14 @@ A named start is used as it is. From any other, the graph picks the descendant t
 from dataclasses import dataclass
 
 from ..kg import KnowledgeGraph, Principal, Recipe, Routing, Snapshot
-from ..sandboxes.protocol import WarmFailed
+from ..sandboxes.protocol import Sandbox, WarmFailed
 from .analysis import Needs
 from .guests import Guests
 from .matching import base_for, best_match, on_top_of
 from .messages import ExecuteRequest
 from .recipes import Recipes
 from .router import Router
-from .rungs import Rungs
+from .rungs import Rungs, derives
 from .snapshots import Snapshots, require_usable
 
 
@@ -46,7 +46,7 @@ class Planner:
         named = None if request.snapshot is None else self._named(request)
         return await self._router.route_run(named, request, principal, explaining)
 
-    def foresee(self, request: ExecuteRequest, found: Needs, rung: str) -> Choice | None:
+    def foresee(self, request: ExecuteRequest, found: Needs, rung: Sandbox) -> Choice | None:
         """superset.rq: the best that exists. None if packages have to be installed first."""
         start = self._start(request)
         layer = start and self._snapshots.layer_directory(start)
@@ -58,17 +58,17 @@ class Planner:
         needs = [
             module
             for module in dict.fromkeys([*request.imports, *found.imports])
-            if module not in refused and self._has(module, layer, rung)
+            if module not in refused and self._has(module, layer, rung.name)
         ]
-        if not self._rungs.derives(rung):  # no snapshot is warmed or made there for its imports
-            live = request.snapshot is None and self._graph.superset(needs, rung, start.layer)
+        if not derives(rung):  # no snapshot is warmed or made there for its imports
+            live = request.snapshot is None and self._graph.superset(needs, rung.name, start.layer)
             return Choice(self._graph.snapshot(live.snapshot_id) if live else start, needs)
         if request.snapshot is not None:
             return Choice(start, needs, on_top_of(start, needs).missing)
-        match = best_match(self._graph, needs, rung, start)
+        match = best_match(self._graph, needs, rung.name, start)
         return Choice(self._graph.snapshot(match.snapshot_id), needs, match.missing)
 
-    async def choose(self, request: ExecuteRequest, found: Needs, rung: str) -> Choice:
+    async def choose(self, request: ExecuteRequest, found: Needs, rung: Sandbox) -> Choice:
         """As `foresee`, but what the request names in `packages` and `imports` is made."""
         installed = False
         while (choice := self.foresee(request, found, rung)) is None:
@@ -123,11 +123,11 @@ class Planner:
             return self._snapshots.find(require_usable(draft).id)
         return None
 
-    async def _with_imports(self, request: ExecuteRequest, choice: Choice, rung: str) -> Choice:
+    async def _with_imports(self, request: ExecuteRequest, choice: Choice, rung: Sandbox) -> Choice:
         if request.snapshot is None:
             # With those that the code names, or they would be left to every child.
             root = self._graph.snapshot(choice.snapshot.layer or "base")
-            base = base_for(self._graph, choice.needs, rung, root)
+            base = base_for(self._graph, choice.needs, rung.name, root)
             parent, imports = self._graph.snapshot(base.snapshot_id), base.missing
         else:
             parent = choice.snapshot

@@ -20,14 +20,17 @@ class Queue:
         quotas_of: Callable[[str], Principal] = lambda _: ADMIN,
     ) -> None:
         """`most_awake` keeps the cores from being so shared that right programs time out."""
-        self.most_awake = min(most_awake, most_running)
-        self.most_running = most_running
         self.most_waiting = most_waiting
         self.awake = 0
         self.running_of: Counter[str] = Counter()
         self.waiting_of: Counter[str] = Counter()  # for a turn, or for a warm-up before it
         self._quotas_of = quotas_of
         self._lines: OrderedDict[str, OrderedDict[Place, asyncio.Future[None]]] = OrderedDict()
+        self.resize(most_awake, most_running)
+
+    def resize(self, most_awake: int, most_running: int) -> None:
+        self.most_awake, self.most_running = min(most_awake, most_running), most_running
+        self.advance()
 
     @property
     def running(self) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..kg import KnowledgeGraph, Recipe, Snapshot
+from ..sandboxes.protocol import Sandbox
 from .installer import Pins
 from .layers import Layers, name_of
 from .problems import Refusal
@@ -33,7 +34,7 @@ class Recipes:
         return self._placed(parent, recipe, pins)
 
     async def complete(
-        self, rung: str, parent: Snapshot, recipe: Recipe
+        self, rung: Sandbox, parent: Snapshot, recipe: Recipe
     ) -> tuple[Snapshot, Recipe]:
         """The parent and recipe to make it from. Its packages are resolved if they have to be."""
         if not (placed := self.known(parent, recipe)):
@@ -57,7 +58,7 @@ class Recipes:
         whole = replace(recipe, imports=(*imports, *recipe.imports), packages=tuple(packages))
         return root, whole.canonical()
 
-    async def _refuse_conflict(self, rung: str, parent: Snapshot, pins: Pins) -> None:
+    async def _refuse_conflict(self, rung: Sandbox, parent: Snapshot, pins: Pins) -> None:
         """Setup code, files and a policy cannot be moved to the root as imports can."""
         if not (changed := self._changed(parent, pins)):
             return

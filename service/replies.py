@@ -42,6 +42,7 @@ class ExecuteReply(TypedDict):
     snapshot: str | None
     warm: bool
     timings: Timings
+    node: NotRequired[str]
     state_lost: NotRequired[bool]
 
 
@@ -54,6 +55,7 @@ class WorkspaceReply(TypedDict):
     idle_timeout_s: float
     memory_bytes: int
     busy: bool
+    node: NotRequired[str]
 
 
 class BranchReply(TypedDict):
@@ -81,6 +83,7 @@ class PlanReply(TypedDict):
 
 class LiveParent(TypedDict):
     rung: str
+    node: NotRequired[str]
     pid: int | None
     memory_bytes: int
 
@@ -146,6 +149,8 @@ def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -
         reply["stdout_base64"] = raw_stdout
     if raw_stderr:
         reply["stderr_base64"] = raw_stderr
+    if result.node:
+        reply["node"] = result.node
     if result.files_omitted:
         reply["files_omitted"] = result.files_omitted
     return reply

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from importlib.metadata import entry_points
 from typing import Any
 
-from ..kg import KnowledgeGraph
+from ..kg import KnowledgeGraph, Routing
 from ..sandboxes.forkable import ForkableSandbox, ParentHandle
-from ..sandboxes.protocol import Probe, RungSettings, Sandbox, SetupError
+from ..sandboxes.protocol import Check, Probe, RungSettings, Sandbox, SetupError
 from ..sandboxes.registry import Entry, WarmParentRegistry
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,10 @@ _DEEPEST_MODULE = 3
 
 
 class Rungs:
+    """This machine's. `cluster.rungs` has the same methods for many."""
+
+    on_changed: Callable[[dict[str, Probe]], None]  # for probes that no one has asked for
+
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         self.registry = registry
         self._sandboxes: dict[str, Sandbox] = {}
@@ -36,6 +40,13 @@ class Rungs:
     @property
     def names(self) -> list[str]:
         return list(self._sandboxes)
+
+    def capable(self, routing: Routing) -> list[Sandbox]:
+        """The route's rungs, in order, each to be used for that request alone."""
+        return [self[name] for name, _ in routing.chain]
+
+    def confirm(self, rung: Sandbox, node: str | None) -> None:
+        """Raises Unfit if this one of `capable` is not so on that node."""
 
     def glances(self) -> dict[str, Probe]:
         """Of the rungs whose probes are slow."""
@@ -58,10 +69,31 @@ class Rungs:
         except Exception as cause:
             return Probe(False, detail=f"Its probe failed: {cause!r}.")
 
-    def derives(self, name: str) -> bool:
-        """Whether it makes a parent cheaply from another, so that imports are worth a snapshot."""
-        sandbox = self[name]
-        return isinstance(sandbox, ForkableSandbox) and sandbox.max_chain > 1
+    async def start_afresh(self) -> dict[str, Probe]:
+        """After the interpreter or its packages have changed."""
+        probes = await self.probe()
+        for entry in self.parents():
+            if entry.build:  # a branch point cannot be made again, so it serves on
+                self.registry.retire(entry, "the interpreter or its packages changed")
+        return probes
+
+    async def reap(self) -> None:
+        self.registry.reap()
+
+    async def tend(self) -> None:
+        """Every second."""
+
+    def sweeps(self) -> dict[str, Callable[[], Awaitable[list[str]]]]:
+        return {name: sandbox.sweep for name, sandbox in self._sandboxes.items()}
+
+    def checks(self) -> list[Check]:
+        return [check for sandbox in self._sandboxes.values() for check in sandbox.checks()]
+
+    def turns(self) -> tuple[int, int] | None:
+        """How many runs may be awake, and under way, if that is not this machine's to say."""
+
+    def nodes(self) -> dict[str, dict[str, Any]] | None:
+        """The status of each, in a cluster."""
 
     def may_import(self, module: str, rung: str | None = None) -> bool | None:
         """By a rung's own interpreter, or by any rung's. None if there is only the guests'."""
@@ -101,13 +133,18 @@ class Rungs:
         await asyncio.gather(*(rung.close() for rung in self._sandboxes.values()))
 
 
+def derives(rung: Sandbox) -> bool:
+    """Whether it makes a parent cheaply from another, so that imports are worth a snapshot."""
+    return isinstance(rung, ForkableSandbox) and rung.max_chain > 1
+
+
 def announce(graph: KnowledgeGraph, entry: Entry[ParentHandle]) -> None:
     """One with a hash seed of its own serves only those who ask for that, so it is left out."""
     parent = entry.value
     if parent.spec.hash_seed is None and entry.ended is None:
         snapshot = parent.spec.snapshot
         loaded = public_modules(parent) if snapshot.is_pure else ()
-        held = parent.memory_bytes, parent.template_name
+        held = parent.memory_bytes, parent.template_name, parent.node
         graph.parent_started(entry.key, snapshot.id, entry.kind, loaded, *held)
 
 

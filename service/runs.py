@@ -18,6 +18,7 @@ from ..sandboxes.protocol import (
     Controls,
     Job,
     Limits,
+    NotStarted,
     SandboxFatalError,
     SandboxResult,
     Unfit,
@@ -134,7 +135,7 @@ class Run(Channel):
                 raise
             return unfit.result or SandboxResult(error=_fault(unfit), snapshot=snapshot)
         except SandboxFatalError as fault:
-            if fault.partial is None and self._controls is None:
+            if isinstance(fault, NotStarted) or (fault.partial is None and not self._controls):
                 raise
             log.warning("%s failed under a run: %s", rung, fault, extra=fields(execution=self.id))
             partial = fault.partial or SandboxResult(snapshot=snapshot)
@@ -151,14 +152,15 @@ class Run(Channel):
 
     def record(self, rung: str, result: SandboxResult) -> ExecuteReply:
         id, labels, timings = self.id, self._request.labels, self._timings(result)
-        principal = self._principal.name
+        principal, node = self._principal.name, result.node
         self._runs.graph.record_execution(
-            id, result.snapshot, rung, result.status, self._started_at, labels, principal
+            id, result.snapshot, rung, result.status, self._started_at, labels, principal, node
         )
         if result.error:
             self._runs.helpers.explain(result.error, self._request.code)
         how = {"rung": rung, "snapshot": result.snapshot, "status": result.status}
         said = {"execution": id, "principal": principal, **how, "total_ms": timings["total_ms"]}
+        said |= {"node": node} if node else {}
         log.info("run ended", extra=fields(**said))
         if audit.is_on():
             code = audit.digest(self._code)

@@ -50,6 +50,9 @@ class Settings(BaseModel):
     log_level: logs.Level = "info"
     audit_log: Path | None = None
 
+    ray: str | None = None
+    ray_label: str | None = Field(None, pattern=r"^[^=]+=")
+
     jail: JailChoice = "auto"
     landlock_abi: PositiveInt | None = None
     cgroups: bool = True

@@ -6,7 +6,7 @@ from math import inf
 
 from ..kg import ADMIN, KnowledgeGraph, Principal, Recipe, Snapshot, UnknownName
 from ..sandboxes.forkable import ForkableSandbox
-from ..sandboxes.protocol import MIB, Blueprint, Channel, Job, SandboxFatalError
+from ..sandboxes.protocol import MIB, Blueprint, Channel, Job, Sandbox, SandboxFatalError
 from . import audit
 from .archive import Archive
 from .guests import Guests
@@ -96,7 +96,7 @@ class Snapshots:
 
     async def create(
         self,
-        rung: str,
+        rung: Sandbox,
         parent: Snapshot,
         recipe: Recipe,
         *,
@@ -146,11 +146,11 @@ class Snapshots:
                 other = f'Ask for another version, also of a dependency: add "{name}!={version}".'
                 raise Refusal(403, "package_banned", ban, fix or other)
 
-    async def loaded_by(self, snapshot: Snapshot, rung: str) -> frozenset[str]:
+    async def loaded_by(self, snapshot: Snapshot, rung: Sandbox) -> frozenset[str]:
         """The modules in its parent's memory. It is warmed if need be."""
-        if not isinstance(sandbox := self._rungs[rung], ForkableSandbox):
+        if not isinstance(rung, ForkableSandbox):
             return frozenset(snapshot.provides)
-        with await sandbox.borrow(sandbox.warm_spec(await self.blueprint(snapshot))) as parent:
+        with await rung.borrow(rung.warm_spec(await self.blueprint(snapshot))) as parent:
             return parent.modules
 
     def revoke(self, id: str) -> list[str]:
@@ -217,9 +217,10 @@ class Snapshots:
         live: dict[str, list[LiveParent]] = {}
         for entry in self._rungs.parents():
             parent = entry.value
-            live.setdefault(parent.spec.snapshot.id, []).append(
-                {"rung": entry.kind, "pid": parent.pid, "memory_bytes": parent.memory_bytes}
-            )
+            said = LiveParent(rung=entry.kind, pid=parent.pid, memory_bytes=parent.memory_bytes)
+            if parent.node:
+                said["node"] = parent.node
+            live.setdefault(parent.spec.snapshot.id, []).append(said)
         return [
             {
                 "id": each.id,
@@ -247,8 +248,8 @@ class Snapshots:
     def _is_anywhere(self, module: str) -> bool:
         return self._guests.has_module(module) or bool(self._rungs.may_import(module))
 
-    async def _try_out(self, rung: str, draft: Snapshot) -> None:
+    async def _try_out(self, rung: Sandbox, draft: Snapshot) -> None:
         """An empty run shows that it warms, and also that it gives working children."""
-        result = await self._rungs[rung].execute(Job(b"", await self.blueprint(draft)), Channel())
+        result = await rung.execute(Job(b"", await self.blueprint(draft)), Channel())
         if result.status == "fault":
             raise SandboxFatalError("its first child did not run")

@@ -27,7 +27,7 @@ class Sweep:
 
     async def everything(self) -> Swept:
         """Each part is guarded, and they go at once, so none can stop or delay another."""
-        parts = {"host": self.host} | {name: self._rungs[name].sweep for name in self._rungs.names}
+        parts = {"host": self.host} | self._rungs.sweeps()
         swept = Swept()
         await asyncio.gather(*(self._guarded(name, part, swept) for name, part in parts.items()))
         self._failing = swept.failures
@@ -51,7 +51,7 @@ class Sweep:
             is_expected = isinstance(cause, SandboxFatalError)
             if name not in self._failing:
                 log.error("the sweep of %s failed: %s", name, cause, exc_info=not is_expected)
-            if is_expected:
+            if is_expected and name in self._rungs.names:
                 self._health.suspect(name, str(cause))
             return
         for each in removed:

@@ -3,7 +3,8 @@
 import asyncio
 import ctypes
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from time import monotonic
 
 from ..kg import KnowledgeGraph
@@ -14,10 +15,24 @@ from .snapshots import Snapshots
 
 log = logging.getLogger(__name__)
 
+Chore = Callable[[], Awaitable[object]]
+
 _RETRY_S = 60
 
 
-async def repeat(chore: Callable[[], Awaitable[object]], every_s: float) -> None:
+@asynccontextmanager
+async def repeating(chores: Mapping[Chore, float]) -> AsyncIterator[None]:
+    """Each has a task of its own, so none can fail or delay another."""
+    tasks = [asyncio.create_task(_repeat(*each)) for each in chores.items()]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _repeat(chore: Chore, every_s: float) -> None:
     while True:
         try:
             await chore()
@@ -59,8 +74,8 @@ class KeepWarm:
 
     async def _warm(self, id: str) -> None:
         snapshot = self._graph.snapshot(id)
-        for rung, _ in (await self._router.route_warm_up(snapshot, None)).chain:
-            if isinstance(sandbox := self._rungs[rung], ForkableSandbox):
+        for sandbox in self._rungs.capable(await self._router.route_warm_up(snapshot, None)):
+            if isinstance(sandbox, ForkableSandbox):
                 spec = sandbox.warm_spec(await self._snapshots.blueprint(snapshot))
                 lease = await sandbox.borrow(spec)
                 with lease:

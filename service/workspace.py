@@ -37,6 +37,7 @@ class Workspace:
     added: dict[str, str] = field(default_factory=dict)  # distributions, since `snapshot`
     has_changed: bool = True  # since it was a branch point
     used_at: float = field(default_factory=time.time)
+    node: str | None = None  # in a cluster
     users: int = 0
     ended: tuple[float, str] | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -66,7 +67,7 @@ class Workspace:
         )
 
     def describe(self) -> WorkspaceReply:
-        return {
+        described: WorkspaceReply = {
             "id": self.id,
             "owner": self.terms.principal,
             "rung": self.terms.rung,
@@ -76,6 +77,9 @@ class Workspace:
             "memory_bytes": self.resident.memory_bytes if self.resident else 0,
             "busy": self.users > 0,
         }
+        if self.node:
+            described["node"] = self.node
+        return described
 
 
 def _timestamp(moment: float) -> str:

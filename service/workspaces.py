@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..kg import ADMIN, KnowledgeGraph, Principal
-from ..sandboxes.protocol import MIB, Blueprint, Job
+from ..sandboxes.protocol import MIB, Blueprint, Job, Sandbox
 from ..sandboxes.workspaces import Declined, Resident, WorkspaceSandbox
 from .additions import Additions
 from .analysis import analyse
@@ -72,7 +72,7 @@ class Workspaces:
         routing = await self._router.route(
             principal, named and require_usable(named), policy, requires, request.rung
         )
-        rung = routing.chain[0][0]
+        rung = self._rungs.capable(routing)[0]
         with self.room_for(principal.name, 1, 0):
             choice, job = await self._executor.prepare(
                 Run(self._runs, as_run, principal), as_run, analyse(""), rung
@@ -80,28 +80,28 @@ class Workspaces:
             inherited = choice.snapshot.policy
             terms = Terms(
                 principal.name,
-                rung,
+                rung.name,
                 policy,
                 inherited,
                 requires,
                 request.memory_mb,
                 request.idle_timeout_s,
             )
-            return await self.start(terms, job)
+            return await self.start(terms, rung, job)
 
-    async def start(self, terms: Terms, job: Job) -> Workspace:
+    async def start(self, terms: Terms, rung: Sandbox, job: Job) -> Workspace:
         expires_at = time.time() + self._rungs.registry.max_age_s - _SELF_EXPIRY_LAG_S
         holds = dict(self._graph.holds(job.snapshot.id))
         workspace = Workspace(terms, job.snapshot.id, None, expires_at, holds)
-        await self.house(workspace, job)
+        await self.house(workspace, rung, job)
         self._open[workspace.id] = workspace
         self._end_unless_allowed(workspace)  # while it was being forked
         return workspace
 
-    async def house(self, workspace: Workspace, job: Job) -> None:
+    async def house(self, workspace: Workspace, rung: Sandbox, job: Job) -> None:
         """Fork the process that holds its state."""
         life_s = workspace.expires_at - time.time() + _SELF_EXPIRY_LAG_S
-        resident = await self.sandbox(workspace.terms.rung).open_workspace(job, life_s)
+        resident = await with_workspaces(rung).open_workspace(job, life_s)
         if resident.housed_since is not None:
             left_s = resident.housed_since + self._rungs.registry.max_age_s - time.monotonic()
             ends_at = time.time() + left_s - _SELF_EXPIRY_LAG_S
@@ -109,7 +109,7 @@ class Workspaces:
         resident.on_death = lambda reason: self.end(workspace, reason)
         if workspace.ended:
             return resident.close(workspace.ended[1])
-        workspace.resident = resident
+        workspace.resident, workspace.node = resident, resident.node
 
     async def execute(
         self, id: str, request: CallRequest, principal: Principal, caller: Caller | None = None
@@ -122,7 +122,7 @@ class Workspaces:
         request = admitted(self._graph, principal, request)
         run = Run(self._runs, request, principal, caller)
         run.workspace = id
-        self.check_route(terms, principal, *["HostCallbacks"] * bool(request.callbacks))
+        self.check_route(workspace, principal, *["HostCallbacks"] * bool(request.callbacks))
         run.charge("plan_ms")
         with self._queue.join(principal.name) as place:
             async with workspace.turn() as resident:
@@ -177,17 +177,13 @@ class Workspaces:
         for workspace in self.all():
             self.end(workspace, "the service stopped")
 
-    def check_route(self, terms: Terms, principal: Principal, *also: str) -> None:
-        """The ontology may have changed since it was opened."""
-        requires = [*terms.requires, *also]
-        self._router.route_under(
-            principal, terms.snapshot_policy, terms.policy, requires, terms.rung
-        )
-
-    def sandbox(self, rung: str) -> WorkspaceSandbox:
-        sandbox = self._rungs[rung]
-        assert isinstance(sandbox, WorkspaceSandbox), "its probe showed Workspaces"
-        return sandbox
+    def check_route(self, workspace: Workspace, principal: Principal, *also: str) -> Sandbox:
+        """Its rung, if that may still serve it: the ontology may have changed."""
+        terms, requires = workspace.terms, [*workspace.terms.requires, *also]
+        policies = terms.snapshot_policy, terms.policy
+        routing = self._router.route_under(principal, *policies, requires, terms.rung)
+        self._rungs.confirm(rung := self._rungs.capable(routing)[0], workspace.node)
+        return rung
 
     @contextmanager
     def room_for(self, owner: str, count: int, file_bytes: int) -> Iterator[None]:
@@ -235,3 +231,8 @@ class Workspaces:
     def _held_bytes(self) -> int:
         residents = (each.resident for each in self._open.values())
         return self._promised_bytes + sum(each.memory_bytes for each in residents if each)
+
+
+def with_workspaces(rung: Sandbox) -> WorkspaceSandbox:
+    assert isinstance(rung, WorkspaceSandbox), "its probe showed Workspaces"
+    return rung

@@ -68,6 +68,11 @@ class Interpreter:
         content = repr((self.version, self.path, _modified(self.executable), records))
         return hashlib.sha256(content.encode()).hexdigest()
 
+    def likeness(self) -> str:
+        """The same on any machine that has this version of Python and of each package."""
+        content = repr((self.version.split()[0], sorted(self.distributions().items())))
+        return hashlib.sha256(content.encode()).hexdigest()[:16]
+
     def stamp(self) -> list[int]:
         """Quick to take, and different whenever the fingerprint may be."""
         return [_modified(path) for path in (self.executable, *self.path)]

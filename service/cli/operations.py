@@ -29,6 +29,14 @@ def status(as_json: AsJson = False, state_dir: StateDir = None) -> None:
         for name, rung in reply["rungs"].items()
     ]
     print_table(["rung", "available", "reward", "parents", "capabilities, or the fix"], rows)
+    if "nodes" in reply:
+        counts = ("cpus", "running", "workspaces", "parents")
+        rows = [
+            [name, *(str(node[key]) for key in counts), " ".join(node["rungs"])]
+            for name, node in reply["nodes"].items()
+        ]
+        print()
+        print_table(["node", *counts, "rungs"], rows)
     held, budget = (reply["memory"][key] // _MIB for key in ("held_bytes", "budget_bytes"))
     print(
         f"\n{reply['running']} running, {reply['waiting']} waiting, {reply['workspaces']} "

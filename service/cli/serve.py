@@ -28,6 +28,8 @@ def serve(
     ] = None,
     log_format: Annotated[str | None, Option(help="text or json. Default: text.")] = None,
     audit_log: Annotated[Path | None, Option(help="Append who did what, as JSON Lines.")] = None,
+    ray: Annotated[str | None, Option(help="Run code on this Ray cluster's nodes.")] = None,
+    ray_label: Annotated[str | None, Option(help="Only on those with this KEY=VALUE.")] = None,
 ) -> None:
     """Run the service."""
     flags = given(locals())

@@ -1,0 +1,16 @@
+"""The execution layer on the nodes of a Ray cluster. Ray is the extra `ray`.
+
+On each node:
+host       the actor: that node's rungs, registry and reapers, and its answers to the front
+cargo      snapshots' files and package layers, fetched from the front when first needed
+
+In the front process, which is the service itself:
+rungs      all the nodes' rungs as one ladder, which is what the rest of the service sees
+members    Ray's nodes, each with its actor. This alone imports Ray.
+node       one actor: calls to it, and its news
+mirror     the nodes' parents, in a registry
+spread     one rung on many nodes: place.rq, load, and moving on from a node that fails
+resident   a workspace on a node
+
+wire is what passes between the two. This file imports none of them.
+"""

@@ -1,0 +1,78 @@
+"""A workspace whose process is on a node."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+from time import monotonic
+from typing import Any
+
+from ...sandboxes.protocol import Channel, Job, SandboxFatalError, SandboxResult
+from ...sandboxes.workspaces import Ended, Resident, Stamp
+from . import cargo, wire
+from .node import Node, NodeLost
+
+
+class RemoteResident(Resident):
+    def __init__(
+        self, host: Node, number: int, memory_bytes: int, file_bytes: int, age_s: float | None
+    ) -> None:
+        super().__init__()
+        self.host, self.node, self._number = host, host.name, number
+        self.memory_bytes, self.file_bytes = memory_bytes, file_bytes
+        self.housed_since = None if age_s is None else monotonic() - age_s
+        self.is_freezing = False  # which ends its process's life as a workspace, and is no death
+        host.residents[number] = self
+
+    def hear(self, memory_bytes: int, file_bytes: int, ended: str | None) -> None:
+        self.memory_bytes, self.file_bytes = memory_bytes, file_bytes
+        if ended and not self.ended:
+            self.ended = ended
+            del self.host.residents[self._number]
+            if not self.is_freezing:
+                self.on_death(ended)
+
+    async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        sent = wire.pack_job(job, cargo.as_sent(job.snapshot))
+        try:
+            return await self.host.run(channel, "resident", self._number, "execute", sent)
+        except SandboxFatalError as fault:
+            if isinstance(fault, NodeLost):
+                raise Ended(str(fault)) from None
+            raise
+
+    async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
+        return await self.ask("read", path, offset)
+
+    async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
+        failures: list[Exception] = []
+
+        async def noting() -> AsyncIterator[bytes]:
+            try:
+                async for chunk in chunks:
+                    yield chunk
+            except Exception as failure:  # the caller's own, which is to be raised as it was
+                failures.append(failure)
+                raise
+
+        try:
+            await self.ask("write", path, chunks=noting())
+        except Exception as failure:
+            raise (failures or [failure])[0] from None
+
+    async def imported(self, modules: list[str]) -> list[str]:
+        return await self.ask("imported", modules)
+
+    async def add_layer(self, directory: str) -> None:
+        await self.ask("add_layer", directory)
+
+    def close(self, reason: str) -> None:
+        if not self.ended:
+            self.ended = reason
+            del self.host.residents[self._number]
+            self.host.tell("resident", self._number, "close", reason)
+
+    async def ask(self, *what: Any, chunks: AsyncIterator[bytes] | None = None) -> Any:
+        call = self.host.new_call()
+        call.chunks = chunks
+        try:
+            return await self.host.ask("resident", self._number, *what, call=call)
+        except NodeLost as loss:
+            raise Ended(str(loss)) from None
