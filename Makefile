@@ -17,7 +17,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
 .PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu \
-	bench-teams soak dev
+	bench-teams bench-cluster soak dev
 .NOTPARALLEL:
 
 help:
@@ -31,6 +31,7 @@ help:
 	@echo "make bench-container  time the container rung beside docker exec and docker run"
 	@echo "make bench-qemu   time and weigh restored QEMU children beside booted guests"
 	@echo "make bench-teams  time one principal while another keeps 500 runs queued"
+	@echo "make bench-cluster  time the hop through Ray, and the front's ceiling (as root)"
 	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
 	@echo "make dev          only install what test, lint, bench and soak need"
 
@@ -66,6 +67,9 @@ bench-qemu: dev
 
 bench-teams: dev
 	$(BIN)/python -m benchmarks.teams $(ARGS)
+
+bench-cluster: dev
+	$(BIN)/python -m benchmarks.cluster $(ARGS)
 
 soak: dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

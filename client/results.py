@@ -49,6 +49,7 @@ class Result:
     warm: bool = False
     timings: Timings = field(default_factory=Timings)
     state_lost: bool = False
+    node: str | None = None
     raw: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod

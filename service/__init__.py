@@ -12,7 +12,7 @@
     editing      changes to the ontology
     permits      what a principal may do; with `tokens`, its `visits` under way, and the `audit` log
     metrics      figures for Prometheus
-    rungs        finding and probing the rungs
+    rungs        finding and probing the rungs; `hosting` sizes them, and `cluster/` has many nodes'
     operations   status, warm and reap; `sweep` finds orphans; `doctor` checks the host
     core         puts these together, and keeps house
     settings, state, logs, problems, messages, reading, replies   what it is told, keeps and says

@@ -39,7 +39,7 @@ def connect(address: str) -> None:
         if address != "auto":  # Ray itself would go on trying for minutes
             socket.create_connection((host.strip("[]"), int(port)), 10).close()
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (OSError, ValueError, RuntimeError, OverflowError) as cause:
+    except (OSError, ValueError, RuntimeError, OverflowError, RayError) as cause:
         why = " ".join(str(cause).split()).rstrip(".")
         raise SetupError(
             f"No Ray cluster can be joined at {address} (give HOST:PORT or auto): {why}. {_FIX}"

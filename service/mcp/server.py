@@ -139,7 +139,7 @@ class Offer:
         if not id:
             reply = await service.executor.execute(ExecuteRequest(**fields), principal)
         else:
-            start = WorkspaceRequest(snapshot=fields.pop("snapshot", None))
+            start = WorkspaceRequest.model_validate({"snapshot": fields.pop("snapshot", None)})
             if id == _NEW:
                 id = (await service.workspaces.open(start, principal)).id
             try:
