@@ -19,7 +19,7 @@ from ..guests import Guests
 from ..health import Health
 from ..settings import Settings, variable
 from ..sweep import Sweep
-from ..upkeep import give_back_memory, repeating
+from ..upkeep import Chore, give_back_memory, repeating
 from . import wire
 from .cargo import Hold
 from .news import THE_NODE, News, Relay
@@ -97,7 +97,8 @@ class Host:
         for name in rungs.names if settings.prebuild else ():
             self._health.first_probe(name)
         self._sweep = Sweep(scratch, rungs, self._health)
-        chores = {rungs.reap: 1, self._health.tend: 0.25, self._follow_interpreter: 1}
+        chores: dict[Chore, float] = {rungs.reap: 1, self._health.tend: 0.25}
+        chores[self._follow_interpreter] = 1
         chores |= {self._sweep.everything: max(registry.max_age_s / 60, 1), give_back_memory: 5}
         await self._stack.enter_async_context(repeating(chores))
         interpreter = self._guests.interpreter
