@@ -30,6 +30,7 @@ class Inmate:
         self.pid = 0
         self.pidfd = -1
         self.leash = -1  # to the parent, which alone can collect the exit status
+        self.plan = b""  # of the pages that it is to touch before it is ready
         self.status: int | None = None
         self.stdout, out = os.pipe()
         self.stderr, err = os.pipe()
@@ -56,6 +57,9 @@ class Inmate:
         """Returns once the guest has locked itself in."""
         while self.keys:
             os.close(self.keys.popitem()[1])
+        if self.plan:
+            with suppress(OSError):  # the wait will find out why
+                self.channel.send({"op": "touch"}, self.plan)
         while (frame := self.channel.pop()) is None:
             if not is_readable(self.channel.fd, PATIENCE_S) or not self.channel.fill(True):
                 raise ParentGone("the parent has ended, or no longer forks")

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from ..jail import entry, kernel
 from ..jail.plan import Plan
-from . import command, heritage, parent, runner, script, warmup
+from . import command, heritage, parent, runner, script, warmup, working_set
 from .bridge import Bridge
 from .frameless import Steps
 from .frames import Message, encode
@@ -58,6 +58,8 @@ class Life:
             _close_inherited()
             script.move_to(order["home"], own_tmp=self._plan.namespaces)
             self._heritage.take_up(order["home"])
+            if order.get("touch"):
+                working_set.touch(self._channel.receive()[1])
         except Exception as cause:
             self._channel.send({"op": "failed", "message": f"a child could not start: {cause}"})
             os._exit(1)

@@ -103,7 +103,7 @@ class Meter:
             dirty, *parts = procfs.sizes(
                 pid, "smaps_rollup", b"Private_Dirty", b"Pss_Anon", b"Pss_Shmem"
             )
-            private += dirty
+            private += dirty - self._cell.touched_bytes * (pid == self._cell.guest)
             shares += sum(parts)
         unmapped = self._nameless_bytes(members, in_memory=True)
         return max(private, max(shares, largest) - self._anonymous, unmapped)
@@ -149,7 +149,7 @@ class CgroupMeter(Meter):
         self._oom_kills = self._group.oom_kills()
 
     def start(self, limits: Message) -> None:
-        self._group.limit(limits["memory_bytes"], limits["processes"])
+        self._group.limit(limits["memory_bytes"] + self._cell.touched_bytes, limits["processes"])
         if self._limits:
             self._group.reset_peak()
         self._limits, self._cpu_base = limits, self._total_cpu_s()

@@ -16,11 +16,13 @@ from .inmate import PATIENCE_S, Inmate, ParentGone
 from .jobs import Jobs
 from .watch import ServiceGone, Watch
 from .wire import Wire
+from .working_set import WorkingSet
 
 
 class Warden:
     def __init__(self, link: Wire, cell: Cell) -> None:
         self._link, self._cell = link, cell
+        self._working_set = WorkingSet()
         link.limit_waiting(PATIENCE_S)
 
     def serve_first(self, inmate: Inmate) -> NoReturn:
@@ -61,7 +63,10 @@ class Warden:
             for name in SCRATCH:
                 self._inherit(name, origin.folder)
         inmate = Inmate(self._cell, origin.sealed)
+        plan, self._cell.touched_bytes = self._working_set.next_plan()
+        inmate.order["touch"] = bool(plan)
         inmate.order_from(origin.orders)
+        inmate.plan = plan
         return inmate
 
     def _inherit(self, name: str, parent_folder: int) -> None:
@@ -82,6 +87,8 @@ class Warden:
         if watch.run() == "warmed" and job["op"] == "warm" and not jobs.has_strays():
             return self._keep(inmate, job, watch)
         jobs.conclude(job, watch)
+        if job["op"] == "run" and not job["restart"] and watch.ending == "exit":
+            self._working_set.note(inmate.pid)
 
     def _await_order(self, inmate: Inmate) -> None:
         poller = select.poll()

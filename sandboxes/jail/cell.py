@@ -27,6 +27,7 @@ class Cell:
         self.cgroup = cgroups.Group(tree_cgroups) if tree_cgroups else None
         self.folder = -1
         self.guest = 0
+        self.touched_bytes = 0  # its guest's copies of the parent's pages, made ahead of the run
         tasks = self.cgroup.tasks if self.cgroup else []
         # Descriptors for `entry.enter` that serve every guest.
         self.lasting_keys = {f"cgroup{place}": fd for place, fd in enumerate(tasks)}

@@ -1,0 +1,117 @@
+"""Takes a run's page faults ahead of it, in a child that is waiting anyway.
+
+Most of a small snippet's time goes on copying the parent's pages that it writes, and on mapping
+those of libraries that it reads. A warden notes where its guests did that, and has the next one do
+it before it is ready. Only addresses are learnt, from /proc/PID/pagemap, and never any content.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import struct
+from collections import deque
+from contextlib import suppress
+from mmap import PAGESIZE
+
+from ..jail.kernel import libc
+from . import procfs
+
+Spans = list[tuple[int, int]]
+
+# A guest that has touched its pages ahead shows nothing new, so every so often one does not.
+_SAMPLE_EVERY, _SAMPLES_KEPT = 48, 3
+_MOST_COPIED, _MOST_SPANS = 16 << 20, 4000
+_LARGEST_MAPPING = 256 << 20
+_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_SPAN = struct.Struct("QQi")
+# The top byte of a page's entry: present and this process's alone; present and of a file.
+_COPIED, _MAPPED = re.compile(b"\x81+"), re.compile(b"[\xa0\xa1]+")
+_CORES = os.cpu_count() or 1
+
+_advise = libc["madvise"]
+_advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+class WorkingSet:
+    """One warden's, of the runs on its parent."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[Spans, Spans]] = deque(maxlen=_SAMPLES_KEPT)
+        self._plan, self._copied_bytes = b"", 0
+        self._until_sample = 1  # a warden that serves only once has no use for one
+        self._is_touched = False
+
+    def next_plan(self) -> tuple[bytes, int]:
+        """For `touch` in the next guest, and how much memory that will take. It may be empty."""
+        self._is_touched = bool(self._plan) and self._until_sample > 0 and _has_idle_core()
+        return (self._plan, self._copied_bytes) if self._is_touched else (b"", 0)
+
+    def note(self, pid: int) -> None:
+        """Of a guest whose answer has been sent, and which has yet to be ended."""
+        self._until_sample -= 1
+        if self._until_sample >= 0 or self._is_touched or not _has_idle_core():
+            return
+        self._until_sample = _SAMPLE_EVERY
+        with suppress(OSError, ValueError):
+            self._samples.append(_sample(pid))
+            copied, mapped = (_merged(kind) for kind in zip(*self._samples, strict=True))
+            copied = _within(copied, _MOST_COPIED)
+            self._copied_bytes = sum(end - start for start, end in copied)
+            self._plan = b"".join(
+                _SPAN.pack(start, end - start, advice)
+                for spans, advice in ((copied, _POPULATE_WRITE), (mapped, _POPULATE_READ))
+                for start, end in spans[:_MOST_SPANS]
+            )
+
+
+def touch(plan: bytes) -> None:
+    """It changes no byte. Where this child has no such mapping, or before Linux 5.14, it fails."""
+    for span in _SPAN.iter_unpack(plan):
+        _advise(*span)
+
+
+def _has_idle_core() -> bool:
+    with suppress(IndexError, ValueError):
+        return int(procfs.read("/proc/loadavg").split()[3].partition(b"/")[0]) <= _CORES
+    return False
+
+
+def _sample(pid: int) -> tuple[Spans, Spans]:
+    copied: Spans = []
+    mapped: Spans = []
+    with open(f"/proc/{pid}/maps", "rb") as maps, open(f"/proc/{pid}/pagemap", "rb", 0) as pages:
+        for line in maps.readlines(1 << 20):
+            place, rights = line.split(None, 2)[:2]
+            start, end = (int(each, 16) for each in place.split(b"-"))
+            if rights[:1] != b"r" or end - start > _LARGEST_MAPPING:
+                continue
+            tops = os.pread(pages.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)
+            tops = tops[7::8]
+            for spans, kind in ((copied, _COPIED), (mapped, _MAPPED))[b"w" not in rights :]:
+                spans += [
+                    (start + run.start() * PAGESIZE, start + run.end() * PAGESIZE)
+                    for run in kind.finditer(tops)
+                ]
+    return copied, mapped
+
+
+def _merged(samples: tuple[Spans, ...]) -> Spans:
+    merged: Spans = []
+    for start, end in sorted(span for spans in samples for span in spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def _within(spans: Spans, room: int) -> Spans:
+    """The short ones first. A long one is a run's own data, and tells nothing of the next."""
+    kept = []
+    for start, end in sorted(spans, key=lambda span: span[1] - span[0]):
+        if (room := room - (end - start)) < 0:
+            break
+        kept.append((start, end))
+    return sorted(kept)
