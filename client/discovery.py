@@ -6,6 +6,7 @@ from pathlib import Path
 DEFAULT_URL = "http://127.0.0.1:8765"
 URL_FILE = "url"
 TOKEN_FILE = "token"
+PRINCIPALS_PREFIX = "wg_"  # of every token but the admin's
 
 StateDir = str | os.PathLike[str] | None
 

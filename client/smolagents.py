@@ -36,6 +36,7 @@ except ModuleNotFoundError as missing:
 
 Tools = Mapping[str, Callable[..., Any]]
 
+_STEP_S = 300
 _LONGEST_STEP_S = 600  # the service's limit
 _PIECE = 1 << 20  # well within a callback's 4 MiB, even with every character escaped
 _LARGEST_VARIABLES = 100 << 20  # a run's callbacks carry 256 MiB in all
@@ -59,7 +60,7 @@ class WarmgraphExecutor(PythonExecutor):
         *,
         url: str | None = None,
         token: str | None = None,
-        timeout_s: float = 300,
+        timeout_s: float | None = None,
         max_print_outputs_length: int = 50_000,
         **workspace: Unpack[WorkspaceFields],
     ) -> None:
@@ -67,7 +68,7 @@ class WarmgraphExecutor(PythonExecutor):
             raise TypeError("`client` takes a blocking Client. Give an address as `url=`.")
         if client is not None and (url or token):
             raise TypeError("Give either `client`, or `url` and `token`.")
-        if not 0 < timeout_s <= _LONGEST_STEP_S:
+        if timeout_s is not None and not 0 < timeout_s <= _LONGEST_STEP_S:
             raise ValueError(f"`timeout_s` must be above 0 and at most {_LONGEST_STEP_S}.")
         self.state = {"_print_outputs": ""}  # where the agent looks for the logs of a failed step
         self._client, self._url, self._token, self._fields = client, url, token, workspace
@@ -153,6 +154,8 @@ class WarmgraphExecutor(PythonExecutor):
         if self._lease is None:
             with ExitStack() as stack:
                 client = self._client or stack.enter_context(Client(self._url, self._token))
+                quota = client.whoami()["quotas"]["maxTimeoutS"] or _STEP_S
+                self._timeout_s = self._timeout_s or min(_STEP_S, quota)
                 workspace = stack.enter_context(client.workspace(**self._fields))
                 if not (result := workspace.execute(_installer())).ok:
                     detail = f"The workspace could not be prepared: {_ending(result)}"
@@ -171,7 +174,7 @@ class WarmgraphExecutor(PythonExecutor):
         step = _Step(self._tools, self._unsent)
         call = f"_warmgraph_step({code!a}, {self._steps}, {list(self._tools)!a})"
         callbacks = {"_warmgraph_host": step.exchange}
-        result = workspace.execute(call, callbacks=callbacks, timeout_s=self._timeout_s)
+        result = workspace.execute(call, callbacks=callbacks, timeout_s=self._timeout_s or _STEP_S)
         if "has_variables" in result.vars:  # or the step was cut short as it set them
             self._unsent = {}
         return result, step

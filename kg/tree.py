@@ -174,9 +174,13 @@ class Tree:
         return dict(self.forest.interpreter) | dict(snapshot.holds)
 
     def _holder(self, name: str, owner: str) -> str | None:
-        """Of a name that is wanted for a snapshot of this owner's."""
+        """Of a name wanted for this owner's snapshot, which may hide any but a declared one."""
         shared = self.forest.names.get(name)
-        if owner and shared and self.views[shared].owner:
+        if (
+            owner
+            and shared
+            and (self.views[shared].owner or name in self.forest.made.get(shared, ()))
+        ):
             shared = None
         return self.forest.own_names.get(owner, {}).get(name, shared)
 

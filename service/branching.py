@@ -10,9 +10,10 @@ import time
 
 from ..kg import ADMIN, KnowledgeGraph, Principal, Recipe
 from ..sandboxes.forkable import ParentHandle
-from ..sandboxes.protocol import Blueprint, Job, Sandbox
+from ..sandboxes.protocol import MIB, Blueprint, Job, Sandbox
 from ..sandboxes.registry import Lease
 from ..sandboxes.workspaces import Declined, Resident
+from .permits import over_quota
 from .problems import Refusal
 from .runs import Runs
 from .snapshots import Snapshots
@@ -76,6 +77,7 @@ class Branching:
         terms = workspace.terms
         if self._snapshots.find(workspace.snapshot) is None:
             raise _refusal("the snapshot that it came from has been changed or deleted")
+        self._check_memory(workspace, resident)
         recipe = Recipe(
             captured=os.urandom(12).hex(),
             resolved=tuple(workspace.added.items()),
@@ -97,6 +99,16 @@ class Branching:
             await self._resume(workspace, rung, lease)
             raise
         return lease
+
+    def _check_memory(self, workspace: Workspace, resident: Resident) -> None:
+        """Its memory is counted afresh after each branch, which would get round the quota."""
+        owner = self._graph.principals.get(workspace.terms.principal, ADMIN)
+        if (quota := owner.max_memory_mb) is not None:
+            held = resident.memory_bytes + self._snapshots.held_by_owned(workspace.snapshot)
+            if held > quota * MIB:
+                fact = f"the workspace would hold {held // MIB} MiB with what it descends from"
+                fix = "Branch an earlier point, or open a new workspace."
+                raise over_quota(403, owner.name, "maxMemoryMb", quota, fact, fix)
 
     async def _open(self, workspace: Workspace, rung: Sandbox, count: int) -> list[Workspace]:
         point = await self._snapshots.blueprint(self._graph.snapshot(workspace.snapshot))

@@ -108,6 +108,9 @@ class Service:
         """The snapshot, warm, and whether it is new."""
         ref = "base" if request.parent is None else request.parent
         parent = require_usable(self.graph.snapshot(ref, principal))
+        is_shared = not (request.setup or request.files or parent.owner)
+        if request.name and principal.team and is_shared:
+            self.snapshots.check_shared_name(request.name, principal)
         # A policy that cannot be is refused before anything is routed or installed.
         self.graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
         routing = await self.router.route_warm_up(parent, request.policy, principal)

@@ -18,7 +18,7 @@ from .growth import Growth
 from .health import Health
 from .logs import fields
 from .messages import ExecuteRequest
-from .permits import admitted
+from .permits import admitted, current
 from .planner import Choice, Planner
 from .queue import Place, Queue
 from .replies import ExecuteReply, PlanReply
@@ -53,6 +53,7 @@ class Executor:
     async def execute(
         self, request: ExecuteRequest, principal: Principal = ADMIN, caller: Caller | None = None
     ) -> ExecuteReply:
+        principal = current(self._runs.graph, principal)
         request = admitted(self._runs.graph, principal, request)
         run = Run(self._runs, request, principal, caller)
         needs = analyse(request.code)
@@ -91,7 +92,13 @@ class Executor:
         }
 
     async def prepare(
-        self, run: Run, request: ExecuteRequest, needs: Needs, rung: Sandbox, may_wait: bool = True
+        self,
+        run: Run,
+        request: ExecuteRequest,
+        needs: Needs,
+        rung: Sandbox,
+        may_wait: bool = True,
+        place: Place | None = None,
     ) -> tuple[Choice, Job]:
         """Before its turn, so that waiting for a warm-up keeps no other run from a core."""
         while True:
@@ -102,8 +109,11 @@ class Executor:
                 blueprint = await self._snapshots.blueprint(choice.snapshot)
                 job = run.job(blueprint, request.memory_mb, needs.sets_env)
                 run.charge("warm_ms" if choice.waited else "plan_ms")
+                is_cold = rung.name not in choice.snapshot.live
+                if place and is_cold and choice.snapshot.recipe.owner:
+                    await run.take_turn(place)  # but a team's setup code counts as its run
                 try:
-                    if rung.name not in choice.snapshot.live and await rung.prepare(job):
+                    if is_cold and await rung.prepare(job):
                         run.charge("warm_ms")
                 except Unfit:
                     if may_wait and rung.delay(blueprint):  # it has to build again
@@ -154,7 +164,7 @@ class Executor:
     ) -> SandboxResult:
         """The snapshot is chosen again whenever the one before turns out to be of no use."""
         while True:
-            choice, job = await self.prepare(run, request, needs, rung, may_wait)
+            choice, job = await self.prepare(run, request, needs, rung, may_wait, place)
             await run.take_turn(place)
             if not self._snapshots.is_usable(job.snapshot.id):
                 self._rungs.retire([job.snapshot.id], "its snapshot is gone or revoked")

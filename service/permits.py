@@ -45,6 +45,11 @@ def over_quota(status: int, name: str, quota: str, most: float, fact: str, fix: 
     return Refusal(status, "quota_exceeded", detail, fix, quota=quota, limit=most)
 
 
+def current(graph: KnowledgeGraph, principal: Principal) -> Principal:
+    """A batch or a stream was let in some time ago, and the ontology may have changed since."""
+    return graph.principals.get(principal.name, principal)
+
+
 def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
     """With its defaults cut down to the quotas, and a snapshot that the principal may see."""
     if principal is ADMIN:

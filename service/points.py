@@ -1,5 +1,6 @@
 """How long branch points live. A search leaves one at each step, and needs few of them again."""
 
+from collections import Counter
 from time import monotonic
 
 from .rungs import Rungs
@@ -23,10 +24,13 @@ class Points:
             if not entry.is_spare:
                 entry.used = now
         spare = [entry for entry in points if entry.is_spare and not entry.users]
-        for place, entry in enumerate(sorted(spare, key=lambda each: -each.used)):
+        newer: Counter[str | None] = Counter()  # by owner, so that none can push out another's
+        for entry in sorted(spare, key=lambda each: -each.used):
+            snapshot = self._snapshots.find(entry.value.spec.snapshot.id)
+            newer[owner := snapshot and snapshot.owner] += 1
             if now - entry.used > _SPARE_LIFE_S:
                 registry.discard(entry, f"it had no workspace and no use for {_SPARE_LIFE_S} s")
-            elif place >= MOST_SPARE:
+            elif newer[owner] > MOST_SPARE:
                 registry.discard(entry, f"{MOST_SPARE} newer ones have no open workspace either")
             elif registry.held_bytes() > registry.memory_bytes:
                 registry.discard(entry, "its memory was needed (parents_memory_mb)")

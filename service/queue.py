@@ -90,9 +90,12 @@ class Queue:
 
     def _room(self, principal: str) -> int:
         """How many could start now. One with no run need not wait for the cores to be free."""
-        own, quota = self.running_of[principal], self._quotas_of(principal).max_concurrent
-        room = min(max(self.most_awake - self.awake, not own), self.most_running - self.running)
-        return max(0, room if quota is None else min(room, quota - own))
+        own, terms = self.running_of[principal], self._quotas_of(principal)
+        # Runs can sleep for minutes, so a team that has any leaves the last few turns to others.
+        kept = -(-self.most_running // 8) if own and terms.team else 0
+        free = self.most_running - kept - self.running
+        room = min(max(self.most_awake - self.awake, not own), free)
+        return max(0, min(room, (terms.max_concurrent or self.most_running) - own))
 
 
 class Place:

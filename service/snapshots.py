@@ -1,10 +1,11 @@
 """The life of snapshots: made, warmed, revoked, deleted; in the graph, on disk and on the rungs."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from math import inf
 
-from ..kg import ADMIN, KnowledgeGraph, Principal, Recipe, Snapshot, UnknownName
+from ..kg import ADMIN, KnowledgeGraph, NameTaken, Principal, Recipe, Snapshot, UnknownName
 from ..sandboxes.forkable import ForkableSandbox
 from ..sandboxes.protocol import MIB, Blueprint, Channel, Job, Sandbox, SandboxFatalError
 from . import audit
@@ -63,6 +64,19 @@ class Snapshots:
                 id = snapshot.parent or id
         return needed
 
+    def held_by_owned(self, id: str) -> int:
+        """The memory of this snapshot and its ancestors, as far as they are a principal's own."""
+        held = {e.value.spec.snapshot.id: e.value.memory_bytes for e in self._rungs.parents()}
+        lineage = (self._graph.snapshot(id), *self._graph.ancestors(id))
+        return sum(held.get(each.id, 0) for each in lineage if each.owner)
+
+    def check_shared_name(self, name: str, principal: Principal) -> None:
+        """Its own snapshot of that name would hide the new one. The admin's stays unnamed."""
+        for asker in (principal, ADMIN):
+            with suppress(UnknownName):
+                if (found := self._graph.snapshot(name, asker)).owner:
+                    raise NameTaken(name, found.id if asker is principal else "of the admin's")
+
     def layer_directory(self, snapshot: Snapshot) -> str | None:
         """Where its packages are, if they are installed."""
         if snapshot.layer is None:
@@ -109,6 +123,9 @@ class Snapshots:
             recipe = replace(recipe, files=tuple(digests.items()))
             draft = require_usable(self._graph.draft_snapshot(parent.id, recipe, name, policy))
             try:
+                if recipe.setup:  # whether or not it works
+                    digest = audit.digest(recipe.setup.encode())
+                    audit.record("setup_run", snapshot=draft.id, code_sha256=digest)
                 await self._try_out(rung, draft)
                 is_new = self.find(draft.id) is None
                 return self.adopt(parent.id, recipe, name, policy), is_new
@@ -135,9 +152,8 @@ class Snapshots:
         for entry in self._rungs.parents():
             if entry.value.spec.snapshot.id == draft.id:
                 announce(self._graph, entry)
-        setup = recipe.setup and audit.digest(recipe.setup.encode())
-        said = {"name": name, "parent": draft.parent, "setup_sha256": setup or None}
-        audit.record("snapshot_created", snapshot=draft.id, owner=draft.owner, **said)
+        said = {"name": name, "parent": draft.parent, "owner": draft.owner}
+        audit.record("snapshot_created", snapshot=draft.id, **said)
         return replace(self._graph.snapshot(draft.id), name=draft.name)
 
     def refuse_banned(self, pins: Pins, fix: str = "") -> None:

@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Collection
 
+from ..client.discovery import PRINCIPALS_PREFIX
 from ..kg import ADMIN, Ontology, UnknownName
 from ..sandboxes.protocol import SetupError
 from . import audit
@@ -39,7 +40,7 @@ class Tokens:
 
     def create(self, name: str, ontology: Ontology) -> str:
         _require_declared(name, ontology)
-        token = f"wg_{secrets.token_urlsafe(32)}"
+        token = PRINCIPALS_PREFIX + secrets.token_urlsafe(32)
         record = {"principal": name, "made": timestamp(time.time())}
         grown = self._by_hash | {hashlib.sha256(token.encode()).hexdigest(): record}
         self._save(grown)
@@ -48,7 +49,8 @@ class Tokens:
         return token
 
     def revoke(self, name: str, ontology: Ontology) -> int:
-        _require_declared(name, ontology)
+        if not any(record["principal"] == name for record in self._by_hash.values()):
+            _require_declared(name, ontology)
         count = self._drop(name)
         self._save(self._by_hash)
         return count

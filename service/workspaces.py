@@ -12,7 +12,7 @@ from .additions import Additions
 from .analysis import analyse
 from .executor import Executor
 from .messages import CallRequest, ExecuteRequest, WorkspaceRequest
-from .permits import admitted, over_quota
+from .permits import admitted, current, over_quota
 from .problems import Refusal
 from .queue import Queue
 from .replies import ExecuteReply
@@ -114,6 +114,7 @@ class Workspaces:
     async def execute(
         self, id: str, request: CallRequest, principal: Principal, caller: Caller | None = None
     ) -> ExecuteReply:
+        principal = current(self._graph, principal)
         workspace = self.get(id, principal)
         terms = workspace.terms
         if "memory_mb" not in request.model_fields_set:
@@ -189,7 +190,9 @@ class Workspaces:
     def room_for(self, owner: str, count: int, file_bytes: int) -> Iterator[None]:
         most, needed = self._runs.settings.max_workspaces, count * (_SMALLEST_BYTES + file_bytes)
         fix = "Delete workspaces that are no longer needed, or wait for idle ones to end."
-        if (quota := self._graph.principals.get(owner, ADMIN).max_workspaces) is not None:
+        if (principal := self._graph.principals.get(owner, ADMIN)).team:
+            # With no quota, it still leaves half to the others.
+            quota = -(-most // 2) if principal.max_workspaces is None else principal.max_workspaces
             own = self._promised[owner] + sum(each.terms.principal == owner for each in self.all())
             if own + count > quota:
                 raise over_quota(429, owner, "maxWorkspaces", quota, f"has {own} open", fix)

@@ -8,6 +8,7 @@
 In a virtual machine the launcher is started by the `porter`, through which the service reaches it.
 
 A parent forks each child straight into a waiting warden's cell, so a run costs one large fork.
+While it waits, the child takes the page faults that runs usually do (`working_set`).
 Wardens never run a caller's code, and so they are the ones that enforce limits.
 
 This part imports only the standard library and `..jail`, and runs on Python 3.10 and later. It is

@@ -32,7 +32,13 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def running_service(state_dir: Path | None) -> Iterator[Client | None]:
-    """None if there is none. One on another machine that does not answer is an error."""
+    """None if there is none. That is an error for one on another machine.
+
+    So it is for a principal's token, since whatever stood in for the service would be the admin's.
+    """
+    is_principal = (discovery.find_token(state_dir=state_dir) or "").startswith(
+        discovery.PRINCIPALS_PREFIX
+    )
     announced = (discovery.state_dir(state_dir) / discovery.URL_FILE).exists()
     if announced or any(map(os.environ.get, ("WARMGRAPH_URL", "WARMGRAPH_TOKEN"))):
         with Client(state_dir=state_dir) as client:
@@ -40,7 +46,7 @@ def running_service(state_dir: Path | None) -> Iterator[Client | None]:
                 client.health()
             except Unreachable:
                 host = urlsplit(discovery.find_url(state_dir=state_dir)).hostname
-                if host not in ("127.0.0.1", "localhost", "::1"):
+                if is_principal or host not in ("127.0.0.1", "localhost", "::1"):
                     raise
             else:
                 yield client

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
-from typer import Argument, Context, Typer
+from typer import Argument, Context, Option, Typer
 
 from ...client import WarmgraphError, discovery
 from .common import StateDir, printable, running_service
@@ -19,6 +19,8 @@ T = TypeVar("T")
 app = Typer()
 
 Name = Annotated[str, Argument(metavar="NAME", help="A principal that the ontology declares.")]
+OntologyPath = Annotated[Path | None, Option(help="As for `serve`, while that is stopped.")]
+AuditLog = Annotated[Path | None, Option(help="As for `serve`, while that is stopped.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -36,26 +38,40 @@ def token(context: Context, state_dir: StateDir = None) -> None:
 
 
 @app.command()
-def create(context: Context, name: Name, state_dir: StateDir = None) -> None:
+def create(
+    context: Context,
+    name: Name,
+    state_dir: StateDir = None,
+    ontology: OntologyPath = None,
+    audit_log: AuditLog = None,
+) -> None:
     """Print a new token for a principal. It cannot be shown again."""
     with running_service(state_dir := state_dir or context.obj) as client:
         if client:
             return print(client.create_token(name))
-    print(_on_disk(state_dir, lambda tokens, ontology: tokens.create(name, ontology)))
+    flags = {"state_dir": state_dir, "ontology": ontology, "audit_log": audit_log}
+    print(_on_disk(flags, lambda tokens, declared: tokens.create(name, declared)))
 
 
 @app.command()
-def revoke(context: Context, name: Name, state_dir: StateDir = None) -> None:
+def revoke(
+    context: Context,
+    name: Name,
+    state_dir: StateDir = None,
+    ontology: OntologyPath = None,
+    audit_log: AuditLog = None,
+) -> None:
     """End all of a principal's tokens."""
     with running_service(state_dir := state_dir or context.obj) as client:
         if client:
             count = client.revoke_tokens(name)
         else:
-            count = _on_disk(state_dir, lambda tokens, ontology: tokens.revoke(name, ontology))
+            flags = {"state_dir": state_dir, "ontology": ontology, "audit_log": audit_log}
+            count = _on_disk(flags, lambda tokens, declared: tokens.revoke(name, declared))
     print(f"Revoked {count} token{'s' * (count != 1)} of {printable(name)}.")
 
 
-def _on_disk(state_dir: Path | None, change: "Callable[[Tokens, Ontology], T]") -> T:
+def _on_disk(flags: dict[str, Path | None], change: "Callable[[Tokens, Ontology], T]") -> T:
     """This takes the state directory's lock, so it cannot go behind a running service's back."""
     from ...kg import ADMIN, GraphError
     from .. import audit
@@ -65,7 +81,7 @@ def _on_disk(state_dir: Path | None, change: "Callable[[Tokens, Ontology], T]") 
     from ..state import State
     from ..tokens import Tokens
 
-    settings = Settings.load(state_dir=state_dir)
+    settings = Settings.load(**flags)
     with closing(State(settings.state_dir)) as state, audit.writing_to(settings.audit_log):
         try:
             with audit.acting_as(ADMIN.name):

@@ -24,6 +24,7 @@ from ..messages import (
 from ..permits import allows, require
 from ..problems import Refusal, refusal_for
 from ..reading import validate
+from ..replies import ExecuteReply
 from . import digest
 
 _ONTOLOGY, _QUERIES = "warmgraph://ontology", "warmgraph://queries/"
@@ -39,6 +40,7 @@ class RunPython(Message):
         description=f'To keep variables and files between calls: "{_NEW}" at first, and after '
         "that the id in the reply. Without it each call starts afresh.",
     )
+    close: bool = Field(False, description="End the workspace after this call.")
     stdin: str = ""
     packages: Packages = Field(default_factory=list, description='To install, as "tabulate>=0.9".')
     snapshot: Name | None = Field(None, description="A warm snapshot to start from.")
@@ -120,9 +122,11 @@ class Offer:
                 detail = f"The service has no tool {asked.name[:200]!r}, or has it turned off."
                 raise Refusal(404, "unknown_tool", detail, f"It has {', '.join(self._tools)}.")
             require(self._principal, *tool.needs, to=f"use {asked.name}")
-            return await tool.call(validate(asked.arguments or {}, tool.takes))
+            with self._service.visits.of(self._principal.name, tool.needs):
+                return await tool.call(validate(asked.arguments or {}, tool.takes))
         except Exception as error:
-            return _text(str(refusal_for(error, f"MCP {asked.name}")), is_error=True)
+            refusal = refusal_for(error, f"MCP {asked.name}")
+            return _text(f"{refusal.detail} {refusal.fix}", is_error=True)
 
     async def _graph_sandbox(self, asked: OperationRequest) -> types.CallToolResult:
         reply = await self._service.operations.perform(asked, self._principal)
@@ -134,29 +138,43 @@ class Offer:
         return _text(body.decode())
 
     async def _run_python(self, asked: RunPython) -> types.CallToolResult:
-        service, principal, id = self._service, self._principal, asked.workspace
-        fields, notes = asked.model_dump(exclude_unset=True, exclude={"workspace"}), []
-        if not id:
-            reply = await service.executor.execute(ExecuteRequest(**fields), principal)
+        fields = asked.model_dump(exclude_unset=True, exclude={"workspace", "close"})
+        if asked.workspace:
+            reply, notes = await self._in_workspace(asked.workspace, asked.close, fields)
         else:
-            start = WorkspaceRequest.model_validate({"snapshot": fields.pop("snapshot", None)})
-            if id == _NEW:
-                id = (await service.workspaces.open(start, principal)).id
-            try:
-                reply = await service.workspaces.execute(id, CallRequest(**fields), principal)
-            except BaseException as failure:
-                if asked.workspace == _NEW:  # no one has been told its id
-                    for each in service.workspaces.all():
-                        if each.id == id:
-                            service.workspaces.end(each, "its first call did not run")
-                elif isinstance(failure, Refusal) and failure.code in _GONE:
-                    fix = f'Give `workspace` as "{_NEW}".'
-                    raise Refusal(failure.status, failure.code, failure.detail, fix) from None
-                raise
-            lost = f'The workspace has ended, and its state is lost. Give "{_NEW}" for another.'
-            notes.append(lost if reply.get("state_lost") else f"workspace: {id}")
+            request, notes = ExecuteRequest(**fields), []
+            reply = await self._service.executor.execute(request, self._principal)
         content = digest.of_run(reply, notes)
         return types.CallToolResult(content=content, is_error=reply["status"] != "ok")
+
+    async def _in_workspace(
+        self, id: str, close: bool, fields: dict[str, Any]
+    ) -> tuple[ExecuteReply, list[str]]:
+        workspaces, principal = self._service.workspaces, self._principal
+        start = WorkspaceRequest.model_validate({"snapshot": fields.pop("snapshot", None)})
+        try:
+            own = (
+                await workspaces.open(start, principal)
+                if id == _NEW
+                else workspaces.get(id, principal)
+            )
+        except Refusal as refusal:
+            if refusal.code in _GONE:
+                refusal.fix = f'Give `workspace` as "{_NEW}".'
+            elif refusal.status == 429:
+                ids = ", ".join(each.id for each in workspaces.all(principal)[:20])
+                refusal.fix = f"Use one that is open, or end one with `close`: {ids}."
+            raise
+        is_wanted = id != _NEW  # until its id has been told
+        try:
+            reply = await workspaces.execute(own.id, CallRequest(**fields), principal)
+            is_wanted = not close
+        finally:
+            if not is_wanted:
+                workspaces.end(own, "it was closed")
+        if reply.get("state_lost"):
+            return reply, [f'The workspace has ended, and its state is lost. Give "{_NEW}".']
+        return reply, ["The workspace is closed." if close else f"workspace: {own.id}"]
 
     async def _list_resources(self, *_: object) -> types.ListResourcesResult:
         may_read = allows(self._principal, _READING)

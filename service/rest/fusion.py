@@ -47,7 +47,7 @@ class RunCodeRequest(BaseModel):
     memory_limit_MB: int = Field(-1, description=f"0 or less gives {_NO_LIMIT_MB}.")
     stdin: str | None = None
     files: dict[str, str | None] = Field(default_factory=dict, description="In base64.")
-    fetch_files: list[str] = Field(default_factory=list)
+    fetch_files: list[str] = Field(default_factory=list, max_length=100)
 
 
 class _Patient(Caller):
@@ -94,10 +94,11 @@ def _by_path(paths: list[str]) -> dict[str, str]:
 
 def _as_run(asked: RunCodeRequest, principal: Principal, fetch: list[str]) -> ExecuteRequest:
     most_mb = min(_NO_LIMIT_MB, principal.max_memory_mb or _NO_LIMIT_MB)
+    is_given, most_s = "run_timeout" in asked.model_fields_set, principal.max_timeout_s or 600
     fields = {
         "code": asked.code,
         "stdin": asked.stdin or "",
-        "timeout_s": asked.run_timeout,
+        "timeout_s": asked.run_timeout if is_given else min(asked.run_timeout, most_s),
         "memory_mb": max(asked.memory_limit_MB, 8) if asked.memory_limit_MB > 0 else most_mb,
         "fetch": list(map(glob.escape, fetch)),
         "files": {
@@ -120,6 +121,8 @@ async def _in_turn(
                     return await service.executor.execute(run, principal, _Patient(deadline))
                 except Exception as error:
                     if not (refusal := as_refusal(error)) or refusal.status not in (429, 503):
+                        if isinstance(error, Refusal):
+                            error.detail, error.fix = map(_in_its_words, (error.detail, error.fix))
                         raise
                     why = refusal.detail.rstrip(".")
                     if refusal.status == 503:
@@ -127,6 +130,10 @@ async def _in_turn(
                 while service.queue.refusal(principal.name):
                     await asyncio.sleep(_LOOK_AGAIN_S)
     raise Refusal(504, "shed", f"The snippet was not started: {why}.", "Send it again.")
+
+
+def _in_its_words(text: str) -> str:
+    return text.replace("`timeout_s`", "`run_timeout`").replace("`memory_mb`", "`memory_limit_MB`")
 
 
 def _translated(reply: ExecuteReply, wanted: dict[str, str]) -> dict[str, Any]:

@@ -14,16 +14,16 @@ _OPEN_FOLDERS = (f"{DOCS_FILES}/", "/console/")
 _SNAPSHOT, _WORKSPACE = "/snapshots/{ref:any_text}", "/workspaces/{id}"
 # Any one of a key's permissions is enough.
 NEEDS: dict[tuple[Permission, ...], tuple[str, ...]] = {
-    # Each of MCP's tools has its own.
-    (): ("GET /whoami", "GET /v1/ping", "POST /mcp", "GET /mcp", "DELETE /mcp"),
+    (): ("GET /whoami",),
     ("Execute",): (
         *("POST /execute", "POST /execute/batch", "WS /execute/stream", "POST /plan"),
-        *("POST /run_code", "GET /skills", "POST /workspaces"),
+        *("POST /run_code", "GET /v1/ping", "GET /skills", "POST /workspaces"),
         *(f"POST {_WORKSPACE}/{action}" for action in ("execute", "branch")),
         *(f"{method} {_WORKSPACE}/files/{{path:path}}" for method in ("GET", "PUT")),
     ),
     ("Execute", "Administer"): ("GET /workspaces", f"GET {_WORKSPACE}", f"DELETE {_WORKSPACE}"),
     ("Execute", "CreateSnapshot", "Query", "Administer"): (
+        *("POST /mcp", "GET /mcp", "DELETE /mcp"),  # each of whose tools has its own
         *("GET /snapshots", f"GET {_SNAPSHOT}", f"GET {_SNAPSHOT}/lineage"),
     ),
     ("CreateSnapshot",): ("POST /snapshots",),

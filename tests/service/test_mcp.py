@@ -73,6 +73,7 @@ async def test_a_workspace_keeps_state_and_a_lost_one_says_how_to_go_on(service)
         assert '"new"' in await said(client, "run_python", True, code="x", workspace=id)
         before = len(service.client.workspaces())
         await said(client, "run_python", True, code="#" * (2 << 20), workspace="new")
+        await said(client, "run_python", code="1", workspace="new", close=True)
         assert len(service.client.workspaces()) == before
 
 

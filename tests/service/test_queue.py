@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from warmgraph.kg import Principal
 from warmgraph.service.problems import Refusal
 from warmgraph.service.queue import Queue
 
@@ -74,6 +75,12 @@ async def test_a_principal_with_no_run_starts_at_once_and_then_has_the_next_turn
     await callers[0].leave()
     await callers[5].leave()
     assert running(callers) == [1, 2, 6]
+
+
+async def test_a_teams_sleepers_leave_the_last_turns_to_those_with_no_run():
+    queue = Queue(8, 8, 10, lambda name: Principal(name, frozenset()))
+    callers = await arrive(queue, "a" * 9 + "bb")
+    assert running(callers) == [*range(7), 9]
 
 
 async def test_one_that_fills_the_waiting_room_leaves_another_its_share():

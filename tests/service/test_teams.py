@@ -86,11 +86,7 @@ def test_every_route_is_listed_and_denied_to_a_principal_with_no_permission(team
         response = teams.request(NOBODY, method, re.sub(r"\{.*?\}", "base", path))
         assert (response.status_code, response.json()["code"]) == (403, "forbidden"), path
     assert refusal(teams[NOBODY].execute, "", on_stdout=print).code == "forbidden"
-    assert {path for (_, path), needs in listed.items() if not needs} == {
-        "/whoami",
-        "/v1/ping",
-        "/mcp",
-    }
+    assert {path for (_, path), needs in listed.items() if not needs} == {"/whoami"}
     assert teams[NOBODY].whoami()["name"] == NOBODY
     assert teams.request(NOBODY, "GET", "/unlisted").status_code == 404
 
@@ -207,7 +203,12 @@ def test_a_snapshot_of_imports_is_shared_and_only_an_administrator_deletes_it(te
     assert made["owner"] is None
     assert teams["agent"].execute("", snapshot="tables").snapshot == made["id"]
     assert refusal(teams["sales"].delete_snapshot, "tables").code == "forbidden"
-    assert refusal(teams["sales"].create_snapshot, "tables", setup="1").code == "name_taken"
+    own = teams["sales"].create_snapshot("tables", setup="1")
+    assert teams["sales"].execute("", snapshot="tables").snapshot == own["id"]
+    for name in ("tables", "rates"):
+        assert refusal(teams["sales"].create_snapshot, name, imports=["csv"]).code == "name_taken"
+    hidden = teams.admin.create_snapshot("hidden", setup="2")["id"]
+    assert hidden not in refusal(teams["sales"].create_snapshot, "hidden", imports=["csv"]).detail
     teams.admin.delete_snapshot("tables")
 
 
@@ -227,6 +228,27 @@ def test_quotas_on_memory_and_time_cut_the_defaults_and_refuse_more(teams):
         assert workspace.execute(hungry).status == "memory"
     assert ":maxMemoryMb" in refusal(small.create_snapshot, setup=hungry).fix
     assert ":maxTimeoutS" in refusal(brief.create_snapshot, setup="while True: pass").fix
+
+
+def test_branching_does_not_get_round_the_quota_on_memory(teams):
+    with teams["small"].workspace() as workspace:
+        assert workspace.execute("a = b'x' * (40 << 20)").ok
+        with workspace.branch(1):
+            pass
+        assert workspace.execute("b = b'x' * (40 << 20)").ok
+        assert refusal(workspace.branch, 1).problem["quota"] == "maxMemoryMb"
+
+
+def test_a_principal_with_no_quota_leaves_workspaces_to_the_others(teams):
+    with teams["agent"].workspace() as workspace:
+        assert ":maxWorkspaces 128" in refusal(workspace.branch, 200).detail
+
+
+def test_a_default_timeout_is_cut_to_the_quota_in_every_protocol(teams):
+    reply = teams.request("brief", "POST", "/run_code", json={"code": "print(1)"}).json()
+    assert reply["run_result"]["stdout"] == "1\n"
+    refused = teams.request("brief", "POST", "/run_code", json={"code": "", "run_timeout": 9})
+    assert "`run_timeout`" in refused.json()["detail"]
 
 
 def test_workspaces_are_counted_with_their_branches(teams):
@@ -307,6 +329,8 @@ def test_a_run_whose_caller_hangs_up_is_audited_too(teams):
 def test_changes_and_refusals_are_audited_across_a_rotation(teams):
     teams.audit_log.rename(teams.audit_log.with_suffix(".1"))
     id = teams["sales"].create_snapshot(setup="audited = 1")["id"]
+    refusal(teams["sales"].create_snapshot, setup="1 / 0")
+    assert teams.audited("setup_run", code_sha256=hashlib.sha256(b"1 / 0").hexdigest())
     assert teams.audited("snapshot_created", snapshot=id, principal="sales")
     teams.audit_log.write_text("")  # as copytruncate does
     teams.admin.revoke(id)
@@ -329,8 +353,11 @@ def test_tokens_and_owners_outlast_a_restart_and_can_be_changed_while_it_is_down
     id = teams["sales"].create_snapshot("kept", setup="kept = 1")["id"]
     service, tokens = teams.service, dict(teams.tokens)
     service.stop()
-    env = {"WARMGRAPH_STATE_DIR": service.state_dir, "WARMGRAPH_ONTOLOGY": service._command[7]}
-    late = printed(service, "token", "create", "research", env=env).strip()
+    ontology = teams.audit_log.with_name("ontology.ttl")
+    late = printed(service, "token", "create", "research", "--ontology", ontology).strip()
+    env = {"WARMGRAPH_STATE_DIR": service.state_dir, "WARMGRAPH_URL": service.url}
+    alone = service.cli("query", "ASK {}", env=env | {"WARMGRAPH_TOKEN": late})
+    assert alone.returncode == 2 and b"No warmgraph service answers" in alone.stderr
     service.start()
     teams.admin, teams.clients = service.client, {}
     with Client(service.url, tokens["sales"]) as sales, Client(service.url, late) as research:
