@@ -75,6 +75,7 @@ class Jobs:
         # The guest is still there unless it died, so its figures can be read before it goes.
         has_forked = cell.has_forked()
         cpu_ms, peak = round(self.meter.cpu_s() * 1000, 3), self.meter.peak_bytes()
+        peak = None if peak is None else peak + cell.touched_bytes
         if self.meter.out_of_memory():
             ending, is_waiting = "memory", False
         exit_code = watch.said.get("exit", {}).get("code")
