@@ -1,7 +1,11 @@
 """What the client raises. A snippet's own failure is not here: that is a `Result`."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+TYPE_CHECKING = False  # as in this package's __init__
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+    from typing import Any
 
 
 def own_problem(status: int, code: str, detail: str, fix: str) -> dict[str, Any]:

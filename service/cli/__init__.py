@@ -4,18 +4,17 @@ import os
 import sys
 from io import TextIOWrapper
 
+from ...client.errors import WarmgraphError
+from . import shortcut
+from .exits import FAILED
+
 
 def main() -> None:
-    from ...client import WarmgraphError
-    from ...sandboxes.protocol import SetupError
-    from .app import app
-    from .common import FAILED
-
     if isinstance(sys.stdout, TextIOWrapper):  # a name, or a tree's lines, in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app()
-    except (WarmgraphError, SetupError) as problem:
+        _dispatch()
+    except WarmgraphError as problem:
         print(f"warmgraph: {problem}", file=sys.stderr)
         for key in ("output", "error"):  # of setup code that failed
             said = getattr(problem, "problem", {}).get(key)
@@ -30,3 +29,15 @@ def main() -> None:
             print(f"warmgraph: {cause}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or flushing at exit would fail again
         sys.exit(FAILED)
+
+
+def _dispatch() -> None:
+    if (code := shortcut.run(sys.argv[1:])) is not None:
+        sys.exit(code)
+    from ...sandboxes.protocol import SetupError
+    from .app import app
+
+    try:
+        app()
+    except SetupError as fault:
+        raise WarmgraphError(str(fault)) from None

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import sys
 import time
 from collections import Counter
@@ -15,7 +14,8 @@ from typer import Argument, Exit, Option
 
 from ...client import Client, RefusedItem, Result, WarmgraphError
 from . import flags
-from .common import StateDir, any_service, printable, reader_has_gone
+from .common import StateDir, any_service, printable
+from .exits import INTERRUPTED, reader_has_gone
 from .lines import Line, read_lines
 
 _SOME_FAILED = 1
@@ -68,9 +68,9 @@ def batch(
                 advance()
     except KeyboardInterrupt:  # closing the connection has ended the runs
         tally.report()
-        raise Exit(128 + signal.SIGINT) from None
+        raise Exit(INTERRUPTED) from None
     except BrokenPipeError:
-        raise reader_has_gone() from None
+        raise Exit(reader_has_gone()) from None
     except WarmgraphError:
         if tally.statuses:
             tally.report()

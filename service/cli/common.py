@@ -1,8 +1,7 @@
-"""What the commands share: finding a service, reading files, and printing."""
+"""What the commands share: finding a service, reading flags, and printing."""
 
 import json
 import os
-import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +12,7 @@ from urllib.parse import urlsplit
 import typer
 
 from ...client import Client, Unreachable, WarmgraphError, discovery
-
-# The exit code when warmgraph itself refuses or fails, as `python` has for a missing file.
-FAILED = 2
-# Well above the service's usual limit. It is here for input that never ends, such as `yes`.
-_LARGEST_INPUT = 512 << 20
+from .inputs import read_bytes
 
 StateDir = Annotated[
     Path | None, typer.Option("--state-dir", help="The service's state directory.")
@@ -80,33 +75,6 @@ def progress(doing: str | None) -> Iterator[None]:
             yield
     else:
         yield
-
-
-def reader_has_gone() -> typer.Exit:
-    """As in `warmgraph run … | head`. It ends us quietly, with the code that SIGPIPE would give."""
-    for fd in (1, 2):  # or flushing at exit would fail again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-    return typer.Exit(128 + signal.SIGPIPE)
-
-
-def read_bytes(path: str | Path) -> bytes:
-    try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            content = file.read(_LARGEST_INPUT + 1)
-    except OSError as cause:
-        raise WarmgraphError(f"Cannot read {path}: {cause.strerror}.", "Check the path.") from None
-    if len(content) > _LARGEST_INPUT:
-        name = "Standard input" if path == "-" else path
-        detail = f"{name} is sent whole, and has more than {_LARGEST_INPUT >> 20} MiB."
-        raise WarmgraphError(detail, "Send less, or have the operator --mount it.")
-    return content
-
-
-def read_text(path: str | Path) -> str:
-    try:
-        return read_bytes(path).decode()
-    except UnicodeDecodeError:
-        raise WarmgraphError(f"{path} is not UTF-8 text.", "Save it as UTF-8.") from None
 
 
 def pairs(texts: Iterable[str] | None, flag: str) -> dict[str, str]:

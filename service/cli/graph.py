@@ -9,17 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from ...client import Client, WarmgraphError
-from .common import (
-    AsJson,
-    StateDir,
-    any_service,
-    pairs,
-    print_json,
-    print_table,
-    printable,
-    read_bytes,
-    read_text,
-)
+from .common import AsJson, StateDir, any_service, pairs, print_json, print_table, printable
+from .inputs import read_bytes, read_text
 
 ontology_app = Typer(help="Show, check and apply the ontology.", no_args_is_help=True)
 

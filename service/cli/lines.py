@@ -7,7 +7,7 @@ from typing import Any
 
 from ...client import RefusedItem, WarmgraphError
 from ...client.errors import own_problem
-from .common import read_bytes
+from .inputs import read_bytes
 
 _FIX = 'Put one JSON object in UTF-8 on each line, such as {"code": "print(1)"}.'
 

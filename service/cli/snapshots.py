@@ -15,9 +15,9 @@ from .common import (
     print_table,
     printable,
     progress,
-    read_bytes,
 )
 from .flags import Files, Imports, Packages, Policy
+from .inputs import read_bytes
 
 app = Typer(help="List, make, trace, revoke and delete snapshots.", no_args_is_help=True)
 
