@@ -124,9 +124,6 @@ class KnowledgeGraph:
     ) -> None:
         self._parents.started(key, snapshot_id, rung, loaded, memory_bytes, template, node)
 
-    def set_parent_memory(self, key: str, memory_bytes: int) -> None:
-        self._parents.set_memory(key, memory_bytes)
-
     def parent_ended(self, key: str) -> None:
         self._parents.ended(key)
 

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pyoxigraph import NamedNode, Quad, QuerySolution
 
@@ -46,11 +46,6 @@ class Parents:
             modules = frozenset(loaded).union(view.provides)
             held = memory_bytes, template, node or platform.node()
             self._parents[key] = _Parent(snapshot, rung, modules, *held)
-            self._publish(key)
-
-    def set_memory(self, key: str, memory_bytes: int) -> None:
-        if (parent := self._parents.get(key)) and parent.memory_bytes != memory_bytes:
-            self._parents[key] = replace(parent, memory_bytes=memory_bytes)
             self._publish(key)
 
     def ended(self, key: str) -> None:

@@ -4,6 +4,7 @@
     verdicts    the status and the words for each ending
     forkable    `ForkableSandbox`: borrow or derive a parent, then fork it
     registry    the pool of warm parents
+    tasks       for those that no one may wait for
     workspaces  the further protocol of a rung whose children can stay
     monty/, wasm/, forkserver, container/, forkd/, qemu/, local   the rungs
     machines/   what the two virtual-machine rungs share

@@ -189,6 +189,10 @@ class NoSpace(NotStarted):
     """A disk is full."""
 
 
+class NoRoom(NoSpace):
+    """The rung is healthy, and has as many sandboxes as it can. The message has the remedy."""
+
+
 class Unfit(Exception):
     """The rung is healthy, but may not give this job Python's answer. The next one should try.
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any, Generic, Protocol, TypeVar
 
+from .tasks import unattended
+
 IDLE_LIFE_S = 1800.0
 MAX_AGE_S = 3600.0
 # One in use is replaced once a run on it could last past this part of the maximum age.
@@ -192,7 +194,7 @@ class WarmParentRegistry:
         if (kind, key) not in self._building:
             task = self._building[kind, key] = asyncio.create_task(self._build(kind, key, build))
             # A rollover has no one waiting for its outcome.
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            unattended(task)
         return self._building[kind, key]
 
     async def _build(self, kind: str, key: str, build: Callable[[], Awaitable[T]]) -> Entry[T]:

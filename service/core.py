@@ -214,7 +214,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         ontology = await reading
         graph = KnowledgeGraph(ontology, await resolve_declared(ontology, layers, strict=False))
         service = Service(settings, state, graph, file, rungs, guests, layers, helpers, scratch)
-        service.take_stock(probes)
+        service.take_stock(probes if rungs.nodes() is None else await rungs.probe())
         stack.push_async_callback(service.queries.close)
         stack.push_async_callback(service.growth.close)
         stack.push_async_callback(service.health.close)

@@ -108,7 +108,8 @@ def _disk(name: str, path: Path, elsewhere: str, shown: Path | None = None) -> C
 def _memory(service: Service) -> Check:
     registry = service.rungs.registry
     held, budget = registry.held_bytes(), registry.memory_bytes
-    free = min(psutil.virtual_memory().available, capacity.memory_bytes() - held)
+    here = held if service.rungs.nodes() is None else 0
+    free = min(psutil.virtual_memory().available, capacity.memory_bytes() - here)
     detail = (
         f"{free // MIB} MiB is available. Parents and workspaces hold {held // MIB} MiB "
         f"of a budget of {budget // MIB}."

@@ -72,57 +72,6 @@ class Executor:
                 return run.record(name, run.as_last_word(setback.result))
         raise max((each for _, each in setbacks), key=lambda each: isinstance(each, NotStarted))
 
-    async def plan(self, request: ExecuteRequest, principal: Principal = ADMIN) -> PlanReply:
-        request = admitted(self._runs.graph, principal, request)
-        Run(self._runs, request, principal, _AnyCaller())
-        routing = await self._planner.route(request, principal, explaining=True)
-        chain, rejected, needs = list(routing.chain), list(routing.rejected), analyse(request.code)
-        choice = None
-        for rung in self._rungs.capable(routing):
-            choice = self._planner.foresee(request, needs, rung)
-            if not choice or len(chain) == 1 or not (why := await self._delay(rung, choice, False)):
-                break
-            rejected.append((chain.pop(0)[0], why))
-        return {
-            "rung": chain[0][0],
-            "snapshot": choice.snapshot.id if choice else None,
-            "imports": choice.needs if choice else request.imports,
-            "chain": [{"rung": name, "score": score} for name, score in chain],
-            "rejected": [{"rung": name, "reason": reason} for name, reason in rejected],
-        }
-
-    async def prepare(
-        self,
-        run: Run,
-        request: ExecuteRequest,
-        needs: Needs,
-        rung: Sandbox,
-        may_wait: bool = True,
-        place: Place | None = None,
-    ) -> tuple[Choice, Job]:
-        """Before its turn, so that waiting for a warm-up keeps no other run from a core."""
-        while True:
-            try:
-                choice = await self._planner.choose(request, needs, rung)
-                if not may_wait and (why := await self._delay(rung, choice, begin=True)):
-                    raise Unfit(why)
-                blueprint = await self._snapshots.blueprint(choice.snapshot)
-                job = run.job(blueprint, request.memory_mb, needs.sets_env)
-                run.charge("warm_ms" if choice.waited else "plan_ms")
-                is_cold = rung.name not in choice.snapshot.live
-                if place and is_cold and choice.snapshot.recipe.owner:
-                    await run.take_turn(place)  # but a team's setup code counts as its run
-                try:
-                    if is_cold and await rung.prepare(job):
-                        run.charge("warm_ms")
-                except Unfit:
-                    if may_wait and rung.delay(blueprint):  # it has to build again
-                        continue
-                    raise
-                return choice, job
-            except WarmFailed as failure:
-                self._learn(run, request, failure)
-
     async def _dispatch(
         self,
         run: Run,
@@ -178,6 +127,57 @@ class Executor:
             if choice.missing and self._runs.settings.grow:
                 self._growth.note(rung, choice, result.run_ms)
             return result
+
+    async def prepare(
+        self,
+        run: Run,
+        request: ExecuteRequest,
+        needs: Needs,
+        rung: Sandbox,
+        may_wait: bool = True,
+        place: Place | None = None,
+    ) -> tuple[Choice, Job]:
+        """Before its turn, so that waiting for a warm-up keeps no other run from a core."""
+        while True:
+            try:
+                choice = await self._planner.choose(request, needs, rung)
+                if not may_wait and (why := await self._delay(rung, choice, begin=True)):
+                    raise Unfit(why)
+                blueprint = await self._snapshots.blueprint(choice.snapshot)
+                job = run.job(blueprint, request.memory_mb, needs.sets_env)
+                run.charge("warm_ms" if choice.waited else "plan_ms")
+                is_cold = rung.name not in choice.snapshot.live
+                if place and is_cold and choice.snapshot.recipe.owner:
+                    await run.take_turn(place)  # but a team's setup code counts as its run
+                try:
+                    if is_cold and await rung.prepare(job):
+                        run.charge("warm_ms")
+                except Unfit:
+                    if may_wait and rung.delay(blueprint):  # it has to build again
+                        continue
+                    raise
+                return choice, job
+            except WarmFailed as failure:
+                self._learn(run, request, failure)
+
+    async def plan(self, request: ExecuteRequest, principal: Principal = ADMIN) -> PlanReply:
+        request = admitted(self._runs.graph, principal, request)
+        Run(self._runs, request, principal, _AnyCaller())
+        routing = await self._planner.route(request, principal, explaining=True)
+        chain, rejected, needs = list(routing.chain), list(routing.rejected), analyse(request.code)
+        choice = None
+        for rung in self._rungs.capable(routing):
+            choice = self._planner.foresee(request, needs, rung)
+            if not choice or len(chain) == 1 or not (why := await self._delay(rung, choice, False)):
+                break
+            rejected.append((chain.pop(0)[0], why))
+        return {
+            "rung": chain[0][0],
+            "snapshot": choice.snapshot.id if choice else None,
+            "imports": choice.needs if choice else request.imports,
+            "chain": [{"rung": name, "score": score} for name, score in chain],
+            "rejected": [{"rung": name, "reason": reason} for name, reason in rejected],
+        }
 
     async def _delay(self, rung: Sandbox, choice: Choice, begin: bool) -> str | None:
         snapshot = choice.snapshot

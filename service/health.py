@@ -98,6 +98,9 @@ class Health:
         return self._charts[rung].hope
 
     def is_sick(self, rung: str) -> bool:
+        """So is every rung of a cluster that has no node just now."""
+        if not self._rungs.names:
+            return True
         return rung in self._charts and self._charts[rung].is_sick
 
     def succeeded(self, rung: str) -> None:
@@ -111,7 +114,7 @@ class Health:
         chart = self._charts[rung]
         if chart.is_sick:  # of a run that was already on its way
             return
-        if self._stalled_since(monotonic() - _LONGEST_TIMER_S):
+        if not self._rungs.judges_faults or self._stalled_since(monotonic() - _LONGEST_TIMER_S):
             return self.suspect(rung, fault)
         chart.failures += 1
         if chart.failures >= _SICK_AFTER:

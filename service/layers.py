@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from ..sandboxes.tasks import unattended
 from . import installer
 from .guests import Guests
 from .installer import Pins
@@ -128,7 +129,7 @@ class Layers:
 
         if key not in self._under_way:
             task = self._under_way[key] = asyncio.create_task(in_turn())
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            unattended(task)
         return await asyncio.shield(self._under_way[key])
 
 

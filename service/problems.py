@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from ..kg import GraphError, OntologyError
-from ..sandboxes.protocol import JobRefused, NoSpace, SandboxFatalError, Unfit, WarmFailed
+from ..sandboxes.protocol import JobRefused, NoRoom, NoSpace, SandboxFatalError, Unfit, WarmFailed
 from ..sandboxes.registry import Draining
 from . import audit
 
@@ -74,6 +74,9 @@ def as_refusal(error: Exception) -> Refusal | None:
             return Refusal(422, "no_rung", detail, "Leave `rung` out, or choose another policy.")
         case WarmFailed():
             return _warm_failure(error)
+        case NoRoom():
+            detail, _, fix = str(error).partition(". Fix: ")
+            return Refusal(503, "rung_full", f"Nothing was run: {detail}.", fix)
         case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):
             detail = f"A disk is full, and nothing was run or changed: {error}."
             fix = "Free some space under the state directory and TMPDIR, or send smaller files."

@@ -104,13 +104,19 @@ class Router:
         policy: str | None,
         requires: Sequence[str],
         pin: str | None,
+        shown: frozenset[str] = frozenset(),
     ) -> Routing:
-        """As `route`, but it waits for no rung's first probe."""
+        """As `route`, but it waits for no rung's first probe.
+
+        What is alive on a rung serves on while that is set aside, on what it had `shown` before.
+        """
         policy, requires = self._combined(principal, inherited, policy, requires)
         routing = self._graph.route(policy, requires, pin, self._allow_unconfined, asker=principal)
         if not routing.chain:
             require_policy(principal, policy)
-            raise self._no_rung(principal, routing, policy, requires, pin)
+            if not (pin and self._health.is_sick(pin) and routing.meant and routing.needs <= shown):
+                raise self._no_rung(principal, routing, policy, requires, pin)
+            routing.chain = [(pin, 0)]
         return routing
 
     def _combined(

@@ -19,6 +19,7 @@ _DEEPEST_MODULE = 3
 class Rungs:
     """This machine's. `cluster.rungs` has the same methods for many."""
 
+    judges_faults = True  # whether a failure to start a run says something of the whole rung
     on_changed: Callable[[dict[str, Probe]], None]  # for probes that no one has asked for
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:

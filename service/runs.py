@@ -57,7 +57,8 @@ class Runs:
         self, settings: Settings, graph: KnowledgeGraph, helpers: Helpers, metrics: Metrics
     ) -> None:
         self.settings, self.graph, self.helpers, self.metrics = settings, graph, helpers, metrics
-        self._host_memory = capacity.memory_bytes()
+        # In a cluster, each node cuts it down to its own.
+        self._host_memory = capacity.memory_bytes() if settings.ray is None else 1 << 60
 
     def limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
         return Limits(
@@ -138,7 +139,8 @@ class Run(Channel):
             if isinstance(fault, NotStarted) or (fault.partial is None and not self._controls):
                 raise
             log.warning("%s failed under a run: %s", rung, fault, extra=fields(execution=self.id))
-            partial = fault.partial or SandboxResult(snapshot=snapshot)
+            partial = fault.partial or SandboxResult()
+            partial.snapshot = partial.snapshot or snapshot
             return replace(partial, status="fault", error=_fault(fault), run_ms=self._lap_ms())
         finally:
             self._controls = None  # which also frees the output without a wait for the collector

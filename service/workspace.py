@@ -19,6 +19,7 @@ class Terms:
 
     principal: str
     rung: str
+    shown: frozenset[str]  # the rung's capabilities as it was opened
     policy: str | None  # as it was asked for
     snapshot_policy: str | None
     requires: tuple[str, ...]

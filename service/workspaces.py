@@ -73,6 +73,7 @@ class Workspaces:
             principal, named and require_usable(named), policy, requires, request.rung
         )
         rung = self._rungs.capable(routing)[0]
+        (shown,) = (frozenset(r.capabilities) for r in self._graph.rungs() if r.name == rung.name)
         with self.room_for(principal.name, 1, 0):
             choice, job = await self._executor.prepare(
                 Run(self._runs, as_run, principal), as_run, analyse(""), rung
@@ -81,6 +82,7 @@ class Workspaces:
             terms = Terms(
                 principal.name,
                 rung.name,
+                shown,
                 policy,
                 inherited,
                 requires,
@@ -157,7 +159,9 @@ class Workspaces:
         now = time.time()
         for workspace in self.all():
             idle_s = workspace.terms.idle_timeout_s
-            if now >= workspace.expires_at:
+            if workspace.ended:  # it was found dead by a call
+                self.end(workspace, workspace.ended[1])
+            elif now >= workspace.expires_at:
                 self.end(workspace, "it expired, at the maximum age")
             elif not workspace.users and now - workspace.used_at >= idle_s:
                 self.end(workspace, f"it expired, after being idle for {idle_s:g} s")
@@ -182,7 +186,7 @@ class Workspaces:
         """Its rung, if that may still serve it: the ontology may have changed."""
         terms, requires = workspace.terms, [*workspace.terms.requires, *also]
         policies = terms.snapshot_policy, terms.policy
-        routing = self._router.route_under(principal, *policies, requires, terms.rung)
+        routing = self._router.route_under(principal, *policies, requires, terms.rung, terms.shown)
         self._rungs.confirm(rung := self._rungs.capable(routing)[0], workspace.node)
         return rung
 

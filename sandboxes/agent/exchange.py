@@ -26,6 +26,7 @@ from .link import Link
 # A warden enforces the timeout. This is for one that has itself been stopped.
 _GRACE_S = 45
 _START_S = 15
+_SLOWEST_BYTES_A_SECOND = 1 << 18  # well below an emulated serial port's
 _CANCEL = encode({"op": "cancel"})
 _NOT_JSON = object()
 _FIELDS: dict[str, dict[str, Any]] = {
@@ -66,12 +67,14 @@ class Exchange:
 
     async def run(self, frames: bytes, job: Job | None = None, fds: Sequence[int] = ()) -> Message:
         """The warden's last frame, which for a job is its "result"."""
-        patience = self._limits.timeout_s + _GRACE_S
+        sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
+        patience = self._limits.timeout_s + _GRACE_S + sending_s
         timer = asyncio.get_running_loop().call_later(
             patience, self.on_close, self._link, "its warden stopped answering"
         )
         # A warden that cannot say "start" does not start, so the job is safe to send elsewhere.
-        start_timer = job and asyncio.get_running_loop().call_later(_START_S, self._unless_started)
+        start_s = _START_S + sending_s
+        start_timer = job and asyncio.get_running_loop().call_later(start_s, self._unless_started)
         bridge = None
         try:
             if job and job.callbacks:

@@ -12,6 +12,7 @@ from typing import Protocol
 from ..guest.frames import CHUNK, Message, encode
 from ..jail.plan import MAX_BRANCH_DEPTH
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
+from ..tasks import unattended
 from ..workspaces import Declined, Ended, Resident, Stamp
 from . import environment
 from .exchange import Exchange, file_frames, order_for
@@ -175,7 +176,7 @@ class AgentResident(Resident):
             return exchange
 
         task = self._previous = asyncio.create_task(run())
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        unattended(task)
         try:
             await asyncio.shield(task)
         except asyncio.CancelledError:

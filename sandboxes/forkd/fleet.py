@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..protocol import Hindrance, NoSpace, NotStarted
+from ..protocol import Hindrance, NoRoom, NoSpace, NotStarted
+from ..tasks import unattended
 from .controller import LOOK, PATIENCE_S, TAG, Controller, Refused
 from .journal import PREFIX, Journal
 
@@ -22,6 +23,10 @@ _MAKING_S = 180
 _LARGEST_BATCH = 16
 _WHEN_FULL_S = (0.2, 0.5, 1.0)
 _CLOSE_S = 10
+_FOR_ROOM = (
+    "Try again, close workspaces, or give the controller more network namespaces with forkd's "
+    "`netns-setup.sh N`."
+)
 
 
 class Fleet:
@@ -120,7 +125,7 @@ class Fleet:
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        unattended(task)
         return task
 
     def _own_journal(self) -> Journal:
@@ -144,9 +149,12 @@ class Fleet:
             ids = await self._spawn_many(tag, len(batch))
         except Exception as failure:
             # A spawn is all or nothing, and there may be network namespaces for fewer.
-            if isinstance(failure, Refused) and failure.status == 500 and (half := len(batch) // 2):
-                await self._spawn_for(tag, batch[:half])
-                return await self._spawn_for(tag, batch[half:])
+            if isinstance(failure, Refused) and failure.status == 500:
+                if half := len(batch) // 2:
+                    await self._spawn_for(tag, batch[:half])
+                    return await self._spawn_for(tag, batch[half:])
+                if self._own_journal().ids():  # with none of ours alive, it is a fault
+                    failure = NoRoom(f"{failure}. Fix: {_FOR_ROOM}")
             for answer in batch:
                 if not answer.done():
                     answer.set_exception(failure)

@@ -6,8 +6,10 @@ import asyncio
 import socket
 import zlib
 from base64 import b64decode, b64encode
+from collections.abc import Coroutine
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 from ..agent import bundle
 from ..forkable import WarmSpec
@@ -99,9 +101,19 @@ class ForkdMachine(Machine):
         with connection, suppress(OSError):
             try:
                 while isinstance(text := await self._call(f"get({_POLL_S})", _POLL_S), str):
-                    await loop.sock_sendall(connection, b64decode(text))
+                    await self._hand_over(loop.sock_sendall(connection, b64decode(text)))
             except (NotStarted, ValueError) as fault:
                 self.fail(fault)
+
+    async def _hand_over(self, sending: Coroutine[Any, Any, None]) -> None:
+        """The machine ends itself if it hears nothing, however slow the reader is."""
+        task = asyncio.ensure_future(sending)
+        try:
+            while not (await asyncio.wait([task], timeout=_POLL_S))[0]:
+                await self._call("put('')")
+            task.result()
+        finally:
+            task.cancel()
 
 
 class ForkdTemplate(Template):

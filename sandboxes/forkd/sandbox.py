@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ..machines.guest import Jail
 from ..machines.machine import Machine
 from ..machines.sandbox import EMPTY, MOST, MachineSandbox
@@ -11,6 +13,7 @@ from .controller import Controller, Refused
 from .fleet import Fleet
 from .machine import ForkdMachine
 
+_OLDEST = [0, 5, 1]
 _FOR_A_JAIL = "Give forkd's guests a kernel with seccomp, and user namespaces or Landlock."
 _FOR_A_KERNEL = "Point FORKD_URL at a real controller, on a host with KVM."
 
@@ -69,12 +72,15 @@ class FirecrackerSandbox(MachineSandbox):
         said = await controller.ask("GET", "/version")
         if not isinstance(said, dict) or said.get("api") != "v1":
             raise Hindrance("what answers at FORKD_URL has no forkd API v1", "Correct FORKD_URL.")
+        if [int(n) for n in re.findall(r"\d{1,9}", str(said.get("version")))] < _OLDEST:
+            detail = "this forkd's guests do not get fresh randomness as they are restored"
+            raise Hindrance(detail, "Upgrade the controller, and its guests' kernel, to 0.5.1.")
         try:
             await controller.ask("GET", f"/v1/snapshots/{controller.tag}/info")
         except Refused as refusal:
             if refusal.status != 404:
                 raise
-            fix = "Correct FORKD_SNAPSHOT_TAG. The controller has to be forkd 0.5 or later."
+            fix = "Correct FORKD_SNAPSHOT_TAG."
             raise Hindrance(f"forkd has no snapshot {controller.tag}", fix) from None
         return str(said.get("version"))[:50]
 

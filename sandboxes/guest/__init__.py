@@ -12,6 +12,6 @@ While it waits, the child takes the page faults that runs usually do (`working_s
 Wardens never run a caller's code, and so they are the ones that enforce limits.
 
 This part imports only the standard library and `..jail`, and runs on Python 3.10 and later. It is
-sent as one script (`..bundle`), with builtins of its own. Modules that run beside a snippet bind
-what they need at import, because the snippet may replace anything in `os` or `sys`.
+sent as one script (`..agent.bundle`), with builtins of its own. Modules that run beside a snippet
+bind what they need at import, because the snippet may replace anything in `os` or `sys`.
 """

@@ -34,6 +34,7 @@ class Mailbox:
             thread.start()
 
     def put(self, text: str) -> None:
+        self._heard = time.monotonic()
         self._near.sendall(b64decode(text))
 
     def get(self, wait_s: float) -> str | None:

@@ -18,6 +18,8 @@ from .watch import ServiceGone, Watch
 from .wire import Wire
 from .working_set import WorkingSet
 
+_TO_ARRIVE_BYTES = 16 << 20
+
 
 class Warden:
     def __init__(self, link: Wire, cell: Cell) -> None:
@@ -65,6 +67,8 @@ class Warden:
         inmate = Inmate(self._cell, origin.sealed)
         plan, self._cell.touched_bytes = self._working_set.next_plan()
         inmate.order["touch"] = bool(plan)
+        if plan and self._cell.cgroup:  # which still has the limit of the run before
+            self._cell.cgroup.allow_at_least(self._cell.touched_bytes + _TO_ARRIVE_BYTES)
         inmate.order_from(origin.orders)
         inmate.plan = plan
         return inmate
@@ -79,6 +83,7 @@ class Warden:
     def _serve(self, inmate: Inmate) -> None:
         jobs = Jobs(self._link, inmate)
         self._link.send({"op": "ready"})
+        self._working_set.arrived(inmate.pid)
         self._await_order(inmate)
         job, code = jobs.receive()
         if job["op"] == "open":
@@ -87,7 +92,7 @@ class Warden:
         if watch.run() == "warmed" and job["op"] == "warm" and not jobs.has_strays():
             return self._keep(inmate, job, watch)
         jobs.conclude(job, watch)
-        if job["op"] == "run" and not job["restart"] and watch.ending == "exit":
+        if job["op"] == "run" and not job["restart"] and watch.ending in ("exit", "rested"):
             self._working_set.note(inmate.pid)
 
     def _await_order(self, inmate: Inmate) -> None:

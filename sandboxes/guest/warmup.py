@@ -20,6 +20,8 @@ from .heritage import Heritage, Unforkable
 from .wire import Wire
 
 _layers: list[str] = []
+# A timer prints it, so it is no part of what the import does.
+_OF_A_SLOW_MACHINE = b"Matplotlib is building the font cache; this may take a moment.\n"
 
 
 def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
@@ -121,7 +123,7 @@ def _refusing_output() -> Iterator[None]:
         for fd, original in enumerate(saved, start=1):
             os.dup2(original, fd)
             os.close(original)
-        if printed := os.pread(capture.fileno(), 200, 0):
+        if printed := os.pread(capture.fileno(), 200, 0).replace(_OF_A_SLOW_MACHINE, b""):
             raise Unforkable(f"it prints or warns: {printed.decode(errors='replace').strip()!r}")
 
 

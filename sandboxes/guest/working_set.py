@@ -22,8 +22,8 @@ Spans = list[tuple[int, int]]
 
 # A guest that has touched its pages ahead shows nothing new, so every so often one does not.
 _SAMPLE_EVERY, _SAMPLES_KEPT = 48, 3
-_MOST_COPIED, _MOST_SPANS = 16 << 20, 4000
-_LARGEST_MAPPING = 256 << 20
+_MOST_COPIED, _MOST_MAPPED, _MOST_SPANS = 16 << 20, 64 << 20, 4000
+_LARGEST_MAPPING, _MOST_SCANNED = 256 << 20, 2 << 30
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 _SPAN = struct.Struct("QQi")
 # The top byte of a page's entry: present and this process's alone; present and of a file.
@@ -32,6 +32,7 @@ _CORES = os.cpu_count() or 1
 
 _advise = libc["madvise"]
 _advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_CAN_POPULATE = _advise(0, 0, _POPULATE_WRITE) == 0  # from Linux 5.14
 
 
 class WorkingSet:
@@ -41,23 +42,30 @@ class WorkingSet:
         self._samples: deque[tuple[Spans, Spans]] = deque(maxlen=_SAMPLES_KEPT)
         self._plan, self._copied_bytes = b"", 0
         self._until_sample = 1  # a warden that serves only once has no use for one
-        self._is_touched = False
+        self._mappings: list[tuple[int, int, bool]] = []
 
     def next_plan(self) -> tuple[bytes, int]:
         """For `touch` in the next guest, and how much memory that will take. It may be empty."""
-        self._is_touched = bool(self._plan) and self._until_sample > 0 and _has_idle_core()
-        return (self._plan, self._copied_bytes) if self._is_touched else (b"", 0)
+        is_wanted = self._plan and self._until_sample > 0 and _has_idle_core()
+        return (self._plan, self._copied_bytes) if is_wanted else (b"", 0)
+
+    def arrived(self, pid: int) -> None:
+        """What it has mapped now is its parent's. What its run maps, no other child will have."""
+        self._mappings = []
+        if self._until_sample <= 0 and _CAN_POPULATE and _has_idle_core():
+            with suppress(OSError, ValueError):
+                self._mappings = _mappings(pid)
 
     def note(self, pid: int) -> None:
         """Of a guest whose answer has been sent, and which has yet to be ended."""
         self._until_sample -= 1
-        if self._until_sample >= 0 or self._is_touched or not _has_idle_core():
+        if not self._mappings:
             return
         self._until_sample = _SAMPLE_EVERY
         with suppress(OSError, ValueError):
-            self._samples.append(_sample(pid))
+            self._samples.append(_sample(pid, self._mappings))
             copied, mapped = (_merged(kind) for kind in zip(*self._samples, strict=True))
-            copied = _within(copied, _MOST_COPIED)
+            copied, mapped = _within(copied, _MOST_COPIED), _within(mapped, _MOST_MAPPED)
             self._copied_bytes = sum(end - start for start, end in copied)
             self._plan = b"".join(
                 _SPAN.pack(start, end - start, advice)
@@ -67,7 +75,7 @@ class WorkingSet:
 
 
 def touch(plan: bytes) -> None:
-    """It changes no byte. Where this child has no such mapping, or before Linux 5.14, it fails."""
+    """It changes no byte."""
     for span in _SPAN.iter_unpack(plan):
         _advise(*span)
 
@@ -78,21 +86,29 @@ def _has_idle_core() -> bool:
     return False
 
 
-def _sample(pid: int) -> tuple[Spans, Spans]:
-    copied: Spans = []
-    mapped: Spans = []
-    with open(f"/proc/{pid}/maps", "rb") as maps, open(f"/proc/{pid}/pagemap", "rb", 0) as pages:
+def _mappings(pid: int) -> list[tuple[int, int, bool]]:
+    """Each one's start and end, and whether it can be written."""
+    found, room = [], _MOST_SCANNED
+    with open(f"/proc/{pid}/maps", "rb") as maps:
         for line in maps.readlines(1 << 20):
             place, rights = line.split(None, 2)[:2]
             start, end = (int(each, 16) for each in place.split(b"-"))
-            if rights[:1] != b"r" or end - start > _LARGEST_MAPPING:
-                continue
-            tops = os.pread(pages.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)
-            tops = tops[7::8]
-            for spans, kind in ((copied, _COPIED), (mapped, _MAPPED))[b"w" not in rights :]:
+            if rights[:1] == b"r" and end - start <= min(_LARGEST_MAPPING, room):
+                room -= end - start
+                found.append((start, end, b"w" in rights))
+    return found
+
+
+def _sample(pid: int, mappings: list[tuple[int, int, bool]]) -> tuple[Spans, Spans]:
+    copied: Spans = []
+    mapped: Spans = []
+    with open(f"/proc/{pid}/pagemap", "rb", 0) as pages:
+        for start, end, is_writable in mappings:
+            entries = os.pread(pages.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)
+            for spans, kind in ((copied, _COPIED), (mapped, _MAPPED))[not is_writable :]:
                 spans += [
                     (start + run.start() * PAGESIZE, start + run.end() * PAGESIZE)
-                    for run in kind.finditer(tops)
+                    for run in kind.finditer(entries[7::8])
                 ]
     return copied, mapped
 

@@ -59,6 +59,10 @@ class Group:
                 self._write(name, value)
                 self._limits[name] = value
 
+    def allow_at_least(self, memory_bytes: int) -> None:
+        if self._limits.get("memory.limit_in_bytes", memory_bytes) < memory_bytes:
+            self.limit(memory_bytes, self._limits["pids.max"])
+
     def reset_peak(self) -> None:
         self._write("memory.max_usage_in_bytes", 0)
 

@@ -10,6 +10,7 @@ from ..agent.preloaded import Preloaded
 from ..forkable import ParentHandle, WarmSpec
 from ..guest.frames import Message
 from ..protocol import Job, NotStarted
+from ..tasks import unattended
 from .guest import Guest
 from .machine import Template
 
@@ -59,13 +60,18 @@ class MachineParent(ParentHandle):
         """Not as a run starts, which restoring would take a core from."""
         while not self._closed and len(self._waiting) < self._ahead:
             self._waiting.append(task := asyncio.ensure_future(self._make_child()))
-            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            unattended(task)
 
-    def close(self, reason: str) -> None:
-        self._closed = reason
+    def drop_waiting(self, reason: str) -> int:
+        count = len(self._waiting)
         while self._waiting:
             task = self._waiting.pop()
             if not task.cancel() and not task.cancelled() and not task.exception():
                 task.result().close(reason)
+        return count
+
+    def close(self, reason: str) -> None:
+        self._closed = reason
+        self.drop_waiting(reason)
         if self.template:
             self.template.release()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..agent import trial
 from ..agent.resident import AgentResident
@@ -14,7 +15,7 @@ from ..forkable import ForkableSandbox, WarmSpec
 from ..guest import procfs
 from ..guest.frames import Message
 from ..jail.plan import MAX_DEPTH
-from ..protocol import Blueprint, Channel, Job, SandboxFatalError, SandboxResult
+from ..protocol import Blueprint, Channel, Job, NoRoom, SandboxFatalError, SandboxResult
 from ..registry import Lease
 from ..workspaces import Declined, Ended, Resident, WorkspaceSandbox
 from .guest import Guest, Jail
@@ -24,6 +25,9 @@ from .parent import MachineParent
 # All that a probe can show here.
 MOST = AGENT | {"Confined", "Branching", "SeparateKernel", "HardwareIsolation"}
 EMPTY = Blueprint("probe")
+_TO_END_S = 1
+
+T = TypeVar("T")
 
 
 class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
@@ -57,10 +61,10 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
             source = base.spec, base.template
         else:
             source = None if spec.snapshot.layer or spec.hash_seed else self._origin
-        return self._parent_of(spec, await self.template(spec, source))
+        return self._parent_of(spec, await self._making_room(partial(self.template, spec, source)))
 
     async def run_forked(self, parent: MachineParent, job: Job, channel: Channel) -> SandboxResult:
-        guest = await parent.take()
+        guest = await self._making_room(parent.take)
         try:
             async with guest.explaining():
                 return await guest.parent.run(job, channel)
@@ -70,7 +74,7 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
 
     async def open_workspace(self, job: Job, life_s: float) -> Resident:
         async def lodge(parent: MachineParent) -> Resident:
-            guest = await parent.take()
+            guest = await self._making_room(parent.take)
             parent.top_up()
             async with guest.closing_on_failure():
                 resident = await guest.parent.lodge(job, life_s, self._may_branch)
@@ -143,6 +147,17 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
         async with guest.closing_on_failure():
             await guest.connect()
         return guest
+
+    async def _making_room(self, start: Callable[[], Awaitable[T]]) -> T:
+        """Children that only wait give way to one that is needed now."""
+        try:
+            return await start()
+        except NoRoom:
+            own = (each.value for each in self.registry.entries() if each.kind == self.name)
+            if not sum(parent.drop_waiting("its place was needed") for parent in own):
+                raise
+        await asyncio.sleep(_TO_END_S)
+        return await start()
 
     @property
     def _may_branch(self) -> bool:

@@ -75,7 +75,8 @@ class QemuMachine(Machine):
         await asyncio.shield(self._process.ended)  # so that nothing writes to the file any more
         template = QemuTemplate(self._host, saved := Saved(file, state, warmed, spec.key))
         # Setup code, files and a workspace may hold secrets, so those stay off the disk's names.
-        if spec.snapshot.is_pure:
+        # So do those for one hash seed, of which a caller can ask for any number.
+        if spec.snapshot.is_pure and spec.hash_seed is None:
             with _holding(base) as below:
                 await asyncio.to_thread(self._host.store.keep, saved, below)
         return template

@@ -13,8 +13,20 @@ from ..forkable import WarmSpec
 from ..host.interpreter import Interpreter, inspect
 from ..machines.guest import Jail
 from ..machines.machine import Machine, Template
+from ..machines.parent import MachineParent
 from ..machines.sandbox import EMPTY, MOST, MachineSandbox
-from ..protocol import Check, Hindrance, Probe, RungSettings, SandboxFatalError, WarmFailed
+from ..protocol import (
+    Channel,
+    Check,
+    Hindrance,
+    Job,
+    NoSpace,
+    Probe,
+    RungSettings,
+    SandboxFatalError,
+    SandboxResult,
+    WarmFailed,
+)
 from ..registry import WarmParentRegistry
 from . import initramfs, root, tools
 from .machine import Hypervisor
@@ -70,6 +82,17 @@ class QemuSandbox(MachineSandbox):
             self._origin
         )
 
+    async def run_forked(self, parent: MachineParent, job: Job, channel: Channel) -> SandboxResult:
+        result, own_mb = (
+            await super().run_forked(parent, job, channel),
+            self.settings.qemu_memory_mb,
+        )
+        used = result.peak_memory_bytes or 0
+        if result.status == "memory" and result.error and used < 0.9 * job.limits.memory_bytes:
+            said = f"it filled its machine, which has {own_mb} MiB (WARMGRAPH_QEMU_MEMORY_MB)"
+            result.error["message"] = said
+        return result
+
     async def boot(self) -> Machine:
         assert self._host
         return self._host.boot(to_save=self._restores)
@@ -111,14 +134,17 @@ class QemuSandbox(MachineSandbox):
 
     async def _show(self) -> set[str]:
         spec = self.warm_spec(EMPTY)
-        if self._restores:
+        # Twice, since a passing fault must not leave the slower way for good.
+        for is_last in (False, True) if self._restores else ():
             try:
                 self._origin = self._origin or (spec, await self.template(spec, None))
                 return await self.examine(await self.child_of(*self._origin))
             except SandboxFatalError as fault:
-                if self._has_restored:  # a passing fault must not leave the slower way for good
+                if self._has_restored or isinstance(fault, NoSpace):
                     raise
                 self._forget_origin()
+                if not is_last:
+                    continue
                 self._restores, reason = False, str(fault)
             try:
                 shown = await self.examine(await self.booted(spec))

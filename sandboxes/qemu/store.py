@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _MANIFEST = "manifest.json"
 _DRAFT = ".draft-"
 _UNUSED_S, _DRAFT_S = 7 * 86400, 3600
+_TEMPLATES_BYTES = 4 << 30
 
 
 @dataclass
@@ -95,11 +96,17 @@ class Store:
             log.warning("qemu: template %s serves, but could not be stored: %s", saved.key, cause)
 
     def sweep(self) -> list[str]:
-        removed = []
+        """What has gone unused, and the least recently used templates that are over the budget."""
+        removed, room, ages = [], _TEMPLATES_BYTES, {}
         for path in self._folder.iterdir() if self._folder.is_dir() else ():
             with suppress(OSError):
-                life_s = _DRAFT_S if path.name.startswith(_DRAFT) else _UNUSED_S
-                if time.time() - path.stat().st_mtime > life_s:
+                ages[path] = time.time() - path.stat().st_mtime
+        for path in sorted(ages, key=ages.__getitem__):
+            with suppress(OSError):
+                is_draft = path.name.startswith(_DRAFT)
+                size = 0 if is_draft else sum(each.stat().st_size for each in path.glob("pages"))
+                room -= size
+                if ages[path] > (_DRAFT_S if is_draft else _UNUSED_S) or (size and room < 0):
                     shutil.rmtree(path)
                     removed.append(f"directory {path}")
         return removed

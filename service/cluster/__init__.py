@@ -2,6 +2,7 @@
 
 On each node:
 host       the actor: that node's rungs, registry and reapers, and its answers to the front
+news       what it tells and asks the front besides
 cargo      snapshots' files and package layers, fetched from the front when first needed
 
 In the front process, which is the service itself:

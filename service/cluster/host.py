@@ -4,12 +4,15 @@ import asyncio
 import itertools
 import os
 from collections import deque
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from ...sandboxes.forkable import ForkableSandbox, ParentHandle
+from ...sandboxes.host import capacity
 from ...sandboxes.host.scratch import Scratch
 from ...sandboxes.protocol import Job, NoSpace, NotStarted, Probe, SandboxFatalError, Unfit
 from ...sandboxes.registry import Entry
@@ -36,6 +39,7 @@ class Host:
         self._residents: dict[int, Resident] = {}
         self._numbers = itertools.count()
         self._stack = AsyncExitStack()
+        self._memory_bytes = capacity.memory_bytes()
         self._told: dict[str, RungState] = {}
 
     async def news(self) -> bytes:
@@ -50,12 +54,15 @@ class Host:
             is_wanted = number not in self._abandoned
             answer = await getattr(self, f"_on_{kind}")(relay, *arguments) if is_wanted else None
         except asyncio.CancelledError:
-            answer = None
+            answer = Failure.of(SandboxFatalError("it was cancelled on its node"))
         except Exception as error:
             answer = Failure.of(error)
         finally:
             del self._calls[number]
-        return wire.dumps((self._news.count, answer))
+        try:
+            return wire.dumps((self._news.count, answer))
+        except Exception as error:  # which Ray would give to the front as the node's own failure
+            return wire.dumps((self._news.count, Failure.of(RuntimeError(repr(error)))))
 
     # What `Health` would write into the graph.
 
@@ -141,13 +148,14 @@ class Host:
 
     async def _on_prepare(
         self, _: Relay, rung: str, sent: bytes, hash_seed: str | None, may_wait: bool
-    ) -> ParentFacts:
+    ) -> tuple[ParentFacts, bool]:
         sandbox, snapshot = self._forking(rung), await self._hold.blueprint(sent)
         if not may_wait and (why := sandbox.delay(snapshot)):
             raise Unfit(why)
-        lease = await sandbox.borrow(sandbox.warm_spec(snapshot, hash_seed))
+        with self._minding(rung, is_plain=snapshot.is_pure and not snapshot.layer):
+            lease = await sandbox.borrow(sandbox.warm_spec(snapshot, hash_seed))
         with lease as parent:
-            return self._facts(rung, parent)
+            return self._facts(rung, parent), lease.waited
 
     async def _on_sample(self, _: Relay, rung: str, sent: bytes) -> ParentFacts:
         sandbox = self._forking(rung)
@@ -155,12 +163,9 @@ class Host:
 
     async def _on_execute(self, relay: Relay, rung: str, sent: PackedJob) -> PackedResult:
         job = await self._job(relay, sent)
-        try:
+        is_plain = job.snapshot.is_pure and not (job.snapshot.layer or job.files or job.env)
+        with self._minding(rung, is_plain):
             result = await self._rungs[rung].execute(job, relay)
-        except SandboxFatalError as fault:
-            if not isinstance(fault, NoSpace):
-                self._health.suspect(rung, str(fault))
-            raise
         self._health.succeeded(rung)
         return wire.packed(result)
 
@@ -172,6 +177,17 @@ class Host:
     async def _on_keep(self, _: Relay, keys: set[str]) -> None:
         for entry in self._rungs.parents():
             entry.keep_warm = entry.key in keys
+
+    @contextmanager
+    def _minding(self, rung: str, is_plain: bool) -> Iterator[None]:
+        """A failure counts at once only if nothing of a caller's can have caused it."""
+        try:
+            yield
+        except SandboxFatalError as fault:
+            if not isinstance(fault, NoSpace):
+                is_ours = is_plain and isinstance(fault, NotStarted)
+                (self._health.failed if is_ours else self._health.suspect)(rung, str(fault))
+            raise
 
     def _added(self, entry: Entry[Any]) -> None:
         if isinstance(entry.value, ParentHandle):
@@ -193,6 +209,8 @@ class Host:
 
     async def _job(self, relay: Relay, sent: PackedJob) -> Job:
         relay.streams = sent.job.stream
+        if sent.job.limits.memory_bytes > self._memory_bytes:
+            sent.job.limits = replace(sent.job.limits, memory_bytes=self._memory_bytes)
         return wire.unpack_job(sent, await self._hold.blueprint(sent.snapshot))
 
     # Workspaces

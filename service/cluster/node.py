@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ...sandboxes.agent.bridge import as_answer, as_host_error
-from ...sandboxes.protocol import Channel, NotStarted, SandboxFatalError, SandboxResult
+from ...sandboxes.protocol import Channel, NotStarted, SandboxFatalError, SandboxResult, Unfit
+from ...sandboxes.tasks import unattended
 from . import wire
 from .cargo import Loader
 from .news import THE_NODE
-from .wire import Failure, NodeFacts, PackedJob, RungState
+from .wire import Failure, NodeFacts, PackedJob, PackedResult, RungState
 
 log = logging.getLogger(__name__)
 
@@ -58,9 +59,9 @@ class _Call:
     async def callback(self, name: str, asked: str) -> str:
         try:
             return as_answer(name, await self.channel.call(name, *json.loads(asked)))
-        except asyncio.CancelledError:
-            raise
         except BaseException as error:  # a helper's SystemExit must not stop the service
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             raise as_host_error(error) from None
 
     async def chunk(self) -> bytes | None:
@@ -133,6 +134,8 @@ class Node:
             self.asleep -= call.is_asleep
             for task in call.answering:
                 task.cancel()
+        if self.lost and not isinstance(answer, PackedResult):  # it is of what has been cleared up
+            raise NodeLost(self.lost)
         if isinstance(answer, Failure):
             raise answer.error()
         return answer
@@ -151,9 +154,9 @@ class Node:
             result = wire.unpacked(await self.ask(*what, call=call))
         except NodeLost as loss:
             raise SandboxFatalError(str(loss), call.so_far) from None
-        except SandboxFatalError as fault:
-            if fault.partial:
-                fault.partial.node = self.name
+        except (SandboxFatalError, Unfit) as fault:
+            if so_far := fault.result if isinstance(fault, Unfit) else fault.partial:
+                so_far.node = self.name
             raise
         finally:
             self.running -= 1
@@ -182,7 +185,7 @@ class Node:
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        unattended(task)
         return task
 
     async def _listen(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from time import monotonic
 from typing import Any
 
-from ...sandboxes.protocol import Channel, Job, SandboxFatalError, SandboxResult
+from ...sandboxes.protocol import Channel, Job, SandboxResult
 from ...sandboxes.workspaces import Ended, Resident, Stamp
 from . import cargo, wire
 from .node import Node, NodeLost
@@ -33,10 +33,8 @@ class RemoteResident(Resident):
         sent = wire.pack_job(job, cargo.as_sent(job.snapshot))
         try:
             return await self.host.run(channel, "resident", self._number, "execute", sent)
-        except SandboxFatalError as fault:
-            if isinstance(fault, NodeLost):
-                raise Ended(str(fault)) from None
-            raise
+        except NodeLost as loss:
+            raise Ended(str(loss)) from None
 
     async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
         return await self.ask("read", path, offset)

@@ -7,11 +7,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...kg import KnowledgeGraph, NodeInfo, Routing
 from ...sandboxes.host.interpreter import inspect
-from ...sandboxes.protocol import Check, Probe, Sandbox, SandboxFatalError, SetupError, Unfit
+from ...sandboxes.protocol import Check, Probe, Sandbox, Unfit
 from ..rungs import Rungs
 from ..settings import Settings
 from . import members
@@ -27,13 +27,22 @@ _TRY_AGAIN_S, _START_S, _STOP_S = 30, 120, 20
 _FRONTS_OWN = {"token", "llm_api_key", "llm_url", "helpers", "audit_log", "ontology", "ray"}
 
 
+class _Failure(NamedTuple):
+    node: str
+    why: str
+    retry_at: float
+
+
 class ClusterRungs(Rungs):
+    judges_faults = False
+
     def __init__(self, settings: Settings, scratch: Path) -> None:
         self.registry = self._mirror = Mirror()
+        self._sandboxes, self._broken = {}, {}  # the front runs no code itself
         self._settings, self._scratch = settings, scratch
         self._nodes: dict[str, Node] = {}  # those that have started, by name
         self._enrolled: dict[str, Node] = {}  # those that are starting too, by Ray's id
-        self._failures: dict[str, tuple[str, str, float]] = {}  # name, why, when to try again
+        self._failures: dict[str, _Failure] = {}
         self._joining: set[asyncio.Task[None]] = set()
         self._ground: Ground | None = None
         self._is_closing = False
@@ -44,14 +53,14 @@ class ClusterRungs(Rungs):
         return cls(settings, scratch)
 
     def __getitem__(self, name: str) -> Sandbox:
-        return self._spread(name, None)
+        return self._across_nodes(name, None)
 
     @property
     def names(self) -> list[str]:
         return list({name: None for node in self._nodes.values() for name in node.rungs})
 
     def capable(self, routing: Routing) -> list[Sandbox]:
-        return [self._spread(name, routing) for name, _ in routing.chain]
+        return [self._across_nodes(name, routing) for name, _ in routing.chain]
 
     def confirm(self, rung: Sandbox, node: str | None) -> None:
         assert isinstance(rung, Spread)
@@ -150,7 +159,9 @@ class ClusterRungs(Rungs):
             self._enrolled[id].lose("Ray no longer lists it")
         self._failures = {id: each for id, each in self._failures.items() if id in chosen}
         for id in chosen.keys() - self._enrolled.keys():
-            if not self._is_closing and self._failures.get(id, (0, 0, 0))[2] <= monotonic():
+            if not self._is_closing and not (
+                id in self._failures and self._failures[id].retry_at > monotonic()
+            ):
                 node = Node(chosen[id].name, id, members.RayActor(id), self._scratch)
                 self._enrolled[id], node.on_news = node, self._hear
                 self._joining.add(task := asyncio.create_task(self._enrol(node)))
@@ -167,17 +178,18 @@ class ClusterRungs(Rungs):
             await asyncio.wait_for(asyncio.gather(*stopping, return_exceptions=True), _STOP_S)
         for node in list(self._enrolled.values()):
             node.lose("the service stopped")
+        await self._mirror.drain()
         await asyncio.to_thread(members.disconnect)
 
     async def _enrol(self, node: Node) -> None:
         try:
             given = self._settings.model_dump(exclude=_FRONTS_OWN, exclude_unset=True)
             await asyncio.wait_for(node.start(given), _START_S)
-        except (SetupError, SandboxFatalError, OSError, RuntimeError) as cause:
+        except Exception as cause:  # of any kind, if it has another release
             why = str(cause) or f"it gave no answer in {_START_S} s"
             if node.id not in self._failures:
                 log.error("node %s could not start: %s", node.name, why)
-            self._failures[node.id] = node.name, why, monotonic() + _TRY_AGAIN_S
+            self._failures[node.id] = _Failure(node.name, why, monotonic() + _TRY_AGAIN_S)
             return node.lose(why)
         if not node.lost:
             log.info("node %s has joined, with %d cores", node.name, node.facts.cpus)
@@ -216,7 +228,7 @@ class ClusterRungs(Rungs):
             self._ground.graph.set_nodes(map(_info, nodes))
             self.on_changed(self._unions())
 
-    def _spread(self, name: str, routing: Routing | None) -> Spread:
+    def _across_nodes(self, name: str, routing: Routing | None) -> Spread:
         assert self._ground
         if max_chain := max((each.max_chain for each in self._states(name)), default=0):
             return ForkingSpread(name, self._ground, routing, max_chain)

@@ -14,6 +14,8 @@ from ...sandboxes.protocol import (
     Channel,
     Job,
     JobRefused,
+    NoRoom,
+    NoSpace,
     NotStarted,
     Probe,
     Sandbox,
@@ -61,18 +63,24 @@ class Spread(Sandbox, WorkspaceSandbox):
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         sent, waited_s = wire.pack_job(job, cargo.as_sent(job.snapshot)), 0.0
+        seed = hash_seed_of(job)
 
         async def on(node: Node, key: str | None) -> SandboxResult:
             nonlocal waited_s
             # Apart from the run, which can then still move if the node is lost meanwhile.
-            if not (lease := key and self._ground.mirror.lend(self.name, key)) and self.forks:
+            lease = key and not seed and self._ground.mirror.lend(self.name, key)
+            if self.forks and not lease:
                 began = perf_counter()
-                lease = await self._warm_on(node, job.snapshot, hash_seed_of(job))
-                waited_s += perf_counter() - began
+                node.running += 1  # or every run that is waiting would choose it too
+                try:
+                    lease = await self._warm_on(node, job.snapshot, seed)
+                finally:
+                    node.running -= 1
+                waited_s += (perf_counter() - began) * lease.waited
             with lease or nullcontext():
                 return await node.run(channel, "execute", self.name, sent)
 
-        result = await self._somewhere(job.snapshot, on, takes_a_turn=True)
+        result = await self._somewhere(job.snapshot, on, channel)
         result.warm_ms += waited_s * 1000
         return result
 
@@ -113,13 +121,16 @@ class Spread(Sandbox, WorkspaceSandbox):
         self,
         snapshot: Blueprint,
         attempt: Callable[[Node, str | None], Awaitable[T]],
-        takes_a_turn: bool = False,
+        run: Channel | None = None,
     ) -> T:
         """A node that fails before anything has run is left out, and the next is tried."""
         while True:
             node, key = self._choose(snapshot)
-            if takes_a_turn and node.is_full:
-                await asyncio.sleep(_LOOK_AGAIN_S)
+            if run and node.is_full:
+                run.sleeping(True)  # so that its turn goes to one that another node can take
+                while node.is_full and not node.lost:
+                    await asyncio.sleep(_LOOK_AGAIN_S)
+                run.sleeping(False)
                 continue
             try:
                 return await attempt(node, key)
@@ -139,10 +150,12 @@ class Spread(Sandbox, WorkspaceSandbox):
             raise self._nowhere(snapshot)
         best = min(able, key=lambda node: (node.is_full, not keys[node.name], node.load))
         if keys[best.name] and best.load >= 1:
-            self._spread(snapshot, [node for node in able if not keys[node.name]], best.load)
+            self._rebuild_elsewhere(
+                snapshot, [node for node in able if not keys[node.name]], best.load
+            )
         return best, keys[best.name]
 
-    def _spread(self, snapshot: Blueprint, cold: list[Node], load: float) -> None:
+    def _rebuild_elsewhere(self, snapshot: Blueprint, cold: list[Node], load: float) -> None:
         """It is hot: every core that has it is busy. So it is rebuilt on a node with less to do."""
         ground = self._ground
         known = ground.spreading | ground.failed_to_spread
@@ -153,8 +166,9 @@ class Spread(Sandbox, WorkspaceSandbox):
 
         async def rebuild() -> None:
             try:
-                with await self._warm_on(node, snapshot, None):
-                    pass
+                with (lease := await self._warm_on(node, snapshot, None)):
+                    if ground.graph.snapshot(snapshot.id).state != "ready":
+                        ground.mirror.retire(lease.entry, "its snapshot was revoked")
             except Exception:
                 ground.failed_to_spread.add(which)
             finally:
@@ -166,12 +180,17 @@ class Spread(Sandbox, WorkspaceSandbox):
         self, node: Node, snapshot: Blueprint, hash_seed: str | None
     ) -> Lease[RemoteParent]:
         seed = None if snapshot.captured else hash_seed
-        facts = await node.ask("prepare", self.name, cargo.as_sent(snapshot), seed, self._may_wait)
-        return self._ground.mirror.lend_or_add(node, facts)
+        sent = cargo.as_sent(snapshot)
+        facts, waited = await node.ask("prepare", self.name, sent, seed, self._may_wait)
+        lease = self._ground.mirror.lend_or_add(node, facts)
+        lease.waited = waited
+        return lease
 
     def _nowhere(self, snapshot: Blueprint) -> Exception:
         if self._failed:
-            return NotStarted("; ".join(f"{name}: {why}" for name, why in self._failed.items()))
+            kinds = set(map(type, self._failed.values()))
+            kind = kinds.pop() if len(kinds) == 1 and kinds <= {NoSpace, NoRoom} else NotStarted
+            return kind("; ".join(f"{name}: {why}" for name, why in self._failed.items()))
         if snapshot.captured:
             detail = f"No node that may serve this request has branch point {snapshot.id}."
             return JobRefused("snapshot_gone", detail, "Branch a workspace again.")
@@ -193,10 +212,8 @@ class ForkingSpread(Spread, ForkableSandbox[ParentHandle]):
         return WarmSpec("", snapshot, hash_seed)
 
     async def borrow(self, spec: WarmSpec, hold_s: float = 0) -> Lease[Any]:
-        async def on(node: Node, key: str | None) -> Lease[RemoteParent]:
-            lease = await self._warm_on(node, spec.snapshot, spec.hash_seed)
-            lease.waited = key is None
-            return lease
+        async def on(node: Node, _: str | None) -> Lease[RemoteParent]:
+            return await self._warm_on(node, spec.snapshot, spec.hash_seed)
 
         return await self._somewhere(spec.snapshot, on)
 

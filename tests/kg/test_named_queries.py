@@ -44,8 +44,7 @@ async def test_holders_include_heirs_and_respect_a_layers_version(graph, ask):
 
 async def test_live_parents_and_unpreloadable_imports(graph, ask):
     graph.parent_started("a", graph.snapshot("base").id, "forkserver", [], 10)
-    graph.parent_started("b", graph.snapshot("numpy").id, "forkserver", [], 1)
-    graph.set_parent_memory("b", 50)
+    graph.parent_started("b", graph.snapshot("numpy").id, "forkserver", [], 50)
     graph.mark_unpreloadable("this", "It prints.")
     assert column(await ask("live_parents"), "name", "rung", "memoryBytes") == [
         ("numpy", "forkserver", "50"),

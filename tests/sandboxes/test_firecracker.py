@@ -187,6 +187,26 @@ async def test_a_batch_that_does_not_fit_is_spawned_as_far_as_it_does(tmp_path, 
     assert [isinstance(each, str) for each in outcomes] == [True] * 3 + [False] * 2
 
 
+def test_with_no_free_namespace_waiting_children_give_way_and_workspaces_go_on(new_service):
+    with StandIn(namespaces=3) as forkd:
+        service = new_service(env=forkd.env)
+        assert service.execute("1", **THERE).ok
+        wait_for(lambda: len(forkd.sandboxes()) == 2, "two to be spawned ahead")
+        workspaces = [
+            service.client.workspace(imports=[m], **THERE) for m in ("csv", "zlib", "csv")
+        ]
+        for _ in range(3):
+            refused = refusal(service.execute, "", **THERE)
+            assert refused.code == "rung_full" and "netns-setup.sh" in refused.fix
+        forkd.fault("dead", on="version")
+        forkd.fault("dead", on="list")
+        service.client.reap(idle_s=1000)  # whose sweep fails, and then so does the probe
+        wait_for(lambda: not service.client.status()["rungs"]["firecracker"]["available"], "that")
+        assert [each.execute("1").result for each in workspaces] == ["1"] * 3
+        forkd.heal()
+        assert_nothing_is_left(service, forkd)
+
+
 def test_the_sweep_finds_what_a_killed_service_made_and_nothing_else(forkd, new_service):
     service = new_service(env=forkd.env)
     headers = {"Authorization": f"Bearer {forkd.token}"}

@@ -18,9 +18,11 @@ data.write(bytes(range(256)) * (1 << 17))
 learnt = working_set.WorkingSet()
 for n in range(4):
     plan, copied_bytes = learnt.next_plan()
-    answer, answered = os.pipe()
+    (answer, answered), (order, ordered) = os.pipe(), os.pipe()
     if not (pid := os.fork()):
         working_set.touch(plan)
+        os.read(order, 1)
+        own = b"x" * (8 << 20)
         digest = hashlib.sha256(data).hexdigest()
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         for at in range(0, len(data), 8 * mmap.PAGESIZE):
@@ -28,6 +30,8 @@ for n in range(4):
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
         os.write(answered, json.dumps([faults, digest, copied_bytes, b"secret" in plan]).encode())
         os.read(os.pipe()[0], 1)
+    learnt.arrived(pid)
+    os.write(ordered, b"!")
     print(os.read(answer, 999).decode(), flush=True)
     learnt.note(pid)
     os.kill(pid, 9)
@@ -40,7 +44,7 @@ def test_a_later_child_has_the_pages_that_one_wrote_and_none_of_what_it_wrote():
     faults, digests, copied, leaks = zip(*map(json.loads, said.splitlines()), strict=True)
     assert min(faults[:2]) >= 256 and max(faults[2:]) < min(faults[:2]) / 10
     assert len(set(digests)) == 1 and not any(leaks)
-    assert copied[:2] == (0, 0) and all(4 << 20 <= each <= 16 << 20 for each in copied[2:])
+    assert copied[:2] == (0, 0) and all(4 << 20 <= each <= 8 << 20 for each in copied[2:])
 
 
 def test_a_runs_own_large_data_is_left_out():
@@ -52,6 +56,7 @@ def test_nothing_is_done_ahead_while_every_core_is_busy(monkeypatch):
     learnt = working_set.WorkingSet()
     monkeypatch.setattr(working_set, "_has_idle_core", lambda: True)
     for _ in range(2):
+        learnt.arrived(os.getpid())
         learnt.note(os.getpid())
     assert learnt.next_plan()[0]
     monkeypatch.setattr(working_set, "_has_idle_core", lambda: False)

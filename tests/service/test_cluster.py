@@ -212,6 +212,17 @@ def test_a_node_killed_during_a_batch_costs_only_its_started_runs(site, service)
     wait_for(lambda: not any(map(is_alive, guests)), "its guests to end", 20)
 
 
+def test_a_run_whose_actor_dies_under_its_warm_up_moves_and_the_node_gets_another(site, service):
+    pause, before = Pause(), set(nodes(service))
+    making = in_background(service.client.create_snapshot, setup=pause.code)
+    first = pause.reached(service.process).sleep
+    next(each for each in first.parents() if "Host" in each.name()).kill()
+    wait_for(lambda: not is_alive(first), "its guests to end")
+    pause.reached(service.process).end()
+    assert making.result(60)["live"]
+    wait_for(lambda: set(nodes(service)) == before, "a new actor", 60)
+
+
 def test_the_actors_and_their_guests_go_with_the_service(site, service):
     def ours():
         everything = (each for node in site.processes[:2] for each in node.children(recursive=True))

@@ -1,0 +1,14 @@
+"""Tasks that may end with no one waiting for them."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=asyncio.Future[Any])
+
+
+def unattended(task: F) -> F:
+    """Whoever waits for it hears of its failure. If no one does, asyncio is not to log that."""
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
