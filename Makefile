@@ -17,7 +17,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
 .PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu \
-	bench-teams bench-cluster soak dev
+	bench-teams bench-cluster bench-targets bench-model soak dev
 .NOTPARALLEL:
 
 help:
@@ -25,6 +25,8 @@ help:
 	@echo "make test         run the tests"
 	@echo "make lint         check style and types"
 	@echo "make bench        compare latency and throughput with a bare fork and others"
+	@echo "make bench-targets  check HumanEval, memory, the command line and idle CPU against targets"
+	@echo "make bench-model  time an embedding from a snapshot and cold (ARGS='--python PATH')"
 	@echo "make bench-graph  time planning and start-up on large graphs, and the self-growing tree"
 	@echo "make bench-agents time workspace calls, callbacks and branches beside their peers"
 	@echo "make bench-rungs  time the wasm and monty rungs beside their bare engines"
@@ -49,6 +51,12 @@ lint: $(DEV_READY)
 
 bench: dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-targets: dev
+	$(BIN)/python -m benchmarks.targets $(ARGS)
+
+bench-model: dev
+	$(BIN)/python -m benchmarks.model $(ARGS)
 
 bench-graph: dev
 	$(BIN)/python -m benchmarks.graph $(ARGS)

@@ -1,6 +1,8 @@
 """Measurements of warmgraph. Run each from the root of a checkout, as `python -m benchmarks.NAME`.
 
     compare   latency and throughput beside a bare fork and other peers (`make bench`)
+    targets   HumanEval, memory, the command line and idle CPU (`make bench-targets`)
+    model     an embedding from a snapshot that holds the model (`make bench-model`)
     graph     planning and start-up at scale, and the self-growing tree (`make bench-graph`)
     agents    workspace calls, callbacks and branches (`make bench-agents`)
     rungs     the light rungs beside their bare engines (`make bench-rungs`)

@@ -2,20 +2,23 @@
 
 import ctypes
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import psutil
 
-from .launch import Service
+from . import BenchmarkError
+from .launch import Service, fair_environment
 
 _TRIM_S = 7.0  # The service lets its spare waiting children go after about five idle seconds.
 _STEADY_S = 1.5
 _PATIENCE_S = 20.0
 _PR_SET_CHILD_SUBREAPER = 36
+_SEPARATE = "{}\nimport gc; gc.collect(); gc.freeze(); print(flush=True); input()"
 
 
 class Census(NamedTuple):
@@ -47,6 +50,25 @@ def memory_bytes(service: Service) -> int:
 
 def guests_pss(service: Service) -> int:
     return pss(psutil.Process(service.pid).children(recursive=True))
+
+
+def separate_pss(codes: Iterable[str]) -> int:
+    """Of plain interpreters, all alive, each of which has run one of `codes`."""
+    with ExitStack() as stack:
+        interpreters = []
+        for code in codes:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _SEPARATE.format(code)],
+                env=fair_environment(),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            if not (process.stdout and process.stdout.readline()):
+                raise BenchmarkError(f"{code!r} failed.")
+            interpreters.append(psutil.Process(process.pid))
+        return pss(interpreters)
 
 
 def pss(processes: Iterable[psutil.Process]) -> int:

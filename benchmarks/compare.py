@@ -6,41 +6,78 @@ Every row has one BLAS thread and compiled bytecode, and every answer is checked
 
 import argparse
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 
 from . import BenchmarkError
 from .launch import running_service
 from .measure import PAUSE_S, Measurement
 from .rows import CLIENTS, PEERS, Row, warmgraph_row
-from .snippets import SNIPPETS
+from .snippets import WORKLOADS
 from .stats import figure, percentile
 from .table import machine, render
 
 YARDSTICK = "fork"
+CHARTED = "pandas"
+WITH_EVERY_ROW = ("stdlib", "pandas")  # The others get two rows, to keep a default run short.
 HEADER = ("snippet", "row", "p50 ms", "p99 ms", "n", "calls/s", "p50 x", "p99 x", "calls/s x")
 LEGEND = f"""\
 p50, p99: n calls from one client, {PAUSE_S * 1000:.0f} ms apart. Below n = 100, p99 is the slowest.
-calls/s: {CLIENTS} clients with no pause. The bare fork has one loop a core; each other peer has a
-  server or kernel for each client.
+calls/s: {CLIENTS} clients with no pause. The bare fork and sandlock have one loop a core;
+  each other peer has a server, kernel or process for each client.
 x: as a multiple of the bare fork's.
 warmgraph: default policy, every reply warm and from the forkserver rung. It is called through a
   minimal keep-alive HTTP client, since the load generator shares the service's cores.
-A reused kernel keeps its state between calls. Every other row starts each call clean."""
+A reused kernel keeps its state between calls. Every other row starts each call clean.
+linalg and merge are held out from tuning.
+In mixed, each client runs {len(WORKLOADS["mixed"])} pandas snippets in rotation."""
 
 
 def main() -> None:
     options = _options()
     rounds, paced_s, loaded_s = (1, 0.5, 0.3) if options.quick else (options.rounds, 1.2, 0.8)
+    wanted = {snippet: _row_names(snippet, options.rows) for snippet in options.snippets}
+    rows, notes = _peers({name for names in wanted.values() for name in names})
     lines: list[list[str]] = []
+    charted: dict[str, float] = {}
     with ExitStack() as stack:
-        rows = {name: row for name, row in PEERS.items() if name in {YARDSTICK, *options.rows}}
-        if "warmgraph" in options.rows:
+        if any("warmgraph" in names for names in wanted.values()):
             rows = {"warmgraph": warmgraph_row(stack.enter_context(running_service())), **rows}
-        for snippet in options.snippets:
-            measured = _measure(rows, snippet, rounds, paced_s, loaded_s)
+        for snippet, names in wanted.items():
+            chosen = {name: row for name, row in rows.items() if name in names}
+            measured = _measure(chosen, snippet, rounds, paced_s, loaded_s)
             lines += [_line(snippet, each, measured[YARDSTICK]) for each in measured.values()]
-    print(render(HEADER, lines, text_columns=2), LEGEND, machine(), sep="\n\n")
+            if snippet == CHARTED:
+                charted = {each.row.title: _figures(each)[0] for each in measured.values()}
+    legend = "\n".join([LEGEND, *notes])
+    print(render(HEADER, lines, text_columns=2), legend, machine(), sep="\n\n")
+    if options.chart:
+        # Not sooner: numpy and its threads have no place in the process that does the timing.
+        from .chart import draw
+
+        draw(charted, f"One {CHARTED} snippet: median ms, log scale", options.chart)
+
+
+def _row_names(snippet: str, asked: Sequence[str] | None) -> set[str]:
+    default = ["warmgraph", *PEERS] if snippet in WITH_EVERY_ROW else ["warmgraph"]
+    return {YARDSTICK, *(asked or default)}
+
+
+def _peers(names: set[str]) -> tuple[dict[str, Row], list[str]]:
+    """Those that work here, and lines for the legend: how each is used, or why it is not."""
+    rows: dict[str, Row] = {}
+    notes: list[str] = []
+    for name, row in PEERS.items():
+        if name not in names:
+            continue
+        if obstacle := row.obstacle():
+            notes.append(f"{name} is left out: {obstacle}")
+            continue
+        rows[name] = row
+        if row.usage:
+            notes.append(row.usage)
+    return rows, notes
 
 
 def _measure(
@@ -48,7 +85,7 @@ def _measure(
 ) -> dict[str, Measurement]:
     with ExitStack() as stack:
         print(f"{snippet}: starting {len(rows)} rows", file=sys.stderr)
-        measured = {name: Measurement(row, SNIPPETS[snippet], stack) for name, row in rows.items()}
+        measured = {name: Measurement(row, WORKLOADS[snippet], stack) for name, row in rows.items()}
         order = list(measured.values())
         for done in range(1, rounds + 1):
             print(f"{snippet}: round {done} of {rounds}", file=sys.stderr)
@@ -84,16 +121,27 @@ def _options() -> argparse.Namespace:
     rows = ["warmgraph", *PEERS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument(
-        "--rows", nargs="+", choices=rows, default=rows, help="the bare fork is always measured"
+        "--rows",
+        nargs="+",
+        choices=rows,
+        help=f"by default, all for {' and '.join(WITH_EVERY_ROW)}, and warmgraph for the other "
+        "snippets; the bare fork is always measured",
     )
-    parser.add_argument("--snippets", nargs="+", choices=SNIPPETS, default=["stdlib", "pandas"])
-    parser.add_argument("--rounds", type=int, default=5, help="each takes 2 s a row and snippet")
+    parser.add_argument(
+        "--snippets", nargs="+", choices=WORKLOADS, default=[*WITH_EVERY_ROW, "linalg", "merge"]
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help=f"draw p50 for {CHARTED}")
+    parser.add_argument("--rounds", type=int, default=4, help="each takes 2 s a row and snippet")
     parser.add_argument(
         "--quick", action="store_true", help="one short round, to see that it works"
     )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if options.chart and CHARTED not in options.snippets:
+        parser.error(f"--chart needs {CHARTED} among --snippets")
+    if options.chart and (options.chart.suffix != ".svg" or not options.chart.parent.is_dir()):
+        parser.error("--chart takes a name that ends in .svg, in a folder that exists")
     return options
 
 

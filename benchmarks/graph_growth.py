@@ -1,18 +1,13 @@
 """The self-growing tree on a Zipf mix of import sets, against no tree and against no sharing."""
 
 import random
-import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
 from statistics import fmean
 
-import psutil
-
-from .census import guests_pss, pss
+from .census import guests_pss, separate_pss
 from .graph_state import state_directory
-from .launch import execute, fair_environment, serving
+from .launch import execute, serving
 from .light_client import LightClient
 from .stats import figure
 from .table import render
@@ -23,7 +18,6 @@ _MODULES = (
     *(f"sklearn.{name}" for name in ("linear_model", "ensemble", "cluster", "metrics")),
 )
 _TRIM_S = 7  # after which the service has let its spare waiting children go
-_SEPARATE = "{}\nimport gc; gc.collect(); gc.freeze(); print(flush=True); input()"
 
 LEGEND = """\
 Each set is 1 to 3 of {modules} modules of numpy, pandas, scipy, scikit-learn and matplotlib. The
@@ -61,7 +55,7 @@ def growth(sets: int, calls: int, seed: int) -> str:
         tree_mib = guests_pss(service) / 2**20
 
     print("growth: separate parents", file=sys.stderr)
-    separate_mib = _separate_mib(snippets)
+    separate_mib = separate_pss(snippets) / 2**20
     rows = [
         ["bare root", figure(bare_ms), figure(1), "1", "", ""],
         ["tree, while it grows", figure(growing_ms), figure(bare_ms / growing_ms), "", "", ""],
@@ -87,20 +81,3 @@ def _latency_ms(client: LightClient, code: str) -> float:
     began = time.perf_counter()
     execute(client, code)
     return 1000 * (time.perf_counter() - began)
-
-
-def _separate_mib(snippets: Sequence[str]) -> float:
-    with ExitStack() as stack:
-        parents = []
-        for code in snippets:
-            parent = subprocess.Popen(
-                [sys.executable, "-c", _SEPARATE.format(code)],
-                env=fair_environment(),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-            )
-            stack.enter_context(parent)
-            stack.callback(parent.kill)
-            assert parent.stdout and parent.stdout.readline(), f"{code!r} failed"
-            parents.append(psutil.Process(parent.pid))
-        return pss(parents) / 2**20

@@ -26,6 +26,10 @@ class Service:
     token: str
     tmp_dir: Path  # its TMPDIR, which holds its run-time directories and nothing else
 
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
     def connect(self) -> LightClient:
         return LightClient(self.port, self.token)
 

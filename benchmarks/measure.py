@@ -1,8 +1,10 @@
-"""Times one row on one snippet, a slice at a time, so that rows can take turns."""
+"""Times one row on a snippet or a mix, a slice at a time, so that rows can take turns."""
 
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import cycle
 
 from . import BenchmarkError
 from .rows import Loop, Row
@@ -15,17 +17,19 @@ _SETTLE_S = 0.1  # for whatever the previous row still does after its last answe
 class Measurement:
     """Slices are given as running totals, so a row whose calls outlast a slice sits some out."""
 
-    def __init__(self, row: Row, snippet: Snippet, stack: ExitStack) -> None:
+    def __init__(self, row: Row, snippets: Sequence[Snippet], stack: ExitStack) -> None:
         self.row = row
         self.latencies: list[float] = []
-        self._expected = snippet.output
         self._paced_s = 0.0
         self._loaded_s = 0.0
         self._loaded_calls = 0
-        self._clients = [stack.enter_context(row.open(snippet)) for _ in range(row.clients)]
+        self._clients = [stack.enter_context(row.open(*snippets)) for _ in range(row.clients)]
+        outputs = [snippet.output for snippet in snippets]
+        self._expected = {client: cycle(outputs) for client in self._clients}
         # Untimed, as this loads imports, fills the page cache and writes any missing bytecode.
         for client in self._clients if row.stays_warm else self._clients[:1]:
-            self._run(client, 0)
+            for _ in snippets:
+                self._run(client, 0)
 
     @property
     def calls_per_s(self) -> float:
@@ -59,8 +63,6 @@ class Measurement:
     def _run(self, client: Loop, seconds: float) -> list[float]:
         samples = client(seconds)
         for _, output in samples:
-            if output != self._expected:
-                raise BenchmarkError(
-                    f"{self.row.title} printed {output!r}, not {self._expected!r}."
-                )
+            if output != (expected := next(self._expected[client])):
+                raise BenchmarkError(f"{self.row.title} printed {output!r}, not {expected!r}.")
         return [elapsed for elapsed, _ in samples]

@@ -5,19 +5,21 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 from . import BenchmarkError
 from .launch import Service, fair_environment
-from .peers import Samples, jupyter, repeat
+from .peers import Samples, in_rotation, jails, jupyter, repeat
 from .snippets import Snippet
 from .table import cores
 
 CLIENTS = 8
+_COLD_ENV = fair_environment() | {"PYTHONPATH": sysconfig.get_path("platlib")}
 
 Loop = Callable[[float], Samples]
 """One client: calls at least once, and goes on without a pause for this many seconds."""
@@ -26,9 +28,11 @@ Loop = Callable[[float], Samples]
 @dataclass(frozen=True)
 class Row:
     title: str
-    open: Callable[[Snippet], AbstractContextManager[Loop]]
+    open: Callable[..., AbstractContextManager[Loop]]  # takes the snippets to run in rotation
     clients: int = CLIENTS
     stays_warm: bool = True  # so each client is worth calling before it is timed
+    obstacle: Callable[[], str | None] = lambda: None  # why it cannot be measured on this machine
+    usage: str = ""  # for the legend
 
 
 def warmgraph_row(service: Service) -> Row:
@@ -36,11 +40,9 @@ def warmgraph_row(service: Service) -> Row:
 
 
 @contextmanager
-def _warmgraph(service: Service, snippet: Snippet) -> Iterator[Loop]:
-    request = {"code": snippet.code, "policy": "default"}
-
-    def call() -> str:
-        status, _, reply = client.post("/execute", request)
+def _warmgraph(service: Service, *snippets: Snippet) -> Iterator[Loop]:
+    def run(code: str) -> str:
+        status, _, reply = client.post("/execute", {"code": code, "policy": "default"})
         if status != 200:
             raise BenchmarkError(f"warmgraph answered HTTP {status}: {reply}")
         if (reply["status"], reply["rung"], reply["warm"]) != ("ok", "forkserver", True):
@@ -48,21 +50,39 @@ def _warmgraph(service: Service, snippet: Snippet) -> Iterator[Loop]:
         return reply["stdout"]
 
     with service.connect() as client:
-        client.post("/execute", request)  # the one call that may wait for a warm-up
-        yield partial(repeat, call)
+        for code in _codes(snippets):
+            client.post("/execute", {"code": code})  # the one call that may wait for a warm-up
+        yield partial(repeat, in_rotation(run, _codes(snippets)))
 
 
-@contextmanager
-def _own_process(peer: str, snippet: Snippet) -> Iterator[Loop]:
+def start_peer(peer: str, *arguments: object) -> subprocess.Popen[bytes]:
+    """A process that calls `main` of a module in `peers`. The arguments must be literals."""
     # With -c there is no main module for multiprocessing to run again in each child.
-    program = f"import sys; from {__package__}.peers.{peer} import main; main(*sys.argv[1:])"
-    with subprocess.Popen(
-        [sys.executable, "-c", program, snippet.code, *snippet.preload],
+    program = f"from {__package__}.peers.{peer} import main; main(*{arguments!r})"
+    return subprocess.Popen(
+        [sys.executable, "-c", program],
         cwd=Path(__file__).parents[1],
         env=fair_environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-    ) as process:
+    )
+
+
+def cold_python(code: str, jail: Sequence[str] = ()) -> str:
+    """What a new interpreter prints. `jail` is a command to start it under."""
+    # Without -S, each start would also pay for the import hook of our own editable install.
+    command = [*jail, sys.executable, "-P", "-S", "-c", code]
+    return subprocess.run(command, env=_COLD_ENV, text=True, stdout=subprocess.PIPE).stdout
+
+
+def _codes(snippets: Sequence[Snippet]) -> list[str]:
+    return [snippet.code for snippet in snippets]
+
+
+@contextmanager
+def _own_process(peer: str, *snippets: Snippet) -> Iterator[Loop]:
+    preload = list(dict.fromkeys(each for snippet in snippets for each in snippet.preload))
+    with start_peer(peer, _codes(snippets), preload) as process:
 
         def loop(seconds: float) -> Samples:
             assert process.stdin and process.stdout
@@ -77,14 +97,14 @@ def _own_process(peer: str, snippet: Snippet) -> Iterator[Loop]:
 
 
 @contextmanager
-def _reused_kernel(snippet: Snippet) -> Iterator[Loop]:
+def _reused_kernel(*snippets: Snippet) -> Iterator[Loop]:
     with jupyter.kernel(fair_environment()) as run:
-        yield partial(repeat, partial(run, snippet.code))
+        yield partial(repeat, in_rotation(run, _codes(snippets)))
 
 
 @contextmanager
-def _fresh_kernel(snippet: Snippet) -> Iterator[Loop]:
-    env = fair_environment()
+def _fresh_kernel(*snippets: Snippet) -> Iterator[Loop]:
+    env, upcoming = fair_environment(), cycle(_codes(snippets))
 
     def loop(seconds: float) -> Samples:
         samples: Samples = []
@@ -92,7 +112,7 @@ def _fresh_kernel(snippet: Snippet) -> Iterator[Loop]:
         while not samples or time.perf_counter() < end:
             start = time.perf_counter()
             with jupyter.kernel(env) as run:
-                output = run(snippet.code)
+                output = run(next(upcoming))
                 # A caller has its answer here, so the shutdown counts only against throughput.
                 samples.append((time.perf_counter() - start, output))
         return samples
@@ -101,11 +121,8 @@ def _fresh_kernel(snippet: Snippet) -> Iterator[Loop]:
 
 
 @contextmanager
-def _cold_python(snippet: Snippet) -> Iterator[Loop]:
-    # Without -S, each start would also pay for the import hook of our own editable install.
-    command = [sys.executable, "-P", "-S", "-c", snippet.code]
-    env = fair_environment() | {"PYTHONPATH": sysconfig.get_path("platlib")}
-    yield partial(repeat, lambda: subprocess.check_output(command, env=env, text=True))
+def _cold(*snippets: Snippet, jail: Callable[[], Sequence[str]] = tuple) -> Iterator[Loop]:
+    yield partial(repeat, in_rotation(partial(cold_python, jail=jail()), _codes(snippets)))
 
 
 PEERS = {
@@ -113,5 +130,19 @@ PEERS = {
     "forkserver": Row("multiprocessing forkserver", partial(_own_process, "forkserver")),
     "jupyter-reused": Row("Jupyter kernel, reused", _reused_kernel),
     "jupyter-fresh": Row("Jupyter kernel, fresh", _fresh_kernel, stays_warm=False),
-    "cold": Row("cold python -S", _cold_python, stays_warm=False),
+    "cold": Row("cold python -S", _cold, stays_warm=False),
+    "bubblewrap": Row(
+        "bubblewrap (jailed, cold)",
+        partial(_cold, jail=jails.bubblewrap),
+        stays_warm=False,
+        obstacle=jails.bubblewrap_obstacle,
+        usage=jails.BUBBLEWRAP_USAGE,
+    ),
+    "sandlock": Row(
+        "sandlock (jailed, fork mode)",
+        partial(_own_process, "sandlock_fork"),
+        clients=cores(),
+        obstacle=jails.sandlock_obstacle,
+        usage=jails.SANDLOCK_USAGE,
+    ),
 }

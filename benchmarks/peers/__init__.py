@@ -1,20 +1,27 @@
 """Ways of running a snippet without warmgraph, and the loop that times them all.
 
-`bare_fork` and `forkserver` run in processes of their own and time themselves, so that neither
-pays for the harness: not for a message to it, and not for forking its memory. This module is
-loaded there too, and so imports next to nothing.
+`bare_fork`, `forkserver` and `sandlock_fork` run in processes of their own and time themselves, so
+that none pays for the harness: not for a message to it, and not for forking its memory. This module
+is loaded there too, and so imports next to nothing.
 """
 
 import marshal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import cycle
 
 Call = Callable[[], str]
 """Runs the snippet once, and returns what it printed."""
 
 Samples = list[tuple[float, str]]
 """The seconds that each call took, and what it printed."""
+
+
+def in_rotation(run: Callable[[str], str], codes: Sequence[str]) -> Call:
+    """Each call runs the next of `codes`, from the first."""
+    upcoming = cycle(codes)
+    return lambda: run(next(upcoming))
 
 
 def repeat(call: Call, seconds: float) -> Samples:

@@ -3,20 +3,26 @@
 import gc
 import os
 import sys
+from collections.abc import Sequence
 
-from . import serve
+from . import in_rotation, serve
 
 
-def main(code: str, *preload: str) -> None:
-    """Each of `preload` is a module's name, or a statement whose globals are kept."""
+def main(codes: Sequence[str], preload: Sequence[str]) -> None:
+    _held = warm(preload)
+    serve(in_rotation(fork_run_reap, codes))
+
+
+def warm(preload: Sequence[str]) -> dict[str, object]:
+    """Each of `preload` is a module's name, or a statement whose globals are returned."""
     held: dict[str, object] = {}
     for each in preload:
         exec(f"import {each}" if each.replace(".", "").isidentifier() else each, held)
     gc.freeze()
-    serve(lambda: _fork_run_reap(code))
+    return held
 
 
-def _fork_run_reap(code: str) -> str:
+def fork_run_reap(code: str) -> str:
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:

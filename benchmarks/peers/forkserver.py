@@ -3,17 +3,18 @@
 import io
 import multiprocessing
 import sys
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-from . import serve
+from . import in_rotation, serve
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
-def main(code: str, *preload: str) -> None:
+def main(codes: Sequence[str], preload: Sequence[str]) -> None:
     # The first two are what each child would otherwise import just to unpickle its task.
     _CONTEXT.set_forkserver_preload([__name__, "multiprocessing.popen_forkserver", *preload])
-    serve(lambda: _start_run_join(code))
+    serve(in_rotation(_start_run_join, codes))
 
 
 def _start_run_join(code: str) -> str:
