@@ -116,7 +116,7 @@ class Router:
             require_policy(principal, policy)
             if not (pin and self._health.is_sick(pin) and routing.meant and routing.needs <= shown):
                 raise self._no_rung(principal, routing, policy, requires, pin)
-            routing.chain = [(pin, 0)]
+            routing.chain = [(pin, 0.0)]
         return routing
 
     def _combined(

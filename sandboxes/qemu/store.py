@@ -98,9 +98,10 @@ class Store:
     def sweep(self) -> list[str]:
         """What has gone unused, and the least recently used templates that are over the budget."""
         removed, room, ages = [], _TEMPLATES_BYTES, {}
-        for path in self._folder.iterdir() if self._folder.is_dir() else ():
-            with suppress(OSError):
-                ages[path] = time.time() - path.stat().st_mtime
+        with suppress(OSError):  # there is none yet, or it is another user's
+            for path in self._folder.iterdir():
+                with suppress(OSError):
+                    ages[path] = time.time() - path.stat().st_mtime
         for path in sorted(ages, key=ages.__getitem__):
             with suppress(OSError):
                 is_draft = path.name.startswith(_DRAFT)
