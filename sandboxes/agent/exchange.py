@@ -65,16 +65,16 @@ class Exchange:
         self.blob = b""
         link.listener = self
 
-    async def run(self, frames: bytes, job: Job | None = None, fds: Sequence[int] = ()) -> Message:
+    async def run(
+        self, frames: bytes, job: Job | None = None, fds: Sequence[int] = (), warms: bool = False
+    ) -> Message:
         """The warden's last frame, which for a job is its "result"."""
+        loop = asyncio.get_running_loop()
         sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
         patience = self._limits.timeout_s + _GRACE_S + sending_s
-        timer = asyncio.get_running_loop().call_later(
-            patience, self.on_close, self._link, "its warden stopped answering"
-        )
+        timer = loop.call_later(patience, self.on_close, self._link, "its warden stopped answering")
         # A warden that cannot say "start" does not start, so the job is safe to send elsewhere.
-        start_s = _START_S + sending_s
-        start_timer = job and asyncio.get_running_loop().call_later(start_s, self._unless_started)
+        start_timer = (job or warms) and loop.call_later(_START_S + sending_s, self._unless_started)
         bridge = None
         try:
             if job and job.callbacks:

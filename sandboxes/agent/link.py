@@ -79,7 +79,8 @@ class Link:
                 sent = self._socket.sendmsg([data], rights(fds))
             except BlockingIOError:
                 return self._watch_for_room(True)
-            except OSError:  # reading will tell why
+            except OSError:  # reading will tell why, and must not wait for an answer
+                self.hear_no_more()
                 self._drop_unsent()
                 break
             _close_all(fds)

@@ -85,7 +85,7 @@ class AgentParent(ParentHandle):
         link = await cells.take()
         link.expects_fds = True
         exchange = Exchange(link, limits, Channel(), cells.give_back)
-        last = await exchange.run(files + encode(order))
+        last = await exchange.run(files + encode(order), warms=True)
         if last["op"] == "warmed":
             consulted = strings(last, "consulted") | strings(
                 base.warmed if base else {}, "consulted"

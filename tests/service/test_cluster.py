@@ -240,6 +240,6 @@ def test_the_actors_and_their_guests_go_with_the_service(site, service):
             service.start()
 
 
-def test_a_cluster_that_is_not_there_is_named(site):
-    ended = site.service.cli("serve", "--port", "0", "--ray", "127.0.0.1:1")
+def test_a_cluster_that_is_not_there_is_named(site, tmp_path):
+    ended = site.service.cli("serve", "--port=0", f"--state-dir={tmp_path}", "--ray=127.0.0.1:1")
     assert ended.returncode == 2 and b"No Ray cluster can be joined at 127.0.0.1:1" in ended.stderr
