@@ -25,10 +25,7 @@ import sys
 from sentence_transformers import SentenceTransformer
 SentenceTransformer(sys.argv[1], device="cpu").save(sys.argv[2])
 """
-# A tqdm progress bar leaves a thread and a shared semaphore behind, and setup may leave neither.
 _LOAD = """\
-import transformers
-transformers.logging.disable_progress_bar()
 from sentence_transformers import SentenceTransformer
 model = SentenceTransformer({folder!r}, device="cpu", local_files_only=True)
 """
@@ -42,7 +39,6 @@ Medians of one sentence through {_MODEL}, on one CPU thread.
 The rows take turns: one cold start, then {_WARM_CALLS} calls, {PAUSE_S * 1000:.0f} ms apart.
 The first round is not timed.
 Both use the same interpreter and folder. The snapshot's setup loads the model and embeds nothing.
-Both turn progress bars off, since a snapshot cannot hold the thread and the lock that they leave.
 The cold row is timed until it prints, not until it exits. Every vector must be of unit length, and
 within {_TOLERANCE} of the first cold one. Making the snapshot took {{setup_s}} s, once."""
 

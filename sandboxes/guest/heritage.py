@@ -54,6 +54,7 @@ class Heritage:
 
     def settle(self, own_fds: tuple[int, ...]) -> bool:
         """In a process about to be a parent. True if it has files open. Raises Unforkable."""
+        _put_away_progress_bars()
         _refuse_threads()
         _refuse_shared_memory()
         fds = [int(name) for name in procfs.names_in("/proc/self/fd")]
@@ -116,10 +117,21 @@ class Heritage:
         self.randomness.refresh()
 
 
+def _put_away_progress_bars() -> None:
+    """Loading a model shows one, and tqdm leaves a thread and a semaphore, which it can spare."""
+    tqdm: Any = sys.modules.get("tqdm.std")
+    with suppress(AttributeError):
+        kinds = [tqdm.tqdm]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            if kind.monitor:
+                kind.monitor.exit()  # the next bar starts another
+            if isinstance(lock := getattr(kind, "_lock", None), tqdm.TqdmDefaultWriteLock):
+                lock.locks = [lock.th_lock]
+        del tqdm.TqdmDefaultWriteLock.mp_lock
+
+
 def _refuse_threads() -> None:
-    # A progress bar leaves a thread that never ends. tqdm starts another when it next needs one.
-    if monitor := getattr(getattr(sys.modules.get("tqdm"), "tqdm", None), "monitor", None):
-        monitor.exit()
     deadline = time.monotonic() + _THREADS_GRACE_S
     while True:
         tasks = procfs.names_in("/proc/self/task")

@@ -64,3 +64,10 @@ def test_setup_that_leaves_something_shared_is_refused_by_name(jailed, setup, na
     with pytest.raises(Refused, match=named) as refusal:
         jailed.snapshot(setup)
     assert refusal.value.code == "setup_failed"
+
+
+@pytest.mark.parametrize("module", ["tqdm", "tqdm.auto"])
+def test_setup_may_show_a_progress_bar_and_so_may_its_children(jailed, module):
+    bar = f"from {module} import trange; print(sum(trange(4)))"
+    snapshot = jailed.snapshot(bar)
+    assert jailed.output(bar, snapshot=jailed.snapshot(bar, parent=snapshot)) == "6\n"
