@@ -1,6 +1,5 @@
 """What callers send. Each field is checked here, so that nothing further in has to."""
 
-import binascii
 import codecs
 import json
 import keyword
@@ -21,6 +20,8 @@ from pydantic import (
 )
 
 from ..kg import is_plain_requirement
+
+A_FILE = 'a file is {"text": …} or {"base64": …}'
 
 _MOST_FILES = 10_000
 _LONGEST_NAME = 255
@@ -115,7 +116,7 @@ def _json_values(values: dict[str, Any]) -> dict[str, Any]:
 def _decode(text: str) -> bytes:
     try:
         return b64decode("".join(text.split()), validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise ValueError("it is not base64") from None
 
 
@@ -138,7 +139,7 @@ class File(Message):
     @model_validator(mode="after")
     def _read(self) -> Self:
         if (self.text is None) == (self.base64 is None):
-            raise ValueError('a file is {"text": …} or {"base64": …}')
+            raise ValueError(A_FILE)
         self._content = _decode(self.base64 or "") if self.text is None else to_bytes(self.text)
         return self
 

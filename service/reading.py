@@ -6,12 +6,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ..kg.errors import closest
+from .messages import A_FILE
 from .problems import Refusal
 
 M = TypeVar("M", bound=BaseModel)
 
-_A_FILE = 'a file is {"text": …} or {"base64": …}'
-_IN_OUR_WORDS = {"Input should be a valid dictionary or instance of File": _A_FILE}
+_IN_OUR_WORDS = {"Input should be a valid dictionary or instance of File": A_FILE}
 
 
 def validate(content: dict[str, Any], model: type[M]) -> M:

@@ -22,7 +22,7 @@ _RETRY_S = 60
 
 @asynccontextmanager
 async def repeating(chores: Mapping[Chore, float]) -> AsyncIterator[None]:
-    """Each has a task of its own, so none can fail or delay another."""
+    """Each chore, with its pause in seconds. It has a task of its own, so it delays no other."""
     tasks = [asyncio.create_task(_repeat(*each)) for each in chores.items()]
     try:
         yield

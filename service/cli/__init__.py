@@ -1,4 +1,14 @@
-"""The `warmgraph` command. Each command imports what it needs when it runs, to start quickly."""
+"""The `warmgraph` command. Each command imports what it needs when it runs, to start quickly.
+
+app         the tree of commands
+shortcut    a plain `run`, tried before typer is imported
+serve, runs, batch, graph, snapshots, tokens, operations, mcp   the commands
+common      finding a service, and printing
+flags       those that mirror the fields of `/execute`
+inputs      reading a script and its input; `lines` reads a batch
+saving      fetched files and pictures
+exits       the command's own exit codes
+"""
 
 import os
 import sys

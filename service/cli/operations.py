@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from ...client import WarmgraphError, discovery
 from .common import AsJson, StateDir, any_service, print_json, print_table, printable, progress
 
 Json = dict[str, Any]
@@ -86,7 +87,6 @@ def doctor(
     ontology: Annotated[Path | None, Option(help="As for `serve`, if none is running.")] = None,
 ) -> None:
     """Check this host, with or without a running service. Exits with 1 if a check fails."""
-    from ...client import WarmgraphError
     from ...sandboxes.protocol import SetupError
 
     try:
@@ -103,7 +103,6 @@ def doctor(
 
 def _without_a_service(problem: Exception, state_dir: Path | None) -> list[Json]:
     """None could be reached or started, and the error says why."""
-    from ...client import discovery
     from ...sandboxes.protocol import Check
     from ..doctor import state_directory
     from ..editing import OntologyRefused

@@ -3,7 +3,6 @@
 On each node:
 host       the actor: that node's rungs, registry and reapers, and its answers to the front
 news       what it tells and asks the front besides
-cargo      snapshots' files and package layers, fetched from the front when first needed
 
 In the front process, which is the service itself:
 rungs      all the nodes' rungs as one ladder, which is what the rest of the service sees
@@ -13,5 +12,9 @@ mirror     the nodes' parents, in a registry
 spread     one rung on many nodes: place.rq, load, and moving on from a node that fails
 resident   a workspace on a node
 
-wire is what passes between the two. This file imports none of them.
+On both sides:
+wire       what passes between the two
+cargo      snapshots' files and package layers, which a node fetches when it first needs them
+
+This file imports none of them.
 """

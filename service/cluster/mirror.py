@@ -13,8 +13,7 @@ from .wire import ParentFacts
 
 class RemoteParent(ParentHandle):
     def __init__(self, host: Node, facts: ParentFacts) -> None:
-        key = f"{host.name}/{facts.key}"
-        super().__init__(WarmSpec(key, wire.loads(facts.snapshot), facts.hash_seed))
+        super().__init__(WarmSpec(_key(host, facts), wire.loads(facts.snapshot), facts.hash_seed))
         self.host, self.node, self.facts = host, host.name, facts
         self.pid, self.memory_bytes = facts.pid, facts.memory_bytes
         self.modules, self.import_ms = facts.modules, facts.import_ms
@@ -47,7 +46,7 @@ class Mirror(WarmParentRegistry):
 
     def lend_or_add(self, host: Node, facts: ParentFacts) -> Lease[RemoteParent]:
         """It is missing only if the front has ended it, and the node has yet to hear."""
-        found = self.lend(facts.rung, f"{host.name}/{facts.key}")
+        found = self.lend(facts.rung, _key(host, facts))
         return found or Lease(self, self.add(host, facts), waited=False)
 
     def remove(self, host: Node, reason: str, key: str | None = None) -> None:
@@ -70,6 +69,11 @@ class Mirror(WarmParentRegistry):
         if keys != self._kept.get(host, set()):
             self._kept[host] = keys
             host.tell("keep", keys)
+
+
+def _key(host: Node, facts: ParentFacts) -> str:
+    """Two nodes may give their parents the same one."""
+    return f"{host.name}/{facts.key}"
 
 
 def _on_its_node() -> NoReturn:

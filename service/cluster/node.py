@@ -30,7 +30,7 @@ class Actor(Protocol):
 
 
 class NodeLost(NotStarted):
-    """Whoever has sent the node a job knows better: that may have started."""
+    """A job that was already sent may have started, so `Node.run` raises a fault in its place."""
 
 
 class _Call:

@@ -29,12 +29,11 @@ export function ladderPanel() {
   return { element: el("div", { class: "stack" }, totals, ladder, nodes), show: refresh, refresh };
 }
 
-function figures({ rungs, pooled_parents, workspaces, running, waiting, memory, node }) {
+function figures({ rungs, pooled_parents, workspaces, running, waiting, memory }) {
   const all = Object.values(rungs);
   const total = (label, value) =>
     el("div", { class: "card" }, el("h4", {}, label), el("strong", {}, value));
   return [
-    node && total("Node", node),
     total("Rungs available", `${all.filter((rung) => rung.available).length} of ${all.length}`),
     total("Live parents", number(Object.values(pooled_parents).reduce((a, b) => a + b, 0))),
     total("Workspaces", number(workspaces)),
@@ -48,7 +47,7 @@ function row(name, rung, parents) {
   const down = rung.enabled ? badge("unavailable", "warn") : badge("disabled");
   return [
     rung.rank,
-    [el("strong", {}, name), rung.node && el("div", { class: "muted" }, `on ${rung.node}`)],
+    el("strong", {}, name),
     rung.available ? badge("available", "good") : down,
     el("span", { class: "figure" }, meter(rung.reward), el("span", {}, rung.reward.toFixed(2))),
     parents ?? NONE,
