@@ -3,13 +3,19 @@
     with Client() as wg:
         print(wg.execute("print(6 * 7)").stdout)
 
-`discovery` finds the service, `calls` describes each route once, and `links` sends those calls,
-with or without asyncio, for `clients` and `workspaces`. `results` and `errors` are what comes
-back. A run that streams or calls back goes over a WebSocket: `frames` is its protocol, `streams`
-its I/O, and `callbacks` runs the caller's functions. `batches` cuts a batch into requests.
+    clients, workspaces   what a caller holds; `transfers` is the local end of their files
+    results, errors       what comes back
+    discovery             finds the service
+    calls, bodies         each route, described once; and the fields of a request
+    links, exchange       sending those calls, with or without asyncio; and the HTTP of both
+    batches               cuts a batch into requests
+    frames, streams       a run that streams or calls back, over a WebSocket: protocol, and I/O
+    callbacks             runs the caller's functions
+    smolagents            the executor for a `CodeAgent`; `smolagents_values` is what crosses
 
-This part imports the standard library, httpx and websockets, and no other part of warmgraph. Its
-exports load on first use, so that a command which only looks for the service pays for neither.
+This part imports the standard library, httpx and websockets, and no other part of warmgraph. Only
+the executor needs smolagents. The exports load on first use, so that a command which only looks for
+the service pays for none of these.
 """
 
 from importlib import import_module
@@ -44,13 +50,8 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in __all__:
-        for home in (
-            ".errors",
-            ".results",
-            ".clients",
-            ".workspaces",
-            ".streams",
-        ):  # cheapest first
+        # Cheapest first.
+        for home in (".errors", ".results", ".clients", ".workspaces", ".streams"):
             if found := getattr(import_module(home, __name__), name, None):
                 globals()[name] = found
                 return found

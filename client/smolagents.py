@@ -22,7 +22,7 @@ from .clients import Client
 from .errors import Refused, WarmgraphError
 from .results import Result
 from .smolagents_values import decode, encode
-from .workspaces import Workspace
+from .workspaces import ENDED_CODES, Workspace
 
 try:
     from smolagents.default_tools import FinalAnswerTool
@@ -40,7 +40,6 @@ _STEP_S = 300
 _LONGEST_STEP_S = 600  # the service's limit
 _PIECE = 1 << 20  # well within a callback's 4 MiB, even with every character escaped
 _LARGEST_VARIABLES = 100 << 20  # a run's callbacks carry 256 MiB in all
-_ENDED = ("workspace_ended", "unknown_workspace")
 _STARTING_OVER = (
     "The variables, imports and files of earlier steps are gone, so make again what you need. "
     "The tools and the task's own variables are still there."
@@ -145,7 +144,7 @@ class WarmgraphExecutor(PythonExecutor):
         try:
             yield
         except Refused as refusal:
-            if refusal.code not in _ENDED:
+            if refusal.code not in ENDED_CODES:
                 raise
             self._release()
             self._notice = f"{refusal.detail} This step ran in a new one. {_STARTING_OVER}\n"
@@ -342,7 +341,8 @@ def _install(piece_size: int) -> None:
         waiting: list[Any] = [report := traceback.TracebackException.from_exception(error)]
         for each in waiting:
             each.stack[:] = [frame for frame in each.stack if frame.filename != "<executor>"]
-            waiting += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
+            grouped = getattr(each, "exceptions", None) or ()  # Python 3.10 has no groups
+            waiting += filter(None, [each.__cause__, each.__context__, *grouped])
         return clip("".join(report.format()).rstrip())
 
     def step(code: str, number: int, tools: list[str]) -> None:

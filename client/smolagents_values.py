@@ -209,6 +209,11 @@ def _bytes(text: str) -> bytes:
     return b64decode(text)
 
 
+def _fraction(numerator: int, denominator: int) -> Fraction:
+    _require(int, numerator, denominator)  # given text, it would work out any power of ten
+    return Fraction(numerator, denominator)
+
+
 def _decimal(text: str) -> Decimal:
     if abs((number := Decimal(str(text))).adjusted()) > 10_000:  # `int` of it might never end
         raise ValueError("a Decimal's exponent is too large")
@@ -217,6 +222,8 @@ def _decimal(text: str) -> Decimal:
 
 def _shaped(flat: Any, shape: tuple[int, ...]) -> Any:
     _require(int, *shape)
+    if min(shape, default=0) < 0:  # numpy would fill it in, unseen by the next check
+        raise ValueError("an array has a negative length")
     if not flat.size and math.prod(filter(None, shape)) > 10_000_000:  # for any loop over it
         raise ValueError("an empty array is too long")
     return flat.reshape(shape)[()]
@@ -230,6 +237,7 @@ def _array(shape: tuple[int, ...], dtype: str, data: bytes) -> Any:
 
 
 def _objects(shape: tuple[int, ...], items: list[Any]) -> Any:
+    _require(list, items)
     return _shaped(import_module("numpy").fromiter(items, object), shape)
 
 
@@ -251,7 +259,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "dict": lambda *parts: dict(zip(parts[::2], parts[1::2], strict=True)),
     "bytes": _bytes,
     "complex": complex,
-    "fraction": lambda numerator, denominator: Fraction(numerator, denominator),
+    "fraction": _fraction,
     "decimal": _decimal,
     "uuid": lambda text: UUID(text),
     "datetime": _datetime,

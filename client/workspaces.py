@@ -15,6 +15,8 @@ from .transfers import LocalFile
 
 C = TypeVar("C", bound=AbstractAsyncContextManager[Any])
 
+ENDED_CODES = ("workspace_ended", "unknown_workspace")
+
 
 class Workspace:
     """Keeps variables, imports and files between calls. Leaving its `with` block deletes it."""
@@ -194,5 +196,5 @@ def _unless_ended() -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
-        if refusal.code not in ("workspace_ended", "unknown_workspace"):
+        if refusal.code not in ENDED_CODES:
             raise
