@@ -8,15 +8,20 @@ which are data.
     parents        live parents and superset.rq
     nodes          a cluster's nodes, for place.rq
     principals     who may call, from principals.rq
-    forest, tree   snapshots as values; and kept in step with the store, as `describe` says
+    unpreloadable  imports that cannot be done ahead of a fork
+    history        recent executions
+    model          recipes, snapshots and their ids
+    forest, tree   all snapshots as values; and kept in step with the store, as `describe` says
+    requirements   plain requirements, and bans
     changes        what an edit does; `persistence` is snapshots as Turtle
-    store          the quads; `library` puts values into the files of `queries/`
+    store, terms   the quads, and their terms; `library` puts values into the files of `queries/`
     ontology       checked Turtle as plain data
-    query_service  a user's SPARQL
+    query_service  a user's SPARQL; `mirror` keeps its worker's copy current, in `wire`'s frames
+    errors         what this part raises
 
-A user's Turtle and SPARQL are read only in other processes: `checker` (with `document`, `rules`,
-`declarations` and `reasoning`, the only users of rdflib, owlrl and pyshacl) and `query_worker`
-(with `evaluation`).
+A user's Turtle and SPARQL are read only in other processes, which `workers` starts and limits:
+`checker` (with `document`, `rules`, `declarations` and `reasoning`, the only users of rdflib, owlrl
+and pyshacl) and `query_worker` (with `evaluation` and `negotiation`).
 """
 
 from .changes import Changes, RouteChange

@@ -47,17 +47,15 @@ class OntologyError(GraphError):
 
 
 class UnknownName(GraphError):
-    """No policy, capability, rung, snapshot or query (the `kind`) has this name."""
+    """No policy, capability, rung, snapshot, principal or query (the `kind`) has this name."""
 
-    def __init__(
-        self, kind: str, name: str, known: Iterable[str], suggestion: str | None = None
-    ) -> None:
+    def __init__(self, kind: str, name: str, known: Iterable[str]) -> None:
         self.code = f"unknown_{kind}"
         self.kind = kind
         self.name = name
         self.known = tuple(sorted(known))
         # Comparing is slow, and there can be thousands of snapshot names.
-        self.suggestion = suggestion or closest(name, self.known[:500])
+        self.suggestion = closest(name, self.known[:500])
         listed = ", ".join(self.known[:_MOST_LISTED]) or "none"
         more = len(self.known) - _MOST_LISTED
         fix = f"Known: {listed}" + (f" and {more} more." if more > 0 else ".")

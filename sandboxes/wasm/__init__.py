@@ -6,7 +6,8 @@
        └─ warden …      speaks to the service, keeps a room, and enforces the limits
           └─ runner     makes an instance ahead of each job; `inside/` is what runs in it
 
-`modules` lists what works there, and `direct` is the bare engine, for benchmarks.
+`processes` starts the builder and the nursery. `modules` lists what works in an instance, and
+`direct` is the bare engine, for benchmarks.
 """
 
 from .sandbox import WasmSandbox
