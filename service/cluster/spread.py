@@ -128,7 +128,8 @@ class Spread(Sandbox, WorkspaceSandbox):
             node, key = self._choose(snapshot)
             if run and node.is_full:
                 run.sleeping(True)  # so that its turn goes to one that another node can take
-                while node.is_full and not node.lost:
+                no_use = self._with_room()  # since all that could take it are full
+                while self._with_room() <= no_use and not node.lost:
                     await asyncio.sleep(_LOOK_AGAIN_S)
                 run.sleeping(False)
                 continue
@@ -136,6 +137,9 @@ class Spread(Sandbox, WorkspaceSandbox):
                 return await attempt(node, key)
             except NotStarted as fault:
                 self._failed[node.name] = fault
+
+    def _with_room(self) -> set[str]:
+        return {name for name, node in self._ground.nodes.items() if not node.is_full}
 
     def _choose(self, snapshot: Blueprint) -> tuple[Node, str | None]:
         nodes, keys = self._ground.nodes, self.capable_nodes(snapshot.id)
