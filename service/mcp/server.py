@@ -43,7 +43,7 @@ class RunPython(Message):
     close: bool = Field(False, description="End the workspace after this call.")
     stdin: str = ""
     packages: Packages = Field(default_factory=list, description='To install, as "tabulate>=0.9".')
-    snapshot: Name | None = Field(None, description="A warm snapshot to start from.")
+    snapshot: Name | None = Field(None, description="To start from, if not in an open workspace.")
     timeout_s: float = Field(30, gt=0, le=600)
 
 

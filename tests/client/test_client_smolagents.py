@@ -211,6 +211,9 @@ def test_missing_library_gives_a_repr_or_says_so(agent):
     [
         ["array", ["tuple", 1], "<i8", ["objects", ["tuple", 1], ["list", None]]],
         ["decimal", "1e999999999"],
+        ["fraction", "1e9999", None],
+        ["array", ["tuple", 10**12, -1], "<f8", ["bytes", ""]],
+        ["objects", ["tuple", 1000, 0], ["array", ["tuple", 1000, 0], "<f8", ["bytes", ""]]],
         ["pickle", "gAQu"],
         ["array", ["tuple", 1], "|O", ["bytes", "AAAAAAAAAAA="]],
         ["array", ["tuple", 10**12, 0], "<f8", ["bytes", ""]],
