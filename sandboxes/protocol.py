@@ -134,6 +134,9 @@ class Channel:
     def started(self, controls: Controls) -> None:
         pass
 
+    def did_not_start(self) -> None:
+        """Takes back a start that was only presumed, of a job that was sent to another machine."""
+
     def output(self, stream: str, data: bytes) -> None:
         """For a job that streams. The result has the whole of it too."""
 

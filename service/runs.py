@@ -18,7 +18,6 @@ from ..sandboxes.protocol import (
     Controls,
     Job,
     Limits,
-    NotStarted,
     SandboxFatalError,
     SandboxResult,
     Unfit,
@@ -136,7 +135,7 @@ class Run(Channel):
                 raise
             return unfit.result or SandboxResult(error=_fault(unfit), snapshot=snapshot)
         except SandboxFatalError as fault:
-            if isinstance(fault, NotStarted) or (fault.partial is None and not self._controls):
+            if fault.partial is None and self._controls is None:
                 raise
             log.warning("%s failed under a run: %s", rung, fault, extra=fields(execution=self.id))
             partial = fault.partial or SandboxResult()
@@ -182,6 +181,9 @@ class Run(Channel):
         elif not self._has_started:
             self._has_started = True
             self._caller.started(self)
+
+    def did_not_start(self) -> None:
+        self._controls = None
 
     def pause(self) -> None:
         if self._controls:

@@ -126,7 +126,8 @@ def _put_away_progress_bars() -> None:
             kinds += kind.__subclasses__()
             if kind.monitor:
                 kind.monitor.exit()  # the next bar starts another
-            if isinstance(lock := getattr(kind, "_lock", None), tqdm.TqdmDefaultWriteLock):
+            lock: Any = getattr(kind, "_lock", None)
+            if hasattr(lock, "th_lock"):
                 lock.locks = [lock.th_lock]
         del tqdm.TqdmDefaultWriteLock.mp_lock
 

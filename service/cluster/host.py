@@ -14,7 +14,15 @@ from typing import Any
 from ...sandboxes.forkable import ForkableSandbox, ParentHandle
 from ...sandboxes.host import capacity
 from ...sandboxes.host.scratch import Scratch
-from ...sandboxes.protocol import Job, NoSpace, NotStarted, Probe, SandboxFatalError, Unfit
+from ...sandboxes.protocol import (
+    Job,
+    NoSpace,
+    NotStarted,
+    Probe,
+    SandboxFatalError,
+    SandboxResult,
+    Unfit,
+)
 from ...sandboxes.registry import Entry
 from ...sandboxes.workspaces import Ended, Resident, WorkspaceSandbox
 from .. import hosting
@@ -165,7 +173,12 @@ class Host:
         job = await self._job(relay, sent)
         is_plain = job.snapshot.is_pure and not (job.snapshot.layer or job.files or job.env)
         with self._minding(rung, is_plain):
-            result = await self._rungs[rung].execute(job, relay)
+            try:
+                result = await self._rungs[rung].execute(job, relay)
+            except NotStarted as fault:
+                if relay.has_started:  # whatever the rung says, it must not run again
+                    raise SandboxFatalError(str(fault), SandboxResult()) from None
+                raise
         self._health.succeeded(rung)
         return wire.packed(result)
 

@@ -65,6 +65,10 @@ class Relay(Channel):
             self._newest_order = max(number, self._newest_order)
             getattr(self._controls, order)()
 
+    @property
+    def has_started(self) -> bool:
+        return self._controls is not None
+
     def started(self, controls: Controls) -> None:
         self._controls = controls
         if self.streams:

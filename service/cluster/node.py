@@ -154,6 +154,9 @@ class Node:
             result = wire.unpacked(await self.ask(*what, call=call))
         except NodeLost as loss:
             raise SandboxFatalError(str(loss), call.so_far) from None
+        except NotStarted:
+            channel.did_not_start()
+            raise
         except (SandboxFatalError, Unfit) as fault:
             if so_far := fault.result if isinstance(fault, Unfit) else fault.partial:
                 so_far.node = self.name

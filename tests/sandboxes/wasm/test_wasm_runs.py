@@ -115,7 +115,8 @@ async def test_awaited_callbacks_overlap_with_each_other_and_with_timers(rung):
             "killed",
             "DiskLimit",
         ),
-        ("open('large', 'wb').write(bytes(20 << 20))", {}, "error", "OSError"),
+        # Sparse, so that the limit on all files together is not reached first.
+        ("f = open('large', 'wb', 0); f.seek(20 << 20); f.write(b'x')", {}, "error", "OSError"),
     ],
     ids=["sleep", "cpu", "one allocation", "growth", "raised", "many files", "one file"],
 )
