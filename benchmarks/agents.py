@@ -1,11 +1,10 @@
 """What agents use: workspace calls, callbacks and branches, each beside a peer in the same run."""
 
 import argparse
-import sys
 import time
 from collections.abc import Mapping
 
-from . import BenchmarkError
+from . import BenchmarkError, run_main
 from .census import guests_pss
 from .launch import Service, execute, fair_environment, running_service
 from .light_client import LightClient
@@ -154,7 +153,4 @@ def _rows(figures: Mapping[str, float], unit: str, target: str) -> list[list[str
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

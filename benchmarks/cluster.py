@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import os
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,7 +19,7 @@ from warmgraph.kg import shipped_text  # pyright: ignore
 
 from tests.support.cluster import Cluster
 
-from . import BenchmarkError
+from . import BenchmarkError, run_main
 from .launch import Service, execute, running_service
 from .measure import PAUSE_S
 from .stats import figure
@@ -126,7 +125,4 @@ def _runs_a_second(front: Service) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from . import BenchmarkError
+from . import run_main
 from .launch import running_service
 from .measure import PAUSE_S, Measurement
 from .rows import CLIENTS, PEERS, Row, warmgraph_row
@@ -146,7 +146,4 @@ def _options() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -12,7 +12,7 @@ import docker
 # pyright cannot follow the mapping of folders to packages.
 from warmgraph.sandboxes.container.engine import socket_path  # pyright: ignore
 
-from . import BenchmarkError
+from . import BenchmarkError, run_main
 from .launch import Service, execute, running_service
 from .light_client import LightClient
 from .measure import PAUSE_S
@@ -84,7 +84,4 @@ def _docker(*arguments: str) -> str:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

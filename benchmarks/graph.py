@@ -1,9 +1,8 @@
 """The graph's costs and gains: planning and start-up at scale, and the self-growing tree."""
 
 import argparse
-import sys
 
-from . import BenchmarkError
+from . import run_main
 from .graph_growth import growth
 from .graph_scale import planning, start_up
 from .table import machine
@@ -37,7 +36,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import BenchmarkError
+from . import BenchmarkError, run_main
 from .launch import execute, fair_environment, running_service
 from .light_client import LightClient
 from .measure import PAUSE_S
@@ -135,7 +135,4 @@ def _options() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -18,7 +18,7 @@ from warmgraph.sandboxes.qemu import QemuSandbox  # pyright: ignore
 from warmgraph.sandboxes.registry import WarmParentRegistry  # pyright: ignore
 from warmgraph.service.state import cache_directory  # pyright: ignore
 
-from . import BenchmarkError
+from . import BenchmarkError, run_main
 from .stats import figure
 from .table import machine, render
 
@@ -87,7 +87,4 @@ class _Row:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -1,7 +1,6 @@
 """The light rungs over HTTP, each beside its engine called directly and a `GET /healthz`."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -11,7 +10,7 @@ from pydantic_monty import Monty
 from warmgraph.sandboxes.wasm.direct import Direct  # pyright: ignore
 from warmgraph.service.state import cache_directory  # pyright: ignore
 
-from . import BenchmarkError
+from . import run_main
 from .launch import execute, running_service
 from .light_client import LightClient
 from .measure import PAUSE_S
@@ -65,7 +64,4 @@ def _on_monty(pool: Monty) -> str:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

@@ -14,7 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from . import BenchmarkError, census
+from . import BenchmarkError, census, run_main
 from .launch import Service, running_service
 from .light_client import LightClient
 from .soak_parents import Parents
@@ -193,7 +193,4 @@ def _options() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

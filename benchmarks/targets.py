@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from . import BenchmarkError, targets_cli, targets_humaneval, targets_idle, targets_memory
+from . import run_main, targets_cli, targets_humaneval, targets_idle, targets_memory
 from .stats import figure
 from .table import machine, render
 
@@ -71,7 +71,4 @@ def _options() -> argparse.Namespace:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)

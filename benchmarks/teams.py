@@ -1,14 +1,13 @@
 """One principal's latency while another keeps 500 runs queued."""
 
 import argparse
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import median
 
-from . import BenchmarkError
+from . import BenchmarkError, run_main
 from .launch import Service, execute, running_service
 from .measure import PAUSE_S
 from .snippets import SNIPPETS
@@ -82,7 +81,4 @@ def _under_flood(service: Service, agent: Service, code: str) -> float:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchmarkError as error:
-        sys.exit(str(error))
+    run_main(main)
