@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..client.discovery import TOKEN_FILE, URL_FILE
+from ..sandboxes.host.syncing import sync_directory
 from ..sandboxes.protocol import SetupError
 
 FORMAT = 1
@@ -32,15 +33,7 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
     except BaseException:
         os.unlink(draft)
         raise
-    _sync_directory(path.parent)
-
-
-def _sync_directory(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+    sync_directory(path.parent)
 
 
 @contextmanager
@@ -115,7 +108,7 @@ class State:
         path = self._written / name
         if not path.parent.exists():
             path.parent.mkdir(exist_ok=True)
-            _sync_directory(self._written)
+            sync_directory(self._written)
         return path
 
     def write(self, name: str, content: bytes) -> None:
@@ -124,7 +117,7 @@ class State:
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             (self._written / name).unlink()
-            _sync_directory((self._written / name).parent)
+            sync_directory((self._written / name).parent)
 
     def listing(self, folder: str) -> list[Path]:
         return [path for path in (self.path / folder).glob("*") if not path.name.startswith(".")]

@@ -16,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from ..host.syncing import sync_directory
+
 _LOCK = "lock"
 PREFIX = "wg-"
 
@@ -36,7 +38,7 @@ class Journal:
         os.fsync(lock.fileno())
         journal = cls(draft.rename(place / f"{PREFIX}{os.urandom(5).hex()}"), lock)
         for folder in (journal._folder, place):
-            _sync(folder)
+            sync_directory(folder)
         return journal
 
     @classmethod
@@ -64,7 +66,7 @@ class Journal:
     def add(self, ids: Iterable[str]) -> None:
         for id in ids:
             (self._folder / id).touch()
-        _sync(self._folder)
+        sync_directory(self._folder)
 
     def forget(self, id: str) -> None:
         (self._folder / id).unlink(missing_ok=True)
@@ -74,11 +76,3 @@ class Journal:
         if is_settled:
             shutil.rmtree(self._folder, ignore_errors=True)
         self._lock.close()
-
-
-def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
