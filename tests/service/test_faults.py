@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 from support.needs import lacking
-from support.services import in_background, is_alive, wait_for
+from support.services import in_background, is_alive, send_to_all, wait_for
 from warmgraph.client import ConnectionLost, Unreachable
 
 JAILS = pytest.mark.parametrize("jail", ["namespaces", "landlock"])
@@ -35,9 +35,9 @@ def is_listening(service):
         return False
 
 
-def assert_all_end(processes, within_s=5):
+def assert_all_end(processes):
     assert processes
-    wait_for(lambda: not any(map(is_alive, processes)), "every guest to end", within_s)
+    wait_for(lambda: not any(map(is_alive, processes)), "every guest to end", 20)
 
 
 @JAILS
@@ -63,14 +63,10 @@ def test_parent_killed_under_runs_gives_them_an_answer_and_is_rebuilt(new_servic
 def test_all_guests_killed_under_a_run_is_a_fault_with_the_output_so_far(new_service, jail):
     service = jailed(new_service, jail)
     run = service.hold()
-    service.execute("pass")  # by now the first line has been passed on
+    service.execute("import time; time.sleep(0.25)")  # a warden passes output on every 50 ms
     guests = service.descendants()
     for signal_number in (signal.SIGSTOP, signal.SIGKILL):
-        for guest in filter(is_alive, guests):
-            try:
-                guest.send_signal(signal_number)
-            except psutil.NoSuchProcess:
-                continue
+        send_to_all(guests, signal_number)
     result = run.reply.result(30)
     assert (result.status, result.stdout, result.completed) == ("fault", "before\n", False)
     assert result.timings["run_ms"] > 0

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.answers import add_turtle, refusal
 from support.rungs import install, require, state_of
-from support.services import RunningService, wait_for
+from support.services import RunningService, send_to_all, wait_for
 
 # The forkserver again, at a rank that no reward can outweigh, with faults that files switch on.
 FLAKY = """
@@ -123,13 +123,10 @@ def test_a_job_is_not_lost_to_stopped_wardens_nor_run_by_them_later(new_service)
     assert service.execute("").ok
     stopped = service.descendants()
     try:
-        for process in stopped:
-            process.send_signal(signal.SIGSTOP)
+        send_to_all(stopped, signal.SIGSTOP)
         result, starts = counted(service)
     finally:
-        for process in stopped:
-            if process.is_running():
-                process.send_signal(signal.SIGCONT)
+        send_to_all(stopped, signal.SIGCONT)
     assert (result.status, starts) == ("ok", 1)
 
 

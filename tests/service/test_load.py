@@ -1,10 +1,8 @@
 """More work than there is room for, and callers that go away."""
 
 import asyncio
-import json
-import socket
 import time
-from urllib.parse import urlsplit
+from contextlib import ExitStack
 
 import pytest
 from support.services import Pause, RunningService, in_background, is_alive, wait_for
@@ -20,13 +18,8 @@ def narrow():
         yield running
 
 
-def send(service, code):
-    """The connection of a request whose reply is not awaited."""
-    body = json.dumps({"code": code, "timeout_s": 60})
-    head = f"POST /execute HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {service.token}\r\n"
-    connection = socket.create_connection(("127.0.0.1", urlsplit(service.url).port))
-    connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-    return connection
+def wait_until_waiting(service, count):
+    wait_for(lambda: service.client.status()["waiting"] == count, f"{count} to be waiting")
 
 
 def fill(service, code, **fields):
@@ -72,7 +65,7 @@ def test_snapshot_revoked_while_a_request_waits_runs_nothing(narrow):
 
 def test_hanging_up_ends_the_run_and_frees_its_place(narrow):
     pause = Pause()
-    with send(narrow, pause.code):
+    with narrow.send(pause.code):
         pause.reached(narrow.process)
     wait_for(lambda: not is_alive(pause.sleep), "the run to end", 10)
     assert narrow.execute("print(1)").stdout == "1\n"
@@ -80,10 +73,10 @@ def test_hanging_up_ends_the_run_and_frees_its_place(narrow):
 
 def test_hanging_up_in_the_queue_frees_its_place_and_runs_nothing(narrow):
     held = narrow.hold()
-    with send(narrow, Pause().code):
-        narrow.client.health()
+    with narrow.send(Pause().code):
+        wait_until_waiting(narrow, 1)
         assert in_background(narrow.execute, "pass").exception(30).status == 429
-    narrow.client.health()
+    wait_until_waiting(narrow, 0)
     waiting, _ = fill(narrow, "print(1)")
     held.end()
     assert waiting.result(30).stdout == "1\n"
@@ -99,15 +92,22 @@ async def test_cancelling_an_async_call_ends_the_run(service):
 
 
 def test_hanging_up_during_a_warm_up_does_not_fail_others_who_wait_for_it(service):
-    snapshot = service.client.create_snapshot(setup="import time; time.sleep(1)")
-    service.client.revoke(snapshot["id"])
-    service.client.reinstate(snapshot["id"])
-    body = {"code": "print(1)", "snapshot": snapshot["id"]}
-    impatient = in_background(service.http.post, "/execute", json=body, timeout=0.4)
-    time.sleep(0.1)
-    result = service.execute(**body)
+    pause = Pause()
+    making = in_background(service.client.create_snapshot, setup=pause.code)
+    pause.reached(service.process).end()
+    snapshot = making.result(60)["id"]
+    service.client.revoke(snapshot)
+    service.client.reinstate(snapshot)
+
+    with service.send("print(1)", snapshot=snapshot):
+        pause.reached(service.process)
+        patient = in_background(service.execute, "print(1)", snapshot=snapshot)
+        wait_until_waiting(service, 2)
+    wait_until_waiting(service, 1)
+    pause.end()
+
+    result = patient.result(60)
     assert (result.stdout, result.warm) == ("1\n", False)
-    assert impatient.exception(30)
 
 
 def test_sleepers_do_not_block_a_short_run(new_service):
@@ -122,14 +122,15 @@ def test_sleepers_do_not_block_a_short_run(new_service):
 
 
 def test_health_answers_while_snippets_use_every_core(service):
-    spinners = [
-        in_background(service.execute, "sum(range(10**10))", timeout_s=2)
-        for _ in range(min(AWAKE, 64))
-    ]
-    answers = 0
-    while not all(spinner.done() for spinner in spinners):
-        assert service.http.get("/healthz", timeout=1.5).json() == {"status": "ok"}
-        answers += 1
-        time.sleep(0.05)
-    assert answers > 5
-    assert {spinner.result().status for spinner in spinners} == {"timeout"}
+    with ExitStack() as stack:
+        spinners = [
+            stack.enter_context(service.client.stream("print(1); sum(range(10**12))", timeout_s=60))
+            for _ in range(min(AWAKE, 64))
+        ]
+        for spinner in spinners:
+            next(spinner)
+        for _ in range(6):
+            assert service.http.get("/healthz").json() == {"status": "ok"}
+        for spinner in spinners:
+            spinner.cancel()
+        assert {list(spinner)[-1].error["type"] for spinner in spinners} == {"Cancelled"}

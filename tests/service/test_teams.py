@@ -320,9 +320,8 @@ def test_an_execution_names_its_principal_and_labels_in_the_graph_and_the_audit_
 
 def test_a_run_whose_caller_hangs_up_is_audited_too(teams):
     pause, labels = Pause(), {"hung": "up"}
-    with pytest.raises(httpx.ReadTimeout):
-        body = {"code": pause.code, "labels": labels}
-        teams.request("sales", "POST", "/execute", json=body, timeout=3)
+    with teams.service.send(pause.code, teams.admin.create_token("sales"), labels=labels):
+        pause.reached(teams.service.process)
     wait_for(lambda: teams.audited("run", labels=labels, status="killed"), "the record")
 
 

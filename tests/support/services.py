@@ -1,9 +1,11 @@
 """A real `warmgraph serve`, with a state directory and a TMPDIR of its own."""
 
 import itertools
+import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ import time
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 import psutil
@@ -41,6 +44,12 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def send_to_all(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def in_background(call, *arguments, **keywords):
@@ -160,6 +169,14 @@ class RunningService:
         pause = Pause()
         pause.reply = in_background(self.execute, pause.code, **{"timeout_s": 60} | fields)
         return pause.reached(self.process)
+
+    def send(self, code, token=None, **fields):
+        """The connection of a request whose reply is not awaited. Closing it hangs up."""
+        body = json.dumps({"code": code, "timeout_s": 60} | fields)
+        head = f"POST /execute HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token or self.token}"
+        connection = socket.create_connection(("127.0.0.1", urlsplit(self.url).port))
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        return connection
 
     def cli(self, *arguments, **options):
         """A `warmgraph` command that finds this service."""

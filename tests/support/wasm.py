@@ -79,9 +79,3 @@ def descendants(program):
 def workers_of(rung):
     (entry,) = rung.registry.entries()
     return psutil.Process(entry.value.pid).children(recursive=True)
-
-
-def send_to_all(processes, number):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)

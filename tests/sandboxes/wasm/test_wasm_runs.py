@@ -7,14 +7,13 @@ import subprocess
 import sys
 
 import pytest
-from support.services import is_alive, wait_for
+from support.services import is_alive, send_to_all, wait_for
 from support.wasm import (
     DEEP,
     Recorder,
     eventually,
     opened,
     run,
-    send_to_all,
     workers_of,
 )
 from warmgraph.sandboxes.protocol import (
