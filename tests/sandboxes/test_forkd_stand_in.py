@@ -1,7 +1,6 @@
 """The stand-in answers as forkd 0.5.3 does, since the tests of our client rest on that."""
 
 import ast
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 from support.forkd import StandIn
+from support.services import wait_for
 
 OS, SYS = "__import__('os')", "__import__('sys')"
 
@@ -46,13 +46,6 @@ def calling(**settings):
 def api():
     with calling() as caller:
         yield caller
-
-
-def until(condition):
-    end = time.monotonic() + 5
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.01)
 
 
 def test_handlers_refuse_in_json_and_the_framework_in_plain_text(api):
@@ -101,9 +94,11 @@ def test_eval_takes_one_expression_and_exec_hides_why_it_failed(api):
 def test_code_runs_on_past_the_eval_limit():
     with calling(eval_limit_s=0.3) as api:
         id = api.spawn()
-        reply = api.act(id, "eval", code=f"__import__('time').sleep(0.4) or setattr({SYS}, 'x', 1)")
+        held = f"any(__import__('time').sleep(0.01) for _ in iter(lambda: hasattr({SYS}, 'go'), 1))"
+        reply = api.act(id, "eval", code=f"{held} or setattr({SYS}, 'x', 1)")
         assert (reply.status_code, reply.json()["error"][:18]) == (500, "eval: read result:")
-        until(lambda: api.value(id, f"hasattr({SYS}, 'x')"))
+        go = f"setattr({SYS}, 'go', 1) or hasattr({SYS}, 'x')"
+        wait_for(lambda: api.act(id, "eval", code=go).json().get("result") == "True", "its end")
 
 
 def test_branch_passes_on_state_and_descriptors_but_no_channel(api):
@@ -113,7 +108,7 @@ def test_branch_passes_on_state_and_descriptors_but_no_channel(api):
     with ThreadPoolExecutor() as pool:
         code = f"setattr({SYS}, 'waits', 1) or __import__('time').sleep(9)"
         waiting = pool.submit(api.act, source, "eval", code=code)
-        until(lambda: api.value(source, f"hasattr({SYS}, 'waits')"))
+        wait_for(lambda: api.value(source, f"hasattr({SYS}, 'waits')"), "the evaluation")
         assert api.act(source, "branch", tag="warm").status_code == 201
         deleted = api.delete(f"/v1/sandboxes/{source}")
         assert (deleted.status_code, deleted.text, waiting.result().status_code) == (204, "", 500)
@@ -140,10 +135,12 @@ def test_chained_snapshots_hold_their_parents(api):
     assert api.forkd.snapshots() == ["flat"]
     assert api.act(api.spawn("flat"), "branch", mode="live").status_code == 500
     live = api.spawn("flat", live_fork=True)
+    api.forkd.fault("hang", on="write")
     assert api.act(live, "branch", tag="late", mode="live", wait=False).status_code == 202
     statuses = [each["status"] for each in api.get("/v1/snapshots").json()]
     assert statuses == ["ready", "ready", "writing"]
-    until(lambda: len(api.get("/v1/snapshots").json()) == 2)
+    api.forkd.heal()
+    wait_for(lambda: len(api.get("/v1/snapshots").json()) == 2, "the write to end")
 
 
 def test_workspace_keeps_its_state_while_suspended(api):
@@ -161,7 +158,7 @@ def test_namespaces_and_branch_slots_run_out_and_races_are_noted():
         assert api.try_spawn().status_code == 500
         api.forkd.fault("hang", on="branch")
         held = pool.submit(api.act, first, "branch")
-        until(lambda: "forkd_branches_in_flight 1" in api.get("/metrics").text)
+        wait_for(lambda: "forkd_branches_in_flight 1" in api.get("/metrics").text, "the branch")
         assert api.act(second, "branch").status_code == 503
         assert "busy" in api.try_spawn().json()["error"]
         api.forkd.heal()
@@ -169,7 +166,7 @@ def test_namespaces_and_branch_slots_run_out_and_races_are_noted():
         api.delete(f"/v1/sandboxes/{second}")
         api.forkd.fault("hang", on="spawn")
         racing = [pool.submit(api.try_spawn) for _ in range(2)]
-        until(lambda: len(api.forkd.violations()) == 2)
+        wait_for(lambda: len(api.forkd.violations()) == 2, "both spawns")
         api.forkd.heal()
         assert sorted(each.result().status_code for each in racing) == [201, 500]
         assert api.forkd.violations() == ["a spawn overlapped a branch", "two spawns overlapped"]

@@ -178,6 +178,7 @@ class Controller:
             if wait:
                 return 201, snapshot.info
             slot.callback(setattr, snapshot, "is_writing", False)
+            slot.callback(self.faults.delay, "write")
             threading.Timer(_BACKGROUND_WRITE_S, slot.pop_all().close).start()
             return 202, as_writing(snapshot.info)
 

@@ -8,7 +8,8 @@ from .routes import ROUTES
 
 _LENGTH_S = {"slow": 1.0, "hang": None, "late_ping": 0.3}
 _ROUTES_OF = {
-    **dict.fromkeys(("slow", "hang", "dead"), frozenset(ROUTES)),
+    **dict.fromkeys(("slow", "hang"), frozenset(ROUTES) | {"write"}),
+    "dead": frozenset(ROUTES),
     "wrong_token": frozenset(ROUTES) - {"healthz"},
     "full": {"spawn", "branch", "suspend"},
     "late_ping": {"ping", "eval", "exec"},

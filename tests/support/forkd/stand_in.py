@@ -90,7 +90,8 @@ class StandIn:
         full         branch and suspend give 503, and spawn gives 500 for want of a namespace
         wrong_token  401, as if the daemon had another token
 
-        The last three end by themselves after `seconds`, if that is given.
+        The last three end by themselves after `seconds`, if that is given. The first two can be on
+        "write", which is what goes on after a branch that was not waited for.
         """
         self._ask(["fault", kind, on, seconds])
 
