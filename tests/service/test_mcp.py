@@ -88,8 +88,11 @@ async def test_output_is_cut_and_what_is_no_picture_is_not_sent_as_one(service):
 
 async def test_a_failure_and_a_refusal_are_results_with_the_cause(service):
     async with over_http(service) as client:
-        spin = {"code": "print(1)\nwhile True: pass", "timeout_s": 0.3}
-        assert (await said(client, "run_python", True, **spin)).startswith("1\n[timeout")
+        for timeout_s in (0.3, 2, 8):  # a busy guest may not get to its first line
+            spin = {"code": "print(1)\nwhile True: pass", "timeout_s": timeout_s}
+            if (text := await said(client, "run_python", True, **spin)).startswith("1"):
+                break
+        assert text.startswith("1\n[timeout")
         assert 'Did you mean "code"' in await said(client, "run_python", True, cod="1")
         assert "no field" in await said(client, "graph_sandbox", True, code="print(1)")
         assert "only queries" in await said(client, "sparql", True, query="CLEAR ALL")

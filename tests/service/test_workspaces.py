@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import time
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
@@ -82,10 +83,15 @@ def test_a_timeout_interrupts_and_the_state_survives(space, code):
     assert space.value("x") == 1
 
 
-def test_an_interrupt_that_comes_while_a_value_is_being_sent_keeps_the_state(space):
+def test_an_interrupt_that_comes_while_a_value_is_being_sent_keeps_the_state(host, space):
+    code = f"print(flush=True)\nwhile True: FINAL_VAR('a', 'x' * {3 * MIB})"
     for _ in range(8):  # it does not land there every time
-        reply = space.run(f"while True: FINAL_VAR('a', 'x' * {3 * MIB})", timeout_s=0.05)
-        assert (reply["status"], reply["state_lost"]) == ("timeout", False)
+        with host.stream(code, workspace=space.id) as stream:
+            stream.until("stdout")
+            time.sleep(0.05)
+            stream.send(type="cancel")
+            reply = stream.until("result")
+        assert (reply["error"]["type"], reply["state_lost"]) == ("Cancelled", False)
 
 
 def test_an_alarm_ends_with_the_call_that_set_it(space):
