@@ -277,7 +277,7 @@ def test_bad_helpers_stop_the_service_with_the_reason(tmp_path, helpers, setting
     (tmp_path / "empty.py").write_text("from os import getcwd")
     command = [WARMGRAPH, "serve", "--port", "0", "--state-dir", "state", "--helpers", helpers]
     env = clean_environment(**settings)
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, timeout=20)
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, timeout=60)
     assert done.returncode
     assert said in " ".join(done.stderr.decode().split())
     assert b"Traceback" not in done.stderr

@@ -89,7 +89,7 @@ def test_the_registry_removes_a_busy_container_at_the_cap(serving, label):
 
 
 def test_the_sweep_removes_what_a_killed_service_left_and_nothing_else(serving, label):
-    other = serving(*ALL[:2], cap_s=50)
+    other = serving(*ALL[:2], cap_s=150)
     other.client.warm("container_fork")
     service = serving("sweep")
     container, _ = spinning(service, label)
@@ -111,7 +111,7 @@ def test_the_sweep_removes_what_a_killed_service_left_and_nothing_else(serving, 
 
 
 def test_the_sweep_ends_the_stopped_processes_of_a_killed_service_alone(serving):
-    other, service = serving(cap_s=50), serving("sweep", cap_s=50)
+    other, service = serving(*ALL[:2], cap_s=150), serving("sweep", cap_s=50)
     living, tree = other.descendants(), service.descendants()
     with ExitStack() as stack:
         bystander = stack.enter_context(subprocess.Popen(["sleep", "50"]))

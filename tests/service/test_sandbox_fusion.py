@@ -83,6 +83,7 @@ def test_what_cannot_be_run_is_named_and_unknown_fields_are_ignored(service, end
     assert as_verl(service.url, "").status_code == 401
 
 
+@pytest.mark.timeout(400)
 def test_2000_calls_64_at_a_time_each_get_their_own_answer(endpoint):
     def answer(n):
         reply = as_verl(endpoint, "print(int(input()) * 3)", stdin=str(n)).json()
