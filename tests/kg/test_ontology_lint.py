@@ -7,6 +7,7 @@ import pyshacl
 import pytest
 from pyoxigraph import Store
 from rdflib import RDF, RDFS, Graph
+from support.manual import BLOCKS
 from warmgraph import kg
 from warmgraph.kg import shipped_text
 from warmgraph.kg.library import library
@@ -48,6 +49,12 @@ def test_a_query_file_asks_a_question_and_runs_as_it_stands(query):
 def test_the_manual_names_every_query():
     manual = (DOCS / "sparql.md").read_text()
     assert [name for name in library() if f"`{name}`" not in manual] == []
+
+
+def test_the_manuals_policy_leads_to_containers(graph, edited):
+    graph.set_probe("container_fork", True, frozenset(graph.capabilities()))
+    report = graph.apply(edited(BLOCKS["container turtle 0"]))
+    assert report.routes["boxed"].after == ("container_fork",)
 
 
 def test_the_manuals_examples_work(graph, edited):

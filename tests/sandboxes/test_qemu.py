@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pytest
 from support.answers import column, refusal
+from support.manual import BLOCKS, shell
 from support.rungs import require
 from support.services import RunningService, is_alive, wait_for
 from warmgraph.client import Result
@@ -82,6 +83,10 @@ def test_strict_is_refused_with_the_fixes_of_both_rungs(service):
     assert "No rung offers HardwareIsolation" in refused.detail
     assert "FORKD_URL" in refused.fix and "WARMGRAPH_KVM" in refused.fix
     assert service.execute("", requires=["SeparateKernel"]).rung == "qemu"
+
+
+def test_the_manuals_example_runs(service, tmp_path):
+    assert shell(BLOCKS["qemu sh 0"], tmp_path, service)[0].isdigit()
 
 
 def test_a_derived_template_is_the_pages_that_differ_and_an_edge(service):

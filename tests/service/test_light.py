@@ -2,6 +2,7 @@
 
 import pytest
 from support.answers import column, refusal
+from support.manual import BLOCKS, shell
 from support.rungs import require
 from support.services import RunningService
 from warmgraph.sandboxes.wasm import cache, recipe
@@ -103,6 +104,12 @@ def test_what_monty_could_get_wrong_after_streaming_is_kept_off_it(light):
 @pytest.mark.parametrize("code", ["return 1", "x = 1\nglobal x", "def f(a, a): pass"])
 def test_a_mistake_that_only_the_compiler_finds_is_still_one(light, code):
     assert light.execute(code, policy="light").error["type"] == "SyntaxError"
+
+
+def test_the_manuals_examples_run(light, tmp_path):
+    assert shell(BLOCKS["wasm sh 0"], tmp_path, light) == "[1, 2]\n"
+    modules = column(light.client.sparql(BLOCKS["rungs sparql 0"]), "module")
+    assert "urn:warmgraph:module:heapq" in modules
 
 
 def test_each_rungs_modules_are_in_the_graph(light):
