@@ -16,6 +16,7 @@ _OWN_BUILTINS = globals()["__builtins__"]
 _ALLOWED: list[CodeType] = []
 _DELAYING: list[CodeType] = []
 _delayed: list[type[BaseException]] = []
+_is_heeded = False
 
 
 def is_agents(frame: FrameType) -> bool:
@@ -43,12 +44,20 @@ def listen() -> None:
     signal.signal(INTERRUPT, _interrupt)
 
 
+def heed_one() -> None:
+    """Before each job. The warden repeats its signal, which must not cut a clean-up short."""
+    global _is_heeded
+    _is_heeded = True
+
+
 def _interrupt(_: int, frame: FrameType | None) -> None:
     """The caller's code has no frame of ours beneath it, which is how it is told from the agent."""
+    global _is_heeded
     must_wait = frame is not None and frame.f_code in _DELAYING
     while frame and frame.f_back and frame.f_code not in _ALLOWED:
         frame = frame.f_back
-    if frame and (frame.f_code in _ALLOWED or not is_agents(frame)):
+    if _is_heeded and frame and (frame.f_code in _ALLOWED or not is_agents(frame)):
+        _is_heeded = False
         if not must_wait:
             raise KeyboardInterrupt
         _delayed[:] = [KeyboardInterrupt]

@@ -23,7 +23,8 @@ _TICK_ASLEEP_S = 0.05
 # A run that has used less than this share of a core over this long gives up its turn in the queue.
 _ASLEEP_SHARE, _ASLEEP_AFTER_S = 0.05, 0.03
 _REPR_S, _PICTURES_S = 2.0, 10.0
-_INTERRUPTED_S = 1.0
+# A signal that comes before the code has begun is lost. The guest heeds only one of the others.
+_INTERRUPTED_S, _INTERRUPTS = 1.0, 10
 # A guest that says one of these is waiting for its warden.
 _LAST_WORDS = ("exit", "warmed", "refused", "rested")
 
@@ -63,9 +64,12 @@ class Watch:
 
     def interrupt(self) -> str:
         """Raise KeyboardInterrupt in a workspace's code, and give it a moment to stop."""
-        with suppress(OSError):
-            os.kill(self._inmate.pid, INTERRUPT)
-        return self._until_it_ends(_INTERRUPTED_S)
+        for _ in range(_INTERRUPTS):
+            with suppress(OSError):
+                os.kill(self._inmate.pid, INTERRUPT)
+            if self._until_it_ends(_INTERRUPTED_S / _INTERRUPTS) != "time":
+                break
+        return self.ending
 
     def collect(self) -> None:
         """Take what was written before the end."""

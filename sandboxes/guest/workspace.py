@@ -41,6 +41,7 @@ class Workspace:
         while True:
             job, blob = self._next_job()
             pictures.begin_call()
+            interrupts.heed_one()
             if job["op"] == "call":
                 yield from self._call(job, blob)
             elif job["op"] == "use_layer":
@@ -76,6 +77,7 @@ class Workspace:
             _exit(ending.exit_code)
         if ending.has_more:
             self._next_job()
+            interrupts.heed_one()
             yield from ending.describe()
         pictures.close_shown()
 

@@ -83,6 +83,20 @@ def test_a_timeout_interrupts_and_the_state_survives(space, code):
     assert space.value("x") == 1
 
 
+def test_a_timeout_that_comes_before_the_code_has_begun_keeps_the_state(space):
+    slow_to_compile = "a = 0\n" * 2000
+    reply = space.run(f"{slow_to_compile}while True: pass", timeout_s=0.001)
+    assert (reply["status"], reply["state_lost"]) == ("timeout", False)
+    assert space.value("x") == 1
+
+
+def test_the_code_is_interrupted_once_and_may_clean_up(space):
+    space.value("import time")
+    code = "try:\n    time.sleep(50)\nfinally:\n    time.sleep(0.3); x = 2"
+    assert space.run(code, timeout_s=1)["status"] == "timeout"
+    assert space.value("x") == 2
+
+
 def test_an_interrupt_that_comes_while_a_value_is_being_sent_keeps_the_state(host, space):
     code = f"print(flush=True)\nwhile True: FINAL_VAR('a', 'x' * {3 * MIB})"
     for _ in range(8):  # it does not land there every time
