@@ -17,7 +17,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
 .PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu \
-	bench-teams bench-cluster bench-targets bench-model soak dev
+	bench-teams bench-cluster bench-targets bench-model bench-costs soak dev
 .NOTPARALLEL:
 
 help:
@@ -25,6 +25,7 @@ help:
 	@echo "make test         run the tests"
 	@echo "make lint         check style and types"
 	@echo "make bench        compare latency and throughput with a bare fork and others"
+	@echo "make bench-costs  show where a call's CPU time goes, beside a bare fork's"
 	@echo "make bench-targets  check HumanEval, memory, the command line and idle CPU against targets"
 	@echo "make bench-model  time an embedding from a snapshot and cold (ARGS='--python PATH')"
 	@echo "make bench-graph  time planning and start-up on large graphs, and the self-growing tree"
@@ -51,6 +52,9 @@ lint: $(DEV_READY)
 
 bench: dev
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-costs: dev
+	$(BIN)/python -m benchmarks.costs $(ARGS)
 
 bench-targets: dev
 	$(BIN)/python -m benchmarks.targets $(ARGS)

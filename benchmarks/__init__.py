@@ -1,6 +1,7 @@
 """Measurements of warmgraph. Run each from the root of a checkout, as `python -m benchmarks.NAME`.
 
     compare   latency and throughput beside a bare fork and other peers (`make bench`)
+    costs     where a call's CPU time and page faults go (`make bench-costs`)
     targets   HumanEval, memory, the command line and idle CPU (`make bench-targets`)
     model     an embedding from a snapshot that holds the model (`make bench-model`)
     graph     planning and start-up at scale, and the self-growing tree (`make bench-graph`)

@@ -22,7 +22,7 @@ class Measurement:
         self.latencies: list[float] = []
         self._paced_s = 0.0
         self._loaded_s = 0.0
-        self._loaded_calls = 0
+        self.loaded_calls = 0
         self._clients = [stack.enter_context(row.open(*snippets)) for _ in range(row.clients)]
         outputs = [snippet.output for snippet in snippets]
         self._expected = {client: cycle(outputs) for client in self._clients}
@@ -33,7 +33,7 @@ class Measurement:
 
     @property
     def calls_per_s(self) -> float:
-        return self._loaded_calls / self._loaded_s
+        return self.loaded_calls / self._loaded_s
 
     def pace(self, total_s: float) -> None:
         """One client, with a pause before each call."""
@@ -57,7 +57,7 @@ class Measurement:
         with ThreadPoolExecutor(len(self._clients)) as pool:
             start = time.perf_counter()
             loops = [pool.submit(self._run, client, seconds) for client in self._clients]
-            self._loaded_calls += sum(len(loop.result()) for loop in loops)
+            self.loaded_calls += sum(len(loop.result()) for loop in loops)
             self._loaded_s += time.perf_counter() - start
 
     def _run(self, client: Loop, seconds: float) -> list[float]:
