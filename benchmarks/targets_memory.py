@@ -6,33 +6,35 @@ from .launch import execute, running_service
 from .light_client import LightClient
 from .snippets import SNIPPETS
 
-_SNIPPET = SNIPPETS["pandas"]
+_IMPORT, _SNIPPET = "import pandas", SNIPPETS["pandas"]
 
 LEGEND = """\
-Memory: PSS. Each child is an open workspace that has run the pandas snippet, and every process
-  under the service counts, wardens and parents too, but not the service itself. The interpreters
-  have only imported pandas. The two sides are alive at different times, and so share no pages."""
+Memory: PSS. Each child is an open workspace, and every process under the service counts, wardens
+  and parents too, but not the service itself. Both sides have run `import pandas`, and in the last
+  row the children have then run the pandas snippet. The two sides are alive at different times,
+  and so share no pages."""
 
 
 def mib(children: int, interpreters: int) -> dict[str, float]:
-    separate = separate_pss(["import pandas"] * interpreters)
+    pss = {f"{interpreters} interpreters with pandas": separate_pss([_IMPORT] * interpreters)}
     with running_service() as service, service.connect() as client:
         workspaces = [_live_child(client) for _ in range(children)]
-        when_idle(service)
-        guests = guests_pss(service)
+        for name, code, output in (
+            (f"{children} live children of pandas", _IMPORT, ""),
+            ("the same, after the pandas snippet", _SNIPPET.code, _SNIPPET.output),
+        ):
+            for at in workspaces:
+                if (printed := execute(client, code, at)["stdout"]) != output:
+                    raise BenchmarkError(f"A workspace printed {printed!r}, not {output!r}.")
+            when_idle(service)
+            pss[name] = guests_pss(service)
         for at in workspaces:
-            execute(client, "assert ran", at)  # One that had been ended would have weighed nothing.
-    return {
-        f"{interpreters} interpreters with pandas": separate / 2**20,
-        f"{children} live children of pandas": guests / 2**20,
-    }
+            execute(client, "pandas", at)  # One that had been ended would have weighed nothing.
+    return {name: size / 2**20 for name, size in pss.items()}
 
 
 def _live_child(client: LightClient) -> str:
     status, _, reply = client.post("/workspaces", {"imports": _SNIPPET.preload})
     if status >= 300:
         raise BenchmarkError(f"A workspace did not open: {reply}")
-    at = f"/workspaces/{reply['id']}"
-    if (output := execute(client, f"{_SNIPPET.code}ran = True", at)["stdout"]) != _SNIPPET.output:
-        raise BenchmarkError(f"A workspace printed {output!r}, not {_SNIPPET.output!r}.")
-    return at
+    return f"/workspaces/{reply['id']}"
