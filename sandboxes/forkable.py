@@ -6,6 +6,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from time import monotonic, perf_counter
 from typing import ClassVar, Generic, TypeVar
 
@@ -36,8 +37,12 @@ class WarmSpec:
     def of(
         cls, snapshot: Blueprint, rung: str, fingerprint: str, hash_seed: str | None
     ) -> WarmSpec:
-        content = f"{snapshot.id}\0{rung}\0{fingerprint}\0{hash_seed}"
-        return cls(hashlib.sha256(content.encode()).hexdigest()[:24], snapshot, hash_seed)
+        return cls(_key(f"{snapshot.id}\0{rung}\0{fingerprint}\0{hash_seed}"), snapshot, hash_seed)
+
+
+@lru_cache(maxsize=256)
+def _key(content: str) -> str:
+    return hashlib.sha256(content.encode()).hexdigest()[:24]
 
 
 class ParentHandle(ABC):

@@ -47,6 +47,8 @@ def _word(value: Any) -> str:
 
 
 def configure(format: Format, level: Level) -> None:
+    # No line shows these, and each run writes a line.
+    vars(logging).update(_srcfile=None, logThreads=False, logMultiprocessing=False)
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if format == "json" else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

@@ -162,12 +162,16 @@ class Run(Channel):
         how = {"rung": rung, "snapshot": result.snapshot, "status": result.status}
         said = {"execution": id, "principal": principal, **how, "total_ms": timings["total_ms"]}
         said |= {"node": node} if node else {}
-        log.info("run ended", extra=fields(**said))
         if audit.is_on():
             code = audit.digest(self._code)
             audit.record("run", **said, workspace=self.workspace, code_sha256=code, labels=labels)
-        self._runs.metrics.ran(reply := execute_reply(id, rung, result, timings))
+        reply = execute_reply(id, rung, result, timings)
+        asyncio.get_running_loop().call_soon(self._report, reply, said)  # once the reply has left
         return reply
+
+    def _report(self, reply: ExecuteReply, said: dict[str, Any]) -> None:
+        log.info("run ended", extra=fields(**said))
+        self._runs.metrics.ran(reply)
 
     def sleeping(self, asleep: bool) -> None:
         if self._place:

@@ -73,6 +73,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.state.service = service
     for routes in _ROUTES:
         app.include_router(routes.router)
+    app.add_middleware(runs.Express)
     app.add_middleware(Gate, service=service, token=token)
 
     @app.get("/healthz", tags=["service"], openapi_extra={"security": []})

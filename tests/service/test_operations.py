@@ -5,7 +5,7 @@ import re
 import subprocess
 
 import pytest
-from support.services import WARMGRAPH, RunningService, clean_environment
+from support.services import WARMGRAPH, RunningService, clean_environment, wait_for
 from warmgraph.client import Refused
 from warmgraph.kg import shipped_text
 
@@ -145,4 +145,5 @@ def test_the_log_has_each_runs_id_and_never_its_code_or_the_token(own):
 
 
 def test_the_text_log_has_the_id_too(service):
-    assert f" INFO run ended execution={service.execute('').id} " in service.log()
+    line = f" INFO run ended execution={service.execute('').id} "
+    wait_for(lambda: line in service.log(), "the run's line")
