@@ -15,12 +15,12 @@ Wardens never run a caller's code, and so they are the ones that enforce limits.
     a warden      warden, inmate, jobs, watch, meter, relay, fetch; keeper once its guest is a
                   parent, and lodging if its guest stays
     a guest       life, and then runner, parent or workspace
-    a parent      warmup, heritage, randomness, working_set
+    a parent      warmup, rehearsal, huge_pages, heritage, randomness, working_set
     a snippet     script, compiling, statements, frameless, outcome, shutdown
     its builtins  bridge, callbacks, values, pictures
     a workspace   loop, interrupts
     a machine     porter, switchboard, mailbox, identity
-    shared        frames, wire, folders, copying, procfs
+    shared        frames, wire, folders, copying, procfs, pages
 
 This part imports only the standard library and `..jail`, and runs on Python 3.10 and later. It is
 sent as one script (`..agent.bundle`), with builtins of its own. Modules that run beside a snippet

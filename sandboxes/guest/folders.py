@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 MAX_DEPTH = 200
 
 Found = tuple[tuple[str, ...], int, os.stat_result]
@@ -25,9 +26,12 @@ def enter(name: str, parent: int, needs: int = 0o500) -> int:
 
 
 def make(name: str, parent: int) -> int:
-    with suppress(FileExistsError):
-        os.mkdir(name, dir_fd=parent)
-    return enter(name, parent)
+    try:
+        return enter(name, parent)
+    except FileNotFoundError:
+        with suppress(FileExistsError):
+            os.mkdir(name, dir_fd=parent)
+        return enter(name, parent)
 
 
 def open_regular(name: str, parent: int) -> int:
@@ -46,9 +50,11 @@ def create(parts: list[str] | tuple[str, ...], root: int, mode: int = 0o666) -> 
         for name in parts[:-1]:
             outer, folder = folder, make(name, folder)
             os.close(outer)
-        with suppress(FileNotFoundError):
+        try:
+            return os.open(parts[-1], _NEW_FILE, mode, dir_fd=folder)
+        except FileExistsError:
             os.unlink(parts[-1], dir_fd=folder)
-        return os.open(parts[-1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+            return os.open(parts[-1], _NEW_FILE, mode, dir_fd=folder)
     finally:
         os.close(folder)
 

@@ -48,6 +48,7 @@ class Heritage:
         self.randomness = Randomness()
         # Once frozen they are in no list of the collector's, and a child still has to flush them.
         self.file_objects: list[Any] = []
+        self.global_ids: frozenset[int] = frozenset()  # of the values in `__main__`
         self._home = ""
         self._directory = ""
         self._files: list[_OpenFile] = []

@@ -114,8 +114,15 @@ class Jobs:
         return stays
 
     def _write(self, path: str, data: bytes) -> None:
-        with open(folders.create(["work", *path.split("/")], self.cell.folder), "wb") as file:
-            file.write(data)
+        fd, unwritten = (
+            folders.create(["work", *path.split("/")], self.cell.folder),
+            memoryview(data),
+        )
+        try:
+            while unwritten:
+                unwritten = unwritten[os.write(fd, unwritten) :]
+        finally:
+            os.close(fd)
         if path.endswith(".py") and path != fetch.MAIN:
             self._forget_bytecode(path)
 

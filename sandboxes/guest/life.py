@@ -46,7 +46,7 @@ class Life:
             elif job["op"] == "open":
                 yield from workspace.serve(job)
             else:
-                yield from warmup.warm(job, self._channel, self._heritage)
+                yield from warmup.warm(job, bridge, self._heritage)
             order, keys = parent.serve(self._channel)
 
     def _arrive(self, order: Message, keys: dict[str, int]) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import signal
 import threading
 from contextlib import suppress
+from functools import lru_cache
 from os import WNOHANG, _exit, close, fork, kill, waitpid, waitstatus_to_exitcode, write
 from select import POLLIN, poll
 
 from ..jail import entry
 from . import wire
-from .frames import Message, encode
+from .frames import Decoder, Message, encode
 from .wire import Wire
 
 _RETRY_MS = 5
@@ -43,9 +44,9 @@ def serve(channel: Wire) -> tuple[Message, dict[str, int]]:
                     kill(children[fd], signal.SIGKILL)
                 asked.append(fd)
                 continue
-            if fd == channel.fd or not orders.fill(take_fds=True) or not (frame := orders.pop()):
+            if fd == channel.fd or not (packet := orders.read(take_fds=True)):
                 _exit(0)
-            order = frame[0]
+            order = _order_in(packet)
             keys = dict(zip(order["keys"], orders.take_fds(), strict=False))
             pid = _fork_into(keys)
             if pid == 0:
@@ -61,6 +62,13 @@ def serve(channel: Wire) -> tuple[Message, dict[str, int]]:
             for key in keys.values():
                 close(key)
         asked = [leash for leash in asked if not _tell(leash, children)]
+
+
+@lru_cache(maxsize=16)  # a page that a parent writes between two forks is copied each time
+def _order_in(packet: bytes) -> Message:
+    decoder = Decoder(len(packet))
+    decoder.feed(packet)
+    return (decoder.pop() or _exit(0))[0]
 
 
 def _fork_into(keys: dict[str, int]) -> int:

@@ -33,6 +33,9 @@ def run(job: Message, source: bytes, bridge: Bridge, heritage: Heritage) -> Step
         bridge.end()
     if not shutdown.flush_standard_streams():
         ending.exit_code = shutdown.FLUSH_FAILED
+    if heritage.has_setup and not other_threads():  # or what that data holds would go unfinalised
+        with suppress(Exception):
+            shutdown.spare(heritage.global_ids)
     with suppress(Exception):
         shutdown.release_objects(heritage.file_objects, has_threads=other_threads() > 0)
     try:

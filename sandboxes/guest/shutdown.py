@@ -25,6 +25,7 @@ FLUSH_FAILED = 120
 finalise = ctypes.pythonapi["PyObject_CallFinalizer"]
 finalise.argtypes, finalise.restype = (ctypes.py_object,), None
 _SHOW_SOURCE: dict[str, Any] = dict.fromkeys(("io", "traceback"))
+_spared: list[object] = []
 _flush_c_streams = libc.fflush
 _FileBase = IOBase.__mro__[1]  # the C class beneath every file object
 
@@ -67,6 +68,12 @@ def _is_written(file: Any) -> bool:
         return file.writable()
     except Exception:  # closed
         return False
+
+
+def spare(inherited_ids: frozenset[int]) -> None:
+    """Taking apart the data that setup code left in `__main__` would copy every page of it."""
+    values = vars(modules["__main__"]).values()
+    _spared.extend(v for v in values if id(v) in inherited_ids and not has_finaliser(type(v)))
 
 
 def release_objects(inherited_files: list[Any], has_threads: bool) -> None:

@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NoReturn
 
-from . import frameless, outcome, procfs, script, shutdown
+from . import frameless, huge_pages, outcome, procfs, rehearsal, script, shutdown
+from .bridge import Bridge
 from .frameless import Steps
 from .frames import Message
 from .heritage import Heritage, Unforkable
@@ -24,8 +25,9 @@ _layers: list[str] = []
 _OF_A_SLOW_MACHINE = b"Matplotlib is building the font cache; this may take a moment.\n"
 
 
-def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
+def warm(job: Message, bridge: Bridge, heritage: Heritage) -> Steps[None]:
     """Returns once this process is fit to be a parent. Otherwise it says why, and ends."""
+    channel = bridge.channel
     own_fds = (0, 1, 2, channel.fd)
     consulted: set[str] = set()
     import_ms: dict[str, float] = {}
@@ -52,7 +54,10 @@ def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
                     error = yield from _run_setup(step["setup"], f"<setup of {step['id']}>")
                 if error:
                     _fail(channel, error)
+        if not heritage.has_setup:
+            yield from rehearsal.rehearse(bridge)
         gc.collect()
+        huge_pages.gather()
         become_parent(channel, heritage, {"consulted": sorted(consulted), "import_ms": import_ms})
     except Unforkable as obstacle:
         _fail(channel, obstacle.with_traceback(None))
@@ -68,7 +73,9 @@ def become_parent(channel: Wire, heritage: Heritage, report: Message) -> None:
         heritage.settle(own_fds)
     # Frozen objects are never visited by a child's collector, so their pages stay shared.
     gc.freeze()
-    if not heritage.has_setup:
+    if heritage.has_setup:
+        heritage.global_ids = frozenset(map(id, vars(sys.modules["__main__"]).values()))
+    else:
         script.new_main()  # after the freeze, so that a child can collect it as it ends
     script.forget_scratch()
     heritage.randomness.prepare()

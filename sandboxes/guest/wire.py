@@ -58,6 +58,11 @@ class Wire:
 
     def fill(self, take_fds: bool = False) -> bool:
         """Read once. False at the end of the stream."""
+        data = self.read(take_fds)
+        self._decoder.feed(data)
+        return bool(data)
+
+    def read(self, take_fds: bool = False) -> bytes:
         try:
             if take_fds:
                 data, ancillary, _, _ = self.socket.recvmsg(_READ_SIZE, _ANCILLARY_SIZE)
@@ -70,9 +75,8 @@ class Wire:
             else:
                 data = self.socket.recv(_READ_SIZE)
         except ConnectionError:
-            return False
-        self._decoder.feed(data)
-        return bool(data)
+            return b""
+        return data
 
     def receive(self, take_fds: bool = False) -> Frame:
         while (frame := self.pop()) is None:

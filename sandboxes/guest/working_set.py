@@ -7,7 +7,6 @@ it before it is ready. Only addresses are learnt, from /proc/PID/pagemap, and ne
 
 from __future__ import annotations
 
-import ctypes
 import os
 import re
 import struct
@@ -15,8 +14,7 @@ from collections import deque
 from contextlib import suppress
 from mmap import PAGESIZE
 
-from ..jail.kernel import libc
-from . import procfs
+from . import pages, procfs
 
 Spans = list[tuple[int, int]]
 
@@ -26,13 +24,9 @@ _MOST_COPIED, _MOST_MAPPED, _MOST_SPANS = 16 << 20, 64 << 20, 4000
 _LARGEST_MAPPING, _MOST_SCANNED = 256 << 20, 2 << 30
 _POPULATE_READ, _POPULATE_WRITE = 22, 23
 _SPAN = struct.Struct("QQi")
-# The top byte of a page's entry: present and this process's alone; present and of a file.
-_COPIED, _MAPPED = re.compile(b"\x81+"), re.compile(b"[\xa0\xa1]+")
+_COPIED, _MAPPED = (re.compile(b"[%b]+" % states) for states in (pages.OWN, pages.OF_A_FILE))
 _CORES = os.cpu_count() or 1
-
-_advise = libc["madvise"]
-_advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
-_CAN_POPULATE = _advise(0, 0, _POPULATE_WRITE) == 0  # from Linux 5.14
+_CAN_POPULATE = pages.advise(0, 0, _POPULATE_WRITE) == 0  # from Linux 5.14
 
 
 class WorkingSet:
@@ -77,7 +71,7 @@ class WorkingSet:
 def touch(plan: bytes) -> None:
     """It changes no byte."""
     for span in _SPAN.iter_unpack(plan):
-        _advise(*span)
+        pages.advise(*span)
 
 
 def _has_idle_core() -> bool:
@@ -89,26 +83,23 @@ def _has_idle_core() -> bool:
 def _mappings(pid: int) -> list[tuple[int, int, bool]]:
     """Each one's start and end, and whether it can be written."""
     found, room = [], _MOST_SCANNED
-    with open(f"/proc/{pid}/maps", "rb") as maps:
-        for line in maps.readlines(1 << 20):
-            place, rights = line.split(None, 2)[:2]
-            start, end = (int(each, 16) for each in place.split(b"-"))
-            if rights[:1] == b"r" and end - start <= min(_LARGEST_MAPPING, room):
-                room -= end - start
-                found.append((start, end, b"w" in rights))
+    for start, end, rights in pages.mappings(pid):
+        if rights[:1] == b"r" and end - start <= min(_LARGEST_MAPPING, room):
+            room -= end - start
+            found.append((start, end, b"w" in rights))
     return found
 
 
 def _sample(pid: int, mappings: list[tuple[int, int, bool]]) -> tuple[Spans, Spans]:
     copied: Spans = []
     mapped: Spans = []
-    with open(f"/proc/{pid}/pagemap", "rb", 0) as pages:
+    with open(f"/proc/{pid}/pagemap", "rb", 0) as table:
         for start, end, is_writable in mappings:
-            entries = os.pread(pages.fileno(), (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)
+            states = pages.states(table.fileno(), start, end)
             for spans, kind in ((copied, _COPIED), (mapped, _MAPPED))[not is_writable :]:
                 spans += [
                     (start + run.start() * PAGESIZE, start + run.end() * PAGESIZE)
-                    for run in kind.finditer(entries[7::8])
+                    for run in kind.finditer(states)
                 ]
     return copied, mapped
 

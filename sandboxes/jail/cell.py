@@ -145,6 +145,13 @@ class NamespaceCell(Cell):
     def members(self) -> list[int]:
         return [pid for pid in procfs.pids() if pid != 1]
 
+    def strays(self) -> list[int]:
+        try:
+            os.kill(-1, 0)  # only asks whether anyone is in sight, and sooner than /proc would say
+        except ProcessLookupError:
+            return []
+        return super().strays()
+
     def scratch_bytes(self) -> int:
         space = os.fstatvfs(self.folder)
         return (space.f_blocks - space.f_bfree) * space.f_frsize

@@ -15,7 +15,9 @@ PR_SET_NO_NEW_PRIVS = 38
 
 CAP_SYS_CHROOT = 18
 CAP_SYS_ADMIN = 21
-_CAPABILITY_VERSION_3 = 0x20080522
+# Version 3, of the caller. The kernel writes to it only if it does not know that version.
+_CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+_NO_CAPABILITIES = bytes(24)
 
 libc = ctypes.CDLL(None, use_errno=True)
 _syscall = libc["syscall"]
@@ -52,6 +54,8 @@ def prctl(option: int, value: int) -> None:
 
 def keep_capabilities(*kept: int) -> None:
     """Give up every other capability. Under no_new_privs, not even root's exec brings them back."""
-    mask = sum(1 << capability for capability in kept)
-    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION_3, 0))
-    call("capset", header, struct.pack("6I", mask, mask, 0, 0, 0, 0))
+    sets = _NO_CAPABILITIES
+    if kept:
+        mask = sum(1 << capability for capability in kept)
+        sets = struct.pack("6I", mask, mask, 0, 0, 0, 0)
+    call("capset", _CAPABILITY_HEADER, sets)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
+from functools import cache
 
 from . import kernel
 from .namespaces import GUEST_ID, HOSTNAME
@@ -86,9 +87,8 @@ class Scratch:
         self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
         self._mounted = False
         # An interpreter or a mount that lives under /tmp has to be put back on top each time.
-        targets, links = resolved(readable)
-        self._covered = {path: os.open(path, os.O_PATH) for path in targets if _is_covered(path)}
-        self._links = {path: target for path, target in links.items() if _is_covered(path)}
+        targets, self._links = _covered(*readable)
+        self._covered = {path: os.open(path, os.O_PATH) for path in targets}
 
     def renew(self) -> None:
         if self._mounted:
@@ -139,6 +139,12 @@ def outermost(paths: list[str]) -> list[str]:
         if os.path.exists(path) and not any(_is_within(path, outer) for outer in kept):
             kept.append(path)
     return kept
+
+
+@cache  # for the wardens that are forked from this one
+def _covered(*readable: str) -> tuple[list[str], dict[str, str]]:
+    targets, links = resolved(list(readable))
+    return [*filter(_is_covered, targets)], {at: to for at, to in links.items() if _is_covered(at)}
 
 
 def _is_covered(path: str) -> bool:
