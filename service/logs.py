@@ -48,7 +48,7 @@ def _word(value: Any) -> str:
 
 def configure(format: Format, level: Level) -> None:
     # No line shows these, and each run writes a line.
-    vars(logging).update(_srcfile=None, logThreads=False, logMultiprocessing=False)
+    logging._srcfile, logging.logThreads, logging.logMultiprocessing = None, False, False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if format == "json" else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

@@ -6,7 +6,7 @@ import pytest
 from warmgraph.sandboxes.guest import huge_pages
 
 MIB = 1 << 20
-SETUP = "table = {n: str(n) * 3 for n in range(700_000)}\nblock = bytearray(b'x') * (80 << 20)"
+SETUP = "table = {'set': set()}\nblock = bytearray(b'x') * (80 << 20)"
 
 
 @pytest.fixture(scope="module")
@@ -16,9 +16,13 @@ def large(service):
     service.client.delete_snapshot(made["id"])
 
 
-def test_a_run_does_not_copy_its_snapshots_objects_as_it_ends(service, large):
-    result = service.execute("print(table[7])", snapshot=large, memory_mb=32)
-    assert (result.status, result.stdout) == ("ok", "777\n")
+@pytest.mark.parametrize(("watched", "is_freed"), [("table['set']", False), ("own", True)])
+def test_a_run_ends_by_freeing_its_own_data_and_not_its_snapshots(
+    service, large, watched, is_freed
+):
+    code = f"import sys, weakref\nown = set()\nsys.watch = weakref.ref({watched}, print)"
+    result = service.execute(code, snapshot=large)
+    assert (result.status, "dead" in result.stdout) == ("ok", is_freed)
 
 
 def test_a_runs_own_objects_are_finalised_even_inside_its_snapshots(service, large):
