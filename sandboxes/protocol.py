@@ -145,6 +145,13 @@ class Channel:
         raise HostError("", f"nothing serves {name}")
 
 
+class Echo(Channel):
+    """For a probe: every callback gives back its argument."""
+
+    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return args[0]
+
+
 @dataclass(frozen=True)
 class Probe:
     available: bool

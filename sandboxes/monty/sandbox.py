@@ -6,12 +6,12 @@ import asyncio
 import sys
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
 
 from ..host.interpreter import inspect
 from ..protocol import (
     Blueprint,
     Channel,
+    Echo,
     Job,
     Probe,
     RungSettings,
@@ -48,11 +48,6 @@ for attempt in (files, environment, network, processes):
 """
 
 
-class _Echo(Channel):
-    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return args[0]
-
-
 class MontySandbox(Sandbox):
     name = "monty"
 
@@ -74,7 +69,7 @@ class MontySandbox(Sandbox):
         job = replace(_ASKS, limits=replace(_ASKS.limits, timeout_s=3))
         try:
             program = program_for(job, self._sums_plainly)
-            answered = await Run(job, program, _Echo()).on(self._workers)
+            answered = await Run(job, program, Echo()).on(self._workers)
             attempts = replace(program, source=_ATTEMPTS, text=_ATTEMPTS)
             attempted = await Run(job, attempts, Channel()).on(self._workers)
         except (SandboxFatalError, Unfit) as fault:

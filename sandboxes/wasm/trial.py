@@ -6,10 +6,9 @@ import os
 import socket
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from ..guest.inmate import is_readable
-from ..protocol import Blueprint, Channel, Job, Limits, SandboxFatalError
+from ..protocol import Blueprint, Echo, Job, Limits, SandboxFatalError
 from .workers import Witness, Workers
 
 _CODE = b"""
@@ -48,11 +47,6 @@ class Unshown(Exception):
     """The trial ran, and did not show what it had to."""
 
 
-class _Echo(Channel):
-    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return args[0]
-
-
 async def show(workers: Workers, scratch: Path) -> frozenset[str]:
     """Returns the modules that are already imported."""
     with (
@@ -69,7 +63,7 @@ async def show(workers: Workers, scratch: Path) -> frozenset[str]:
             limits=Limits(timeout_s=10),
         )
         try:
-            result, _ = await workers.run(job, Witness(_Echo()))
+            result, _ = await workers.run(job, Witness(Echo()))
         except SandboxFatalError as fault:
             raise type(fault)(f"the trial run failed: {fault}") from None
         if os.stat(secret.name).st_size or is_readable(listener.fileno(), 0):
