@@ -328,7 +328,10 @@ def _install(piece_size: int) -> None:
 
     def shown(value: Any) -> Any:
         """The agent shows only its `str`, so only small, plain data goes as itself."""
-        text = clip(str(value))
+        try:
+            text = clip(str(value))
+        except Exception:  # the step itself has succeeded
+            return object.__repr__(value)
         is_plain = value is None or type(value) in (bool, int, float, list, tuple, set, dict)
         if is_plain and len(text) <= 20_000:
             try:

@@ -198,6 +198,12 @@ def test_classes_that_the_other_side_lacks_become_plain_data():
     assert encode(loop, or_repr=True) == "[[...]]"
 
 
+def test_last_value_that_cannot_be_shown_does_not_fail_its_step(agent):
+    made = agent("class Shy:\n    __str__ = None\nShy()", "final_answer(1)")
+    assert made.run("Go.") == 1
+    assert "Shy object at" in made.model.seen[0] and "Error" not in made.model.seen[0]
+
+
 def test_missing_library_gives_a_repr_or_says_so(agent):
     code = "import sys; sys.modules['numpy'] = None; final_answer(0)"
     bare = agent(code, "pass", "final_answer(give(0))", tools=[tool("give", lambda _: np.ones(1))])
