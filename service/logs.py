@@ -47,8 +47,6 @@ def _word(value: Any) -> str:
 
 
 def configure(format: Format, level: Level) -> None:
-    # No line shows these, and each run writes a line.
-    logging._srcfile, logging.logThreads, logging.logMultiprocessing = None, False, False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if format == "json" else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])

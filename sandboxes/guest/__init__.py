@@ -16,7 +16,7 @@ Wardens never run a caller's code, and so they are the ones that enforce limits.
                   parent, and lodging if its guest stays
     a guest       life, and then runner, parent or workspace
     a parent      warmup, rehearsal, huge_pages, heritage, randomness, working_set
-    a snippet     script, compiling, statements, frameless, outcome, shutdown
+    a snippet     script, compiling, statements, frameless, outcome, shutdown, mortals
     its builtins  bridge, callbacks, values, pictures
     a workspace   loop, interrupts
     a machine     porter, switchboard, mailbox, identity

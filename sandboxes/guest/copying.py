@@ -47,8 +47,8 @@ class Copier:
                 ends = {"src_dir_fd": folder, "dst_dir_fd": target}
                 return os.link(first[-1], name, **ends, follow_symlinks=False)
             else:
-                flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                stack.callback(os.close, new := os.open(name, flags, 0o600, dir_fd=target))
+                new = os.open(name, folders.NEW_FILE, 0o600, dir_fd=target)
+                stack.callback(os.close, new)
                 stack.callback(os.close, old := folders.open_regular(name, source))
                 _copy_data(old, new, status.st_size)
                 if status.st_nlink > 1:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 MAX_DEPTH = 200
 
 Found = tuple[tuple[str, ...], int, os.stat_result]
@@ -51,12 +51,19 @@ def create(parts: list[str] | tuple[str, ...], root: int, mode: int = 0o666) -> 
             outer, folder = folder, make(name, folder)
             os.close(outer)
         try:
-            return os.open(parts[-1], _NEW_FILE, mode, dir_fd=folder)
+            return os.open(parts[-1], NEW_FILE, mode, dir_fd=folder)
         except FileExistsError:
             os.unlink(parts[-1], dir_fd=folder)
-            return os.open(parts[-1], _NEW_FILE, mode, dir_fd=folder)
+            return os.open(parts[-1], NEW_FILE, mode, dir_fd=folder)
     finally:
         os.close(folder)
+
+
+def fill(fd: int, data: bytes) -> None:
+    """From its start. A file object would take longer to make than most snippets do to write."""
+    view, offset = memoryview(data), 0
+    while offset < len(data):
+        offset += os.pwrite(fd, view[offset:], offset)
 
 
 def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found]:

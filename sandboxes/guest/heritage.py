@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from ..jail.kernel import libc
 from ..jail.plan import SCRATCH
 from . import procfs
+from .mortals import Legacy
 from .randomness import Randomness
 
 # These allocators start their thread again in a child, or do without it.
@@ -48,7 +49,7 @@ class Heritage:
         self.randomness = Randomness()
         # Once frozen they are in no list of the collector's, and a child still has to flush them.
         self.file_objects: list[Any] = []
-        self.global_ids: frozenset[int] = frozenset()  # of the values in `__main__`
+        self.legacy = Legacy()
         self._home = ""
         self._directory = ""
         self._files: list[_OpenFile] = []

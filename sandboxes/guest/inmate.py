@@ -10,7 +10,7 @@ from contextlib import suppress
 from signal import SIGKILL
 
 from ..jail.cell import Cell
-from . import wire
+from . import folders, wire
 from .frames import GUEST_LIMIT, Message
 from .wire import Wire
 
@@ -72,9 +72,7 @@ class Inmate:
         self.cell.admit(self.pid)
 
     def give_stdin(self, data: bytes) -> None:
-        view, offset = memoryview(data), 0
-        while offset < len(data):
-            offset += os.pwrite(self._stdin, view[offset:], offset)
+        folders.fill(self._stdin, data)
 
     def seal_stdin(self) -> None:
         """Or the guest could use it as a file that no limit counts."""

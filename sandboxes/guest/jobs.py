@@ -114,13 +114,9 @@ class Jobs:
         return stays
 
     def _write(self, path: str, data: bytes) -> None:
-        fd, unwritten = (
-            folders.create(["work", *path.split("/")], self.cell.folder),
-            memoryview(data),
-        )
+        fd = folders.create(["work", *path.split("/")], self.cell.folder)
         try:
-            while unwritten:
-                unwritten = unwritten[os.write(fd, unwritten) :]
+            folders.fill(fd, data)
         finally:
             os.close(fd)
         if path.endswith(".py") and path != fetch.MAIN:

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from ..jail import entry, kernel
 from ..jail.plan import Plan
-from . import command, heritage, parent, runner, script, warmup, working_set
+from . import command, heritage, parent, rehearsal, runner, script, warmup, working_set
 from .bridge import Bridge
 from .frameless import Steps
 from .frames import Message, encode
@@ -36,6 +36,7 @@ class Life:
         bridge = Bridge(self._channel)
         workspace = Workspace(bridge, self._heritage, self._next_job)
         script.new_main()
+        is_first = True
         while True:
             self._arrive(order, keys)
             job, code = self._next_job()
@@ -46,7 +47,10 @@ class Life:
             elif job["op"] == "open":
                 yield from workspace.serve(job)
             else:
-                yield from warmup.warm(job, bridge, self._heritage)
+                if is_first:  # and so before any caller's code, which could tell
+                    yield from rehearsal.rehearse(bridge)
+                yield from warmup.warm(job, self._channel, self._heritage)
+            is_first = False
             order, keys = parent.serve(self._channel)
 
     def _arrive(self, order: Message, keys: dict[str, int]) -> None:

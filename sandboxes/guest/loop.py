@@ -32,6 +32,10 @@ class Loop:
             task.exception()  # which has been reported
         return error
 
+    def parts(self) -> list[object]:
+        """The loop and its tasks, which no script would have left for Python to finalise."""
+        return [self._loop, *import_module("asyncio").all_tasks(self._loop)] if self._loop else []
+
     def rest(self) -> None:
         """Give up its descriptors and threads, which a fork could not carry, and keep its tasks."""
         loop = self._loop

@@ -9,7 +9,7 @@ from mmap import PAGESIZE
 
 from ..jail.kernel import libc
 
-# A page's state: present and this process's alone; present and of a file.
+# A page's states: present and this process's alone; present and of a file, shared or not.
 OWN, OF_A_FILE = b"\x81", b"\xa0\xa1"
 
 advise = libc["madvise"]

@@ -1,13 +1,13 @@
-"""Does once in a parent what each of its children would otherwise pay for in copied pages.
+"""Does once what each child would otherwise pay for in copied pages.
 
 The first time that Python runs a piece of code it writes all over: to its caches of attributes, to
-the bytecode that it specialises, and to the table of a shared library's functions. Nothing here
-leaves a name, a module or any output behind.
+the bytecode that it specialises, and to the table of a shared library's functions. A tree's first
+parent does it, while only the agent has run there, and the others inherit that.
 """
 
 from __future__ import annotations
 
-from . import script, shutdown, wire
+from . import script, wire
 from .bridge import Bridge
 from .compiling import compile_script
 from .frameless import Steps
@@ -36,7 +36,7 @@ try:
     value: int = len(str(name).split("."))
 except Exception:
     pass
-print(end="", flush=True)
+None
 '''
 
 
@@ -49,7 +49,6 @@ def rehearse(bridge: Bridge) -> Steps[None]:
         ending = Ending(bridge)
         yield from ending.reach(compile_script(source, "", False), None, DEFAULT_HOOK)
         ending.announce_exit()
-        shutdown.flush_standard_streams()
     near.close()
     far.close()
     script.new_main()

@@ -33,11 +33,8 @@ def run(job: Message, source: bytes, bridge: Bridge, heritage: Heritage) -> Step
         bridge.end()
     if not shutdown.flush_standard_streams():
         ending.exit_code = shutdown.FLUSH_FAILED
-    if heritage.has_setup and not other_threads():  # or what that data holds would go unfinalised
-        with suppress(Exception):
-            shutdown.spare(heritage.global_ids)
     with suppress(Exception):
-        shutdown.release_objects(heritage.file_objects, has_threads=other_threads() > 0)
+        shutdown.release_objects(heritage.file_objects, other_threads() > 0, heritage.legacy)
     try:
         if ending.announce_exit():
             while bridge.channel.receive():  # "describe", if anything: the warden will end us

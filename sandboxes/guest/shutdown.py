@@ -10,14 +10,14 @@ import sys
 from atexit import _run_exitfuncs
 from contextlib import suppress
 from gc import collect, get_objects
-from io import IOBase, RawIOBase
+from io import RawIOBase
 from sys import modules
-from types import GeneratorType
 from typing import Any
 
 from ..jail.kernel import libc
 from . import frameless
 from .frameless import Steps
+from .mortals import FileBase, Legacy, acting_when_freed, has_finaliser, is_idle, is_written
 
 # The exit code that Python gives when it cannot write what is left of its output.
 FLUSH_FAILED = 120
@@ -25,9 +25,7 @@ FLUSH_FAILED = 120
 finalise = ctypes.pythonapi["PyObject_CallFinalizer"]
 finalise.argtypes, finalise.restype = (ctypes.py_object,), None
 _SHOW_SOURCE: dict[str, Any] = dict.fromkeys(("io", "traceback"))
-_spared: list[object] = []
 _flush_c_streams = libc.fflush
-_FileBase = IOBase.__mro__[1]  # the C class beneath every file object
 
 
 def join_threads_and_run_handlers() -> Steps[None]:
@@ -55,42 +53,34 @@ def flush_standard_streams() -> bool:
 
 def flush_files(objects: list[Any]) -> list[Any]:
     """Returns those among `objects` that are files open for writing."""
-    kinds = {kind for kind in set(map(type, objects)) if _FileBase in kind.__mro__}
-    files = [each for each in objects if type(each) in kinds and _is_written(each)]
+    kinds = {kind for kind in set(map(type, objects)) if FileBase in kind.__mro__}
+    files = [each for each in objects if type(each) in kinds and is_written(each)]
     for file in files:
         with suppress(Exception):
             file.flush()
     return files
 
 
-def _is_written(file: Any) -> bool:
-    try:
-        return file.writable()
-    except Exception:  # closed
-        return False
-
-
-def spare(inherited_ids: frozenset[int]) -> None:
-    """Taking apart the data that setup code left in `__main__` would copy every page of it."""
-    values = vars(modules["__main__"]).values()
-    _spared.extend(v for v in values if id(v) in inherited_ids and not has_finaliser(type(v)))
-
-
-def release_objects(inherited_files: list[Any], has_threads: bool) -> None:
+def release_objects(inherited_files: list[Any], has_threads: bool, legacy: Legacy) -> None:
     """Drop `__main__`, then run the finalisers of whatever something else still holds."""
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):
         sys.__dict__.pop(name, None)
     for name in ("stdin", "stdout", "stderr"):
         setattr(sys, name, getattr(sys, f"__{name}__", None))
+    if not has_threads:
+        legacy.spare_data()
     modules.pop("__mp_main__", None)
     modules.pop("__main__", None)
     # By now Python can import nothing, so the traceback of a failed finaliser has no source lines.
     hidden = {name: modules.get(name) for name in _SHOW_SOURCE}
     modules.update(_SHOW_SOURCE)
     collect()
+    if legacy.spared and acting_when_freed(get_objects()):  # which the run may have put in there
+        legacy.spared.clear()
+        collect()
     # Python leaves alone what a daemon thread can still reach, and here those are still running.
     if not has_threads:
-        _finalise_survivors(get_objects())
+        _finalise_survivors(legacy.mortals() + get_objects())
     modules.update({name: module for name, module in hidden.items() if module})
     if inherited_files:
         flush_files(inherited_files)
@@ -100,20 +90,9 @@ def release_objects(inherited_files: list[Any], has_threads: bool) -> None:
 
 def _finalise_survivors(objects: list[Any]) -> None:
     kinds = {kind for kind in set(map(type, objects)) if has_finaliser(kind)}
-    mortal = [each for each in objects if type(each) in kinds and not _is_spared(each)]
+    mortal = [each for each in objects if type(each) in kinds and not is_idle(each)]
     flush_files(mortal)
     # Files go last, since other finalisers write to them, and the raw ones beneath last of all.
-    mortal.sort(key=lambda each: isinstance(each, _FileBase) + isinstance(each, RawIOBase))
+    mortal.sort(key=lambda each: isinstance(each, FileBase) + isinstance(each, RawIOBase))
     for each in mortal:
         finalise(each)
-
-
-def has_finaliser(kind: type) -> bool:
-    return any("__del__" in vars(base) for base in kind.__mro__)
-
-
-def _is_spared(each: object) -> bool:
-    if type(each) is GeneratorType:
-        return each.gi_running  # the agent's own
-    # Closing a file that is only read shows nowhere, and a figure may yet need its font.
-    return isinstance(each, _FileBase) and type(each).__module__ == "_io" and not _is_written(each)

@@ -16,6 +16,7 @@ from .bridge import Bridge
 from .compiling import FINAL_VALUE, Program
 from .frameless import Steps
 from .frames import Message, encode
+from .mortals import has_finaliser
 
 Awaiter = Callable[[Any], "Steps[BaseException | None]"]
 
@@ -122,7 +123,7 @@ def _execute(
 
 def _drop(value: object, program: Program | None, namespace: dict[str, Any]) -> Steps[None]:
     """Run its finaliser as from the last statement, which a warning of it names."""
-    if program and shutdown.has_finaliser(type(value)):
+    if program and has_finaliser(type(value)):
         place = {"co_filename": program.code.co_filename, "co_firstlineno": program.final_line}
         names = {"finalise": shutdown.finalise, "value": value}
         yield from frameless.call(exec, _DROP.replace(**place), namespace, names)

@@ -13,8 +13,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NoReturn
 
-from . import frameless, huge_pages, outcome, procfs, rehearsal, script, shutdown
-from .bridge import Bridge
+from . import frameless, huge_pages, outcome, procfs, script, shutdown
 from .frameless import Steps
 from .frames import Message
 from .heritage import Heritage, Unforkable
@@ -25,9 +24,8 @@ _layers: list[str] = []
 _OF_A_SLOW_MACHINE = b"Matplotlib is building the font cache; this may take a moment.\n"
 
 
-def warm(job: Message, bridge: Bridge, heritage: Heritage) -> Steps[None]:
+def warm(job: Message, channel: Wire, heritage: Heritage) -> Steps[None]:
     """Returns once this process is fit to be a parent. Otherwise it says why, and ends."""
-    channel = bridge.channel
     own_fds = (0, 1, 2, channel.fd)
     consulted: set[str] = set()
     import_ms: dict[str, float] = {}
@@ -49,13 +47,14 @@ def warm(job: Message, bridge: Bridge, heritage: Heritage) -> Steps[None]:
                 heritage.settle(own_fds)
             channel.send({"op": "importing", "module": None})
             if step["setup"]:
+                if not heritage.has_setup:  # so that the legacy is of setup's objects alone
+                    gc.collect()
+                    _freeze(heritage, own_fds)
                 heritage.has_setup = True
                 with heritage.randomness.watching():
                     error = yield from _run_setup(step["setup"], f"<setup of {step['id']}>")
                 if error:
                     _fail(channel, error)
-        if not heritage.has_setup:
-            yield from rehearsal.rehearse(bridge)
         gc.collect()
         huge_pages.gather()
         become_parent(channel, heritage, {"consulted": sorted(consulted), "import_ms": import_ms})
@@ -67,15 +66,8 @@ def warm(job: Message, bridge: Bridge, heritage: Heritage) -> Steps[None]:
 
 def become_parent(channel: Wire, heritage: Heritage, report: Message) -> None:
     """Raises Unforkable, with nothing changed."""
-    own_fds = (0, 1, 2, channel.fd)
-    if heritage.settle(own_fds):
-        heritage.file_objects = shutdown.flush_files(gc.get_objects() + heritage.file_objects)
-        heritage.settle(own_fds)
-    # Frozen objects are never visited by a child's collector, so their pages stay shared.
-    gc.freeze()
-    if heritage.has_setup:
-        heritage.global_ids = frozenset(map(id, vars(sys.modules["__main__"]).values()))
-    else:
+    _freeze(heritage, (0, 1, 2, channel.fd))
+    if not heritage.has_setup:
         script.new_main()  # after the freeze, so that a child can collect it as it ends
     script.forget_scratch()
     heritage.randomness.prepare()
@@ -83,6 +75,16 @@ def become_parent(channel: Wire, heritage: Heritage, report: Message) -> None:
     channel.send(
         report | {"op": "warmed", "modules": modules, "at_start_up": [*script.AT_START_UP]}
     )
+
+
+def _freeze(heritage: Heritage, own_fds: tuple[int, ...]) -> None:
+    """Frozen objects are never visited by a child's collector, so their pages stay shared."""
+    if heritage.settle(own_fds):
+        heritage.file_objects = shutdown.flush_files(gc.get_objects() + heritage.file_objects)
+        heritage.settle(own_fds)
+    if heritage.has_setup:
+        heritage.legacy.add(gc.get_objects())
+    gc.freeze()
 
 
 def add_layer(directory: str) -> None:

@@ -104,6 +104,7 @@ class Workspace:
         try:
             self._set_input(b"")
             self._loop.rest()
+            self._heritage.legacy.agents_own = self._loop.parts()
             self._heritage.refuse_databases()
             warmup.become_parent(self._bridge.channel, self._heritage, {})
         except Exception as cause:

@@ -87,7 +87,7 @@ class Scratch:
         self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
         self._mounted = False
         # An interpreter or a mount that lives under /tmp has to be put back on top each time.
-        targets, self._links = _covered(*readable)
+        targets, self._links = _beneath_scratch(*readable)
         self._covered = {path: os.open(path, os.O_PATH) for path in targets}
 
     def renew(self) -> None:
@@ -142,7 +142,7 @@ def outermost(paths: list[str]) -> list[str]:
 
 
 @cache  # for the wardens that are forked from this one
-def _covered(*readable: str) -> tuple[list[str], dict[str, str]]:
+def _beneath_scratch(*readable: str) -> tuple[list[str], dict[str, str]]:
     targets, links = resolved(list(readable))
     return [*filter(_is_covered, targets)], {at: to for at, to in links.items() if _is_covered(at)}
 

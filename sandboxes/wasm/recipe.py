@@ -28,7 +28,7 @@ SITE = "/0/site-packages"  # where a guest sees the baked packages, as in `insid
 ENGINE_SETTINGS = {"epoch_interruption": False, "memory_init_cow": True}
 _SHARED = (
     *("bridge", "callbacks", "compiling", "fetch", "folders", "frameless", "frames", "interrupts"),
-    *("outcome", "pictures", "script", "shutdown", "statements", "values"),
+    *("mortals", "outcome", "pictures", "script", "shutdown", "statements", "values"),
 )
 
 

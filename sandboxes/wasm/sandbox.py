@@ -85,7 +85,7 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
                 return Probe(False, detail=str(fault), fix=_REPAIR)
         if failure := self._builds.failure(Need()):
             return Probe(False, detail=failure, fix=_REPAIR)
-        detail = self._builds.progress(Need(), begin=False) or "CPython 3.14 on wasmtime"
+        detail = "CPython 3.14 on wasmtime, in a component that is built once and kept"
         return Probe(True, _SHOWN, detail, modules=WORKING)
 
     def delay(self, snapshot: Blueprint, begin: bool = True) -> str | None:

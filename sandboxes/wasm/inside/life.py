@@ -14,7 +14,7 @@ from os import _exit
 from types import TracebackType
 from typing import Any, NoReturn
 
-from ...guest import bridge, script, shutdown
+from ...guest import bridge, mortals, script, shutdown
 from ...guest.compiling import Program, compile_script
 from ...guest.frameless import Steps
 from ...guest.frames import Message, encode, from_json
@@ -73,7 +73,7 @@ class Life:
             if not shutdown.flush_standard_streams():
                 ending.exit_code = shutdown.FLUSH_FAILED
             with suppress(Exception):
-                shutdown.release_objects([], has_threads=False)
+                shutdown.release_objects([], False, mortals.Legacy())
             self._bridge.send({"op": "exit", "code": ending.exit_code, **self._doubt})
         except MemoryError:
             _run_out()
