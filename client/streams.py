@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
@@ -54,7 +55,7 @@ class Stream:
         talk = self._conversation
         with ExitStack() as stack:
             with talk.connecting():
-                socket = stack.enter_context(connect(**talk.connection()))
+                socket = stack.enter_context(_closing(connect(**talk.connection())))
             # With no goodbye, whose answer would wait behind output that is never read.
             stack.callback(socket.close_socket)
             answering = Answering(talk.functions, self._send, self._spawn)
@@ -74,6 +75,18 @@ class Stream:
         if self._socket:
             with suppress(ConnectionClosed):  # the reader will find that out
                 self._socket.send(frame)
+
+
+@contextmanager
+def _closing(connection: AbstractContextManager[ClientConnection]) -> Generator[ClientConnection]:
+    """From Python 3.14 its thread cannot be waited for once the program is ending."""
+    try:
+        with connection as socket:
+            yield socket
+    except RuntimeError:
+        if sys.is_finalizing():
+            raise GeneratorExit from None
+        raise
 
 
 class AsyncStream:

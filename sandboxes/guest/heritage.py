@@ -132,6 +132,9 @@ def _put_away_progress_bars() -> None:
             if hasattr(lock, "th_lock"):
                 lock.locks = [lock.th_lock]
         del tqdm.TqdmDefaultWriteLock.mp_lock
+        # From Python 3.14 the semaphore comes with a process that tracks it.
+        tracking: Any = sys.modules.get("multiprocessing.resource_tracker")
+        tracking._resource_tracker._stop()
 
 
 def _refuse_threads() -> None:

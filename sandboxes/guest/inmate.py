@@ -9,13 +9,14 @@ import tempfile
 from contextlib import suppress
 from signal import SIGKILL
 
+from ..jail import kernel
 from ..jail.cell import Cell
 from . import folders, wire
 from .frames import GUEST_LIMIT, Message
 from .wire import Wire
 
 PATIENCE_S = 30
-_SEALS = 0xF  # no writing, growing or shrinking, and no more seals
+_ADD_SEALS, _SEALS = 1033, 0xF  # no writing, growing or shrinking, and no more seals
 
 
 class ParentGone(Exception):
@@ -38,7 +39,7 @@ class Inmate:
         self.channel = Wire(near, GUEST_LIMIT)
         self.channel.identify_sender()
         self.channel.limit_waiting(PATIENCE_S)
-        self._stdin = _nameless_file()
+        self._stdin = nameless_file()
         self.order: Message = {"op": "fork", "home": cell.home, "sealed": sealed}
         self.keys = {"stdin": os.dup(self._stdin), "stdout": out, "stderr": err, "channel": far}
         self.keys |= cell.keys(sealed)
@@ -67,8 +68,8 @@ class Inmate:
         if hello["op"] != "hello":
             raise ParentGone(str(hello.get("message"))[:2000])
         self.pid = self.channel.sender or int(hello["pid"])
-        with suppress(AttributeError, OSError):  # without one, the channel's end is the news
-            self.pidfd = os.pidfd_open(self.pid)
+        with suppress(KeyError, OSError):  # without one, the channel's end is the news
+            self.pidfd = kernel.pidfd_open(self.pid)
         self.cell.admit(self.pid)
 
     def give_stdin(self, data: bytes) -> None:
@@ -76,8 +77,8 @@ class Inmate:
 
     def seal_stdin(self) -> None:
         """Or the guest could use it as a file that no limit counts."""
-        with suppress(AttributeError, OSError):
-            fcntl.fcntl(self._stdin, fcntl.F_ADD_SEALS, _SEALS)
+        with suppress(OSError):
+            fcntl.fcntl(self._stdin, _ADD_SEALS, _SEALS)
 
     def reap_orphans(self) -> float:
         """As PID 1, collect what has been left to us. Returns the CPU time that they took."""
@@ -119,8 +120,9 @@ def is_readable(fd: int, within_s: float) -> bool:
     return bool(poller.poll(within_s * 1000))
 
 
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("stdin", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+def nameless_file() -> int:
+    """In memory where it can be, since a workspace may have filled its disk."""
+    with suppress(KeyError):  # a system with no jail
+        return kernel.memfd_create("stdin")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

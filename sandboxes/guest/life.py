@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import gc
 import json
 import os
 import sys
@@ -111,7 +112,9 @@ def resume(orders_fd: int) -> Steps[None]:
     for fd in (CHANNEL, order["job"].get("fd", CHANNEL)):
         os.set_inheritable(fd, False)
     script.take_name(f"{order['home']}/work")
+    bridge = Bridge(Wire(CHANNEL))
+    gc.freeze()  # or the agent's objects would be finalised with the snippet's
     script.new_main()
     with open(script.path(), "rb") as file:
         code = file.read()
-    yield from runner.run(order["job"], code, Bridge(Wire(CHANNEL)), heritage.Heritage())
+    yield from runner.run(order["job"], code, bridge, heritage.Heritage())

@@ -14,6 +14,7 @@ from .fetch import MAIN
 
 # What an interpreter has before it runs anything. A file of the same name cannot shadow these.
 AT_START_UP: set[str] = set()
+_CACHED = {"__cached__": None} if sys.version_info < (3, 15) else {}
 _work = ""
 
 
@@ -57,7 +58,7 @@ def new_main() -> None:
 
 def _name_main() -> None:
     loader = SourceFileLoader("__main__", path())
-    vars(sys.modules["__main__"]).update(__loader__=loader, __file__=path(), __cached__=None)
+    vars(sys.modules["__main__"]).update(__loader__=loader, __file__=path(), **_CACHED)
 
 
 def forget_scratch() -> None:

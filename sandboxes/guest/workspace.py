@@ -12,12 +12,13 @@ from os import _exit, close, dup2, getpid
 from signal import ITIMER_REAL, setitimer
 from traceback import print_exception
 
-from . import interrupts, pictures, runner, script, shutdown, warmup
+from . import folders, interrupts, pictures, runner, script, shutdown, warmup
 from .bridge import Bridge
 from .compiling import compile_script
 from .frameless import Steps
 from .frames import Frame, Message, from_json
 from .heritage import Heritage, Unforkable
+from .inmate import nameless_file
 from .loop import Loop
 from .statements import Ending
 
@@ -84,7 +85,7 @@ class Workspace:
     def _set_input(self, data: bytes) -> None:
         is_closed = getattr(vars(sys).get("stdin"), "closed", False)  # as `exit()` leaves it
         if data or self._has_input or is_closed:
-            fd = _input_file(data)
+            folders.fill(fd := nameless_file(), data)
             dup2(fd, 0)
             close(fd)
             sys.stdin = open(0, errors="surrogateescape", closefd=False)  # noqa: SIM115
@@ -112,13 +113,3 @@ class Workspace:
             self._bridge.send({"op": "refused", "message": obstacle})
             return False
         return True
-
-
-def _input_file(data: bytes) -> int:
-    """In memory where it can be, since the workspace may have filled its disk."""
-    if not hasattr(os, "memfd_create"):
-        return script.nameless_copy(data)
-    with open(os.memfd_create("stdin"), "wb") as file:
-        file.write(data)
-        file.seek(0)
-        return os.dup(file.fileno())

@@ -17,6 +17,7 @@ CAP_SYS_CHROOT = 18
 CAP_SYS_ADMIN = 21
 # Version 3, of the caller. The kernel writes to it only if it does not know that version.
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _NO_CAPABILITIES = bytes(24)
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -50,6 +51,18 @@ def fork_without_handlers() -> int:
 
 def prctl(option: int, value: int) -> None:
     call("prctl", option, value, on=f"option {option}")
+
+
+def pidfd_open(pid: int) -> int:
+    """A Python that was built for older systems, as conda's is, lacks this and the next."""
+    return os.pidfd_open(pid) if hasattr(os, "pidfd_open") else call("pidfd_open", pid, 0)
+
+
+def memfd_create(name: str) -> int:
+    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name, flags)
+    return call("memfd_create", name.encode(), flags)
 
 
 def keep_capabilities(*kept: int) -> None:

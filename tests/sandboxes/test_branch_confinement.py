@@ -14,7 +14,7 @@ WITH_CAPABILITIES = [
     "c('unshare', 0x20000)",
     "os.chroot('/tmp')",
     "opened('/proc/1/ns/mnt', os.O_RDONLY)",
-    "fd = os.pidfd_open(1)\ntry: c('setns', fd, 0x20000)\nfinally: os.close(fd)",
+    "fd = pidfd(1)\ntry: c('setns', fd, 0x20000)\nfinally: os.close(fd)",
     "os.listdir('/proc/1/fd')",
     "read('/proc/1/environ')",
     *(attempt.format(pid=1) for attempt in attempts.TRACING),

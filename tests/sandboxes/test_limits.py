@@ -79,7 +79,8 @@ def test_sleeping_is_not_cpu_time(jailed):
         "import os, time\nfor _ in range(3): os.fork()\nheld = b'x' * 50 * 2**20; time.sleep(10)",
         "import mmap, time\nm = mmap.mmap(-1, 2**28)\n"
         "for _ in range(256): m.write(b'x' * 2**20)\ntime.sleep(10)",
-        "import os, time\nfor _ in range(16): os.write(os.memfd_create('m'), b'x' * 2**24)\n"
+        "import ctypes, os, time\n"
+        "for _ in range(16): os.write(ctypes.CDLL(None).memfd_create(b'm', 0), b'x' * 2**24)\n"
         "time.sleep(10)",
     ],
     ids=["at once", "spread over processes", "shared mapping", "memory files"],

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support.differential import cases, in_python, in_service, request_fields
 from support.jails import CONTAINER, JAILS, UNJAILED, Mode, in_modes
+from support.wheels import Interpreter
 
 PROGRAMS = {
     case["name"]: case for kind in ("interpreter", "shutdown", "processes") for case in cases(kind)
@@ -80,3 +81,15 @@ def test_guests_can_run_on_another_interpreter(new_service, python):
     service = new_service("--python", python)
     got = {name: in_service(service, PROGRAMS[name]) for name in VERSION_SENSITIVE}
     assert got == {name: in_python(PROGRAMS[name], python) for name in VERSION_SENSITIVE}
+
+
+def test_guests_can_run_on_a_python_built_for_older_systems(new_service, tmp_path):
+    old = Interpreter(tmp_path / "old")
+    lacks = "import os; [vars(os).pop(name, 0) for name in ('pidfd_open', 'memfd_create')]\n"
+    old.install("lacks", "1", {"lacks.pth": lacks})
+    service = new_service("--python", old.python)
+    code = "import os; print(hasattr(os, 'pidfd_open')); os.write(0, b'more')"
+    result = service.execute(code)
+    assert (result.stdout, result.error["type"]) == ("False\n", "PermissionError")
+    for name in ("exec", "all descriptors closed", "PYTHONOPTIMIZE"):
+        assert in_service(service, PROGRAMS[name]) == expected(name)

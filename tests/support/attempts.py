@@ -22,6 +22,9 @@ def c(name, *arguments):
         raise OSError(ctypes.get_errno(), name)
     return answer
 
+def pidfd(pid):  # By number, as is pidfd_send_signal, since some builds of Python have neither.
+    return c("syscall", 434, pid, 0)
+
 def read(path):
     with open(path, "rb") as file:
         file.read(1)
@@ -129,7 +132,7 @@ MAKING_IPC_OBJECTS = [
 # SIGCONT does nothing to a process that is not stopped, and each setting is given its own value.
 REACHING = [
     "os.kill({pid}, signal.SIGCONT)",
-    "fd = os.pidfd_open({pid})\ntry: signal.pidfd_send_signal(fd, 0)\nfinally: os.close(fd)",
+    "fd = pidfd({pid})\ntry: c('syscall', 424, fd, 0, None, 0)\nfinally: os.close(fd)",
     "read('/proc/{pid}/environ')",
     "read('/proc/{pid}/maps')",
     "os.listdir('/proc/{pid}/cwd')",

@@ -12,8 +12,11 @@ import weakref
 from contextlib import suppress
 from pathlib import Path
 
+from warmgraph.sandboxes.jail import kernel
+
 CONSOLE = "console"
 _SNAPSHOT_LIMIT_S = 60
+_P_PIDFD = 3
 
 
 class MachineError(Exception):
@@ -27,7 +30,7 @@ class Machine:
         channel.settimeout(_SNAPSHOT_LIMIT_S)
         try:
             self.pid = int(channel.recv(32))
-            self._pidfd = os.pidfd_open(self.pid)
+            self._pidfd = kernel.pidfd_open(self.pid)
         except (OSError, ValueError) as cause:
             raise MachineError("the machine did not start") from cause
         # Not closed by `kill`, since calls on other threads may still be watching it.
@@ -78,11 +81,11 @@ class Machine:
             raise MachineError(f"parse {action} response: EOF while parsing a value") from None
 
     def kill(self):
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        with suppress(kernel.JailError):  # it has ended
+            kernel.call("pidfd_send_signal", self._pidfd, signal.SIGKILL)
         _readable([self._pidfd], 10)
         with suppress(ChildProcessError):
-            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG)
+            os.waitid(_P_PIDFD, self._pidfd, os.WEXITED | os.WNOHANG)
 
     def _open(self, order, kind):
         if _readable([self._pidfd], 0):
