@@ -64,6 +64,7 @@ class Watch:
 
     def interrupt(self) -> str:
         """Raise KeyboardInterrupt in a workspace's code, and give it a moment to stop."""
+        self._limits = self._limits | {"cpu_s": None}  # or that limit would cut the moment short
         for _ in range(_INTERRUPTS):
             with suppress(OSError):
                 os.kill(self._inmate.pid, INTERRUPT)

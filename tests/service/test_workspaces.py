@@ -114,7 +114,8 @@ def test_an_alarm_ends_with_the_call_that_set_it(space):
 
 
 def test_the_cpu_limit_is_for_one_call_and_interrupts_too(space):
-    reply = space.run("while True: pass", cpu_limit_s=0.3)
+    code = "import time\ntry:\n    while True: pass\nfinally:\n    time.sleep(0.2)"
+    reply = space.run(code, cpu_limit_s=0.3)
     assert (reply["error"]["type"], reply["state_lost"]) == ("CpuLimit", False)
     assert space.value("import time; time.sleep(0.1); x", cpu_limit_s=0.2) == 1
 
