@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Callable
+from importlib import import_module
 from threading import current_thread, main_thread
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -12,6 +13,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Not SIGINT, whose handler is the code's own to set.
 INTERRUPT = signal.SIGXCPU
+# Beneath `signal`, whose enums would cost each new process copies of many pages.
+_native = import_module("_signal")
+set_handler, DEFAULT = _native.signal, _native.SIG_DFL
 _OWN_BUILTINS = globals()["__builtins__"]
 _ALLOWED: list[CodeType] = []
 _DELAYING: list[CodeType] = []
@@ -41,7 +45,7 @@ def catch_up() -> None:
 
 
 def listen() -> None:
-    signal.signal(INTERRUPT, _interrupt)
+    set_handler(INTERRUPT, _interrupt)
 
 
 def heed_one() -> None:

@@ -14,10 +14,12 @@ from time import monotonic
 from typing import NamedTuple, NoReturn
 
 from ..jail.cell import Cell
-from . import wire
+from . import interrupts, wire
 from .frames import CHUNK, Message
 from .inmate import PATIENCE_S, Inmate
 from .wire import Wire
+
+_SIGCHLD = int(signal.SIGCHLD)
 
 
 class Origin(NamedTuple):
@@ -77,7 +79,7 @@ def _fork_warden(cell: Cell, link: Wire) -> bool:
     """True in the new warden."""
     try:
         if cell.fork_warden() == 0:
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            interrupts.set_handler(_SIGCHLD, interrupts.DEFAULT)
             return True
     except OSError as cause:
         report(link, cause)

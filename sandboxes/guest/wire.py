@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import struct
 import sys
+from _socket import socketpair
 from collections.abc import Sequence
 
 from .frames import NO_LIMIT, Decoder, Frame, Message, encode
@@ -17,11 +18,11 @@ _SCM_CREDENTIALS = 2
 # Many wardens share one socket to their parent, so each request has to be one packet.
 PACKETS = socket.SOCK_SEQPACKET if _LINUX else socket.SOCK_DGRAM
 STREAM = socket.SOCK_STREAM
-_Socket, _socketpair, _UNIX = socket.SocketType, socket.socketpair, socket.AF_UNIX
+_Socket, _UNIX = socket.SocketType, socket.AF_UNIX
 
 
 def pair(kind: int = STREAM) -> tuple[int, int]:
-    near, far = _socketpair(_UNIX, kind)
+    near, far = socketpair(_UNIX, kind)
     return near.detach(), far.detach()
 
 

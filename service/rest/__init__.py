@@ -2,6 +2,7 @@
 
 app           puts it together, and has `/healthz` and `/skills`
 gate          admits a request; `permissions` says what each route needs
+express       takes the busiest routes past the framework
 exchange      reading a body and writing a reply
 
 The rest are routes:

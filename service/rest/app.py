@@ -37,6 +37,7 @@ from . import (
     workspaces,
 )
 from .exchange import REFUSALS, problem_response
+from .express import Express
 from .gate import Gate
 from .permissions import DOCS_FILES
 
@@ -73,7 +74,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     app.state.service = service
     for routes in _ROUTES:
         app.include_router(routes.router)
-    app.add_middleware(runs.Express)
+    app.add_middleware(Express)
     app.add_middleware(Gate, service=service, token=token)
 
     @app.get("/healthz", tags=["service"], openapi_extra={"security": []})

@@ -6,7 +6,6 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..batch import run_batch
 from ..messages import BatchRequest, ExecuteRequest
@@ -35,18 +34,6 @@ async def execute(request: Request) -> Response:
     message = await read_message(request, ExecuteRequest)
     work = service_of(request).executor.execute(message, principal_of(request))
     return json_response(await unless_hung_up(request, work))
-
-
-class Express:
-    """Goes straight to `execute`, the busiest route, which needs none of the layers between."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_execute = scope["path"] == "/execute" and scope.get("method") == "POST"
-        app = await execute(Request(scope, receive)) if is_execute else self._app
-        await app(scope, receive, send)
 
 
 @router.post(
