@@ -25,17 +25,17 @@ and pyshacl) and `query_worker` (with `evaluation` and `negotiation`).
 """
 
 from .changes import Changes, RouteChange
+from .endpoint.service import QueryService
 from .errors import GraphError, NameTaken, OntologyError, QueryError, SnapshotRefused, UnknownName
-from .forest import Resolved
 from .graph import KnowledgeGraph
 from .library import NamedQuery, Variable
 from .model import Match, Recipe, Snapshot, State, snapshot_id
 from .nodes import NodeInfo
 from .ontology import Ontology, shipped_text
 from .principals import ADMIN, Permission, Principal
-from .query_service import QueryService
 from .requirements import is_plain_requirement
 from .routing import Routing, RungInfo
+from .snapshots.forest import Resolved
 
 __all__ = [
     "ADMIN",

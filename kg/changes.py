@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pyoxigraph import Quad, RdfFormat, parse
 
 from .errors import OntologyError
-from .forest import SNAPSHOT_NS, Forest
 from .model import Snapshot
 from .ontology import Ontology
 from .routing import Ladder
+from .snapshots.forest import SNAPSHOT_NS, Forest
 from .store import QuadStore
 from .terms import DECLARED, INFERRED
 

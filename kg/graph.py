@@ -3,22 +3,23 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from . import changes, persistence, principals
+from . import changes, principals
 from .changes import Changes
 from .errors import SnapshotRefused, UnknownName
-from .forest import Forest, Resolved
 from .history import Execution, History
 from .model import Match, Recipe, Snapshot, State
 from .nodes import NodeInfo, node_quads
 from .ontology import Ontology
-from .parents import Parents
 from .principals import ADMIN, Principal
 from .requirements import banned
 from .routing import Ladder, Probe, Routing, RungInfo
+from .snapshots import persistence
+from .snapshots.forest import Forest, Resolved
+from .snapshots.parents import Parents
+from .snapshots.tree import Tree
+from .snapshots.unpreloadable import Unpreloadable
 from .store import QuadStore
 from .terms import RUNTIME, local_name
-from .tree import Tree
-from .unpreloadable import Unpreloadable
 
 _MOST_ALIVE = 1000
 

@@ -131,7 +131,7 @@ def _check(data: bytes, timeout: float) -> bytes:
     fix = "Look for very deep nesting or a very long chain of :implies, and simplify it."
     try:
         done = subprocess.run(
-            worker_command("checker", str(timeout)),
+            worker_command("checker.main", str(timeout)),
             input=data,
             capture_output=True,
             timeout=timeout,
@@ -154,7 +154,7 @@ def _check(data: bytes, timeout: float) -> bytes:
 def _release_hash() -> str:
     """Changes with the vocabulary, the shapes or the code, any of which can change a verdict."""
     digest = hashlib.sha256((shipped_text() + shipped_text("shapes.ttl")).encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

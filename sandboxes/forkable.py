@@ -57,11 +57,13 @@ class ParentHandle(ABC):
         self.modules: frozenset[str] = frozenset()
         self.import_ms: Mapping[str, float] = {}
         self.on_death: Callable[[str], None] = lambda _: None
-        self.housed_since: float | None = None  # when what it ends with began, by `monotonic`
+        self.container_started_at: float | None = (
+            None  # when what it ends with began, by `monotonic`
+        )
 
     @property
     def age_s(self) -> float:
-        return 0.0 if self.housed_since is None else monotonic() - self.housed_since
+        return 0.0 if self.container_started_at is None else monotonic() - self.container_started_at
 
     def suits(self, job: Job) -> bool:
         """False if something that it has imported would have been imported differently."""

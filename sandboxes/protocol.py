@@ -184,7 +184,7 @@ class NotStarted(SandboxFatalError):
     """None of the snippet has run, so it may be tried again."""
 
 
-class Hindrance(NotStarted):
+class Unavailable(NotStarted):
     """Something that the rung depends on is amiss, and the operator can mend it."""
 
     def __init__(self, message: str, fix: str) -> None:

@@ -39,7 +39,9 @@ class Resident(ABC):
         self.memory_bytes = 0  # beyond its parent's
         self.file_bytes = 0  # the part of that in files, of which each branch gets a copy
         self.ended: str | None = None
-        self.housed_since: float | None = None  # when its container or VM began, by `monotonic`
+        self.container_started_at: float | None = (
+            None  # when its container or VM began, by `monotonic`
+        )
         self.node: str | None = None  # in a cluster
         self.on_death: Callable[[str], None] = lambda _: None
 

@@ -14,7 +14,7 @@ from ..client.discovery import TOKEN_FILE
 from ..kg import RungInfo, shipped_text
 from ..sandboxes.host import capacity
 from ..sandboxes.protocol import MIB, Check
-from .core import Service
+from .app import Service
 
 _ENOUGH_DISK = 1024 * MIB
 _ENOUGH_MEMORY = 512 * MIB

@@ -11,7 +11,7 @@ from typing import Any
 import uvloop
 
 from ..client import Client
-from .core import open_service
+from .app import open_service
 from .server import Server, cannot_go_on, listen, url_of
 from .settings import Settings
 

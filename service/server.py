@@ -14,7 +14,7 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 
 from ..client.discovery import URL_FILE
 from ..sandboxes.protocol import SetupError
-from .core import Service, open_service
+from .app import Service, open_service
 from .rest.app import create_app
 from .rest.gate import is_loopback
 from .settings import Settings, unknown_variables

@@ -12,17 +12,17 @@ from typing import Any
 from .. import guest, jail
 from ..guest import loader
 
+_SANDBOXES = guest.__name__.rpartition(".")[0]
+
 
 @cache
 def script() -> bytes:
     sources, compiled = {loader.PACKAGE: ""}, {}
     for package in (guest, jail):
-        part = f"{loader.PACKAGE}.{package.__name__.rpartition('.')[2]}"
-        sources[part] = ""
-        for module in pkgutil.iter_modules(package.__path__):
-            source, code = _read(f"{package.__name__}.{module.name}")
-            sources[f"{part}.{module.name}"] = source
-            compiled[f"{part}.{module.name}"] = code
+        modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        for name in (package.__name__, *(module.name for module in modules)):
+            bundled = loader.PACKAGE + name.removeprefix(_SANDBOXES)
+            sources[bundled], compiled[bundled] = _read(name)
     version = (sys.implementation.cache_tag, sys.hexversion)
     head, _ = _read(loader.__name__)
     return f"{head}\nSOURCES.update({sources!r})\nCOMPILED[{version!r}] = {compiled!r}\n".encode()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-from ..guest.frames import Message, encode, from_json
+from ..guest.system.frames import Message, encode, from_json
 from ..protocol import (
     Channel,
     Job,
@@ -19,9 +19,9 @@ from ..protocol import (
     SandboxResult,
 )
 from ..verdicts import judge
-from .bridge import Bridge
-from .cells import not_started
+from .callbacks import Bridge
 from .link import Link
+from .warden_pool import not_started
 
 # A warden enforces the timeout. This is for one that has itself been stopped.
 _GRACE_S = 45

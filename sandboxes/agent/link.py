@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from ..guest.frames import GUEST_LIMIT, Decoder, FrameError, Message
-from ..guest.wire import rights
+from ..guest.system.frames import GUEST_LIMIT, Decoder, FrameError, Message
+from ..guest.system.sockets import rights
 
 _READ_SIZE = 1 << 18
 

@@ -10,8 +10,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from ..forkable import ParentHandle, WarmSpec
-from ..guest import procfs
-from ..guest.frames import Message, encode
+from ..guest.system import procfs
+from ..guest.system.frames import Message, encode
 from ..protocol import (
     Blueprint,
     Channel,
@@ -23,11 +23,11 @@ from ..protocol import (
 )
 from ..workspaces import Ended
 from . import environment
-from .cells import SPARE, Cells
 from .exchange import Exchange, file_frames, order_for
 from .link import Link
 from .preloaded import Preloaded, strings
 from .resident import AgentResident
+from .warden_pool import SPARE, WardenPool
 
 # What its keeper, and each waiting child with its warden, hold besides the parent's own pages.
 _OVERHEAD_BYTES = (2 + 3 * SPARE) << 20
@@ -47,12 +47,12 @@ class AgentParent(ParentHandle):
         if self.pid and not spec.snapshot.captured:  # which takes a walk over all its pages
             self.memory_bytes = procfs.sizes(self.pid, "smaps_rollup", b"Private_Dirty")[0]
         self.memory_bytes += _OVERHEAD_BYTES
-        self._children = Cells(self._orderer(sealed=True), spare)
-        self.heirs = Cells(self._orderer(sealed=False), spare=0)
+        self._children = WardenPool(self._orderer(sealed=True), spare)
+        self.heirs = WardenPool(self._orderer(sealed=False), spare=0)
 
     @classmethod
     async def first(
-        cls, spec: WarmSpec, cells: Cells, limits: Limits, max_age_s: float, spare: int = SPARE
+        cls, spec: WarmSpec, cells: WardenPool, limits: Limits, max_age_s: float, spare: int = SPARE
     ) -> AgentParent:
         """In the first cell of a new tree, which ends if this fails."""
         try:
@@ -64,7 +64,7 @@ class AgentParent(ParentHandle):
     async def warm(
         cls,
         spec: WarmSpec,
-        cells: Cells,
+        cells: WardenPool,
         base: AgentParent | None,
         limits: Limits,
         max_age_s: float,
@@ -91,7 +91,7 @@ class AgentParent(ParentHandle):
                 base.warmed if base else {}, "consulted"
             )
             parent = cls(spec, link, last | {"consulted": sorted(consulted)}, spare)
-            parent.housed_since = base and base.housed_since
+            parent.container_started_at = base and base.container_started_at
             return parent
         link.close()
         cells.on_close(link, "a warm-up failed")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from ..guest.frames import Message
+from ..guest.system.frames import Message
 from ..protocol import Job
 from . import environment
 

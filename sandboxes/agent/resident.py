@@ -9,7 +9,7 @@ from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from ..guest.frames import CHUNK, Message, encode
+from ..guest.system.frames import CHUNK, Message, encode
 from ..jail.plan import MAX_BRANCH_DEPTH
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..tasks import unattended

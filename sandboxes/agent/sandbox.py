@@ -43,7 +43,7 @@ class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
     async def open_workspace(self, job: Job, life_s: float) -> Resident:
         async def lodge(parent: AgentParent) -> Resident:
             resident = await parent.lodge(job, life_s, self._may_branch)
-            resident.housed_since = parent.housed_since
+            resident.container_started_at = parent.container_started_at
             return resident
 
         return (await self.with_parent(job, lodge))[0]

@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..agent import bundle, environment
-from ..agent.cells import Cells
-from ..guest import command
-from ..guest.frames import encode
-from ..guest.script import nameless_copy
+from ..agent.warden_pool import WardenPool
+from ..guest.snippet.script import nameless_copy
+from ..guest.system import command
+from ..guest.system.frames import encode
 from ..host import capacity
 from ..host.trees import log_until_closed
 from ..jail.namespaces import HOSTNAME
 from ..jail.plan import Plan
-from ..protocol import MIB, Hindrance, RungSettings
+from ..protocol import MIB, RungSettings, Unavailable
 from ..registry import WarmParentRegistry
 from .engine import Absent, Engine
 from .images import Image, guest_user
@@ -77,7 +77,7 @@ class Containers:
 
     async def start(
         self, image: Image, landlock: int, layer: str | None, hash_seed: str | None
-    ) -> Cells:
+    ) -> WardenPool:
         """The first cell of a tree in a new container, which ends when the tree does."""
         also, began = [layer] if layer else [], time.monotonic()
         plan = Plan(False, landlock, _TREE, [*image.readable, *also], {}, self._settings.disk_bytes)
@@ -101,7 +101,7 @@ class Containers:
             finally:
                 os.close(written)
         self._spawn(self._see_out(name, output, began))
-        return Cells.of_one(near, greeting=encode({"op": "launch", "plan": plan._asdict()}))
+        return WardenPool.of_one(near, greeting=encode({"op": "launch", "plan": plan._asdict()}))
 
     async def ask(self, image: Image, program: str) -> str:
         """What a short program prints in a container of its own, or why it could not start."""
@@ -112,7 +112,7 @@ class Containers:
                 return await self._last_words(name)
         except TimeoutError:
             return f"it did not end in {_START_S} s"
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             if "executable" not in str(hindrance):
                 raise
             return str(hindrance)
@@ -171,7 +171,7 @@ class Containers:
 
         try:
             await self._engine.call(create_and_start)
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             if "bind source path does not exist" in str(hindrance):
                 hindrance.fix = (
                     "The engine has to see the service's files under the same paths: run the "
@@ -224,7 +224,7 @@ class Containers:
             if knock.done():
                 return knock.result()[0]
             said = end.result().strip()[-500:] if end.done() else f"nothing in {_START_S} s"
-            raise Hindrance(
+            raise Unavailable(
                 f"the agent did not start in its container, which said: {said}",
                 "Let every user read the guests' interpreter (`chmod -R a+rX` its directory), "
                 "or name an image with --container-image.",
@@ -256,7 +256,7 @@ class Containers:
                 await self._engine.call(partial(_force_remove, name))
             except Absent:
                 pass
-            except Hindrance as hindrance:
+            except Unavailable as hindrance:
                 log.warning("container %s is left to the sweep: %s", name, hindrance)
 
         self._spawn(remove())

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypeVar
 
-from ..protocol import Hindrance
+from ..protocol import Unavailable
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -26,15 +26,15 @@ _START = (
 _RESTART = "Check it with `docker info`, and restart it with `sudo systemctl restart docker`."
 
 
-class Absent(Hindrance):
+class Absent(Unavailable):
     """The engine has no such container or image."""
 
 
 def socket_path() -> str:
-    """Raises Hindrance, without a word to the engine, if there is none that we may use."""
+    """Raises Unavailable, without a word to the engine, if there is none that we may use."""
     if named := os.environ.get("DOCKER_HOST"):
         if not named.startswith("unix://"):
-            raise Hindrance(
+            raise Unavailable(
                 "DOCKER_HOST is not a Unix socket, and the engine has to be on this machine",
                 "Unset it, or set it as in DOCKER_HOST=unix:///var/run/docker.sock.",
             )
@@ -54,11 +54,11 @@ def socket_path() -> str:
         except OSError:
             continue
     if refused:
-        raise Hindrance(
+        raise Unavailable(
             f"this user has no permission on the container engine's socket, {refused}",
             "Run `sudo usermod -aG docker $USER` and log in again, or use rootless Podman.",
         )
-    raise Hindrance(f"there is no container engine at {paths[0]}", _START)
+    raise Unavailable(f"there is no container engine at {paths[0]}", _START)
 
 
 class Engine:
@@ -93,11 +93,11 @@ class Engine:
             self._api = self._api or APIClient(f"unix://{socket_path()}", "auto", _PATIENCE_S)
             return work(self._api)
         except errors.APIError as refusal:
-            kind = Absent if isinstance(refusal, errors.NotFound) else Hindrance
+            kind = Absent if isinstance(refusal, errors.NotFound) else Unavailable
             said = str(refusal.explanation or refusal).strip()[:1000]
             raise kind(f"the container engine said: {said}", _RESTART) from None
         except (errors.DockerException, OSError) as cause:
             if "timed out" in str(cause):
                 detail = f"the container engine gave no answer in {_PATIENCE_S} s"
-                raise Hindrance(detail, _RESTART) from None
-            raise Hindrance(f"the container engine cannot be reached: {cause}", _START) from None
+                raise Unavailable(detail, _RESTART) from None
+            raise Unavailable(f"the container engine cannot be reached: {cause}", _START) from None

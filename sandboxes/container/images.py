@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..host.interpreter import OLDEST, Interpreter
 from ..jail import view
-from ..protocol import Hindrance
+from ..protocol import Unavailable
 from .engine import Absent, Engine
 
 if TYPE_CHECKING:
@@ -86,16 +86,16 @@ async def of_operator(
         digest = (await engine.call(lambda api: api.inspect_image(name)))["Id"]
     except Absent:
         fix = f"Run `docker pull {name}`, or correct --container-image."
-        raise Hindrance(f"the container engine has no image {name}", fix) from None
+        raise Unavailable(f"the container engine has no image {name}", fix) from None
     said = await containers.ask(Image(digest), _ASK)
     try:
         found = json.loads(said.splitlines()[-1])
         release = tuple(found["release"])
     except (ValueError, IndexError, TypeError, KeyError):
         detail = f"Python did not run in the image {name}: {said.strip()[-500:]}"
-        raise Hindrance(detail, _NEEDS) from None
+        raise Unavailable(detail, _NEEDS) from None
     if release < OLDEST:
-        raise Hindrance("the image {} has Python {}.{}".format(name, *release), _NEEDS)
+        raise Unavailable("the image {} has Python {}.{}".format(name, *release), _NEEDS)
     top = [f"/{each}" for each in found["top"] if each not in _NOT_THE_IMAGES]
     return Image(
         digest,

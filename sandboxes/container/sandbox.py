@@ -12,10 +12,10 @@ from ..host.interpreter import inspect
 from ..jail import landlock
 from ..protocol import (
     Blueprint,
-    Hindrance,
     Probe,
     RungSettings,
     SandboxFatalError,
+    Unavailable,
     WarmFailed,
 )
 from ..registry import WarmParentRegistry
@@ -43,7 +43,7 @@ class ContainerSandbox(AgentSandbox):
         try:
             self._landlock()
             return Probe(True, _SHOWN, f"a container engine is at {socket_path()}")
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             return hindrance.as_probe()
 
     async def probe(self) -> Probe:
@@ -56,7 +56,7 @@ class ContainerSandbox(AgentSandbox):
                 managed = await trial.escapes(parent)
             finally:
                 parent.close("the probe is over")
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             return hindrance.as_probe()
         except (SandboxFatalError, WarmFailed) as fault:
             return Probe(False, detail=f"in its container, {fault}", fix=_NEEDS_LANDLOCK)
@@ -97,7 +97,7 @@ class ContainerSandbox(AgentSandbox):
         first = await self._containers.start(image, self._landlock(), layer, spec.hash_seed)
         max_age_s = self.registry.max_age_s
         parent = await AgentParent.first(spec, first, settings.warming, max_age_s, **options)
-        parent.housed_since = began
+        parent.container_started_at = began
         return parent
 
     def _landlock(self) -> int:
@@ -105,4 +105,4 @@ class ContainerSandbox(AgentSandbox):
             return min(landlock.abi_version(), self.settings.landlock_abi or 1000)
         except (OSError, KeyError):
             detail = "this kernel has no Landlock, which keeps runs in one container apart"
-            raise Hindrance(detail, _NEEDS_LANDLOCK) from None
+            raise Unavailable(detail, _NEEDS_LANDLOCK) from None

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from ..protocol import Hindrance, NotStarted
+from ..protocol import NotStarted, Unavailable
 
 PATIENCE_S = 20
 TAG = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -24,7 +24,7 @@ _SET_UP = (
 LOOK = "Check the controller with `curl $FORKD_URL/healthz`, and read its log."
 
 
-class Refused(Hindrance):
+class Refused(Unavailable):
     def __init__(self, status: int, message: str, fix: str) -> None:
         super().__init__(message, fix)
         self.status = status
@@ -32,21 +32,21 @@ class Refused(Hindrance):
 
 class Controller:
     def __init__(self) -> None:
-        """Raises Hindrance, without a word to the controller, if it has not been named."""
+        """Raises Unavailable, without a word to the controller, if it has not been named."""
         self.url, self.tag, token = (
             os.environ.get(f"FORKD_{name}", "").strip() for name in ("URL", "SNAPSHOT_TAG", "TOKEN")
         )
         if not self.url:
-            raise Hindrance("FORKD_URL is not set", _SET_UP)
+            raise Unavailable("FORKD_URL is not set", _SET_UP)
         if not re.fullmatch(r"https?://[^\s@]+", self.url):
             fix = "Set it as in FORKD_URL=http://127.0.0.1:8889, and the token in FORKD_TOKEN."
-            raise Hindrance("FORKD_URL is not an http or https address", fix)
+            raise Unavailable("FORKD_URL is not an http or https address", fix)
         if not TAG.fullmatch(self.tag):
             what = "is not a tag of 1 to 64 letters, digits, - and _" if self.tag else "is not set"
             fix = "Set it to a snapshot whose guest has Python 3.10 or later."
-            raise Hindrance(f"FORKD_SNAPSHOT_TAG {what}", fix)
+            raise Unavailable(f"FORKD_SNAPSHOT_TAG {what}", fix)
         if not (token.isascii() and token.isprintable()):
-            raise Hindrance("FORKD_TOKEN is not plain text", "Copy it from forkd's --token-file.")
+            raise Unavailable("FORKD_TOKEN is not plain text", "Copy it from forkd's --token-file.")
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._client: httpx.AsyncClient | None = None
 
@@ -58,11 +58,11 @@ class Controller:
                 status, content = await self._exchange(method, path, body)
         except TimeoutError:
             detail = f"the forkd controller gave no answer to {method} {path} in {within_s:g} s"
-            raise Hindrance(detail, LOOK) from None
+            raise Unavailable(detail, LOOK) from None
         except (httpx.HTTPError, httpx.InvalidURL) as cause:
             why = str(cause) or type(cause).__name__
             detail = f"the forkd controller at {self.url} cannot be reached: {why}"
-            raise Hindrance(detail, LOOK) from None
+            raise Unavailable(detail, LOOK) from None
         if status == 401:
             fix = "Set FORKD_TOKEN to the content of the controller's --token-file."
             raise Refused(status, "the forkd controller does not take our token", fix)
@@ -75,7 +75,9 @@ class Controller:
         try:
             return json.loads(content) if content else None
         except ValueError:
-            raise Hindrance(f"what answers at {self.url} is no forkd controller", _SET_UP) from None
+            raise Unavailable(
+                f"what answers at {self.url} is no forkd controller", _SET_UP
+            ) from None
 
     async def evaluate(self, id: str, expression: str, within_s: float = PATIENCE_S) -> Any:
         """Its value, which has to be a short literal or a string."""
@@ -84,7 +86,7 @@ class Controller:
         if not isinstance(text, str):
             said = reply.get("error") if isinstance(reply, dict) else None
             fix = "Set FORKD_SNAPSHOT_TAG to a snapshot whose guest has Python 3.10 or later."
-            raise Hindrance(f"the agent failed in forkd's guest: {str(said)[:500]}", fix)
+            raise Unavailable(f"the agent failed in forkd's guest: {str(said)[:500]}", fix)
         if text[:1] == "'" == text[-1:]:  # base64, which has nothing to escape
             return text[1:-1]
         with suppress(ValueError, SyntaxError):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..protocol import Hindrance, NoRoom, NoSpace, NotStarted
+from ..protocol import NoRoom, NoSpace, NotStarted, Unavailable
 from ..tasks import unattended
 from .controller import LOOK, PATIENCE_S, TAG, Controller, Refused
 from .journal import PREFIX, Journal
@@ -57,7 +57,7 @@ class Fleet:
                 self.discard("sandboxes", answer.result())
             if isinstance(failure, TimeoutError):
                 detail = f"the forkd controller spawned nothing in {PATIENCE_S} s"
-                raise Hindrance(detail, LOOK) from None
+                raise Unavailable(detail, LOOK) from None
             raise
 
     async def branch(self, id: str) -> str:
@@ -79,7 +79,7 @@ class Fleet:
             try:
                 await self.controller.delete(kind, name)
                 self._own_journal().forget(name)
-            except Hindrance as hindrance:
+            except Unavailable as hindrance:
                 log.warning("forkd's %s is left to the sweep: %s", name, hindrance)
 
         self._wanted.discard(name)

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..agent import bundle
 from ..forkable import WarmSpec
-from ..guest.frames import CHUNK, Message
+from ..guest.system.frames import CHUNK, Message
 from ..machines.machine import Machine, Template
 from ..protocol import NotStarted
 from .controller import PATIENCE_S, Refused
@@ -27,7 +27,7 @@ assert sys.version_info >= (3, 10), "its Python is older than 3.10"
 script = zlib.decompress(base64.b64decode(packed))
 names = {}
 exec(script, names)
-sys.modules["_warmgraph_mailbox"] = names["start"](script, "mailbox", -1)
+sys.modules["_warmgraph_mailbox"] = names["start"](script, "vm_eval", -1)
 """
 _POLL_S = 10  # well within the 30 s after which the controller gives up on an evaluation
 _PINGS = (0.02, 0.05, 0.1, 0.3, 1.0, 2.0)

@@ -7,7 +7,7 @@ import re
 from ..machines.guest import Jail
 from ..machines.machine import Machine
 from ..machines.sandbox import EMPTY, MOST, MachineSandbox
-from ..protocol import Hindrance, NotStarted, Probe, RungSettings, SandboxFatalError, WarmFailed
+from ..protocol import NotStarted, Probe, RungSettings, SandboxFatalError, Unavailable, WarmFailed
 from ..registry import WarmParentRegistry
 from .controller import Controller, Refused
 from .fleet import Fleet
@@ -30,7 +30,7 @@ class FirecrackerSandbox(MachineSandbox):
             places = [each / "forkd" for each in settings.journals or [settings.scratch]]
             self._fleet = Fleet(Controller(), places, registry.max_age_s)
             self._glance = Probe(True, MOST, f"forkd at {self._fleet.controller.url}")
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             self._glance = hindrance.as_probe()
 
     def glance(self) -> Probe:
@@ -42,7 +42,7 @@ class FirecrackerSandbox(MachineSandbox):
         try:
             version = await self._meet(self._fleet.controller)
             shown = await self._show()
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             return hindrance.as_probe()
         except (SandboxFatalError, WarmFailed) as fault:
             return Probe(False, detail=str(fault), fix="Read the controller's log.")
@@ -71,17 +71,17 @@ class FirecrackerSandbox(MachineSandbox):
         """/version, since /healthz takes any token; and /info, since a list may leave a tag out."""
         said = await controller.ask("GET", "/version")
         if not isinstance(said, dict) or said.get("api") != "v1":
-            raise Hindrance("what answers at FORKD_URL has no forkd API v1", "Correct FORKD_URL.")
+            raise Unavailable("what answers at FORKD_URL has no forkd API v1", "Correct FORKD_URL.")
         if [int(n) for n in re.findall(r"\d{1,9}", str(said.get("version")))] < _OLDEST:
             detail = "this forkd's guests do not get fresh randomness as they are restored"
-            raise Hindrance(detail, "Upgrade the controller, and its guests' kernel, to 0.5.1.")
+            raise Unavailable(detail, "Upgrade the controller, and its guests' kernel, to 0.5.1.")
         try:
             await controller.ask("GET", f"/v1/snapshots/{controller.tag}/info")
         except Refused as refusal:
             if refusal.status != 404:
                 raise
             fix = "Correct FORKD_SNAPSHOT_TAG."
-            raise Hindrance(f"forkd has no snapshot {controller.tag}", fix) from None
+            raise Unavailable(f"forkd has no snapshot {controller.tag}", fix) from None
         return str(said.get("version"))[:50]
 
     async def _show(self) -> set[str]:
@@ -103,7 +103,7 @@ class FirecrackerSandbox(MachineSandbox):
             try:
                 shown = await self._show_in_a_branch()
             except (NotStarted, WarmFailed) as fault:
-                if isinstance(fault, Hindrance):
+                if isinstance(fault, Unavailable):
                     raise
                 continue
             self._is_jailed = True

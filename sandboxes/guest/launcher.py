@@ -13,11 +13,13 @@ from ..jail import cgroups, entry, kernel, marks
 from ..jail.broker import Broker
 from ..jail.cell import first_cell
 from ..jail.plan import Plan
-from . import command, folders, frameless, keeper, procfs, wire
-from .inmate import Inmate
-from .life import Life, resume
-from .warden import Warden
-from .wire import Wire
+from .child.main import Life, resume
+from .snippet import frameless
+from .system import command, folders, procfs, sockets
+from .system.sockets import Wire
+from .warden import spawner
+from .warden.child_process import ChildProcess
+from .warden.main import Warden
 
 
 def main(script: bytes, role: str, fd: int) -> BaseException:
@@ -34,13 +36,13 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         entry.begin_tree(plan)
         if marks.SUPPORTED:
             kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
-        to_launcher, from_guest = map(Wire, wire.pair())
+        to_launcher, from_guest = map(Wire, sockets.pair())
         if warden := os.fork():
             link.close()
             to_launcher.close()
             _broker(plan, warden, from_guest)
     except Exception as cause:
-        keeper.report(link, cause)
+        spawner.report(link, cause)
         _finish(plan)
     try:
         from_guest.close()
@@ -48,7 +50,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
             kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
         cell = first_cell(plan)
         cell.renew()
-        inmate = Inmate(cell, sealed=False)
+        inmate = ChildProcess(cell, sealed=False)
         if os.fork():
             to_launcher.close()
             Warden(link, cell).serve_first(inmate)
@@ -56,7 +58,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         if (listener := entry.lock_first_guest(plan)) is not None:
             to_launcher.send({"op": "listener"}, fds=[listener])
     except Exception as cause:
-        keeper.report(link, cause)
+        spawner.report(link, cause)
         os._exit(1)
     for each in (link, to_launcher, inmate.channel):
         each.close()

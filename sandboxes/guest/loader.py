@@ -6,6 +6,13 @@ import sys
 AT_START_UP = {name.partition(".")[0] for name in sys.modules}
 
 PACKAGE = "_warmgraph"
+# The module whose `main` starts each role.
+_FIRST_MODULES = {
+    "launch": "launcher",
+    "resume": "launcher",
+    "vm_init": "vm.init",
+    "vm_eval": "vm.eval_transport",
+}
 SOURCES: dict[str, str] = {}
 # The same, compiled by the service, under its interpreter's cache tag and version.
 COMPILED: dict[tuple[str | None, int], dict[str, bytes]] = {}
@@ -25,12 +32,13 @@ def start(script: bytes, role: str, fd: int) -> object:
 
     own_builtins = dict(vars(builtins))
     compiled = COMPILED.pop((sys.implementation.cache_tag, sys.hexversion), {})
+    packages = {name.rpartition(".")[0] for name in SOURCES}
 
     class Importer:
         def find_spec(self: Any, name: str, *_: object) -> ModuleSpec | None:
             if name not in SOURCES:
                 return None
-            return ModuleSpec(name, self, is_package=name.count(".") < 2)
+            return ModuleSpec(name, self, is_package=name in packages)
 
         def create_module(self, _: ModuleSpec) -> None:
             return None
@@ -46,8 +54,8 @@ def start(script: bytes, role: str, fd: int) -> object:
 
     importer: Any = Importer()
     sys.meta_path.insert(0, importer)
-    first = import_module(f"{PACKAGE}.guest.{'launcher' if role in ('launch', 'resume') else role}")
-    sys.modules[f"{PACKAGE}.guest.script"].AT_START_UP.update(AT_START_UP)
+    first = import_module(f"{PACKAGE}.guest.{_FIRST_MODULES[role]}")
+    sys.modules[f"{PACKAGE}.guest.snippet.script"].AT_START_UP.update(AT_START_UP)
     del sys.meta_path[0]
     for name in SOURCES:
         sys.modules.pop(name, None)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from ..guest import surroundings
+from ..guest.system import surroundings
 from ..protocol import SetupError
 
 OLDEST = (3, 10)

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import psutil
 
-from ..guest import procfs
-from ..guest.command import OWNER
+from ..guest.system import procfs
+from ..guest.system.command import OWNER
 
 # Left to run, one whose service has died ends by itself, with its children and its files.
 _GRACE_S = 2

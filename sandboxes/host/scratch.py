@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from ..guest import folders
+from ..guest.system import folders
 from ..jail import cgroups
 from ..protocol import SetupError
 

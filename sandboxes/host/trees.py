@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import IO
 
 from ..agent import bundle, environment
-from ..agent.cells import Cells
-from ..guest import command, folders
-from ..guest.frames import encode
-from ..guest.script import nameless_copy
+from ..agent.warden_pool import WardenPool
+from ..guest.snippet.script import nameless_copy
+from ..guest.system import command, folders
+from ..guest.system.frames import encode
 from ..jail import cgroups
 from ..jail.plan import Plan
 from ..protocol import RungSettings, SetupError
@@ -70,7 +70,9 @@ class Trees:
     def _readable(self) -> list[str]:
         return [*self.interpreter.readable, *map(str, self._settings.mounts)]
 
-    def start(self, jail: Jail, also: str | None = None, hash_seed: str | None = None) -> Cells:
+    def start(
+        self, jail: Jail, also: str | None = None, hash_seed: str | None = None
+    ) -> WardenPool:
         """The first cell of a new tree, which starts on `take`. Its guests may also read `also`."""
         number = next(_numbers)
         scratch = self._settings.scratch
@@ -85,7 +87,7 @@ class Trees:
         )
         env = environment.for_agent(self.interpreter.env, hash_seed) | orphans.label()
         order = encode({"op": "launch", "plan": plan._asdict()})
-        return Cells(lambda far: self._launch(far, plan, env), spare=0, greeting=order)
+        return WardenPool(lambda far: self._launch(far, plan, env), spare=0, greeting=order)
 
     async def close(self) -> None:
         """Every link is closed by now, so the trees are ending by themselves."""

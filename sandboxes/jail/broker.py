@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ..guest import procfs
+from ..guest.system import procfs
 from . import kernel, marks, view
 from .notification import AT_FDCWD, Notification, error
 from .plan import Plan

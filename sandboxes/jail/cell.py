@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 from signal import SIGKILL
 
-from ..guest import folders, procfs
+from ..guest.system import folders, procfs
 from . import cgroups, landlock, marks, namespaces, view
 from .plan import SCRATCH, Plan
 

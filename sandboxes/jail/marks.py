@@ -12,7 +12,7 @@ import resource
 from contextlib import suppress
 from signal import SIGKILL
 
-from ..guest import procfs
+from ..guest.system import procfs
 
 RLIMIT = 10  # RLIMIT_LOCKS
 SUPPORTED = hasattr(resource, "prlimit")

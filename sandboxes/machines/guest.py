@@ -12,12 +12,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 from ..agent import environment
-from ..agent.cells import Cells
 from ..agent.link import Link
 from ..agent.parent import AgentParent
+from ..agent.warden_pool import WardenPool
 from ..forkable import WarmSpec
-from ..guest.frames import CHUNK, Message
-from ..protocol import Hindrance, NotStarted, RungSettings, SandboxFatalError
+from ..guest.system.frames import CHUNK, Message
+from ..protocol import NotStarted, RungSettings, SandboxFatalError, Unavailable
 from ..registry import MAX_AGE_S, WarmParentRegistry
 from .machine import Machine, Template
 from .tunnel import Tunnel
@@ -83,11 +83,11 @@ class Guest:
         try:
             yield
         except SandboxFatalError as fault:
-            if isinstance(fault, Hindrance):
+            if isinstance(fault, Unavailable):
                 raise
             if hasattr(self, "tunnel") and self.tunnel.ended:
                 await self.machine.last_words()
-            if isinstance(self.machine.failure, Hindrance) and isinstance(fault, NotStarted):
+            if isinstance(self.machine.failure, Unavailable) and isinstance(fault, NotStarted):
                 raise self.machine.failure from None
             fault.args = (str(self.machine.failure or fault),)
             raise
@@ -106,7 +106,7 @@ class Guest:
 
     def find_parent(self, spec: WarmSpec, warmed: Message, spare: int) -> None:
         """In a machine that was at rest."""
-        keeper = Link(self.tunnel.open(0)[1], Cells(lambda _: None, spare=0))
+        keeper = Link(self.tunnel.open(0)[1], WardenPool(lambda _: None, spare=0))
         self.parent = AgentParent(spec, keeper, warmed, spare)
 
     async def launch(self, spec: WarmSpec, jail: Jail) -> None:
@@ -115,7 +115,7 @@ class Guest:
         if snapshot.layer:
             snapshot = replace(snapshot, layer=await self.ship(snapshot.layer))
         number, connection = self.tunnel.open()
-        first = Cells.of_one(connection)
+        first = WardenPool.of_one(connection)
         order = {
             "op": "launch",
             "line": number,

@@ -1,4 +1,4 @@
-"""What a hypervisor has to offer. Each method raises Hindrance if it fails."""
+"""What a hypervisor has to offer. Each method raises Unavailable if it fails."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from ..forkable import WarmSpec
-from ..guest.frames import Message
+from ..guest.system.frames import Message
 
 
 class Machine(ABC):

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from ..agent.preloaded import Preloaded
 from ..forkable import ParentHandle, WarmSpec
-from ..guest.frames import Message
+from ..guest.system.frames import Message
 from ..protocol import Job, NotStarted
 from ..tasks import unattended
 from .guest import Guest

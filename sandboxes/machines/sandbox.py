@@ -12,8 +12,8 @@ from ..agent import trial
 from ..agent.resident import AgentResident
 from ..agent.sandbox import AGENT
 from ..forkable import ForkableSandbox, WarmSpec
-from ..guest import procfs
-from ..guest.frames import Message
+from ..guest.system import procfs
+from ..guest.system.frames import Message
 from ..jail.plan import MAX_DEPTH
 from ..protocol import Blueprint, Channel, Job, NoRoom, SandboxFatalError, SandboxResult
 from ..registry import Lease
@@ -78,7 +78,7 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
             parent.top_up()
             async with guest.closing_on_failure():
                 resident = await guest.parent.lodge(job, life_s, self._may_branch)
-            resident.housing, resident.housed_since = guest, guest.machine.born
+            resident.housing, resident.container_started_at = guest, guest.machine.born
             return resident
 
         return (await self.with_parent(job, lodge))[0]

@@ -11,14 +11,14 @@ import stat
 from collections import deque
 from contextlib import suppress
 
-from ..guest.frames import Message
-from ..guest.switchboard import Switchboard
+from ..guest.system.frames import Message
+from ..guest.vm.multiplexer import Multiplexer
 from ..protocol import NotStarted
 
 _PATIENCE_S = 60
 
 
-class Tunnel(Switchboard):
+class Tunnel(Multiplexer):
     def __init__(self, carrier: socket.socket) -> None:
         carrier.setblocking(False)
         selector = selectors.DefaultSelector()

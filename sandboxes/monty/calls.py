@@ -6,10 +6,10 @@ import asyncio
 import builtins
 from typing import TYPE_CHECKING, Any, cast
 
-from ..agent.bridge import LONGEST_MESSAGE, MOST_BYTES, as_answer, as_host_error
-from ..guest.frames import encode, from_json
+from ..agent.callbacks import LONGEST_MESSAGE, MOST_BYTES, as_answer, as_host_error
+from ..guest.system.frames import encode, from_json
 from ..protocol import Channel, HostError, Job, SandboxResult
-from .allowed import EXCEPTIONS
+from .subset.allowed import EXCEPTIONS
 
 if TYPE_CHECKING:
     from pydantic_monty import ExternalResult

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from ..protocol import Limits, SandboxResult
 from ..verdicts import judge
-from .prelude import PREFIX
 from .program import Program
+from .subset.prelude import PREFIX
 
 if TYPE_CHECKING:
     from pydantic_monty import MontyRuntimeError, MontySyntaxError

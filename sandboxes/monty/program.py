@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from importlib.util import decode_source
 
 from ..protocol import MIB, Job, Unfit
-from .names import Misfit
-from .parsing import parse
-from .prelude import prelude_for
-from .statements import check
+from .subset.names import Misfit
+from .subset.parsing import parse
+from .subset.prelude import prelude_for
+from .subset.statements import check
 
 _LONGEST_CODE = 32 * 1024
 _LARGEST_INPUTS = MIB  # they are converted on the event loop

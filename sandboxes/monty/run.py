@@ -14,8 +14,8 @@ from ..protocol import Channel, Job, NotStarted, SandboxResult, Unfit
 from . import errors, tells
 from .calls import Calls
 from .output import Output
-from .prelude import ASK
 from .program import Program
+from .subset.prelude import ASK
 from .workers import Workers
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from ..protocol import (
     Unfit,
 )
 from ..registry import WarmParentRegistry
-from .allowed import MODULES
 from .program import program_for
+from .subset.allowed import MODULES
 from .workers import Workers
 
 _INSTALL = "pip install 'warmgraph[monty]'"

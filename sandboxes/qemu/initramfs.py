@@ -11,10 +11,10 @@ import subprocess
 from pathlib import Path
 
 from ..agent import bundle
-from ..guest import command
+from ..guest.system import command
 from ..host.interpreter import Interpreter
 from ..jail.cgroups import CONTROLLERS
-from ..protocol import Hindrance
+from ..protocol import Unavailable
 from .tools import Tools
 
 _DRIVERS = ("virtio_pci", "virtio_blk", "virtio_console", "virtio_balloon", "squashfs")
@@ -46,7 +46,7 @@ def build(tools: Tools, interpreter: Interpreter) -> bytes:
     script = _INIT.format(
         controllers=" ".join(CONTROLLERS),
         variables=shlex.join(f"{name}={value}" for name, value in interpreter.env.items()),
-        agent=shlex.join(command.start_agent(interpreter.executable, 3, "porter", 4)),
+        agent=shlex.join(command.start_agent(interpreter.executable, 3, "vm_init", 4)),
     )
     files = {
         "init": script.encode(),
@@ -84,7 +84,9 @@ def _unpacked(path: Path) -> bytes:
         try:
             return subprocess.run(["zstd", "-dc", path], capture_output=True, check=True).stdout
         except (OSError, subprocess.CalledProcessError):
-            raise Hindrance(f"{path} cannot be unpacked", "Run `sudo apt install zstd`.") from None
+            raise Unavailable(
+                f"{path} cannot be unpacked", "Run `sudo apt install zstd`."
+            ) from None
     unpack = {".xz": lzma.decompress, ".gz": gzip.decompress}.get(path.suffix, bytes)
     return unpack(path.read_bytes())
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from ..forkable import WarmSpec
-from ..guest.frames import Message
+from ..guest.system.frames import Message
 from ..machines.machine import Machine, Template
 from ..protocol import MIB, NoSpace, NotStarted
 from . import ram

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
-from ..guest import command
+from ..guest.system import command
 from ..host import orphans
 from ..jail import seccomp
 from ..protocol import NotStarted

@@ -15,7 +15,7 @@ from pathlib import Path
 from ..host import orphans
 from ..host.interpreter import Interpreter
 from ..jail import view
-from ..protocol import Hindrance
+from ..protocol import Unavailable
 from .tools import INSTALL, Tools
 
 _PROGRAMS = """
@@ -68,7 +68,7 @@ async def build(tools: Tools, interpreter: Interpreter, mounts: Sequence[Path], 
     code, said = await _output(["bash", "-c", _PACK, "pack", tools.mksquashfs, str(to)], names, {})
     if code:
         fix = f"Check the free space under {to.parent}. It needs squashfs-tools 4.5. {INSTALL}"
-        raise Hindrance(f"the guests' root could not be made: {said.strip()[-500:]}", fix)
+        raise Unavailable(f"the guests' root could not be made: {said.strip()[-500:]}", fix)
 
 
 def _listing(paths: Iterable[str]) -> set[str]:

@@ -18,13 +18,13 @@ from ..machines.sandbox import EMPTY, MOST, MachineSandbox
 from ..protocol import (
     Channel,
     Check,
-    Hindrance,
     Job,
     NoSpace,
     Probe,
     RungSettings,
     SandboxFatalError,
     SandboxResult,
+    Unavailable,
     WarmFailed,
 )
 from ..registry import WarmParentRegistry
@@ -53,7 +53,7 @@ class QemuSandbox(MachineSandbox):
     def glance(self) -> Probe:
         try:
             tools.find(self.settings)
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             return hindrance.as_probe()
         if self.settings.kvm:
             return Probe(True, MOST, "QEMU on KVM")
@@ -65,7 +65,7 @@ class QemuSandbox(MachineSandbox):
         try:
             await self.equip(tools.find(self.settings), inspect(self.settings.python))
             shown = await self._show()
-        except Hindrance as hindrance:
+        except Unavailable as hindrance:
             return hindrance.as_probe()
         except (SandboxFatalError, WarmFailed, OSError, subprocess.SubprocessError) as fault:
             return Probe(False, detail=str(fault), fix=_UPGRADE)

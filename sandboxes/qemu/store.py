@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from ..guest.frames import Message
+from ..guest.system.frames import Message
 from . import ram
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..protocol import Hindrance, RungSettings
+from ..protocol import RungSettings, Unavailable
 
 INSTALL = (
     "On Debian, run `sudo apt install qemu-system-x86 linux-image-cloud-amd64 squashfs-tools "
@@ -29,15 +29,15 @@ class Tools:
 
 def find(settings: RungSettings) -> Tools:
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        raise Hindrance("it needs Linux on x86-64", "Use another rung on this host.")
+        raise Unavailable("it needs Linux on x86-64", "Use another rung on this host.")
     programs = (settings.qemu, "mksquashfs", "busybox", "timeout", "tar", "bash")
     qemu, mksquashfs, busybox, *_ = map(_program, programs)
     with open(busybox, "rb") as file:
         if b"/ld-" in file.read(4096):
-            raise Hindrance(f"{busybox} is not linked statically", INSTALL)
+            raise Unavailable(f"{busybox} is not linked statically", INSTALL)
     if settings.kvm and not os.access(_KVM, os.R_OK | os.W_OK):
         fix = "Run `sudo usermod -aG kvm $USER` and log in again, or unset WARMGRAPH_KVM."
-        raise Hindrance(f"WARMGRAPH_KVM is set, and {_KVM} cannot be used", fix)
+        raise Unavailable(f"WARMGRAPH_KVM is set, and {_KVM} cannot be used", fix)
     kernel = _kernel(settings.qemu_kernel)
     release, root = kernel.name.partition("-")[2], kernel.parent.parent
     places = (root / folder / release for folder in ("lib/modules", "usr/lib/modules"))
@@ -48,7 +48,7 @@ def find(settings: RungSettings) -> Tools:
 def _program(name: str) -> str:
     if found := shutil.which(name) or shutil.which(name, path="/usr/bin:/usr/sbin:/bin"):
         return found
-    raise Hindrance(f"{name} is not installed", INSTALL)
+    raise Unavailable(f"{name} is not installed", INSTALL)
 
 
 def _kernel(named: Path | None) -> Path:
@@ -58,7 +58,7 @@ def _kernel(named: Path | None) -> Path:
     kernel = named or max(Path("/boot").glob("vmlinuz-*"), key=newness, default=None)
     if kernel is None or not kernel.is_file():
         fix = f"{INSTALL} Or set WARMGRAPH_QEMU_KERNEL."
-        raise Hindrance(f"there is no kernel at {kernel or '/boot/vmlinuz-*'}", fix)
+        raise Unavailable(f"there is no kernel at {kernel or '/boot/vmlinuz-*'}", fix)
     if not os.access(kernel, os.R_OK):
-        raise Hindrance(f"the kernel {kernel} cannot be read", f"Run `sudo chmod a+r {kernel}`.")
+        raise Unavailable(f"the kernel {kernel} cannot be read", f"Run `sudo chmod a+r {kernel}`.")
     return kernel.resolve()

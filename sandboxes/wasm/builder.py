@@ -21,8 +21,8 @@ from time import monotonic
 
 import psutil
 
-from ..guest import folders
-from ..guest.frames import Message
+from ..guest.system import folders
+from ..guest.system.frames import Message
 from ..jail.plan import MAX_FILES
 from . import cache, engine, recipe
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..guest import folders
+from ..guest.system import folders
 from ..host import purity
 from ..host.interpreter import inspect
 from ..protocol import MIB, Blueprint, RungSettings, Unfit

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from ..guest import folders
+from ..guest.system import folders
 from ..host import orphans
 
 # Enough to find the same packages as the service does, and none of its secrets.

@@ -26,10 +26,8 @@ APP = "_warmgraph_app"
 SITE = "/0/site-packages"  # where a guest sees the baked packages, as in `inside.baking`
 # Compiled code depends on these. Epochs would slow every loop, and a worker is killed instead.
 ENGINE_SETTINGS = {"epoch_interruption": False, "memory_init_cow": True}
-_SHARED = (
-    *("bridge", "callbacks", "compiling", "fetch", "folders", "frameless", "frames", "interrupts"),
-    *("mortals", "outcome", "pictures", "script", "shutdown", "statements", "values"),
-)
+# The modules of the guest agent that the component holds too.
+_SHARED = ("snippet/*.py", "system/__init__.py", "system/frames.py")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,8 @@ def sources() -> dict[str, bytes]:
     inside = Path(__file__).with_name("inside")
     guest = inside.parents[1] / "guest"
     found = {f"_agent/{part}__init__.py": b"" for part in ("", "guest/", "wasm/")}
-    found |= {f"_agent/guest/{name}.py": (guest / f"{name}.py").read_bytes() for name in _SHARED}
+    for path in sorted(path for pattern in _SHARED for path in guest.glob(pattern)):
+        found[f"_agent/guest/{path.relative_to(guest)}"] = path.read_bytes()
     found |= {f"_agent/wasm/inside/{p.name}": p.read_bytes() for p in sorted(inside.glob("*.py"))}
     found[f"{APP}.py"] = found.pop("_agent/wasm/inside/app.py")
     return found

@@ -12,12 +12,12 @@ from contextlib import suppress
 from signal import SIGKILL
 from typing import NoReturn
 
-from ..guest.frames import CHUNK, GUEST_LIMIT, Decoder, FrameError, Message, encode
-from ..guest.inmate import is_readable
-from ..guest.wire import Wire
+from ..guest.system.frames import CHUNK, GUEST_LIMIT, Decoder, FrameError, Message, encode
+from ..guest.system.sockets import Wire
+from ..guest.warden.child_process import is_readable
 from ..jail import kernel
 from .engine import Engine, Host, Instance, Trapped
-from .room import Room
+from .work_directory import Room
 
 # Single bytes, so that a warden can read one and leave the frames behind it for its watch.
 READY, TAKEN = b"r", b"t"

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from ..agent.environment import needs_new_interpreter
 from ..forkable import ForkableSandbox, ParentHandle, WarmSpec, hash_seed_of
-from ..guest.frames import Message
+from ..guest.system.frames import Message
 from ..host.interpreter import inspect
 from ..protocol import (
     MIB,
@@ -51,7 +51,7 @@ class WasmParent(ParentHandle):
     def __init__(self, spec: WarmSpec, workers: Workers, modules: frozenset[str]) -> None:
         super().__init__(spec)
         self.workers, self.modules, self.pid = workers, modules, workers.pid
-        self.housed_since = workers.born
+        self.container_started_at = workers.born
         self.memory_bytes = workers.heap_bytes + _OVERHEAD_BYTES
         workers.on_death = lambda reason: self.on_death(reason)
 

@@ -7,7 +7,7 @@ import socket
 import tempfile
 from pathlib import Path
 
-from ..guest.inmate import is_readable
+from ..guest.warden.child_process import is_readable
 from ..protocol import Blueprint, Echo, Job, Limits, SandboxFatalError
 from .workers import Witness, Workers
 

@@ -11,22 +11,23 @@ from contextlib import suppress
 from signal import SIGKILL, SIGSEGV
 from typing import NoReturn
 
-from ..guest import fetch, folders
-from ..guest.frames import Frame, Message
-from ..guest.inmate import PATIENCE_S, Inmate, is_readable
-from ..guest.jobs import send_fetched
-from ..guest.watch import ServiceGone, Watch
-from ..guest.wire import Wire
+from ..guest.system import folders
+from ..guest.system.frames import Frame, Message
+from ..guest.system.sockets import Wire
+from ..guest.warden import fetch
+from ..guest.warden.child_process import PATIENCE_S, ChildProcess, is_readable
+from ..guest.warden.jobs import send_fetched
+from ..guest.warden.watch import ServiceGone, Watch
 from . import runner
 from .engine import Engine
-from .room import Room, RoomMeter
+from .work_directory import Room, RoomMeter
 
 _TO_TAKE_S = 2
 # With a larger limit, it may be the 32-bit address space that has run out.
 _ADDRESSABLE_BYTES = (2 << 30) - 1
 
 
-class _Runner(Inmate):
+class _Runner(ChildProcess):
     def __init__(self, engine: Engine, room: Room, shown: Mapping[str, str], link: Wire) -> None:
         super().__init__(room, sealed=True)
         if not os.fork():

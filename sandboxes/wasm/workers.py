@@ -14,11 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..agent.cells import SPARE, Cells
 from ..agent.exchange import Exchange, file_frames
 from ..agent.link import Link
-from ..guest.fetch import MAIN
-from ..guest.frames import Message, encode
+from ..agent.warden_pool import SPARE, WardenPool
+from ..guest.system.frames import MAIN, Message, encode
 from ..protocol import (
     MIB,
     Channel,
@@ -73,7 +72,7 @@ class Workers:
         self.gone: asyncio.Future[None] = loop.create_future()
         self.heap_bytes, self.born = 0, time.monotonic()
         self._loaded: asyncio.Future[Message] = loop.create_future()
-        self._cells: Cells | None = None
+        self._cells: WardenPool | None = None
         self._runs = 0
         self._taking: set[asyncio.Timeout] = set()
         self._closed: str | None = None
@@ -84,7 +83,7 @@ class Workers:
         with far, self._log.open("ab") as said:
             streams = {"stdin": subprocess.DEVNULL, "stdout": said, "stderr": said}
             self._nursery = processes.start(
-                "nursery", str(far.fileno()), pass_fds=[far.fileno()], **streams
+                "spawner", str(far.fileno()), pass_fds=[far.fileno()], **streams
             )
         self.pid = self._nursery.pid
         shown = {str(path): str(path) for path in settings.mounts if path.is_dir()}
@@ -108,7 +107,7 @@ class Workers:
             raise (Damaged if said["op"] == "damaged" else NotStarted)(said["message"])
         self.heap_bytes = said["heap_bytes"]
         frame = encode({"op": "cell"})
-        self._cells = Cells(lambda far: self._link.send(frame, [far.detach()]), SPARE)
+        self._cells = WardenPool(lambda far: self._link.send(frame, [far.detach()]), SPARE)
 
     async def run(self, job: Job, witness: Witness) -> tuple[SandboxResult, Message]:
         """The result, and the warden's last frame."""
@@ -149,7 +148,7 @@ class Workers:
         self.close(message)
         self.on_death("its process ended")
 
-    async def _take(self, cells: Cells) -> Link:
+    async def _take(self, cells: WardenPool) -> Link:
         """A burst may take long to serve. It is a fault only if no worker at all comes."""
         try:
             async with asyncio.timeout(_TO_BE_READY_S) as patience:

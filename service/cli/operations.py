@@ -105,7 +105,7 @@ def _without_a_service(problem: Exception, state_dir: Path | None) -> list[Json]
     """None could be reached or started, and the error says why."""
     from ...sandboxes.protocol import Check
     from ..doctor import state_directory
-    from ..editing import OntologyRefused
+    from ..operations.ontology_file import OntologyRefused
 
     if isinstance(problem, OntologyRefused):
         cause = Check("ontology", "fail", str(problem), problem.fix)

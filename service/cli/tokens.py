@@ -12,7 +12,7 @@ from .common import StateDir, printable, running_service
 
 if TYPE_CHECKING:
     from ...kg import Ontology
-    from ..tokens import Tokens
+    from ..access.tokens import Tokens
 
 T = TypeVar("T")
 
@@ -75,11 +75,11 @@ def _on_disk(flags: dict[str, Path | None], change: "Callable[[Tokens, Ontology]
     """This takes the state directory's lock, so it cannot go behind a running service's back."""
     from ...kg import ADMIN, GraphError
     from .. import audit
-    from ..editing import OntologyFile
-    from ..problems import Refusal
+    from ..access.tokens import Tokens
+    from ..operations.ontology_file import OntologyFile
+    from ..schema.refusals import Refusal
     from ..settings import Settings
     from ..state import State
-    from ..tokens import Tokens
 
     settings = Settings.load(**flags)
     with closing(State(settings.state_dir)) as state, audit.writing_to(settings.audit_log):

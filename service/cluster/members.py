@@ -19,7 +19,7 @@ try:
 except ImportError:
     raise SetupError("--ray needs Ray. Run `pip install 'warmgraph[ray]'`.") from None
 
-from .host import Host
+from .actor import Host
 
 # Every run, and every callback that waits, is a call under way.
 _CALLS_AT_ONCE = 10_000

@@ -8,12 +8,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
-from ...sandboxes.agent.bridge import as_answer, as_host_error
+from ...sandboxes.agent.callbacks import as_answer, as_host_error
 from ...sandboxes.protocol import Channel, NotStarted, SandboxFatalError, SandboxResult, Unfit
 from ...sandboxes.tasks import unattended
 from . import wire
-from .cargo import Loader
-from .news import THE_NODE
+from .events import THE_NODE
+from .transfers import Loader
 from .wire import Failure, NodeFacts, PackedJob, PackedResult, RungState
 
 log = logging.getLogger(__name__)

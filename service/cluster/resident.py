@@ -6,7 +6,7 @@ from typing import Any
 
 from ...sandboxes.protocol import Channel, Job, SandboxResult
 from ...sandboxes.workspaces import Ended, Resident, Stamp
-from . import cargo, wire
+from . import transfers, wire
 from .node import Node, NodeLost
 
 
@@ -17,7 +17,7 @@ class RemoteResident(Resident):
         super().__init__()
         self.host, self.node, self._number = host, host.name, number
         self.memory_bytes, self.file_bytes = memory_bytes, file_bytes
-        self.housed_since = None if age_s is None else monotonic() - age_s
+        self.container_started_at = None if age_s is None else monotonic() - age_s
         self.is_freezing = False  # which ends its process's life as a workspace, and is no death
         host.residents[number] = self
 
@@ -30,7 +30,7 @@ class RemoteResident(Resident):
                 self.on_death(ended)
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        sent = wire.pack_job(job, cargo.as_sent(job.snapshot))
+        sent = wire.pack_job(job, transfers.as_sent(job.snapshot))
         try:
             return await self.host.run(channel, "resident", self._number, "execute", sent)
         except NodeLost as loss:

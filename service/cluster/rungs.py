@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from ...kg import KnowledgeGraph, NodeInfo, Routing
 from ...sandboxes.host.interpreter import inspect
 from ...sandboxes.protocol import Check, Probe, Sandbox, Unfit
-from ..rungs import Rungs
+from ..rungs.local import Rungs
 from ..settings import Settings
 from . import members
 from .mirror import Mirror
 from .node import Node
-from .spread import ForkingSpread, Ground, Spread
+from .remote_rung import ForkingSpread, Ground, Spread
 from .wire import RungState
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from mcp_types import ContentBlock, ImageContent, TextContent
 
-from ..replies import ExecuteReply
+from ..schema.replies import ExecuteReply
 
 MOST_CHARACTERS = 10_000  # of each part
 _MOST_IMAGES, _LARGEST_IMAGE = 8, 3 << 20

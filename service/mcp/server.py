@@ -11,8 +11,12 @@ from mcp.server.lowlevel import Server
 from pydantic import Field
 
 from ...kg import Permission, Principal
-from ..core import Service
-from ..messages import (
+from ..access.permissions import allows, require
+from ..app import Service
+from ..schema.reading import validate
+from ..schema.refusals import Refusal, refusal_for
+from ..schema.replies import ExecuteReply
+from ..schema.requests import (
     CallRequest,
     ExecuteRequest,
     Message,
@@ -21,10 +25,6 @@ from ..messages import (
     Packages,
     WorkspaceRequest,
 )
-from ..permits import allows, require
-from ..problems import Refusal, refusal_for
-from ..reading import validate
-from ..replies import ExecuteReply
 from . import digest
 
 _ONTOLOGY, _QUERIES = "warmgraph://ontology", "warmgraph://queries/"

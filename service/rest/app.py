@@ -9,8 +9,11 @@ from fastapi_offline import FastAPIOffline
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
 
-from ..core import Service
-from ..messages import (
+from ..app import Service
+from ..schema.reading import invalid_request
+from ..schema.refusals import Refusal
+from ..schema.replies import Problem
+from ..schema.requests import (
     BatchRequest,
     BranchRequest,
     CallRequest,
@@ -20,9 +23,6 @@ from ..messages import (
     TokenRequest,
     WorkspaceRequest,
 )
-from ..problems import Refusal
-from ..reading import invalid_request
-from ..replies import Problem
 from . import (
     console,
     fusion,
@@ -36,10 +36,10 @@ from . import (
     tokens,
     workspaces,
 )
-from .exchange import REFUSALS, problem_response
+from .bodies import REFUSALS, problem_response
 from .express import Express
 from .gate import Gate
-from .permissions import DOCS_FILES
+from .route_permissions import DOCS_FILES
 
 _SCHEMAS = "#/components/schemas/{model}"
 # In the order in which they are tried, so the busiest come first.

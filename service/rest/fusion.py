@@ -9,13 +9,13 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...kg import Principal
-from ..core import Service
-from ..messages import ExecuteRequest, relative_path
-from ..problems import Refusal, as_refusal, refusal_for
-from ..reading import invalid_request, validate
-from ..replies import ExecuteReply
-from ..runs import Caller
-from .exchange import (
+from ..app import Service
+from ..execution.run import Caller
+from ..schema.reading import invalid_request, validate
+from ..schema.refusals import Refusal, as_refusal, refusal_for
+from ..schema.replies import ExecuteReply
+from ..schema.requests import ExecuteRequest, relative_path
+from .bodies import (
     REFUSALS,
     json_response,
     parse_json,

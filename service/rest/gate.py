@@ -11,10 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...kg import ADMIN, Principal
 from .. import audit
-from ..core import Service
-from ..problems import Refusal, refusal_for
-from .exchange import problem_response
-from .permissions import admit, is_open
+from ..app import Service
+from ..schema.refusals import Refusal, refusal_for
+from .bodies import problem_response
+from .route_permissions import admit, is_open
 
 _GET_A_TOKEN = (
     "Send `Authorization: Bearer TOKEN`. `warmgraph token` prints the admin's, and "

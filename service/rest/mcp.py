@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from starlette.types import Message
 
 from .. import mcp
-from ..problems import Refusal
-from .exchange import principal_of, read_body, service_of, unless_hung_up
+from ..schema.refusals import Refusal
+from .bodies import principal_of, read_body, service_of, unless_hung_up
 
 router = APIRouter(include_in_schema=False)
 

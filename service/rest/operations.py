@@ -6,8 +6,8 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from ..doctor import examine
-from ..messages import OperationRequest
-from .exchange import REFUSALS, json_response, principal_of, read_message, service_of, takes
+from ..schema.requests import OperationRequest
+from .bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(tags=["service"], responses=REFUSALS)
 

@@ -3,10 +3,10 @@
 from fastapi import APIRouter, Request, Response
 
 from ...kg import Snapshot
-from ..messages import SnapshotRequest
-from ..problems import Refusal
-from ..replies import Lineage, SnapshotReply
-from .exchange import REFUSALS, json_response, principal_of, read_message, service_of, takes
+from ..schema.refusals import Refusal
+from ..schema.replies import Lineage, SnapshotReply
+from ..schema.requests import SnapshotRequest
+from .bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(prefix="/snapshots", tags=["snapshots"], responses=REFUSALS)
 

@@ -10,12 +10,12 @@ from typing import Any
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from ...sandboxes.protocol import Controls, HostError
-from ..core import Service
-from ..messages import CallRequest, ExecuteRequest, StreamOptions
-from ..problems import Refusal, refusal_for
-from ..reading import validate
-from ..runs import Caller
-from .exchange import parse_json, principal_of, to_json
+from ..app import Service
+from ..execution.run import Caller
+from ..schema.reading import validate
+from ..schema.refusals import Refusal, refusal_for
+from ..schema.requests import CallRequest, ExecuteRequest, StreamOptions
+from .bodies import parse_json, principal_of, to_json
 
 router = APIRouter()
 

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from ..messages import TokenRequest
-from .exchange import REFUSALS, json_response, principal_of, read_message, service_of, takes
+from ..schema.requests import TokenRequest
+from .bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(tags=["principals"], responses=REFUSALS)
 

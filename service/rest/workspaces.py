@@ -7,11 +7,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from ...sandboxes.workspaces import Declined, Stamp
-from ..messages import BranchRequest, CallRequest, WorkspaceRequest, relative_path
-from ..problems import Refusal
-from ..replies import BranchReply, ExecuteReply, WorkspaceReply
-from ..workspace import Workspace
-from .exchange import (
+from ..schema.refusals import Refusal
+from ..schema.replies import BranchReply, ExecuteReply, WorkspaceReply
+from ..schema.requests import BranchRequest, CallRequest, WorkspaceRequest, relative_path
+from ..workspaces.workspace import Workspace
+from .bodies import (
     REFUSALS,
     json_response,
     principal_of,

@@ -13,9 +13,9 @@ from warmgraph.kg import shipped_text
 from warmgraph.kg.library import library
 from warmgraph.service.cli.app import app
 from warmgraph.service.mcp.server import RunPython, Sparql
-from warmgraph.service.messages import StreamOptions
 from warmgraph.service.rest.app import create_app
-from warmgraph.service.rest.permissions import NEEDS
+from warmgraph.service.rest.route_permissions import NEEDS
+from warmgraph.service.schema.requests import StreamOptions
 from warmgraph.service.settings import Settings, variable
 
 PROMISED = Path(__file__).with_name("surface.txt")

@@ -9,7 +9,7 @@ from functools import cache
 
 import docker
 from warmgraph.sandboxes.container.engine import socket_path
-from warmgraph.sandboxes.protocol import Hindrance
+from warmgraph.sandboxes.protocol import Unavailable
 
 from .needs import lacking
 
@@ -18,7 +18,7 @@ from .needs import lacking
 def engine():
     try:
         return docker.APIClient(f"unix://{socket_path()}", "auto", 60)
-    except (Hindrance, docker.errors.DockerException) as cause:
+    except (Unavailable, docker.errors.DockerException) as cause:
         lacking(f"no container engine can be used: {cause}")
 
 

@@ -23,10 +23,10 @@ def _prepare(cap_s, label, reapers, raising):
     from warmgraph.sandboxes import registry
     from warmgraph.sandboxes.agent.parent import AgentParent
     from warmgraph.sandboxes.container import containers
-    from warmgraph.sandboxes.guest import command
+    from warmgraph.sandboxes.guest.system import command
     from warmgraph.sandboxes.host import orphans
-    from warmgraph.service.sweep import Sweep
-    from warmgraph.service.workspaces import Workspaces
+    from warmgraph.service.operations.sweep import Sweep
+    from warmgraph.service.workspaces.manager import Workspaces
 
     registry.MAX_AGE_S = cap_s
     containers.LABEL, orphans.OWNER = label, label.upper()

@@ -11,7 +11,12 @@ from typing import Any
 
 _PACKAGE = "_agent"
 # What `guest` imports for its native life, and never reaches in this one.
-_NATIVE = ("ctypes", f"{_PACKAGE}.jail", f"{_PACKAGE}.jail.kernel", f"{_PACKAGE}.guest.wire")
+_NATIVE = (
+    "ctypes",
+    f"{_PACKAGE}.jail",
+    f"{_PACKAGE}.jail.kernel",
+    f"{_PACKAGE}.guest.system.sockets",
+)
 _OWN_BUILTINS = dict(vars(builtins))
 
 
@@ -50,7 +55,7 @@ def _load() -> Any:
     absent: dict[str, Any] = {name: _Absent() for name in _NATIVE}
     sys.meta_path.insert(0, finder)
     sys.modules.update(absent)
-    life = import_module(f"{_PACKAGE}.wasm.inside.life")
+    life = import_module(f"{_PACKAGE}.wasm.inside.main")
     sys.meta_path.remove(finder)
     for name in [*sys.modules]:
         if name in absent or name.startswith(_PACKAGE):

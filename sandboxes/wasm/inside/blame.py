@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from opcode import opmap
 from types import ModuleType, TracebackType
 
-from ...guest.frames import Message
+from ...guest.system.frames import Message
 from .library import FOLDER
 
 _MOST_CAUSES = 50

@@ -8,9 +8,9 @@ from itertools import count
 from time import sleep
 from typing import Any
 
-from ...guest.callbacks import CallbackError, _outcome
-from ...guest.frames import NO_LIMIT, Decoder, Frame, encode
-from ...guest.values import to_json
+from ...guest.snippet.callbacks import CallbackError, _outcome
+from ...guest.snippet.values import to_json
+from ...guest.system.frames import NO_LIMIT, Decoder, Frame, encode
 from . import host
 
 _LONGEST_WAIT_S = 3600.0

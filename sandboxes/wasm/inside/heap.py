@@ -6,9 +6,9 @@ import gc
 from contextlib import redirect_stderr
 from io import StringIO
 
-from ...guest import outcome
-from ...guest.compiling import compile_script
-from ...guest.statements import DEFAULT_HOOK
+from ...guest.snippet import outcome
+from ...guest.snippet.compiling import compile_script
+from ...guest.snippet.statements import DEFAULT_HOOK
 
 _LARGER_THAN_ANY_HOLE = 4 << 20
 _PLUG_SIZES = (1 << 16, 1 << 12, 512, 128, 48, 16, 2)

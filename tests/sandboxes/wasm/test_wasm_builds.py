@@ -62,7 +62,7 @@ async def test_a_build_starts_only_when_asked_and_ends_on_close(own_cache, tmp_p
     assert [*own_cache.glob("*.cwasm"), *(tmp_path / "scratch").iterdir()] == []
 
 
-@pytest.mark.parametrize("program", ["builder", "nursery"])
+@pytest.mark.parametrize("program", ["builder", "spawner"])
 def test_its_processes_die_with_the_service(program, root, own_cache, tmp_path):
     folder = own_cache.parent if program == "builder" else root.parents[1]
     code = f"""
@@ -79,7 +79,7 @@ asyncio.run(WasmSandbox(settings, WarmParentRegistry(8, 1 << 32)).execute(job, T
 """
     with psutil.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as service:
         try:
-            if program == "nursery":
+            if program == "spawner":
                 service.stdout.readline()
             wait_for(lambda: len(service.children(recursive=True)) > 1, "its processes")
             family = service.children(recursive=True)

@@ -1,0 +1,166 @@
+"""The checks on an ontology's terms and names, and its SHACL shapes. Checker process only."""
+
+from collections import defaultdict
+
+import pyshacl
+from rdflib import RDF, SH, Graph, Literal, URIRef
+from rdflib.term import Node
+
+from ..errors import OntologyError, closest
+from ..model import ID_PATTERN
+from ..requirements import is_plain_requirement
+from ..terms import NS, local_name
+from .document import WG, Document, show
+
+_KINDS = {
+    WG.Capability: "capability",
+    WG.Rung: "rung",
+    WG.Policy: "policy",
+    WG.WarmSnapshot: "snapshot",
+    WG.PackageBan: "package ban",
+    WG.Principal: "principal",
+    WG.Permission: "permission",
+}
+_RANGES: dict[Node, URIRef] = {
+    WG.implies: WG.Capability,
+    WG.hasCapability: WG.Capability,
+    WG.requires: WG.Capability,
+    WG.derivedFrom: WG.WarmSnapshot,
+    WG.policy: WG.Policy,
+    WG.allowedPolicy: WG.Policy,
+    WG.defaultPolicy: WG.Policy,
+    WG.may: WG.Permission,
+}
+
+
+def check_terms(document: Document, release: Graph) -> None:
+    """Every term of ours that is used is defined, and is one that an operator may write."""
+    graph = document.graph
+    computed = set(release.subjects(WG.computed, Literal(True)))
+    defined = set(graph.subjects(RDF.type))
+    for subject, prop, value in sorted(graph, key=lambda triple: tuple(map(str, triple))):
+        used = value if prop == RDF.type else prop
+        if used in computed:
+            raise document.refuse(
+                f"{show(subject)} uses {show(used)}, which only the service writes.",
+                "Remove it. Probes, rewards, ids and states cannot be declared.",
+                subject,
+                used,
+            )
+        if _ours(used) and used not in defined:
+            raise document.refuse(
+                f"{show(used)} is not a term of warmgraph's vocabulary.",
+                _suggest(used, defined - computed)
+                or "Put terms of your own in a namespace of your own.",
+                subject,
+                used,
+            )
+        if prop in _RANGES and isinstance(value, URIRef) and (value, None, None) not in graph:
+            kind = _RANGES[prop]
+            role = "parent snapshot" if prop == WG.derivedFrom else _KINDS[kind]
+            raise document.refuse(
+                f"{show(subject)} names an unknown {role}, {show(value)}.",
+                _suggest(value, set(graph.subjects(RDF.type, kind)))
+                or f"Declare it with `{show(value)} a {show(kind)}`, or remove it.",
+                subject,
+                value,
+            )
+
+
+def check_shapes(document: Document, shapes: Graph) -> None:
+    conforms, report, text = pyshacl.validate(document.graph, shacl_graph=shapes, inference="none")
+    if conforms:
+        return
+    if not isinstance(report, Graph):
+        raise OntologyError(f"The ontology could not be validated: {text}", "Simplify it.")
+    fields = (SH.focusNode, SH.resultPath, SH.value, SH.sourceConstraintComponent, SH.resultMessage)
+    faults = [
+        [report.value(result, field) for field in fields]
+        for result in report.objects(None, SH.result)
+    ]
+    focus, path, value, component, message = min(faults, key=lambda fault: list(map(str, fault)))
+    assert focus is not None
+    if path is None:
+        problem = "is not declared as it should be"
+    elif component == SH.MaxCountConstraintComponent:
+        values = ", ".join(sorted(map(show, document.graph.objects(focus, path)))[:5])
+        problem = f"has more than one {show(path)} ({values})"
+    elif value is None:
+        problem = f"has no {show(path)}"
+    else:
+        problem = f"has {show(path)} {show(value)}, which is not allowed"
+    raise document.refuse(f"{show(focus)} {problem}.", str(message), focus, path)
+
+
+def check_kinds(document: Document) -> None:
+    """Nothing is two kinds of thing, as when a new policy reuses the IRI of a rung."""
+    seen: dict[Node, str] = {}
+    for kind, word in _KINDS.items():
+        for subject in document.graph.subjects(RDF.type, kind):
+            if seen.setdefault(subject, word) != word:
+                raise document.refuse(
+                    f"{show(subject)} is both a {seen[subject]} and a {word}.",
+                    "Give each its own IRI.",
+                    subject,
+                    kind,
+                )
+
+
+def check_default_policies(document: Document) -> None:
+    for principal, policy in document.graph.subject_objects(WG.defaultPolicy):
+        allowed = set(document.graph.objects(principal, WG.allowedPolicy))
+        if allowed and policy not in allowed:
+            raise document.refuse(
+                f"{show(principal)} has :defaultPolicy {show(policy)}, which it is not allowed.",
+                "Add that to its :allowedPolicy, or choose one of those.",
+                principal,
+                WG.defaultPolicy,
+            )
+
+
+def names(document: Document, kind: URIRef) -> dict[str, str]:
+    """The IRI for each name of one kind of thing. No name may be used twice.
+
+    The names of a principal's own snapshots are apart from all others, and are left out.
+    """
+    by_owner: defaultdict[Node | None, dict[str, str]] = defaultdict(dict)
+    for subject in sorted(document.graph.subjects(RDF.type, kind), key=str):
+        found = by_owner[document.graph.value(subject, WG.madeBy)]
+        called = {str(name) for name in document.graph.objects(subject, WG.name)}
+        if kind == WG.Capability:
+            called.add(local_name(str(subject)))
+        for name in sorted(called):
+            if name in found:
+                raise document.refuse(
+                    f'Duplicate {_KINDS[kind]} name "{name}": {show(URIRef(found[name]))} and '
+                    f"{show(subject)} both have it.",
+                    "Rename one of them.",
+                    subject,
+                    WG.name,
+                )
+            if kind == WG.WarmSnapshot and ID_PATTERN.fullmatch(name):
+                detail = f'The name "{name}" of {show(subject)} looks like a snapshot id.'
+                raise document.refuse(detail, "Choose another.", subject, WG.name)
+            found[name] = str(subject)
+    return by_owner[None]
+
+
+def bans(document: Document) -> list[str]:
+    for subject, requirement in document.graph.subject_objects(WG.requirement):
+        if not is_plain_requirement(str(requirement)):
+            raise document.refuse(
+                f"{show(subject)} has :requirement {show(requirement)}, which is not a plain one.",
+                'Write a name and version specifiers, such as "foo<1.2".',
+                subject,
+                WG.requirement,
+            )
+    return sorted({str(ban) for ban in document.graph.objects(None, WG.requirement)})
+
+
+def _ours(node: Node) -> bool:
+    return isinstance(node, URIRef) and str(node).startswith(NS)
+
+
+def _suggest(node: Node, known: set[Node]) -> str | None:
+    found = closest(show(node), map(show, known))
+    return f"Did you mean {found}?" if found else None

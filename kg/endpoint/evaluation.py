@@ -1,0 +1,141 @@
+"""Answering one query. It may crash or never return, so it runs only in a throwaway process."""
+
+import io
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pyoxigraph import NamedNode, QueryResultsFormat, QueryTriples, RdfFormat, Store
+
+from ..errors import QueryError
+from ..terms import NS, PREFIXES
+from .negotiation import SOLUTIONS, TRIPLES, negotiate
+
+# What rdflib sends to mean the default graph. Taken at its word, it would select an empty one.
+_RDFLIB_DEFAULT = "urn:x-rdflib:default"
+
+
+class _CappedBuffer(io.BytesIO):
+    def __init__(self, cap: int) -> None:
+        super().__init__()
+        self._cap = cap
+
+    def write(self, data: Any, /) -> int:
+        if self.tell() + len(data) > self._cap:
+            raise QueryError(
+                "result_too_large",
+                f"The answer is larger than {self._cap:,} bytes.",
+                "Add a LIMIT, or select fewer variables.",
+            )
+        return super().write(data)
+
+
+def evaluate(
+    store: Store,
+    text: str,
+    accept: str | None,
+    default_graphs: Sequence[str],
+    named_graphs: Sequence[str],
+    max_bytes: int,
+) -> tuple[str, bytes]:
+    text = text.removeprefix("\ufeff")
+    if error := _syntax_error(text):
+        raise _refusal(text, error)
+    if _uses_keyword(text, "service"):
+        raise QueryError(
+            "service_refused",
+            "SERVICE is not allowed: a query cannot reach the network.",
+            "Query the other endpoint from your own client.",
+        )
+    dataset = _dataset(text, default_graphs, named_graphs)
+    buffer = _CappedBuffer(max_bytes)
+    try:
+        result = store.query(text, base_iri=NS, prefixes=PREFIXES, **dataset)
+        if isinstance(result, QueryTriples):
+            media_type = negotiate(accept, TRIPLES)
+            result.serialize(buffer, RdfFormat.from_media_type(media_type))
+        else:
+            media_type = negotiate(accept, SOLUTIONS)
+            result.serialize(buffer, QueryResultsFormat.from_media_type(media_type))
+    except (OSError, RuntimeError, ValueError) as failure:
+        detail = f"The query failed: {str(failure)[:300]}."
+        raise QueryError("query_failed", detail, "Keep to SPARQL 1.1's own functions.") from None
+    return media_type, buffer.getvalue()
+
+
+def _syntax_error(text: str) -> SyntaxError | None:
+    """There is no way to parse without running, so this runs it on an empty store."""
+    try:
+        Store().query(text, base_iri=NS, prefixes=PREFIXES)
+    except SyntaxError as error:
+        return error
+    except (OSError, RuntimeError):
+        pass  # It parsed, and then failed as it will again on the real store.
+    return None
+
+
+def _uses_keyword(text: str, keyword: str) -> bool:
+    """Misspell the word everywhere: only as a keyword does that break a query.
+
+    No pattern can tell, because the parser needs no space around a keyword.
+    """
+    misspelt, count = re.subn(f"({keyword[0]})({keyword[1:]})", r"\1qq\2", text, flags=re.I)
+    return count > 0 and _syntax_error(misspelt) is not None
+
+
+def _refusal(text: str, error: SyntaxError) -> QueryError:
+    if re.search("insert|delete|load|clear|drop|create|add|move|copy", text, re.I) and _updates(
+        text
+    ):
+        return QueryError(
+            "update_refused",
+            "This is a SPARQL update, and the endpoint answers only queries.",
+            "Change the graph by editing the ontology, or through /snapshots.",
+        )
+    place = re.search(r"at (\d+):(\d+)", error.msg)
+    where = f" at line {place[1]}, column {place[2]}" if place else ""
+    cause = " ".join(re.sub(r"^error at \d+:\d+: ", "", error.msg).split())[:200]
+    if not text.strip():
+        cause = "it is empty"
+    elif "Prefix not found" in error.msg and (prefix := _undeclared_prefix(text)):
+        cause = f"the prefix {prefix}: is not declared"
+    return QueryError(
+        "query_syntax",
+        f"The query is not valid SPARQL{where}: {cause}.",
+        f"Correct it there or just before. Predeclared prefixes: {': '.join(PREFIXES)}:",
+    )
+
+
+def _undeclared_prefix(text: str) -> str | None:
+    code = re.sub(r"""<[^<>\s]*>|"[^"\n]*"|'[^'\n]*'|#.*""", " ", text)
+    declared = {*PREFIXES, *re.findall(r"(?i)\bprefix\s+([\w.-]+):", code)}
+    used = re.findall(r"(?<![\w.:?$-])([A-Za-z][\w.-]{0,100}):", code)
+    return next((prefix for prefix in used if prefix not in declared), None)
+
+
+def _updates(text: str) -> bool:
+    try:
+        Store().update(text, base_iri=NS, prefixes=PREFIXES)
+    except SyntaxError:
+        return False
+    except (OSError, RuntimeError):
+        pass  # Such as LOAD, which can open nothing here.
+    return True
+
+
+def _dataset(text: str, default: Sequence[str], named: Sequence[str]) -> dict[str, Any]:
+    """The protocol's graphs override FROM, and FROM overrides the union of all graphs."""
+    default = [iri for iri in default if iri != _RDFLIB_DEFAULT]
+    if not default and not named:
+        return {"use_default_graph_as_union": not _uses_keyword(text, "from")}
+    try:
+        return {
+            "default_graph": [NamedNode(iri) for iri in dict.fromkeys(default)],
+            "named_graphs": [NamedNode(iri) for iri in dict.fromkeys(named)],
+        }
+    except ValueError as error:
+        raise QueryError(
+            "invalid_graph",
+            f"A graph's name is not an IRI: {error}.",
+            f"The graphs are {NS}declared, {NS}runtime, {NS}inferred and {NS}history.",
+        ) from None

@@ -1,0 +1,1 @@
+"""The tree of snapshots, as plain values and as triples."""

@@ -1,0 +1,127 @@
+"""Live parents in the graph, and the queries that choose a snapshot for a set of imports."""
+
+import platform
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from pyoxigraph import NamedNode, Quad, QuerySolution
+
+from ..model import Match, with_prefixes
+from ..store import QuadStore
+from ..terms import RUNTIME, TYPE, literal, minted, term
+from .tree import Tree
+
+
+@dataclass(frozen=True, slots=True)
+class _Parent:
+    snapshot: str
+    rung: str
+    loaded: frozenset[str]
+    memory_bytes: int
+    template: str | None
+    node: str
+
+
+class Parents:
+    def __init__(self, store: QuadStore, tree: Tree) -> None:
+        self._store = store
+        self._tree = tree
+        self._rungs: Mapping[str, str] = {}
+        self._parents: dict[str, _Parent] = {}
+        self.live: dict[str, tuple[str, ...]] = {}
+        """The rungs on which each snapshot is alive."""
+
+    def started(
+        self,
+        key: str,
+        snapshot: str,
+        rung: str,
+        loaded: Iterable[str],
+        memory_bytes: int,
+        template: str | None,
+        node: str | None,
+    ) -> None:
+        # An edit may drop a snapshot while it warms. Its parent is then of no use to a query.
+        if view := self._tree.views.get(snapshot):
+            modules = frozenset(loaded).union(view.provides)
+            held = memory_bytes, template, node or platform.node()
+            self._parents[key] = _Parent(snapshot, rung, modules, *held)
+            self._publish(key)
+
+    def ended(self, key: str) -> None:
+        if self._parents.pop(key, None):
+            self._publish(key)
+
+    def follow(self, rungs: Mapping[str, str]) -> None:
+        """Catch up with an edit: forget parents of dropped snapshots, and point to new IRIs."""
+        self._rungs = rungs
+        for key in list(self._parents):
+            if self._parents[key].snapshot in self._tree.views:
+                self._store.put(minted("parent", key), self._quads(key))
+            else:
+                self.ended(key)
+
+    def forget(self, snapshots: Sequence[str]) -> None:
+        for key in [key for key, parent in self._parents.items() if parent.snapshot in snapshots]:
+            self.ended(key)
+
+    def superset(self, needs: Sequence[str], rung: str, layer: str | None) -> Match | None:
+        rows = self._store.select("superset", need=needs, rung=rung, layer=layer or "")
+        return _match(rows, needs)
+
+    def declared_cover(self, needs: Sequence[str], layer: str | None) -> Match | None:
+        return _match(self._store.select("declared_cover", need=needs, layer=layer or ""), needs)
+
+    def derivation_base(self, wanted: Sequence[str], rung: str, layer: str | None) -> Match | None:
+        rows = self._store.select(
+            "derivation_base",
+            need=wanted,
+            wanted=sorted(with_prefixes(wanted)),
+            rung=rung,
+            layer=layer or "",
+        )
+        return _match(rows, wanted)
+
+    def _publish(self, key: str) -> None:
+        self._store.put(minted("parent", key), self._quads(key) if key in self._parents else ())
+        live: dict[str, set[str]] = {}
+        for parent in self._parents.values():
+            live.setdefault(parent.snapshot, set()).add(parent.rung)
+        self.live = {snapshot: tuple(sorted(rungs)) for snapshot, rungs in live.items()}
+
+    def _quads(self, key: str) -> Iterator[Quad]:
+        node, parent = minted("parent", key), self._parents[key]
+        facts = {
+            ":id": literal(key),
+            ":ofSnapshot": NamedNode(self._tree.views[parent.snapshot].iri),
+            ":onRung": rung_node(self._rungs, parent.rung),
+            ":onNode": literal(parent.node),
+            ":memoryBytes": literal(parent.memory_bytes),
+            ":moduleCount": literal(len(parent.loaded)),
+        }
+        if parent.template:
+            facts[":template"] = literal(parent.template)
+        yield Quad(node, TYPE, term(":WarmParent"), RUNTIME)
+        for prop, value in facts.items():
+            yield Quad(node, term(prop), value, RUNTIME)
+        # IRIs, not strings: the store then finds the few parents that have a module without
+        # walking the thousands of snapshots that provide it.
+        for module in parent.loaded:
+            yield Quad(node, term(":loaded"), minted("module", module), RUNTIME)
+
+
+def rung_node(rungs: Mapping[str, str], name: str) -> NamedNode:
+    """The rung's IRI, or a stand-in for one that the ontology no longer names."""
+    return NamedNode(rungs[name]) if name in rungs else minted("rung", name)
+
+
+def _match(rows: list[QuerySolution], needs: Sequence[str]) -> Match | None:
+    if not rows:
+        return None
+    covered = set(rows[0]["covered"].value.split())
+    missing = (
+        need
+        for need in dict.fromkeys(needs)
+        if need not in covered and minted("module", need).value not in covered
+    )
+    return Match(rows[0]["id"].value, tuple(missing))

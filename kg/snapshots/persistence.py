@@ -1,0 +1,134 @@
+"""Snapshots as Turtle: one file for each in the state directory, and the export.
+
+A file carries the recipes of the snapshot's ancestors too, so it loads alone, in any order, and
+whatever has since become of the ontology.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from pyoxigraph import RdfFormat, parse
+
+from ..model import MAX_DEPTH, Recipe, Snapshot
+from ..terms import NS, literal
+from .describe import recipe_facts
+from .forest import SNAPSHOT_NS, Content, Forest
+
+_PREFIX = f"@prefix : <{NS}> .\n"
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """One file, read and verified."""
+
+    id: str
+    contents: dict[str, Content]
+    made: bool
+    names: tuple[str, ...]
+    revoked: str | None
+
+
+def snapshot_turtle(forest: Forest, snapshot: Snapshot) -> str:
+    statements = [_PREFIX]
+    for id in reversed(list(forest.chain(snapshot.id))):
+        content = forest.contents[id]
+        parent = SNAPSHOT_NS + content.parent if content.parent else None
+        facts = _content_facts(content, parent)
+        if id == snapshot.id:
+            facts += [(":name", literal(name)) for name in forest.made.get(id, ())]
+            facts += [(":madeAtRunTime", "true")] if id in forest.made else []
+            # Only its own revocation: a ban's or an ancestor's ends when its cause does.
+            reason = forest.revoked.get(id)
+            facts += [(":reason", literal(reason))] if reason else []
+            # Last, and only here, so that a file cut short is seen to be damaged.
+            facts.append((":state", literal("ready" if reason is None else "revoked")))
+        statements.append(_statement(SNAPSHOT_NS + id, facts))
+    return "\n".join(statements)
+
+
+def read_snapshot(text: str | bytes) -> Stored:
+    """Raises ValueError for a damaged file. Ids are hashes, so a changed recipe shows."""
+    nodes: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    try:
+        for subject, prop, value, _ in parse(text, RdfFormat.TURTLE):
+            nodes[subject.value.removeprefix(SNAPSHOT_NS)][prop.value[len(NS) :]].append(
+                value.value
+            )
+    except (SyntaxError, AttributeError) as error:
+        raise ValueError(f"It is not the Turtle that was written: {error}") from None
+    leaves = [id for id, facts in nodes.items() if "state" in facts]
+    if len(leaves) != 1 or len(nodes) > MAX_DEPTH + 1:
+        raise ValueError("It is incomplete: it does not end with one snapshot's :state.")
+    contents = {id: _content(facts) for id, facts in nodes.items()}
+    for id, content in contents.items():
+        if content.id != id:
+            raise ValueError(f"The recipe of snapshot {id} does not match that id.")
+        if content.parent and content.parent not in contents:
+            raise ValueError(f"The parent of snapshot {id} is missing.")
+    facts = nodes[leaves[0]]
+    revoked = "".join(facts["reason"]) if facts["state"] == ["revoked"] else None
+    return Stored(leaves[0], contents, "madeAtRunTime" in facts, tuple(facts["name"]), revoked)
+
+
+def export(text: str, forest: Forest, views: Mapping[str, Snapshot]) -> str:
+    """The operator's text, and after it the snapshots that it does not declare and could."""
+    statements: list[str] = []
+    for id, snapshot in views.items():
+        declared = forest.declared.get(id)
+        names = [name for name in snapshot.names if not declared or name not in declared.names]
+        revoked = id in forest.revoked or bool(forest.predecessors(id))
+        revoked &= not (declared and declared.revoked)
+        if snapshot.recipe.captured or (declared and not names and not revoked):
+            continue
+        parent = forest.declared.get(snapshot.parent or "")
+        if parent:
+            parent_iri = parent.written
+        else:
+            parent_iri = snapshot.parent and _free_iri(snapshot.parent, forest)
+        facts = _content_facts(forest.contents[id], parent_iri)
+        facts += [(":name", literal(name)) for name in names]
+        facts += [(":revoked", "true")] if revoked else []
+        statements.append(_statement(_free_iri(id, forest), [*facts, (":madeAtRunTime", "true")]))
+    if not statements:
+        return text
+    return "\n".join([text, "# Snapshots made at run time.", _PREFIX, *statements])
+
+
+def _free_iri(id: str, forest: Forest) -> str:
+    """The text may hold an earlier export, whose IRIs must not be described a second time."""
+    iri = SNAPSHOT_NS + id
+    while iri in forest.written:
+        iri += "-again"
+    return iri
+
+
+def _content_facts(content: Content, parent_iri: str | None) -> list[tuple[str, object]]:
+    facts: list[tuple[str, object]] = [(":derivedFrom", f"<{parent_iri}>")] if parent_iri else []
+    facts += recipe_facts(content.recipe)
+    facts += [(":policyName", literal(content.policy))] if content.policy else []
+    return facts
+
+
+def _statement(iri: str, facts: Iterable[tuple[str, object]]) -> str:
+    values: defaultdict[str, list[str]] = defaultdict(list)
+    for prop, value in facts:
+        values[prop].append(str(value))
+    lines = [f"{prop} {', '.join(terms)}" for prop, terms in values.items()]
+    return " ;\n    ".join([f"<{iri}> a :WarmSnapshot", *lines]) + " .\n"
+
+
+def _content(facts: defaultdict[str, list[str]]) -> Content:
+    pins = (pin.partition("==") for pin in facts["resolved"])
+    files = (entry.partition(" ") for entry in facts["file"])
+    recipe = Recipe(
+        imports=tuple(facts["imports"]),
+        packages=tuple(facts["package"]),
+        resolved=tuple((name, version) for name, _, version in pins),
+        setup="".join(facts["setup"]),
+        files=tuple((path, digest) for digest, _, path in files),
+        captured="".join(facts["captured"]),
+        owner="".join(facts["madeBy"]),
+    )
+    parent = "".join(facts["derivedFrom"]).removeprefix(SNAPSHOT_NS)
+    return Content(parent or None, recipe.canonical(), "".join(facts["policyName"]) or None)

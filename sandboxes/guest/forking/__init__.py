@@ -1,0 +1,1 @@
+"""Warms a parent, forks it, and gives each child state of its own."""

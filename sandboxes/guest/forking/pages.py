@@ -1,0 +1,31 @@
+"""What Linux says of a process's pages, and advice about this one's. Never their content."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Iterator
+from mmap import PAGESIZE
+
+from ...jail.kernel import libc
+
+# A page's states: present and this process's alone; present and of a file, shared or not.
+OWN, OF_A_FILE = b"\x81", b"\xa0\xa1"
+
+advise = libc["madvise"]
+advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def mappings(pid: int | str) -> Iterator[tuple[int, int, bytes]]:
+    """Each one's start, end and rights."""
+    with open(f"/proc/{pid}/maps", "rb") as maps:
+        lines = maps.readlines(1 << 20)
+    for line in lines:
+        place, rights = line.split(None, 2)[:2]
+        start, end = (int(each, 16) for each in place.split(b"-"))
+        yield start, end, rights
+
+
+def states(pagemap: int, start: int, end: int) -> bytes:
+    """A byte for each page: the top one of its entry in /proc/PID/pagemap."""
+    return os.pread(pagemap, (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)[7::8]

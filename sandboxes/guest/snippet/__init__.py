@@ -1,0 +1,1 @@
+"""Compiles and runs a caller's code. It shares a process with that code."""

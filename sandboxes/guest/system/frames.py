@@ -1,0 +1,83 @@
+"""The wire format: two big-endian lengths, a JSON object with an `op`, then raw bytes."""
+
+from __future__ import annotations
+
+import json
+import struct
+from _json import encode_basestring_ascii, make_encoder
+from typing import Any
+
+Message = dict[str, Any]
+Frame = tuple[Message, bytes]
+
+MAIN = "main.py"  # the file in the work directory that holds the code of a job
+_HEADER = struct.Struct("!II")
+CHUNK = 1 << 20
+# What a guest may send in one frame. The service is trusted with any size.
+GUEST_LIMIT = 8 << 20
+NO_LIMIT = 1 << 33
+
+
+class FrameError(ValueError):
+    """The stream is not made of frames, and nothing after this point can be trusted."""
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+# Straight to the C functions: the Python around them uses builtins, which a snippet may replace.
+_to_chunks = make_encoder(
+    None, json.JSONEncoder().default, encode_basestring_ascii, None, ":", ",", False, False, False
+)
+_scanning: Any = json.JSONDecoder(parse_constant=_refuse_constant)
+_scan = _scanning.scan_once
+
+
+def from_json(text: str) -> Any:
+    text = text.strip(" \t\n\r")
+    try:
+        value, end = _scan(text, 0)
+    except StopIteration as stop:
+        raise ValueError(f"no value at character {stop.value}") from None
+    if end < len(text):
+        raise ValueError(f"more than one value, at character {end}")
+    return value
+
+
+def encode(message: Message, blob: bytes = b"") -> bytes:
+    text = "".join(_to_chunks(message, 0)).encode("ascii")
+    return _HEADER.pack(len(text), len(blob)) + text + blob
+
+
+class Decoder:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def has_unread(self) -> bool:
+        return bool(self._buffer)
+
+    def pop(self) -> Frame | None:
+        """The next whole frame, if it has arrived. One too large is refused at its header."""
+        if len(self._buffer) < _HEADER.size:
+            return None
+        text_size, blob_size = _HEADER.unpack_from(self._buffer)
+        if text_size + blob_size > self._limit:
+            raise FrameError(f"a frame of {text_size + blob_size} bytes is over {self._limit}")
+        split = _HEADER.size + text_size
+        end = split + blob_size
+        if len(self._buffer) < end:
+            return None
+        try:
+            message = from_json(self._buffer[_HEADER.size : split].decode())
+        except (ValueError, RecursionError) as cause:
+            raise FrameError(f"a frame is not JSON: {cause}") from None
+        if not isinstance(message, dict) or not isinstance(message.get("op"), str):
+            raise FrameError("a frame is not an object with an op")
+        blob = bytes(self._buffer[split:end])
+        del self._buffer[:end]
+        return message, blob

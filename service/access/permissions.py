@@ -1,0 +1,71 @@
+"""Holds a request to what the ontology gives its principal, or refuses it by name."""
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+from ...kg import ADMIN, KnowledgeGraph, Permission, Principal
+from ..schema.refusals import Refusal
+from ..schema.requests import Message
+
+M = TypeVar("M", bound=Message)
+
+_ASK = "Ask the operator to add `{}` to it in the ontology."
+
+
+def allows(principal: Principal, any_of: Collection[Permission]) -> bool:
+    return not any_of or not principal.may.isdisjoint(any_of)
+
+
+def require(principal: Principal, *any_of: Permission, to: str) -> None:
+    if not allows(principal, any_of):
+        needs = " or ".join(f":{permission}" for permission in any_of)
+        detail = f'Principal "{principal.name}" may not {to}, which needs {needs}.'
+        raise Refusal(403, "forbidden", detail, _ASK.format(f":may :{any_of[0]}"))
+
+
+def require_policy(principal: Principal, policy: str) -> None:
+    if principal.policies is not None and policy not in principal.policies:
+        detail = f'Principal "{principal.name}" may not use policy "{policy}".'
+        fix = (
+            f"Its :allowedPolicy has {', '.join(sorted(principal.policies))}. Name one of those, "
+            "and use no snapshot or workspace that has another."
+        )
+        raise Refusal(403, "policy_not_allowed", detail, fix)
+
+
+def require_callback(principal: Principal, helper: str) -> None:
+    if principal.callbacks is not None and helper not in principal.callbacks:
+        detail = f'Principal "{principal.name}" may not call the helper "{helper}".'
+        fix = _ASK.format(f':allowedCallback "{helper}"')
+        raise Refusal(403, "callback_not_allowed", detail, fix)
+
+
+def over_quota(status: int, name: str, quota: str, most: float, fact: str, fix: str) -> Refusal:
+    detail = f'Principal "{name}" has the quota :{quota} {most:g}, and {fact}.'
+    return Refusal(status, "quota_exceeded", detail, fix, quota=quota, limit=most)
+
+
+def current(graph: KnowledgeGraph, principal: Principal) -> Principal:
+    """A batch or a stream was let in some time ago, and the ontology may have changed since."""
+    return graph.principals.get(principal.name, principal)
+
+
+def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
+    """With its defaults cut down to the quotas, and a snapshot that the principal may see."""
+    if principal is ADMIN:
+        return request
+    changes: dict[str, Any] = {}
+    for field, quota, most in (
+        ("memory_mb", "maxMemoryMb", principal.max_memory_mb),
+        ("timeout_s", "maxTimeoutS", principal.max_timeout_s),
+    ):
+        if most is not None and getattr(request, field, 0) > most:
+            if field in request.model_fields_set:
+                fact, fix = f"`{field}` is above that", f"Ask for less, or leave `{field}` out."
+                raise over_quota(403, principal.name, quota, most, fact, fix)
+            changes[field] = most
+    if (ref := getattr(request, "snapshot", None)) is not None:
+        snapshot = graph.snapshot(ref, principal)
+        if snapshot.owner:  # a shared name stays, and follows an edit while the request waits
+            changes["snapshot"] = snapshot.id
+    return request.model_copy(update=changes) if changes else request

@@ -1,0 +1,1 @@
+"""The request path: plan a run, wait for its turn, dispatch it and record it."""

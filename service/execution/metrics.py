@@ -1,0 +1,83 @@
+"""The service's figures for Prometheus. Every label has few values, and none is a caller's text."""
+
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+
+from ...kg import KnowledgeGraph
+from ..rungs.local import Rungs
+from ..schema.replies import ExecuteReply
+from .queue import Queue
+
+_SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
+_PHASES = ("plan", "queue", "warm", "run", "total")
+# A reason is a sentence. One that has none of these words is a fault's.
+_REASONS = {
+    "rollover": ("was replaced",),
+    "max_age": ("maximum age",),
+    "idle": ("was idle", "no workspace", "no open workspace"),
+    "capacity": ("registry was full",),
+    "memory": ("memory was needed", "paid for its memory"),
+    "reaped": ("operator reaped",),
+    "revoked": ("revoked",),
+    "outdated": ("its snapshot was", "interpreter or its packages"),
+}
+
+
+class Metrics:
+    def __init__(self, graph: KnowledgeGraph, rungs: Rungs, queue: Queue) -> None:
+        self._graph, self._rungs, self._queue = graph, rungs, queue
+        self.count_workspaces: Callable[[], int] = int
+        self.registry = CollectorRegistry()
+        ours = {"namespace": "warmgraph", "registry": self.registry}
+        self._runs = Counter("runs", "Runs that have ended.", ("rung", "status"), **ours)
+        self._warm = Counter("warm_runs", "Runs that waited for no warm-up.", **ours)
+        self._evictions = Counter("evictions", "Parents ended.", ("rung", "reason"), **ours)
+        phases = Histogram("phase_seconds", "A run's time.", ("phase",), buckets=_SECONDS, **ours)
+        self._phases = {f"{phase}_ms": phases.labels(phase) for phase in _PHASES}
+        self._all = self._all_warm = 0
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def ran(self, reply: ExecuteReply) -> None:
+        self._runs.labels(reply["rung"], reply["status"]).inc()
+        self._warm.inc(reply["warm"])
+        self._all, self._all_warm = self._all + 1, self._all_warm + reply["warm"]
+        for phase, histogram in self._phases.items():
+            histogram.observe(reply["timings"][phase] / 1000)
+
+    def evicted(self, rung: str, reason: str) -> None:
+        kinds = (kind for kind, words in _REASONS.items() if any(w in reason for w in words))
+        self._evictions.labels(rung, next(kinds, "fault")).inc()
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, meaning, value in (
+            ("warm_hit_ratio", "Of all runs since the start.", self._all_warm / (self._all or 1)),
+            ("queue_depth", "Requests that wait for a turn or a warm-up.", self._queue.waiting),
+            ("running", "Runs under way.", self._queue.running),
+            ("workspaces", "Open workspaces.", self.count_workspaces()),
+        ):
+            yield GaugeMetricFamily(f"warmgraph_{name}", meaning, value)
+        rungs, count, held = self._graph.rungs(), Tally[str](), Tally[str]()
+        for entry in self._rungs.parents():
+            count[entry.kind] += 1
+            held[entry.kind] += entry.value.memory_bytes
+        for name, meaning, of in (
+            ("parents", "Live parents.", lambda rung: count[rung.name]),
+            ("parent_memory_bytes", "What live parents hold.", lambda rung: held[rung.name]),
+            ("rung_available", "1 if it is up.", lambda rung: rung.available and rung.enabled),
+            ("rung_reward", "The moving average of its health.", lambda rung: rung.reward),
+        ):
+            family = GaugeMetricFamily(f"warmgraph_{name}", meaning, labels=["rung"])
+            for rung in rungs:
+                family.add_metric([rung.name], of(rung))
+            yield family
+        if (nodes := self._rungs.nodes()) is not None:
+            yield GaugeMetricFamily("warmgraph_nodes", "Nodes that are serving.", len(nodes))
+            for name in ("cpus", "running", "workspaces", "parents", "memory_bytes"):
+                family = GaugeMetricFamily(f"warmgraph_node_{name}", "Of a node.", labels=["node"])
+                for node, status in nodes.items():
+                    family.add_metric([node], status[name])
+                yield family

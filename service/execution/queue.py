@@ -1,0 +1,137 @@
+"""Whose turn it is. Principals share the turns, and a run that sleeps makes room for another."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+
+from ...kg import ADMIN, Principal
+from ..access.permissions import over_quota
+from ..schema.refusals import Refusal
+
+_SEND_FEWER = "Wait for Retry-After, or send fewer at once."
+
+
+class Queue:
+    def __init__(
+        self,
+        most_awake: int,
+        most_running: int,
+        most_waiting: int,
+        quotas_of: Callable[[str], Principal] = lambda _: ADMIN,
+    ) -> None:
+        """`most_awake` keeps the cores from being so shared that right programs time out."""
+        self.most_waiting = most_waiting
+        self.awake = 0
+        self.running_of: Counter[str] = Counter()
+        self.waiting_of: Counter[str] = Counter()  # for a turn, or for a warm-up before it
+        self._quotas_of = quotas_of
+        self._lines: OrderedDict[str, OrderedDict[Ticket, asyncio.Future[None]]] = OrderedDict()
+        self.resize(most_awake, most_running)
+
+    def resize(self, most_awake: int, most_running: int) -> None:
+        self.most_awake, self.most_running = min(most_awake, most_running), most_running
+        self.advance()
+
+    @property
+    def running(self) -> int:
+        return self.running_of.total()
+
+    @property
+    def waiting(self) -> int:
+        return self.waiting_of.total()
+
+    def join(self, principal: str) -> "Ticket":
+        if refusal := self.refusal(principal):
+            raise refusal
+        return Ticket(self, principal)
+
+    def refusal(self, principal: str) -> Refusal | None:
+        """One that fills the waiting room keeps no other from an even share of it."""
+        room, own = self._room(principal), self.waiting_of[principal]
+        if (quota := self._quotas_of(principal).max_queued) is not None and own >= quota + room:
+            fact = f"has {self.running_of[principal]} running and {own} waiting"
+            return over_quota(429, principal, "maxQueued", quota, fact, _SEND_FEWER)
+        if self.waiting < self.most_waiting + room:
+            return None
+        if own < self.most_waiting / len({principal, *+self.waiting_of}) + room:
+            return None
+        detail = f"The queue is full: {self.running} running, and {self.waiting} waiting."
+        return Refusal(429, "queue_full", detail, _SEND_FEWER)
+
+    def is_crowded(self, principal: str) -> bool:
+        """For those who can wait elsewhere. They leave half of the room to those who cannot."""
+        half = self.most_waiting // 2 + self._room(principal)
+        return self.waiting_of[principal] >= half or bool(self.refusal(principal))
+
+    async def take_turn(self, place: "Ticket") -> None:
+        if place.principal not in self._lines and self._room(place.principal):
+            return place.begin()
+        turn = asyncio.get_running_loop().create_future()
+        line = self._lines.setdefault(place.principal, OrderedDict())
+        line[place] = turn
+        try:
+            await turn
+        finally:
+            # One who gives up must not stay in line, where it would use up its principal's turn.
+            if line.pop(place, None) and not line:
+                del self._lines[place.principal]
+
+    def advance(self) -> None:
+        """The principal with the fewest runs goes first, and then the one that waited longest."""
+        while ready := [principal for principal in self._lines if self._room(principal)]:
+            principal = min(ready, key=self.running_of.__getitem__)
+            line = self._lines.pop(principal)
+            place, turn = line.popitem(last=False)
+            if line:
+                self._lines[principal] = line
+            if not turn.cancelled():
+                place.begin()
+                turn.set_result(None)
+
+    def _room(self, principal: str) -> int:
+        """How many could start now. One with no run need not wait for the cores to be free."""
+        own, terms = self.running_of[principal], self._quotas_of(principal)
+        # Runs can sleep for minutes, so a team that has any leaves the last few turns to others.
+        kept = -(-self.most_running // 8) if own and terms.team else 0
+        free = self.most_running - kept - self.running
+        room = min(max(self.most_awake - self.awake, not own), free)
+        return max(0, min(room, (terms.max_concurrent or self.most_running) - own))
+
+
+class Ticket:
+    """One request's, from its arrival to its reply. Use it in `with`."""
+
+    def __init__(self, queue: Queue, principal: str) -> None:
+        self.principal = principal
+        self._queue = queue
+        self._has_turn = False
+        self._is_awake = False
+        queue.waiting_of[principal] += 1
+
+    async def turn(self) -> None:
+        if not self._has_turn:
+            await self._queue.take_turn(self)
+
+    def begin(self) -> None:
+        self._has_turn = self._is_awake = True
+        self._queue.waiting_of[self.principal] -= 1
+        self._queue.running_of[self.principal] += 1
+        self._queue.awake += 1
+
+    def sleeping(self, asleep: bool) -> None:
+        if self._has_turn and self._is_awake == asleep:
+            self._is_awake = not asleep
+            self._queue.awake += -1 if asleep else 1
+            self._queue.advance()
+
+    def __enter__(self) -> "Ticket":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._has_turn:
+            self._queue.running_of[self.principal] -= 1
+            self._queue.awake -= self._is_awake
+            self._has_turn = False
+            self._queue.advance()
+        else:
+            self._queue.waiting_of[self.principal] -= 1

@@ -1,0 +1,1 @@
+"""What operators ask for, and the maintenance that runs between requests."""

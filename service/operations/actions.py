@@ -1,0 +1,118 @@
+"""`graph_sandbox`: the operator's three actions, for every way in. None runs a caller's code."""
+
+import asyncio
+from collections import Counter
+from dataclasses import asdict
+from time import perf_counter
+from typing import Any
+
+from ...kg import KnowledgeGraph, Principal, UnknownName
+from ...sandboxes.protocol import Job
+from .. import audit
+from ..access.permissions import require
+from ..execution.queue import Queue
+from ..rungs.health import Health
+from ..rungs.local import Rungs
+from ..schema.refusals import Refusal
+from ..schema.requests import OperationRequest
+from ..snapshots.manager import Snapshots, require_usable
+from ..workspaces.manager import Workspaces
+from .sweep import Sweep
+
+# Enough for a container to be probed. A slower probe goes on, and is reported as under way.
+_PATIENCE_S = 8
+_REAPED = "an operator reaped it"
+
+
+class Operations:
+    def __init__(
+        self,
+        graph: KnowledgeGraph,
+        rungs: Rungs,
+        health: Health,
+        snapshots: Snapshots,
+        workspaces: Workspaces,
+        queue: Queue,
+        sweep: Sweep,
+    ) -> None:
+        self._graph, self._rungs, self._health, self._snapshots = graph, rungs, health, snapshots
+        self._workspaces, self._queue, self._sweep = workspaces, queue, sweep
+
+    async def perform(self, request: OperationRequest, principal: Principal) -> dict[str, Any]:
+        """Every reply has the status as it is afterwards."""
+        if request.action == "status":
+            require(principal, "Query", "Administer", to="read the status")
+        else:
+            require(principal, "Administer", to=request.action)
+            audit.record(request.action, rung=request.rung)
+        if request.action == "warm":
+            done = await self._warm(request.rung or "")
+        elif request.action == "reap":
+            done = await self._reap(request.idle_s)
+        else:
+            done = {}
+            await self.await_probes()
+        return {"action": request.action, **done, **self.status()}
+
+    async def await_probes(self) -> None:
+        """For a while, of the rungs that have had none."""
+        enabled = [rung.name for rung in self._graph.rungs() if rung.enabled]
+        if probes := [task for name in enabled if (task := self._health.first_probe(name))]:
+            await asyncio.wait(probes, timeout=_PATIENCE_S)
+
+    def status(self) -> dict[str, Any]:
+        registry, nodes = self._rungs.registry, self._rungs.nodes()
+        return {
+            **({} if nodes is None else {"nodes": nodes}),
+            "rungs": {
+                rung.name: {
+                    "available": rung.available and rung.enabled,
+                    "enabled": rung.enabled,
+                    "rank": rung.rank,
+                    "reward": rung.reward,
+                    "capabilities": list(rung.capabilities),
+                    "detail": rung.detail,
+                    "fix": rung.fix if rung.enabled else _enabling(rung.name),
+                }
+                for rung in self._graph.rungs()
+            },
+            "pooled_parents": dict(Counter(entry.kind for entry in self._rungs.parents())),
+            "workspaces": len(self._workspaces.all()),
+            "running": self._queue.running,
+            "waiting": self._queue.waiting,
+            "memory": {"held_bytes": registry.held_bytes(), "budget_bytes": registry.memory_bytes},
+        }
+
+    async def _reap(self, idle_s: float) -> dict[str, Any]:
+        workspaces = self._workspaces.end_idle(idle_s, _REAPED)
+        # A branch point serves the workspaces that are left, though none is using it just now.
+        needed = self._snapshots.needed_by_workspaces()
+        parents = [
+            entry
+            for entry in self._rungs.registry.idle(idle_s)
+            if entry.build or entry.value.spec.snapshot.id not in needed
+        ]
+        for entry in parents:
+            self._rungs.registry.discard(entry, _REAPED)
+        swept = await self._sweep.everything()
+        return {"reaped": {"parents": len(parents), "workspaces": workspaces, **asdict(swept)}}
+
+    async def _warm(self, name: str) -> dict[str, Any]:
+        began = perf_counter()
+        if name not in self._graph.ontology.rungs:
+            raise UnknownName("rung", name, self._graph.ontology.rungs)
+        if not self.status()["rungs"][name]["enabled"]:
+            detail = f"The rung {name} is disabled in the ontology."
+            raise Refusal(409, "rung_unavailable", detail, _enabling(name))
+        await self._health.probe_unless_up(name)
+        if not (state := self.status()["rungs"][name])["available"]:
+            detail = f"The rung {name} is unavailable: {state['detail'].rstrip('.')}."
+            raise Refusal(409, "rung_unavailable", detail, state["fix"] or "See the log.")
+        root = require_usable(self._graph.snapshot("base"))
+        waited = await self._rungs[name].prepare(Job(b"", await self._snapshots.blueprint(root)))
+        warm_ms = round((perf_counter() - began) * 1000, 3)
+        return {"warmed": {"rung": name, "was_warm": not waited, "warm_ms": warm_ms}}
+
+
+def _enabling(rung: str) -> str:
+    return f"Give {rung} `:enabled true`, and run `warmgraph ontology apply FILE`."

@@ -1,0 +1,83 @@
+"""What the service does between requests. Each chore is guarded, so none can stop the others."""
+
+import asyncio
+import ctypes
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from ...kg import KnowledgeGraph
+from ...sandboxes.forkable import ForkableSandbox
+from ..planning.router import Router
+from ..rungs.local import Rungs
+from ..snapshots.manager import Snapshots
+
+log = logging.getLogger(__name__)
+
+Chore = Callable[[], Awaitable[object]]
+
+_RETRY_S = 60
+
+
+@asynccontextmanager
+async def repeating(chores: Mapping[Chore, float]) -> AsyncIterator[None]:
+    """Each chore, with its pause in seconds. It has a task of its own, so it delays no other."""
+    tasks = [asyncio.create_task(_repeat(*each)) for each in chores.items()]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _repeat(chore: Chore, every_s: float) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception:
+            log.exception("a chore failed: %s", chore.__qualname__)
+        await asyncio.sleep(every_s)
+
+
+async def give_back_memory() -> None:
+    """glibc keeps what a burst of large replies has freed, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        await asyncio.to_thread(trim, 0)
+
+
+class KeepWarm:
+    """Keeps a parent alive for each snapshot that the ontology marks :keepWarm."""
+
+    def __init__(
+        self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, router: Router
+    ) -> None:
+        self._graph, self._rungs, self._snapshots, self._router = graph, rungs, snapshots, router
+        self._due: dict[str, float] = {}
+
+    def review(self) -> None:
+        self._due = {each.id: 0 for each in self._graph.snapshots() if each.keep_warm}
+        for entry in self._rungs.parents():
+            entry.keep_warm = False
+
+    async def top_up(self) -> None:
+        kept = {e.value.spec.snapshot.id for e in self._rungs.parents() if e.keep_warm}
+        for id, due in list(self._due.items()):
+            if id not in kept and due <= monotonic() and self._snapshots.is_usable(id):
+                try:
+                    await self._warm(id)
+                except Exception as cause:
+                    self._due[id] = monotonic() + _RETRY_S
+                    found = self._snapshots.find(id)
+                    log.error("%s cannot be kept warm: %s", (found and found.name) or id, cause)
+
+    async def _warm(self, id: str) -> None:
+        snapshot = self._graph.snapshot(id)
+        for sandbox in self._rungs.capable(await self._router.route_warm_up(snapshot, None)):
+            if isinstance(sandbox, ForkableSandbox):
+                spec = sandbox.warm_spec(await self._snapshots.blueprint(snapshot))
+                lease = await sandbox.borrow(spec)
+                with lease:
+                    lease.entry.keep_warm = id in self._due
+                return

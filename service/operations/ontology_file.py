@@ -1,0 +1,182 @@
+"""The operator's ontology file, and edits to it: applied whole or not at all, however they come."""
+
+import asyncio
+import logging
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+from ...kg import (
+    Changes,
+    GraphError,
+    KnowledgeGraph,
+    Ontology,
+    OntologyError,
+    Resolved,
+    shipped_text,
+)
+from ...sandboxes.protocol import SetupError
+from .. import audit
+from ..schema.refusals import Refusal, as_refusal
+from ..settings import Settings
+from ..snapshots.layers import Layers
+from ..state import ONTOLOGY_FILE, State, cache_directory, write_atomically
+
+log = logging.getLogger(__name__)
+
+# An editor may write a file in several steps, and half an ontology can be a valid one.
+_SETTLE_S = 0.2
+
+
+class OntologyRefused(SetupError):
+    def __init__(self, message: str, path: Path) -> None:
+        super().__init__(message)
+        self.fix = f"Correct it until `warmgraph ontology check {shlex.quote(str(path))}` passes."
+
+
+class OntologyFile:
+    def __init__(self, settings: Settings, state: State) -> None:
+        self.path: Path = settings.ontology or state.path / ONTOLOGY_FILE
+        if not settings.ontology and not self.path.exists():
+            self.path = state.place_for(ONTOLOGY_FILE)
+            write_atomically(self.path, shipped_text().encode(), 0o644)
+        self.seen = self.stamp()
+
+    def stamp(self) -> tuple[int, ...]:
+        with suppress(OSError):
+            status = self.path.stat()
+            return status.st_ino, status.st_size, status.st_mtime_ns
+        return ()
+
+    def read_at_start(self) -> Ontology:
+        try:
+            return Ontology.parse(self.path.read_bytes(), cache_directory())
+        except OSError as cause:
+            raise SetupError(
+                f"Cannot read the ontology {self.path}: {cause.strerror}. "
+                "`warmgraph ontology show` prints one to start from."
+            ) from None
+        except OntologyError as fault:
+            message = f"The ontology {self.path} is refused. {fault}"
+            raise OntologyRefused(message, self.path) from None
+
+
+async def resolve_declared(ontology: Ontology, layers: Layers, strict: bool) -> Resolved:
+    """At start-up a package that cannot be had only makes its snapshot unavailable."""
+    resolved = {}
+    for requirements in ontology.requirement_sets():
+        try:
+            resolved[requirements] = await layers.resolve(requirements)
+        except Refusal as refusal:
+            if strict:
+                raise
+            log.error("a declared snapshot is unavailable: %s", refusal.detail)
+    return resolved
+
+
+def summary(changes: Changes) -> dict[str, object]:
+    return {
+        "routes": {policy: asdict(change) for policy, change in changes.routes.items()},
+        "snapshots": {
+            "added": changes.added,
+            "rebuilt": changes.rebuilt,
+            "dropped": changes.dropped,
+            "revoked": list(changes.revoked),
+            "reinstated": changes.reinstated,
+        },
+        "reasons": changes.revoked,
+        "principals": {"added": changes.principals_added, "removed": changes.principals_removed},
+    }
+
+
+class Editor:
+    def __init__(
+        self,
+        settings: Settings,
+        file: OntologyFile,
+        graph: KnowledgeGraph,
+        layers: Layers,
+        on_applied: Callable[[Changes], None],
+    ) -> None:
+        self._file, self._graph, self._layers, self._on_applied = file, graph, layers, on_applied
+        self._unconfined = settings.allow_unconfined
+        self._one_at_a_time = asyncio.Lock()
+        self._refused_on_disk: bytes | None = None
+        self.path, self.fault_on_disk = file.path, ""
+
+    async def put(self, text: bytes, if_match: str | None, dry_run: bool) -> Changes:
+        async with self._one_at_a_time:
+            await self._reload()
+            self._check_tag(if_match)
+            ontology, resolved = await self._check(text)
+            # The check takes a second or so, in which someone may have saved the file.
+            await self._reload()
+            self._check_tag(if_match)
+            changes = self._graph.preview(ontology, resolved, self._unconfined)
+            if dry_run:
+                return changes
+            # No await from here on, so that nothing can come between the disk and the graph.
+            self._save(text)
+            return self._apply(ontology, resolved)
+
+    async def reload_if_changed(self) -> None:
+        if self._file.stamp() != self._file.seen:
+            async with self._one_at_a_time:
+                await self._reload()
+
+    async def _reload(self) -> None:
+        while (stamp := self._file.stamp()) != self._file.seen:
+            await asyncio.sleep(_SETTLE_S)
+            if self._file.stamp() == stamp:
+                try:
+                    await self._take_from_disk()
+                finally:  # only now, so that a reader waits for the outcome
+                    self._file.seen = stamp
+
+    async def _take_from_disk(self) -> None:
+        text = b""
+        try:
+            text = self._file.path.read_bytes()
+            if text != self._graph.ontology.text.encode():
+                checked = await self._check(text)
+                with audit.acting_as(None):  # whoever saved it, and not whoever noticed
+                    self._apply(*checked)
+                log.info("reloaded %s", self._file.path)
+            self._refused_on_disk, self.fault_on_disk = None, ""
+        except (GraphError, Refusal, OSError) as fault:
+            self._refused_on_disk, self.fault_on_disk = text, str(fault)
+            audit.record("ontology_refused", principal=None, file=str(self._file.path))
+            log.error("%s is refused, and the old ontology serves on. %s", self._file.path, fault)
+
+    def _check_tag(self, if_match: str | None) -> None:
+        tags = [tag.strip().removeprefix("W/").strip('"') for tag in (if_match or "*").split(",")]
+        if "*" not in tags and self._graph.ontology.etag not in tags:
+            detail = "If-Match is stale: the ontology has changed since it was read."
+            raise Refusal(412, "stale_etag", detail, "Fetch it again, and make the edit on that.")
+
+    async def _check(self, text: bytes) -> tuple[Ontology, Resolved]:
+        ontology = await asyncio.to_thread(Ontology.parse, text, cache_directory())
+        return ontology, await resolve_declared(ontology, self._layers, strict=True)
+
+    def _save(self, text: bytes) -> None:
+        path = self._file.path
+        try:
+            if self._refused_on_disk:  # someone's unfinished work, which must not be lost
+                write_atomically(path.with_name(f"{path.name}.refused"), self._refused_on_disk)
+            write_atomically(path, text, 0o644)
+        except OSError as cause:
+            raise as_refusal(cause) or Refusal(
+                409,
+                "ontology_not_writable",
+                f"Cannot write {path}: {cause.strerror}. Nothing was changed.",
+                "Make it writable, or edit the file itself.",
+            ) from None
+        self._file.seen, self._refused_on_disk, self.fault_on_disk = self._file.stamp(), None, ""
+
+    def _apply(self, ontology: Ontology, resolved: Resolved) -> Changes:
+        changes = self._graph.apply(ontology, resolved, self._unconfined)
+        audit.record("ontology_applied", etag=ontology.etag, **summary(changes))
+        self._on_applied(changes)
+        return changes

@@ -1,0 +1,59 @@
+"""The orphan sweep. It keeps no state, so it finds what any service has left behind."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from ...sandboxes.host import orphans
+from ...sandboxes.host.scratch import Scratch
+from ...sandboxes.protocol import SandboxFatalError
+from ..rungs.health import Health
+from ..rungs.local import Rungs
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Swept:
+    removed: list[str] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+class Sweep:
+    def __init__(self, scratch: Scratch, rungs: Rungs, health: Health) -> None:
+        self._scratch, self._rungs, self._health = scratch, rungs, health
+        self._failing: dict[str, str] = {}
+
+    async def everything(self) -> Swept:
+        """Each part is guarded, and they go at once, so none can stop or delay another."""
+        parts = {"host": self.host} | self._rungs.sweeps()
+        swept = Swept()
+        await asyncio.gather(*(self._guarded(name, part, swept) for name, part in parts.items()))
+        self._failing = swept.failures
+        return swept
+
+    async def host(self) -> list[str]:
+        """Processes first, since a control group cannot be removed while it has any."""
+        ended = await asyncio.to_thread(orphans.sweep)
+        return ended + await self.directories()
+
+    async def directories(self) -> list[str]:
+        return [f"directory {path}" for path in await asyncio.to_thread(self._scratch.sweep)]
+
+    async def _guarded(
+        self, name: str, part: Callable[[], Awaitable[list[str]]], swept: Swept
+    ) -> None:
+        try:
+            removed = await part()
+        except Exception as cause:
+            swept.failures[name] = str(cause)
+            is_expected = isinstance(cause, SandboxFatalError)
+            if name not in self._failing:
+                log.error("the sweep of %s failed: %s", name, cause, exc_info=not is_expected)
+            if is_expected and name in self._rungs.names:
+                self._health.suspect(name, str(cause))
+            return
+        for each in removed:
+            log.info("swept up %s", each)
+        swept.removed += removed

@@ -1,0 +1,126 @@
+"""Reading a request's body and writing a reply, the same way on every route."""
+
+import asyncio
+import json
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.requests import HTTPConnection
+
+from ...kg import Principal
+from ..app import Service
+from ..schema.reading import validate
+from ..schema.refusals import Refusal
+from ..schema.replies import Problem
+
+M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
+
+PROBLEM = "application/problem+json"
+_SEND_AN_OBJECT = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
+# For a route's `responses`.
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    kind: {
+        "description": "A refusal, with its cause and the fix.",
+        "content": {PROBLEM: {"schema": {"$ref": f"#/components/schemas/{Problem.__name__}"}}},
+    }
+    for kind in ("4XX", "503")
+}
+
+
+class _AnyText(PathConvertor):
+    regex = r"[\s\S]*"  # a name may have slashes and line ends in it
+
+
+register_url_convertor("any_text", _AnyText())
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON value")
+
+
+_from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
+to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+
+
+def service_of(request: Request) -> Service:
+    return request.app.state.service
+
+
+def principal_of(connection: HTTPConnection) -> Principal:
+    return connection.scope["principal"]
+
+
+def takes(model: type[BaseModel]) -> dict[str, Any]:
+    """For `openapi_extra`: routes read their own bodies, to say better what is wrong with one."""
+    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def json_response(content: object, status: int = 200, **headers: str) -> Response:
+    return Response(to_json(content), status, headers, "application/json")
+
+
+def problem_response(refusal: Refusal) -> Response:
+    headers = {"Retry-After": str(refusal.retry_after_s)} if refusal.retry_after_s else {}
+    return Response(to_json(refusal.problem()), refusal.status, headers, PROBLEM)
+
+
+async def read_body(request: Request) -> bytes:
+    limit = service_of(request).settings.max_request_bytes
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size <= limit:
+            chunks.append(chunk)
+        elif size > 4 * limit:  # up to here it is read and dropped, or the sender sees no reply
+            break
+    if size > limit:
+        detail = f"The request is larger than {limit} bytes."
+        raise Refusal(413, "request_too_large", detail, "Have the operator --mount large data.")
+    return b"".join(chunks)
+
+
+async def read_message(request: Request, model: type[M], may_be_empty: bool = False) -> M:
+    body = await read_body(request)
+    return validate({} if may_be_empty and not body else parse_json(body), model)
+
+
+def parse_json(body: bytes) -> dict[str, Any]:
+    try:
+        content = _from_json(body.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as cause:
+        why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
+        detail = f"The body is not JSON: {why}."
+        raise Refusal(400, "malformed_json", detail, _SEND_AN_OBJECT) from None
+    return as_object(content, "The body")
+
+
+def as_object(content: object, what: str) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise Refusal(422, "invalid_request", f"{what} is not a JSON object.", _SEND_AN_OBJECT)
+    return content
+
+
+async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:
+    """Cancels the work if the caller goes away. Call it after the body has been read."""
+    task = asyncio.current_task()
+    assert task
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        return await work
+    except asyncio.CancelledError:
+        if not watcher.done() or task.uncancel():
+            raise
+        raise Refusal(499, "hung_up", "The caller has gone.", "No one reads this.") from None
+    finally:
+        watcher.cancel()

@@ -1,0 +1,1 @@
+"""The installed rungs: starting them, probing them and tracking their health."""

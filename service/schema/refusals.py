@@ -1,0 +1,118 @@
+"""Refusals: every one has a stable code, the cause and the remedy."""
+
+import errno
+import logging
+from typing import Any
+
+from ...kg import GraphError, OntologyError
+from ...sandboxes.protocol import JobRefused, NoRoom, NoSpace, SandboxFatalError, Unfit, WarmFailed
+from ...sandboxes.registry import Draining
+from .. import audit
+
+log = logging.getLogger(__name__)
+
+_GRAPH_STATUS = {
+    "name_taken": 409,
+    "policy_conflict": 409,
+    "snapshot_captured": 409,
+    "snapshot_declared": 409,
+    "snapshot_has_descendants": 409,
+    "snapshot_shared": 409,
+    "unknown_snapshot": 404,
+    "unknown_query": 404,
+    "unknown_principal": 404,
+    "not_acceptable": 406,
+    "query_too_large": 413,
+    "query_worker_lost": 503,
+    "query_syntax": 400,
+    "update_refused": 400,
+    "service_refused": 400,
+}
+_SETUP_LIMITS = {
+    " (timeout_s)": "WARMGRAPH_SETUP_TIMEOUT_S, or its owner's :maxTimeoutS,",
+    " (memory_mb)": "WARMGRAPH_SETUP_MEMORY_MB, or its owner's :maxMemoryMb,",
+}
+_RETRY_AFTER_S = {429: 1, 503: 5}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, code: str, detail: str, fix: str, **extra: Any) -> None:
+        super().__init__(f"{detail} {fix}")
+        self.status, self.code, self.detail, self.fix, self.extra = status, code, detail, fix, extra
+        self.retry_after_s = _RETRY_AFTER_S.get(status)
+
+    def problem(self) -> dict[str, Any]:
+        """As RFC 9457 has it."""
+        return {
+            "type": f"urn:warmgraph:problem:{self.code}",
+            "title": self.code.replace("_", " ").capitalize(),
+            "status": self.status,
+            "code": self.code,
+            "detail": self.detail,
+            "fix": self.fix,
+            **self.extra,
+        }
+
+
+def as_refusal(error: Exception) -> Refusal | None:
+    """What the caller is told, for each error that is not a bug."""
+    match error:
+        case Refusal():
+            return error
+        case OntologyError(line=line, column=column):
+            place = f"Line {line}, column {column}: " if line else ""
+            return Refusal(
+                422, error.code, place + error.detail, error.fix, line=line, column=column
+            )
+        case GraphError():
+            return Refusal(_GRAPH_STATUS.get(error.code, 422), error.code, error.detail, error.fix)
+        case JobRefused():
+            status = 410 if error.code == "snapshot_gone" else 422
+            return Refusal(status, error.code, error.detail, error.fix)
+        case Unfit():
+            detail = f"No rung that is allowed can run this: {str(error).rstrip('.')}."
+            return Refusal(422, "no_rung", detail, "Leave `rung` out, or choose another policy.")
+        case WarmFailed():
+            return _warm_failure(error)
+        case NoRoom():
+            detail, _, fix = str(error).partition(". Fix: ")
+            return Refusal(503, "rung_full", f"Nothing was run: {detail}.", fix)
+        case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            detail = f"A disk is full, and nothing was run or changed: {error}."
+            fix = "Free some space under the state directory and TMPDIR, or send smaller files."
+            return Refusal(503, "disk_full", detail, fix)
+        case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM):
+            detail = f"The service has run short of descriptors or memory: {error}."
+            return Refusal(503, "overloaded", detail, "Send fewer at once, or raise its limits.")
+        case SandboxFatalError():
+            detail = f"No rung could start the snippet: {error}."
+            return Refusal(503, "not_started", detail, "Try again. The service's log has more.")
+        case Draining():
+            return Refusal(503, "stopping", "The service is stopping.", "Try again once it is up.")
+    return None
+
+
+def refusal_for(error: Exception, what: str) -> Refusal:
+    """As `as_refusal`, but it is audited, and the caller is told if there was a bug."""
+    if not (refusal := as_refusal(error)):
+        log.error("%s failed", what, exc_info=error)
+        detail = f"The service failed, with {type(error).__name__}."
+        refusal = Refusal(500, "internal_error", detail, "Report it, with the log.")
+    # Not its detail, which can quote what the caller sent.
+    said = {"status": refusal.status, "code": refusal.code, "quota": refusal.extra.get("quota")}
+    audit.record("refused", request=what[:300], **said)
+    return refusal
+
+
+def _warm_failure(failure: WarmFailed) -> Refusal:
+    extra = {"error": failure.error, "output": failure.output}
+    if failure.module:
+        detail = f"Module {failure.module} cannot be imported ahead of time. {failure}."
+        fix = "Correct the name, add its package to `packages`, or import it in the snippet."
+        return Refusal(422, "import_failed", detail, fix, **extra)
+    cause, fix = str(failure), "Correct the setup code."
+    for field, setting in _SETUP_LIMITS.items():
+        if cause.endswith(field) and not failure.error["traceback"]:
+            cause, fix = cause.removesuffix(field), f"Do less in it, or have {setting} raised."
+    detail = f"The setup code of snapshot {failure.snapshot} failed. {cause}."
+    return Refusal(422, "setup_failed", detail, fix, **extra)

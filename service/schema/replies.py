@@ -1,0 +1,164 @@
+"""What callers get back. The same types give the OpenAPI document."""
+
+from base64 import b64encode
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from ...sandboxes.protocol import SandboxResult, Status
+
+
+class Usage(TypedDict):
+    cpu_ms: float | None
+    peak_memory_bytes: int | None
+
+
+class Timings(TypedDict):
+    plan_ms: float
+    queue_ms: float
+    warm_ms: float
+    run_ms: float
+    total_ms: float
+
+
+class ExecuteReply(TypedDict):
+    id: str
+    status: Status
+    exit_code: int | None
+    stdout: str
+    stderr: str
+    stdout_base64: NotRequired[str]
+    stderr_base64: NotRequired[str]
+    truncated: bool
+    result: str | None
+    error: dict[str, str] | None
+    vars: dict[str, Any]
+    outputs: list[dict[str, Any]]
+    files: dict[str, dict[str, str]]
+    files_omitted: NotRequired[dict[str, str]]
+    completed: bool
+    usage: Usage
+    rung: str
+    snapshot: str | None
+    warm: bool
+    timings: Timings
+    node: NotRequired[str]
+    state_lost: NotRequired[bool]
+
+
+class WorkspaceReply(TypedDict):
+    id: str
+    owner: str
+    rung: str
+    snapshot: str
+    expires_at: str
+    idle_timeout_s: float
+    memory_bytes: int
+    busy: bool
+    node: NotRequired[str]
+
+
+class BranchReply(TypedDict):
+    snapshot: str
+    workspaces: list[WorkspaceReply]
+
+
+class Step(TypedDict):
+    rung: str
+    score: float
+
+
+class Rejection(TypedDict):
+    rung: str
+    reason: str
+
+
+class PlanReply(TypedDict):
+    rung: str
+    snapshot: str | None
+    imports: list[str]
+    chain: list[Step]
+    rejected: list[Rejection]
+
+
+class LiveParent(TypedDict):
+    rung: str
+    node: NotRequired[str]
+    pid: int | None
+    memory_bytes: int
+
+
+class SnapshotReply(TypedDict):
+    id: str
+    name: str | None
+    names: list[str]
+    iri: str
+    parent: str | None
+    imports: list[str]
+    packages: list[str]
+    provides: list[str]
+    state: str
+    live: bool
+    reason: str | None
+    declared: bool
+    policy: str | None
+    owner: str | None
+    has_setup: bool
+    captured: bool
+    resolved: dict[str, str]
+    parents: list[LiveParent]
+
+
+class Lineage(TypedDict):
+    ancestors: list[SnapshotReply]
+    descendants: list[SnapshotReply]
+
+
+class Problem(TypedDict):
+    status: int
+    code: str
+    detail: str
+    fix: str
+
+
+def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -> ExecuteReply:
+    stdout, raw_stdout = _as_text(result.stdout)
+    stderr, raw_stderr = _as_text(result.stderr)
+    reply: ExecuteReply = {
+        "id": id,
+        "status": result.status,
+        "exit_code": result.exit_code,
+        "stdout": stdout,
+        "stderr": stderr,
+        "truncated": result.truncated,
+        "result": result.result,
+        "error": result.error,
+        "vars": result.vars,
+        "outputs": result.outputs,
+        "files": {
+            path: {"base64": b64encode(data).decode()} for path, data in result.files.items()
+        },
+        "completed": result.completed,
+        "usage": {"cpu_ms": result.cpu_ms, "peak_memory_bytes": result.peak_memory_bytes},
+        "rung": rung,
+        "snapshot": result.snapshot,
+        "warm": not timings["warm_ms"],
+        "timings": timings,
+    }
+    if raw_stdout:
+        reply["stdout_base64"] = raw_stdout
+    if raw_stderr:
+        reply["stderr_base64"] = raw_stderr
+    if result.node:
+        reply["node"] = result.node
+    if result.files_omitted:
+        reply["files_omitted"] = result.files_omitted
+    return reply
+
+
+def _as_text(output: bytearray) -> tuple[str, str | None]:
+    """The text, and the exact bytes too if the text has lost some."""
+    try:
+        return output.decode(), None
+    except UnicodeDecodeError:
+        return output.decode(errors="replace"), b64encode(output).decode()

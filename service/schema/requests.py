@@ -1,0 +1,290 @@
+"""What callers send. Each field is checked here, so that nothing further in has to."""
+
+import codecs
+import json
+import keyword
+import re
+from base64 import b64decode
+from contextlib import suppress
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    model_validator,
+)
+
+from ...kg import is_plain_requirement
+
+A_FILE = 'a file is {"text": …} or {"base64": …}'
+
+_MOST_FILES = 10_000
+_LONGEST_NAME = 255
+_DEEPEST_PATH = 100
+# The kernel refuses to start a program with a longer variable.
+_LONGEST_VARIABLE = 128 * 1024 - 1
+# They are for host names, and take time that grows with the square of the text.
+_SLOW_CODECS = ("punycode", "idna")
+_CODING_LINE = re.compile(r"(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)", re.A)
+
+
+def to_bytes(text: str, encoding: str = "utf-8") -> bytes:
+    """U+DC80 to U+DCFF stand for single bytes, as they do in Python's file names."""
+    try:
+        return text.encode(encoding, "surrogateescape")
+    except (ValueError, LookupError):
+        return text.encode("utf-8", "surrogatepass")
+
+
+def source_bytes(code: str) -> bytes:
+    """The file that holds this text, in the encoding that its coding line names."""
+    with suppress(UnicodeEncodeError):  # text of ASCII and escaped bytes is a file already
+        return code.encode("ascii", "surrogateescape")
+    if declared := _CODING_LINE.match(code[:1000]):
+        with suppress(LookupError):
+            if codecs.lookup(declared[1]).name not in _SLOW_CODECS:
+                return to_bytes(code, declared[1])
+    return to_bytes(code)
+
+
+def _text(value: str) -> str:
+    if not value.isascii() and value != value.encode(errors="replace").decode():
+        raise ValueError("it has a lone surrogate, so it is not text")
+    return value
+
+
+def _system_text(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("it has a NUL character")
+    return _text(value)
+
+
+def relative_path(path: str) -> str:
+    parts = [part for part in _system_text(path).split("/") if part not in ("", ".")]
+    if path.startswith("/") or ".." in parts:
+        raise ValueError(f"{path[:200]!r} leaves the work directory. Give a relative path, no '..'")
+    if not parts or len(parts) > _DEEPEST_PATH:
+        raise ValueError(f"a path has 1 to {_DEEPEST_PATH} names")
+    if any(len(part.encode()) > _LONGEST_NAME for part in parts):
+        raise ValueError(f"a name in a path has at most {_LONGEST_NAME} bytes")
+    return "/".join(parts)
+
+
+def _module(name: str) -> str:
+    if len(name) > _LONGEST_NAME or not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError(f"{name[:200]!r} is not a module's name, such as scipy.stats")
+    return name
+
+
+def _callback(name: str) -> str:
+    if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or "__" in name[:2]:
+        raise ValueError(f"{name[:200]!r} cannot be a function's name. Use one such as search")
+    return name
+
+
+def _requirement(text: str) -> str:
+    if len(text) > _LONGEST_NAME or not is_plain_requirement(text.strip(), extras=True):
+        raise ValueError(
+            f"{text[:200]!r} is not a name with version specifiers, such as tabulate>=0.9. "
+            "URLs, paths and options are not taken"
+        )
+    return text.strip()
+
+
+def _environment(env: dict[str, str]) -> dict[str, str]:
+    for name, value in env.items():
+        if not name or "=" in name:
+            raise ValueError(f"{name[:200]!r} cannot be the name of a variable")
+        if len(f"{name}={value}".encode()) > _LONGEST_VARIABLE:
+            raise ValueError(f"{name[:200]} is over 128 KiB. Send it in stdin, inputs or files")
+    return env
+
+
+def _json_values(values: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps([[[[values]]]], allow_nan=False)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return values
+
+
+def _decode(text: str) -> bytes:
+    try:
+        return b64decode("".join(text.split()), validate=True)
+    except ValueError:
+        raise ValueError("it is not base64") from None
+
+
+def _base64(text: str) -> str:
+    _decode(text)
+    return text
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class File(Message):
+    """Give one of the two."""
+
+    text: str | None = None
+    base64: str | None = None
+    _content: bytes = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _read(self) -> Self:
+        if (self.text is None) == (self.base64 is None):
+            raise ValueError(A_FILE)
+        self._content = _decode(self.base64 or "") if self.text is None else to_bytes(self.text)
+        return self
+
+    @property
+    def content(self) -> bytes:
+        return self._content
+
+
+def _tree(files: dict[str, File]) -> dict[str, File]:
+    placed = {relative_path(path): file for path, file in files.items()}
+    if len(placed) < len(files):
+        raise ValueError("two of the paths name the same file")
+    if "main.py" in placed:
+        raise ValueError("main.py is where `code` goes. Send it there, or rename the file")
+    # With "/" as the least character, what is inside a path sorts straight after it.
+    for path, following in pairwise(sorted(p.replace("/", "\0") for p in [*placed, "main.py"])):
+        if following.startswith(f"{path}\0"):
+            shown = path[:200].replace("\0", "/")
+            raise ValueError(f"{shown!r} is both a file and a directory")
+    return placed
+
+
+def _at_most(entries: int) -> BeforeValidator:
+    """pydantic would check every entry of a mapping first, and keep an error for each."""
+
+    def count(given: object) -> object:
+        if isinstance(given, dict) and len(given) > entries:
+            raise ValueError(f"it has {len(given)} entries, and the limit is {entries}")
+        return given
+
+    return BeforeValidator(count)
+
+
+Text = Annotated[str, AfterValidator(_text)]
+Base64 = Annotated[str, AfterValidator(_base64)]
+Name = Annotated[str, Field(max_length=1000)]
+Variable = Annotated[str, AfterValidator(_system_text)]
+Files = Annotated[dict[str, File], _at_most(_MOST_FILES), AfterValidator(_tree)]
+Environment = Annotated[dict[Variable, Variable], _at_most(1000), AfterValidator(_environment)]
+Imports = Annotated[list[Annotated[str, AfterValidator(_module)]], Field(max_length=200)]
+Packages = Annotated[list[Annotated[str, AfterValidator(_requirement)]], Field(max_length=200)]
+Callback = Annotated[Name, AfterValidator(_callback)]
+MemoryMb = Annotated[int, Field(ge=8, description="On top of what the snapshot holds.")]
+
+
+class Placement(Message):
+    """Where something runs, and what it is forked from."""
+
+    snapshot: Name | None = Field(None, description="Name or id to fork from.")
+    policy: Name = "default"
+    requires: list[Name] = Field(default_factory=list, max_length=100)
+    rung: Name | None = None
+
+
+class CallRequest(Message):
+    """Code to run, for a workspace, whose place is settled."""
+
+    code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
+    stdin: str = ""
+    stdin_base64: Base64 | None = Field(None, description="In place of `stdin`, for bytes.")
+    inputs: Annotated[dict[str, Any], AfterValidator(_json_values)] = Field(
+        default_factory=dict, description="Set as globals."
+    )
+    env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
+    files: Files = Field(default_factory=dict, description="Placed in the work directory.")
+    fetch: list[Annotated[str, AfterValidator(relative_path)]] = Field(
+        default_factory=list, max_length=100, description="Globs of files to return."
+    )
+    imports: Imports = Field(default_factory=list, description="Modules to have warm.")
+    packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
+    timeout_s: float = Field(30, gt=0, le=600, description="Wall clock, from the code's start.")
+    cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
+    memory_mb: MemoryMb = 1024
+    callbacks: list[Callback] = Field(
+        default_factory=list, max_length=100, description="The helpers that the code may call."
+    )
+    labels: Annotated[dict[Name, Name], _at_most(32)] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _one_stdin(self) -> Self:
+        if self.stdin and self.stdin_base64 is not None:
+            raise ValueError("give stdin or stdin_base64, not both")
+        return self
+
+    @property
+    def stdin_bytes(self) -> bytes:
+        return to_bytes(self.stdin) if self.stdin_base64 is None else _decode(self.stdin_base64)
+
+
+class ExecuteRequest(Placement, CallRequest):
+    pass
+
+
+class StreamOptions(Message):
+    """What the first frame of a stream may have besides the body of `/execute`."""
+
+    type: Literal["start"] = "start"
+    workspace: Name | None = None
+    serves: Annotated[dict[Callback, Literal["sync", "async"]], _at_most(100)] = Field(
+        default_factory=dict, description="The callbacks that are the caller's own."
+    )
+
+
+class BatchRequest(Message):
+    items: list[Any] = Field(description="Bodies of `/execute`. One that is wrong fails alone.")
+    defaults: dict[str, Any] = Field(
+        default_factory=dict, description="Fields for each item that does not give them."
+    )
+
+
+class WorkspaceRequest(Placement):
+    imports: Imports = Field(default_factory=list, description="Modules to have warm.")
+    packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
+    env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
+    memory_mb: MemoryMb = 1024
+    idle_timeout_s: float = Field(1800, gt=0, description="It ends after this long with no call.")
+
+
+class BranchRequest(Message):
+    count: int = Field(1, ge=1, le=256)
+
+
+class OperationRequest(Message):
+    action: Literal["status", "reap", "warm"] = "status"
+    rung: Name | None = Field(None, description="For `warm`.")
+    idle_s: float = Field(0, ge=0, description="For `reap`: spare what was used this recently.")
+
+    @model_validator(mode="after")
+    def _names_a_rung_to_warm(self) -> Self:
+        if self.action == "warm" and not self.rung:
+            raise ValueError('warm needs a rung, such as "forkserver"')
+        if self.action == "reap" and self.rung:
+            raise ValueError("reap acts on every rung, so leave `rung` out")
+        return self
+
+
+class TokenRequest(Message):
+    principal: Name = Field(description="The name of one that the ontology declares.")
+
+
+class SnapshotRequest(Message):
+    name: Name | None = None
+    parent: Name | None = Field(None, description="Name or id. By default, `base`.")
+    imports: Imports = Field(default_factory=list)
+    packages: Packages = Field(default_factory=list)
+    setup: Text = Field("", description="Run once for each parent. Children have its globals.")
+    files: Files = Field(default_factory=dict)
+    policy: Name | None = None

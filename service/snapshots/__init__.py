@@ -1,0 +1,1 @@
+"""Making, storing, warming, revoking and deleting snapshots and their package layers."""

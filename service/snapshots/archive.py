@@ -1,0 +1,71 @@
+"""Snapshots on disk: a Turtle file for each one made at run time, and their files by content."""
+
+import asyncio
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+
+from ...kg import KnowledgeGraph
+from ..schema.refusals import Refusal
+from ..state import State
+
+log = logging.getLogger(__name__)
+
+
+class Archive:
+    def __init__(self, state: State, graph: KnowledgeGraph) -> None:
+        self._state, self._graph = state, graph
+        self._in_use: Counter[str] = Counter()
+        self._has_damage = False
+
+    def load(self) -> None:
+        texts = {}
+        for path in self._state.listing("snapshots"):
+            with suppress(FileNotFoundError, IsADirectoryError):
+                texts[str(path)] = path.read_bytes()
+        for file, fault in self._graph.load_snapshots(texts).items():
+            self._has_damage = True
+            log.error("%s is damaged, and its snapshot is left out: %s", file, fault)
+        # What a crash left between storing a snapshot's files and storing the snapshot.
+        self.drop_unused([path.name for path in self._state.listing("files")])
+
+    def save(self, id: str) -> None:
+        """Not in a thread: two changes to one snapshot must reach the disk in their order."""
+        if id not in self._graph.tree.views:  # its file held only a revocation, now undone
+            return self.delete(id)
+        self._state.write(f"snapshots/{id}.ttl", self._graph.snapshot_turtle(id).encode())
+
+    def delete(self, id: str) -> None:
+        self._state.delete(f"snapshots/{id}.ttl")
+
+    def path_of(self, digest: str, name: str) -> str:
+        if found := self._state.find(f"files/{digest}"):
+            return str(found)
+        raise Refusal(
+            409,
+            "snapshot_file_missing",
+            f"The content of the snapshot's file {name!r} is not in the state directory.",
+            f"Copy files/{digest} from the service that made it, or make the snapshot again.",
+        )
+
+    @asynccontextmanager
+    async def holding(self, files: Mapping[str, bytes]) -> AsyncIterator[dict[str, str]]:
+        """Store these, and give their digests. They stay only if a snapshot then has them."""
+        digests = {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
+        self._in_use.update(digests.values())
+        try:
+            for path, digest in digests.items():
+                if not self._state.find(f"files/{digest}"):
+                    await asyncio.to_thread(self._state.write, f"files/{digest}", files[path])
+            yield digests
+        finally:
+            self._in_use -= Counter(digests.values())
+            self.drop_unused(list(digests.values()))
+
+    def drop_unused(self, digests: list[str]) -> None:
+        if digests and not self._has_damage:  # a damaged snapshot may yet be repaired
+            used = {digest for each in self._graph.snapshots() for _, digest in each.recipe.files}
+            for digest in set(digests) - used - self._in_use.keys():
+                self._state.delete(f"files/{digest}")

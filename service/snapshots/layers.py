@@ -1,0 +1,152 @@
+"""Package layers: requirements resolved once, and installed into a directory named by content."""
+
+import asyncio
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any, TypeVar
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from ...sandboxes.tasks import unattended
+from ..rungs.interpreter import Guests
+from ..schema.refusals import Refusal
+from ..settings import Settings
+from ..state import State
+from . import installer
+from .installer import Pins
+
+T = TypeVar("T")
+_AT_ONCE = 4
+_DRAFT = ".installing-"
+
+
+def name_of(requirement: str) -> str:
+    return canonicalize_name(Requirement(requirement).name)
+
+
+class Layers:
+    def __init__(self, settings: Settings, state: State, guests: Guests) -> None:
+        self._settings, self._state, self._guests = settings, state, guests
+        self._resolved: dict[tuple[str, ...], Pins] = {}
+        self._under_way: dict[str, asyncio.Task[Any]] = {}
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        if not state.is_read_only:
+            for draft in (state.path / "layers").glob(f"{_DRAFT}*"):
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def check_allowed(self, requirements: Iterable[str]) -> None:
+        """For what a caller names. What those need comes with them."""
+        if not self._settings.packages:
+            detail = "The operator has turned `packages` off."
+            raise Refusal(403, "packages_off", detail, "Use what the guests' interpreter has.")
+        if (allow_list := self._settings.package_allow_list) is not None:
+            allowed = sorted(map(canonicalize_name, allow_list))
+            for name in map(name_of, requirements):
+                if name not in allowed:
+                    detail = f"The package {name} is not on the operator's allow-list."
+                    fix = f"Ask for it to be added. Allowed: {', '.join(allowed)[:1000]}."
+                    raise Refusal(403, "package_not_allowed", detail, fix)
+
+    def already_resolved(self, requirements: Iterable[str]) -> Pins | None:
+        key = tuple(sorted(set(requirements)))
+        if key not in self._resolved and (stored := self._state.find(_resolution_file(key))):
+            with suppress(ValueError, KeyError, TypeError):
+                pins = json.loads(stored.read_bytes())["resolved"]
+                self._resolved[key] = tuple((name, version) for name, version in pins)
+        return self._resolved.get(key)
+
+    async def resolve(self, requirements: Iterable[str], afresh: bool = False) -> Pins:
+        """The answer is kept, so that the same request gives the same snapshot tomorrow."""
+        key = tuple(sorted(set(requirements)))
+        if not afresh and (pins := self.already_resolved(key)) is not None:
+            return pins
+
+        async def work() -> Pins:
+            pins = await installer.resolve(self._guests.interpreter.executable, key)
+            record = json.dumps({"requirements": key, "resolved": pins}).encode()
+            await asyncio.to_thread(self._state.write, _resolution_file(key), record)
+            self._resolved[key] = pins
+            return pins
+
+        return await self._once(_resolution_file(key), work)
+
+    def installed(self, pins: Pins) -> str | None:
+        found = self._state.find(self._name(pins))
+        return str(found) if found else None
+
+    async def directory(self, pins: Pins) -> str:
+        """Installed now if it is not there, as after a change of interpreter."""
+        if found := self.installed(pins):
+            return found
+        name = self._name(pins)
+
+        async def work() -> str:
+            final = self._state.place_for(name)
+            draft = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=final.parent))
+            try:
+                await installer.install(self._guests.interpreter.executable, pins, draft)
+                await asyncio.to_thread(_seal, draft, final)
+            finally:
+                await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+            return str(final)
+
+        return await self._once(name, work)
+
+    async def modules_of(self, name: str, pins: Pins) -> set[str]:
+        """The modules that one distribution of a layer installs."""
+        found = distributions(name=name, path=[await self.directory(pins)])
+        files = [file for distribution in found for file in distribution.files or ()]
+        return {
+            ".".join([*file.parent.parts, file.name.partition(".")[0]]).removesuffix(".__init__")
+            for file in files
+            if file.suffix in (".py", ".so")
+        }
+
+    async def close(self) -> None:
+        tasks = list(self._under_way.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _name(self, pins: Pins) -> str:
+        return f"layers/{_digest([pins, self._guests.interpreter.release, os.uname().machine])}"
+
+    async def _once(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
+        async def in_turn() -> T:
+            try:
+                async with self._turns:
+                    return await work()
+            finally:
+                del self._under_way[key]
+
+        if key not in self._under_way:
+            task = self._under_way[key] = asyncio.create_task(in_turn())
+            unattended(task)
+        return await asyncio.shield(self._under_way[key])
+
+
+def _seal(draft: Path, final: Path) -> None:
+    """On disk before it has its name, so that a layer that exists is whole."""
+    for folder, _, names in os.walk(draft):
+        for path in (Path(folder, name) for name in names):
+            if not path.is_symlink():
+                path.chmod(path.stat().st_mode & 0o555)
+    draft.chmod(0o755)  # for a container's user. The state directory keeps all others out.
+    os.sync()
+    draft.rename(final)
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
+
+
+def _resolution_file(requirements: tuple[str, ...]) -> str:
+    return f"resolutions/{_digest(requirements)}.json"

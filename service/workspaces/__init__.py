@@ -1,0 +1,1 @@
+"""Workspaces: children that keep their state between calls, and branches of them."""

@@ -1,0 +1,152 @@
+"""Forks a workspace into several.
+
+Its process is frozen as the parent of a new snapshot, the branch point. The branches are children
+of that, and so is the workspace itself from then on, which leaves none able to reach another.
+"""
+
+import asyncio
+import os
+import time
+
+from ...kg import ADMIN, KnowledgeGraph, Principal, Recipe
+from ...sandboxes.forkable import ParentHandle
+from ...sandboxes.protocol import MIB, Blueprint, Job, Sandbox
+from ...sandboxes.registry import Lease
+from ...sandboxes.workspaces import Declined, Resident
+from ..access.permissions import over_quota
+from ..execution.run import Runs
+from ..schema.refusals import Refusal
+from ..snapshots.manager import Snapshots
+from .manager import Workspaces, with_workspaces
+from .workspace import Workspace
+
+_AT_ONCE = 8
+
+
+class Branching:
+    def __init__(self, runs: Runs, snapshots: Snapshots, workspaces: Workspaces) -> None:
+        self._runs, self._snapshots, self._workspaces = runs, snapshots, workspaces
+        self._graph: KnowledgeGraph = runs.graph
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def branch(
+        self, id: str, count: int, principal: Principal
+    ) -> tuple[str, list[Workspace]]:
+        """In a task of its own: a caller who hangs up must not leave the workspace frozen."""
+        workspace = self._workspaces.get(id, principal)
+        rung = self._workspaces.check_route(workspace, principal, "Branching")
+        answer: asyncio.Future[tuple[str, list[Workspace]]] = asyncio.Future()
+        task = asyncio.create_task(self._branch(workspace, rung, count, answer))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return await answer
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _branch(
+        self,
+        workspace: Workspace,
+        rung: Sandbox,
+        count: int,
+        answer: asyncio.Future[tuple[str, list[Workspace]]],
+    ) -> None:
+        try:
+            async with workspace.turn() as resident:
+                owner = workspace.terms.principal
+                with self._workspaces.room_for(owner, count, resident.file_bytes):
+                    lease = None
+                    if workspace.has_changed or not self._snapshots.is_usable(workspace.snapshot):
+                        lease = await self._freeze(workspace, rung, resident)
+                    try:
+                        branches = await self._open(workspace, rung, count)
+                        if answer.cancelled():
+                            self._end(branches, "its caller hung up")
+                        else:
+                            answer.set_result((workspace.snapshot, branches))
+                    finally:
+                        if lease:  # after the answer, since nothing in it depends on this
+                            await self._resume(workspace, rung, lease)
+        except Exception as failure:
+            if not answer.done():
+                answer.set_exception(failure)
+
+    async def _freeze(
+        self, workspace: Workspace, rung: Sandbox, resident: Resident
+    ) -> Lease[ParentHandle]:
+        terms = workspace.terms
+        if self._snapshots.find(workspace.snapshot) is None:
+            raise _refusal("the snapshot that it came from has been changed or deleted")
+        self._check_memory(workspace, resident)
+        recipe = Recipe(
+            captured=os.urandom(12).hex(),
+            resolved=tuple(workspace.added.items()),
+            owner="" if terms.principal == ADMIN.name else terms.principal,
+        )
+        parent, policy = workspace.snapshot, None if terms.snapshot_policy else terms.policy
+        draft = self._graph.draft_snapshot(parent, recipe, policy=policy)
+        point, life_s = await self._snapshots.blueprint(draft), workspace.expires_at - time.time()
+        try:
+            lease = await with_workspaces(rung).freeze(resident, point, life_s)
+        except Declined as obstacle:
+            raise _refusal(str(obstacle)) from None
+        workspace.resident, workspace.snapshot = None, draft.id
+        workspace.holds, workspace.added = workspace.holds | workspace.added, {}
+        workspace.has_changed = False
+        try:
+            self._snapshots.adopt(parent, recipe, policy=policy)
+        except Exception:
+            await self._resume(workspace, rung, lease)
+            raise
+        return lease
+
+    def _check_memory(self, workspace: Workspace, resident: Resident) -> None:
+        """Its memory is counted afresh after each branch, which would get round the quota."""
+        owner = self._graph.principals.get(workspace.terms.principal, ADMIN)
+        if (quota := owner.max_memory_mb) is not None:
+            held = resident.memory_bytes + self._snapshots.held_by_owned(workspace.snapshot)
+            if held > quota * MIB:
+                fact = f"the workspace would hold {held // MIB} MiB with what it descends from"
+                fix = "Branch an earlier point, or open a new workspace."
+                raise over_quota(403, owner.name, "maxMemoryMb", quota, fact, fix)
+
+    async def _open(self, workspace: Workspace, rung: Sandbox, count: int) -> list[Workspace]:
+        point = await self._snapshots.blueprint(self._graph.snapshot(workspace.snapshot))
+        job, turns = self._job(workspace, point), asyncio.Semaphore(_AT_ONCE)
+
+        async def one() -> Workspace:
+            async with turns:
+                branch = await self._workspaces.start(workspace.terms, rung, job)
+                branch.has_changed = False
+                return branch
+
+        opened = await asyncio.gather(*(one() for _ in range(count)), return_exceptions=True)
+        branches = [each for each in opened if isinstance(each, Workspace)]
+        for failure in opened:
+            if isinstance(failure, BaseException):
+                self._end(branches, "another branch could not be made")
+                raise failure
+        return branches
+
+    async def _resume(
+        self, workspace: Workspace, rung: Sandbox, lease: Lease[ParentHandle]
+    ) -> None:
+        with lease as parent:
+            try:
+                job = self._job(workspace, parent.spec.snapshot)
+                await self._workspaces.house(workspace, rung, job)
+            except Exception as failure:
+                self._workspaces.end(workspace, f"it could not go on after a branch: {failure}")
+
+    def _job(self, workspace: Workspace, point: Blueprint) -> Job:
+        return Job(b"", point, limits=self._runs.limits(workspace.terms.memory_mb))
+
+    def _end(self, branches: list[Workspace], reason: str) -> None:
+        for branch in branches:
+            self._workspaces.end(branch, reason)
+
+
+def _refusal(obstacle: str) -> Refusal:
+    cause, _, fix = obstacle.partition(". ")
+    detail = f"The workspace cannot be branched: {cause}."
+    return Refusal(409, "cannot_branch", detail, f"{fix or 'Open a new workspace'}.")
