@@ -26,7 +26,7 @@ class Visits:
             if key in self._visits or task.uncancel():
                 raise
             detail = f'Principal "{name}" lost its access while the request was under way.'
-            raise Refusal(401, "access_ended", detail, "Ask the operator.") from None
+            raise Refusal("access_ended", detail, "Ask the operator.") from None
         finally:
             self._visits.pop(key, None)
 

@@ -20,7 +20,7 @@ def require(principal: Principal, *any_of: Permission, to: str) -> None:
     if not allows(principal, any_of):
         needs = " or ".join(f":{permission}" for permission in any_of)
         detail = f'Principal "{principal.name}" may not {to}, which needs {needs}.'
-        raise Refusal(403, "forbidden", detail, _ASK.format(f":may :{any_of[0]}"))
+        raise Refusal("forbidden", detail, _ASK.format(f":may :{any_of[0]}"))
 
 
 def require_policy(principal: Principal, policy: str) -> None:
@@ -30,19 +30,21 @@ def require_policy(principal: Principal, policy: str) -> None:
             f"Its :allowedPolicy has {', '.join(sorted(principal.policies))}. Name one of those, "
             "and use no snapshot or workspace that has another."
         )
-        raise Refusal(403, "policy_not_allowed", detail, fix)
+        raise Refusal("policy_not_allowed", detail, fix)
 
 
 def require_callback(principal: Principal, helper: str) -> None:
     if principal.callbacks is not None and helper not in principal.callbacks:
         detail = f'Principal "{principal.name}" may not call the helper "{helper}".'
         fix = _ASK.format(f':allowedCallback "{helper}"')
-        raise Refusal(403, "callback_not_allowed", detail, fix)
+        raise Refusal("callback_not_allowed", detail, fix)
 
 
-def over_quota(status: int, name: str, quota: str, most: float, fact: str, fix: str) -> Refusal:
+def over_quota(
+    name: str, quota: str, most: float, fact: str, fix: str, *, temporary: bool = False
+) -> Refusal:
     detail = f'Principal "{name}" has the quota :{quota} {most:g}, and {fact}.'
-    return Refusal(status, "quota_exceeded", detail, fix, quota=quota, limit=most)
+    return Refusal("quota_exceeded", detail, fix, temporary=temporary, quota=quota, limit=most)
 
 
 def current(graph: KnowledgeGraph, principal: Principal) -> Principal:
@@ -62,7 +64,7 @@ def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
         if most is not None and getattr(request, field, 0) > most:
             if field in request.model_fields_set:
                 fact, fix = f"`{field}` is above that", f"Ask for less, or leave `{field}` out."
-                raise over_quota(403, principal.name, quota, most, fact, fix)
+                raise over_quota(principal.name, quota, most, fact, fix)
             changes[field] = most
     if (ref := getattr(request, "snapshot", None)) is not None:
         snapshot = graph.snapshot(ref, principal)

@@ -80,7 +80,7 @@ class Tokens:
 def _require_declared(name: str, ontology: Ontology) -> None:
     if name == ADMIN.name:
         fix = "`warmgraph token` prints it. To change it, delete the file `token` and restart."
-        raise Refusal(422, "invalid_request", "The admin has one token of its own.", fix)
+        raise Refusal("invalid_request", "The admin has one token of its own.", fix)
     if name not in ontology.principals:
         unknown = UnknownName("principal", name, ontology.principals)
         unknown.fix += ' Declare one with `:team a :Principal ; :name "team" ; :may :Execute .`'

@@ -79,7 +79,7 @@ class Helpers:
             if name == "rlm_query":
                 fix = "The operator has to set WARMGRAPH_LLM_URL. "
             fix += "A function of your own is served over WS /execute/stream, as the client does."
-            raise Refusal(422, "unknown_callback", f'The service has no helper "{name}".', fix)
+            raise Refusal("unknown_callback", f'The service has no helper "{name}".', fix)
         return name not in self._threads
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:

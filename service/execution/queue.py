@@ -50,13 +50,13 @@ class Queue:
         room, own = self._room(principal), self.waiting_of[principal]
         if (quota := self._quotas_of(principal).max_queued) is not None and own >= quota + room:
             fact = f"has {self.running_of[principal]} running and {own} waiting"
-            return over_quota(429, principal, "maxQueued", quota, fact, _SEND_FEWER)
+            return over_quota(principal, "maxQueued", quota, fact, _SEND_FEWER, temporary=True)
         if self.waiting < self.most_waiting + room:
             return None
         if own < self.most_waiting / len({principal, *+self.waiting_of}) + room:
             return None
         detail = f"The queue is full: {self.running} running, and {self.waiting} waiting."
-        return Refusal(429, "queue_full", detail, _SEND_FEWER)
+        return Refusal("queue_full", detail, _SEND_FEWER)
 
     def is_crowded(self, principal: str) -> bool:
         """For those who can wait elsewhere. They leave half of the room to those who cannot."""

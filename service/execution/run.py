@@ -224,13 +224,13 @@ class Run(Channel):
         size, settings = len(self._code), self._runs.settings
         if size > settings.max_code_bytes:
             detail = f"The code has {size} bytes, and the limit is {settings.max_code_bytes}."
-            raise Refusal(413, "code_too_large", detail, "Send data in `files` or `stdin`.")
+            raise Refusal("code_too_large", detail, "Send data in `files` or `stdin`.")
         if (
             sum(len(file.content) for file in self._request.files.values())
             > settings.max_disk_bytes
         ):
             detail = f"The files do not fit in a run's {settings.max_disk_bytes} bytes of disk."
-            raise Refusal(413, "files_too_large", detail, "Have the operator --mount them.")
+            raise Refusal("files_too_large", detail, "Have the operator --mount them.")
 
     def _lap_ms(self) -> float:
         before, self._last = self._last, perf_counter()

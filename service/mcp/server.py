@@ -120,7 +120,7 @@ class Offer:
         try:
             if not (tool := self._tools.get(asked.name)):
                 detail = f"The service has no tool {asked.name[:200]!r}, or has it turned off."
-                raise Refusal(404, "unknown_tool", detail, f"It has {', '.join(self._tools)}.")
+                raise Refusal("unknown_tool", detail, f"It has {', '.join(self._tools)}.")
             require(self._principal, *tool.needs, to=f"use {asked.name}")
             with self._service.visits.of(self._principal.name, tool.needs):
                 return await tool.call(validate(asked.arguments or {}, tool.takes))

@@ -103,11 +103,11 @@ class Operations:
             raise UnknownName("rung", name, self._graph.ontology.rungs)
         if not self.status()["rungs"][name]["enabled"]:
             detail = f"The rung {name} is disabled in the ontology."
-            raise Refusal(409, "rung_unavailable", detail, _enabling(name))
+            raise Refusal("rung_unavailable", detail, _enabling(name))
         await self._health.probe_unless_up(name)
         if not (state := self.status()["rungs"][name])["available"]:
             detail = f"The rung {name} is unavailable: {state['detail'].rstrip('.')}."
-            raise Refusal(409, "rung_unavailable", detail, state["fix"] or "See the log.")
+            raise Refusal("rung_unavailable", detail, state["fix"] or "See the log.")
         root = require_usable(self._graph.snapshot("base"))
         waited = await self._rungs[name].prepare(Job(b"", await self._snapshots.blueprint(root)))
         warm_ms = round((perf_counter() - began) * 1000, 3)

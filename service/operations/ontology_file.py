@@ -154,7 +154,7 @@ class Editor:
         tags = [tag.strip().removeprefix("W/").strip('"') for tag in (if_match or "*").split(",")]
         if "*" not in tags and self._graph.ontology.etag not in tags:
             detail = "If-Match is stale: the ontology has changed since it was read."
-            raise Refusal(412, "stale_etag", detail, "Fetch it again, and make the edit on that.")
+            raise Refusal("stale_etag", detail, "Fetch it again, and make the edit on that.")
 
     async def _check(self, text: bytes) -> tuple[Ontology, Resolved]:
         ontology = await asyncio.to_thread(Ontology.parse, text, cache_directory())
@@ -168,7 +168,6 @@ class Editor:
             write_atomically(path, text, 0o644)
         except OSError as cause:
             raise as_refusal(cause) or Refusal(
-                409,
                 "ontology_not_writable",
                 f"Cannot write {path}: {cause.strerror}. Nothing was changed.",
                 "Make it writable, or edit the file itself.",

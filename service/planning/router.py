@@ -80,7 +80,7 @@ class Router:
         if snapshot and snapshot.recipe.captured and snapshot.live:
             if pin not in (None, *snapshot.live):
                 detail = f"Branch point {snapshot.id} lives on {snapshot.live[0]}, and cannot move."
-                raise Refusal(422, "no_rung", detail, "Leave `rung` out.")
+                raise Refusal("no_rung", detail, "Leave `rung` out.")
             pin = snapshot.live[0]
         inherited = snapshot.policy if snapshot else None
         policy, requires = self._combined(principal, inherited, policy, requires)
@@ -177,7 +177,7 @@ class Router:
         rejected = [{"rung": rung, "reason": reason} for rung, reason in routing.rejected]
         if any(self._health.is_sick(rung.name) for rung in routing.meant):
             fix = "Try again: it is probed until it works. The service's log has more."
-            return Refusal(503, "rung_sick", detail, fix, rejected=rejected)
+            return Refusal("rung_sick", detail, fix, rejected=rejected)
         fixes = [f"{rung.name}: {rung.fix}" for rung in routing.meant if rung.fix] or [
             "Ask for less, choose another policy, or give a rung what it lacks in the ontology. "
             "An unconfined rung runs code only under --allow-unconfined."
@@ -187,4 +187,4 @@ class Router:
             if chain and other != policy:
                 names = ", ".join(rung for rung, _ in chain)
                 fixes.append(f'Policy "{other}" has {names}, if what it promises is enough.')
-        return Refusal(422, "no_rung", detail, " ".join(fixes), rejected=rejected)
+        return Refusal("no_rung", detail, " ".join(fixes), rejected=rejected)

@@ -91,7 +91,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         code = "method_not_allowed" if error.status_code == 405 else "no_such_route"
         detail = f"There is no route {request.method} {request.url.path[:200]}."
-        response = problem_response(Refusal(error.status_code, code, detail, "/docs lists them."))
+        response = problem_response(Refusal(code, detail, "/docs lists them."))
         response.headers.update(error.headers or {})
         return response
 

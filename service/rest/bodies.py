@@ -80,7 +80,7 @@ async def read_body(request: Request) -> bytes:
             break
     if size > limit:
         detail = f"The request is larger than {limit} bytes."
-        raise Refusal(413, "request_too_large", detail, "Have the operator --mount large data.")
+        raise Refusal("request_too_large", detail, "Have the operator --mount large data.")
     return b"".join(chunks)
 
 
@@ -95,13 +95,13 @@ def parse_json(body: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError) as cause:
         why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
         detail = f"The body is not JSON: {why}."
-        raise Refusal(400, "malformed_json", detail, _SEND_AN_OBJECT) from None
+        raise Refusal("malformed_json", detail, _SEND_AN_OBJECT) from None
     return as_object(content, "The body")
 
 
 def as_object(content: object, what: str) -> dict[str, Any]:
     if not isinstance(content, dict):
-        raise Refusal(422, "invalid_request", f"{what} is not a JSON object.", _SEND_AN_OBJECT)
+        raise Refusal("invalid_request", f"{what} is not a JSON object.", _SEND_AN_OBJECT)
     return content
 
 
@@ -121,6 +121,6 @@ async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:
     except asyncio.CancelledError:
         if not watcher.done() or task.uncancel():
             raise
-        raise Refusal(499, "hung_up", "The caller has gone.", "No one reads this.") from None
+        raise Refusal("hung_up", "The caller has gone.", "No one reads this.") from None
     finally:
         watcher.cancel()

@@ -73,7 +73,7 @@ async def run_code(request: Request) -> Response:
         raise invalid_request(invalid.errors()) from None
     if asked.language != "python":
         detail = f"The language {asked.language[:100]!r} cannot be run here."
-        raise Refusal(422, "unsupported_language", detail, 'Give `language` as "python".')
+        raise Refusal("unsupported_language", detail, 'Give `language` as "python".')
     principal, wanted = principal_of(request), _by_path(asked.fetch_files)
     try:
         run = _as_run(asked, principal, list(dict.fromkeys(wanted.values())))
@@ -129,7 +129,7 @@ async def _in_turn(
                         break
                 while service.queue.refusal(principal.name):
                     await asyncio.sleep(_LOOK_AGAIN_S)
-    raise Refusal(504, "shed", f"The snippet was not started: {why}.", "Send it again.")
+    raise Refusal("shed", f"The snippet was not started: {why}.", "Send it again.")
 
 
 def _in_its_words(text: str) -> str:

@@ -75,24 +75,24 @@ class Gate:
             detail = (
                 f"Without a token the service answers only as localhost, not as {host[:200]!r}."
             )
-            raise Refusal(403, "foreign_host", detail, "Call 127.0.0.1, or drop --no-auth.")
+            raise Refusal("foreign_host", detail, "Call 127.0.0.1, or drop --no-auth.")
         # A browser adds a remembered Basic password to any page's request, but never a Bearer.
         if b"origin" in headers and (self._token is None or scheme.lower() != b"bearer"):
             origin = headers[b"origin"].decode("latin-1")
             if origin.partition("://")[2] != host:
                 detail = f"The request comes from a page at {origin[:200]!r}."
-                raise Refusal(403, "foreign_origin", detail, "Call the service from a program.")
+                raise Refusal("foreign_origin", detail, "Call the service from a program.")
         if is_open(scope["path"]):
             return None
         secret = _secret(scheme.lower(), credentials.strip())
         if self._token is None or hmac.compare_digest(secret, self._token):
             return ADMIN
         if not credentials:
-            raise Refusal(401, "missing_token", "The request has no token.", _GET_A_TOKEN)
+            raise Refusal("missing_token", "The request has no token.", _GET_A_TOKEN)
         if principal := self._service.graph.principals.get(self._service.tokens.holder(secret)):
             return principal
         detail = "The token is not this service's, or is no longer."
-        raise Refusal(401, "wrong_token", detail, _GET_A_TOKEN)
+        raise Refusal("wrong_token", detail, _GET_A_TOKEN)
 
 
 def _secret(scheme: bytes, credentials: bytes) -> bytes:

@@ -23,7 +23,7 @@ def _load_sdk() -> None:
 @router.post("/mcp")
 async def serve(request: Request) -> Response:
     if not mcp.is_installed():
-        raise Refusal(501, "extra_missing", "The MCP SDK is not installed.", mcp.INSTALL)
+        raise Refusal("extra_missing", "The MCP SDK is not installed.", mcp.INSTALL)
     await asyncio.to_thread(_load_sdk)
     from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 

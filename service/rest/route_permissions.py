@@ -50,7 +50,7 @@ def admit(principal: Principal, method: str, path: str) -> tuple[Permission, ...
     fitting = [needs for verb, pattern, needs in _RULES if verb == method and pattern.match(path)]
     route = f"{method} {path[:200]}"
     if not fitting:
-        raise Refusal(404, "no_such_route", f"There is no route {route}.", "/docs lists them.")
+        raise Refusal("no_such_route", f"There is no route {route}.", "/docs lists them.")
     for needs in fitting:
         require(principal, *needs, to=f"call {route}")
     return fitting[0]

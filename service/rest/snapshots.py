@@ -30,7 +30,7 @@ async def create_snapshot(request: Request) -> Response:
     message = await read_message(request, SnapshotRequest)
     if len(message.setup.encode()) > service.settings.max_code_bytes:
         detail = f"The setup code has more than {service.settings.max_code_bytes} bytes."
-        raise Refusal(413, "code_too_large", detail, "Send data in `files`.")
+        raise Refusal("code_too_large", detail, "Send data in `files`.")
     snapshot, is_new = await service.create_snapshot(message, principal_of(request))
     return json_response(service.snapshots.describe([snapshot])[0], 201 if is_new else 200)
 

@@ -40,7 +40,7 @@ async def query_by_post(request: Request) -> Response:
         parameters["query" if kind == _DIRECT else "update"] = [_text(body)]
     else:
         detail = f"A query cannot be sent as {kind[:100] or 'a body with no Content-Type'}."
-        raise Refusal(415, "unsupported_media_type", detail, f"Send {_DIRECT} or {_FORM}.")
+        raise Refusal("unsupported_media_type", detail, f"Send {_DIRECT} or {_FORM}.")
     return await _answer(request, parameters)
 
 
@@ -75,10 +75,10 @@ async def named_query(request: Request, name: str) -> Response:
 async def _answer(request: Request, parameters: dict[str, list[str]]) -> Response:
     if "update" in parameters:
         detail = "SPARQL Update is refused: this endpoint only answers queries."
-        raise Refusal(400, "update_refused", detail, "Change the graph with PUT /ontology.")
+        raise Refusal("update_refused", detail, "Change the graph with PUT /ontology.")
     if len(queries := parameters.get("query", [])) != 1:
         detail = f"The request has {len(queries)} queries."
-        raise Refusal(400, "missing_query", detail, "Send exactly one, as `query`.")
+        raise Refusal("missing_query", detail, "Send exactly one, as `query`.")
     work = service_of(request).queries.query(
         queries[0],
         request.headers.get("accept"),
@@ -110,4 +110,4 @@ def _text(encoded: bytes) -> str:
 
 def _not_text() -> Refusal:
     detail = "The query is not UTF-8 text, or comes with too many parameters."
-    return Refusal(400, "malformed_query", detail, "Save and send it as UTF-8.")
+    return Refusal("malformed_query", detail, "Save and send it as UTF-8.")

@@ -84,7 +84,7 @@ class _Stream(Caller):
             body = await asyncio.wait_for(self._receive(), _FIRST_FRAME_S)
         except TimeoutError:
             detail = f"No frame came within {_FIRST_FRAME_S} s."
-            raise Refusal(400, "no_request", detail, "Send the body of /execute first.") from None
+            raise Refusal("no_request", detail, "Send the body of /execute first.") from None
         taken = {name: body.pop(name) for name in StreamOptions.model_fields if name in body}
         options = validate(taken, StreamOptions)
         self._own = dict(options.serves) if "serves" in taken else None
@@ -103,7 +103,7 @@ class _Stream(Caller):
             running.cancel()
         if running.cancelled():
             detail = "The run was cancelled before it started."
-            raise self._fault or Refusal(409, "cancelled", detail, "Send it again if it is wanted.")
+            raise self._fault or Refusal("cancelled", detail, "Send it again if it is wanted.")
         reply: dict[str, Any] = dict(running.result())
         if self._fault:
             reply["error"] = {"type": "BadFrame", "message": str(self._fault), "traceback": ""}
@@ -116,7 +116,7 @@ class _Stream(Caller):
                 self._take_answer(frame)
         except Refusal as fault:
             cause = fault.detail.replace("The body", "A frame")
-            self._fault = Refusal(fault.status, fault.code, cause, _FRAMES)
+            self._fault = Refusal(fault.code, cause, _FRAMES)
         if self._controls:
             self._controls.cancel()
         else:
@@ -125,9 +125,9 @@ class _Stream(Caller):
     def _take_answer(self, frame: dict[str, Any]) -> None:
         id, error = frame.get("id"), frame.get("error")
         if frame.get("type") != "return" or frame.keys() - {"type", "id", "value", "error"}:
-            raise Refusal(400, "bad_frame", "A frame is neither an answer nor a cancel.", _FRAMES)
+            raise Refusal("bad_frame", "A frame is neither an answer nor a cancel.", _FRAMES)
         if type(id) is not int or not 0 < id <= self._last_id:
-            raise Refusal(400, "bad_frame", "An answer's id is that of no call.", _FRAMES)
+            raise Refusal("bad_frame", "An answer's id is that of no call.", _FRAMES)
         if (answer := self._calls.get(id)) and not answer.done():
             if error is None:
                 answer.set_result(frame.get("value"))
@@ -141,7 +141,7 @@ class _Stream(Caller):
     async def _receive(self) -> dict[str, Any]:
         event = await self._socket.receive()
         if event["type"] == "websocket.disconnect":
-            raise Refusal(400, "hung_up", "The caller has gone.", "No one reads this.")
+            raise Refusal("hung_up", "The caller has gone.", "No one reads this.")
         return parse_json(event.get("bytes") or (event.get("text") or "").encode())
 
     def _pass_on(self, stream: str, text: str) -> None:

@@ -88,7 +88,7 @@ async def download(request: Request, id: str, path: str) -> Response:
         while (offset := offset + len(chunk)) < stamp.size:
             chunk, now = await _read(workspace, path, offset)
             if now != stamp or not chunk:
-                raise Refusal(409, "file_changed", f"{path!r} has changed.", "Ask for it again.")
+                raise Refusal("file_changed", f"{path!r} has changed.", "Ask for it again.")
             yield (chunk := chunk[: stamp.size - offset])
 
     headers = {"Content-Length": str(stamp.size), "X-Content-Type-Options": "nosniff"}
@@ -124,14 +124,14 @@ def _checked(path: str) -> str:
         return relative_path(path)
     except ValueError as fault:
         fix = "Name a file inside the work directory."
-        raise Refusal(422, "invalid_path", f"The path is refused: {fault}.", fix) from None
+        raise Refusal("invalid_path", f"The path is refused: {fault}.", fix) from None
 
 
 def _refusal(path: str, cause: Declined) -> Refusal:
     if cause.errno == errno.ENOENT:
-        return Refusal(404, "no_such_file", f"There is no file {path!r}.", "Check the path.")
+        return Refusal("no_such_file", f"There is no file {path!r}.", "Check the path.")
     if cause.errno in (errno.ENOSPC, errno.EFBIG):
         detail = f"{path!r} does not fit in the workspace's disk."
-        return Refusal(413, "file_too_large", detail, "Delete other files, or --mount large data.")
+        return Refusal("file_too_large", detail, "Delete other files, or --mount large data.")
     fix = "Only regular files are read or replaced, and never through a link."
-    return Refusal(409, "not_a_file", f"{path!r} cannot be used: {cause}.", fix)
+    return Refusal("not_a_file", f"{path!r} cannot be used: {cause}.", fix)

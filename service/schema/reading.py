@@ -28,7 +28,7 @@ def validate(content: dict[str, Any], model: type[M]) -> M:
 def _unknown_field(name: str, fields: list[str]) -> Refusal:
     hint = f'Did you mean "{meant}"? ' if (meant := closest(name, fields)) else ""
     fix = f"{hint}The fields are: {', '.join(fields)}."
-    return Refusal(422, "unknown_field", f'There is no field "{name}".', fix)
+    return Refusal("unknown_field", f'There is no field "{name}".', fix)
 
 
 def invalid_request(errors: list[ErrorDetails]) -> Refusal:
@@ -37,4 +37,4 @@ def invalid_request(errors: list[ErrorDetails]) -> Refusal:
         f"{_IN_OUR_WORDS.get(error['msg'], error['msg']).removeprefix('Value error, ')}."
         for error in errors[:5]
     ]
-    return Refusal(422, "invalid_request", " ".join(sentences), "Correct it; /docs has each field.")
+    return Refusal("invalid_request", " ".join(sentences), "Correct it; /docs has each field.")

@@ -8,26 +8,10 @@ from ...kg import GraphError, OntologyError
 from ...sandboxes.protocol import JobRefused, NoRoom, NoSpace, SandboxFatalError, Unfit, WarmFailed
 from ...sandboxes.registry import Draining
 from .. import audit
+from .codes import CODES
 
 log = logging.getLogger(__name__)
 
-_GRAPH_STATUS = {
-    "name_taken": 409,
-    "policy_conflict": 409,
-    "snapshot_captured": 409,
-    "snapshot_declared": 409,
-    "snapshot_has_descendants": 409,
-    "snapshot_shared": 409,
-    "unknown_snapshot": 404,
-    "unknown_query": 404,
-    "unknown_principal": 404,
-    "not_acceptable": 406,
-    "query_too_large": 413,
-    "query_worker_lost": 503,
-    "query_syntax": 400,
-    "update_refused": 400,
-    "service_refused": 400,
-}
 _SETUP_LIMITS = {
     " (timeout_s)": "WARMGRAPH_SETUP_TIMEOUT_S, or its owner's :maxTimeoutS,",
     " (memory_mb)": "WARMGRAPH_SETUP_MEMORY_MB, or its owner's :maxMemoryMb,",
@@ -36,10 +20,24 @@ _RETRY_AFTER_S = {429: 1, 503: 5}
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, code: str, detail: str, fix: str, **extra: Any) -> None:
+    """A request that the service will not serve.
+
+    `code` is a key of `CODES`, `detail` is the cause, and `fix` is what the caller can do about it.
+    `extra` has further fields for the reply.
+    """
+
+    def __init__(
+        self, code: str, detail: str, fix: str, *, temporary: bool = False, **extra: Any
+    ) -> None:
         super().__init__(f"{detail} {fix}")
-        self.status, self.code, self.detail, self.fix, self.extra = status, code, detail, fix, extra
-        self.retry_after_s = _RETRY_AFTER_S.get(status)
+        self.code = code
+        self.detail = detail
+        self.fix = fix
+        self.extra = extra
+        self.status = CODES[code].status
+        if temporary:
+            self.status = CODES[code].temporary_status or self.status
+        self.retry_after_s = _RETRY_AFTER_S.get(self.status)
 
     def problem(self) -> dict[str, Any]:
         """As RFC 9457 has it."""
@@ -61,34 +59,29 @@ def as_refusal(error: Exception) -> Refusal | None:
             return error
         case OntologyError(line=line, column=column):
             place = f"Line {line}, column {column}: " if line else ""
-            return Refusal(
-                422, error.code, place + error.detail, error.fix, line=line, column=column
-            )
-        case GraphError():
-            return Refusal(_GRAPH_STATUS.get(error.code, 422), error.code, error.detail, error.fix)
-        case JobRefused():
-            status = 410 if error.code == "snapshot_gone" else 422
-            return Refusal(status, error.code, error.detail, error.fix)
+            return Refusal(error.code, place + error.detail, error.fix, line=line, column=column)
+        case GraphError() | JobRefused():
+            return Refusal(error.code, error.detail, error.fix)
         case Unfit():
             detail = f"No rung that is allowed can run this: {str(error).rstrip('.')}."
-            return Refusal(422, "no_rung", detail, "Leave `rung` out, or choose another policy.")
+            return Refusal("no_rung", detail, "Leave `rung` out, or choose another policy.")
         case WarmFailed():
             return _warm_failure(error)
         case NoRoom():
             detail, _, fix = str(error).partition(". Fix: ")
-            return Refusal(503, "rung_full", f"Nothing was run: {detail}.", fix)
+            return Refusal("rung_full", f"Nothing was run: {detail}.", fix)
         case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):
             detail = f"A disk is full, and nothing was run or changed: {error}."
             fix = "Free some space under the state directory and TMPDIR, or send smaller files."
-            return Refusal(503, "disk_full", detail, fix)
+            return Refusal("disk_full", detail, fix)
         case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM):
             detail = f"The service has run short of descriptors or memory: {error}."
-            return Refusal(503, "overloaded", detail, "Send fewer at once, or raise its limits.")
+            return Refusal("overloaded", detail, "Send fewer at once, or raise its limits.")
         case SandboxFatalError():
             detail = f"No rung could start the snippet: {error}."
-            return Refusal(503, "not_started", detail, "Try again. The service's log has more.")
+            return Refusal("not_started", detail, "Try again. The service's log has more.")
         case Draining():
-            return Refusal(503, "stopping", "The service is stopping.", "Try again once it is up.")
+            return Refusal("stopping", "The service is stopping.", "Try again once it is up.")
     return None
 
 
@@ -97,7 +90,7 @@ def refusal_for(error: Exception, what: str) -> Refusal:
     if not (refusal := as_refusal(error)):
         log.error("%s failed", what, exc_info=error)
         detail = f"The service failed, with {type(error).__name__}."
-        refusal = Refusal(500, "internal_error", detail, "Report it, with the log.")
+        refusal = Refusal("internal_error", detail, "Report it, with the log.")
     # Not its detail, which can quote what the caller sent.
     said = {"status": refusal.status, "code": refusal.code, "quota": refusal.extra.get("quota")}
     audit.record("refused", request=what[:300], **said)
@@ -109,10 +102,10 @@ def _warm_failure(failure: WarmFailed) -> Refusal:
     if failure.module:
         detail = f"Module {failure.module} cannot be imported ahead of time. {failure}."
         fix = "Correct the name, add its package to `packages`, or import it in the snippet."
-        return Refusal(422, "import_failed", detail, fix, **extra)
+        return Refusal("import_failed", detail, fix, **extra)
     cause, fix = str(failure), "Correct the setup code."
     for field, setting in _SETUP_LIMITS.items():
         if cause.endswith(field) and not failure.error["traceback"]:
             cause, fix = cause.removesuffix(field), f"Do less in it, or have {setting} raised."
     detail = f"The setup code of snapshot {failure.snapshot} failed. {cause}."
-    return Refusal(422, "setup_failed", detail, fix, **extra)
+    return Refusal("setup_failed", detail, fix, **extra)

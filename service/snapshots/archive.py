@@ -44,7 +44,6 @@ class Archive:
         if found := self._state.find(f"files/{digest}"):
             return str(found)
         raise Refusal(
-            409,
             "snapshot_file_missing",
             f"The content of the snapshot's file {name!r} is not in the state directory.",
             f"Copy files/{digest} from the service that made it, or make the snapshot again.",

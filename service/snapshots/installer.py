@@ -62,17 +62,17 @@ async def _uv(*arguments: str, python: str, stdin: Sequence[str]) -> str:
         return output.decode()
     said = _CREDENTIALS.sub("://", " ".join(complaint.decode(errors="replace").split()))[:2000]
     if "No space left" in said:
-        raise Refusal(503, "disk_full", said, "Free some space under the state directory.")
+        raise Refusal("disk_full", said, "Free some space under the state directory.")
     if any(sign in said for sign in _UNREACHABLE):
         raise _unreachable(said)
     detail = f"Cannot install {', '.join(stdin)[:500]}: {said}"
     fix = "Check the names and versions. Only packages with a wheel for this platform can be used."
-    raise Refusal(422, "packages_failed", detail, fix)
+    raise Refusal("packages_failed", detail, fix)
 
 
 def _unreachable(said: str) -> Refusal:
     fix = "Try again, or have the operator check the service's index settings."
-    return Refusal(503, "index_unreachable", f"The package index did not answer: {said}", fix)
+    return Refusal("index_unreachable", f"The package index did not answer: {said}", fix)
 
 
 def _pips_setting(name: str) -> str:

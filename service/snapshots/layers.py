@@ -46,14 +46,14 @@ class Layers:
         """For what a caller names. What those need comes with them."""
         if not self._settings.packages:
             detail = "The operator has turned `packages` off."
-            raise Refusal(403, "packages_off", detail, "Use what the guests' interpreter has.")
+            raise Refusal("packages_off", detail, "Use what the guests' interpreter has.")
         if (allow_list := self._settings.package_allow_list) is not None:
             allowed = sorted(map(canonicalize_name, allow_list))
             for name in map(name_of, requirements):
                 if name not in allowed:
                     detail = f"The package {name} is not on the operator's allow-list."
                     fix = f"Ask for it to be added. Allowed: {', '.join(allowed)[:1000]}."
-                    raise Refusal(403, "package_not_allowed", detail, fix)
+                    raise Refusal("package_not_allowed", detail, fix)
 
     def already_resolved(self, requirements: Iterable[str]) -> Pins | None:
         key = tuple(sorted(set(requirements)))

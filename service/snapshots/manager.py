@@ -28,11 +28,11 @@ def require_usable(snapshot: Snapshot) -> Snapshot:
     detail = f'Snapshot "{snapshot.name or snapshot.id}" is {snapshot.state}. {snapshot.reason}'
     if snapshot.state == "revoked":
         fix = "Use another snapshot, or have the operator reinstate this one or lift the ban."
-        raise Refusal(410, "snapshot_revoked", detail.strip(), fix)
+        raise Refusal("snapshot_revoked", detail.strip(), fix)
     if snapshot.state == "gone":
-        raise Refusal(410, "snapshot_gone", detail, "Open a workspace, and branch it again.")
+        raise Refusal("snapshot_gone", detail, "Open a workspace, and branch it again.")
     fix = "Install what it needs in the guests' interpreter, or use another snapshot."
-    raise Refusal(409, "snapshot_unavailable", detail.strip(), fix)
+    raise Refusal("snapshot_unavailable", detail.strip(), fix)
 
 
 class Snapshots:
@@ -160,7 +160,7 @@ class Snapshots:
         for name, version in pins:
             if ban := self._graph.ban_on([(name, version)]):
                 other = f'Ask for another version, also of a dependency: add "{name}!={version}".'
-                raise Refusal(403, "package_banned", ban, fix or other)
+                raise Refusal("package_banned", ban, fix or other)
 
     async def loaded_by(self, snapshot: Snapshot, rung: Sandbox) -> frozenset[str]:
         """The modules in its parent's memory. It is warmed if need be."""
@@ -194,7 +194,7 @@ class Snapshots:
             return self._archive.save(snapshot.id)
         if not snapshot.declared and snapshot.id in self.under_workspaces():
             detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
-            raise Refusal(409, "snapshot_in_use", detail, "Delete them first, or revoke it.")
+            raise Refusal("snapshot_in_use", detail, "Delete them first, or revoke it.")
         for id in self._graph.remove_snapshot(snapshot.id):
             self._rungs.retire([id], "its snapshot was deleted")
             self._blueprints.pop(id, None)

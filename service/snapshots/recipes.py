@@ -66,7 +66,6 @@ class Recipes:
         for name, version in changed.items():
             if loaded & await self._layers.modules_of(name, pins):
                 raise Refusal(
-                    409,
                     "version_conflict",
                     f"The parent has imported {name} {version}, and these packages change it.",
                     "Make the snapshot from `base`, with the parent's setup code and the packages.",

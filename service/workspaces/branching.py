@@ -108,7 +108,7 @@ class Branching:
             if held > quota * MIB:
                 fact = f"the workspace would hold {held // MIB} MiB with what it descends from"
                 fix = "Branch an earlier point, or open a new workspace."
-                raise over_quota(403, owner.name, "maxMemoryMb", quota, fact, fix)
+                raise over_quota(owner.name, "maxMemoryMb", quota, fact, fix)
 
     async def _open(self, workspace: Workspace, rung: Sandbox, count: int) -> list[Workspace]:
         point = await self._snapshots.blueprint(self._graph.snapshot(workspace.snapshot))
@@ -149,4 +149,4 @@ class Branching:
 def _refusal(obstacle: str) -> Refusal:
     cause, _, fix = obstacle.partition(". ")
     detail = f"The workspace cannot be branched: {cause}."
-    return Refusal(409, "cannot_branch", detail, f"{fix or 'Open a new workspace'}.")
+    return Refusal("cannot_branch", detail, f"{fix or 'Open a new workspace'}.")

@@ -61,7 +61,7 @@ class Workspaces:
                 raise found.gone()
             return found
         detail = f"There is no workspace {id[:100]!r}. None outlasts a restart of the service."
-        raise Refusal(404, "unknown_workspace", detail, "Open one with POST /workspaces.")
+        raise Refusal("unknown_workspace", detail, "Open one with POST /workspaces.")
 
     async def open(self, request: WorkspaceRequest, principal: Principal) -> Workspace:
         request = admitted(self._graph, principal, request)
@@ -144,7 +144,7 @@ class Workspaces:
                     fix = (
                         "Check `files` against what it holds, and `memory_mb` against what it uses."
                     )
-                    raise Refusal(409, "call_declined", detail, fix) from None
+                    raise Refusal("call_declined", detail, fix) from None
         return reply
 
     def end(self, workspace: Workspace, reason: str) -> None:
@@ -201,15 +201,17 @@ class Workspaces:
             quota = -(-most // 2) if principal.max_workspaces is None else principal.max_workspaces
             own = self._promised[owner] + sum(each.terms.principal == owner for each in self.all())
             if own + count > quota:
-                raise over_quota(429, owner, "maxWorkspaces", quota, f"has {own} open", fix)
+                raise over_quota(
+                    owner, "maxWorkspaces", quota, f"has {own} open", fix, temporary=True
+                )
         if len(self._open) + self._promised.total() + count > most:
             detail = f"{len(self._open)} workspaces are open, and the limit is {most}."
-            raise Refusal(429, "too_many_workspaces", detail, fix)
+            raise Refusal("too_many_workspaces", detail, fix)
         if not self._rungs.registry.make_room(needed):
             detail = (
                 f"There is no room for {needed // MIB} MiB more in the service's memory budget."
             )
-            raise Refusal(429, "memory_budget_full", detail, fix)
+            raise Refusal("memory_budget_full", detail, fix)
         self._promised[owner] += count
         self._promised_bytes += needed
         try:

@@ -34,7 +34,6 @@ class Additions:
                 modules = await self._layers.modules_of(name, new)
                 if await resident.imported(sorted(modules)):
                     raise Refusal(
-                        409,
                         "version_conflict",
                         f"The workspace has imported {name} {held[name]}, and these packages "
                         f"need {version}.",

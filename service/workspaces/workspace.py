@@ -63,9 +63,7 @@ class Workspace:
         when, reason = self.ended or (time.time(), "it was lost")
         detail = f"Workspace {self.id} ended at {_timestamp(when)}: {reason}."
         fix = "Open a new one. Its variables and files are gone."
-        return Refusal(
-            410, "workspace_ended", detail, fix, ended_at=_timestamp(when), reason=reason
-        )
+        return Refusal("workspace_ended", detail, fix, ended_at=_timestamp(when), reason=reason)
 
     def describe(self) -> WorkspaceReply:
         described: WorkspaceReply = {

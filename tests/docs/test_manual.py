@@ -9,11 +9,9 @@ from pathlib import Path
 import pytest
 import typer.main
 from support.services import RunningService, clean_environment
-from warmgraph.kg.errors import GraphError, QueryError
 from warmgraph.sandboxes.jail.plan import MAX_BRANCH_DEPTH
-from warmgraph.sandboxes.protocol import JobRefused
 from warmgraph.service.cli.app import app
-from warmgraph.service.schema.refusals import as_refusal
+from warmgraph.service.schema.codes import CODES
 from warmgraph.service.schema.replies import ExecuteReply, PlanReply, WorkspaceReply
 from warmgraph.service.schema.requests import ExecuteRequest, StreamOptions, WorkspaceRequest
 from warmgraph.service.settings import Settings
@@ -80,25 +78,6 @@ def test_api_page_has_every_field_and_no_other():
     ]
 
 
-def refusals_in_the_source():
-    """Each status and code, as `as_refusal` gives them."""
-    files = [
-        path for part in ("kg", "sandboxes", "service") for path in ROOT.glob(f"{part}/**/*.py")
-    ]
-    source = "".join(path.read_text() for path in files)
-    found = {(int(n), code) for n, code in re.findall(r'Refusal\(\s*(\d+),\s*"(\w+)"', source)}
-    found |= {(int(n), "quota_exceeded") for n in re.findall(r"over_quota\(\s*(\d+)", source)}
-    found |= {(404, "no_such_route"), (405, "method_not_allowed")}  # made from Starlette's
-    kinds = re.findall(r'(?:UnknownName|_check_known)\(\s*"(\w+)"', source)
-    of_graph = [f"unknown_{kind}" for kind in kinds]
-    of_graph += re.findall(r'(?:QueryError|SnapshotRefused)\(\s*"(\w+)"', source)
-    of_graph += re.findall(r'^    code = "(\w+)"', (ROOT / "kg/errors.py").read_text(), re.M)
-    of_graph += re.findall(r'return "(\w+)", ', (ROOT / "kg/endpoint/worker.py").read_text())
-    errors = [QueryError(code, "", "") for code in of_graph if code != GraphError.code]
-    errors += [JobRefused(code, "", "") for code in re.findall(r'JobRefused\(\s*"(\w+)"', source)]
-    return found | {(each.status, each.code) for each in map(as_refusal, errors)}
-
-
 def test_api_page_has_every_refusal_and_no_other():
     listed = {
         (int(status), code)
@@ -107,8 +86,13 @@ def test_api_page_has_every_refusal_and_no_other():
     }
     assert "A 500 with `internal_error`" in API
     unread = ("hung_up", "file_changed")  # no one is left to read, or the reply has begun
-    raised = {each for each in refusals_in_the_source() if each[1] not in unread}
-    assert listed | {(500, "internal_error")} == raised
+    known = {
+        (status, name)
+        for name, code in CODES.items()
+        for status in (code.status, code.temporary_status)
+        if status and name not in unread
+    }
+    assert listed | {(500, "internal_error")} == known
 
 
 def test_workspaces_page_has_every_field_and_the_cap():
