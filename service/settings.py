@@ -31,7 +31,7 @@ def _split_at(separator: str) -> BeforeValidator:
 
 
 class Settings(BaseModel):
-    """docs/settings.md says what each one does."""
+    """docs/reference/settings.md says what each one does."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

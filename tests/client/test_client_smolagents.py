@@ -20,6 +20,7 @@ import pytest
 import smolagents
 from PIL import Image
 from smolagents import AgentImage, ChatMessage, CodeAgent, FinalAnswerTool, Model, Tool
+from support.manual import example
 from support.services import clean_environment, wait_for
 from warmgraph.client import Refused, Unreachable
 from warmgraph.client.smolagents import WarmgraphExecutor
@@ -69,13 +70,11 @@ def open_ids(wg):
 
 
 def test_example_of_the_page_runs(service, monkeypatch, capsys, tmp_path):
-    page = (Path(__file__).parents[2] / "docs/smolagents.md").read_text()
-    (example,) = re.findall(r"^```python\n(.*?)^```", page, re.M | re.S)
     model = Scripted("total = sum(price(k) * n for k, n in order.items())", "final_answer(total)")
     monkeypatch.setattr(smolagents, "InferenceClientModel", lambda: model)
     monkeypatch.setenv("WARMGRAPH_STATE_DIR", str(service.state_dir))
     before = open_ids(service.client)
-    (tmp_path / "example.py").write_text(example)
+    (tmp_path / "example.py").write_text(example("smolagents-agent"))
     runpy.run_path(str(tmp_path / "example.py"))
     assert capsys.readouterr().out.splitlines()[-1] == "150"
     assert open_ids(service.client) <= before

@@ -23,7 +23,7 @@ def test_the_page_is_what_happens(new_service, tmp_path):
     service = new_service(env=only_from(wheels))
     path = f"{os.path.dirname(WARMGRAPH)}:{os.environ['PATH']}"
     env = clean_environment(WARMGRAPH_STATE_DIR=service.state_dir, PATH=path)
-    page = (CHECKOUT / "docs" / "bad-package.md").read_text()
+    page = (CHECKOUT / "docs/operating" / "bad-package.md").read_text()
     steps = STEP.findall(page)
     assert len(steps) == page.count("\n$ ") > 0
     for command, shown in steps:

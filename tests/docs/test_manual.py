@@ -18,7 +18,7 @@ from warmgraph.service.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
-    name: (ROOT / f"docs/{name}.md").read_text()
+    name: next(ROOT.glob(f"docs/*/{name}.md")).read_text()
     for name in ("api", "callbacks", "workspaces", "skills", "cli", "settings", "operations")
 }
 API, CALLBACKS, WORKSPACES, SKILLS, CLI, SETTINGS, *_ = PAGES.values()
@@ -108,7 +108,7 @@ def test_callbacks_page_has_what_a_first_frame_adds():
 
 
 @pytest.mark.parametrize(
-    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]), ids=lambda page: page.name
 )
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):

@@ -9,7 +9,7 @@ from pathlib import Path
 from .needs import CHECKOUT
 from .services import WARMGRAPH, clean_environment
 
-PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
+PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")])
 _FENCED = re.compile(r"^[ >]*(`{3,}|~{3,}) *(\w*)[^\n]*\n(.*?)(?:^[ >]*\1|\Z)", re.M | re.S)
 _INSTALLS = re.compile(r"^(?:pip|sudo apt) install .*\n", re.M)
 
@@ -26,6 +26,21 @@ def blocks_of(page, text):
 BLOCKS = {
     name: block for page in PAGES for name, block in blocks_of(page.stem, page.read_text()).items()
 }
+
+
+def page(name):
+    """The text of the page NAME.md, whichever folder it is in."""
+    (path,) = (each for each in PAGES if each.stem == name)
+    return path.read_text()
+
+
+def example(name):
+    """The text of the fenced block that follows `<!-- example: NAME -->`, on any page."""
+    pattern = rf"<!-- example: {name} -->\n```\w+\n(.*?)^```"
+    (text,) = (
+        text for each in PAGES for text in re.findall(pattern, each.read_text(), re.M | re.S)
+    )
+    return text
 
 
 def environment(service=None, **variables):

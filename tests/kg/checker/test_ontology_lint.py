@@ -7,8 +7,7 @@ import pyshacl
 import pytest
 from pyoxigraph import Store
 from rdflib import RDF, RDFS, Graph
-from support.manual import BLOCKS
-from support.needs import CHECKOUT
+from support.manual import example, page
 from warmgraph import kg
 from warmgraph.kg import shipped_text
 from warmgraph.kg.library import library
@@ -17,8 +16,6 @@ from warmgraph.kg.terms import NS
 RELEASE = Graph().parse(data=shipped_text(), format="turtle")
 TERMS = {str(subject).removeprefix(NS) for subject in RELEASE.subjects(RDF.type)}
 GRAPHS = {"declared", "runtime", "inferred", "history"}
-
-DOCS = CHECKOUT / "docs"
 
 
 def test_every_term_has_a_label_and_a_sentence():
@@ -48,23 +45,23 @@ def test_a_query_file_asks_a_question_and_runs_as_it_stands(query):
 
 
 def test_the_manual_names_every_query():
-    manual = (DOCS / "sparql.md").read_text()
+    manual = page("sparql")
     assert [name for name in library() if f"`{name}`" not in manual] == []
 
 
 def test_the_manuals_policy_leads_to_containers(graph, edited):
     graph.set_probe("container_fork", True, frozenset(graph.capabilities()))
-    report = graph.apply(edited(BLOCKS["container turtle 0"]))
+    report = graph.apply(edited(example("container-policy")))
     assert report.routes["boxed"].after == ("container_fork",)
 
 
 def test_the_manuals_examples_work(graph, edited):
-    manual = (DOCS / "ontology.md").read_text() + (DOCS / "sparql.md").read_text()
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL))
-    assert graph.apply(edited(blocks["turtle"])).routes["audited"].after == ("forkserver",)
+    assert graph.apply(edited(example("ontology-additions"))).routes["audited"].after == (
+        "forkserver",
+    )
     graph.add_snapshot("reports", kg.Recipe(resolved=(("six", "1.0"),)))
     rows = graph.store.engine.query(
-        blocks["sparql"], prefixes={"": NS}, use_default_graph_as_union=True
+        example("holders-of-six"), prefixes={"": NS}, use_default_graph_as_union=True
     )
     assert (
         [row["id"].value for row in rows]

@@ -8,7 +8,7 @@ import pytest
 from support.containers import Proxy, containers_of, engine, remove, state_of, with_engine
 from support.images import debian_image
 from support.jails import CONTAINER, IS_ROOT
-from support.manual import BLOCKS, shell
+from support.manual import example, shell
 from support.services import in_background, wait_for
 from warmgraph.client import Refused
 from warmgraph.sandboxes.container.engine import socket_path
@@ -66,7 +66,7 @@ def test_a_run_is_a_fork_in_the_container_of_its_ancestors(jails):
 
 
 def test_the_manuals_example_runs(jails, tmp_path):
-    uid = shell(BLOCKS["container sh 0"], tmp_path, jails[CONTAINER].service)
+    uid = shell(example("container-run"), tmp_path, jails[CONTAINER].service)
     assert int(uid) == (os.geteuid() or 65534)
 
 

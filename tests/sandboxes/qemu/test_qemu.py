@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 from support.answers import column, refusal
-from support.manual import BLOCKS, shell
+from support.manual import example, shell
 from support.rungs import require
 from support.services import RunningService, is_alive, wait_for
 from warmgraph.client import Result
@@ -86,7 +86,7 @@ def test_strict_is_refused_with_the_fixes_of_both_rungs(service):
 
 
 def test_the_manuals_example_runs(service, tmp_path):
-    assert shell(BLOCKS["qemu sh 0"], tmp_path, service)[0].isdigit()
+    assert shell(example("qemu-run"), tmp_path, service)[0].isdigit()
 
 
 def test_a_derived_template_is_the_pages_that_differ_and_an_edge(service):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from support.answers import column, printed, refusal, rows
-from support.needs import CHECKOUT
+from support.manual import example
 from support.routes import routes_in
 from support.services import Pause, RunningService, in_background, is_alive, wait_for
 from warmgraph.client import Client, ConnectionLost, Refused
@@ -17,7 +17,7 @@ from warmgraph.kg import shipped_text
 from warmgraph.service.rest.app import create_app
 from warmgraph.service.rest.route_permissions import NEEDS, is_open
 
-(EXAMPLE,) = re.findall(r"```turtle\n(.*?)```", (CHECKOUT / "docs/teams.md").read_text(), re.S)
+EXAMPLE = example("research-principal")
 LEAVER = ':leaver a :Principal ; :name "leaver" ; :may :Execute .\n'
 ONTOLOGY = f"""{shipped_text()}{EXAMPLE}{LEAVER}
 :sales a :Principal ; :name "sales" ; :may :Execute, :CreateSnapshot .

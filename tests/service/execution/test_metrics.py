@@ -4,7 +4,7 @@ import re
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from support.needs import CHECKOUT
+from support.manual import page
 from support.services import in_background, wait_for
 
 
@@ -43,6 +43,6 @@ def test_runs_the_queue_parents_and_evictions_are_counted(new_service):
     assert seen["evictions_total", "forkserver", "reaped"] >= 1
     assert seen["parents", "forkserver"] == 0
 
-    manual = (CHECKOUT / "docs/operations.md").read_text()
+    manual = page("operations")
     names = re.findall(r"# TYPE warmgraph_(\w+)", service.http.get("/metrics").text)
     assert [name for name in names if f"`{name}`" not in manual and "_created" not in name] == []

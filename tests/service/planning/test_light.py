@@ -2,7 +2,7 @@
 
 import pytest
 from support.answers import column, refusal
-from support.manual import BLOCKS, shell
+from support.manual import example, shell
 from support.rungs import require
 from support.services import RunningService
 from warmgraph.sandboxes.wasm import cache, recipe
@@ -107,8 +107,8 @@ def test_a_mistake_that_only_the_compiler_finds_is_still_one(light, code):
 
 
 def test_the_manuals_examples_run(light, tmp_path):
-    assert shell(BLOCKS["wasm sh 0"], tmp_path, light) == "[1, 2]\n"
-    modules = column(light.client.sparql(BLOCKS["rungs sparql 0"]), "module")
+    assert shell(example("wasm-run"), tmp_path, light) == "[1, 2]\n"
+    modules = column(light.client.sparql(example("rung-modules")), "module")
     assert "urn:warmgraph:module:heapq" in modules
 
 

@@ -1,13 +1,12 @@
 """Routing steers round a rung that fails, and only the rung's own faults count against it."""
 
-import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.answers import add_turtle, refusal
-from support.needs import CHECKOUT
+from support.manual import example
 from support.rungs import install, require, state_of
 from support.services import RunningService, send_to_all, wait_for
 
@@ -154,13 +153,11 @@ def test_a_hundred_snippets_that_time_out_or_crash_lower_no_reward():
 
 
 def test_the_manuals_rung_runs(new_service, tmp_path):
-    page = (CHECKOUT / "docs/rungs.md").read_text()
-    block = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S))
-    entry_point = block["toml"].splitlines()[1].replace('"', "")
-    env = install(tmp_path, "plain_rung", block["python"], entry_point)
+    entry_point = example("plain-rung-entry-point").splitlines()[1].replace('"', "")
+    env = install(tmp_path, "plain_rung", example("plain-rung"), entry_point)
     service = new_service("--allow-unconfined", env=env)
     assert "plain" not in str(service.client.plan(""))
-    add_turtle(service, block["turtle"])
+    add_turtle(service, example("plain-rung-triples"))
     result = service.execute("import csv; print(1)", policy="anywhere")
     assert (result.rung, result.stdout) == ("plain", "1\n")
     slow = service.execute(
