@@ -12,17 +12,20 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name $(NEW_ENOUGH) 2>/dev/null && echo $$name && exit; done; echo python3)
 # More than two cores would keep busy, since many tests wait for a limit or a timer.
 WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --compile
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu \
+.PHONY: help demo test test-slow test-all lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu \
 	bench-teams bench-cluster bench-targets bench-model bench-costs soak dev
 .NOTPARALLEL:
 
 help:
 	@echo "make demo         run a pandas snippet cold and warm, and fan it out"
-	@echo "make test         run the tests"
+	@echo "make test         run the quick tests, which need nothing but Python"
+	@echo "make test-slow    run the others: every jail mode, Docker, QEMU, wasm, Ray and a browser"
+	@echo "make test-all     run both kinds"
 	@echo "make lint         check style and types"
 	@echo "make bench        compare latency and throughput with a bare fork and others"
 	@echo "make bench-costs  show where a call's CPU time goes, beside a bare fork's"
@@ -43,7 +46,13 @@ demo: $(DEMO_READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: dev
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: dev
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: dev
+	$(PYTEST) $(ARGS)
 
 lint: $(DEV_READY)
 	$(BIN)/ruff check

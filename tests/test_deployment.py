@@ -19,7 +19,8 @@ from warmgraph.client import Client, Refused, WarmgraphError
 STATE = "/var/lib/warmgraph"
 LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "wheels")
 
-pytestmark = pytest.mark.timeout(600)  # The first test waits for both images.
+# The first test waits for both images.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def run(*command, **options):

@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[1]
 UV = find_uv_bin()
 LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
 
-pytestmark = pytest.mark.timeout(600)  # The first run downloads every dependency.
+# The first run downloads every dependency.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def run(*command, cwd, **extra_env):

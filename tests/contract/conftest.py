@@ -1,9 +1,9 @@
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from support.forkd import StandIn
-from support.rungs import REAL_FORKD, ontology_text, require
+from support.rungs import QUICK_RUNGS, REAL_FORKD, ontology_text, require
 from support.services import RunningService
 
 OUTPUT_BYTES = 50_000
@@ -37,18 +37,32 @@ class Rung:
         return self.service.client.stream(code, **self.place | fields)
 
 
-@pytest.fixture(scope="session")
-def every_rung():
-    real = {name: os.environ.get(name, "") for name in ("DOCKER_HOST", "WARMGRAPH_QEMU")}
-    with ExitStack() as stack:
-        env = {"SERVICE_SECRET": "1", **real, **(REAL_FORKD or stack.enter_context(StandIn()).env)}
-        service = RunningService("--allow-unconfined", max_output_bytes=OUTPUT_BYTES, env=env)
-        stack.enter_context(service)
+@contextmanager
+def serving(**variables):
+    """A service with a policy that allows every rung."""
+    env = {"SERVICE_SECRET": "1", **variables}
+    with RunningService("--allow-unconfined", max_output_bytes=OUTPUT_BYTES, env=env) as service:
         service.client.apply_ontology(f'{ontology_text()}:anywhere a :Policy ; :name "anywhere" .')
         yield service
 
 
+@pytest.fixture(scope="module")
+def quick_rungs():
+    with serving() as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def every_rung():
+    real = {name: os.environ.get(name, "") for name in ("DOCKER_HOST", "WARMGRAPH_QEMU")}
+    with ExitStack() as stack:
+        forkd = REAL_FORKD or stack.enter_context(StandIn()).env
+        yield stack.enter_context(serving(**real, **forkd))
+
+
 @pytest.fixture
-def rung(request, every_rung):
-    require(every_rung, request.param)
-    return Rung(every_rung, request.param)
+def rung(request):
+    name = request.param
+    service = request.getfixturevalue("quick_rungs" if name in QUICK_RUNGS else "every_rung")
+    require(service, name)
+    return Rung(service, name)

@@ -17,7 +17,7 @@ from warmgraph.kg import shipped_text
 from warmgraph.sandboxes.jail import cgroups
 
 from .containers import with_engine
-from .needs import CHECKOUT, lacking
+from .needs import CHECKOUT, lacking, slow_unless
 from .services import RunningService, wait_for
 
 MIB = 1 << 20
@@ -62,20 +62,26 @@ class Mode(NamedTuple):
 JAILS = [Mode("auto"), Mode("namespaces"), Mode("landlock")]
 UNJAILED = Mode("none")
 CONTAINER = Mode("landlock", limits="watchdog", rung="container_fork")
+# The user who runs the tests comes first.
+USERS = ("root", "ordinary") if IS_ROOT else ("ordinary", "root")
+OWN_USER = USERS[0]
 CONFINED = [
-    *(mode._replace(user=user) for user in ("root", "ordinary") for mode in JAILS),
+    *(mode._replace(user=user) for user in USERS for mode in JAILS),
     Mode("landlock", abi=1),
     Mode("landlock", abi=5),
 ]
 LIMITED = [
     Mode(jail, limits=limits)
     for jail in ("namespaces", "landlock")
-    for limits in ("cgroups", "watchdog")
+    for limits in ("watchdog", "cgroups")
 ]
 
 
-def in_modes(modes):
-    return pytest.mark.parametrize("mode", modes, ids=str)
+def in_modes(modes, quick=None):
+    """Run a test in each mode. `make test` runs only the `quick` ones: by default, the first."""
+    quick = modes[:1] if quick is None else quick
+    cases = [pytest.param(mode, marks=slow_unless(mode in quick)) for mode in modes]
+    return pytest.mark.parametrize("mode", cases, ids=str)
 
 
 class Jailed:

@@ -14,6 +14,11 @@ def lacking(reason):
     pytest.skip(reason)
 
 
+def slow_unless(is_quick):
+    """The marks for one `pytest.param`, which put it in `make test` or leave it out."""
+    return [] if is_quick else [pytest.mark.slow]
+
+
 def shared_file(name):
     path = CHECKOUT.parent / "shared" / name
     if not path.exists():

@@ -10,8 +10,10 @@ from warmgraph.kg import KnowledgeGraph, Ontology, shipped_text
 from warmgraph.service.state import cache_directory
 
 from .answers import rows
-from .needs import lacking
+from .needs import lacking, slow_unless
 
+# Those that need no engine, hypervisor or build.
+QUICK_RUNGS = ("forkserver", "local", "monty")
 # The variables of a real controller, if there is one. Otherwise the tests use a stand-in.
 REAL_FORKD = {
     name: value
@@ -34,7 +36,8 @@ def declared():
 
 def with_capabilities(*needed):
     names = [name for name, has in declared().items() if has >= set(needed)]
-    return pytest.mark.parametrize("rung", names, indirect=True)
+    cases = [pytest.param(name, marks=slow_unless(name in QUICK_RUNGS)) for name in names]
+    return pytest.mark.parametrize("rung", cases, indirect=True)
 
 
 def state_of(service, rung):

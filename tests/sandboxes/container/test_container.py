@@ -14,6 +14,8 @@ from warmgraph.client import Refused
 from warmgraph.sandboxes.container.engine import socket_path
 from warmgraph.sandboxes.protocol import Unavailable
 
+pytestmark = pytest.mark.slow
+
 BOXED = {"rung": "container_fork"}
 WAITING = "import os, time\nopen('private', 'w').close()\nprint((os.getpid(), os.getcwd()))\n"
 WAITING += "time.sleep(40)"

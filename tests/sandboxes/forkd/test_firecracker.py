@@ -23,6 +23,8 @@ from warmgraph.sandboxes.forkd.controller import Controller
 from warmgraph.sandboxes.protocol import RungSettings, Unavailable
 from warmgraph.sandboxes.registry import WarmParentRegistry
 
+pytestmark = pytest.mark.slow
+
 THERE = {"rung": "firecracker"}
 
 

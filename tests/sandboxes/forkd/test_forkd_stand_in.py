@@ -10,6 +10,8 @@ import pytest
 from support.forkd import StandIn
 from support.services import wait_for
 
+pytestmark = pytest.mark.slow
+
 OS, SYS = "__import__('os')", "__import__('sys')"
 
 

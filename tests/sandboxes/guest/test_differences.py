@@ -56,7 +56,7 @@ def test_what_only_namespaces_hide(jails, jailed, mode):
     assert done == ([by_any, by_any + by_setup] if mode.jail == "landlock" else [[], []])
 
 
-@in_modes([Mode("landlock", abi=1)])
+@in_modes([Mode("landlock", abi=1)], quick=[])
 def test_the_first_landlock_cannot_move_a_file_between_directories(jailed):
     code = "import os; os.mkdir('d'); open('f', 'w').close(); os.rename('f', 'd/f')"
     assert "cross-device" in jailed.execute(code).error["message"]

@@ -4,13 +4,11 @@ import os
 from base64 import b64encode
 
 import pytest
-from support.jails import FETCH_BYTES, Mode, in_modes
+from support.jails import FETCH_BYTES, USERS, Mode, in_modes
 from support.services import wait_for
 from warmgraph.client import Refused
 
-pytestmark = in_modes(
-    [Mode(jail, user) for jail in ("namespaces", "landlock") for user in ("root", "ordinary")]
-)
+pytestmark = in_modes([Mode(jail, user) for jail in ("namespaces", "landlock") for user in USERS])
 
 
 def test_files_go_in_and_come_back_exactly(jailed):

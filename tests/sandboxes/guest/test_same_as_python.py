@@ -58,7 +58,9 @@ def test_a_program_agrees_with_python(jailed, name):
     "name",
     ["a pool by fork", "a manager", "shared memory", "a signal to an own group", "a home"],
 )
-@in_modes([Mode("landlock", abi=1), Mode("landlock", abi=5), Mode("landlock", "ordinary")])
+@in_modes(
+    [Mode("landlock", abi=1), Mode("landlock", abi=5), Mode("landlock", "ordinary")], quick=[]
+)
 def test_brokered_calls_agree_with_python(jailed, name):
     assert in_service(jailed, PROGRAMS[name]) == expected(name)
 
@@ -77,6 +79,7 @@ def interpreters():
 
 
 @pytest.mark.parametrize("python", interpreters())
+@pytest.mark.slow
 def test_guests_can_run_on_another_interpreter(new_service, python):
     service = new_service("--python", python)
     got = {name: in_service(service, PROGRAMS[name]) for name in VERSION_SENSITIVE}

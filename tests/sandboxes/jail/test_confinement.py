@@ -6,10 +6,14 @@ from pathlib import Path
 import pytest
 from support import attempts
 from support.attempts import Targets, managed
-from support.jails import CONFINED, SECRET, Mode, in_modes
+from support.jails import CONFINED, OWN_USER, SECRET, Mode, in_modes
 
 CONTROLS = [Mode("none", "root"), Mode("none", "ordinary")]
-pytestmark = [in_modes(CONFINED + CONTROLS), pytest.mark.parametrize("role", ["snippet", "setup"])]
+QUICK = [Mode(jail, OWN_USER) for jail in ("auto", "landlock", "none")]
+pytestmark = [
+    in_modes(CONFINED + CONTROLS, QUICK),
+    pytest.mark.parametrize("role", ["snippet", "setup"]),
+]
 
 
 @pytest.fixture

@@ -17,13 +17,17 @@ from support.jails import (
     unique_sleep,
     wait_until_gone,
 )
+from support.needs import slow_unless
 from support.services import wait_for
 
 BRANCHING = [mode for mode in CONFINED if mode.jail != "landlock"]
 pytestmark = pytest.mark.parametrize(
     ("mode", "role"),
-    [(mode, "workspace") for mode in (*CONFINED, UNJAILED)]
-    + [(mode, "branch") for mode in BRANCHING],
+    [
+        pytest.param(mode, role, marks=slow_unless(mode == CONFINED[0]))
+        for role, modes in {"workspace": [*CONFINED, UNJAILED], "branch": BRANCHING}.items()
+        for mode in modes
+    ],
     ids=str,
 )
 

@@ -20,7 +20,7 @@ from warmgraph.sandboxes.qemu import QemuSandbox, tools
 from warmgraph.sandboxes.registry import WarmParentRegistry
 from warmgraph.service.state import cache_directory
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 QEMU = os.environ.get("WARMGRAPH_QEMU") or "qemu-system-x86_64"
 IN_A_VM = {"rung": "qemu"}

@@ -27,7 +27,8 @@ from warmgraph.sandboxes.protocol import (
 )
 from warmgraph.sandboxes.wasm import cache, recipe
 
-pytestmark = pytest.mark.timeout(600)  # the first may have to build the root
+# the first may have to build the root
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def test_the_service_never_imports_wasmtime(root, tmp_path):

@@ -25,7 +25,8 @@ from warmgraph.sandboxes.protocol import (
 )
 from warmgraph.sandboxes.wasm.modules import WORKING
 
-pytestmark = pytest.mark.timeout(600)  # the first may have to build the root
+# the first may have to build the root
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 async def test_a_guest_reaches_nothing_of_the_host(rung, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from support.needs import lacking
 from support.services import Pause, RunningService, in_background, is_alive, wait_for
 from support.wheels import build_wheel, only_from
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 HELPERS = """
 from collections import Counter

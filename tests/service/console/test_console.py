@@ -3,6 +3,8 @@
 import httpx
 import pytest
 
+pytestmark = pytest.mark.slow
+
 MARKUP = '<img src=x onerror="window.ran=1"><b>bold</b>'
 PANELS = ("Snapshots", "Ladder", "Playground", "SPARQL", "Ontology")
 

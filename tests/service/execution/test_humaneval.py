@@ -20,7 +20,7 @@ def problems():
     return found
 
 
-@pytest.fixture(params=["default", "light"])
+@pytest.fixture(params=["default", pytest.param("light", marks=pytest.mark.slow)])
 def verdicts(request, service, problems):
     """Gives each problem's verdict, and which of the policy's own rungs had a share."""
     expected = {"default": {"forkserver"}, "light": {"monty", "wasm"}}[request.param]

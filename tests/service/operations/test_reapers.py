@@ -18,6 +18,8 @@ from warmgraph.sandboxes.host import orphans
 from warmgraph.sandboxes.registry import MAX_AGE_S, WarmParentRegistry
 from warmgraph.service.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 CAP_S = 11
 BOXED = {"rung": "container_fork"}
 SPIN = "import time\nprint('spinning')\nend = time.time() + 45\nwhile time.time() < end: pass"

@@ -8,7 +8,8 @@ from support.services import RunningService
 from warmgraph.sandboxes.wasm import cache, recipe
 from warmgraph.service.state import cache_directory
 
-pytestmark = pytest.mark.timeout(600)  # the first test may have to wait for the wasm build
+# the first test may have to wait for the wasm build
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 ARITHMETIC = "print(sum([n * n for n in range(10)]))"
 GENERATOR = "def count():\n    yield 1\nprint(list(count()))"

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support.services import clean_environment
 
+pytestmark = pytest.mark.slow
+
 HOOKS = """
 import os, schemathesis
 schemathesis.serializer.alias(["application/sparql-query", "text/turtle"], "text/plain")
