@@ -5,10 +5,14 @@ from __future__ import annotations
 import json
 import struct
 from _json import encode_basestring_ascii, make_encoder
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-Message = dict[str, Any]
-Frame = tuple[Message, bytes]
+if TYPE_CHECKING:
+    from .messages import AnyMessage
+
+Message = dict[str, Any]  # a JSON object whose fields nobody has checked
+# The receiver annotates the message with the type from `messages` that its peer sends.
+Frame = tuple[Any, bytes]
 
 MAIN = "main.py"  # the file in the work directory that holds the code of a job
 _HEADER = struct.Struct("!II")
@@ -45,7 +49,7 @@ def from_json(text: str) -> Any:
     return value
 
 
-def encode(message: Message, blob: bytes = b"") -> bytes:
+def encode(message: AnyMessage | Message, blob: bytes = b"") -> bytes:
     text = "".join(_to_chunks(message, 0)).encode("ascii")
     return _HEADER.pack(len(text), len(blob)) + text + blob
 

@@ -7,8 +7,12 @@ import struct
 import sys
 from _socket import socketpair
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from .frames import NO_LIMIT, Decoder, Frame, Message, encode
+
+if TYPE_CHECKING:
+    from .messages import AnyMessage
 
 _LINUX = sys.platform == "linux"
 _READ_SIZE = 1 << 16
@@ -50,7 +54,9 @@ class Wire:
         """A peer that has stopped must not hold a warden for ever."""
         self.socket.setsockopt(_SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, 0))
 
-    def send(self, message: Message, blob: bytes = b"", fds: Sequence[int] = ()) -> None:
+    def send(
+        self, message: AnyMessage | Message, blob: bytes = b"", fds: Sequence[int] = ()
+    ) -> None:
         data = encode(message, blob)
         if fds:
             data = data[self.socket.sendmsg([data], rights(fds)) :]

@@ -1,0 +1,507 @@
+"""Every message that the service and the agent's processes exchange, by sender and receiver.
+
+A frame is one message and a blob of bytes (`frames`). One run, with optional frames in brackets:
+
+    service                     warden                      child
+       |                          |-- fork --> parent ~~~~~~> |    forked ahead of the request
+       |                          |-- [touch] --------------> |
+       | <-- ready ---------------| <-- hello ----------------|
+       |-- [file] [stdin] run --> |                           |
+       | <-- start ---------------|-- run ------------------> |    never sent again after `start`
+       | <-- [stdout] [stderr] ---| <-- (pipes) --------------|
+       | <-- [output] ------------| <-- [var] [output] -------|
+       |                          | <-- ended, exit ----------|
+       | <-- [file] --------------|-- [describe] -----------> |
+       | <-- [var] result --------| <-- [described, rested] --|
+
+A warm-up sends `warm` in place of `run`, and ends in `warmed`. A workspace begins with `open`.
+
+The agent imports this module only under TYPE_CHECKING, so it costs a child nothing. The service
+checks what a warden sends against it (`agent.validation`). A child runs a caller's code and can
+send anything, so a warden checks each field that it takes from one.
+"""
+
+from typing import Any, Literal, TypedDict
+
+
+class JobLimits(TypedDict):
+    """The fields of `protocol.Limits`."""
+
+    timeout_s: float
+    cpu_s: float | None
+    memory_bytes: int
+    processes: int
+    output_bytes: int
+    fetch_bytes: int
+    calls: int
+
+
+class Error(TypedDict):
+    """An exception, as text."""
+
+    type: str
+    message: str
+    traceback: str
+
+
+# From the service to the launcher, and to a warden whose child has become a parent.
+
+
+class Launch(TypedDict):
+    """Start a tree of processes. `plan` has the fields of `jail.plan.Plan`."""
+
+    op: Literal["launch"]
+    plan: dict[str, Any]
+
+
+class NewCell(TypedDict):
+    """Fork a warden for the socket that is passed. A sealed child can never become a parent."""
+
+    op: Literal["cell"]
+    sealed: bool
+
+
+# From the service to a warden. It passes each job on to its child.
+
+
+class File(TypedDict):
+    """A file of the work directory, in the blob. A warden sends one back in chunks."""
+
+    op: Literal["file"]
+    path: str
+
+
+class Stdin(TypedDict):
+    """The next job's standard input, in the blob."""
+
+    op: Literal["stdin"]
+
+
+class Cancel(TypedDict):
+    """End the job that is running."""
+
+    op: Literal["cancel"]
+
+
+class Snippet(TypedDict):
+    """What `run` and `call` share. A socket is passed with them if there are callbacks."""
+
+    env: dict[str, str]
+    inputs: str  # as JSON, which only the child parses, or empty
+    callbacks: dict[str, bool]  # name -> whether it is awaited
+    stream: bool
+    fetch: list[str]
+    limits: JobLimits
+    may_show: bool  # code other than the blob's may draw a figure
+
+
+class Run(Snippet):
+    """Run the blob as main.py, and end."""
+
+    op: Literal["run"]
+    shadowed: list[str]  # preloaded modules that one of the job's files replaces
+    restart: bool  # `env` needs a new interpreter
+
+
+class WarmStep(TypedDict):
+    """What one snapshot adds to its ancestor."""
+
+    id: str
+    imports: list[str]
+    setup: str
+
+
+class Warm(TypedDict):
+    """Do these steps, and become a parent."""
+
+    op: Literal["warm"]
+    steps: list[WarmStep]
+    layer: str | None
+    has_files: bool
+    max_age_s: float
+    limits: JobLimits
+
+
+class Open(TypedDict):
+    """Stay as a workspace. The messages from here to `CopyLayer` are for one."""
+
+    op: Literal["open"]
+    env: dict[str, str]
+    max_age_s: float
+    limits: JobLimits
+
+
+class Call(Snippet):
+    """Run code and keep its state. The blob is the code, followed by its standard input."""
+
+    op: Literal["call"]
+    code_bytes: int
+
+
+class UseLayer(TypedDict):
+    """Put a copied layer on `sys.path`. It is refused if any of `modules` is imported already."""
+
+    op: Literal["use_layer"]
+    name: str | None
+    modules: list[str]
+    limits: JobLimits
+
+
+class Freeze(TypedDict):
+    """Become the parent of branches."""
+
+    op: Literal["freeze"]
+    limits: JobLimits
+
+
+class Read(TypedDict):
+    """Send one chunk of a file."""
+
+    op: Literal["read"]
+    path: str
+    offset: int
+
+
+class Append(TypedDict):
+    """Add the blob to the upload. Offset 0 begins a new one."""
+
+    op: Literal["append"]
+    offset: int
+
+
+class Place(TypedDict):
+    """Move the upload to `path`, or drop it if there is no path."""
+
+    op: Literal["place"]
+    path: str | None
+
+
+class CopyLayer(TypedDict):
+    """Copy the directory of packages that is passed into the workspace's home."""
+
+    op: Literal["layer"]
+    name: str
+
+
+Job = Run | Warm | Call | UseLayer | Freeze
+Order = Job | Open | Read | Append | Place | CopyLayer
+ToWarden = Order | File | Stdin | Cancel
+
+# From a warden to the service.
+
+
+class Status(TypedDict):
+    """A child is waiting; its job may have begun; it has stopped or resumed using a core."""
+
+    op: Literal["ready", "start", "asleep", "awake"]
+
+
+class Data(TypedDict):
+    """The blob is a chunk of a stream or, for `output`, one displayed value as JSON."""
+
+    op: Literal["stdout", "stderr", "output"]
+
+
+class Var(TypedDict):
+    """The value given to FINAL_VAR, as JSON in the blob."""
+
+    op: Literal["var"]
+    name: str
+
+
+class Doubt(TypedDict, total=False):
+    """Why a wasm run's result may not be native CPython's."""
+
+    unfit: str  # the reason
+    missing: str  # a module that was not found
+    withheld: bool  # the traceback was not printed, in case another rung takes the job
+
+
+class Result(Doubt):
+    """How a job ended. `verdicts.judge` turns `ending` and `exit_code` into a status."""
+
+    op: Literal["result"]
+    ending: str
+    exit_code: int | None
+    completed: bool
+    result: str | None
+    error: Error | None
+    importing: str  # the module that a warm-up had reached
+    truncated: bool
+    omitted: dict[str, str]  # path -> why it was not fetched
+    cpu_ms: float
+    peak_memory_bytes: int | None
+    held_bytes: int | None  # None unless the child is a workspace that has kept its state
+    file_bytes: int
+
+
+class BecameParent(TypedDict):
+    """The child is now a parent, whose pidfd is passed. `report` is its own `Warmed`, unchecked."""
+
+    op: Literal["warmed"]
+    depth: int
+    report: dict[str, Any]
+
+
+class Done(TypedDict):
+    """A workspace has opened or taken an upload, and its files now take this much memory."""
+
+    op: Literal["done"]
+    file_bytes: int
+
+
+class Chunk(TypedDict):
+    """The answer to `read`, in the blob, with the size and time of the whole file."""
+
+    op: Literal["chunk"]
+    size: int
+    changed_ns: int
+
+
+class _RefusalDetails(TypedDict, total=False):
+    fix: str
+    errno: int | None
+    modules: list[str]  # for `use_layer`: those that are imported already
+
+
+class Refused(_RefusalDetails):
+    """A workspace is unchanged, and did not do as asked. A child also sends this to its warden."""
+
+    op: Literal["refused"]
+    message: str
+
+
+class Fault(TypedDict):
+    """The sender can serve no more."""
+
+    op: Literal["fault"]
+    message: str
+    errno: int | None
+
+
+Answer = Result | BecameParent | Done | Chunk | Refused
+FromWarden = Answer | Status | Data | Var | File | Fault
+
+# From a warden to the parent, and to its own child.
+
+
+class Fork(TypedDict):
+    """Fork a child into a cell. `fds` names the descriptors that are passed, in order."""
+
+    op: Literal["fork"]
+    home: str
+    sealed: bool
+    touch: bool  # a `touch` frame will follow on the child's channel
+    fds: list[str]
+
+
+class Prompt(TypedDict):
+    """Touch the pages listed in the blob; send the final value; fork for the socket passed."""
+
+    op: Literal["touch", "describe", "serve"]
+
+
+ToChild = Job | Open | Prompt
+
+# From a child to its warden, and from the first child to the launcher.
+
+
+class _Pid(TypedDict, total=False):
+    pid: int  # where the kernel does not name the sender
+
+
+class Hello(_Pid):
+    """The child has entered its jail."""
+
+    op: Literal["hello"]
+
+
+class Failed(TypedDict):
+    """The child could not be forked or jailed."""
+
+    op: Literal["failed"]
+    message: str
+
+
+class Importing(TypedDict):
+    """A warm-up is about to import this module or, with None, to run setup code."""
+
+    op: Literal["importing"]
+    module: str | None
+
+
+class _Outcome(TypedDict, total=False):
+    completed: bool
+    result: str | None
+    error: Error
+    describe: bool  # it has a final value or figures to send, if it is asked
+
+
+class Ended(_Outcome):
+    """The snippet's last statement has run. Its threads and exit handlers may go on."""
+
+    op: Literal["ended"]
+
+
+class _ExitDetails(Doubt, total=False):
+    code: int
+    memory: bool  # wasm ran out of it
+    trap: str  # why wasmtime stopped the instance
+
+
+class Exit(_ExitDetails):
+    """The job is over, and the child is waiting for its warden."""
+
+    op: Literal["exit"]
+
+
+class Described(TypedDict):
+    """The repr of the final value. Figures follow as `output`, and then `rested`."""
+
+    op: Literal["described"]
+    result: str | None
+
+
+class Warmed(TypedDict):
+    """The child is fit to be a parent."""
+
+    op: Literal["warmed"]
+    modules: list[str]
+    at_start_up: list[str]  # the modules that a new interpreter has too
+    consulted: list[str]  # the environment variables that its imports read
+    import_ms: dict[str, float]
+
+
+class Notice(TypedDict):
+    """`describe` has been answered; or, to the launcher, the seccomp listener is passed."""
+
+    op: Literal["rested", "listener"]
+
+
+FromChild = (
+    Hello | Failed | Importing | Ended | Exit | Described | Warmed | Refused | Var | Data | Notice
+)
+
+# Between a child and the service, on the socket for callbacks.
+
+
+class Callback(TypedDict):
+    """Call a function of the host. The blob is `[args, kwargs]` as JSON."""
+
+    op: Literal["call"]
+    id: int
+    name: str
+
+
+class _Raised(TypedDict, total=False):
+    error: str  # the name of an exception's class
+    message: str
+
+
+class Return(_Raised):
+    """What a callback raised, or else its value as JSON in the blob."""
+
+    op: Literal["return"]
+    id: int
+
+
+class Closed(TypedDict):
+    """No more callbacks will be served."""
+
+    op: Literal["closed"]
+    message: str
+
+
+# Between the service and the wasm rung's processes.
+
+
+class Load(TypedDict):
+    """Load a component. The spawner then answers each `cell` with a warden."""
+
+    op: Literal["load"]
+    component: str
+    directory: str
+    max_age_s: float
+    disk_bytes: int
+    mounts: dict[str, str]  # the guest's path -> the host's
+
+
+class Loaded(TypedDict):
+    """The component is loaded."""
+
+    op: Literal["loaded"]
+    heap_bytes: int
+
+
+class Damaged(TypedDict):
+    """The component's file has to be built again."""
+
+    op: Literal["damaged"]
+    message: str
+
+
+class RunnerPrompt(TypedDict):
+    """From a warden to its runner: make a new instance; or run the job that it has taken."""
+
+    op: Literal["renew", "go"]
+
+
+# Between the service and the first process of a virtual machine.
+
+
+class LineData(TypedDict):
+    """Bytes for one of the multiplexed sockets. With `end` it has closed."""
+
+    op: Literal["data", "end"]
+    line: int
+    passed: list[int | str]  # for each descriptor, a new line's number or a directory's path
+
+
+class VmLaunch(TypedDict):
+    """Start the launcher, with its link on a new line."""
+
+    op: Literal["launch"]
+    line: int
+    namespaces: bool
+    landlock: bool
+    readable: list[str]
+    env: dict[str, str]
+    disk_bytes: int
+
+
+class Reidentify(TypedDict):
+    """Make this copy of a saved machine unique. The blob is entropy."""
+
+    op: Literal["reidentify"]
+    id: str
+    hostname: str
+    time: float
+
+
+class VmPrompt(TypedDict):
+    """Describe the machine; take part of an archive; unpack the parts; get ready to be saved."""
+
+    op: Literal["facts", "parcel_part", "unpack", "rest"]
+
+
+class _VmAnswerDetails(TypedDict, total=False):
+    failure: str
+    path: str  # for `unpack`. The rest are for `facts`.
+    boot_id: str
+    landlock: int
+    release: list[int]
+    installed: list[str]
+    modules: list[str]
+
+
+class VmAnswer(_VmAnswerDetails):
+    """The answer to each order for the machine, in turn."""
+
+    op: Literal["answer"]
+
+
+ToVm = VmLaunch | Reidentify | VmPrompt
+
+_Agent = Launch | NewCell | ToWarden | FromWarden | Fork | ToChild | FromChild
+_Wasm = Load | Loaded | Damaged | RunnerPrompt
+AnyMessage = _Agent | Callback | Return | Closed | _Wasm | LineData | ToVm | VmAnswer
