@@ -103,6 +103,6 @@ class ContainerSandbox(AgentSandbox):
     def _landlock(self) -> int:
         try:
             return min(landlock.abi_version(), self.settings.landlock_abi or 1000)
-        except (OSError, KeyError):
+        except OSError:
             detail = "this kernel has no Landlock, which keeps runs in one container apart"
             raise Unavailable(detail, _NEEDS_LANDLOCK) from None

@@ -63,7 +63,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
     for each in (link, to_launcher, inmate.channel):
         each.close()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    return Life(plan, script).begin(inmate.order, cell.lasting_keys | inmate.keys)
+    return Life(plan, script).begin(inmate.order, cell.lasting_fds | inmate.keys)
 
 
 def _forget_inherited_signals() -> None:

@@ -30,7 +30,7 @@ class Cell:
         self.touched_bytes = 0  # its guest's copies of the parent's pages, made ahead of the run
         tasks = self.cgroup.tasks if self.cgroup else []
         # Descriptors for `entry.enter` that serve every guest.
-        self.lasting_keys = {f"cgroup{place}": fd for place, fd in enumerate(tasks)}
+        self.lasting_fds = {f"cgroup{place}": fd for place, fd in enumerate(tasks)}
         self._rules: list[landlock.Rule] = []
         if plan.landlock:
             self._rules += landlock.rules_for(plan.landlock, readable, landlock.READ)
@@ -40,7 +40,7 @@ class Cell:
         """Empty scratch directories, open as `folder`."""
         raise NotImplementedError
 
-    def keys(self, sealed: bool) -> dict[str, int]:
+    def guest_fds(self, sealed: bool) -> dict[str, int]:
         """Descriptors for `entry.enter`, made for one guest. The caller closes them."""
         raise NotImplementedError
 
@@ -128,7 +128,7 @@ class NamespaceCell(Cell):
             view.replace_proc()
         super().__init__(plan, tree_cgroups, depth, readable=["/"])
         self._namespaces = {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
-        self.lasting_keys |= self._namespaces
+        self.lasting_fds |= self._namespaces
         self._scratch = view.Scratch(plan.readable, plan.disk_bytes)
 
     def renew(self) -> None:
@@ -136,7 +136,7 @@ class NamespaceCell(Cell):
         self._scratch.renew()
         self.folder = os.open(self.home, os.O_RDONLY)
 
-    def keys(self, sealed: bool) -> dict[str, int]:
+    def guest_fds(self, sealed: bool) -> dict[str, int]:
         # A parent gets no rules, since they could not name its children's scratch space.
         if sealed and self.plan.landlock:
             return {"landlock": self._ruleset([], ["/tmp", "/dev/shm"])}
@@ -207,7 +207,7 @@ class DirectoryCell(Cell):
         for name in SCRATCH:
             os.mkdir(name, dir_fd=self.folder)
 
-    def keys(self, sealed: bool) -> dict[str, int]:
+    def guest_fds(self, sealed: bool) -> dict[str, int]:
         if self.plan.landlock:
             # A parent needs all of /proc in order to hand each child its own part.
             return {"landlock": self._ruleset([] if sealed else ["/proc"], [])}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import os
 import struct
 
@@ -33,7 +34,14 @@ class JailError(OSError):
     """A step of the jail failed. The message names the step and what it was done to."""
 
 
+class NoJail(JailError):
+    """This system has no jail: it is not Linux on x86-64 or arm64."""
+
+
 def call(name: str, *args: object, on: str = "") -> int:
+    """Make a system call and return its result. `on` names its object, for the error message."""
+    if not NUMBERS:
+        raise NoJail(errno.ENOSYS, f"{name} needs Linux on x86-64 or arm64")
     result = _syscall(NUMBERS[name], *args, *_UNUSED[len(args) :])
     if result < 0:
         number = ctypes.get_errno()
@@ -54,15 +62,13 @@ def prctl(option: int, value: int) -> None:
 
 
 def pidfd_open(pid: int) -> int:
-    """A Python that was built for older systems, as conda's is, lacks this and the next."""
-    return os.pidfd_open(pid) if hasattr(os, "pidfd_open") else call("pidfd_open", pid, 0)
+    """Return a descriptor that becomes readable when the process ends. Conda's `os` lacks this."""
+    return call("pidfd_open", pid, 0)
 
 
 def memfd_create(name: str) -> int:
-    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(name, flags)
-    return call("memfd_create", name.encode(), flags)
+    """Return the descriptor of a new, sealable file in memory. Conda's `os` lacks this too."""
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
 
 
 def keep_capabilities(*kept: int) -> None:

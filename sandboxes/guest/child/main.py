@@ -101,7 +101,7 @@ def _close_inherited() -> None:
         # Not os.closerange: a Python built on an older C library would try every number.
         kernel.call("close_range", 3, CHANNEL - 1)
         kernel.call("close_range", CHANNEL + 1, 2**31 - 1)
-    except (KeyError, OSError):  # a system with no jail
+    except kernel.JailError:  # a system with no jail, or a kernel before 5.9
         for fd in map(int, os.listdir("/dev/fd")):
             if fd > 2 and fd != CHANNEL:
                 with suppress(OSError):

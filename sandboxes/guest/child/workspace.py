@@ -99,7 +99,7 @@ class Workspace:
     def _use_layer(self, job: Message) -> None:
         loaded = sorted(set(from_json(job["modules"])) & sys.modules.keys())
         if loaded:
-            self._bridge.send({"op": "refused", "message": ", ".join(loaded)})
+            self._bridge.send({"op": "refused", "message": ", ".join(loaded), "modules": loaded})
             return
         if job["name"]:
             with suppress(Exception):  # from a .pth file
@@ -114,7 +114,9 @@ class Workspace:
             self._heritage.refuse_databases()
             warmup.become_parent(self._bridge.channel, self._heritage, {})
         except Exception as cause:
-            obstacle = str(cause) if isinstance(cause, Unforkable) else f"it raised {cause!r}"
-            self._bridge.send({"op": "refused", "message": obstacle})
+            obstacle = (
+                cause if isinstance(cause, Unforkable) else Unforkable(f"it raised {cause!r}")
+            )
+            self._bridge.send({"op": "refused", "message": str(obstacle), "fix": obstacle.fix})
             return False
         return True

@@ -31,7 +31,12 @@ _NOT_ON_REOPENING = os.O_CREAT | os.O_EXCL | os.O_TRUNC | getattr(os, "O_TMPFILE
 
 
 class Unforkable(Exception):
-    """The message names what is in the way, and the remedy."""
+    """This process holds something that its children could not each have a copy of."""
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(f"{cause}. {fix}" if fix else cause)
+        self.cause = cause
+        self.fix = fix
 
 
 class _OpenFile(NamedTuple):
@@ -66,7 +71,8 @@ class InheritedState:
             if file.content is None and not self._can_reopen(file.path, file.flags):
                 raise Unforkable(
                     f"it left {file.path} open (descriptor {file.fd}), which a child could not "
-                    "open again. Close it"
+                    "open again",
+                    "Close it",
                 )
         try:
             self._directory = os.getcwd()
@@ -74,8 +80,8 @@ class InheritedState:
             self._directory = "a deleted one"
         if not self._can_reopen(self._directory, _O_PATH):
             raise Unforkable(
-                f"its current directory is {self._directory}, which a child would not have. "
-                "Change to another"
+                f"its current directory is {self._directory}, which a child would not have",
+                "Change to another",
             )
         return bool(self._files)
 
@@ -87,7 +93,8 @@ class InheritedState:
                 if fd > 2 and is_written and os.pread(fd, len(_SQLITE), 0) == _SQLITE:
                     raise Unforkable(
                         f"it left the SQLite database {os.readlink(f'/proc/self/fd/{fd}')} open "
-                        "for writing. Close the connection, and connect again after the branch"
+                        "for writing",
+                        "Close the connection, and connect again after the branch",
                     )
 
     def _can_reopen(self, path: str, flags: int) -> bool:
@@ -152,7 +159,8 @@ def _refuse_threads() -> None:
     known = known or [name.decode(errors="replace").strip() for name in names[1:]]
     raise Unforkable(
         f"it left {count} thread(s) running ({', '.join(known[:5])}), and threads do not survive "
-        "a fork. End them first, and start them again in each child"
+        "a fork",
+        "End them first, and start them again in each child",
     )
 
 
@@ -165,8 +173,8 @@ def _refuse_shared_memory() -> None:
             if permissions[3:] == b"s" and _may_be_written(span, permissions):
                 raise Unforkable(
                     f"it left writable shared memory ({os.fsdecode(rest[-1].strip())}), which "
-                    "every child would share. Close it, or map it with ACCESS_COPY or from a file "
-                    "opened only for reading"
+                    "every child would share",
+                    "Close it, or map it with ACCESS_COPY or from a file opened only for reading",
                 )
 
 
@@ -192,8 +200,8 @@ def _describe(fd: int) -> _OpenFile | None:
     if not path.startswith("/") or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
         kind = path.removeprefix("anon_inode:").partition(":")[0].strip("[]")
         raise Unforkable(
-            f"it left a {kind} open (descriptor {fd}), which every child would share. "
-            "Close it, and open it again in each child"
+            f"it left a {kind} open (descriptor {fd}), which every child would share",
+            "Close it, and open it again in each child",
         )
     nameless = stat.S_ISREG(mode) and status.st_nlink == 0
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)

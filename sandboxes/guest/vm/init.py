@@ -150,7 +150,7 @@ class VmInit(Multiplexer):
 
 
 def _landlock_version() -> int:
-    with suppress(OSError, KeyError):
+    with suppress(OSError):
         return landlock.abi_version()
     return 0
 

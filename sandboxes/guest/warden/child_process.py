@@ -42,13 +42,13 @@ class ChildProcess:
         self._stdin = nameless_file()
         self.order: Message = {"op": "fork", "home": cell.home, "sealed": sealed}
         self.keys = {"stdin": os.dup(self._stdin), "stdout": out, "stderr": err, "channel": far}
-        self.keys |= cell.keys(sealed)
+        self.keys |= cell.guest_fds(sealed)
         os.set_blocking(self.stdout, False)
         os.set_blocking(self.stderr, False)
 
     def order_from(self, parent: Wire) -> None:
         self.status_socket, self.keys["status_socket"] = sockets.pair()
-        keys = self.cell.lasting_keys | self.keys
+        keys = self.cell.lasting_fds | self.keys
         try:
             parent.send(self.order | {"keys": list(keys)}, fds=list(keys.values()))
         except OSError as cause:
@@ -68,7 +68,7 @@ class ChildProcess:
         if hello["op"] != "hello":
             raise ParentGone(str(hello.get("message"))[:2000])
         self.pid = self.channel.sender or int(hello["pid"])
-        with suppress(KeyError, OSError):  # without one, the channel's end is the news
+        with suppress(OSError):  # without one, the channel's end is the news
             self.pidfd = kernel.pidfd_open(self.pid)
         self.cell.admit(self.pid)
 
@@ -124,7 +124,7 @@ def is_readable(fd: int, within_s: float) -> bool:
 
 def nameless_file() -> int:
     """In memory where it can be, since a workspace may have filled its disk."""
-    with suppress(KeyError):  # a system with no jail
+    with suppress(kernel.NoJail):
         return kernel.memfd_create("stdin")
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
