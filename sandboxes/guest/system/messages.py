@@ -36,7 +36,7 @@ class JobLimits(TypedDict):
     calls: int
 
 
-class Error(TypedDict):
+class ErrorText(TypedDict):
     """An exception, as text."""
 
     type: str
@@ -47,14 +47,14 @@ class Error(TypedDict):
 # From the service to the launcher, and to a warden whose child has become a parent.
 
 
-class Launch(TypedDict):
+class LaunchFrame(TypedDict):
     """Start a tree of processes. `plan` has the fields of `jail.plan.Plan`."""
 
     op: Literal["launch"]
     plan: dict[str, Any]
 
 
-class NewCell(TypedDict):
+class NewCellFrame(TypedDict):
     """Fork a warden for the socket that is passed. A sealed child can never become a parent."""
 
     op: Literal["cell"]
@@ -64,26 +64,26 @@ class NewCell(TypedDict):
 # From the service to a warden. It passes each job on to its child.
 
 
-class File(TypedDict):
+class FileFrame(TypedDict):
     """A file of the work directory, in the blob. A warden sends one back in chunks."""
 
     op: Literal["file"]
     path: str
 
 
-class Stdin(TypedDict):
+class StdinFrame(TypedDict):
     """The next job's standard input, in the blob."""
 
     op: Literal["stdin"]
 
 
-class Cancel(TypedDict):
+class CancelFrame(TypedDict):
     """End the job that is running."""
 
     op: Literal["cancel"]
 
 
-class Snippet(TypedDict):
+class SnippetFields(TypedDict):
     """What `run` and `call` share. A socket is passed with them if there are callbacks."""
 
     env: dict[str, str]
@@ -95,7 +95,7 @@ class Snippet(TypedDict):
     may_show: bool  # code other than the blob's may draw a figure
 
 
-class Run(Snippet):
+class RunFrame(SnippetFields):
     """Run the blob as main.py, and end."""
 
     op: Literal["run"]
@@ -111,7 +111,7 @@ class WarmStep(TypedDict):
     setup: str
 
 
-class Warm(TypedDict):
+class WarmFrame(TypedDict):
     """Do these steps, and become a parent."""
 
     op: Literal["warm"]
@@ -122,8 +122,8 @@ class Warm(TypedDict):
     limits: JobLimits
 
 
-class Open(TypedDict):
-    """Stay as a workspace. The messages from here to `CopyLayer` are for one."""
+class OpenFrame(TypedDict):
+    """Stay as a workspace. The messages from here to `CopyLayerFrame` are for one."""
 
     op: Literal["open"]
     env: dict[str, str]
@@ -131,14 +131,14 @@ class Open(TypedDict):
     limits: JobLimits
 
 
-class Call(Snippet):
+class CallFrame(SnippetFields):
     """Run code and keep its state. The blob is the code, followed by its standard input."""
 
     op: Literal["call"]
     code_bytes: int
 
 
-class UseLayer(TypedDict):
+class UseLayerFrame(TypedDict):
     """Put a copied layer on `sys.path`. It is refused if any of `modules` is imported already."""
 
     op: Literal["use_layer"]
@@ -147,14 +147,14 @@ class UseLayer(TypedDict):
     limits: JobLimits
 
 
-class Freeze(TypedDict):
+class FreezeFrame(TypedDict):
     """Become the parent of branches."""
 
     op: Literal["freeze"]
     limits: JobLimits
 
 
-class Read(TypedDict):
+class ReadFrame(TypedDict):
     """Send one chunk of a file."""
 
     op: Literal["read"]
@@ -162,54 +162,54 @@ class Read(TypedDict):
     offset: int
 
 
-class Append(TypedDict):
+class AppendFrame(TypedDict):
     """Add the blob to the upload. Offset 0 begins a new one."""
 
     op: Literal["append"]
     offset: int
 
 
-class Place(TypedDict):
+class PlaceFrame(TypedDict):
     """Move the upload to `path`, or drop it if there is no path."""
 
     op: Literal["place"]
     path: str | None
 
 
-class CopyLayer(TypedDict):
+class CopyLayerFrame(TypedDict):
     """Copy the directory of packages that is passed into the workspace's home."""
 
     op: Literal["layer"]
     name: str
 
 
-Job = Run | Warm | Call | UseLayer | Freeze
-Order = Job | Open | Read | Append | Place | CopyLayer
-ToWarden = Order | File | Stdin | Cancel
+JobFrame = RunFrame | WarmFrame | CallFrame | UseLayerFrame | FreezeFrame
+OrderFrame = JobFrame | OpenFrame | ReadFrame | AppendFrame | PlaceFrame | CopyLayerFrame
+ToWarden = OrderFrame | FileFrame | StdinFrame | CancelFrame
 
 # From a warden to the service.
 
 
-class Status(TypedDict):
+class StatusFrame(TypedDict):
     """A child is waiting; its job may have begun; it has stopped or resumed using a core."""
 
     op: Literal["ready", "start", "asleep", "awake"]
 
 
-class Data(TypedDict):
+class DataFrame(TypedDict):
     """The blob is a chunk of a stream or, for `output`, one displayed value as JSON."""
 
     op: Literal["stdout", "stderr", "output"]
 
 
-class Var(TypedDict):
+class VarFrame(TypedDict):
     """The value given to FINAL_VAR, as JSON in the blob."""
 
     op: Literal["var"]
     name: str
 
 
-class Doubt(TypedDict, total=False):
+class WasmDoubt(TypedDict, total=False):
     """Why a wasm run's result may not be native CPython's."""
 
     unfit: str  # the reason
@@ -217,7 +217,7 @@ class Doubt(TypedDict, total=False):
     withheld: bool  # the traceback was not printed, in case another rung takes the job
 
 
-class Result(Doubt):
+class ResultFrame(WasmDoubt):
     """How a job ended. `verdicts.judge` turns `ending` and `exit_code` into a status."""
 
     op: Literal["result"]
@@ -225,7 +225,7 @@ class Result(Doubt):
     exit_code: int | None
     completed: bool
     result: str | None
-    error: Error | None
+    error: ErrorText | None
     importing: str  # the module that a warm-up had reached
     truncated: bool
     omitted: dict[str, str]  # path -> why it was not fetched
@@ -235,22 +235,22 @@ class Result(Doubt):
     file_bytes: int
 
 
-class BecameParent(TypedDict):
-    """The child is now a parent, whose pidfd is passed. `report` is its own `Warmed`, unchecked."""
+class BecameParentFrame(TypedDict):
+    """The child is now a parent, whose pidfd is passed. `report` is its `warmed`, unchecked."""
 
     op: Literal["warmed"]
     depth: int
     report: dict[str, Any]
 
 
-class Done(TypedDict):
+class DoneFrame(TypedDict):
     """A workspace has opened or taken an upload, and its files now take this much memory."""
 
     op: Literal["done"]
     file_bytes: int
 
 
-class Chunk(TypedDict):
+class ChunkFrame(TypedDict):
     """The answer to `read`, in the blob, with the size and time of the whole file."""
 
     op: Literal["chunk"]
@@ -264,14 +264,14 @@ class _RefusalDetails(TypedDict, total=False):
     modules: list[str]  # for `use_layer`: those that are imported already
 
 
-class Refused(_RefusalDetails):
+class RefusedFrame(_RefusalDetails):
     """A workspace is unchanged, and did not do as asked. A child also sends this to its warden."""
 
     op: Literal["refused"]
     message: str
 
 
-class Fault(TypedDict):
+class FaultFrame(TypedDict):
     """The sender can serve no more."""
 
     op: Literal["fault"]
@@ -279,13 +279,13 @@ class Fault(TypedDict):
     errno: int | None
 
 
-Answer = Result | BecameParent | Done | Chunk | Refused
-FromWarden = Answer | Status | Data | Var | File | Fault
+AnswerFrame = ResultFrame | BecameParentFrame | DoneFrame | ChunkFrame | RefusedFrame
+FromWarden = AnswerFrame | StatusFrame | DataFrame | VarFrame | FileFrame | FaultFrame
 
 # From a warden to the parent, and to its own child.
 
 
-class Fork(TypedDict):
+class ForkFrame(TypedDict):
     """Fork a child into a cell. `fds` names the descriptors that are passed, in order."""
 
     op: Literal["fork"]
@@ -295,13 +295,13 @@ class Fork(TypedDict):
     fds: list[str]
 
 
-class Prompt(TypedDict):
+class PromptFrame(TypedDict):
     """Touch the pages listed in the blob; send the final value; fork for the socket passed."""
 
     op: Literal["touch", "describe", "serve"]
 
 
-ToChild = Job | Open | Prompt
+ToChild = JobFrame | OpenFrame | PromptFrame
 
 # From a child to its warden, and from the first child to the launcher.
 
@@ -310,20 +310,20 @@ class _Pid(TypedDict, total=False):
     pid: int  # where the kernel does not name the sender
 
 
-class Hello(_Pid):
+class HelloFrame(_Pid):
     """The child has entered its jail."""
 
     op: Literal["hello"]
 
 
-class Failed(TypedDict):
+class FailedFrame(TypedDict):
     """The child could not be forked or jailed."""
 
     op: Literal["failed"]
     message: str
 
 
-class Importing(TypedDict):
+class ImportingFrame(TypedDict):
     """A warm-up is about to import this module or, with None, to run setup code."""
 
     op: Literal["importing"]
@@ -333,36 +333,36 @@ class Importing(TypedDict):
 class _Outcome(TypedDict, total=False):
     completed: bool
     result: str | None
-    error: Error
+    error: ErrorText
     describe: bool  # it has a final value or figures to send, if it is asked
 
 
-class Ended(_Outcome):
+class EndedFrame(_Outcome):
     """The snippet's last statement has run. Its threads and exit handlers may go on."""
 
     op: Literal["ended"]
 
 
-class _ExitDetails(Doubt, total=False):
+class _ExitDetails(WasmDoubt, total=False):
     code: int
     memory: bool  # wasm ran out of it
     trap: str  # why wasmtime stopped the instance
 
 
-class Exit(_ExitDetails):
+class ExitFrame(_ExitDetails):
     """The job is over, and the child is waiting for its warden."""
 
     op: Literal["exit"]
 
 
-class Described(TypedDict):
+class DescribedFrame(TypedDict):
     """The repr of the final value. Figures follow as `output`, and then `rested`."""
 
     op: Literal["described"]
     result: str | None
 
 
-class Warmed(TypedDict):
+class WarmedFrame(TypedDict):
     """The child is fit to be a parent."""
 
     op: Literal["warmed"]
@@ -372,20 +372,30 @@ class Warmed(TypedDict):
     import_ms: dict[str, float]
 
 
-class Notice(TypedDict):
+class NoticeFrame(TypedDict):
     """`describe` has been answered; or, to the launcher, the seccomp listener is passed."""
 
     op: Literal["rested", "listener"]
 
 
 FromChild = (
-    Hello | Failed | Importing | Ended | Exit | Described | Warmed | Refused | Var | Data | Notice
+    HelloFrame
+    | FailedFrame
+    | ImportingFrame
+    | EndedFrame
+    | ExitFrame
+    | DescribedFrame
+    | WarmedFrame
+    | RefusedFrame
+    | VarFrame
+    | DataFrame
+    | NoticeFrame
 )
 
 # Between a child and the service, on the socket for callbacks.
 
 
-class Callback(TypedDict):
+class CallbackFrame(TypedDict):
     """Call a function of the host. The blob is `[args, kwargs]` as JSON."""
 
     op: Literal["call"]
@@ -398,14 +408,14 @@ class _Raised(TypedDict, total=False):
     message: str
 
 
-class Return(_Raised):
+class ReturnFrame(_Raised):
     """What a callback raised, or else its value as JSON in the blob."""
 
     op: Literal["return"]
     id: int
 
 
-class Closed(TypedDict):
+class ClosedFrame(TypedDict):
     """No more callbacks will be served."""
 
     op: Literal["closed"]
@@ -415,7 +425,7 @@ class Closed(TypedDict):
 # Between the service and the wasm rung's processes.
 
 
-class Load(TypedDict):
+class LoadFrame(TypedDict):
     """Load a component. The spawner then answers each `cell` with a warden."""
 
     op: Literal["load"]
@@ -426,21 +436,21 @@ class Load(TypedDict):
     mounts: dict[str, str]  # the guest's path -> the host's
 
 
-class Loaded(TypedDict):
+class LoadedFrame(TypedDict):
     """The component is loaded."""
 
     op: Literal["loaded"]
     heap_bytes: int
 
 
-class Damaged(TypedDict):
+class DamagedFrame(TypedDict):
     """The component's file has to be built again."""
 
     op: Literal["damaged"]
     message: str
 
 
-class RunnerPrompt(TypedDict):
+class RunnerPromptFrame(TypedDict):
     """From a warden to its runner: make a new instance; or run the job that it has taken."""
 
     op: Literal["renew", "go"]
@@ -449,7 +459,7 @@ class RunnerPrompt(TypedDict):
 # Between the service and the first process of a virtual machine.
 
 
-class LineData(TypedDict):
+class LineDataFrame(TypedDict):
     """Bytes for one of the multiplexed sockets. With `end` it has closed."""
 
     op: Literal["data", "end"]
@@ -457,7 +467,7 @@ class LineData(TypedDict):
     passed: list[int | str]  # for each descriptor, a new line's number or a directory's path
 
 
-class VmLaunch(TypedDict):
+class VmLaunchFrame(TypedDict):
     """Start the launcher, with its link on a new line."""
 
     op: Literal["launch"]
@@ -469,7 +479,7 @@ class VmLaunch(TypedDict):
     disk_bytes: int
 
 
-class Reidentify(TypedDict):
+class ReidentifyFrame(TypedDict):
     """Make this copy of a saved machine unique. The blob is entropy."""
 
     op: Literal["reidentify"]
@@ -478,7 +488,7 @@ class Reidentify(TypedDict):
     time: float
 
 
-class VmPrompt(TypedDict):
+class VmPromptFrame(TypedDict):
     """Describe the machine; take part of an archive; unpack the parts; get ready to be saved."""
 
     op: Literal["facts", "parcel_part", "unpack", "rest"]
@@ -494,14 +504,23 @@ class _VmAnswerDetails(TypedDict, total=False):
     modules: list[str]
 
 
-class VmAnswer(_VmAnswerDetails):
+class VmAnswerFrame(_VmAnswerDetails):
     """The answer to each order for the machine, in turn."""
 
     op: Literal["answer"]
 
 
-ToVm = VmLaunch | Reidentify | VmPrompt
+ToVm = VmLaunchFrame | ReidentifyFrame | VmPromptFrame
 
-_Agent = Launch | NewCell | ToWarden | FromWarden | Fork | ToChild | FromChild
-_Wasm = Load | Loaded | Damaged | RunnerPrompt
-AnyMessage = _Agent | Callback | Return | Closed | _Wasm | LineData | ToVm | VmAnswer
+_Agent = LaunchFrame | NewCellFrame | ToWarden | FromWarden | ForkFrame | ToChild | FromChild
+_Wasm = LoadFrame | LoadedFrame | DamagedFrame | RunnerPromptFrame
+AnyMessage = (
+    _Agent
+    | CallbackFrame
+    | ReturnFrame
+    | ClosedFrame
+    | _Wasm
+    | LineDataFrame
+    | ToVm
+    | VmAnswerFrame
+)
