@@ -1,7 +1,21 @@
+import os
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from support.services import RunningService
+
+
+def pytest_configure():
+    """Keep the developer's own service, token and cache out of the tests."""
+    if "PYTEST_XDIST_WORKER" in os.environ:  # a worker inherits all this
+        return
+    for name in ("WARMGRAPH_URL", "WARMGRAPH_TOKEN", "WARMGRAPH_STATE_DIR"):
+        os.environ.pop(name, None)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("PIP_CACHE_DIR", str(cache / "pip"))
+    # It outlasts the session, since the wasm component and the QEMU guests take minutes to build.
+    os.environ["XDG_CACHE_HOME"] = str(cache / "warmgraph-tests")
 
 
 @pytest.fixture(scope="session")

@@ -19,27 +19,13 @@ import pandas as pd
 import pytest
 import smolagents
 from PIL import Image
-from smolagents import AgentImage, ChatMessage, CodeAgent, FinalAnswerTool, Model, Tool
+from smolagents import AgentImage, CodeAgent, FinalAnswerTool, Tool
 from support.manual import example
+from support.models import Scripted
 from support.services import clean_environment, wait_for
 from warmgraph.client import Refused, Unreachable
 from warmgraph.client.smolagents import WarmgraphExecutor
 from warmgraph.client.smolagents_values import decode, encode
-
-
-class Scripted(Model):
-    """Writes each of `steps` in turn. `seen` has what it was told after each."""
-
-    def __init__(self, *steps):
-        super().__init__(model_id="scripted")
-        self.steps, self.seen = list(steps), []
-
-    def generate(self, messages, **_):
-        roles = [message.role for message in messages]
-        if "assistant" in roles:
-            told = [m for m in messages[-roles[::-1].index("assistant") :] if m.role != "tool-call"]
-            self.seen.append("\n".join(part["text"] for m in told for part in m.content))
-        return ChatMessage(role="assistant", content=f"<code>\n{self.steps.pop(0)}\n</code>")
 
 
 def tool(name, function):

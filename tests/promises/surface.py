@@ -1,7 +1,13 @@
-"""The public surface, a line for each name. Run as a script, it adds new ones to surface.txt."""
+"""The public surface, a line for each name. Run as a script, it adds new ones to surface.txt.
+
+Every route, field, setting, command and flag is public, since the OpenAPI document or `--help`
+shows it. A Python name, a term or a query is public only once the manual shows it.
+"""
 
 import dataclasses
 import inspect
+import re
+from importlib import import_module
 from pathlib import Path
 
 import typer.main
@@ -19,10 +25,65 @@ from warmgraph.service.schema.requests import StreamOptions
 from warmgraph.service.settings import Settings, variable
 
 PROMISED = Path(__file__).with_name("surface.txt")
+_CHECKOUT = Path(__file__).parents[2]
+
+# What the manual has a rung's author, a benchmark or an embedding program import: the module,
+# then each name in it, with the members that are promised.
+_IMPORTS = {
+    "sandboxes.protocol": {
+        "Sandbox": "name probe execute glance sweep checks",
+        "Probe": "available shown detail modules",
+        "Job": "code limits",
+        "Limits": "timeout_s",
+        "SandboxResult": "status exit_code stdout stderr",
+        "Channel": "started output call",
+        "Blueprint": "",
+        "NotStarted": "",
+        "SandboxFatalError": "",
+        "Unfit": "",
+    },
+    "sandboxes.forkable": {
+        "ForkableSandbox": "warm_spec warm run_forked",
+        "ParentHandle": "",
+        "WarmSpec": "",
+    },
+    "sandboxes.workspaces": {"WorkspaceSandbox": "open_workspace freeze", "Resident": ""},
+    "sandboxes.wasm.direct": {"Direct": "run"},
+    "service.embedded": {"embedded_client": ""},
+}
+# The manual's table of named queries for users. The service's own may change with its planner.
+_USERS_QUERIES = {
+    *("ancestors", "descendants", "lineage", "common_ancestor", "supersets", "holders"),
+    *("executions", "live_parents", "policy_rungs", "rungs", "policies", "nodes", "principals"),
+    "unpreloadable",
+}
 
 
-def lines():
-    return {*_http(), *_commands("warmgraph", typer.main.get_command(app)), *_python(), *_graph()}
+def present():
+    """Every line that the code could promise, whether or not the manual shows it."""
+    return {*_interfaces(), *(line for line, _ in _named())}
+
+
+def documented():
+    """The lines that must be promised."""
+    pages = [_CHECKOUT / "README.md", *_CHECKOUT.glob("docs/**/*.md")]
+    manual = "".join(page.read_text() for page in pages if page.stem != "architecture")
+    code = " ".join(re.findall(r"```.*?```|`[^`]*`", manual, re.DOTALL))
+    words = {*re.findall(r"\w+", code), *re.findall(r"(?<!\w):\w+", code)}
+    return {*_interfaces(), *(line for line, shown_as in _named() if words >= shown_as)}
+
+
+def _interfaces():
+    yield from _http()
+    yield from _commands("warmgraph", typer.main.get_command(app))
+    yield from _imports()
+    yield from _queries()
+
+
+def _named():
+    """Lines, each with the words by which the manual would show it."""
+    yield from _client()
+    yield from _terms()
 
 
 def _http():
@@ -44,35 +105,64 @@ def _commands(name, command):
         yield from _commands(f"{name} {word}", inner)
 
 
-def _python():
+def _imports():
+    for module, names in _IMPORTS.items():
+        for name, members in names.items():
+            value = getattr(import_module(f"warmgraph.{module}"), name)
+            yield f"import warmgraph.{module}.{name}"
+            has = {*dir(value), *inspect.get_annotations(value)}
+            yield from (f"attribute {name}.{each}" for each in members.split() if each in has)
+
+
+def _queries():
+    for query in library().values():
+        if query.name in ("route", "superset"):
+            yield f"query {query.name}"
+        if query.name in _USERS_QUERIES:
+            yield f"query {query.name}"
+            yield from (f"query {query.name} {each.name}" for each in query.variables)
+
+
+def _client():
+    made_by_users = (client.Client, client.AsyncClient, WarmgraphExecutor)
     for kind in (*(getattr(client, name) for name in client.__all__), WarmgraphExecutor):
-        yield f"class {kind.__name__}"
-        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        yield from (f"attribute {kind.__name__}.{field.name}" for field in fields)
-        is_made_by_users = kind in (client.Client, client.AsyncClient, WarmgraphExecutor)
+        yield f"class {kind.__name__}", {kind.__name__}
+        for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+            yield f"attribute {kind.__name__}.{field.name}", {field.name}
         for name, member in vars(kind).items():
-            if not name.startswith("_") or (name == "__init__" and is_made_by_users):
-                yield f"attribute {kind.__name__}.{name}"
-                yield from _arguments(f"{kind.__name__}.{name}", member)
+            if name == "__init__" and kind in made_by_users:
+                shown_as = kind.__name__
+            elif not name.startswith("_"):
+                shown_as = name
+            else:
+                continue
+            yield f"attribute {kind.__name__}.{name}", {shown_as}
+            for argument, place in _arguments(member):
+                yield f"argument {kind.__name__}.{name} {argument} {place}", {shown_as, argument}
     for kind in (bodies.RunFields, bodies.WorkspaceFields, bodies.SnapshotFields):
-        yield from (f"keyword {kind.__name__}.{name}" for name in kind.__annotations__)
+        for name in kind.__annotations__:
+            yield f"keyword {kind.__name__}.{name}", {name}
 
 
-def _arguments(name, member):
-    """With its place, if it can be given by that."""
-    taken = inspect.signature(member).parameters.values() if inspect.isfunction(member) else ()
+def _arguments(method):
+    """Each argument's name, with its position, or `=` if it is only a keyword."""
+    taken = inspect.signature(method).parameters.values() if inspect.isfunction(method) else ()
     for place, each in enumerate(taken):
         if place and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
-            yield f"argument {name} {each.name} {place if each.kind < each.KEYWORD_ONLY else '='}"
+            yield each.name, place if each.kind < each.KEYWORD_ONLY else "="
 
 
-def _graph():
-    yield from (f"term {term}" for term in Graph().parse(data=shipped_text()).subjects(RDF.type))
-    for query in library().values():
-        yield f"query {query.name}"
-        yield from (f"query {query.name} {each.name}" for each in query.variables)
+def _terms():
+    """A rung, policy, snapshot or capability is also shown by its bare name."""
+    graph = Graph().parse(data=shipped_text())
+    for term, kind in graph.subject_objects(RDF.type):
+        name = term.removeprefix("urn:warmgraph:")
+        yield f"term {term}", {f":{name}"}
+        if kind.startswith("urn:warmgraph:"):
+            yield f"term {term}", {name}
 
 
 if __name__ == "__main__":
     PROMISED.touch()
-    PROMISED.write_text("\n".join(sorted({*lines(), *PROMISED.read_text().splitlines()})) + "\n")
+    lines = {*documented(), *PROMISED.read_text().splitlines()}
+    PROMISED.write_text("\n".join(sorted(lines)) + "\n")

@@ -8,14 +8,17 @@ from support.answers import refusal
 from support.services import RunningService
 from warmgraph.client import Client
 
+PROMISED = set(surface.PROMISED.read_text().splitlines())
 # Made for this directory alone, which holds its hash.
 RESEARCH_TOKEN = "wg_of-the-stored-state"
 
 
-def test_nothing_that_was_promised_is_gone_and_nothing_new_is_unlisted():
-    promised, present = set(surface.PROMISED.read_text().splitlines()), surface.lines()
-    assert promised - present == set()
-    assert present - promised == set(), "run `python tests/promises/surface.py`"
+def test_nothing_that_was_promised_is_gone():
+    assert PROMISED - surface.present() == set()
+
+
+def test_all_that_is_documented_is_promised():
+    assert surface.documented() - PROMISED == set(), "run `python tests/promises/surface.py`"
 
 
 def test_a_state_directory_of_format_1_opens_whole():
