@@ -52,7 +52,7 @@ async def _compare(scratch: Path) -> None:
             raise BenchmarkError(f"The qemu rung is unavailable: {probe.detail}. {probe.fix}")
         with await rung.borrow(spec := rung.warm_spec(_NUMPY)) as parent:
             for _ in range(_BOOTED):
-                await booted.add(lambda: rung.booted(spec))
+                await booted.add(lambda: rung.boot_and_warm(spec))
                 for _ in range(_CHILDREN // _BOOTED):
                     await children.add(parent.take)
             await asyncio.sleep(_SETTLE_S)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from .agent.parent import AgentParent
 from .agent.sandbox import AGENT, AgentSandbox
 from .forkable import WarmSpec
+from .host.agents import HostAgents, HostJail
 from .host.probing import jail_checks, strongest_jail
-from .host.trees import Jail, Trees
 from .protocol import Check, Probe, RungSettings, SandboxFatalError
 from .registry import WarmParentRegistry
 
@@ -22,18 +22,20 @@ class ForkserverSandbox(AgentSandbox):
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         super().__init__(settings, registry)
-        self._trees = Trees(settings)
-        self._jail: Jail | None = None
+        self._agents = HostAgents(settings)
+        self._jail: HostJail | None = None
         self._failures: dict[str, str] = {}
 
     async def probe(self) -> Probe:
         try:
-            jail, failures = await strongest_jail(self._trees, self.settings, self._jail)
+            jail, failures = await strongest_jail(self._agents, self.settings, self._jail)
         except SandboxFatalError as fault:
             return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
         self._jail, self._may_branch = jail, jail.lets_workspaces_branch
         self._failures |= failures
-        self._fingerprint = f"{self._trees.interpreter.fingerprint()} {jail} {self.settings.mounts}"
+        self._fingerprint = (
+            f"{self._agents.interpreter.fingerprint()} {jail} {self.settings.mounts}"
+        )
         shown = AGENT | ({"Branching"} if self._may_branch else set())
         if jail.namespaces or jail.landlock:
             return Probe(True, shown | {"Confined"}, str(jail))
@@ -46,8 +48,8 @@ class ForkserverSandbox(AgentSandbox):
     async def warm_root(self, spec: WarmSpec) -> AgentParent:
         if self._jail is None:
             raise SandboxFatalError("the forkserver rung has not been probed")
-        first = self._trees.start(self._jail, also=spec.snapshot.layer, hash_seed=spec.hash_seed)
+        first = self._agents.start(self._jail, also=spec.snapshot.layer, hash_seed=spec.hash_seed)
         return await AgentParent.first(spec, first, self.settings.warming, self.registry.max_age_s)
 
     async def close(self) -> None:
-        await self._trees.close()
+        await self._agents.close()

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from .agent.parent import AgentParent
 from .forkable import WarmSpec, hash_seed_of
-from .host.trees import Jail, Trees
+from .host.agents import HostAgents, HostJail
 from .protocol import (
     NATIVE,
     Blueprint,
@@ -28,7 +28,7 @@ class LocalSandbox(Sandbox):
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         super().__init__(settings, registry)
-        self._trees = Trees(settings)
+        self._agents = HostAgents(settings)
 
     async def probe(self) -> Probe:
         try:
@@ -44,7 +44,7 @@ class LocalSandbox(Sandbox):
         if snapshot.is_pure:
             snapshot = replace(snapshot, parent=None, imports=())
         began = perf_counter()
-        first = self._trees.start(Jail(), hash_seed=hash_seed_of(job))
+        first = self._agents.start(HostJail(), hash_seed=hash_seed_of(job))
         spec, life_s = WarmSpec("", snapshot), job.limits.timeout_s + 60
         parent = await AgentParent.first(spec, first, self.settings.warming, life_s, spare=0)
         warm_ms = (perf_counter() - began) * 1000
@@ -56,4 +56,4 @@ class LocalSandbox(Sandbox):
         return result
 
     async def close(self) -> None:
-        await self._trees.close()
+        await self._agents.close()

@@ -1,4 +1,4 @@
-"""Starts the agent in a container, sees the container to its end, and sweeps up forgotten ones."""
+"""Starts the guest agent in containers, and removes those that have ended or were forgotten."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import logging
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..agent import bundle, environment
@@ -20,12 +20,13 @@ from ..guest.snippet.script import nameless_copy
 from ..guest.system import command
 from ..guest.system.frames import encode
 from ..host import capacity
-from ..host.trees import log_until_closed
+from ..host.agents import log_until_closed
+from ..host.streams import unix_listener
 from ..jail.namespaces import HOSTNAME
 from ..jail.plan import Plan
 from ..protocol import MIB, RungSettings, Unavailable
 from ..registry import WarmParentRegistry
-from .engine import Absent, Engine
+from .engine import ContainerEngine, NotInEngine
 from .images import Image, guest_user
 
 if TYPE_CHECKING:
@@ -35,14 +36,14 @@ log = logging.getLogger(__name__)
 
 RUNG = "container_fork"
 LABEL = "warmgraph"
-_TREE = "/sandbox/0"
-_DOOR = "/run/warmgraph.sock"
+_JAIL_DIRECTORY = "/sandbox/0"
+_HANDOVER_SOCKET = "/run/warmgraph.sock"
 # The engine cannot hand a container a descriptor, so the container comes to fetch them.
-_KNOCK = f"""
+_FETCH_FDS = f"""
 import os, socket, sys
-with socket.socket(socket.AF_UNIX) as door:
-    door.connect("{_DOOR}")
-    script, link, output = socket.recv_fds(door, 1, 3)[1]
+with socket.socket(socket.AF_UNIX) as service:
+    service.connect("{_HANDOVER_SOCKET}")
+    script, link, output = socket.recv_fds(service, 1, 3)[1]
 for fd, number in ((output, 1), (output, 2), (script, 10), (link, 11)):
     os.dup2(fd, number)
 for fd in (script, link, output):
@@ -56,21 +57,24 @@ _OVERHEAD_BYTES = 12 * MIB
 _numbers = itertools.count()
 
 
-class _Held:
-    """A container, as the registry holds it: it is closed at the cap, whatever runs in it."""
+@dataclass(eq=False)
+class _RegisteredContainer:
+    """A container's entry in the registry, which closes it at the age cap whatever runs in it."""
 
-    memory_bytes, age_s = _OVERHEAD_BYTES, 0.0
-
-    def __init__(self, end: Callable[[], object]) -> None:
-        self._end = end
+    remove: Callable[[], None]
+    memory_bytes: int = _OVERHEAD_BYTES
+    age_s: float = 0.0
 
     def close(self, reason: str) -> None:
-        self._end()
+        """Remove the container."""
+        self.remove()
 
 
 class Containers:
+    """The containers that this service runs."""
+
     def __init__(
-        self, engine: Engine, settings: RungSettings, registry: WarmParentRegistry
+        self, engine: ContainerEngine, settings: RungSettings, registry: WarmParentRegistry
     ) -> None:
         self._engine, self._settings, self._registry = engine, settings, registry
         self._tasks: set[asyncio.Task[None]] = set()
@@ -78,18 +82,29 @@ class Containers:
     async def start(
         self, image: Image, landlock: int, layer: str | None, hash_seed: str | None
     ) -> WardenPool:
-        """The first cell of a tree in a new container, which ends when the tree does."""
-        also, began = [layer] if layer else [], time.monotonic()
-        plan = Plan(False, landlock, _TREE, [*image.readable, *also], {}, self._settings.disk_bytes)
+        """Start the agent in a new container, which ends with it, and return its first warden."""
+        began = time.monotonic()
+        also = [layer] if layer else []
+        plan = Plan(
+            False,
+            landlock,
+            _JAIL_DIRECTORY,
+            [*image.readable, *also],
+            {},
+            self._settings.disk_bytes,
+        )
         env = environment.for_agent(image.env, hash_seed)
         agent = command.start_agent(image.python, 10, "launch", 11)
-        argv = [image.python, "-I", "-S", "-c", _KNOCK, *agent]
+        argv = [image.python, "-I", "-S", "-c", _FETCH_FDS, *agent]
         name = self._new_name()
-        with ExitStack() as undo, self._door() as (listener, path):
+        path = self._settings.scratch / f"handover-{next(_numbers)}"
+        with ExitStack() as undo, unix_listener(path) as listener:
+            path.chmod(0o666)  # only we and the engine can enter its directory
+            listener.setblocking(False)
             undo.callback(self._remove, name)
-            mounts = {each: each for each in (*image.mounts, *also)} | {_DOOR: str(path)}
-            await self._run(name, image, argv, env, mounts)
-            connection = await self._await_knock(name, listener)
+            mounts = {each: each for each in (*image.mounts, *also)} | {_HANDOVER_SOCKET: str(path)}
+            await self._create_and_start(name, image, argv, env, mounts)
+            connection = await self._accept(name, listener)
             undo.pop_all()
         output, written = os.pipe()
         near, far = socket.socketpair()
@@ -100,38 +115,38 @@ class Containers:
                 os.close(script)
             finally:
                 os.close(written)
-        self._spawn(self._see_out(name, output, began))
+        self._in_background(self._hold_until_ended(name, output, began))
         return WardenPool.of_one(near, greeting=encode({"op": "launch", "plan": plan._asdict()}))
 
-    async def ask(self, image: Image, program: str) -> str:
-        """What a short program prints in a container of its own, or why it could not start."""
+    async def output_of(self, image: Image, program: str) -> str:
+        """Return what a short program prints in a container of its own, or why it did not start."""
         name = self._new_name()
         try:
-            await self._run(name, image, [image.python, "-c", program], {}, {})
+            await self._create_and_start(name, image, [image.python, "-c", program], {}, {})
             async with asyncio.timeout(_START_S):
-                return await self._last_words(name)
+                return await self._output_at_exit(name)
         except TimeoutError:
             return f"it did not end in {_START_S} s"
-        except Unavailable as hindrance:
-            if "executable" not in str(hindrance):
+        except Unavailable as failure:
+            if "executable" not in str(failure):
                 raise
-            return str(hindrance)
+            return str(failure)
         finally:
             self._remove(name)
 
     async def sweep(self) -> list[str]:
-        """From labels alone, so it needs no memory of who started what."""
+        """Remove and name any service's expired containers, which it finds by their labels."""
         wanted = {"label": [f"{LABEL}.rung", f"{LABEL}.max-age-s"]}
         listed = await self._engine.call(lambda api: api.containers(all=True, filters=wanted))
         removed = []
-        for found in filter(_is_spent, listed):
-            with suppress(Absent):
+        for found in filter(_is_expired, listed):
+            with suppress(NotInEngine):
                 await self._engine.call(partial(_force_remove, found["Id"]))
                 removed.append(f"container {found['Id'][:12]}")
         return removed
 
     async def close(self) -> None:
-        """After the registry has drained. What an engine leaves undone, the cap or a sweep does."""
+        """Wait for containers to be removed. The age cap or a sweep ends any that are left."""
         deadline = time.monotonic() + _CLOSE_S
         while self._tasks and (left_s := deadline - time.monotonic()) > 0:
             await asyncio.wait(self._tasks, timeout=left_s)
@@ -139,10 +154,14 @@ class Containers:
             task.cancel()
 
     def _new_name(self) -> str:
-        """Known before the engine answers, so that one made for a caller who has left can go."""
+        """Return a container name.
+
+        It is known before the engine answers, so that a container can be removed even if its caller
+        has left.
+        """
         return f"{self._settings.scratch.name}-{next(_numbers)}"
 
-    async def _run(
+    async def _create_and_start(
         self,
         name: str,
         image: Image,
@@ -162,7 +181,7 @@ class Containers:
             "WorkingDir": "/",
             "Healthcheck": {"Test": ["NONE"]},
             "Labels": {f"{LABEL}.{key}": value for key, value in labels.items()},
-            "HostConfig": self._confinement(mounts),
+            "HostConfig": self._host_config(mounts),
         }
 
         def create_and_start(api: APIClient) -> None:
@@ -171,15 +190,16 @@ class Containers:
 
         try:
             await self._engine.call(create_and_start)
-        except Unavailable as hindrance:
-            if "bind source path does not exist" in str(hindrance):
-                hindrance.fix = (
+        except Unavailable as failure:
+            if "bind source path does not exist" in str(failure):
+                failure.fix = (
                     "The engine has to see the service's files under the same paths: run the "
                     "service on the engine's host, with TMPDIR outside any private /tmp."
                 )
             raise
 
-    def _confinement(self, mounts: Mapping[str, str]) -> dict[str, Any]:
+    def _host_config(self, mounts: Mapping[str, str]) -> dict[str, Any]:
+        """Return the engine's settings that confine a container and limit its resources."""
         settings = self._settings
         memory = settings.container_memory_bytes or self._registry.memory_bytes
         return {
@@ -193,7 +213,9 @@ class Containers:
             "MemorySwap": memory,
             "NanoCpus": int(min(settings.container_cpus or 1e6, capacity.cpus()) * 1e9),
             "PidsLimit": settings.container_processes,
-            "Tmpfs": {os.path.dirname(_TREE): f"rw,exec,nosuid,nodev,mode=1777,size={memory}"},
+            "Tmpfs": {
+                os.path.dirname(_JAIL_DIRECTORY): f"rw,exec,nosuid,nodev,mode=1777,size={memory}"
+            },
             "Mounts": [
                 {"Type": "bind", "Source": source, "Target": target, "ReadOnly": True}
                 for target, source in mounts.items()
@@ -202,27 +224,16 @@ class Containers:
             "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
         }
 
-    @contextmanager
-    def _door(self) -> Iterator[tuple[socket.socket, Path]]:
-        """Open to all, inside a directory that only we and the engine can enter."""
-        path = self._settings.scratch / f"door-{next(_numbers)}"
-        with ExitStack() as stack:
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            stack.callback(os.close, folder := os.open(path.parent, os.O_RDONLY))
-            listener.bind(f"/proc/self/fd/{folder}/{path.name}")  # the whole path may be too long
-            stack.callback(path.unlink)
-            path.chmod(0o666)
-            listener.listen()
-            listener.setblocking(False)
-            yield listener, path
-
-    async def _await_knock(self, name: str, listener: socket.socket) -> socket.socket:
-        knock = asyncio.ensure_future(asyncio.get_running_loop().sock_accept(listener))
-        end = asyncio.ensure_future(self._last_words(name))
+    async def _accept(self, name: str, listener: socket.socket) -> socket.socket:
+        """Return the connection that a new container makes. Raises Unavailable if none comes."""
+        accepting = asyncio.ensure_future(asyncio.get_running_loop().sock_accept(listener))
+        end = asyncio.ensure_future(self._output_at_exit(name))
         try:
-            await asyncio.wait([knock, end], timeout=_START_S, return_when=asyncio.FIRST_COMPLETED)
-            if knock.done():
-                return knock.result()[0]
+            await asyncio.wait(
+                [accepting, end], timeout=_START_S, return_when=asyncio.FIRST_COMPLETED
+            )
+            if accepting.done():
+                return accepting.result()[0]
             said = end.result().strip()[-500:] if end.done() else f"nothing in {_START_S} s"
             raise Unavailable(
                 f"the agent did not start in its container, which said: {said}",
@@ -230,39 +241,44 @@ class Containers:
                 "or name an image with --container-image.",
             )
         finally:
-            knock.cancel()
+            accepting.cancel()
             end.cancel()
-            await asyncio.gather(knock, end, return_exceptions=True)
+            await asyncio.gather(accepting, end, return_exceptions=True)
 
-    async def _last_words(self, name: str) -> str:
+    async def _output_at_exit(self, name: str) -> str:
+        """Wait for a container to stop, and return its log."""
         while True:
             await asyncio.sleep(0.1)
             state = (await self._engine.call(lambda api: api.inspect_container(name)))["State"]
             if not state["Running"]:
-                return (await self._engine.call(lambda api: api.logs(name))).decode(
-                    errors="replace"
-                )
+                output = await self._engine.call(lambda api: api.logs(name))
+                return output.decode(errors="replace")
 
-    async def _see_out(self, name: str, output: int, began: float) -> None:
+    async def _hold_until_ended(self, name: str, output: int, began: float) -> None:
+        """Keep a container in the registry until its processes have closed `output`."""
         life_s = self._registry.max_age_s - (time.monotonic() - began)
-        lease = self._registry.adopt("container", name, _Held(partial(self._remove, name)), life_s)
+        container = _RegisteredContainer(partial(self._remove, name))
+        lease = self._registry.adopt("container", name, container, life_s)
         with lease:
             await log_until_closed(open(output, "rb", buffering=0))  # noqa: SIM115
         self._registry.discard(lease.entry, "its processes have ended")
 
     def _remove(self, name: str) -> None:
+        """Remove a container in the background."""
+
         async def remove() -> None:
             try:
                 await self._engine.call(partial(_force_remove, name))
-            except Absent:
+            except NotInEngine:
                 pass
-            except Unavailable as hindrance:
-                log.warning("container %s is left to the sweep: %s", name, hindrance)
+            except Unavailable as failure:
+                log.warning("container %s is left to the sweep: %s", name, failure)
 
-        self._spawn(remove())
+        self._in_background(remove())
 
-    def _spawn(self, work: Any) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
+    def _in_background(self, work: Any) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
 
@@ -274,8 +290,11 @@ def _force_remove(name: str, api: APIClient) -> None:
             raise
 
 
-def _is_spent(container: Mapping[str, Any]) -> bool:
-    """One that is only created may be about to be started, so it too has until its cap."""
+def _is_expired(container: Mapping[str, Any]) -> bool:
+    """Say whether a container has exited or passed its age cap.
+
+    One that is only created may be about to be started, so it too has until its cap.
+    """
     try:
         max_age_s = float(container["Labels"][f"{LABEL}.max-age-s"])
     except (KeyError, ValueError):

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_PATIENCE_S = 20
+_TIMEOUT_S = 20
 _AT_ONCE = 8
 _START = (
     "Start Docker (`sudo systemctl start docker`) or Podman's socket "
@@ -26,12 +26,12 @@ _START = (
 _RESTART = "Check it with `docker info`, and restart it with `sudo systemctl restart docker`."
 
 
-class Absent(Unavailable):
+class NotInEngine(Unavailable):
     """The engine has no such container or image."""
 
 
 def socket_path() -> str:
-    """Raises Unavailable, without a word to the engine, if there is none that we may use."""
+    """Return the engine's socket, without connecting. Raises Unavailable if none is usable."""
     if named := os.environ.get("DOCKER_HOST"):
         if not named.startswith("unix://"):
             raise Unavailable(
@@ -61,43 +61,50 @@ def socket_path() -> str:
     raise Unavailable(f"there is no container engine at {paths[0]}", _START)
 
 
-class Engine:
+class ContainerEngine:
+    """An asynchronous front for the Docker SDK, which connects on first use."""
+
     def __init__(self) -> None:
         self._api: APIClient | None = None
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def call(self, work: Callable[[APIClient], T]) -> T:
-        """In a thread of its own, so that an engine that hangs holds up no pool, nor the exit."""
+        """Return `work(api)`, or raise Unavailable.
+
+        Each call gets a daemon thread, so that an engine that hangs holds up no pool, nor the exit.
+        """
         outcome: Future[T] = Future()
 
         def run() -> None:
             if outcome.set_running_or_notify_cancel():
                 try:
-                    outcome.set_result(self._translated(work))
+                    outcome.set_result(self._call_blocking(work))
                 except Exception as failure:
                     outcome.set_exception(failure)
 
-        async with self._turns:
+        async with self._slots:
             threading.Thread(target=run, daemon=True).start()
             return await asyncio.wrap_future(outcome)
 
     def close(self) -> None:
+        """Close the connection to the engine."""
         if self._api:
             self._api.close()
 
-    def _translated(self, work: Callable[[APIClient], T]) -> T:
-        # Here, since the import takes a tenth of a second, and many a host has no engine.
+    def _call_blocking(self, work: Callable[[APIClient], T]) -> T:
+        """Return `work(api)`, with the SDK's errors turned into Unavailable."""
+        # Imported here, since that takes a tenth of a second, and many a host has no engine.
         from docker import APIClient, errors
 
         try:
-            self._api = self._api or APIClient(f"unix://{socket_path()}", "auto", _PATIENCE_S)
+            self._api = self._api or APIClient(f"unix://{socket_path()}", "auto", _TIMEOUT_S)
             return work(self._api)
         except errors.APIError as refusal:
-            kind = Absent if isinstance(refusal, errors.NotFound) else Unavailable
+            kind = NotInEngine if isinstance(refusal, errors.NotFound) else Unavailable
             said = str(refusal.explanation or refusal).strip()[:1000]
             raise kind(f"the container engine said: {said}", _RESTART) from None
         except (errors.DockerException, OSError) as cause:
             if "timed out" in str(cause):
-                detail = f"the container engine gave no answer in {_PATIENCE_S} s"
+                detail = f"the container engine gave no answer in {_TIMEOUT_S} s"
                 raise Unavailable(detail, _RESTART) from None
             raise Unavailable(f"the container engine cannot be reached: {cause}", _START) from None

@@ -1,4 +1,4 @@
-"""What a container is made from. Neither kind needs a registry."""
+"""Container images: one made from the host's interpreter, or the operator's. Neither is pulled."""
 
 from __future__ import annotations
 
@@ -8,22 +8,21 @@ import json
 import os
 import tarfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..host.interpreter import OLDEST, Interpreter
 from ..jail import view
 from ..protocol import Unavailable
-from .engine import Absent, Engine
+from .engine import ContainerEngine, NotInEngine
 
 if TYPE_CHECKING:
     from .containers import Containers
 
 _NOBODY = 65534
 _REPOSITORY = "warmgraph-host"
-_ABOUT_ITSELF = ["/etc/passwd", "/etc/group", "/etc/hosts"]
-_ASK = """
+_IDENTITY_FILES = ["/etc/passwd", "/etc/group", "/etc/hosts"]
+_DESCRIBE_SELF = """
 import importlib.metadata, json, os, sys
 names = {*sys.builtin_module_names}
 for folder in filter(os.path.isdir, sys.path):
@@ -34,12 +33,16 @@ print(json.dumps({
     "installed": sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions()),
 }))
 """
-_NOT_THE_IMAGES = ("proc", "sys", "dev", "run", "tmp", "sandbox")
-_NEEDS = "Give --container-image one with CPython 3.10 or later as `python3`, and with `timeout`."
+_RUNTIME_FOLDERS = ("proc", "sys", "dev", "run", "tmp", "sandbox")
+_IMAGE_FIX = (
+    "Give --container-image one with CPython 3.10 or later as `python3`, and with `timeout`."
+)
 
 
 @dataclass(frozen=True)
 class Image:
+    """A container image, and what is needed to run the guest agent in it."""
+
     id: str
     python: str = "python3"
     release: Sequence[int] = ()
@@ -51,52 +54,57 @@ class Image:
 
 
 def guest_user() -> tuple[int, int]:
-    """Our own, so that guests can read what we can; but never root."""
+    """Return the uid and gid for guests: ours, so that they read what we can, but never root."""
     return (os.geteuid(), os.getegid() or _NOBODY) if os.geteuid() else (_NOBODY, _NOBODY)
 
 
-async def of_host(engine: Engine, interpreter: Interpreter, shown: Sequence[str]) -> Image:
-    """A few links and an /etc/passwd. All the rest is mounted."""
+async def of_host(engine: ContainerEngine, interpreter: Interpreter, shown: Sequence[str]) -> Image:
+    """Return an image that runs the host's interpreter, and import it if the engine lacks it.
+
+    It holds a few links and an /etc/passwd. All the rest is mounted.
+    """
     readable = [*interpreter.readable, *shown]
     mounts, links = view.resolved([path for path in readable if not path.startswith("/sys/")])
     content = _root_archive(view.links_outside(links, mounts))
     tag = hashlib.sha256(content).hexdigest()[:16]
     name = f"{_REPOSITORY}:{tag}"
-    with suppress(Absent):
+    try:
         await engine.call(lambda api: api.inspect_image(name))
-        content = b""
-    if content:
+    except NotInEngine:
         await engine.call(lambda api: api.import_image_from_data(content, _REPOSITORY, tag))
     return Image(
         name,
         interpreter.executable,
         interpreter.release,
         mounts,
-        [*readable, *_ABOUT_ITSELF],
+        [*readable, *_IDENTITY_FILES],
         interpreter.env,
         f"{name} {interpreter.fingerprint()} {shown}",
     )
 
 
 async def of_operator(
-    engine: Engine, containers: Containers, name: str, shown: Sequence[str]
+    engine: ContainerEngine, containers: Containers, name: str, shown: Sequence[str]
 ) -> Image:
-    """Held by its digest, so that moving the tag changes no parent under its key."""
+    """Return the operator's image `name`, after asking the Python in it what it has.
+
+    The image is held by its digest, so that moving the tag changes no parent under its key.
+    """
     try:
         digest = (await engine.call(lambda api: api.inspect_image(name)))["Id"]
-    except Absent:
+    except NotInEngine:
         fix = f"Run `docker pull {name}`, or correct --container-image."
         raise Unavailable(f"the container engine has no image {name}", fix) from None
-    said = await containers.ask(Image(digest), _ASK)
+    output = await containers.output_of(Image(digest), _DESCRIBE_SELF)
     try:
-        found = json.loads(said.splitlines()[-1])
+        found = json.loads(output.splitlines()[-1])
         release = tuple(found["release"])
     except (ValueError, IndexError, TypeError, KeyError):
-        detail = f"Python did not run in the image {name}: {said.strip()[-500:]}"
-        raise Unavailable(detail, _NEEDS) from None
+        detail = f"Python did not run in the image {name}: {output.strip()[-500:]}"
+        raise Unavailable(detail, _IMAGE_FIX) from None
     if release < OLDEST:
-        raise Unavailable("the image {} has Python {}.{}".format(name, *release), _NEEDS)
-    top = [f"/{each}" for each in found["top"] if each not in _NOT_THE_IMAGES]
+        raise Unavailable("the image {} has Python {}.{}".format(name, *release), _IMAGE_FIX)
+    top = [f"/{each}" for each in found["top"] if each not in _RUNTIME_FOLDERS]
     return Image(
         digest,
         found["python"],
@@ -109,6 +117,7 @@ async def of_operator(
 
 
 def _root_archive(links: Mapping[str, str]) -> bytes:
+    """Return a tar archive of a root with only these symbolic links and the guests' user."""
     uid, gid = guest_user()
     files = {
         "/etc/passwd": f"sandbox:x:{uid}:{gid}::/nonexistent:/bin/sh\n".encode(),

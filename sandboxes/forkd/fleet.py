@@ -1,4 +1,4 @@
-"""Our sandboxes and tags on a controller: making them one request at a time, and losing none."""
+"""Creates and deletes this service's sandboxes and snapshots on a forkd controller."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from typing import Any
 
 from ..protocol import NoRoom, NoSpace, NotStarted, Unavailable
 from ..tasks import unattended
-from .controller import LOOK, PATIENCE_S, TAG, Controller, Refused
-from .journal import PREFIX, Journal
+from .controller import CHECK_CONTROLLER, TAG, TIMEOUT_S, Controller, ControllerError
+from .journal import PREFIX, FleetJournal
 
 log = logging.getLogger(__name__)
 
 # A request that makes something is seen to its end, though its caller has given up.
-_MAKING_S = 180
+_CREATE_TIMEOUT_S = 180
 _LARGEST_BATCH = 16
-_WHEN_FULL_S = (0.2, 0.5, 1.0)
+_RETRY_PAUSES_S = (0.2, 0.5, 1.0)
 _CLOSE_S = 10
 _FOR_ROOM = (
     "Try again, close workspaces, or give the controller more network namespaces with forkd's "
@@ -30,38 +30,48 @@ _FOR_ROOM = (
 
 
 class Fleet:
+    """All that this service has on one controller. A journal lets a sweep find it after a crash."""
+
     def __init__(self, controller: Controller, places: Sequence[Path], max_age_s: float) -> None:
-        """Our journal goes in the first of `places`. The sweep looks in all."""
-        self.controller, self._places, self._max_age_s = controller, places, max_age_s
-        self._journal: Journal | None = None
+        """Keep our journal in the first of `places`. The sweep looks in all of them."""
+        self.controller = controller
+        self.max_age_s = max_age_s
+        self._places = places
+        self._journal: FleetJournal | None = None
         # The controller picks a spawn's namespaces from those that it sees in use, and it does not
         # see those of another spawn, nor of a sandbox that is being branched.
-        self._alone = asyncio.Lock()
-        self._asking: dict[str, list[asyncio.Future[str]]] = {}
+        self._one_at_a_time = asyncio.Lock()
+        self._spawn_requests: dict[str, list[asyncio.Future[str]]] = {}
         self._wanted: set[str] = set()  # ids and tags. Any other of ours is to be swept up.
         self._branching: dict[str, asyncio.Task[Any]] = {}  # by sandbox
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def spawn(self, tag: str) -> str:
-        """Callers who wait for the same tag share one request."""
+        """Start a sandbox from a snapshot, and return its id.
+
+        Callers for one tag share a request.
+        """
         answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._asking.setdefault(tag, []).append(answer)
+        self._spawn_requests.setdefault(tag, []).append(answer)
         self.in_background(self._spawn_waiting(tag))
         try:
             if self._branching:  # it is in line behind these, and a branch can take a minute
                 await asyncio.wait(self._branching.values())
-            return await asyncio.wait_for(asyncio.shield(answer), PATIENCE_S)
+            return await asyncio.wait_for(asyncio.shield(answer), TIMEOUT_S)
         except BaseException as failure:
             if not answer.cancel() and not answer.exception():
                 self.discard("sandboxes", answer.result())
             if isinstance(failure, TimeoutError):
-                detail = f"the forkd controller spawned nothing in {PATIENCE_S} s"
-                raise Unavailable(detail, LOOK) from None
+                detail = f"the forkd controller spawned nothing in {TIMEOUT_S} s"
+                raise Unavailable(detail, CHECK_CONTROLLER) from None
             raise
 
     async def branch(self, id: str) -> str:
-        """A flat snapshot, since a chained one is put together again for every spawn."""
+        """Save a sandbox as a snapshot, and return its tag.
+
+        The snapshot is flat, since a chained one is put together again for every spawn.
+        """
         tag = f"{self._own_journal().name}-{next(self._numbers)}"
         making = self._branching[id] = self.in_background(self._branch(id, tag))
         making.add_done_callback(lambda _: self._branching.pop(id, None))
@@ -73,40 +83,43 @@ class Fleet:
         return tag
 
     def discard(self, kind: str, name: str) -> None:
+        """Delete one of our "sandboxes" or "snapshots" in the background."""
+
         async def delete() -> None:
             if name in self._branching:  # meanwhile the controller does not list it, and says 404
                 await asyncio.wait([self._branching[name]])
             try:
                 await self.controller.delete(kind, name)
                 self._own_journal().forget(name)
-            except Unavailable as hindrance:
-                log.warning("forkd's %s is left to the sweep: %s", name, hindrance)
+            except Unavailable as failure:
+                log.warning("forkd's %s is left to the sweep: %s", name, failure)
 
         self._wanted.discard(name)
         self.in_background(delete())
 
     async def sweep(self) -> list[str]:
-        """What gone services made, what we failed to delete, and any of ours past the cap."""
+        """Delete and name what dead services left, what we failed to delete, and what expired."""
         gone = await asyncio.to_thread(
-            lambda: [*Journal.abandoned(self._places, self.controller.url)]
+            lambda: [*FleetJournal.abandoned(self._places, self.controller.url)]
         )
-        is_settled = False
+        all_deleted = False
         try:
-            async with self._alone:
-                spent = await self._spent([*gone, *filter(None, [self._journal])])
-            for kind, name in spent:
+            async with self._one_at_a_time:
+                leftovers = await self._find_leftovers([*gone, *filter(None, [self._journal])])
+            for kind, name in leftovers:
                 await self.controller.delete(kind, name)
             for id in self._journal.ids() - self._wanted if self._journal else ():
-                if ("sandboxes", id) in spent:
+                if ("sandboxes", id) in leftovers:
                     self._own_journal().forget(id)
-            is_settled = True
+            all_deleted = True
         finally:
             for journal in gone:
-                journal.close(is_settled)
-        return [f"forkd's {name}" for _, name in spent]
+                journal.close(all_deleted)
+        return [f"forkd's {name}" for _, name in leftovers]
 
     async def close(self) -> None:
-        is_settled = False
+        """Delete all that we have on the controller, or leave the journal for a later sweep."""
+        all_deleted = False
         with suppress(TimeoutError, NotStarted):
             async with asyncio.timeout(_CLOSE_S):
                 while self._tasks:
@@ -114,42 +127,48 @@ class Fleet:
                 self._wanted.clear()
                 if self._journal:
                     await self.sweep()
-                is_settled = True
+                all_deleted = True
         for task in self._tasks:
             task.cancel()
         if self._journal:
-            self._journal.close(is_settled)
+            self._journal.close(all_deleted)
             self._journal = None
         await self.controller.close()
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        self._tasks.add(task := asyncio.create_task(work))
+        """Start a task that `close` will wait for."""
+        task = unattended(asyncio.create_task(work))
+        self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        unattended(task)
         return task
 
-    def _own_journal(self) -> Journal:
+    def _own_journal(self) -> FleetJournal:
+        """Return this service's journal, which is created on first use."""
         try:
-            self._journal = self._journal or Journal.begin(self._places[0], self.controller.url)
+            self._journal = self._journal or FleetJournal.begin(
+                self._places[0], self.controller.url
+            )
         except OSError as cause:
             raise NoSpace(f"the journal of forkd's sandboxes cannot be kept: {cause}") from None
         return self._journal
 
     async def _spawn_waiting(self, tag: str) -> None:
-        async with self._alone:
-            waiting = [each for each in self._asking.pop(tag, []) if not each.done()]
+        """Serve the next batch of callers who wait for a sandbox of `tag`."""
+        async with self._one_at_a_time:
+            waiting = [each for each in self._spawn_requests.pop(tag, []) if not each.done()]
             batch, rest = waiting[:_LARGEST_BATCH], waiting[_LARGEST_BATCH:]
             if rest:  # each has a task of its own in line
-                self._asking[tag] = rest
+                self._spawn_requests[tag] = rest
             if batch:
                 await self._spawn_for(tag, batch)
 
     async def _spawn_for(self, tag: str, batch: list[asyncio.Future[str]]) -> None:
+        """Give each future in `batch` a sandbox or a failure, halving a batch that does not fit."""
         try:
             ids = await self._spawn_many(tag, len(batch))
         except Exception as failure:
             # A spawn is all or nothing, and there may be network namespaces for fewer.
-            if isinstance(failure, Refused) and failure.status == 500:
+            if isinstance(failure, ControllerError) and failure.status == 500:
                 if half := len(batch) // 2:
                     await self._spawn_for(tag, batch[:half])
                     return await self._spawn_for(tag, batch[half:])
@@ -160,12 +179,16 @@ class Fleet:
                     answer.set_exception(failure)
             return
         for answer, id in zip(batch, ids, strict=True):
-            self.discard("sandboxes", id) if answer.done() else answer.set_result(id)
+            if answer.done():  # its caller has given up
+                self.discard("sandboxes", id)
+            else:
+                answer.set_result(id)
 
     async def _spawn_many(self, tag: str, count: int) -> list[str]:
+        """Spawn `count` sandboxes in one request, record them, and return their ids."""
         journal = self._own_journal()
         order = {"snapshot_tag": tag, "n": count, "per_child_netns": True}
-        made = await self._patiently("/v1/sandboxes", order)
+        made = await self._post_retrying("/v1/sandboxes", order)
         ids = [str(each.get("id")) for each in _objects(made)]
         if len(ids) != count or not all(map(TAG.fullmatch, ids)):
             raise NotStarted("the forkd controller did not name the sandboxes that it spawned")
@@ -179,42 +202,46 @@ class Fleet:
         return ids
 
     async def _branch(self, id: str, tag: str) -> None:
-        async with self._alone:
+        async with self._one_at_a_time:
             self._wanted.add(tag)
-            await self._patiently(f"/v1/sandboxes/{id}/branch", {"tag": tag, "mode": "full"})
+            await self._post_retrying(f"/v1/sandboxes/{id}/branch", {"tag": tag, "mode": "full"})
 
-    async def _patiently(self, path: str, order: dict[str, Any]) -> Any:
-        for pause_s in _WHEN_FULL_S:
+    async def _post_retrying(self, path: str, order: dict[str, Any]) -> Any:
+        """Make a POST request, and repeat it a few times while the controller is full."""
+        for pause_s in _RETRY_PAUSES_S:
             try:
-                return await self.controller.ask("POST", path, order, _MAKING_S)
-            except Refused as refusal:
+                return await self.controller.ask("POST", path, order, _CREATE_TIMEOUT_S)
+            except ControllerError as refusal:
                 if refusal.status != 503:
                     raise
             await asyncio.sleep(pause_s)
-        return await self.controller.ask("POST", path, order, _MAKING_S)
+        return await self.controller.ask("POST", path, order, _CREATE_TIMEOUT_S)
 
-    async def _spent(self, journals: list[Journal]) -> list[tuple[str, str]]:
+    async def _find_leftovers(self, journals: list[FleetJournal]) -> list[tuple[str, str]]:
+        """Return the kind and name of everything on the controller that a sweep should delete."""
         ids = {id for journal in journals for id in journal.ids()}
-        spent = []
+        leftovers = []
         for each in _objects(await self.controller.ask("GET", "/v1/sandboxes")):
             id, tag = str(each.get("id")), str(each.get("snapshot_tag"))
             # By its tag too, in case the answer to its spawn was lost.
             is_ours = id in ids or any(journal.owns(tag) for journal in journals)
             age_s = time.time() - each.get("created_at_unix", time.time())
-            is_old = (is_ours or _is_a_services(tag)) and age_s > self._max_age_s + 1
+            is_old = (is_ours or _is_warmgraph_tag(tag)) and age_s > self.max_age_s + 1
             if (is_ours and id not in self._wanted) or is_old:
-                spent.append(("sandboxes", id))
+                leftovers.append(("sandboxes", id))
         for each in _objects(await self.controller.ask("GET", "/v1/snapshots")):
             tag = str(each.get("tag"))
             if any(journal.owns(tag) for journal in journals) and tag not in self._wanted:
-                spent.append(("snapshots", tag))
-        return [(kind, name) for kind, name in spent if TAG.fullmatch(name)]
+                leftovers.append(("snapshots", tag))
+        return [(kind, name) for kind, name in leftovers if TAG.fullmatch(name)]
 
 
-def _is_a_services(tag: str) -> bool:
+def _is_warmgraph_tag(tag: str) -> bool:
+    """Say whether a snapshot's tag has the form that any warmgraph service gives its own."""
     name, _, number = tag.removeprefix(PREFIX).partition("-")
     return tag.startswith(PREFIX) and len(name) == 10 and number.isdigit()
 
 
 def _objects(reply: Any) -> list[dict[str, Any]]:
+    """Return the JSON objects in a reply that should be a list of them."""
     return [each for each in reply if isinstance(each, dict)] if isinstance(reply, list) else []

@@ -22,12 +22,15 @@ _LOCK = "lock"
 PREFIX = "wg-"
 
 
-class Journal:
+class FleetJournal:
+    """One service's record, on disk, of the sandboxes that it has to delete."""
+
     def __init__(self, folder: Path, lock: IO[str]) -> None:
         self._folder, self._lock, self.name = folder, lock, folder.name
 
     @classmethod
-    def begin(cls, place: Path, url: str) -> Journal:
+    def begin(cls, place: Path, url: str) -> FleetJournal:
+        """Create and lock a new journal in `place`, for the controller at `url`."""
         place.mkdir(0o700, parents=True, exist_ok=True)
         # Locked before it has its name, so that no sweep can find it unowned.
         draft = Path(tempfile.mkdtemp(prefix=".", dir=place))
@@ -42,8 +45,8 @@ class Journal:
         return journal
 
     @classmethod
-    def abandoned(cls, places: Iterable[Path], url: str) -> Iterator[Journal]:
-        """Those of this controller whose service has gone. Each is now the caller's."""
+    def abandoned(cls, places: Iterable[Path], url: str) -> Iterator[FleetJournal]:
+        """Yield this controller's journals whose service has gone, each locked for the caller."""
         for folder in (each for place in places for each in place.glob(f"{PREFIX}*")):
             with suppress(OSError):
                 lock = (folder / _LOCK).open()
@@ -58,21 +61,25 @@ class Journal:
                     lock.close()
 
     def ids(self) -> set[str]:
+        """Return the ids of the recorded sandboxes."""
         return set(os.listdir(self._folder)) - {_LOCK}
 
     def owns(self, tag: str) -> bool:
+        """Say whether this journal's service made the snapshot `tag`."""
         return tag.startswith(f"{self.name}-")
 
     def add(self, ids: Iterable[str]) -> None:
+        """Record sandboxes durably."""
         for id in ids:
             (self._folder / id).touch()
         sync_directory(self._folder)
 
     def forget(self, id: str) -> None:
+        """Drop the record of a sandbox that has been deleted."""
         (self._folder / id).unlink(missing_ok=True)
 
-    def close(self, is_settled: bool) -> None:
-        """One that is not settled is left for a later sweep."""
-        if is_settled:
+    def close(self, all_deleted: bool) -> None:
+        """Unlock the journal. Remove it if `all_deleted`, or else leave it for a later sweep."""
+        if all_deleted:
             shutil.rmtree(self._folder, ignore_errors=True)
         self._lock.close()

@@ -1,15 +1,15 @@
-"""The rung, and its probe: find the strongest jail that the guest allows, in a branch of it."""
+"""The Firecracker rung, and its probe, which finds the strongest jail that the guests allow."""
 
 from __future__ import annotations
 
 import re
 
-from ..machines.guest import Jail
+from ..machines.guest import MachineJail
 from ..machines.machine import Machine
-from ..machines.sandbox import EMPTY, MOST, MachineSandbox
+from ..machines.sandbox import ALL_CAPABILITIES, EMPTY, MachineSandbox
 from ..protocol import NotStarted, Probe, RungSettings, SandboxFatalError, Unavailable, WarmFailed
 from ..registry import WarmParentRegistry
-from .controller import Controller, Refused
+from .controller import Controller, ControllerError
 from .fleet import Fleet
 from .machine import ForkdMachine
 
@@ -19,6 +19,8 @@ _FOR_A_KERNEL = "Point FORKD_URL at a real controller, on a host with KVM."
 
 
 class FirecrackerSandbox(MachineSandbox):
+    """Runs each job in a Firecracker microVM that a forkd controller forks from a snapshot."""
+
     name = "firecracker"
     probe_s = 600
 
@@ -29,66 +31,81 @@ class FirecrackerSandbox(MachineSandbox):
         try:
             places = [each / "forkd" for each in settings.journals or [settings.scratch]]
             self._fleet = Fleet(Controller(), places, registry.max_age_s)
-            self._glance = Probe(True, MOST, f"forkd at {self._fleet.controller.url}")
-        except Unavailable as hindrance:
-            self._glance = hindrance.as_probe()
+            self._glance = Probe(True, ALL_CAPABILITIES, f"forkd at {self._fleet.controller.url}")
+        except Unavailable as unavailable:
+            self._glance = unavailable.as_probe()
 
     def glance(self) -> Probe:
+        """Report whether the FORKD_* variables name a controller, without contacting it."""
         return self._glance
 
     async def probe(self) -> Probe:
+        """Check the controller, and report what a child in a restored machine shows."""
         if self._fleet is None:
             return self._glance
         try:
-            version = await self._meet(self._fleet.controller)
-            shown = await self._show()
-        except Unavailable as hindrance:
-            return hindrance.as_probe()
+            version = await self._check_controller(self._fleet.controller)
+            shown = await self._choose_jail()
+        except Unavailable as unavailable:
+            return unavailable.as_probe()
         except (SandboxFatalError, WarmFailed) as fault:
             return Probe(False, detail=str(fault), fix="Read the controller's log.")
-        detail, fixes = f"forkd {version}; in its guests, {self._jail}", []
+        detail = f"forkd {version}; in its guests, {self._jail}"
+        fixes = []
         # Firecracker runs on nothing but KVM.
         if "SeparateKernel" in shown:
             shown.add("HardwareIsolation")
         else:
-            detail, fixes = f"{detail}, on this host's own kernel", [_FOR_A_KERNEL]
-        fixes += [_FOR_A_JAIL] * ("Confined" not in shown)
+            detail += ", on this host's own kernel"
+            fixes.append(_FOR_A_KERNEL)
+        if "Confined" not in shown:
+            fixes.append(_FOR_A_JAIL)
         return Probe(True, frozenset(shown), detail, " ".join(fixes), self.own_modules)
 
     async def boot(self) -> Machine:
+        """Spawn a sandbox from the operator's snapshot, FORKD_SNAPSHOT_TAG."""
         assert self._fleet
         id = await self._fleet.spawn(self._fleet.controller.tag)
-        return ForkdMachine(self._fleet, id, False, self.registry.max_age_s)
+        return ForkdMachine(self._fleet, id, has_agent=False)
 
     async def sweep(self) -> list[str]:
+        """Delete and name the sandboxes and snapshots that were left on the controller."""
         return await self._fleet.sweep() if self._fleet else []
 
     async def close(self) -> None:
+        """Delete all that this service has on the controller."""
         if self._fleet:
             await self._fleet.close()
 
-    async def _meet(self, controller: Controller) -> str:
-        """/version, since /healthz takes any token; and /info, since a list may leave a tag out."""
-        said = await controller.ask("GET", "/version")
-        if not isinstance(said, dict) or said.get("api") != "v1":
+    async def _check_controller(self, controller: Controller) -> str:
+        """Check the token, the API and the snapshot, and return forkd's version.
+
+        It asks /version, since /healthz takes any token, and /info, since a list may leave a tag
+        out.
+        """
+        reply = await controller.ask("GET", "/version")
+        if not isinstance(reply, dict) or reply.get("api") != "v1":
             raise Unavailable("what answers at FORKD_URL has no forkd API v1", "Correct FORKD_URL.")
-        if [int(n) for n in re.findall(r"\d{1,9}", str(said.get("version")))] < _OLDEST:
+        if [int(n) for n in re.findall(r"\d{1,9}", str(reply.get("version")))] < _OLDEST:
             detail = "this forkd's guests do not get fresh randomness as they are restored"
             raise Unavailable(detail, "Upgrade the controller, and its guests' kernel, to 0.5.1.")
         try:
             await controller.ask("GET", f"/v1/snapshots/{controller.tag}/info")
-        except Refused as refusal:
+        except ControllerError as refusal:
             if refusal.status != 404:
                 raise
             fix = "Correct FORKD_SNAPSHOT_TAG."
             raise Unavailable(f"forkd has no snapshot {controller.tag}", fix) from None
-        return str(said.get("version"))[:50]
+        return str(reply.get("version"))[:50]
 
-    async def _show(self) -> set[str]:
-        """Once a jail has worked it is that or nothing: a fault must not leave a weaker one."""
+    async def _choose_jail(self) -> set[str]:
+        """Settle on the strongest jail that works, and return the capabilities shown in it.
+
+        Once a jail has worked it is that or nothing: a fault must not leave a weaker one.
+        """
         if self._is_jailed:
-            return await self._show_in_a_branch()
-        guest = await self.connected(self.boot)
+            return await self._probe_restored_guest()
+        guest = await self.start_guest(self.boot)
         async with guest.closing_on_failure():
             facts = await guest.tunnel.ask({"op": "facts"})
         guest.close("it has been looked at")
@@ -97,23 +114,29 @@ class FirecrackerSandbox(MachineSandbox):
         self._fingerprint = f"{self._fleet.controller.tag} {facts['release']} {facts['installed']}"
         choice = self.settings.jail
         landlock = bool(facts["landlock"]) and choice != "namespaces"
-        jails = [Jail(True, landlock)] * (choice in ("auto", "namespaces"))
-        jails += [Jail(False, True)] * (landlock and choice != "none")
-        for self._jail in jails:
+        jails = []
+        if choice in ("auto", "namespaces"):
+            jails.append(MachineJail(namespaces=True, landlock=landlock))
+        if landlock and choice != "none":
+            jails.append(MachineJail(namespaces=False, landlock=True))
+        for jail in jails:
+            self._jail = jail
             try:
-                shown = await self._show_in_a_branch()
+                shown = await self._probe_restored_guest()
             except (NotStarted, WarmFailed) as fault:
                 if isinstance(fault, Unavailable):
                     raise
                 continue
             self._is_jailed = True
             return shown
-        self._jail = Jail(False, False)
-        return await self._show_in_a_branch()
+        self._jail = MachineJail(namespaces=False, landlock=False)
+        return await self._probe_restored_guest()
 
-    async def _show_in_a_branch(self) -> set[str]:
-        template = await self.template(spec := self.warm_spec(EMPTY), None)
+    async def _probe_restored_guest(self) -> set[str]:
+        """Save an empty machine, restore it, and return the capabilities that it shows."""
+        spec = self.warm_spec(EMPTY)
+        template = await self.make_template(spec, None)
         try:
-            return await self.examine(await self.child_of(spec, template))
+            return await self.probe_guest(await self.restore(spec, template))
         finally:
             template.release()

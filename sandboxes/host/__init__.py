@@ -1,11 +1,5 @@
-"""This machine, for the rungs whose guests are its own processes.
+"""What the rungs need to know about this host, and to run guests as its processes.
 
-capacity      how much memory and CPU there is for us
-interpreter   the guests' Python: where it lives and what it has installed
-purity        whether a package of its is Python alone
-scratch       our run-time directory, and those that dead services have left
-orphans       the processes that they have left
-syncing       making a directory's entries last
-trees         starting the agent
-probing       which jail works here, shown by trying to get out of it
+Start with `agents`, which starts the guest agent, and `probing`, which finds the jail that works
+here. This package imports no rung.
 """

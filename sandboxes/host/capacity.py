@@ -14,6 +14,7 @@ _ROOT = Path("/sys/fs/cgroup")
 
 
 def memory_bytes() -> int:
+    """Return the machine's memory, or the lowest control-group limit if that is less."""
     limits = [psutil.virtual_memory().total]
     for group in _groups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
@@ -23,6 +24,7 @@ def memory_bytes() -> int:
 
 
 def cpus() -> int:
+    """Return how many cores this process may use, with a CPU quota rounded up."""
     own = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [own or 1]
     for group in _groups("cpu"):
@@ -35,7 +37,7 @@ def cpus() -> int:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """Our own group and those above it, in either version's hierarchy."""
+    """Yield the directory of our control group and of each above it, in version 1 or 2."""
     with suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, names, path = line.split(":", 2)

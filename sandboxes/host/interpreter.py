@@ -16,7 +16,7 @@ from ..guest.system import surroundings
 from ..protocol import SetupError
 
 OLDEST = (3, 10)
-_ASK = """
+_DESCRIBE_SELF = """
 import json, site, sys
 print(json.dumps({
     "executable": sys.executable, "version": sys.version, "release": sys.version_info[:2],
@@ -31,6 +31,8 @@ _PASSED_ON = ("LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python installation on this host, as it described itself to `inspect`."""
+
     executable: str
     version: str
     release: Sequence[int]
@@ -41,24 +43,27 @@ class Interpreter:
 
     @cached_property
     def env(self) -> dict[str, str]:
+        """The environment variables that the interpreter needs in order to start."""
         env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         env["PATH"] = surroundings.search_path(self.executable)
         return env | ({"PYTHONUSERBASE": self.user_base} if self.user_base else {})
 
     @cached_property
     def readable(self) -> list[str]:
+        """The paths that a jail must let the interpreter read."""
         libraries = self.env.get("LD_LIBRARY_PATH", "").split(":")
         others = [*self.path, *libraries, self.executable]
         return surroundings.readable(self.prefixes, self.release, others)
 
     def distributions(self) -> dict[str, str]:
+        """Return the version of each installed distribution, by name."""
         found: dict[str, str] = {}
         for directory in self.path:
             found = distributions_in(directory) | found
         return found
 
     def fingerprint(self) -> str:
-        """Changes when the interpreter is replaced or a package is installed or removed."""
+        """Return a hash that changes when the interpreter or any installed package does."""
         records = [
             _modified(f"{directory}/{name}/RECORD")
             for directory in filter(os.path.isdir, self.path)
@@ -69,16 +74,16 @@ class Interpreter:
         return hashlib.sha256(content.encode()).hexdigest()
 
     def likeness(self) -> str:
-        """The same on any machine that has this version of Python and of each package."""
+        """Return a hash of Python's and the packages' versions, for comparing two machines."""
         content = repr((self.version.split()[0], sorted(self.distributions().items())))
         return hashlib.sha256(content.encode()).hexdigest()[:16]
 
     def stamp(self) -> list[int]:
-        """Quick to take, and different whenever the fingerprint may be."""
+        """Return modification times that change whenever the fingerprint may, and cost less."""
         return [_modified(path) for path in (self.executable, *self.path)]
 
     def has_module(self, name: str, layer: str | None = None) -> bool:
-        """By looking at file names, since importing anything is a guest's business."""
+        """Say whether a module is installed, from file names alone: only guests import."""
         if name in self.built_in:
             return True
         *packages, last = name.split(".")
@@ -96,7 +101,7 @@ class Interpreter:
 
 
 def distributions_in(directory: str) -> dict[str, str]:
-    """Name to version. An installer writes both into the name of the metadata directory."""
+    """Return the version of each distribution in `directory`, from its metadata folder's name."""
     found = {}
     for entry in os.listdir(directory) if os.path.isdir(directory) else ():
         stem, _, kind = entry.rpartition(".")
@@ -107,6 +112,7 @@ def distributions_in(directory: str) -> dict[str, str]:
 
 
 def _modified(path: str) -> int:
+    """Return a path's modification time in nanoseconds, or 0 if it is missing."""
     try:
         return os.stat(path).st_mtime_ns
     except OSError:
@@ -115,6 +121,7 @@ def _modified(path: str) -> int:
 
 @cache
 def inspect(python: str) -> Interpreter:
+    """Run `python` once to learn about it. Raises SetupError if guests cannot use it."""
     fix = "Give --python the path of a CPython, 3.10 or later."
     program = shutil.which(python)
     if program is None:
@@ -122,7 +129,7 @@ def inspect(python: str) -> Interpreter:
     kept = (*_PASSED_ON, "HOME", "PATH", "PYENV_VERSION")
     try:
         answer = subprocess.run(
-            [os.path.abspath(program), "-c", _ASK],
+            [os.path.abspath(program), "-c", _DESCRIBE_SELF],
             env={name: os.environ[name] for name in kept if name in os.environ},
             cwd="/",
             stdin=subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""The sweep for processes. It goes by a label in the environment of each that we start."""
+"""Finds and ends leftover processes, by a label in the environment of each that we start."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from ..guest.system.command import OWNER
 
 # Left to run, one whose service has died ends by itself, with its children and its files.
 _GRACE_S = 2
-_START_TIME = 19
+_START_TIME = 19  # the field of /proc/PID/stat, counted from the one after the name
 
 
 def label(max_age_s: float = 0) -> dict[str, str]:
-    """With no `max_age_s` it may last as long as this service, as a tree of many parents does."""
+    """Return the environment variable that marks a process as this service's.
+
+    With no `max_age_s` the process may last as long as the service, as a tree of many parents does.
+    """
     pid = os.getpid()
     return {OWNER: f"{_pid_namespace()} {pid} {_started(pid)} {max_age_s:g}"}
 
 
 def sweep() -> list[str]:
-    """End those whose service is gone, and those past their age. It blocks."""
+    """Kill and name the labelled processes whose service is gone or whose time is up. Blocks."""
     stale = [process for process in psutil.process_iter() if _is_stale(process)]
     for process in stale:
         with suppress(psutil.Error):
@@ -43,6 +46,7 @@ def sweep() -> list[str]:
 
 
 def _is_stale(process: psutil.Process) -> bool:
+    """Say whether a process has our label, and has outlived its service or its age limit."""
     with suppress(psutil.Error, OSError, KeyError, ValueError):
         if process.uids().real == os.getuid():
             namespace, pid, started, max_age_s = process.environ()[OWNER].split()
@@ -54,7 +58,10 @@ def _is_stale(process: psutil.Process) -> bool:
 
 
 def _started(pid: int) -> str:
-    """In ticks since the boot, which no change of the clock moves. "0" if it is not running."""
+    """Return when a process started, or "0" if it is not running.
+
+    The unit is ticks since the boot, which no change of the clock moves.
+    """
     fields = procfs.read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     return fields[_START_TIME].decode() if fields and procfs.is_running(pid) else "0"
 

@@ -24,7 +24,8 @@ from ..protocol import (
     SandboxFatalError,
     WarmFailed,
 )
-from .trees import Jail, Trees
+from .agents import HostAgents, HostJail
+from .streams import unix_listener
 
 # Every target is the probe's own, and harmless to reach.
 _ATTEMPTS = b"""
@@ -58,37 +59,37 @@ _LIMITS = Limits(timeout_s=30)
 
 
 async def strongest_jail(
-    trees: Trees, settings: RungSettings, before: Jail | None = None
-) -> tuple[Jail, dict[str, str]]:
-    """The jail, and why each stronger one failed. Raises if not even an unjailed child runs.
+    agents: HostAgents, settings: RungSettings, before: HostJail | None = None
+) -> tuple[HostJail, dict[str, str]]:
+    """Return the strongest jail that holds a child, and why each stronger one failed.
 
-    Once a jail has worked it is that or nothing: a passing fault must not leave a weaker one.
+    Raises SandboxFatalError if not even an unjailed child runs. Once a jail has worked (`before`),
+    it is that or nothing: a passing fault must not leave a weaker one.
     """
-    if before and (before.namespaces or before.landlock):
-        if managed := await _attempt(trees, before, settings.scratch):
-            raise SandboxFatalError(f"a child could {managed[0]}")
+    if before and before.confines:
+        if escapes := await _try_escapes(agents, before, settings.scratch):
+            raise SandboxFatalError(f"a child could {escapes[0]}")
         return before, {}
     failures: dict[str, str] = {}
     for name, jail in _candidates(settings, failures):
-        for variant in (jail, replace(jail, cgroups=False))[: 1 + jail.cgroups]:
+        for variant in [jail, replace(jail, cgroups=False)] if jail.cgroups else [jail]:
             try:
-                managed = await _attempt(trees, variant, settings.scratch)
+                escapes = await _try_escapes(agents, variant, settings.scratch)
             except (SandboxFatalError, WarmFailed) as fault:
                 if name == "none" and not variant.cgroups:
                     raise SandboxFatalError(str(fault)) from None
                 failures[name] = str(fault)
                 continue
-            if name == "none" or not managed:
+            if name == "none" or not escapes:
                 failures.pop(name, None)
                 return variant, failures
-            failures[name] = f"a child could still {managed[0]}"
+            failures[name] = f"a child could still {escapes[0]}"
             break
     raise AssertionError("the last candidate returns or raises")
 
 
-def jail_checks(jail: Jail, failures: dict[str, str], settings: RungSettings) -> list[Check]:
-    """Each mechanism, as the probe found it."""
-    is_confined = jail.namespaces or jail.landlock > 0
+def jail_checks(jail: HostJail, failures: dict[str, str], settings: RungSettings) -> list[Check]:
+    """Return a line of `warmgraph doctor` for each mechanism, as the probe found it."""
 
     def check(name: str, in_use: bool, meaning: str, lack: str, fix: str) -> Check:
         if in_use:
@@ -116,10 +117,10 @@ def jail_checks(jail: Jail, failures: dict[str, str], settings: RungSettings) ->
         ),
         check(
             "seccomp",
-            is_confined,
+            jail.confines,
             "A filter allows only known system calls.",
             "There is no filter, since there is no jail",
-            "Mend jail_namespaces or jail_landlock.",
+            "Fix jail_namespaces or jail_landlock.",
         ),
         check(
             "cgroups",
@@ -132,8 +133,9 @@ def jail_checks(jail: Jail, failures: dict[str, str], settings: RungSettings) ->
     ]
 
 
-def _candidates(settings: RungSettings, failures: dict[str, str]) -> Iterator[tuple[str, Jail]]:
-    plain = Jail(cgroups=settings.cgroups and bool(cgroups.own_directories()))
+def _candidates(settings: RungSettings, failures: dict[str, str]) -> Iterator[tuple[str, HostJail]]:
+    """Yield the jails to try, strongest first, and note in `failures` those that are ruled out."""
+    plain = HostJail(cgroups=settings.cgroups and bool(cgroups.own_directories()))
     abi = 0
     if not NUMBERS:
         failures["jail"] = "it needs Linux on x86-64 or arm64"
@@ -152,8 +154,8 @@ def _candidates(settings: RungSettings, failures: dict[str, str]) -> Iterator[tu
     yield "none", plain
 
 
-async def _attempt(trees: Trees, jail: Jail, scratch: Path) -> list[str]:
-    """What a child of an empty snapshot managed to do that a confined one must not."""
+async def _try_escapes(agents: HostAgents, jail: HostJail, scratch: Path) -> list[str]:
+    """Run a child in `jail`, and return what it managed to do that a confined one must not."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
         shown = folder / "shown"
@@ -163,13 +165,8 @@ async def _attempt(trees: Trees, jail: Jail, scratch: Path) -> list[str]:
         tcp = stack.enter_context(socket.socket())
         tcp.bind(("127.0.0.1", 0))
         tcp.listen()
-        if jail.namespaces or jail.landlock:
-            unix = stack.enter_context(socket.socket(socket.AF_UNIX))
-            # By descriptor, because the whole path may be too long for a socket's address.
-            held = os.open(shown, os.O_RDONLY)
-            stack.callback(os.close, held)
-            unix.bind(f"/proc/self/fd/{held}/socket")
-            unix.listen()
+        if jail.confines:
+            stack.enter_context(unix_listener(shown / "socket"))
         inputs = {
             "hidden": str(folder / "hidden"),
             "shown": str(shown),
@@ -177,7 +174,7 @@ async def _attempt(trees: Trees, jail: Jail, scratch: Path) -> list[str]:
             "service": os.getpid(),
         }
         empty = Blueprint("probe")
-        cells = trees.start(jail, also=str(shown))
+        cells = agents.start(jail, also=str(shown))
         parent = await AgentParent.first(WarmSpec("probe", empty), cells, _LIMITS, 60, spare=0)
         stack.callback(parent.close, "the probe is over")
         result = await parent.run(Job(_ATTEMPTS, empty, inputs=inputs, limits=_LIMITS), Channel())

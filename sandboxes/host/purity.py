@@ -1,4 +1,4 @@
-"""Whether an installed module is Python alone, with all that it depends on, and where that lies."""
+"""Finds the files of an installed module, if it and its dependencies are pure Python."""
 
 from __future__ import annotations
 
@@ -13,36 +13,40 @@ _NAME = re.compile(r"[\w.-]+")
 
 
 def pure_python(module: str, path: Sequence[str]) -> dict[str, Path] | None:
-    """Each top-level name that importing it may need, with its file or folder. None if compiled.
+    """Return the file or folder of each top-level name that importing `module` may need.
 
-    `path` is where packages are installed, a layer first. Nothing is imported.
+    Returns None if any of it is compiled. `path` is where packages are installed, a layer first.
+    Nothing is imported.
     """
     by_name: dict[str, Distribution] = {}
     for each in distributions(path=[*filter(os.path.isdir, path)]):
-        by_name.setdefault(_normal(each.name or ""), each)
+        by_name.setdefault(_normalised(each.name or ""), each)
     top = module.partition(".")[0]
-    waiting = [name for name, each in by_name.items() if top in dict(_tops(each))]
+    waiting = [name for name, each in by_name.items() if top in dict(_top_level_files(each))]
     found: dict[str, Path] = {}
     for name in waiting:
         if not (distribution := by_name.get(name)):  # for another platform or version
             continue
         if any(file.suffix in _COMPILED for file in distribution.files or ()):
             return None
-        found = dict(_tops(distribution)) | found
+        found = dict(_top_level_files(distribution)) | found
         for requirement in distribution.requires or ():
             needed = _NAME.match(requirement)
             if needed and "extra" not in requirement.partition(";")[2]:
-                waiting += {_normal(needed[0])} - {*waiting}
+                waiting += {_normalised(needed[0])} - {*waiting}
     return found or None
 
 
-def _tops(distribution: Distribution) -> Iterator[tuple[str, Path]]:
-    """Its metadata too, from which many a package reads its own version."""
+def _top_level_files(distribution: Distribution) -> Iterator[tuple[str, Path]]:
+    """Yield the name and path of each top-level module, and of the metadata folder.
+
+    Many a package reads its own version from its metadata.
+    """
     files = [f for f in distribution.files or () if f.suffix == ".py" or f.name == "METADATA"]
     for first in {file.parts[0] for file in files}:
         if (name := first.removesuffix(".py")).isidentifier() or name.endswith(".dist-info"):
             yield name, Path(str(distribution.locate_file(first)))
 
 
-def _normal(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()

@@ -19,6 +19,8 @@ _LOCK = "warmgraph.lock"
 
 
 class Scratch:
+    """A temporary directory for guests' files, locked for as long as this service lives."""
+
     def __init__(self) -> None:
         draft = None
         try:
@@ -37,11 +39,12 @@ class Scratch:
             ) from None
 
     def close(self) -> None:
+        """Remove the directory and release its lock."""
         _remove(self.path)
         os.close(self._lock)
 
     def sweep(self) -> list[Path]:
-        """Remove what services that were killed have left beside this directory."""
+        """Remove and return the scratch directories that killed services left beside this one."""
         removed = []
         for path in self.path.parent.iterdir():
             if not _NAME.fullmatch(path.name):
@@ -56,6 +59,7 @@ class Scratch:
 
 
 def _remove(path: Path) -> None:
+    """Remove a scratch directory, and the control groups that are named after it."""
     with suppress(OSError):
         for hierarchy in (path / _LOCK).read_text().splitlines():
             for group in Path(hierarchy).glob(f"{path.name}-*"):

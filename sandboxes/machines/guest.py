@@ -1,4 +1,4 @@
-"""A running machine, with the agent in it: launching the jail, warming a parent, saving it."""
+"""Drives the agent in a running machine: starting its jail, warming a parent, and saving it."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from .machine import Machine, Template
 from .tunnel import Tunnel
 
 # A template outlasts the service that made it, so it is the machine that expires, not its parent.
-_KEEPERS_AGE_S = 2 * MAX_AGE_S
+_PARENT_MAX_AGE_S = 2 * MAX_AGE_S
 
 
 @dataclass(frozen=True)
-class Jail:
-    """The one inside the machine."""
+class MachineJail:
+    """The mechanisms that confine a child inside its machine."""
 
     namespaces: bool
     landlock: bool  # if the machine's kernel has it
@@ -37,15 +37,21 @@ class Jail:
 
     @property
     def confines(self) -> bool:
+        """Whether there is a jail at all."""
         return self.namespaces or self.landlock
 
     def __str__(self) -> str:
-        parts = ["namespaces"] * self.namespaces + ["Landlock"] * self.landlock
+        parts = ["namespaces"] if self.namespaces else []
+        if self.landlock:
+            parts.append("Landlock")
         return ", ".join([*parts, "seccomp"]) if parts else "no jail"
 
 
 class Guest:
-    """The registry holds it too, and so closes it at the cap whatever runs in it."""
+    """A running machine, with the tunnel to it and the warm parent in it.
+
+    It enters itself in the registry, which closes it at the age cap whatever runs in it.
+    """
 
     tunnel: Tunnel
     parent: AgentParent
@@ -53,64 +59,73 @@ class Guest:
     def __init__(
         self, machine: Machine, settings: RungSettings, registry: WarmParentRegistry
     ) -> None:
-        self.machine, self._settings, self._registry = machine, settings, registry
+        self.machine = machine
+        self._settings, self._registry = settings, registry
         self.memory_bytes = machine.memory_bytes
         self._is_closed = False
         life_s = registry.max_age_s - self.age_s
         self._entry = registry.adopt("machine", os.urandom(8).hex(), self, life_s).entry
-        machine.on_failure = lambda: self.close(str(machine.failure))
+        machine.failed.add_done_callback(lambda _: self.close(str(machine.failure)))
 
     @property
     def age_s(self) -> float:
-        return time.monotonic() - self.machine.born
+        """Seconds since the machine started."""
+        return time.monotonic() - self.machine.started_at
 
     @property
     def is_alive(self) -> bool:
-        return not (self._is_closed or self.tunnel.ended)
+        """Whether the machine is still running and connected."""
+        return not (self._is_closed or self.machine.failure or self.tunnel.ended)
 
     @asynccontextmanager
     async def closing_on_failure(self) -> AsyncIterator[None]:
+        """Close the machine if the block raises, and explain the fault."""
         try:
-            async with self.explaining():
+            async with self.explaining_faults():
                 yield
         except BaseException:
             self.close("it could not be prepared")
             raise
 
     @asynccontextmanager
-    async def explaining(self) -> AsyncIterator[None]:
-        """A link can only say that it has closed. The machine may know why."""
+    async def explaining_faults(self) -> AsyncIterator[None]:
+        """Give a fault in the block the machine's own reason: a link knows only that it closed."""
         try:
             yield
         except SandboxFatalError as fault:
             if isinstance(fault, Unavailable):
                 raise
             if hasattr(self, "tunnel") and self.tunnel.ended:
-                await self.machine.last_words()
+                await self.machine.await_failure()
             if isinstance(self.machine.failure, Unavailable) and isinstance(fault, NotStarted):
                 raise self.machine.failure from None
             fault.args = (str(self.machine.failure or fault),)
             raise
 
     async def connect(self) -> None:
+        """Open the tunnel to the machine's agent."""
         self.tunnel = Tunnel(await self.machine.connect())
         if self._is_closed:
             self.tunnel.close("the machine has ended")
 
-    async def take_identity(self) -> None:
-        """Before any child is forked in it, since that is when a child takes its randomness."""
-        if self.machine.takes_an_identity:
+    async def renew_identity(self) -> None:
+        """Give the machine its own name, fresh randomness and the right time.
+
+        This comes before any child is forked in it, since that is when a child takes its
+        randomness.
+        """
+        if self.machine.needs_identity:
             id = os.urandom(16).hex()
             order = {"op": "reidentify", "id": id, "hostname": f"vm-{id[:12]}", "time": time.time()}
             await self.tunnel.ask(order, os.urandom(64))
 
-    def find_parent(self, spec: WarmSpec, warmed: Message, spare: int) -> None:
-        """In a machine that was at rest."""
+    def reconnect_parent(self, spec: WarmSpec, warmed: Message) -> None:
+        """Connect to the warm parent in a machine that was restored, or has been at rest."""
         keeper = Link(self.tunnel.open(0)[1], WardenPool(lambda _: None, spare=0))
-        self.parent = AgentParent(spec, keeper, warmed, spare)
+        self.parent = AgentParent(spec, keeper, warmed, spare=0)
 
-    async def launch(self, spec: WarmSpec, jail: Jail) -> None:
-        """In a machine that has just booted."""
+    async def launch(self, spec: WarmSpec, jail: MachineJail) -> None:
+        """Start the jail and warm the first parent, in a machine that has just booted."""
         snapshot = spec.snapshot
         if snapshot.layer:
             snapshot = replace(snapshot, layer=await self.ship(snapshot.layer))
@@ -127,25 +142,27 @@ class Guest:
         }
         await self.tunnel.ask(order, within_s=self._settings.warming.timeout_s)
         inside, limits = replace(spec, snapshot=snapshot), self._settings.warming
-        self.parent = await AgentParent.first(inside, first, limits, _KEEPERS_AGE_S, spare=0)
+        self.parent = await AgentParent.first(inside, first, limits, _PARENT_MAX_AGE_S, spare=0)
 
     async def derive(self, spec: WarmSpec) -> None:
+        """Replace the machine's parent with one for `spec`, forked from it and warmed further."""
         base, limits = self.parent, self._settings.warming
-        self.parent = await AgentParent.warm(spec, base.heirs, base, limits, _KEEPERS_AGE_S, 0)
+        self.parent = await AgentParent.warm(spec, base.heirs, base, limits, _PARENT_MAX_AGE_S, 0)
 
     async def save(self, spec: WarmSpec, warmed: Message, base: Template | None = None) -> Template:
+        """Put the agent at rest, and save the machine as a template."""
         await self.tunnel.ask({"op": "rest"})
         self.tunnel.close("the machine is being saved")
         return await self.machine.save(spec, warmed, base)
 
     async def ship(self, directory: str) -> str:
-        """Copy packages into the machine's memory. Returns their place there."""
+        """Copy a folder of packages into the machine's memory, once, and return its path there."""
         if directory not in self.tunnel.folders:
-            with tempfile.TemporaryFile(dir=self._settings.scratch) as parcel:
-                with tarfile.open(fileobj=parcel, mode="w") as archive:
+            with tempfile.TemporaryFile(dir=self._settings.scratch) as tar_file:
+                with tarfile.open(fileobj=tar_file, mode="w") as archive:
                     await asyncio.to_thread(archive.add, directory, ".")
-                parcel.seek(0)
-                while part := parcel.read(CHUNK):
+                tar_file.seek(0)
+                while part := tar_file.read(CHUNK):
                     await self.tunnel.ask({"op": "parcel_part"}, part)
             answer = await self.tunnel.ask(
                 {"op": "unpack"}, within_s=self._settings.warming.timeout_s
@@ -156,6 +173,7 @@ class Guest:
         return self.tunnel.folders[directory]
 
     def close(self, reason: str) -> None:
+        """Stop the machine, and take it out of the registry."""
         if not self._is_closed:
             self._is_closed = True
             self.machine.failure = self.machine.failure or reason

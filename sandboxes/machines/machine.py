@@ -1,10 +1,10 @@
-"""What a hypervisor has to offer. Each method raises Unavailable if it fails."""
+"""The interface that a hypervisor implements. Each method raises NotStarted if it fails."""
 
 from __future__ import annotations
 
+import asyncio
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from time import monotonic
 
 from ..forkable import WarmSpec
@@ -12,39 +12,43 @@ from ..guest.system.frames import Message
 
 
 class Machine(ABC):
-    """A running one, with the porter in it."""
+    """A running virtual machine, with the guest agent listening in it."""
 
     memory_bytes = 0  # beyond its template's
-    takes_an_identity = False  # whether the porter may set its clock and its name
+    needs_identity = False  # whether the agent should set its clock and its name
 
     def __init__(self) -> None:
-        self.born = monotonic()
+        self.started_at = monotonic()
         self.failure: Exception | str | None = None
-        self.on_failure: Callable[[], None] = lambda: None
+        self.failed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @abstractmethod
     async def connect(self) -> socket.socket:
-        """A stream to the porter, for the caller to close. Called again after a failed `save`."""
+        """Return a stream to the agent, for the caller to close. Repeated after a failed `save`."""
 
     @abstractmethod
     async def save(self, spec: WarmSpec, warmed: Message, base: Template | None) -> Template:
-        """With the porter at rest. `base` is what it was restored from, if it was to be changed."""
+        """Save the machine, whose agent must be at rest, as a template.
+
+        `base` is the template that it was restored from, if that was with `to_change`.
+        """
 
     @abstractmethod
     def stop(self) -> None:
-        """At once, and with no error."""
+        """End the machine at once. It never raises."""
 
-    async def last_words(self) -> None:  # noqa: B027
-        """Its stream has ended. Give it a moment to `fail`, with the reason."""
+    async def await_failure(self) -> None:  # noqa: B027
+        """Wait a moment for `failure` to be set, after the machine's stream has ended."""
 
     def fail(self, reason: Exception | str) -> None:
+        """Record why the machine has failed, and resolve `failed`. Only the first reason counts."""
         if self.failure is None:
             self.failure = reason
-            self.on_failure()
+            self.failed.set_result(None)
 
 
 class Template(ABC):
-    """A saved machine. `warmed` is what its parent said as it became one."""
+    """A saved machine. `warmed` is the report that the parent in it sent after warming up."""
 
     memory_bytes = 0
 
@@ -53,8 +57,8 @@ class Template(ABC):
 
     @abstractmethod
     async def restore(self, to_change: bool = False) -> Machine:
-        """A copy-on-write child; or, `to_change`, one that is going to be saved again."""
+        """Start a copy-on-write child, or with `to_change`, a copy that will be saved again."""
 
     @abstractmethod
     def release(self) -> None:
-        """Machines that were restored from it go on."""
+        """Free the template. Machines that were restored from it keep running."""

@@ -1,4 +1,4 @@
-"""A template as a parent. It keeps a few children restored ahead, and each serves once."""
+"""A saved machine as a warm parent."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from .machine import Template
 
 
 class MachineParent(ParentHandle):
-    """With no template, `make_child` boots and warms a machine each time."""
+    """Hands out machines that each serve one run or workspace, and keeps a few ready ahead.
+
+    `make_child` restores one from the template, or with no template, boots and warms one.
+    """
 
     def __init__(
         self,
@@ -40,10 +43,11 @@ class MachineParent(ParentHandle):
             self._waiting[0].set_result(first)
 
     def suits(self, job: Job) -> bool:
+        """Say whether the job's answer here would be the same as from a cold start."""
         return self._preloaded.suits(job)
 
     async def take(self) -> Guest:
-        """The caller closes it, and then calls `top_up`."""
+        """Return a live machine. The caller closes it, and then calls `top_up`."""
         while self._waiting:
             try:
                 guest = await self._waiting.popleft()
@@ -57,12 +61,15 @@ class MachineParent(ParentHandle):
         return await self._make_child()
 
     def top_up(self) -> None:
-        """Not as a run starts, which restoring would take a core from."""
+        """Start making the machines that wait ahead.
+
+        It is not called as a run starts, since restoring would take a core from that run.
+        """
         while not self._closed and len(self._waiting) < self._ahead:
-            self._waiting.append(task := asyncio.ensure_future(self._make_child()))
-            unattended(task)
+            self._waiting.append(unattended(asyncio.ensure_future(self._make_child())))
 
     def drop_waiting(self, reason: str) -> int:
+        """Close the machines that wait ahead, and return how many there were."""
         count = len(self._waiting)
         while self._waiting:
             task = self._waiting.pop()
@@ -71,6 +78,7 @@ class MachineParent(ParentHandle):
         return count
 
     def close(self, reason: str) -> None:
+        """Close the waiting machines and release the template. Machines in use keep running."""
         self._closed = reason
         self.drop_waiting(reason)
         if self.template:

@@ -1,4 +1,4 @@
-"""The service's end of the switchboard. The machine at the other end is not trusted."""
+"""The service's end of the multiplexed stream to a machine, which is not trusted."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ from ..guest.system.frames import Message
 from ..guest.vm.multiplexer import Multiplexer
 from ..protocol import NotStarted
 
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 
 class Tunnel(Multiplexer):
+    """Carries requests to a machine's agent, and any number of sockets, over one stream."""
+
     def __init__(self, carrier: socket.socket) -> None:
         carrier.setblocking(False)
         selector = selectors.DefaultSelector()
@@ -29,38 +31,37 @@ class Tunnel(Multiplexer):
         self._numbers = itertools.count(1)
         self._answers: deque[asyncio.Future[Message]] = deque()
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._fd, self._step)
-        self._step()
+        self._loop.add_reader(self._fd, self._pump_once)
+        self._pump_once()
 
     def open(self, number: int | None = None) -> tuple[int, socket.socket]:
-        """A line, with the end of it that a `Link` takes."""
+        """Open a line to the machine. Returns its number, and the socket at our end of it."""
         near, far = socket.socketpair()
         number = next(self._numbers) if number is None else number
         if self.ended:
             far.close()
         else:
             self.attach(number, far)
-            self._step()
+            self._pump_once()
         return number, near
 
-    async def ask(
-        self, order: Message, blob: bytes = b"", within_s: float = _PATIENCE_S
-    ) -> Message:
-        """The porter's answer."""
+    async def ask(self, order: Message, blob: bytes = b"", within_s: float = _TIMEOUT_S) -> Message:
+        """Send a request to the machine's agent and return its reply, or raise NotStarted."""
         if self.ended:
             raise NotStarted(self.ended)
         self._answers.append(answer := self._loop.create_future())
         self.say(order, blob)
-        self._step()
+        self._pump_once()
         try:
-            said = await asyncio.wait_for(answer, within_s)
+            reply = await asyncio.wait_for(answer, within_s)
         except TimeoutError:
             raise NotStarted(f"the machine gave no answer in {within_s:g} s") from None
-        if "failure" in said:
-            raise NotStarted(str(said["failure"])[:2000])
-        return said
+        if "failure" in reply:
+            raise NotStarted(str(reply["failure"])[:2000])
+        return reply
 
     def close(self, reason: str) -> None:
+        """Close every line, and fail each unanswered request with `reason`."""
         if self.ended:
             return
         self.ended = reason
@@ -74,10 +75,12 @@ class Tunnel(Multiplexer):
                 answer.set_exception(NotStarted(reason))
 
     def on_order(self, message: Message, blob: bytes) -> None:
+        """Take a message from the agent as the reply to the oldest request."""
         if not (answer := self._answers.popleft()).done():
             answer.set_result(message)
 
     def describe(self, line: int, fds: list[int]) -> list[int | str]:
+        """Return what stands for `fds` in the machine: a new line, or a copied folder's path."""
         passed: list[int | str] = []
         for fd in fds:
             if stat.S_ISSOCK(os.fstat(fd).st_mode):
@@ -92,14 +95,16 @@ class Tunnel(Multiplexer):
         return passed
 
     def recreate(self, passed: list[int | str]) -> list[int]:
+        """Return no descriptors: a machine may not pass any to the service."""
         return []
 
-    def _step(self) -> None:
+    def _pump_once(self) -> None:
+        """Move the data that is ready, and close the tunnel if the stream has ended or is bad."""
         try:
             self.pump(0)
         except (EOFError, OSError):
-            with suppress(OSError):  # its last words, which may be a run's result
+            with suppress(OSError):  # what it sent last may be a run's result
                 self.flush()
             self.close("the machine has ended")
         except (ValueError, LookupError, TypeError) as cause:
-            self.close(f"the machine said what makes no sense ({cause!r:.200})")
+            self.close(f"the machine sent a malformed message ({cause!r:.200})")

@@ -1,4 +1,4 @@
-"""What a guest's kernel starts with: drivers, the agent, and a script that mounts the root."""
+"""Builds a guest's initramfs: drivers, the agent, and a script that mounts the root."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ exec /busybox switch_root /new {agent}
 
 
 def build(tools: Tools, interpreter: Interpreter) -> bytes:
-    """It blocks."""
+    """Return the initramfs as a cpio archive. It blocks."""
     script = _INIT.format(
         controllers=" ".join(CONTROLLERS),
         variables=shlex.join(f"{name}={value}" for name, value in interpreter.env.items()),
@@ -61,7 +61,10 @@ def build(tools: Tools, interpreter: Interpreter) -> bytes:
 
 
 def _modules(folder: Path | None) -> dict[str, bytes]:
-    """Each after those that it depends on. One that is not there is taken to be built in."""
+    """Return the kernel modules that a guest needs, by name, each after its dependencies.
+
+    One that is not in `folder` is taken to be built in.
+    """
     found = folder.rglob("*.ko*") if folder else ()
     paths = {path.name.partition(".")[0].replace("-", "_"): path for path in found}
     ordered: dict[str, bytes] = {}
@@ -80,6 +83,7 @@ def _modules(folder: Path | None) -> dict[str, bytes]:
 
 
 def _unpacked(path: Path) -> bytes:
+    """Return the content of a kernel module, which may be compressed."""
     if path.suffix == ".zst":
         try:
             return subprocess.run(["zstd", "-dc", path], capture_output=True, check=True).stdout
@@ -92,7 +96,7 @@ def _unpacked(path: Path) -> bytes:
 
 
 def _entry(name: str, kind: int, content: bytes) -> bytes:
-    """In cpio's "newc" format, which is the one that the kernel reads."""
+    """Return one archive member in cpio's "newc" format, the one that the kernel reads."""
     fields = (0, kind | 0o755, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name) + 1, 0)
     head = f"070701{''.join(f'{field:08x}' for field in fields)}{name}\0".encode()
     return b"".join(part + bytes(-len(part) % 4) for part in (head, content))

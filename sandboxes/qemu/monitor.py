@@ -10,30 +10,34 @@ from typing import Any
 
 from ..protocol import NotStarted
 
-_PATIENCE_S = 60
-_FAST = 1 << 40
+_TIMEOUT_S = 60
+_UNLIMITED_BANDWIDTH = 1 << 40
 
 
 class Monitor:
-    """One command at a time."""
+    """The control connection to one QEMU. It takes one command at a time."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self._socket, self._unread, self._has_greeted = connection, b"", False
 
     async def ask(self, command: str, fds: Sequence[int] = (), **arguments: Any) -> Any:
+        """Run a command and return its result, or raise NotStarted."""
         if not self._has_greeted:
             self._has_greeted = True
             await self.ask("qmp_capabilities")
         named = {name.replace("_", "-"): value for name, value in arguments.items()}
         line = json.dumps({"execute": command, "arguments": named}).encode()
         try:
-            socket.send_fds(self._socket, [line], fds) if fds else self._socket.send(line)
-            async with asyncio.timeout(_PATIENCE_S):
+            if fds:
+                socket.send_fds(self._socket, [line], fds)
+            else:
+                self._socket.send(line)
+            async with asyncio.timeout(_TIMEOUT_S):
                 while not (reply := await self._read()).keys() & {"return", "error"}:
                     pass  # the greeting, or an event
         except TimeoutError:
-            raise NotStarted(f"QEMU did not answer {command} in {_PATIENCE_S} s") from None
+            raise NotStarted(f"QEMU did not answer {command} in {_TIMEOUT_S} s") from None
         except OSError:
             raise NotStarted("QEMU has ended") from None
         if "error" in reply:
@@ -41,21 +45,26 @@ class Monitor:
         return reply["return"]
 
     async def begin_migration(self, command: str, stream: socket.socket, skip_ram: bool) -> None:
-        """With `skip_ram`, RAM that is in a shared file stays out of the stream."""
+        """Start sending or receiving the machine's state on `stream`, which is closed here.
+
+        With `skip_ram`, RAM that is in a shared file stays out of the stream.
+        """
         with stream:
             await self.ask("getfd", [stream.fileno()], fdname="stream")
         skipping = {"capability": "x-ignore-shared", "state": skip_ram}
         await self.ask("migrate-set-capabilities", capabilities=[skipping])
-        await self.ask("migrate-set-parameters", max_bandwidth=_FAST)
+        await self.ask("migrate-set-parameters", max_bandwidth=_UNLIMITED_BANDWIDTH)
         await self.ask(command, uri="fd:stream")
 
     async def finish_migration(self) -> None:
+        """Wait until the migration is complete. Raises NotStarted if it fails."""
         while (state := await self.ask("query-migrate")).get("status") != "completed":
             if state.get("status") in ("failed", "cancelled"):
                 raise NotStarted(f"QEMU's migration failed: {state.get('error-desc', 'no reason')}")
             await asyncio.sleep(0.005)
 
     def close(self) -> None:
+        """Close the connection."""
         self._socket.close()
 
     async def _read(self) -> dict[str, Any]:

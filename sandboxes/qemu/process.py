@@ -15,6 +15,7 @@ from typing import IO
 
 from ..guest.system import command
 from ..host import orphans
+from ..host.streams import read_until_closed
 from ..jail import seccomp
 from ..protocol import NotStarted
 from .monitor import Monitor
@@ -42,12 +43,12 @@ if failed:
 os.execvp(sys.argv[3], sys.argv[3:])
 """
 _NO_HOLES = seccomp.assemble({"fallocate": seccomp.DO_NOTHING}, otherwise=seccomp.ALLOW).hex()
-_LAST_WORDS = 1500
+_KEPT_OUTPUT_BYTES = 1500
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """All that a template has to be restored with. There is no network device."""
+    """The virtual hardware, which a template must be restored on too. It has no network device."""
 
     tools: Tools
     root: IO[bytes]
@@ -57,7 +58,9 @@ class Hardware:
     memory_mb: int
 
 
-class Process:
+class QemuProcess:
+    """A running QEMU. `on_end` is told why it ended, and `ended` resolves once it is reaped."""
+
     def __init__(
         self,
         hardware: Hardware,
@@ -65,14 +68,18 @@ class Process:
         shares_ram: bool,
         boots: bool,
         max_age_s: float,
+        on_end: Callable[[str], None],
     ) -> None:
-        """One that does not boot waits, paused, for a state to be sent to it."""
-        self.on_end: Callable[[str], None] = lambda _: None
+        """Start QEMU. Unless it `boots`, it waits, paused, for a saved state to be sent to it."""
         self.port, port = socket.socketpair()
         near, monitor = socket.socketpair()
         self.monitor = Monitor(near)
         argv = _command(hardware, ram, shares_ram, boots, port.fileno(), monitor.fileno())
-        files = [port, monitor, hardware.root, *[hardware.initramfs] * boots, *filter(None, [ram])]
+        files = [port, monitor, hardware.root]
+        if boots:
+            files.append(hardware.initramfs)
+        if ram:
+            files.append(ram)
         prepare = [sys.executable, "-I", "-S", "-c", _PREPARE, str(os.getpid())]
         prepare.append(_NO_HOLES if ram and not shares_ram else "")
         try:
@@ -91,37 +98,38 @@ class Process:
             self.port.close()
             self.monitor.close()
             raise NotStarted(f"QEMU could not be started: {cause}") from None
-        self.ended = asyncio.ensure_future(self._see_out())
+        self.ended = asyncio.ensure_future(self._await_end(on_end))
 
     def kill(self) -> None:
-        """Until it has been waited for, its number cannot be another group's."""
+        """Kill QEMU's process group, unless it has been reaped and its id could be another's."""
         if self._child.returncode is None:
             with suppress(OSError):
                 os.killpg(self._child.pid, signal.SIGKILL)
 
-    async def _see_out(self) -> str:
-        reader, said = asyncio.StreamReader(), b""
-        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), self._child.stdout
-        )
+    async def _await_end(self, on_end: Callable[[str], None]) -> None:
+        """Wait for QEMU to end, report the last of its output, and reap it."""
+        tail = bytearray()
+
+        def keep(data: bytes) -> None:
+            tail[:] = (tail + data)[-_KEPT_OUTPUT_BYTES:]
+
+        assert self._child.stdout
         try:
-            while more := await reader.read(1 << 16):
-                said = (said + more)[-_LAST_WORDS:]
+            await read_until_closed(self._child.stdout, keep)
         finally:
-            transport.close()
             self.kill()
-        words = " ".join(said.decode(errors="replace").split())
-        self.on_end(reason := f"the virtual machine ended{': ' * bool(words)}{words}")
+        output = " ".join(tail.decode(errors="replace").split())
+        on_end(f"the virtual machine ended: {output}" if output else "the virtual machine ended")
         while self._child.poll() is None:
             await asyncio.sleep(0.01)
         self.port.close()
         self.monitor.close()
-        return reason
 
 
 def _command(
     hardware: Hardware, ram: IO[bytes] | None, shares: bool, boots: bool, port: int, monitor: int
 ) -> list[str]:
+    """Return QEMU's command line. `port` and `monitor` are the descriptors of its two sockets."""
     backend = "memory-backend-ram"
     if ram:
         backend = f"memory-backend-file,mem-path={_path(ram)},share={'on' if shares else 'off'}"
@@ -156,5 +164,5 @@ def _command(
 
 
 def _path(file: IO[bytes]) -> str:
-    """By descriptor, so that no file needs a name, and one that is replaced is not mistaken."""
+    """Return a path to an open file, so that it needs no name and cannot be replaced under us."""
     return f"/proc/self/fd/{file.fileno()}"

@@ -20,15 +20,17 @@ _ZEROS = bytes(_STEP)
 
 
 def new(folder: Path, size: int) -> IO[bytes]:
+    """Return a sparse file of `size` zero bytes in `folder`."""
     file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
     file.truncate(size)
     return file
 
 
 def copy(source: IO[bytes], folder: Path) -> IO[bytes]:
+    """Return a sparse copy of `source` in `folder`."""
     file = new(folder, os.fstat(source.fileno()).st_size)
     try:
-        for offset, data in _runs(source, None):
+        for offset, data in _differing_runs(source, None):
             _write(file, offset, data)
     except OSError:
         file.close()
@@ -37,15 +39,18 @@ def copy(source: IO[bytes], folder: Path) -> IO[bytes]:
 
 
 def held_bytes(file: IO[bytes]) -> int:
+    """Return how much storage a sparse file takes."""
     return os.fstat(file.fileno()).st_blocks * 512
 
 
 def difference(file: IO[bytes], base: IO[bytes] | None) -> Iterator[bytes]:
-    for offset, data in _runs(file, base):
+    """Yield records of the pages in which `file` differs from `base`, or from zeros."""
+    for offset, data in _differing_runs(file, base):
         yield _RUN.pack(offset, len(data)) + data
 
 
 def apply(changes: IO[bytes], file: IO[bytes]) -> None:
+    """Write the records that `difference` made into `file`."""
     while head := changes.read(_RUN.size):
         offset, size = _RUN.unpack(head)
         _write(file, offset, changes.read(size))
@@ -57,7 +62,8 @@ def _write(file: IO[bytes], offset: int, data: bytes) -> None:
         offset, data = offset + count, data[count:]
 
 
-def _runs(file: IO[bytes], base: IO[bytes] | None) -> Iterator[tuple[int, bytes]]:
+def _differing_runs(file: IO[bytes], base: IO[bytes] | None) -> Iterator[tuple[int, bytes]]:
+    """Yield the offset and content of each run of pages that differs from `base`, or from zeros."""
     for start in sorted({*_steps_with_data(file), *(_steps_with_data(base) if base else ())}):
         now = os.pread(file.fileno(), _STEP, start)
         before = os.pread(base.fileno(), _STEP, start) if base else _ZEROS
@@ -72,6 +78,7 @@ def _runs(file: IO[bytes], base: IO[bytes] | None) -> Iterator[tuple[int, bytes]
 
 
 def _steps_with_data(file: IO[bytes]) -> Iterator[int]:
+    """Yield the offset of each block of `_STEP` bytes that is not all a hole."""
     offset = 0
     with suppress(OSError):  # there is no more data
         while True:

@@ -42,7 +42,7 @@ tar --create --null --no-recursion --hard-dereference --ignore-failed-read --fil
 
 
 def key(interpreter: Interpreter, mounts: Sequence[Path]) -> str:
-    """It blocks."""
+    """Return a hash that changes whenever the root has to be built again. It blocks."""
     digest = hashlib.sha256(f"{interpreter.fingerprint()} {_PROGRAMS} {_DATA}".encode())
     for path in _walk([*map(os.path.realpath, mounts)]):
         with suppress(OSError):
@@ -52,6 +52,7 @@ def key(interpreter: Interpreter, mounts: Sequence[Path]) -> str:
 
 
 async def build(tools: Tools, interpreter: Interpreter, mounts: Sequence[Path], to: Path) -> None:
+    """Write the root file system to `to`, as a squashfs image, with the libraries that it needs."""
     wanted = [*interpreter.path, *_DATA, *map(str, mounts), interpreter.executable]
     wanted += filter(None, (shutil.which(n, path="/usr/bin:/bin") for n in _PROGRAMS.split()))
     wanted += [f"{prefix}/pyvenv.cfg" for prefix in interpreter.prefixes]
@@ -59,20 +60,22 @@ async def build(tools: Tools, interpreter: Interpreter, mounts: Sequence[Path], 
     wanted.append("/etc/python{}.{}".format(*interpreter.release))
     files = await asyncio.to_thread(_listing, wanted)
     native = [path for path in files if path.endswith(".so") or "/bin/" in path]
-    said = await _output(["xargs", "-0", "ldd"], native, interpreter.env)
-    libraries = set(re.findall(r"(/\S+) \(0x", said[1]))
+    _, output = await _run_on_paths(["xargs", "-0", "ldd"], native, interpreter.env)
+    libraries = set(re.findall(r"(/\S+) \(0x", output))
     for libc in [Path(path) for path in libraries if "/libc.so" in path]:
         libraries |= {str(p) for p in libc.parent.iterdir() if _BESIDE_LIBC.fullmatch(p.name)}
     files |= await asyncio.to_thread(_listing, libraries)
     names = [*(f"/{name}" for name in _MOUNT_POINTS), *sorted(files)]
-    code, said = await _output(["bash", "-c", _PACK, "pack", tools.mksquashfs, str(to)], names, {})
+    code, output = await _run_on_paths(
+        ["bash", "-c", _PACK, "pack", tools.mksquashfs, str(to)], names, {}
+    )
     if code:
         fix = f"Check the free space under {to.parent}. It needs squashfs-tools 4.5. {INSTALL}"
-        raise Unavailable(f"the guests' root could not be made: {said.strip()[-500:]}", fix)
+        raise Unavailable(f"the guests' root could not be made: {output.strip()[-500:]}", fix)
 
 
 def _listing(paths: Iterable[str]) -> set[str]:
-    """Every file under these, and each link on the way to one."""
+    """Return every file under `paths`, and each symbolic link on the way to one."""
     links: dict[str, str] = {}
     found: set[str] = set()
     for path in paths:  # one by one, since site-packages may lie in a library that leaves it out
@@ -83,6 +86,7 @@ def _listing(paths: Iterable[str]) -> set[str]:
 
 
 def _walk(tops: list[str]) -> Iterator[str]:
+    """Yield every path under `tops`, less the parts of Python's library that guests never use."""
     for top in tops:
         yield top
         for folder, folders, files in os.walk(top):
@@ -92,7 +96,10 @@ def _walk(tops: list[str]) -> Iterator[str]:
             yield from (f"{folder}/{name}" for name in names)
 
 
-async def _output(command: list[str], names: list[str], env: dict[str, str]) -> tuple[int, str]:
+async def _run_on_paths(
+    command: list[str], names: list[str], env: dict[str, str]
+) -> tuple[int, str]:
+    """Run a command with `names` on stdin, NUL-separated, and return its exit code and output."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         *command,
@@ -103,9 +110,9 @@ async def _output(command: list[str], names: list[str], env: dict[str, str]) -> 
         start_new_session=True,
     )
     try:
-        said, _ = await process.communicate(b"".join(os.fsencode(n) + b"\0" for n in names))
+        output, _ = await process.communicate(b"".join(os.fsencode(n) + b"\0" for n in names))
     finally:
         if process.returncode is None:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-    return await process.wait(), said.decode(errors="replace")
+    return await process.wait(), output.decode(errors="replace")

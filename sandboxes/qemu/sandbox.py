@@ -1,4 +1,4 @@
-"""The rung, and its probe: make or find what a guest needs, restore one, and try its jail."""
+"""The QEMU rung, and its probe, which builds a guest, restores it and tries its jail."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from functools import partial
 
 from ..forkable import WarmSpec
 from ..host.interpreter import Interpreter, inspect
-from ..machines.guest import Jail
+from ..machines.guest import MachineJail
 from ..machines.machine import Machine, Template
 from ..machines.parent import MachineParent
-from ..machines.sandbox import EMPTY, MOST, MachineSandbox
+from ..machines.sandbox import ALL_CAPABILITIES, EMPTY, MachineSandbox
 from ..protocol import (
     Channel,
     Check,
@@ -31,7 +31,7 @@ from ..registry import WarmParentRegistry
 from . import initramfs, root, tools
 from .machine import Hypervisor
 from .process import Hardware
-from .store import Store
+from .store import TemplateStore
 
 log = logging.getLogger(__name__)
 
@@ -40,33 +40,39 @@ _UPGRADE = f"It needs QEMU 7.2 or later, and a kernel with virtio and squashfs. 
 
 
 class QemuSandbox(MachineSandbox):
+    """Runs each job in a QEMU machine that is restored from a template."""
+
     name = "qemu"
     probe_s = 900
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         super().__init__(settings, registry)
-        self._store = Store((settings.cache or settings.scratch) / "qemu", settings.scratch)
+        self._store = TemplateStore((settings.cache or settings.scratch) / "qemu", settings.scratch)
         self._host: Hypervisor | None = None
-        self._running: set[asyncio.Future[str]] = set()
-        self._no_restore = ""
+        self._running: set[asyncio.Future[None]] = set()
+        self._why_no_restore = ""
 
     def glance(self) -> Probe:
+        """Check that QEMU, a kernel and the build tools are installed, without running them."""
         try:
             tools.find(self.settings)
-        except Unavailable as hindrance:
-            return hindrance.as_probe()
+        except Unavailable as unavailable:
+            return unavailable.as_probe()
         if self.settings.kvm:
-            return Probe(True, MOST, "QEMU on KVM")
-        return Probe(True, MOST - {"HardwareIsolation"}, "running without KVM", _FOR_KVM)
+            return Probe(True, ALL_CAPABILITIES, "QEMU on KVM")
+        return Probe(
+            True, ALL_CAPABILITIES - {"HardwareIsolation"}, "running without KVM", _FOR_KVM
+        )
 
     async def probe(self) -> Probe:
+        """Build what a guest needs, and report what a child in one shows."""
         if not (glance := self.glance()).available:
             return glance
         try:
             await self.equip(tools.find(self.settings), inspect(self.settings.python))
-            shown = await self._show()
-        except Unavailable as hindrance:
-            return hindrance.as_probe()
+            shown = await self._probe_a_guest()
+        except Unavailable as unavailable:
+            return unavailable.as_probe()
         except (SandboxFatalError, WarmFailed, OSError, subprocess.SubprocessError) as fault:
             return Probe(False, detail=str(fault), fix=_UPGRADE)
         # QEMU is given one accelerator, and does not start without it.
@@ -75,18 +81,18 @@ class QemuSandbox(MachineSandbox):
         return Probe(True, frozenset(shown), glance.detail, glance.fix)
 
     def checks(self) -> list[Check]:
-        if self._no_restore:
-            detail = f"Guests are booted in full, and kept in a pool, since {self._no_restore}."
+        """Tell `doctor` whether guests are restored, or have to be booted in full."""
+        if self._why_no_restore:
+            detail = f"Guests are booted in full, and kept in a pool, since {self._why_no_restore}."
             return [Check("qemu_restore", "warn", detail, _UPGRADE)]
-        return [Check("qemu_restore", "ok", "Children share a template's RAM.")] * bool(
-            self._origin
-        )
+        if self._empty_template:
+            return [Check("qemu_restore", "ok", "Children share a template's RAM.")]
+        return []
 
     async def run_forked(self, parent: MachineParent, job: Job, channel: Channel) -> SandboxResult:
-        result, own_mb = (
-            await super().run_forked(parent, job, channel),
-            self.settings.qemu_memory_mb,
-        )
+        """Run a job, and say so if it was the machine's memory that ran out and not its limit."""
+        result = await super().run_forked(parent, job, channel)
+        own_mb = self.settings.qemu_memory_mb
         used = result.peak_memory_bytes or 0
         if result.status == "memory" and result.error and used < 0.9 * job.limits.memory_bytes:
             said = f"it filled its machine, which has {own_mb} MiB (WARMGRAPH_QEMU_MEMORY_MB)"
@@ -94,77 +100,91 @@ class QemuSandbox(MachineSandbox):
         return result
 
     async def boot(self) -> Machine:
+        """Boot a machine, with its RAM in a file if it is going to be saved."""
         assert self._host
-        return self._host.boot(to_save=self._restores)
+        return self._host.boot(to_save=self._can_restore)
 
-    async def stored(self, spec: WarmSpec, base: Template | None) -> Template | None:
+    async def load_template(self, spec: WarmSpec, base: Template | None) -> Template | None:
+        """Return the template for `spec` from the store on disk, if it is there."""
         assert self._host
         return await self._host.load(spec, base)
 
     async def sweep(self) -> list[str]:
-        """The machines themselves are processes, which the host's sweep finds."""
+        """Remove and name unused templates.
+
+        Machines are processes, which the host's sweep finds.
+        """
         return await asyncio.to_thread(self._store.sweep)
 
     async def close(self) -> None:
-        self._forget_origin()
+        """Release the empty template, and wait for every QEMU to exit."""
+        self._release_empty_template()
         if self._running:
             await asyncio.wait(self._running, timeout=10)
 
     async def equip(self, found: tools.Tools, interpreter: Interpreter) -> None:
-        """Whatever a template depends on goes into the fingerprint, and so into its key."""
+        """Find or build the root and the initramfs, and fingerprint all that a template needs."""
         settings, mounts = self.settings, self.settings.mounts
         key = await asyncio.to_thread(root.key, interpreter, mounts)
         image, edition = await self._store.root(
             key, partial(root.build, found, interpreter, mounts)
         )
-        start = await asyncio.to_thread(initramfs.build, found, interpreter)
-        machine = settings.kvm, settings.qemu_cpus, settings.qemu_memory_mb
-        software = await asyncio.to_thread(_digest, found, start, settings.kvm)
-        fingerprint = f"{edition} {software} {machine} no network {settings.disk_bytes}"
+        archive = await asyncio.to_thread(initramfs.build, found, interpreter)
+        size = f"{settings.qemu_cpus} cpus {settings.qemu_memory_mb} MiB kvm={settings.kvm}"
+        software = await asyncio.to_thread(_software_digest, found, archive, settings.kvm)
+        fingerprint = f"{edition} {software} {size} no network {settings.disk_bytes}"
         if fingerprint == self._fingerprint:
             return image.close()
         file = tempfile.TemporaryFile(dir=settings.scratch)  # noqa: SIM115
-        file.write(start)
+        file.write(archive)
         file.flush()
-        self._forget_origin()
-        hardware, max_age_s = Hardware(found, image, file, *machine), self.registry.max_age_s
+        self._release_empty_template()
+        hardware = Hardware(
+            found, image, file, settings.kvm, settings.qemu_cpus, settings.qemu_memory_mb
+        )
+        max_age_s = self.registry.max_age_s
         self._host = Hypervisor(hardware, self._store, settings.scratch, max_age_s, self._running)
         self._fingerprint = fingerprint
-        self._jail = Jail(True, landlock=True, readable=(*map(str, mounts),), env=interpreter.env)
+        self._jail = MachineJail(
+            True, landlock=True, readable=(*map(str, mounts),), env=interpreter.env
+        )
 
-    async def _show(self) -> set[str]:
+    async def _probe_a_guest(self) -> set[str]:
+        """Return what a restored guest shows, or a booted one if restoring has never worked."""
         spec = self.warm_spec(EMPTY)
-        # Twice, since a passing fault must not leave the slower way for good.
-        for is_last in (False, True) if self._restores else ():
-            try:
-                self._origin = self._origin or (spec, await self.template(spec, None))
-                return await self.examine(await self.child_of(*self._origin))
-            except SandboxFatalError as fault:
-                if self._has_restored or isinstance(fault, NoSpace):
-                    raise
-                self._forget_origin()
-                if not is_last:
-                    continue
-                self._restores, reason = False, str(fault)
-            try:
-                shown = await self.examine(await self.booted(spec))
-            except BaseException:
-                self._restores = True
-                raise
+        reason = self._why_no_restore
+        if self._can_restore:
+            for _ in range(2):  # a passing fault must not leave the slower way for good
+                try:
+                    if not self._empty_template:
+                        self._empty_template = spec, await self.make_template(spec, None)
+                    return await self.probe_guest(await self.restore(*self._empty_template))
+                except SandboxFatalError as fault:
+                    if self._has_restored or isinstance(fault, NoSpace):
+                        raise
+                    self._release_empty_template()
+                    reason = str(fault)
+        self._can_restore = False
+        try:
+            shown = await self.probe_guest(await self.boot_and_warm(spec))
+        except BaseException:
+            self._can_restore = not self._why_no_restore  # unless a booted guest has ever worked
+            raise
+        if not self._why_no_restore:
             log.warning("qemu: guests are booted in full, since %s", reason)
-            self._no_restore = reason
-            return shown
-        return await self.examine(await self.booted(spec))
+        self._why_no_restore = reason
+        return shown
 
-    def _forget_origin(self) -> None:
-        if self._origin:
-            self._origin[1].release()
-            self._origin = None
+    def _release_empty_template(self) -> None:
+        if self._empty_template:
+            self._empty_template[1].release()
+            self._empty_template = None
 
 
-def _digest(found: tools.Tools, start: bytes, kvm: bool) -> str:
+def _software_digest(found: tools.Tools, archive: bytes, kvm: bool) -> str:
+    """Return a hash of QEMU's version, the initramfs, the kernel and, on KVM, the processor."""
     version = subprocess.run([found.qemu, "--version"], capture_output=True, check=True, timeout=30)
-    digest = hashlib.sha256(version.stdout + start + found.kernel.read_bytes())
+    digest = hashlib.sha256(version.stdout + archive + found.kernel.read_bytes())
     if kvm:  # the guest then has the host's processor, with all its features
         with open("/proc/cpuinfo", "rb") as file:
             digest.update(next(line for line in file if line.startswith(b"flags")))

@@ -26,12 +26,15 @@ log = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
 _DRAFT = ".draft-"
-_UNUSED_S, _DRAFT_S = 7 * 86400, 3600
+_UNUSED_S = 7 * 86400
+_DRAFT_S = 3600
 _TEMPLATES_BYTES = 4 << 30
 
 
 @dataclass
-class Saved:
+class SavedMachine:
+    """A template's data: its RAM, its devices' state, and its parent's warm-up report."""
+
     ram: IO[bytes]
     state: bytes
     warmed: Message
@@ -43,16 +46,18 @@ class _Unusable(Exception):
     """A folder that is damaged or stale. The message says which, and how."""
 
 
-class Store:
+class TemplateStore:
+    """The cache of root images and templates. Whatever is damaged or stale is made again."""
+
     def __init__(self, folder: Path, scratch: Path) -> None:
         self._folder, self._scratch = folder, scratch
 
     async def root(
         self, key: str, build: Callable[[Path], Awaitable[None]]
     ) -> tuple[IO[bytes], str]:
-        """The image, and what tells it from another build of the same files."""
+        """Return the root image for `key`, built if need be, and a stamp of this build of it."""
         for _ in range(2):
-            with self._reading(f"root-{key}") as (folder, manifest):
+            with _Reading(self._folder / f"root-{key}") as (folder, manifest):
                 image = (folder / "image").open("rb")
                 if _stamp(os.fstat(image.fileno())) != manifest["stamp"]:
                     image.close()
@@ -64,10 +69,10 @@ class Store:
                 manifest["stamp"] = _stamp((draft / "image").stat())
         raise OSError(f"what is written to {self._folder} does not stay there")
 
-    def load(self, key: str, base: Saved | None, size: int) -> Saved | None:
-        """With its RAM assembled. None if it has to be built."""
-        with self._reading(key) as (folder, manifest):
-            if (manifest["key"], manifest["parent"]) != (key, _edge(base)):
+    def load(self, key: str, base: SavedMachine | None, size: int) -> SavedMachine | None:
+        """Return a stored template with its RAM assembled, or None if it has to be built."""
+        with _Reading(self._folder / key) as (folder, manifest):
+            if (manifest["key"], manifest["parent"]) != (key, _parent_link(base)):
                 raise _Unusable("stale: it was made for another machine, or from another parent")
             state, warmed = (folder / "state").read_bytes(), manifest["warmed"]
             with (folder / "pages").open("rb") as pages:
@@ -77,10 +82,11 @@ class Store:
                 pages.seek(0)
                 file = ram.copy(base.ram, self._scratch) if base else ram.new(self._scratch, size)
                 ram.apply(pages, file)
-            return Saved(file, state, warmed, key, checksum)
+            return SavedMachine(file, state, warmed, key, checksum)
         return None
 
-    def keep(self, saved: Saved, base: Saved | None) -> None:
+    def keep(self, saved: SavedMachine, base: SavedMachine | None) -> None:
+        """Store a template as its difference from `base`. A failure is only logged."""
         try:
             with self._drafting(saved.key) as (draft, manifest):
                 (draft / "state").write_bytes(saved.state)
@@ -90,14 +96,16 @@ class Store:
                         digest.update(run)
                         pages.write(run)
                 saved.checksum = _checksum(digest, saved.state, saved.warmed, base)
-                manifest |= {"key": saved.key, "parent": _edge(base), "warmed": saved.warmed}
+                manifest |= {"key": saved.key, "parent": _parent_link(base), "warmed": saved.warmed}
                 manifest["checksum"] = saved.checksum
         except OSError as cause:
             log.warning("qemu: template %s serves, but could not be stored: %s", saved.key, cause)
 
     def sweep(self) -> list[str]:
-        """What has gone unused, and the least recently used templates that are over the budget."""
-        removed, room, ages = [], _TEMPLATES_BYTES, {}
+        """Remove and name what has gone unused, and the oldest templates over the size budget."""
+        removed = []
+        room = _TEMPLATES_BYTES
+        ages = {}
         with suppress(OSError):  # there is none yet, or it is another user's
             for path in self._folder.iterdir():
                 with suppress(OSError):
@@ -112,12 +120,12 @@ class Store:
                     removed.append(f"directory {path}")
         return removed
 
-    def _reading(self, name: str) -> _Reading:
-        return _Reading(self._folder / name)
-
     @contextmanager
     def _drafting(self, name: str) -> Iterator[tuple[Path, dict[str, Any]]]:
-        """It has its name only when it is whole. If another service was first, theirs stays."""
+        """Yield a new folder and a manifest to fill, and name the folder once it is whole.
+
+        If another service was first, its folder stays.
+        """
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         draft, manifest = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=self._folder)), {}
         try:
@@ -130,7 +138,10 @@ class Store:
 
 
 class _Reading:
-    """Code goes on after the `with` if the folder is absent. One that is unusable is removed."""
+    """Gives a `with` block a stored folder and its manifest.
+
+    If the folder is absent or unusable, the block's error is swallowed and the folder is removed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -155,10 +166,12 @@ def _stamp(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-def _edge(base: Saved | None) -> list[str] | None:
+def _parent_link(base: SavedMachine | None) -> list[str] | None:
+    """Return what a manifest records about the template that its own was derived from."""
     return [base.key, base.checksum] if base else None
 
 
-def _checksum(pages: Any, state: bytes, warmed: Message, base: Saved | None) -> str:
-    pages.update(state + json.dumps([warmed, _edge(base)]).encode())
+def _checksum(pages: Any, state: bytes, warmed: Message, base: SavedMachine | None) -> str:
+    """Return a template's checksum, given the running hash of its pages."""
+    pages.update(state + json.dumps([warmed, _parent_link(base)]).encode())
     return pages.hexdigest()

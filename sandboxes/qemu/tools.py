@@ -20,6 +20,8 @@ _KVM = "/dev/kvm"
 
 @dataclass(frozen=True)
 class Tools:
+    """The paths of the programs, the kernel and its modules."""
+
     qemu: str
     mksquashfs: str
     busybox: Path
@@ -28,6 +30,7 @@ class Tools:
 
 
 def find(settings: RungSettings) -> Tools:
+    """Locate all that the rung needs, or raise Unavailable with what to install."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         raise Unavailable("it needs Linux on x86-64", "Use another rung on this host.")
     programs = (settings.qemu, "mksquashfs", "busybox", "timeout", "tar", "bash")
@@ -52,6 +55,8 @@ def _program(name: str) -> str:
 
 
 def _kernel(named: Path | None) -> Path:
+    """Return the named kernel, or else the newest in /boot, preferring a cloud kernel."""
+
     def newness(path: Path) -> tuple[bool, list[int]]:
         return "cloud" in path.name, [int(number) for number in re.findall(r"\d+", path.name)]
 

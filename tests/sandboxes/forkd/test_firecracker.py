@@ -169,7 +169,7 @@ def test_each_fault_of_the_controller_gives_its_reason_and_leaks_nothing(forkd, 
 
 
 async def test_a_spawn_that_is_answered_too_late_is_deleted(forkd, own_fleet, monkeypatch):
-    monkeypatch.setattr(fleet, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(fleet, "TIMEOUT_S", 0.2)
     forkd.fault("hang", on="spawn")
     with pytest.raises(Unavailable, match=r"spawned nothing in 0\.2 s"):
         await own_fleet.spawn(forkd.tag)

@@ -1,4 +1,8 @@
-"""Starts the agent as a process of this host, and sees each tree of guests to its end."""
+"""Starts the guest agent as a process of this host, and cleans up when it ends.
+
+The first process is the launcher. With every parent, warden and child below it, it forms one
+process tree.
+"""
 
 from __future__ import annotations
 
@@ -22,35 +26,46 @@ from ..jail.plan import Plan
 from ..protocol import RungSettings, SetupError
 from . import orphans
 from .interpreter import Interpreter, inspect
+from .streams import read_until_closed
 
 log = logging.getLogger(__name__)
 _numbers = itertools.count()
-_LAST_WORDS = 4000
-_PATIENCE_S = 5
+
+_CLOSE_S = 5
 
 
 @dataclass(frozen=True)
-class Jail:
-    """Which mechanisms a tree uses. With none it is not confined."""
+class HostJail:
+    """The mechanisms that confine one process tree. With none of them it is not confined."""
 
     namespaces: bool = False
-    landlock: int = 0
+    landlock: int = 0  # the version of its ABI, or 0 for none
     cgroups: bool = False
 
     @property
+    def confines(self) -> bool:
+        """Whether there is a jail at all. Control groups only set limits."""
+        return self.namespaces or self.landlock > 0
+
+    @property
     def lets_workspaces_branch(self) -> bool:
-        """Under Landlock alone a workspace would have to be left able to read all of /proc."""
+        """Whether a workspace can be forked.
+
+        Under Landlock alone it would have to be left able to read all of /proc.
+        """
         return self.namespaces or not self.landlock
 
     def __str__(self) -> str:
-        parts = ["namespaces"] * self.namespaces + [f"Landlock {self.landlock}"] * (
-            self.landlock > 0
-        )
+        parts = ["namespaces"] if self.namespaces else []
+        if self.landlock:
+            parts.append(f"Landlock {self.landlock}")
         jail = ", ".join([*parts, "seccomp"]) if parts else "no jail"
         return f"{jail}; limits by {'cgroups' if self.cgroups else 'watchdog'}"
 
 
-class Trees:
+class HostAgents:
+    """The guest agents that one rung runs as processes of this host."""
+
     def __init__(self, settings: RungSettings) -> None:
         self._settings = settings
         self._running: dict[subprocess.Popen[bytes], asyncio.Future[None]] = {}
@@ -64,6 +79,7 @@ class Trees:
 
     @property
     def interpreter(self) -> Interpreter:
+        """The Python that the agents run on."""
         return inspect(self._settings.python)
 
     @property
@@ -71,9 +87,12 @@ class Trees:
         return [*self.interpreter.readable, *map(str, self._settings.mounts)]
 
     def start(
-        self, jail: Jail, also: str | None = None, hash_seed: str | None = None
+        self, jail: HostJail, also: str | None = None, hash_seed: str | None = None
     ) -> WardenPool:
-        """The first cell of a new tree, which starts on `take`. Its guests may also read `also`."""
+        """Return the first warden of a new process tree, whose guests may also read `also`.
+
+        The launcher starts when the warden is taken from the pool.
+        """
         number = next(_numbers)
         scratch = self._settings.scratch
         groups = cgroups.own_directories() if jail.cgroups else {}
@@ -90,10 +109,10 @@ class Trees:
         return WardenPool(lambda far: self._launch(far, plan, env), spare=0, greeting=order)
 
     async def close(self) -> None:
-        """Every link is closed by now, so the trees are ending by themselves."""
+        """Wait for the launchers, whose links are closed by now, and terminate any that linger."""
         for _ in range(2):
             if self._running:
-                await asyncio.wait(self._running.values(), timeout=_PATIENCE_S)
+                await asyncio.wait(self._running.values(), timeout=_CLOSE_S)
             for launcher in self._running:
                 launcher.terminate()
 
@@ -115,33 +134,30 @@ class Trees:
                 )
         finally:
             os.close(script)
-        self._running[launcher] = asyncio.ensure_future(self._see_out(launcher, plan))
+        self._running[launcher] = asyncio.ensure_future(self._await_end(launcher, plan))
 
-    async def _see_out(self, launcher: subprocess.Popen[bytes], plan: Plan) -> None:
+    async def _await_end(self, launcher: subprocess.Popen[bytes], plan: Plan) -> None:
+        """Log a launcher's output until it exits, and clean up after it if it failed."""
         assert launcher.stdout
         try:
             await log_until_closed(launcher.stdout)
             if await asyncio.to_thread(launcher.wait):
-                await asyncio.to_thread(_clear, plan)
+                await asyncio.to_thread(_clean_up, plan)
         finally:
             del self._running[launcher]
 
 
 async def log_until_closed(pipe: IO[bytes]) -> None:
-    """The launcher and every warden hold its output pipe, so the pipe's end is the tree's."""
-    reader = asyncio.StreamReader()
-    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-        lambda: asyncio.StreamReaderProtocol(reader), pipe
-    )
-    try:
-        while said := await reader.read(_LAST_WORDS):
-            log.warning("the guest agent said: %s", said.decode(errors="replace"))
-    finally:
-        transport.close()
+    """Log an agent's output until its process tree ends: every warden holds the pipe open."""
+
+    def warn(data: bytes) -> None:
+        log.warning("the guest agent said: %s", data.decode(errors="replace"))
+
+    await read_until_closed(pipe, warn)
 
 
-def _clear(plan: Plan) -> None:
-    """What a launcher does at its end, unless it is killed."""
+def _clean_up(plan: Plan) -> None:
+    """Remove a process tree's control groups and files, as a launcher does unless it is killed."""
     for directory in set(plan.cgroups.values()):
         cgroups.remove(directory)
     with suppress(OSError):
