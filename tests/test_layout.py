@@ -1,8 +1,11 @@
-"""Which part may import which, and that every part is packaged."""
+"""The shape of the source tree: what may import what, and that every part is packaged."""
 
 import ast
 import sys
 import tomllib
+from collections import Counter, defaultdict
+from functools import cache
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -13,6 +16,23 @@ PARTS = ("client", "kg", "ontology", "queries", "sandboxes", "service")
 RDF = ("pyoxigraph", "rdflib", "owlrl", "pyshacl")
 WEB = ("fastapi", "starlette", "uvicorn", "httptools")
 RUNTIMES = ("docker", "wasmtime")
+MOST_MODULES = 16
+# Each imports none that comes after it.
+ORDERS = {
+    "service": [
+        f"service.{name}"
+        for name in (
+            *("schema", "access", "rungs", "callbacks", "snapshots", "planning", "execution"),
+            *("workspaces", "operations", "cluster", "app", "console", "mcp", "rest", "cli"),
+        )
+    ],
+    "kg": ["kg.checker", "kg.snapshots", "kg.graph", "kg.endpoint"],
+    "guest": [
+        *("sandboxes.guest.system", "sandboxes.jail", "sandboxes.guest.snippet"),
+        *("sandboxes.guest.forking", "sandboxes.guest.warden", "sandboxes.guest.child"),
+        *("sandboxes.guest.vm", "sandboxes.guest.launcher"),
+    ],
+}
 
 
 def sources(folder):
@@ -45,6 +65,33 @@ def imports(folder):
 
 def within(name, packages):
     return any(name == package or name.startswith(f"{package}.") for package in packages)
+
+
+def module_of(path):
+    return package_of(path) if path.stem == "__init__" else f"{package_of(path)}.{path.stem}"
+
+
+@cache
+def import_graph():
+    """Each of our modules, with those of ours that it imports."""
+    paths = {module_of(path): path for part in PARTS for path in sources(part)}
+    graph = {}
+    for module, path in paths.items():
+        names = imported_names(path.read_bytes(), package_of(path))
+        graph[module] = {name if name in paths else name.rpartition(".")[0] for name in names}
+        graph[module] &= paths.keys()
+    return graph
+
+
+def reachable_from(package):
+    """The modules of a package, and all of ours that they import, directly or not."""
+    found = set()
+    pending = [module for module in import_graph() if within(module, [package])]
+    while pending:
+        if (module := pending.pop()) not in found:
+            found.add(module)
+            pending += import_graph()[module]
+    return found
 
 
 def test_relative_and_nested_imports_are_seen():
@@ -85,6 +132,42 @@ def test_part_leaves_the_libraries_of_other_parts_alone(part, libraries):
 def test_code_that_runs_in_guests_needs_only_the_standard_library(folder):
     allowed = [*sys.stdlib_module_names, "warmgraph.sandboxes.guest", "warmgraph.sandboxes.jail"]
     assert [(file, name) for file, name in imports(folder) if not within(name, allowed)] == []
+
+
+@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
+def test_a_folder_imports_only_those_before_it(order):
+    packages = [f"warmgraph.{name}" for name in order]
+    assert set(packages) <= import_graph().keys()
+    upward = [
+        (module, imported)
+        for place, package in enumerate(packages)
+        for module, its_imports in import_graph().items()
+        for imported in its_imports
+        if within(module, [package]) and within(imported, packages[place + 1 :])
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("package", ["client", "kg", "service", "sandboxes.guest"])
+def test_the_folders_and_modules_of_a_package_form_no_cycle(package):
+    prefix = f"warmgraph.{package}."
+
+    def member_of(module):
+        return module.removeprefix(prefix).partition(".")[0]
+
+    needs = defaultdict(set)
+    for module, its_imports in import_graph().items():
+        if module.startswith(prefix):
+            members = {member_of(name) for name in its_imports if name.startswith(prefix)}
+            needs[member_of(module)] |= members - {member_of(module)}
+    assert any(needs.values())
+    TopologicalSorter(needs).prepare()  # raises CycleError, which names the cycle
+
+
+def test_no_folder_has_too_many_modules():
+    modules = [path for part in PARTS for path in sources(part) if path.stem != "__init__"]
+    counts = Counter(package_of(path) for path in modules)
+    assert {folder: count for folder, count in counts.items() if count > MOST_MODULES} == {}
 
 
 @pytest.mark.parametrize("part", PARTS)
