@@ -200,7 +200,11 @@ class NoSpace(NotStarted):
 
 
 class NoRoom(NoSpace):
-    """The rung is healthy, and has as many sandboxes as it can. The message has the remedy."""
+    """The rung is healthy, and has as many sandboxes as it can. `fix` is the remedy."""
+
+    def __init__(self, message: str, fix: str) -> None:
+        super().__init__(message)
+        self.fix = fix
 
 
 class Unfit(Exception):
@@ -234,7 +238,15 @@ class WarmFailed(Exception):
 
 
 class SetupError(Exception):
-    """The operator's settings cannot work. The message gives the cause and the fix."""
+    """The operator's settings cannot work. `detail` is the cause and `fix` the remedy."""
+
+    def __init__(self, detail: str, fix: str) -> None:
+        super().__init__(detail, fix)
+        self.detail = detail
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.detail} {self.fix}"
 
 
 @dataclass(frozen=True)

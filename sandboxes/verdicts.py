@@ -5,21 +5,26 @@ from __future__ import annotations
 from .protocol import MIB, Limits, Status
 
 
+def limit_causes(limits: Limits) -> dict[str, str]:
+    """Return, by error type, the words for passing the time or the memory limit."""
+    return {
+        "Timeout": f"it ran for more than {limits.timeout_s:g} s",
+        "MemoryLimit": f"it used more than {limits.memory_bytes // MIB} MiB of memory",
+    }
+
+
 def judge(ending: str, code: int | None, limits: Limits) -> tuple[Status, dict[str, str] | None]:
     if ending in ("exit", "died") and code is not None:
         return ("ok" if code == 0 else "error" if code > 0 else "killed"), None
+    causes = limit_causes(limits)
     verdicts: dict[str, tuple[Status, str, str]] = {
-        "time": ("timeout", "Timeout", f"it ran for more than {limits.timeout_s:g} s (timeout_s)"),
+        "time": ("timeout", "Timeout", f"{causes['Timeout']} (timeout_s)"),
         "cpu": (
             "timeout",
             "CpuLimit",
             f"it used over {limits.cpu_s or 0:g} s of CPU (cpu_limit_s)",
         ),
-        "memory": (
-            "memory",
-            "MemoryLimit",
-            f"it used more than {limits.memory_bytes // MIB} MiB of memory (memory_mb)",
-        ),
+        "memory": ("memory", "MemoryLimit", f"{causes['MemoryLimit']} (memory_mb)"),
         "processes": (
             "killed",
             "ProcessLimit",

@@ -54,7 +54,7 @@ def writing_to(path: Path | None) -> Iterator[None]:
         _files.append(file := _File(path))
     except OSError as cause:
         raise SetupError(
-            f"Cannot append to the audit log {path}: {cause.strerror}. Correct --audit-log."
+            f"Cannot append to the audit log {path}: {cause.strerror}.", "Correct --audit-log."
         ) from None
     try:
         yield

@@ -98,11 +98,11 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as cause:
         if isinstance(cause, OSError) and cause.errno == errno.EADDRINUSE:
             raise SetupError(
-                f"Port {port} on {host} is already in use. "
-                "Stop what is using it, or choose another with --port."
+                f"Port {port} on {host} is already in use.",
+                "Stop what is using it, or choose another with --port.",
             ) from None
         raise SetupError(
-            f"Cannot listen on {host}:{port}: {cause}. Check --host and --port."
+            f"Cannot listen on {host}:{port}: {cause}.", "Check --host and --port."
         ) from None
 
 
@@ -115,8 +115,8 @@ def url_of(listener: socket.socket) -> str:
 def serve(settings: Settings) -> None:
     if settings.no_auth and not is_loopback(settings.host):
         raise SetupError(
-            f"--no-auth is refused on {settings.host}, where anyone could run code. "
-            "Use --host 127.0.0.1, or keep the token."
+            f"--no-auth is refused on {settings.host}, where anyone could run code.",
+            "Use --host 127.0.0.1, or keep the token.",
         )
     for name in unknown_variables():
         log.warning("%s is not a setting, and has no effect. Check its spelling.", name)
@@ -128,8 +128,8 @@ def serve(settings: Settings) -> None:
 
 def cannot_go_on(cause: OSError) -> SetupError:
     return SetupError(
-        f"The service cannot run: {cause}. "
-        "Check that the state directory and TMPDIR can be written, and have free space."
+        f"The service cannot run: {cause}.",
+        "Check that the state directory and TMPDIR can be written, and have free space.",
     )
 
 

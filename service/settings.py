@@ -109,15 +109,15 @@ class Settings(BaseModel):
             error = invalid.errors()[0]
             name = str(error["loc"][0])
             raise SetupError(
-                f"The setting {name} cannot be {error['input']!r}: {error['msg']}. "
-                f"Correct its flag or {variable(name)}."
+                f"The setting {name} cannot be {error['input']!r}: {error['msg']}.",
+                f"Correct its flag or {variable(name)}.",
             ) from None
         for path in settings.mount:
             if not path.exists():
-                raise SetupError(f"--mount {path} does not exist. Correct the path, or drop it.")
+                raise SetupError(f"--mount {path} does not exist.", "Correct the path, or drop it.")
         for path in settings.skills:
             if not path.is_dir():
-                raise SetupError(f"--skills {path} is not a directory. Correct it, or drop it.")
+                raise SetupError(f"--skills {path} is not a directory.", "Correct it, or drop it.")
         absolute = {
             "skills": tuple(Path(os.path.abspath(path)) for path in settings.skills),
             "state_dir": settings.state_dir.expanduser().absolute(),

@@ -63,8 +63,8 @@ def admin_token(directory: Path) -> str:
             return token
     except OSError as cause:
         raise SetupError(
-            f"Cannot keep a token in {path}: {cause.strerror}. "
-            "Correct that, choose another --state-dir, or set WARMGRAPH_TOKEN."
+            f"Cannot keep a token in {path}: {cause.strerror}.",
+            "Correct that, choose another --state-dir, or set WARMGRAPH_TOKEN.",
         ) from None
 
 
@@ -91,8 +91,8 @@ class State:
                 self._tidy()
         except OSError as cause:
             raise SetupError(
-                f"Cannot use {path} as the state directory: {cause.strerror}. "
-                "Correct that, or choose another with --state-dir."
+                f"Cannot use {path} as the state directory: {cause.strerror}.",
+                "Correct that, or choose another with --state-dir.",
             ) from None
 
     def close(self) -> None:
@@ -128,7 +128,8 @@ class State:
             if found != str(FORMAT):
                 raise SetupError(
                     f"The state directory {self.path} has format {found[:20]!r}, and this release "
-                    f"reads format {FORMAT}. Upgrade warmgraph, or choose another with --state-dir."
+                    f"reads format {FORMAT}.",
+                    "Upgrade warmgraph, or choose another with --state-dir.",
                 )
 
     def _take_lock(self) -> None:
@@ -139,8 +140,8 @@ class State:
             holder = os.read(lock, 20).decode(errors="replace").strip()
             os.close(lock)
             raise SetupError(
-                f"Another service (process {holder}) is using the state directory {self.path}. "
-                "Stop it, or choose another with --state-dir."
+                f"Another service (process {holder}) is using the state directory {self.path}.",
+                "Stop it, or choose another with --state-dir.",
             ) from None
         self._lock = lock
         os.ftruncate(lock, 0)

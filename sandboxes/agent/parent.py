@@ -21,6 +21,7 @@ from ..protocol import (
     SandboxResult,
     WarmFailed,
 )
+from ..verdicts import limit_causes
 from ..workspaces import Ended
 from . import environment
 from .exchange import Exchange, file_frames, order_for
@@ -95,7 +96,7 @@ class AgentParent(ParentHandle):
             return parent
         link.close()
         cells.on_close(link, "a warm-up failed")
-        raise _failure(steps, last["importing"], exchange.result)
+        raise _failure(steps, last["importing"], exchange.result, limits)
 
     def suits(self, job: Job) -> bool:
         return self._preloaded.suits(job)
@@ -166,9 +167,13 @@ def _file_frames(steps: list[Blueprint]) -> bytes:
     )
 
 
-def _failure(steps: list[Blueprint], module: str, result: SandboxResult) -> WarmFailed:
+def _failure(
+    steps: list[Blueprint], module: str, result: SandboxResult, limits: Limits
+) -> WarmFailed:
     at_fault = next((step for step in steps if module in step.imports), None)
     message = f"it ended the process, with exit code {result.exit_code}"
     error = result.error or {"type": "Exit", "message": message, "traceback": ""}
+    if not error["traceback"] and (cause := limit_causes(limits).get(error["type"])):
+        error = error | {"message": cause}  # a request's fields do not set a warm-up's limits
     output = (result.stdout + result.stderr)[-2000:].decode(errors="replace")
     return WarmFailed((at_fault or steps[-1]).id, module if at_fault else None, error, output)

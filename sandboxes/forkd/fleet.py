@@ -173,7 +173,7 @@ class Fleet:
                     await self._spawn_for(tag, batch[:half])
                     return await self._spawn_for(tag, batch[half:])
                 if self._own_journal().ids():  # with none of ours alive, it is a fault
-                    failure = NoRoom(f"{failure}. Fix: {_FOR_ROOM}")
+                    failure = NoRoom(str(failure), _FOR_ROOM)
             for answer in batch:
                 if not answer.done():
                     answer.set_exception(failure)

@@ -73,8 +73,8 @@ class HostAgents:
             for path in self._readable:
                 if private.resolve().is_relative_to(os.path.realpath(path)):
                     raise SetupError(
-                        f"{private} lies inside {path}, which guests can read. "
-                        "Move the state directory or TMPDIR, or mount less."
+                        f"{private} lies inside {path}, which guests can read.",
+                        "Move the state directory or TMPDIR, or mount less.",
                     )
 
     @property

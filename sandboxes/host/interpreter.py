@@ -125,7 +125,7 @@ def inspect(python: str) -> Interpreter:
     fix = "Give --python the path of a CPython, 3.10 or later."
     program = shutil.which(python)
     if program is None:
-        raise SetupError(f"The guests' interpreter {python} was not found, or cannot be run. {fix}")
+        raise SetupError(f"The guests' interpreter {python} was not found, or cannot be run.", fix)
     kept = (*_PASSED_ON, "HOME", "PATH", "PYENV_VERSION")
     try:
         answer = subprocess.run(
@@ -139,7 +139,7 @@ def inspect(python: str) -> Interpreter:
         )
         interpreter = Interpreter(**json.loads(answer.stdout.splitlines()[-1]))
     except (OSError, subprocess.SubprocessError, ValueError, IndexError, TypeError):
-        raise SetupError(f"{python} did not answer as a Python interpreter. {fix}") from None
+        raise SetupError(f"{python} did not answer as a Python interpreter.", fix) from None
     if tuple(interpreter.release) < OLDEST:
-        raise SetupError(f"{python} is Python {interpreter.version.split()[0]}. {fix}")
+        raise SetupError(f"{python} is Python {interpreter.version.split()[0]}.", fix)
     return interpreter

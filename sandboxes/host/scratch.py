@@ -34,8 +34,8 @@ class Scratch:
             if draft:
                 _remove(draft)
             raise SetupError(
-                f"Cannot make a directory for guests' files: {cause}. "
-                "Free some space, or set TMPDIR to another place."
+                f"Cannot make a directory for guests' files: {cause}.",
+                "Free some space, or set TMPDIR to another place.",
             ) from None
 
     def close(self) -> None:

@@ -30,8 +30,8 @@ class Tokens:
                     self._by_hash[hash] = {key: str(record[key]) for key in ("principal", "made")}
             except (OSError, ValueError, LookupError, TypeError, AttributeError) as cause:
                 raise SetupError(
-                    f"Cannot read the principals' tokens in {path}: {cause!r}. "
-                    "Restore the file, or delete it and make them again."
+                    f"Cannot read the principals' tokens in {path}: {cause!r}.",
+                    "Restore the file, or delete it and make them again.",
                 ) from None
 
     def holder(self, secret: bytes) -> str:

@@ -122,8 +122,8 @@ def _load(name: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as cause:
         raise SetupError(
-            f"Cannot load the helpers in {name}: {type(cause).__name__}: {cause}. "
-            "Give --helpers the name of a module that can be imported, or the path of a .py file."
+            f"Cannot load the helpers in {name}: {type(cause).__name__}: {cause}.",
+            "Give --helpers the name of a module that can be imported, or the path of a .py file.",
         ) from None
     return module
 
@@ -145,6 +145,7 @@ def _offered_by(module: ModuleType) -> dict[str, Callable[..., Any]]:
     }
     if not found:
         raise SetupError(
-            f"{module.__file__} offers no helper. Define a function there, or list one in __all__."
+            f"{module.__file__} offers no helper.",
+            "Define a function there, or list one in __all__.",
         )
     return found

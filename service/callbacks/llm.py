@@ -21,10 +21,12 @@ class LanguageModel:
     def __init__(self, settings: Settings) -> None:
         url = (settings.llm_url or "").rstrip("/").removesuffix("/chat/completions")
         if not _is_web_address(url):
-            raise SetupError("WARMGRAPH_LLM_URL is not a URL. Give it as https://HOST/v1.")
+            raise SetupError("WARMGRAPH_LLM_URL is not a URL.", "Give it as https://HOST/v1.")
         key = self._key = settings.llm_api_key
         if key and not (key.isascii() and key.isprintable()):
-            raise SetupError("WARMGRAPH_LLM_API_KEY has a character that no key has. Copy it anew.")
+            raise SetupError(
+                "WARMGRAPH_LLM_API_KEY has a character that no key has.", "Copy it anew."
+            )
         self._url, self._model = f"{url}/chat/completions", settings.llm_model
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._http = httpx.AsyncClient(headers=headers, timeout=_PATIENCE_S)

@@ -2,12 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from ...client import WarmgraphError, discovery
 from .common import AsJson, StateDir, any_service, print_json, print_table, printable, progress
+
+if TYPE_CHECKING:
+    from ...sandboxes.protocol import SetupError
 
 Json = dict[str, Any]
 _MIB = 1 << 20
@@ -101,17 +104,16 @@ def doctor(
     raise Exit(1 if any(check["status"] == "fail" for check in checks) else 0)
 
 
-def _without_a_service(problem: Exception, state_dir: Path | None) -> list[Json]:
+def _without_a_service(
+    problem: "SetupError | WarmgraphError", state_dir: Path | None
+) -> list[Json]:
     """None could be reached or started, and the error says why."""
     from ...sandboxes.protocol import Check
     from ..doctor import state_directory
-    from ..operations.ontology_file import OntologyRefused
+    from ..operations.ontology_file import InvalidOntologyFile
 
-    if isinstance(problem, OntologyRefused):
-        cause = Check("ontology", "fail", str(problem), problem.fix)
-    else:
-        detail, _, fix = str(problem).rstrip(".").rpartition(". ")
-        cause = Check("service", "fail", f"{detail or fix}.", f"{fix}.")
+    name = "ontology" if isinstance(problem, InvalidOntologyFile) else "service"
+    cause = Check(name, "fail", problem.detail, problem.fix or "See the service's log.")
     unknown = Check("warm_fork", "warn", "No rung could be probed.", f"Mend {cause.name} first.")
     return [*map(asdict, (cause, unknown, state_directory(discovery.state_dir(state_dir))))]
 

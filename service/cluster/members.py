@@ -17,7 +17,7 @@ try:
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise SetupError("--ray needs Ray. Run `pip install 'warmgraph[ray]'`.") from None
+    raise SetupError("--ray needs Ray.", "Run `pip install 'warmgraph[ray]'`.") from None
 
 from .actor import Host
 
@@ -42,7 +42,7 @@ def connect(address: str) -> None:
     except (OSError, ValueError, RuntimeError, OverflowError, RayError) as cause:
         why = " ".join(str(cause).split()).rstrip(".")
         raise SetupError(
-            f"No Ray cluster can be joined at {address} (give HOST:PORT or auto): {why}. {_FIX}"
+            f"No Ray cluster can be joined at {address} (give HOST:PORT or auto): {why}.", _FIX
         ) from None
 
 

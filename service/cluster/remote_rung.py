@@ -192,9 +192,13 @@ class Spread(Sandbox, WorkspaceSandbox):
 
     def _nowhere(self, snapshot: Blueprint) -> Exception:
         if self._failed:
-            kinds = set(map(type, self._failed.values()))
-            kind = kinds.pop() if len(kinds) == 1 and kinds <= {NoSpace, NoRoom} else NotStarted
-            return kind("; ".join(f"{name}: {why}" for name, why in self._failed.items()))
+            message = "; ".join(f"{name}: {why}" for name, why in self._failed.items())
+            first, *others = self._failed.values()
+            if any(type(other) is not type(first) for other in others):
+                return NotStarted(message)
+            if isinstance(first, NoRoom):
+                return NoRoom(message, first.fix)
+            return NoSpace(message) if isinstance(first, NoSpace) else NotStarted(message)
         if snapshot.captured:
             detail = f"No node that may serve this request has branch point {snapshot.id}."
             return JobRefused("snapshot_gone", detail, "Branch a workspace again.")

@@ -30,10 +30,8 @@ log = logging.getLogger(__name__)
 _SETTLE_S = 0.2
 
 
-class OntologyRefused(SetupError):
-    def __init__(self, message: str, path: Path) -> None:
-        super().__init__(message)
-        self.fix = f"Correct it until `warmgraph ontology check {shlex.quote(str(path))}` passes."
+class InvalidOntologyFile(SetupError):
+    """The service cannot start, because its ontology file is not valid."""
 
 
 class OntologyFile:
@@ -55,12 +53,13 @@ class OntologyFile:
             return Ontology.parse(self.path.read_bytes(), cache_directory())
         except OSError as cause:
             raise SetupError(
-                f"Cannot read the ontology {self.path}: {cause.strerror}. "
-                "`warmgraph ontology show` prints one to start from."
+                f"Cannot read the ontology {self.path}: {cause.strerror}.",
+                "`warmgraph ontology show` prints one to start from.",
             ) from None
         except OntologyError as fault:
-            message = f"The ontology {self.path} is refused. {fault}"
-            raise OntologyRefused(message, self.path) from None
+            detail = f"The ontology {self.path} is refused. {fault}"
+            command = f"warmgraph ontology check {shlex.quote(str(self.path))}"
+            raise InvalidOntologyFile(detail, f"Correct it until `{command}` passes.") from None
 
 
 async def resolve_declared(ontology: Ontology, layers: Layers, strict: bool) -> Resolved:

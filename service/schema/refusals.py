@@ -13,8 +13,8 @@ from .codes import CODES
 log = logging.getLogger(__name__)
 
 _SETUP_LIMITS = {
-    " (timeout_s)": "WARMGRAPH_SETUP_TIMEOUT_S, or its owner's :maxTimeoutS,",
-    " (memory_mb)": "WARMGRAPH_SETUP_MEMORY_MB, or its owner's :maxMemoryMb,",
+    "Timeout": "WARMGRAPH_SETUP_TIMEOUT_S, or its owner's :maxTimeoutS,",
+    "MemoryLimit": "WARMGRAPH_SETUP_MEMORY_MB, or its owner's :maxMemoryMb,",
 }
 _RETRY_AFTER_S = {429: 1, 503: 5}
 
@@ -68,8 +68,7 @@ def as_refusal(error: Exception) -> Refusal | None:
         case WarmFailed():
             return _warm_failure(error)
         case NoRoom():
-            detail, _, fix = str(error).partition(". Fix: ")
-            return Refusal("rung_full", f"Nothing was run: {detail}.", fix)
+            return Refusal("rung_full", f"Nothing was run: {error}.", error.fix)
         case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):
             detail = f"A disk is full, and nothing was run or changed: {error}."
             fix = "Free some space under the state directory and TMPDIR, or send smaller files."
@@ -103,9 +102,9 @@ def _warm_failure(failure: WarmFailed) -> Refusal:
         detail = f"Module {failure.module} cannot be imported ahead of time. {failure}."
         fix = "Correct the name, add its package to `packages`, or import it in the snippet."
         return Refusal("import_failed", detail, fix, **extra)
-    cause, fix = str(failure), "Correct the setup code."
-    for field, setting in _SETUP_LIMITS.items():
-        if cause.endswith(field) and not failure.error["traceback"]:
-            cause, fix = cause.removesuffix(field), f"Do less in it, or have {setting} raised."
-    detail = f"The setup code of snapshot {failure.snapshot} failed. {cause}."
+    fix = "Correct the setup code."
+    setting = _SETUP_LIMITS.get(failure.error["type"])
+    if setting and not failure.error["traceback"]:  # or the code itself raised one of that name
+        fix = f"Do less in it, or have {setting} raised."
+    detail = f"The setup code of snapshot {failure.snapshot} failed. {failure}."
     return Refusal("setup_failed", detail, fix, **extra)

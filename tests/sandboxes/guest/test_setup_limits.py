@@ -12,3 +12,4 @@ def test_setup_code_has_limits_of_its_own(new_service, cgroups):
             "setup_failed",
             limit,
         )
+        assert "WARMGRAPH_SETUP_" in refusal.value.fix and "(" not in refusal.value.detail
