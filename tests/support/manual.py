@@ -1,31 +1,65 @@
-"""The manual's fenced blocks, and a shell to run them in."""
+"""The manual's pages and fenced blocks, and a shell to run them in.
+
+A comment on the line above a block says how it is tested:
+
+    <!-- example: NAME -->    a test reads it with `example("NAME")`
+    <!-- not run: REASON -->  it is only parsed
+
+tests/docs/test_examples.py runs every block that has no such comment.
+"""
 
 import os
 import re
 import subprocess
-from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from .needs import CHECKOUT
 from .services import WARMGRAPH, clean_environment
 
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.md")])
-_FENCED = re.compile(r"^[ >]*(`{3,}|~{3,}) *(\w*)[^\n]*\n(.*?)(?:^[ >]*\1|\Z)", re.M | re.S)
-_INSTALLS = re.compile(r"^(?:pip|sudo apt) install .*\n", re.M)
+_HEADING_OR_BLOCK = re.compile(
+    r"^#+ (?P<heading>[^\n]*)"
+    r"|(?:^<!-- (?:example: (?P<name>[\w-]+)|not run: (?P<reason>[^\n]+)) -->\n)?"
+    r"^[ >]*(?P<fence>`{3,}|~{3,}) *(?P<language>\w*)[^\n]*\n(?P<text>.*?)(?:^[ >]*(?P=fence)|\Z)",
+    re.M | re.S,
+)
+_INSTALLS = re.compile(r"^(?:pip install|sudo apt install|python3 -m venv) .*\n", re.M)
 
 
-def blocks_of(page, text):
-    """By page, language and number among those of that language, as in "cli sh 0"."""
-    found, counts = {}, Counter()
-    for _, language, block in _FENCED.findall(text):
-        found[f"{page} {language or 'plain'} {counts[language]}"] = block
-        counts[language] += 1
-    return found
+@dataclass(frozen=True)
+class Block:
+    page: str
+    heading: str
+    language: str
+    text: str
+    name: str | None
+    reason_not_run: str | None
+
+    def __str__(self):
+        return f"{self.page}#{anchor(self.heading)}"
 
 
-BLOCKS = {
-    name: block for page in PAGES for name, block in blocks_of(page.stem, page.read_text()).items()
-}
+def anchor(heading):
+    """The fragment that links to a heading, as GitHub makes it."""
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
+
+
+def blocks_of(page_name, text):
+    heading = ""
+    for found in _HEADING_OR_BLOCK.finditer(text):
+        if found["fence"]:
+            yield Block(page_name, heading, *found.group("language", "text", "name", "reason"))
+        else:
+            heading = found["heading"]
+
+
+def anchors_of(text):
+    headings = (found["heading"] for found in _HEADING_OR_BLOCK.finditer(text))
+    return {anchor(heading) for heading in headings if heading}
+
+
+BLOCKS = [block for path in PAGES for block in blocks_of(path.stem, path.read_text())]
 
 
 def page(name):
@@ -35,16 +69,13 @@ def page(name):
 
 
 def example(name):
-    """The text of the fenced block that follows `<!-- example: NAME -->`, on any page."""
-    pattern = rf"<!-- example: {name} -->\n```\w+\n(.*?)^```"
-    (text,) = (
-        text for each in PAGES for text in re.findall(pattern, each.read_text(), re.M | re.S)
-    )
-    return text
+    """The text of the block under `<!-- example: NAME -->`, whichever page it is on."""
+    (block,) = (each for each in BLOCKS if each.name == name)
+    return block.text
 
 
 def environment(service=None, **variables):
-    """A reader's, who has `warmgraph` on PATH and this service running."""
+    """The environment of a reader who has `warmgraph` on PATH and this service running."""
     if service:
         variables["WARMGRAPH_STATE_DIR"] = service.state_dir
     path = f"{Path(WARMGRAPH).parent}{os.pathsep}{os.environ['PATH']}"
@@ -52,7 +83,7 @@ def environment(service=None, **variables):
 
 
 def shell(script, folder, service=None, **options):
-    """What it prints. It installs nothing, and the default address becomes the service's."""
+    """Run a script against the service, without its install lines, and return what it prints."""
     script = _INSTALLS.sub("", script)
     if service:
         script = script.replace("127.0.0.1:8765", service.url.removeprefix("http://"))
