@@ -1,17 +1,9 @@
-"""The jail: one file for each kernel mechanism, and two that put them in order.
+"""The jail that confines a guest process, with one file for each kernel mechanism.
 
-A guest process lives in a *cell*. `cell.py` is the outside of one: what its warden builds, and how
-it is emptied. `entry.py` is the inside: what a new process does to lock itself in.
+A guest lives in a *cell*. Start at `entry.py`, the steps by which a new process locks itself in,
+and then `cell.py`, which is what a warden builds and empties. A *tree* is one launcher with all the
+cells nested under it.
 
-    plan               what the service asks for
-    namespaces, view   a cell's namespaces, and the files that it sees in them
-    landlock           the files that it may open
-    seccomp            the filter, from `syscall_policy` and `syscall_numbers`
-    broker             judges the calls that a filter cannot, each a `notification`
-    cgroups            exact limits
-    marks              which processes are a cell's, where it has no PID namespace
-    kernel             the system calls that the standard library lacks
-
-This is part of the guest agent, so it imports only the standard library and `..guest`, and runs on
-Python 3.10 and later.
+The jail is part of the guest agent, so it imports only the standard library and `..guest.system`,
+and runs on Python 3.10 and later.
 """

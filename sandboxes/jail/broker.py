@@ -16,13 +16,13 @@ from contextlib import suppress
 
 from ..guest.system import procfs
 from . import kernel, marks, view
-from .notification import AT_FDCWD, Notification, error
+from .notification import AT_FDCWD, Notification, os_error
 from .plan import Plan
 from .syscall_policy import SIGNALS, TUNING
 
 _SHM = "/dev/shm/"
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
-# call -> the places of its arguments: directory or descriptor, path, first value, flags
+# call -> the indexes of its arguments: directory or descriptor, path, first value, flags
 _METADATA: dict[str, tuple[int | None, int | None, int, int | None]] = {
     "chmod": (None, 0, 1, None),
     "fchmod": (0, None, 1, None),
@@ -37,12 +37,18 @@ _METADATA: dict[str, tuple[int | None, int | None, int, int | None]] = {
 
 
 class Broker:
+    """Answers the system calls that a tree's seccomp filter passes to its listener.
+
+    A handler returns the call's result, returns None to let the kernel make the call, or raises
+    OSError to fail it.
+    """
+
     def __init__(self, plan: Plan, listener: int) -> None:
         self._plan = plan
         self._listener = listener
         self._handlers: dict[str, Callable[[Notification], int | None]] = {
             **dict.fromkeys(_METADATA, self._change_metadata),
-            **dict.fromkeys(f"{SIGNALS} {TUNING} prlimit64".split(), self._aim_at_process),
+            **dict.fromkeys(f"{SIGNALS} {TUNING} prlimit64".split(), self._check_target_process),
             **dict.fromkeys(("open", "openat"), self._open),
             **dict.fromkeys(("link", "linkat"), self._link),
             **dict.fromkeys(("unlink", "unlinkat"), self._unlink),
@@ -52,6 +58,7 @@ class Broker:
         }
 
     def serve_one(self) -> None:
+        """Take one waiting system call from the listener, and answer it."""
         try:
             call = Notification(self._listener)
         except OSError:  # the caller was killed while it waited
@@ -65,33 +72,35 @@ class Broker:
                 call.answer(0, errno.EINVAL)
 
     def _home(self, call: Notification) -> str:
+        """Return the directory of the caller's cell. Raises EPERM once the cell is closed."""
         try:
             return os.readlink(marks.link_path(self._plan.directory, marks.read(call.pid)))
         except OSError:
-            raise error(errno.EPERM) from None
+            raise os_error(errno.EPERM) from None
 
-    def _within_cell(self, call: Notification, fd: int) -> str:
-        """A name for the very file behind `fd`, if that is the caller's own."""
+    def _path_if_own(self, call: Notification, fd: int) -> str:
+        """Return a path to the very file behind `fd`. Raises EPERM if it is outside the cell."""
         name = f"/proc/self/fd/{fd}"
         if self._plan.namespaces:
             own = os.fstat(fd).st_dev == os.fstat(call.locate(view.HOME)).st_dev
         else:
             own = os.readlink(name).startswith(self._home(call) + "/")
         if not own:
-            raise error(errno.EPERM)
+            raise os_error(errno.EPERM)
         return name
 
     def _change_metadata(self, call: Notification) -> int:
+        """Do a chmod, chown or utimensat for the caller, on a file in its own cell."""
         start_at, path_at, value_at, flags_at = _METADATA[call.name]
         flags = 0 if flags_at is None else call.integer(flags_at)
         path = ""
         if path_at is not None and call.args[path_at]:
             path = call.path(path_at)
             if not path and not flags & _AT_EMPTY_PATH:
-                raise error(errno.ENOENT)
+                raise os_error(errno.ENOENT)
         start = AT_FDCWD if start_at is None else call.integer(start_at)
         follow = call.name != "lchown" and not flags & _AT_SYMLINK_NOFOLLOW
-        name = self._within_cell(call, call.locate(path, start, follow))
+        name = self._path_if_own(call, call.locate(path, start, follow))
         if "chmod" in call.name:
             os.chmod(name, call.args[value_at] & 0o7777)
         elif "chown" in call.name:
@@ -102,11 +111,12 @@ class Broker:
         return 0
 
     def _connect(self, call: Notification) -> int:
+        """Connect the caller's socket to a Unix socket in its own cell."""
         address = call.memory(1, min(max(call.integer(2), 0), 110))
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         if not path:  # an abstract name, which could be anyone's
-            raise error(errno.EPERM)
-        name = self._within_cell(call, call.locate(path))
+            raise os_error(errno.EPERM)
+        name = self._path_if_own(call, call.locate(path))
         flags = procfs.descriptor_flags(call.pid, call.integer(0))
         with socket.socket(socket.AF_UNIX) as connection:
             # Never blocking: other guests are waiting for the broker.
@@ -118,26 +128,28 @@ class Broker:
                     break
                 time.sleep(0.002)
             if failure:
-                raise error(failure)
+                raise os_error(failure)
             connection.setblocking(not flags & os.O_NONBLOCK)
-            call.give(connection.fileno(), bool(flags & os.O_CLOEXEC), replacing=call.integer(0))
+            call.send_fd(connection.fileno(), bool(flags & os.O_CLOEXEC), replacing=call.integer(0))
         return 0
 
-    def _shm_name(self, call: Notification, place: int) -> str | None:
+    def _shm_name(self, call: Notification, index: int) -> str | None:
+        """Return NAME if argument `index` is the path /dev/shm/NAME, and otherwise None."""
         with suppress(OSError):
-            path = call.path(place)
+            path = call.path(index)
             name = path.removeprefix(_SHM)
             if path.startswith(_SHM) and "/" not in name and name not in ("", ".", ".."):
                 return name
         return None
 
     def _shm_folder(self, call: Notification) -> int:
-        """The cell's own directory stands in for /dev/shm."""
+        """Open the cell's own directory that stands in for /dev/shm."""
         fd = call.open(self._home(call) + "/shm", os.O_PATH | os.O_DIRECTORY)
-        self._within_cell(call, fd)
+        self._path_if_own(call, fd)
         return fd
 
     def _open(self, call: Notification) -> int | None:
+        """Open a file of /dev/shm in the cell's directory. Other paths are left to Landlock."""
         path_at = 1 if call.name == "openat" else 0
         name = self._shm_name(call, path_at)
         if name is None:
@@ -145,11 +157,12 @@ class Broker:
         flags, mode = call.integer(path_at + 1), call.args[path_at + 2] & 0o777
         os.umask(procfs.umask_of(call.pid))  # the broker makes no file but a guest's
         fd = call.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, self._shm_folder(call))
-        return call.give(fd, bool(flags & os.O_CLOEXEC))
+        return call.send_fd(fd, bool(flags & os.O_CLOEXEC))
 
     def _link(self, call: Notification) -> int | None:
-        places = (1, 3) if call.name == "linkat" else (0, 1)
-        old, new = (self._shm_name(call, place) for place in places)
+        """Make a hard link within the cell's /dev/shm. Other paths are left to Landlock."""
+        indexes = (1, 3) if call.name == "linkat" else (0, 1)
+        old, new = (self._shm_name(call, index) for index in indexes)
         if old is None or new is None:
             return None
         folder = self._shm_folder(call)
@@ -157,31 +170,36 @@ class Broker:
         return 0
 
     def _unlink(self, call: Notification) -> int | None:
+        """Remove a file from the cell's /dev/shm. Other paths are left to Landlock."""
         name = self._shm_name(call, 1 if call.name == "unlinkat" else 0)
         if name is None:
             return None
         os.unlink(name, dir_fd=self._shm_folder(call))
         return 0
 
-    def _require_fellow(self, call: Notification, pid: int) -> None:
+    def _require_same_cell(self, call: Notification, pid: int) -> None:
+        """Raise EPERM or ESRCH unless `pid` is a process of the caller's cell."""
         if pid and marks.read(pid) != marks.read(call.pid):
-            raise error(errno.EPERM if os.path.exists(f"/proc/{pid}") else errno.ESRCH)
+            raise os_error(errno.EPERM if os.path.exists(f"/proc/{pid}") else errno.ESRCH)
 
-    def _aim_at_process(self, call: Notification) -> int | None:
+    def _check_target_process(self, call: Notification) -> int | None:
+        """Allow a signal or a change of scheduling or limits only within the caller's cell."""
         pid = call.integer(0)
         if call.name == "kill" and pid < 0:
             # A group holds the members of one cell only, so any one of them speaks for it.
-            if not any(procfs.group_of(p) == -pid for p in marks.carriers(marks.read(call.pid))):
-                raise error(errno.ESRCH)
+            if not any(procfs.group_of(p) == -pid for p in marks.pids_with(marks.read(call.pid))):
+                raise os_error(errno.ESRCH)
             return None
-        return self._require_fellow(call, pid)
+        return self._require_same_cell(call, pid)
 
     def _set_priority(self, call: Notification) -> None:
+        """Allow setpriority only for a single process of the caller's cell."""
         if call.integer(0) != os.PRIO_PROCESS:
-            raise error(errno.EPERM)
-        self._require_fellow(call, call.integer(1))
+            raise os_error(errno.EPERM)
+        self._require_same_cell(call, call.integer(1))
 
     def _change_group(self, call: Notification) -> None:
+        """Allow setsid, or setpgid into a group of the same cell, while the cell is open."""
         self._home(call)  # refused once the cell is being emptied
         if call.name == "setpgid":
-            self._require_fellow(call, call.integer(1))
+            self._require_same_cell(call, call.integer(1))

@@ -1,4 +1,4 @@
-"""A cell from the outside: the place for one guest at a time, as its warden keeps it."""
+"""A cell from the outside: the place for one guest at a time, which a warden builds and empties."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .plan import SCRATCH, Plan
 
 
 class Cell:
-    """What both kinds share. `home` is the cell's directory, by the name that its guest uses."""
+    """The base of both kinds of cell. `home` is its directory, by the name that its guest uses."""
 
     home: str
 
@@ -25,60 +25,63 @@ class Cell:
         self.depth = depth
         self.tree_cgroups = tree_cgroups
         self.cgroup = cgroups.Group(tree_cgroups) if tree_cgroups else None
-        self.folder = -1
-        self.guest = 0
+        self.folder = -1  # `home`, held open
+        self.guest = 0  # its process id
         self.touched_bytes = 0  # its guest's copies of the parent's pages, made ahead of the run
         tasks = self.cgroup.tasks if self.cgroup else []
         # Descriptors for `entry.enter` that serve every guest.
-        self.lasting_fds = {f"cgroup{place}": fd for place, fd in enumerate(tasks)}
+        self.lasting_fds = {f"cgroup{index}": fd for index, fd in enumerate(tasks)}
         self._rules: list[landlock.Rule] = []
         if plan.landlock:
             self._rules += landlock.rules_for(plan.landlock, readable, landlock.READ)
             self._rules += landlock.rules_for(plan.landlock, view.DEVICES, landlock.DEVICE)
 
     def renew(self) -> None:
-        """Empty scratch directories, open as `folder`."""
+        """Replace the scratch directories with empty ones, and open them as `folder`."""
         raise NotImplementedError
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
-        """Descriptors for `entry.enter`, made for one guest. The caller closes them."""
+        """Return new descriptors for one guest's `entry.enter`. The caller closes them."""
         raise NotImplementedError
 
     def admit(self, pid: int) -> None:
+        """Record `pid` as the cell's guest."""
         self.guest = pid
 
     def members(self) -> list[int]:
-        """The guest and every process that came from it, zombies included."""
+        """Return the ids of the guest and every process that came from it, zombies included."""
         raise NotImplementedError
 
     def has_forked(self) -> bool:
-        """A quick guess. `kill` does not rely on it."""
+        """Guess quickly whether the guest has started a process. `kill` does not rely on it."""
         raise NotImplementedError
 
     def scratch_bytes(self) -> int:
-        """The memory that the guest's files take."""
+        """Return the memory that the guest's files take, which is none if they are on disk."""
         return 0
 
     def kill(self) -> None:
-        """Send the signal that ends every member."""
+        """Send SIGKILL to every member."""
         raise NotImplementedError
 
     def kill_sparing_nested(self) -> None:
-        """The same, for a parent whose children and derived parents are to live on."""
+        """Kill a parent's own processes, but not its children or the parents derived from it."""
         self.kill()
 
     def fork_warden(self) -> int:
+        """Fork the warden of a cell nested in this one. Returns as `os.fork` does."""
         return os.fork()
 
     def nested(self) -> Cell:
-        """In a process from `fork_warden`: leave this cell, and make one for its guest's child."""
+        """Leave this cell and return a new one inside it. Call it just after `fork_warden`."""
         raise NotImplementedError
 
     def strays(self) -> list[int]:
+        """Return the ids of the running members other than the guest itself."""
         return [pid for pid in self.members() if pid != self.guest and procfs.is_running(pid)]
 
     def wait_for_strays(self) -> None:
-        """After `kill`: return once no member but the guest itself is running."""
+        """Wait after `kill` until no member but the guest runs. Raises OSError after 5 s."""
         deadline = time.monotonic() + 5
         while self.strays():
             if time.monotonic() > deadline:
@@ -87,10 +90,11 @@ class Cell:
             self.kill()
 
     def remove(self) -> None:
+        """Remove the control group of a cell that is empty."""
         if self.cgroup:
             self.cgroup.remove()
 
-    def _forget(self) -> None:
+    def _close_fds(self) -> None:
         for rule in self._rules:
             os.close(rule.fd)
         if self.cgroup:
@@ -103,6 +107,7 @@ class Cell:
         self.folder = fd
 
     def _ruleset(self, readable: list[str], writable: list[str]) -> int:
+        """Return a Landlock ruleset of the cell's own rules and directory, and these paths."""
         abi = self.plan.landlock
         extra = landlock.rules_for(abi, readable, landlock.READ)
         extra += landlock.rules_for(abi, writable, landlock.EVERYTHING)
@@ -115,7 +120,7 @@ class Cell:
 
 
 class NamespaceCell(Cell):
-    """Its warden is PID 1, so the guest is not, and all in it die with the warden."""
+    """A cell with namespaces of its own. Its warden is PID 1, so all in it die with the warden."""
 
     home = view.HOME
 
@@ -129,23 +134,27 @@ class NamespaceCell(Cell):
         super().__init__(plan, tree_cgroups, depth, readable=["/"])
         self._namespaces = {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
         self.lasting_fds |= self._namespaces
-        self._scratch = view.Scratch(plan.readable, plan.disk_bytes)
+        self._scratch = view.ScratchMount(plan.readable, plan.disk_bytes)
 
     def renew(self) -> None:
+        """Mount an empty tmpfs as the scratch space."""
         self._set_folder(-1)
         self._scratch.renew()
         self.folder = os.open(self.home, os.O_RDONLY)
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
+        """Return a Landlock ruleset for a sealed guest, if the plan has Landlock."""
         # A parent gets no rules, since they could not name its children's scratch space.
         if sealed and self.plan.landlock:
             return {"landlock": self._ruleset([], ["/tmp", "/dev/shm"])}
         return {}
 
     def members(self) -> list[int]:
+        """Return the ids of all processes in the PID namespace but the warden."""
         return [pid for pid in procfs.pids() if pid != 1]
 
     def strays(self) -> list[int]:
+        """Return the ids of the running processes other than the warden and the guest."""
         try:
             os.kill(-1, 0)  # only asks whether anyone is in sight, and sooner than /proc would say
         except ProcessLookupError:
@@ -153,30 +162,36 @@ class NamespaceCell(Cell):
         return super().strays()
 
     def scratch_bytes(self) -> int:
+        """Return the bytes in use in the cell's tmpfs."""
         space = os.fstatvfs(self.folder)
         return (space.f_blocks - space.f_bfree) * space.f_frsize
 
     def has_forked(self) -> bool:
+        """Return whether the namespace has given out a process id since the guest's."""
         newest_pid = int(procfs.read("/proc/loadavg").split()[-1])
         return newest_pid != self.guest
 
     def kill(self) -> None:
+        """Kill every process in this PID namespace and in those nested in it, but the warden."""
         if os.getpid() != 1:
             raise OSError("only PID 1 of a cell may signal every process in sight")
         with suppress(ProcessLookupError):
             os.kill(-1, SIGKILL)
 
     def kill_sparing_nested(self) -> None:
+        """Kill the processes of this PID namespace, and none in a nested one."""
         for pid in self.members():
             with suppress(OSError):
                 if os.path.samefile(f"/proc/{pid}/ns/pid", "/proc/self/ns/pid"):
                     os.kill(pid, SIGKILL)
 
     def fork_warden(self) -> int:
+        """Fork PID 1 of a nested PID namespace."""
         return namespaces.fork_as_init()
 
     def nested(self) -> Cell:
-        self._forget()
+        """Close this cell's descriptors, and return a new cell in new namespaces."""
+        self._close_fds()
         self._scratch.close()
         for fd in self._namespaces.values():
             os.close(fd)
@@ -184,7 +199,7 @@ class NamespaceCell(Cell):
 
 
 class DirectoryCell(Cell):
-    """A directory of the host, under Landlock or with no jail at all.
+    """A cell that is a directory of the host, under Landlock or with no jail at all.
 
     A child's directory lies inside its parent's, because its rights can only be a part of those.
     """
@@ -197,26 +212,29 @@ class DirectoryCell(Cell):
         self._outer = os.dup(outer.folder) if outer else os.open(plan.directory, os.O_RDONLY)
         self.home = f"{outer.home if outer else plan.directory}/{self._name}"
         self._mark = 0
-        self._in_proc: list[landlock.Rule] = []
+        self._proc_rules: list[landlock.Rule] = []
 
     def renew(self) -> None:
+        """Remove the cell's directory, and make it again with empty scratch directories."""
         self._set_folder(-1)
-        self._pin([])
+        self._hold_proc_entries([])
         folders.remove(self._name, self._outer)
         self.folder = folders.make(self._name, self._outer)
         for name in SCRATCH:
             os.mkdir(name, dir_fd=self.folder)
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
+        """Return a Landlock ruleset for one guest, if the plan has Landlock."""
         if self.plan.landlock:
             # A parent needs all of /proc in order to hand each child its own part.
             return {"landlock": self._ruleset([] if sealed else ["/proc"], [])}
         return {}
 
     def admit(self, pid: int) -> None:
+        """Record `pid` as the guest, give it a new mark, and limit the size of its files."""
         super().admit(pid)
         if self.plan.landlock:
-            self._pin([f"/proc/{pid}"])
+            self._hold_proc_entries([f"/proc/{pid}"])
         if marks.SUPPORTED:
             self._mark = marks.new()
             os.symlink(self.home, marks.link_path(self.plan.directory, self._mark))
@@ -226,12 +244,15 @@ class DirectoryCell(Cell):
                 resource.prlimit(pid, resource.RLIMIT_FSIZE, (size, size))
 
     def members(self) -> list[int]:
-        return marks.carriers(self._mark) if self._mark else []
+        """Return the ids of the processes that carry the guest's mark."""
+        return marks.pids_with(self._mark) if self._mark else []
 
     def has_forked(self) -> bool:
+        """Return whether /proc shows that the guest has had a child."""
         return procfs.has_had_children(self.guest)
 
     def kill(self) -> None:
+        """Kill every marked process, with its process group."""
         # Once the link is gone the broker lets no member leave its process group.
         with suppress(FileNotFoundError):
             os.unlink(marks.link_path(self.plan.directory, self._mark))
@@ -241,23 +262,30 @@ class DirectoryCell(Cell):
             marks.kill_with_group(pid)
 
     def nested(self) -> Cell:
+        """Close this cell's descriptors, and return a new cell in a subdirectory."""
         inner = DirectoryCell(self.plan, self.tree_cgroups, self)
-        self._forget()
-        self._pin([])
+        self._close_fds()
+        self._hold_proc_entries([])
         os.close(self._outer)
         return inner
 
     def remove(self) -> None:
+        """Remove the cell's directory and its control group."""
         folders.remove(self._name, self._outer)
         super().remove()
 
-    def _pin(self, paths: list[str]) -> None:
-        """The guest's rule on its /proc/self would lapse if the kernel dropped that cached name."""
-        for rule in self._in_proc:
+    def _hold_proc_entries(self, paths: list[str]) -> None:
+        """Hold these paths of /proc open, in place of those held before.
+
+        The guest's rule on its /proc/self would lapse if the kernel dropped that cached name.
+        """
+        for rule in self._proc_rules:
             os.close(rule.fd)
-        self._in_proc = landlock.rules_for(self.plan.landlock, paths, landlock.READ)
+        self._proc_rules = landlock.rules_for(self.plan.landlock, paths, landlock.READ)
 
 
 def first_cell(plan: Plan) -> Cell:
+    """Return the outermost cell of a tree, of the kind that the plan asks for."""
     tree_cgroups = cgroups.open_tree(plan.cgroups)
-    return (NamespaceCell if plan.namespaces else DirectoryCell)(plan, tree_cgroups)
+    kind = NamespaceCell if plan.namespaces else DirectoryCell
+    return kind(plan, tree_cgroups)

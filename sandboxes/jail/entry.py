@@ -11,7 +11,7 @@ from .plan import Plan
 
 
 def begin_tree(plan: Plan) -> None:
-    """In the launcher, before it forks anything."""
+    """Turn off core dumps, and enter a user namespace or drop capabilities. For the launcher."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if plan.namespaces:
         namespaces.begin_tree()
@@ -20,7 +20,7 @@ def begin_tree(plan: Plan) -> None:
 
 
 def lock_first_guest(plan: Plan) -> int | None:
-    """The first stage, which every later guest inherits. Returns the broker's descriptor."""
+    """Install the seccomp filter that all later guests inherit. Returns the broker's listener."""
     # When the host runs out of memory, it should be a guest that goes.
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("800")
@@ -34,15 +34,18 @@ def lock_first_guest(plan: Plan) -> int | None:
     return seccomp.install(syscall_policy.rules(plan))
 
 
-def aim_next_fork(keys: dict[str, int]) -> None:
-    """In a parent: have the next child be born inside the cell."""
-    if "pid" in keys:
-        namespaces.join(keys["pid"])
+def fork_next_into(fds: dict[str, int]) -> None:
+    """Make this parent's next child start in the PID namespace of the cell that sent `fds`."""
+    if "pid" in fds:
+        namespaces.join(fds["pid"])
 
 
-def enter(plan: Plan, keys: dict[str, int], sealed: bool) -> None:
-    """The second stage. A sealed guest runs a snippet; any other may become a parent."""
-    for name, fd in keys.items():
+def enter(plan: Plan, fds: dict[str, int], sealed: bool) -> None:
+    """Join a cell's control group and namespaces, and take on its Landlock rules.
+
+    A *sealed* guest only runs code, and gives up the capabilities that a parent would need.
+    """
+    for name, fd in fds.items():
         if name.startswith("cgroup"):
             os.write(fd, b"0")
         elif name in namespaces.JOINED:
@@ -51,9 +54,9 @@ def enter(plan: Plan, keys: dict[str, int], sealed: bool) -> None:
         os.setpgid(0, 0)
     if sealed and plan.namespaces:
         kernel.keep_capabilities()
-    if "landlock" in keys:
+    if "landlock" in fds:
         if not plan.namespaces:
             for rule in landlock.rules_for(plan.landlock, ["/proc/self"], landlock.READ):
-                rule.add_to(keys["landlock"])
+                rule.add_to(fds["landlock"])
                 os.close(rule.fd)
-        landlock.restrict(keys["landlock"])
+        landlock.restrict(fds["landlock"])

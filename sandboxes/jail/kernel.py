@@ -58,6 +58,7 @@ def fork_without_handlers() -> int:
 
 
 def prctl(option: int, value: int) -> None:
+    """Set one option of this process with prctl(2)."""
     call("prctl", option, value, on=f"option {option}")
 
 
@@ -72,7 +73,7 @@ def memfd_create(name: str) -> int:
 
 
 def keep_capabilities(*kept: int) -> None:
-    """Give up every other capability. Under no_new_privs, not even root's exec brings them back."""
+    """Drop all capabilities but `kept`. Under no_new_privs, even root's exec cannot regain them."""
     sets = _NO_CAPABILITIES
     if kept:
         mask = sum(1 << capability for capability in kept)

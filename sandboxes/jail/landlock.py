@@ -26,13 +26,18 @@ EVERYTHING = ((1 << 15) - 1) & ~_MAKE_DEVICES
 
 
 def abi_version() -> int:
-    """The newest version that this kernel speaks. Raises JailError where Landlock is off."""
+    """Return the kernel's newest version of Landlock. Raises JailError where Landlock is off."""
     return kernel.call("landlock_create_ruleset", None, 0, _GET_VERSION)
 
 
-def _handled(abi: int) -> int:
+def _known_rights(abi: int) -> int:
+    """Return the rights over files that this version of Landlock can deny."""
     rights = (1 << 13) - 1
-    return rights | _REFER * (abi >= ABI_REFER) | _TRUNCATE * (abi >= ABI_TRUNCATE)
+    if abi >= ABI_REFER:
+        rights |= _REFER
+    if abi >= ABI_TRUNCATE:
+        rights |= _TRUNCATE
+    return rights
 
 
 class Rule:
@@ -42,25 +47,23 @@ class Rule:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= _APPLY_TO_A_FILE
         self.fd = fd
-        self._attributes = struct.pack("=Qi", rights & _handled(abi), fd)
+        self._attributes = struct.pack("=Qi", rights & _known_rights(abi), fd)
 
     def add_to(self, ruleset: int) -> None:
+        """Add this rule to a ruleset."""
         kernel.call("landlock_add_rule", ruleset, _PATH_BENEATH, self._attributes)
 
 
 def rules_for(abi: int, paths: Iterable[str], rights: int) -> list[Rule]:
-    """The caller closes each rule's descriptor."""
+    """Return a rule for each of `paths` that exists. The caller closes each rule's descriptor."""
     return [Rule(abi, os.open(path, os.O_PATH), rights) for path in paths if os.path.exists(path)]
 
 
 def ruleset(abi: int, rules: Iterable[Rule]) -> int:
-    """A descriptor for a ruleset that denies all that this ABI can, but for `rules`."""
-    attributes = struct.pack(
-        "QQQ",
-        _handled(abi),
-        _TCP_BIND_AND_CONNECT * (abi >= ABI_NETWORK),
-        _ABSTRACT_SOCKETS_AND_SIGNALS * (abi >= ABI_SCOPES),
-    )
+    """Return the descriptor of a ruleset that allows `rules`, and denies all else that it can."""
+    network = _TCP_BIND_AND_CONNECT if abi >= ABI_NETWORK else 0
+    scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= ABI_SCOPES else 0
+    attributes = struct.pack("QQQ", _known_rights(abi), network, scopes)
     fd = kernel.call("landlock_create_ruleset", attributes, len(attributes))
     for rule in rules:
         rule.add_to(fd)
@@ -68,5 +71,5 @@ def ruleset(abi: int, rules: Iterable[Rule]) -> int:
 
 
 def restrict(fd: int) -> None:
-    """For good. Layers only intersect, so a child never has more than its parent."""
+    """Apply a ruleset to this process for good. Rulesets only intersect, so none adds a right."""
     kernel.call("landlock_restrict_self", fd)

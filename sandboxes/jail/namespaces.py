@@ -17,7 +17,7 @@ JOINED = ("mnt", "net", "ipc")
 
 
 def begin_tree() -> None:
-    """Take every capability over a new user namespace. The next fork is PID 1 of the tree."""
+    """Enter a new user namespace, with every capability. The next fork is PID 1 of the tree."""
     uid, gid = os.geteuid(), os.getegid()
     kernel.call("unshare", _NEW_USER | _NEW_PID | _NEW_UTS, on="user namespace")
     # An unprivileged process may map its own group only after giving up setgroups.
@@ -32,7 +32,7 @@ def begin_tree() -> None:
 
 
 def begin_cell() -> None:
-    """The network namespace is left empty: not even loopback is up."""
+    """Enter new mount, network and IPC namespaces. The network has not even loopback up."""
     kernel.call("unshare", _NEW_MOUNT | _NEW_NET | _NEW_IPC, on="mount, network and IPC namespaces")
 
 
@@ -51,9 +51,10 @@ def fork_as_init() -> int:
 
 
 def open_own(kind: str) -> int:
+    """Return a descriptor of this process's namespace of one kind, such as "pid"."""
     return os.open(f"/proc/self/ns/{kind}", os.O_RDONLY)
 
 
 def join(fd: int) -> None:
-    """For a PID namespace this moves the caller's later children, not the caller."""
+    """Enter the namespace behind `fd`. For a PID namespace, only later children enter it."""
     kernel.call("setns", fd, 0)

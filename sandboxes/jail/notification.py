@@ -20,12 +20,13 @@ _NAMES = {number: name for name, number in NUMBERS.items()}
 AT_FDCWD = -100
 
 
-def error(number: int) -> OSError:
+def os_error(number: int) -> OSError:
+    """Return the OSError for an errno."""
     return OSError(number, os.strerror(number))
 
 
 class Notification(ExitStack):
-    """As a context manager, it closes the descriptors that were opened to serve it."""
+    """A system call that waits for an answer. Leaving `with` closes what was opened for it."""
 
     def __init__(self, listener: int) -> None:
         super().__init__()
@@ -35,52 +36,58 @@ class Notification(ExitStack):
         self._id, self.pid, _, number, _, _, *self.args = _LAYOUT.unpack(buffer)
         self.name = _NAMES[number]
 
-    def integer(self, place: int) -> int:
-        """An argument that the kernel reads as a C int."""
-        return (self.args[place] + 2**31) % 2**32 - 2**31
+    def integer(self, index: int) -> int:
+        """Return an argument as the kernel reads it, a signed C int."""
+        return (self.args[index] + 2**31) % 2**32 - 2**31
 
-    def memory(self, place: int, size: int) -> bytes:
-        """A copy, since another thread of the caller could change the original after a check."""
+    def memory(self, index: int, size: int) -> bytes:
+        """Return a copy of the memory that an argument points to.
+
+        It must be a copy, since another thread of the caller could change it after a check.
+        """
         fd = self.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
         try:
-            return os.pread(fd, size, self.args[place])
+            return os.pread(fd, size, self.args[index])
         except (OSError, OverflowError):
-            raise error(errno.EFAULT) from None
+            raise os_error(errno.EFAULT) from None
 
-    def path(self, place: int) -> str:
-        text, ended, _ = self.memory(place, _PATH_MAX).partition(b"\0")
+    def path(self, index: int) -> str:
+        """Return the path that an argument points to."""
+        text, ended, _ = self.memory(index, _PATH_MAX).partition(b"\0")
         if not ended:
-            raise error(errno.ENAMETOOLONG)
+            raise os_error(errno.ENAMETOOLONG)
         return os.fsdecode(text)
 
     def open(self, path: str, flags: int, mode: int = 0, dir_fd: int | None = None) -> int:
+        """Open a file in the broker, to be closed when this call has been answered."""
         fd = os.open(path, flags, mode, dir_fd=dir_fd)
         self.callback(os.close, fd)
         return fd
 
     def locate(self, path: str, start: int = AT_FDCWD, follow: bool = True) -> int:
-        """The file that the caller means, held without being opened. An empty path is `start`."""
+        """Return an O_PATH descriptor of the file that the caller means. "" means `start`."""
         proc = f"/proc/{self.pid}"
         if path.startswith("/proc/self/"):
-            place = proc + path.removeprefix("/proc/self")
+            target = proc + path.removeprefix("/proc/self")
         elif path.startswith("/"):
-            place = f"{proc}/root{path}"
+            target = f"{proc}/root{path}"
         else:
-            place = f"{proc}/cwd" if start == AT_FDCWD else f"{proc}/fd/{start}"
-            place += f"/{path}" if path else ""
-        fd = self.open(place, os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
+            target = f"{proc}/cwd" if start == AT_FDCWD else f"{proc}/fd/{start}"
+            target += f"/{path}" if path else ""
+        fd = self.open(target, os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
         # The caller is still waiting, so its process id has not passed to another.
         ioctl(self._listener, _IS_VALID, struct.pack("Q", self._id))
         return fd
 
-    def give(self, fd: int, close_on_exec: bool, replacing: int | None = None) -> int:
+    def send_fd(self, fd: int, close_on_exec: bool, replacing: int | None = None) -> int:
         """Put a copy of `fd` into the caller, and return its number there."""
-        how = (0, fd, 0) if replacing is None else (_REPLACE, fd, replacing)
-        request = struct.pack("=QIIII", self._id, *how, os.O_CLOEXEC * close_on_exec)
+        flags = 0 if replacing is None else _REPLACE
+        fd_flags = os.O_CLOEXEC if close_on_exec else 0
+        request = struct.pack("=QIIII", self._id, flags, fd, replacing or 0, fd_flags)
         return ioctl(self._listener, _ADD_FD, bytearray(request))
 
     def answer(self, value: int | None, number: int = 0) -> None:
-        """A value of None lets the kernel make the call itself, Landlock's checks included."""
+        """End the call with a value or an errno. None lets the kernel make it, under Landlock."""
         flags = _CONTINUE if value is None else 0
         with suppress(OSError):  # the caller has been killed
             ioctl(self._listener, _SEND, struct.pack("=QqiI", self._id, value or 0, -number, flags))

@@ -14,6 +14,8 @@ MAX_FILES = 200_000
 
 
 class Plan(NamedTuple):
+    """The mechanisms, paths and disk limit of one tree's jail."""
+
     namespaces: bool
     landlock: int  # the ABI version to use, or 0 for none
     directory: str  # the tree's own, made and removed by its launcher
@@ -23,4 +25,5 @@ class Plan(NamedTuple):
 
     @property
     def confined(self) -> bool:
+        """Whether guests are jailed at all, by namespaces or by Landlock."""
         return self.namespaces or self.landlock > 0

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from . import kernel
 from .syscall_numbers import AUDIT_ARCH, NUMBERS
 
-Program = list[bytes]
+Instructions = list[bytes]
 
 _LOAD, _AND, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
 _NUMBER_AT, _ARCH_AT, _ARGUMENTS_AT = 0, 4, 16
@@ -20,54 +20,63 @@ NEW_LISTENER = 8
 _WAIT_KILLABLE = 32
 
 
-def _op(code: int, value: int, if_true: int = 0, if_false: int = 0) -> bytes:
+def _instruction(code: int, value: int, if_true: int = 0, if_false: int = 0) -> bytes:
     return struct.pack("HBBI", code, if_true, if_false, value & 0xFFFFFFFF)
 
 
-ALLOW: Program = [_op(_RETURN, 0x7FFF0000)]
-ASK_BROKER: Program = [_op(_RETURN, 0x7FC00000)]
+ALLOW: Instructions = [_instruction(_RETURN, 0x7FFF0000)]
+ASK_BROKER: Instructions = [_instruction(_RETURN, 0x7FC00000)]
 
 
-def fail(number: int) -> Program:
-    """The call returns this error, which Python raises as an ordinary OSError."""
-    return [_op(_RETURN, 0x00050000 | number)]
+def fail(number: int) -> Instructions:
+    """Return instructions that fail the call with an errno, which Python raises as OSError."""
+    return [_instruction(_RETURN, 0x00050000 | number)]
 
 
 DO_NOTHING = fail(0)
 
 
 def _load(argument: int) -> bytes:
+    """Return the instruction that loads an argument of the call."""
     # The low half alone: the kernel reads each argument that is tested here as 32 bits.
-    return _op(_LOAD, _ARGUMENTS_AT + 8 * argument)
+    return _instruction(_LOAD, _ARGUMENTS_AT + 8 * argument)
 
 
 def if_among(
-    argument: int, values: Iterable[int], then: Program, otherwise: Program, mask: int = -1
-) -> Program:
+    argument: int,
+    values: Iterable[int],
+    then: Instructions,
+    otherwise: Instructions,
+    mask: int = -1,
+) -> Instructions:
+    """Return instructions that branch on whether an argument, masked, is one of `values`."""
     wanted = list(values)
     tests = [
-        _op(_IF_EQUAL, value, len(wanted) - 1 - place + len(otherwise))
-        for place, value in enumerate(wanted)
+        _instruction(_IF_EQUAL, value, len(wanted) - 1 - index + len(otherwise))
+        for index, value in enumerate(wanted)
     ]
-    return [_load(argument), _op(_AND, mask), *tests, *otherwise, *then]
+    return [_load(argument), _instruction(_AND, mask), *tests, *otherwise, *then]
 
 
-def if_any_bit(argument: int, bits: int, then: Program, otherwise: Program) -> Program:
-    return [_load(argument), _op(_IF_ANY_BIT, bits, len(otherwise)), *otherwise, *then]
+def if_any_bit(
+    argument: int, bits: int, then: Instructions, otherwise: Instructions
+) -> Instructions:
+    """Return instructions that branch on whether an argument has any of `bits` set."""
+    return [_load(argument), _instruction(_IF_ANY_BIT, bits, len(otherwise)), *otherwise, *then]
 
 
-def assemble(rules: Mapping[str, Program], otherwise: Program | None = None) -> bytes:
-    """A call with no rule, or made through another ABI, looks like one that the kernel lacks."""
+def assemble(rules: Mapping[str, Instructions], otherwise: Instructions | None = None) -> bytes:
+    """Return the BPF filter for `rules`. By default any other call fails with ENOSYS."""
     unknown = fail(errno.ENOSYS)
-    program = [_op(_LOAD, _ARCH_AT), _op(_IF_EQUAL, AUDIT_ARCH, 1), *unknown]
-    program.append(_op(_LOAD, _NUMBER_AT))
+    program = [_instruction(_LOAD, _ARCH_AT), _instruction(_IF_EQUAL, AUDIT_ARCH, 1), *unknown]
+    program.append(_instruction(_LOAD, _NUMBER_AT))
     for name, rule in rules.items():
         if name in NUMBERS:
-            program += [_op(_IF_EQUAL, NUMBERS[name], 0, len(rule)), *rule]
+            program += [_instruction(_IF_EQUAL, NUMBERS[name], 0, len(rule)), *rule]
     return b"".join(program + (otherwise or unknown))
 
 
-def install(rules: Mapping[str, Program]) -> int:
+def install(rules: Mapping[str, Instructions]) -> int:
     """Filter this process and all its descendants for good. Returns the broker's descriptor."""
     code = assemble(rules)
     buffer = ctypes.create_string_buffer(code)

@@ -13,7 +13,7 @@ from .seccomp import (
     ASK_BROKER,
     DO_NOTHING,
     NEW_LISTENER,
-    Program,
+    Instructions,
     fail,
     if_among,
     if_any_bit,
@@ -69,7 +69,8 @@ _WARDEN = 1
 _REFUSE = fail(EPERM)
 
 
-def rules(plan: Plan) -> dict[str, Program]:
+def rules(plan: Plan) -> dict[str, Instructions]:
+    """Return the filter's rule for each system call that a guest under `plan` may attempt."""
     # A datagram socket can send to a path without connecting, which would pass the broker by.
     connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
     local_stream = if_among(
@@ -91,7 +92,8 @@ def rules(plan: Plan) -> dict[str, Program]:
     return shared | (_in_namespaces() if plan.namespaces else _under_landlock(plan.landlock))
 
 
-def _in_namespaces() -> dict[str, Program]:
+def _in_namespaces() -> dict[str, Instructions]:
+    """Return the rules that namespaces add. They hide others' files and processes already."""
     paths = "open openat truncate link linkat unlink unlinkat"
     processes = "setsid setpgid setpriority setrlimit pidfd_send_signal"
     return {
@@ -104,13 +106,14 @@ def _in_namespaces() -> dict[str, Program]:
     }
 
 
-def _under_landlock(abi: int) -> dict[str, Program]:
+def _under_landlock(abi: int) -> dict[str, Instructions]:
+    """Return the rules for a jail with no namespaces. The broker judges what Landlock cannot."""
     scoped = abi >= landlock.ABI_SCOPES
     truncates = abi >= landlock.ABI_TRUNCATE
     itself_or_ask = if_among(0, [0], ALLOW, ASK_BROKER)
     refused_commands = [_F_SETLEASE, _F_NOTIFY, *([] if scoped else [_F_SETOWN, _F_SETOWN_EX])]
 
-    def opening(flags: int) -> Program:
+    def opening(flags: int) -> Instructions:
         # The C library opens semaphores and shared memory in /dev/shm with one of these flags.
         rule = if_any_bit(flags, os.O_EXCL | os.O_NOFOLLOW, ASK_BROKER, ALLOW)
         rule = if_any_bit(flags, os.O_DIRECTORY, ALLOW, rule)
@@ -135,5 +138,6 @@ def _under_landlock(abi: int) -> dict[str, Program]:
     }
 
 
-def _each(names: str, rule: Program) -> dict[str, Program]:
+def _each(names: str, rule: Instructions) -> dict[str, Instructions]:
+    """Return the same rule for each of the space-separated `names`."""
     return dict.fromkeys(names.split(), rule)

@@ -47,14 +47,14 @@ def build(root: str, readable: list[str]) -> None:
     for path, text in _WRITTEN.items():
         with open(root + path, "w") as file:
             file.write(text)
-    _link(links_outside(_LINKS | links, targets), root)
+    _make_links(links_outside(_LINKS | links, targets), root)
     for path in targets:
         _bind(path, root + path)
-        _restrict(root + path, _NOSUID | _NODEV)
+        _add_mount_flags(root + path, _NOSUID | _NODEV)
     for path in DEVICES:
         _bind(path, root + path)
     _mount_proc(root + "/proc", root)
-    _restrict(root, _RDONLY)
+    _add_mount_flags(root, _RDONLY)
     os.chdir(root)
     kernel.call("pivot_root", b".", b".", on=root)
     _unmount(".")
@@ -62,14 +62,14 @@ def build(root: str, readable: list[str]) -> None:
 
 
 def replace_proc() -> None:
-    """In a nested cell, before it has scratch space."""
+    """Mount a nested cell's own /proc over its parent's. Call it before there is scratch space."""
     _mount_proc(HOME, "")
     _unmount("/proc")
     _mount(HOME, "/proc", flags=_MOVE)
 
 
 def _mount_proc(proc: str, root: str) -> None:
-    """Show the caller's PID namespace alone. Read-only, since to /proc/sys a uid of 0 is enough.
+    """Mount a /proc of this PID namespace alone, read-only since /proc/sys trusts a uid of 0.
 
     The kernel grants a new /proc only while an old one is still in sight.
     """
@@ -80,7 +80,7 @@ def _mount_proc(proc: str, root: str) -> None:
             _mount(root + cover, entry.path, flags=_BIND)
 
 
-class Scratch:
+class ScratchMount:
     """A cell's writable space: one sized tmpfs, replaced whole for each guest."""
 
     def __init__(self, readable: list[str], size: int) -> None:
@@ -91,6 +91,7 @@ class Scratch:
         self._covered = {path: os.open(path, os.O_PATH) for path in targets}
 
     def renew(self) -> None:
+        """Mount an empty tmpfs in place of the last one, and bind /tmp and /dev/shm into it."""
         if self._mounted:
             drop_scratch()
         _mount("tmpfs", HOME, "tmpfs", _NOSUID | _NODEV, self._options)
@@ -99,28 +100,30 @@ class Scratch:
             os.mkdir(f"{HOME}/{name}")
         for name, place in _SCRATCH_AT.items():
             _mount(f"{HOME}/{name}", place, flags=_BIND)
-        _link(self._links)
+        _make_links(self._links)
         for path, fd in self._covered.items():
             _bind(f"/proc/self/fd/{fd}", path)
 
     def close(self) -> None:
+        """Close the descriptors of the readable paths that the scratch space covers."""
         for fd in self._covered.values():
             os.close(fd)
 
 
 def drop_scratch() -> None:
+    """Unmount the scratch space."""
     for place in (*_SCRATCH_AT.values(), HOME):
         _unmount(place)
 
 
 def resolved(paths: list[str]) -> tuple[list[str], dict[str, str]]:
-    """The fewest real files and directories that hold these, and the links that lead there."""
+    """Return the fewest real paths that hold `paths`, and the symbolic links that lead there."""
     links: dict[str, str] = {}
     return outermost([_resolve(path, links) for path in paths]), links
 
 
 def links_outside(links: dict[str, str], targets: list[str]) -> dict[str, str]:
-    """Those that have to be made, since they come with none of the targets."""
+    """Return the links that have to be made, because mounting `targets` does not bring them."""
     return {
         path: to
         for path, to in links.items()
@@ -129,11 +132,13 @@ def links_outside(links: dict[str, str], targets: list[str]) -> dict[str, str]:
 
 
 def folders_above(path: str) -> list[str]:
+    """Return the directories above an absolute path, outermost first and without the root."""
     parts = path.split("/")
     return ["/".join(parts[:end]) for end in range(2, len(parts))]
 
 
 def outermost(paths: list[str]) -> list[str]:
+    """Return those of `paths` that exist and lie within no other."""
     kept: list[str] = []
     for path in sorted(set(paths)):
         if os.path.exists(path) and not any(_is_within(path, outer) for outer in kept):
@@ -143,15 +148,17 @@ def outermost(paths: list[str]) -> list[str]:
 
 @cache  # for the wardens that are forked from this one
 def _beneath_scratch(*readable: str) -> tuple[list[str], dict[str, str]]:
+    """Return the readable paths and links that mounting the scratch space would hide."""
     targets, links = resolved(list(readable))
     return [*filter(_is_covered, targets)], {at: to for at, to in links.items() if _is_covered(at)}
 
 
 def _is_covered(path: str) -> bool:
+    """Return whether mounting the scratch space hides `path`."""
     return any(_is_within(path, place) for place in (HOME, *_SCRATCH_AT.values()))
 
 
-def _link(links: dict[str, str], root: str = "") -> None:
+def _make_links(links: dict[str, str], root: str = "") -> None:
     for path, target in links.items():
         os.makedirs(os.path.dirname(root + path), exist_ok=True)
         os.symlink(target, root + path)
@@ -162,7 +169,7 @@ def _is_within(path: str, directory: str) -> bool:
 
 
 def _resolve(path: str, links: dict[str, str]) -> str:
-    """The real path, noting each link on the way so that the view can have it too."""
+    """Return the real path, and add each symbolic link on the way to `links`."""
     real = "/"
     for part in filter(None, path.split("/")):
         real = os.path.normpath(os.path.join(real, part))
@@ -173,6 +180,7 @@ def _resolve(path: str, links: dict[str, str]) -> str:
 
 
 def _bind(source: str, target: str) -> None:
+    """Bind-mount `source` on `target`, which is made if it is missing."""
     if os.path.isdir(source):
         os.makedirs(target, exist_ok=True)
     elif not os.path.exists(target):
@@ -181,7 +189,7 @@ def _bind(source: str, target: str) -> None:
     _mount(source, target, flags=_BIND | _RECURSIVE)
 
 
-def _restrict(path: str, flags: int) -> None:
+def _add_mount_flags(path: str, flags: int) -> None:
     # Unlike a remount, this reaches the mounts beneath too. It needs Linux 5.12.
     change = struct.pack("4Q", flags, 0, 0, 0)
     name = os.fsencode(path)

@@ -75,7 +75,7 @@ def _fork_into(keys: dict[str, int]) -> int:
     try:
         if "status_socket" not in keys:
             raise OSError("the parent has no descriptors to spare")
-        entry.aim_next_fork(keys)
+        entry.fork_next_into(keys)
         return fork()
     except OSError as cause:
         with suppress(OSError, KeyError):
