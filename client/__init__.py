@@ -3,15 +3,7 @@
     with Client() as wg:
         print(wg.execute("print(6 * 7)").stdout)
 
-    clients, workspaces   what a caller holds; `transfers` is the local end of their files
-    results, errors       what comes back
-    discovery             finds the service
-    calls, bodies         each route, described once; and the fields of a request
-    links, exchange       sending those calls, with or without asyncio; and the HTTP of both
-    batches               cuts a batch into requests
-    frames, streams       a run that streams or calls back, over a WebSocket: protocol, and I/O
-    callbacks             runs the caller's functions
-    smolagents            the executor for a `CodeAgent`; `smolagents_values` is what crosses
+Start with `clients`. Its methods describe a request with `wire`, and send it through `transport`.
 
 This part imports the standard library, httpx and websockets, and no other part of warmgraph. Only
 the executor needs smolagents. The exports load on first use, so that a command which only looks for

@@ -21,14 +21,14 @@ class _Placement(TypedDict, total=False):
     rung: str | None
 
 
-class _Provisions(TypedDict, total=False):
+class _Resources(TypedDict, total=False):
     env: Mapping[str, str] | None
     imports: Sequence[str] | None
     packages: Sequence[str] | None
     memory_mb: int | None
 
 
-class CallFields(_Provisions, total=False):
+class CallFields(_Resources, total=False):
     """The fields of a workspace's call. One that is absent or None takes the service's default."""
 
     stdin: str | bytes | None
@@ -45,7 +45,7 @@ class RunFields(CallFields, _Placement, total=False):
     """The fields of `POST /execute`."""
 
 
-class WorkspaceFields(_Provisions, _Placement, total=False):
+class WorkspaceFields(_Resources, _Placement, total=False):
     """The fields of `POST /workspaces`."""
 
     idle_timeout_s: float | None
@@ -63,7 +63,7 @@ class SnapshotFields(TypedDict, total=False):
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
-    """A request's body. Names are left to the service, which refuses an unknown one by name."""
+    """Return the JSON body for these fields. Unknown names are left for the service to refuse."""
     body = {name: value for name, value in fields.items() if value is not None}
     if isinstance(body.get("stdin"), _BINARY):
         body["stdin_base64"] = b64encode(body.pop("stdin")).decode()
@@ -77,11 +77,13 @@ def encode(fields: Mapping[str, Any]) -> bytes:
 
 
 def to_json(value: object) -> bytes:
+    """Return a value as compact JSON."""
     # ASCII escapes carry lone surrogates, which UTF-8 cannot.
     return _to_text(value).encode("ascii")
 
 
 def own_functions(callbacks: Callbacks | None) -> dict[str, Callable[..., Any]]:
+    """Return those of the callbacks that are the caller's functions, and not helpers."""
     named = callbacks if isinstance(callbacks, Mapping) else {}
     for name, function in named.items():
         if function is not None and not callable(function):
@@ -90,6 +92,7 @@ def own_functions(callbacks: Callbacks | None) -> dict[str, Callable[..., Any]]:
 
 
 def _wire_file(file: File) -> Mapping[str, str]:
+    """Return a file's content as the service takes it."""
     if isinstance(file, str):
         return {"text": file}
     if isinstance(file, _BINARY):
@@ -97,8 +100,8 @@ def _wire_file(file: File) -> Mapping[str, str]:
     return file
 
 
-def _plain(value: object) -> object:
-    """The fields take any mapping or sequence, and `json` knows only the built-in ones."""
+def _as_builtin(value: object) -> object:
+    """Return any mapping or sequence as a dict or a list, which is all that `json` knows."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, _BINARY):
@@ -108,4 +111,4 @@ def _plain(value: object) -> object:
     )
 
 
-_to_text = json.JSONEncoder(allow_nan=False, default=_plain, separators=(",", ":")).encode
+_to_text = json.JSONEncoder(allow_nan=False, default=_as_builtin, separators=(",", ":")).encode

@@ -5,14 +5,14 @@ import inspect
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from . import calls
-from .batches import Batch, Item, Outcome, in_order
 from .bodies import RunFields, WorkspaceFields
-from .calls import Call
 from .discovery import StateDir, find_token, find_url
-from .links import AsyncLink, Link, Listener
 from .results import Result
 from .streams import AsyncStream, Stream
+from .transport import AsyncTransport, Listener, Transport
+from .wire import calls
+from .wire.batches import Batch, Item, Outcome, in_order
+from .wire.calls import Call
 from .workspaces import AsyncWorkspace, Opening, Workspace
 
 P = ParamSpec("P")
@@ -22,8 +22,10 @@ DEFAULT_TIMEOUT_S = 60.0
 
 
 def _blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate["Client", P], T]:
+    """Turn a function that describes a request into a `Client` method that sends it."""
+
     def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._link.send(describe(*args, **kwargs))
+        return self._transport.send(describe(*args, **kwargs))
 
     _document(method, describe)
     return method
@@ -32,8 +34,10 @@ def _blocking(describe: Callable[P, Call[T]]) -> Callable[Concatenate["Client", 
 def _awaitable(
     describe: Callable[P, Call[T]],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    """Turn a function that describes a request into an `AsyncClient` method that sends it."""
+
     async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._link.send(describe(*args, **kwargs))
+        return await self._transport.send(describe(*args, **kwargs))
 
     _document(method, describe)
     return method
@@ -56,6 +60,8 @@ class Client:
     `url` and `token` default to WARMGRAPH_URL and WARMGRAPH_TOKEN, and then to what the service
     wrote in its state directory. `timeout` bounds, in seconds, the wait for any reply but those
     that have to wait for a queue, a warm-up or a run.
+
+    Any method may raise `Refused`, `Unreachable` or `ConnectionLost`. No request is sent twice.
     """
 
     def __init__(
@@ -67,7 +73,7 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
         self.url, self.token = find_url(url, state_dir), find_token(token, state_dir)
-        self._link = Link(self.url, self.token, timeout)
+        self._transport = Transport(self.url, self.token, timeout)
 
     def execute(
         self,
@@ -77,34 +83,68 @@ class Client:
         on_stderr: Listener | None = None,
         **fields: Unpack[RunFields],
     ) -> Result:
-        """Run `code` as `python main.py` would. Its own failure is a result, not an exception.
+        """Run `code` in a fresh sandbox, as `python main.py` would, and return how it ended.
 
-        `on_stdout` and `on_stderr` get text as it is written. The call waits for as long as the
-        service takes, and is never sent twice.
+        The snippet's own failure is a `Result` too. The call waits as long as the service takes.
+
+        Args:
+            on_stdout, on_stderr: Called with text as it is written.
+            stdin: Text or bytes for standard input.
+            inputs: JSON values to set as globals.
+            env: Variables to add to a minimal environment.
+            files: Text or bytes to place in the work directory, by relative path.
+            fetch: Globs of the files to return in `Result.files`.
+            imports: Modules to have warm. Those that the code imports are found anyway.
+            packages: Requirements to install, such as "tabulate>=0.9".
+            snapshot: The name or id of the snapshot to start from.
+            policy, requires, rung: The routing policy, further capabilities, or the one rung to
+                use.
+            timeout_s, cpu_limit_s, memory_mb: Limits. The defaults are 30 s, none and 1024 MiB.
+            callbacks: Names of helpers that the code may call, or your own functions by name.
+            labels: Strings to keep with the run's record in the graph.
+
+        Raises:
+            Refused: The snippet was not started. `detail` says why, and `fix` what to do.
+            Unreachable: No connection was made, so the call is safe to repeat.
+            ConnectionLost: No answer came. The snippet may have run.
         """
-        return self._link.execute({"code": code, **fields}, None, on_stdout, on_stderr)
+        return self._transport.execute({"code": code, **fields}, None, on_stdout, on_stderr)
 
     def stream(self, code: str, **fields: Unpack[RunFields]) -> Stream:
-        """As `execute`, to iterate over: each `Output` as it is written, and last the `Result`."""
-        return self._link.stream({"code": code, **fields}, None)
+        """Return an iterator over a run: each `Output` as it is written, and last the `Result`.
+
+        The fields are those of `execute`. Leaving the loop ends the run.
+        """
+        return self._transport.stream({"code": code, **fields}, None)
 
     def map(self, items: Iterable[Item], **defaults: Unpack[RunFields]) -> list[Outcome]:
-        """Run each item, which is code or a mapping of fields. The outcomes are in their order."""
+        """Run many snippets at once, and return their outcomes in the order of `items`.
+
+        An item is code, or a mapping of the fields of `execute`. `defaults` apply to each item that
+        does not give them. An outcome is a `Result`, or a `RefusedItem` if it was not run.
+        """
         return in_order(self.map_as_completed(items, **defaults))
 
     def map_as_completed(
         self, items: Iterable[Item], **defaults: Unpack[RunFields]
     ) -> Generator[tuple[int, Outcome], None, None]:
-        """As `map`, but each index and outcome as its run ends. Leaving early cancels the rest."""
-        return self._link.run_batch(Batch(items, defaults))
+        """Run many snippets as `map` does, and yield each index and outcome as its run ends.
+
+        Leaving the loop cancels the rest.
+        """
+        return self._transport.run_batch(Batch(items, defaults))
 
     def workspace(self, **fields: Unpack[WorkspaceFields]) -> Workspace:
-        """Open a workspace, whose variables, imports and files last from one call to the next."""
-        return Workspace(self._link, self._link.send(calls.open_workspace(fields))["id"])
+        """Open a workspace, whose variables, imports and files last from one call to the next.
+
+        It ends when it is closed, after `idle_timeout_s` with no call (1800 unless given), or after
+        an hour. The other fields are as in `execute`, and `memory_mb` bounds all that it holds.
+        """
+        return Workspace(self._transport, self._transport.send(calls.open_workspace(fields))["id"])
 
     def attach(self, id: str) -> Workspace:
-        """The workspace with this id, which is already open."""
-        return Workspace(self._link, self._link.send(calls.workspace(id))["id"])
+        """Return the open workspace with this id. Raises `Refused` if it is unknown or ended."""
+        return Workspace(self._transport, self._transport.send(calls.workspace(id))["id"])
 
     workspaces = _blocking(calls.workspaces)
     skills = _blocking(calls.skills)
@@ -132,7 +172,8 @@ class Client:
     apply_ontology = _blocking(calls.apply_ontology)
 
     def close(self) -> None:
-        self._link.close()
+        """Close the connections. Workspaces stay open in the service."""
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -153,7 +194,7 @@ class AsyncClient:
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
         self.url, self.token = find_url(url, state_dir), find_token(token, state_dir)
-        self._link = AsyncLink(self.url, self.token, timeout)
+        self._transport = AsyncTransport(self.url, self.token, timeout)
 
     async def execute(
         self,
@@ -163,33 +204,38 @@ class AsyncClient:
         on_stderr: Listener | None = None,
         **fields: Unpack[RunFields],
     ) -> Result:
-        """As `Client.execute`. `on_stdout` and `on_stderr` may be async."""
-        return await self._link.execute({"code": code, **fields}, None, on_stdout, on_stderr)
+        """Run `code` in a fresh sandbox, as `python main.py` would, and return how it ended.
+
+        See `Client.execute` for the fields. `on_stdout` and `on_stderr` may be async.
+        """
+        return await self._transport.execute({"code": code, **fields}, None, on_stdout, on_stderr)
 
     def stream(self, code: str, **fields: Unpack[RunFields]) -> AsyncStream:
-        """As `Client.stream`, for `async for`."""
-        return self._link.stream({"code": code, **fields}, None)
+        """Return an async iterator over a run: each `Output`, and last the `Result`."""
+        return self._transport.stream({"code": code, **fields}, None)
 
     async def map(self, items: Iterable[Item], **defaults: Unpack[RunFields]) -> list[Outcome]:
-        """As `Client.map`."""
+        """Run many snippets at once, and return their outcomes in order. See `Client.map`."""
         return in_order([each async for each in self.map_as_completed(items, **defaults)])
 
     def map_as_completed(
         self, items: Iterable[Item], **defaults: Unpack[RunFields]
     ) -> AsyncGenerator[tuple[int, Outcome], None]:
-        """As `Client.map_as_completed`, for `async for`."""
-        return self._link.run_batch(Batch(items, defaults))
+        """Run many snippets at once, and yield each index and outcome as its run ends."""
+        return self._transport.run_batch(Batch(items, defaults))
 
     def workspace(self, **fields: Unpack[WorkspaceFields]) -> Opening[AsyncWorkspace]:
-        """As `Client.workspace`, for `await` or `async with`."""
+        """Open a workspace, with `await` or `async with`. See `Client.workspace`."""
         return self._opening(calls.open_workspace(fields))
 
     def attach(self, id: str) -> Opening[AsyncWorkspace]:
-        """As `Client.attach`, for `await` or `async with`."""
+        """Get the open workspace with this id, with `await` or `async with`."""
         return self._opening(calls.workspace(id))
 
     def _opening(self, call: Call[calls.Json]) -> Opening[AsyncWorkspace]:
-        return Opening(self._link, call, lambda reply: AsyncWorkspace(self._link, reply["id"]))
+        return Opening(
+            self._transport, call, lambda reply: AsyncWorkspace(self._transport, reply["id"])
+        )
 
     workspaces = _awaitable(calls.workspaces)
     skills = _awaitable(calls.skills)
@@ -217,7 +263,8 @@ class AsyncClient:
     apply_ontology = _awaitable(calls.apply_ontology)
 
     async def aclose(self) -> None:
-        await self._link.aclose()
+        """Close the connections. Workspaces stay open in the service."""
+        await self._transport.aclose()
 
     async def __aenter__(self) -> Self:
         return self

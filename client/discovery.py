@@ -1,4 +1,4 @@
-"""Where the service is, and the token that opens it. Standard library only, and quick to import."""
+"""Finds the service's address and token. Standard library only, and quick to import."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ StateDir = str | os.PathLike[str] | None
 
 
 def state_dir(explicit: StateDir = None) -> Path:
-    """The argument, else `WARMGRAPH_STATE_DIR`, else `warmgraph` under the XDG state home."""
+    """Return the state directory: the argument, `WARMGRAPH_STATE_DIR`, or the XDG default."""
     if chosen := explicit or os.environ.get("WARMGRAPH_STATE_DIR"):
         return Path(chosen).expanduser()
     xdg_home = Path(os.environ.get("XDG_STATE_HOME", ""))
@@ -22,13 +22,13 @@ def state_dir(explicit: StateDir = None) -> Path:
 
 
 def find_url(explicit: str | None = None, state_dir: StateDir = None) -> str:
-    """The argument, else `WARMGRAPH_URL`, else what a running service wrote, else the default."""
+    """Return the URL: the argument, `WARMGRAPH_URL`, what the service wrote, or the default."""
     url = explicit or _from_environment("WARMGRAPH_URL") or _from_file(state_dir, URL_FILE)
     return (url or DEFAULT_URL).rstrip("/")
 
 
 def find_token(explicit: str | None = None, state_dir: StateDir = None) -> str | None:
-    """The argument, else `WARMGRAPH_TOKEN`, else the admin token in the state directory."""
+    """Return the token: the argument, `WARMGRAPH_TOKEN`, or the admin's in the state directory."""
     return explicit or _from_environment("WARMGRAPH_TOKEN") or _from_file(state_dir, TOKEN_FILE)
 
 

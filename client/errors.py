@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def own_problem(status: int, code: str, detail: str, fix: str) -> dict[str, Any]:
-    """A refusal in the service's form, for what is refused before it gets there."""
+    """Return a refusal in the service's form, for a request that the client itself refuses."""
     kind, title = f"urn:warmgraph:problem:{code}", code.replace("_", " ").capitalize()
     named = {"type": kind, "title": title, "status": status, "code": code}
     return named | {"detail": detail, "fix": fix}
@@ -28,7 +28,14 @@ class WarmgraphError(Exception):
 
 
 class Refused(WarmgraphError):
-    """The service said no. `code` is stable, so programs can branch on it."""
+    """The service refused the request, so nothing ran or changed.
+
+    Attributes:
+        code: A stable name for the cause, on which programs can branch.
+        status: The HTTP status.
+        retry_after: Seconds to wait before trying again, for 429 and 503.
+        problem: The whole reply, with any fields that are particular to the code.
+    """
 
     def __init__(
         self, status: int, problem: Mapping[str, Any], retry_after: float | None = None

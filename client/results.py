@@ -9,17 +9,23 @@ Status = Literal["ok", "error", "timeout", "memory", "killed", "fault"]
 
 
 class SnippetError(TypedDict):
+    """The exception that ended a snippet, or the limit that it hit."""
+
     type: str
     message: str
     traceback: str
 
 
 class Usage(TypedDict, total=False):
+    """What the run's processes used. A figure is None where it is unknown."""
+
     cpu_ms: float | None
     peak_memory_bytes: int | None
 
 
 class Timings(TypedDict, total=False):
+    """Where the call's time went, in milliseconds."""
+
     plan_ms: float
     queue_ms: float
     warm_ms: float
@@ -29,7 +35,23 @@ class Timings(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """How one snippet ended. `raw` is the reply as sent, with any field newer than this client."""
+    """How one snippet ended.
+
+    Attributes:
+        id: Names the execution in the graph.
+        status: "ok" if the exit code is 0, "error" if not, "timeout", "memory" or "killed" for a
+            limit or a signal, and "fault" if the rung failed.
+        exit_code: Negative for a signal, and None if it was lost.
+        truncated: Whether anything was cut at a limit.
+        result: The `repr` of a final expression that is not None.
+        vars: What the code gave to `FINAL_VAR(name, value)`.
+        outputs: MIME bundles of figures and other rich results.
+        files: The content of each file that matched `fetch`.
+        completed: Whether the last statement was reached. After `sys.exit(0)` it was not.
+        warm: Whether the call waited for no warm-up.
+        state_lost: Whether the workspace ended during the call.
+        raw: The reply as it was sent, with any field that is newer than this client.
+    """
 
     id: str
     status: Status
@@ -54,6 +76,7 @@ class Result:
 
     @classmethod
     def from_reply(cls, reply: Mapping[str, Any]) -> Self:
+        """Build a result from the service's JSON reply."""
         known = {f.name: reply[f.name] for f in fields(cls) if reply.get(f.name) is not None}
         known["files"] = {
             path: b64decode(file["base64"]) for path, file in known.get("files", {}).items()
@@ -63,16 +86,17 @@ class Result:
 
     @property
     def ok(self) -> bool:
+        """Whether the snippet exited with code 0."""
         return self.status == "ok"
 
     @property
     def stdout_bytes(self) -> bytes:
-        """Exactly what the snippet wrote, also where that was not UTF-8."""
+        """The exact bytes of standard output, even if they are not UTF-8."""
         return _exact(self.stdout, self.raw.get("stdout_base64"))
 
     @property
     def stderr_bytes(self) -> bytes:
-        """As `stdout_bytes`."""
+        """The exact bytes of standard error, even if they are not UTF-8."""
         return _exact(self.stderr, self.raw.get("stderr_base64"))
 
 
@@ -90,10 +114,12 @@ class RefusedItem:
 
     @classmethod
     def from_problem(cls, problem: Mapping[str, Any]) -> Self:
+        """Build one from the service's refusal."""
         return cls(problem["code"], problem["detail"], problem["fix"], problem)
 
     @property
     def raw(self) -> Mapping[str, Any]:
+        """The item's line of the reply, without its index."""
         return {"status": self.status, "problem": self.problem}
 
 
@@ -107,15 +133,17 @@ class Output:
 
     @classmethod
     def from_frame(cls, frame: Mapping[str, Any]) -> Self:
+        """Build one from a `stdout` or `stderr` frame of the stream."""
         return cls(frame["type"], frame["data"], _exact(frame["data"], frame.get("base64")))
 
 
 def _exact(text: str, encoded: str | None) -> bytes:
+    """Return the bytes behind `text`, from their base64 if the service sent that too."""
     return b64decode(encoded) if encoded else text.encode()
 
 
 class Ontology(NamedTuple):
-    """Turtle, and the tag to give `apply_ontology` so that nobody else's edit is overwritten."""
+    """The operator's Turtle, and the `etag` with which `apply_ontology` detects a rival edit."""
 
     text: str
     etag: str | None

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from .callbacks import Answering, Spawn
-from .frames import CANCEL, Conversation, Event
 from .results import Result
+from .wire.callbacks import CallbackRunner, Spawn
+from .wire.websocket import CANCEL, Event, StreamedRun
 
 if TYPE_CHECKING:
     from websockets.asyncio.client import ClientConnection as AsyncConnection
@@ -23,18 +23,18 @@ class Stream:
     Leaving a loop over it, or its `with` block, ends the run.
     """
 
-    def __init__(self, conversation: Conversation, spawn: Spawn) -> None:
-        self._conversation, self._spawn = conversation, spawn
+    def __init__(self, run: StreamedRun, spawn: Spawn) -> None:
+        self._run, self._spawn = run, spawn
         self._socket: ClientConnection | None = None
         self._events = self._follow()
 
     def cancel(self) -> None:
         """End the run, from any thread. The rest of its output and its `Result` still come."""
-        self._conversation.is_cancelled = True
+        self._run.is_cancelled = True
         self._send(CANCEL)
 
     def close(self) -> None:
-        """End the run, and hear no more of it."""
+        """End the run, and discard the rest of its output."""
         self._events.close()
 
     def __iter__(self) -> Iterator[Event]:
@@ -50,21 +50,23 @@ class Stream:
         self.close()
 
     def _follow(self) -> Generator[Event, None, None]:
+        """Connect, start the run, and yield its events."""
         from websockets.sync.client import connect
 
-        talk = self._conversation
+        run = self._run
         with ExitStack() as stack:
-            with talk.connecting():
-                socket = stack.enter_context(_closing(connect(**talk.connection())))
+            with run.connecting():
+                socket = stack.enter_context(_closing(connect(**run.connect_arguments())))
             # With no goodbye, whose answer would wait behind output that is never read.
             stack.callback(socket.close_socket)
-            answering = Answering(talk.functions, self._send, self._spawn)
-            with talk.talking(), closing(answering):
-                socket.send(talk.opening)
-                self._socket, talk.is_sent = socket, True
-                if talk.is_cancelled:
+            callbacks = CallbackRunner(run.functions, self._send, self._spawn)
+            with run.connected(), closing(callbacks):
+                socket.send(run.first_frame)
+                self._socket = socket
+                run.is_sent = True
+                if run.is_cancelled:
                     self.cancel()
-                while not isinstance(event := talk.read(socket.recv(), answering), Result):
+                while not isinstance(event := run.read(socket.recv(), callbacks), Result):
                     if event:
                         yield event
         yield event
@@ -79,7 +81,10 @@ class Stream:
 
 @contextmanager
 def _closing(connection: AbstractContextManager[ClientConnection]) -> Generator[ClientConnection]:
-    """From Python 3.14 its thread cannot be waited for once the program is ending."""
+    """Close a connection afterwards, also as the program ends.
+
+    From Python 3.14 the connection's thread cannot be waited for then.
+    """
     try:
         with connection as socket:
             yield socket
@@ -92,18 +97,18 @@ def _closing(connection: AbstractContextManager[ClientConnection]) -> Generator[
 class AsyncStream:
     """`Stream` for asyncio."""
 
-    def __init__(self, conversation: Conversation) -> None:
-        self._conversation = conversation
+    def __init__(self, run: StreamedRun) -> None:
+        self._run = run
         self._socket: AsyncConnection | None = None
         self._events = self._follow()
 
     async def cancel(self) -> None:
         """End the run. The rest of its output and its `Result` still come."""
-        self._conversation.is_cancelled = True
+        self._run.is_cancelled = True
         await self._send(CANCEL)
 
     async def aclose(self) -> None:
-        """End the run, and hear no more of it."""
+        """End the run, and discard the rest of its output."""
         await self._events.aclose()
 
     async def __aiter__(self) -> AsyncIterator[Event]:
@@ -123,26 +128,28 @@ class AsyncStream:
         await self.aclose()
 
     async def _follow(self) -> AsyncGenerator[Event, None]:
+        """Connect, start the run, and yield its events."""
         import asyncio
 
         from websockets.asyncio.client import connect
 
-        talk = self._conversation
+        run = self._run
         spawn = partial(asyncio.run_coroutine_threadsafe, loop=asyncio.get_running_loop())
-        with talk.connecting():
-            socket = await connect(**talk.connection())
-        answering = Answering(talk.functions, lambda frame: spawn(self._send(frame)), spawn)
+        with run.connecting():
+            socket = await connect(**run.connect_arguments())
+        callbacks = CallbackRunner(run.functions, lambda frame: spawn(self._send(frame)), spawn)
         try:
-            with talk.talking():
-                await socket.send(talk.opening)
-                self._socket, talk.is_sent = socket, True
-                if talk.is_cancelled:
+            with run.connected():
+                await socket.send(run.first_frame)
+                self._socket = socket
+                run.is_sent = True
+                if run.is_cancelled:
                     await self.cancel()
-                while not isinstance(event := talk.read(await socket.recv(), answering), Result):
+                while not isinstance(event := run.read(await socket.recv(), callbacks), Result):
                     if event:
                         yield event
         finally:  # with nothing to await, so it is done even as the task or the loop ends
-            answering.close()
+            callbacks.close()
             socket.transport.abort()
         yield event
 

@@ -4,14 +4,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Generic, Self, TypeVar, Unpack
 
-from . import calls, transfers
 from .bodies import CallFields
-from .calls import Call, Json
 from .errors import Refused
-from .links import AsyncLink, Link, Listener
 from .results import Result
 from .streams import AsyncStream, Stream
-from .transfers import LocalFile
+from .transport import AsyncTransport, Listener, Transport
+from .wire import calls, transfers
+from .wire.calls import Call, Json
+from .wire.transfers import LocalFile
 
 C = TypeVar("C", bound=AbstractAsyncContextManager[Any])
 
@@ -21,8 +21,8 @@ ENDED_CODES = ("workspace_ended", "unknown_workspace")
 class Workspace:
     """Keeps variables, imports and files between calls. Leaving its `with` block deletes it."""
 
-    def __init__(self, link: Link, id: str) -> None:
-        self._link, self.id = link, id
+    def __init__(self, transport: Transport, id: str) -> None:
+        self._transport, self.id = transport, id
 
     def execute(
         self,
@@ -32,46 +32,56 @@ class Workspace:
         on_stderr: Listener | None = None,
         **fields: Unpack[CallFields],
     ) -> Result:
-        """As `Client.execute`, after the calls before. `state_lost` says if it did not survive."""
-        return self._link.execute({"code": code, **fields}, self.id, on_stdout, on_stderr)
+        """Run `code` with the variables, imports and files that earlier calls left.
+
+        The fields are those of `Client.execute`, less `snapshot`, `policy`, `requires` and `rung`.
+        Calls run one at a time. If the result has `state_lost`, the workspace has ended.
+        """
+        return self._transport.execute({"code": code, **fields}, self.id, on_stdout, on_stderr)
 
     def stream(self, code: str, **fields: Unpack[CallFields]) -> Stream:
-        """As `Client.stream`. Cancelling interrupts the code, and keeps the state if it can."""
-        return self._link.stream({"code": code, **fields}, self.id)
+        """Return an iterator over a call: each `Output` as it is written, and last the `Result`.
+
+        Cancelling interrupts the code, and keeps the state if it can.
+        """
+        return self._transport.stream({"code": code, **fields}, self.id)
 
     def upload(self, path: str, content: bytes | str) -> None:
         """Write a file of the work directory, whole or not at all. Text is saved as UTF-8."""
-        self._link.send(calls.upload(self.id, path, content))
+        self._transport.send(calls.upload(self.id, path, content))
 
     def upload_from(self, path: str, source: LocalFile) -> None:
-        """As `upload`, from a local file of any size."""
+        """Write `path` in the work directory from a local path or binary file, in chunks."""
         with transfers.reading(source) as file:
-            self._link.send(calls.upload(self.id, path, transfers.chunks(file)))
+            self._transport.send(calls.upload(self.id, path, transfers.chunks(file)))
 
     def download(self, path: str) -> bytes:
-        """Read a file of the work directory."""
-        return self._link.send(calls.download(self.id, path))
+        """Return the content of a file in the work directory."""
+        return self._transport.send(calls.download(self.id, path))
 
     def download_to(self, path: str, target: LocalFile) -> None:
-        """As `download`, into a local file. A path is replaced whole or not at all."""
+        """Copy `path` to a local binary file, or to a path, which is replaced atomically."""
         call = calls.download(self.id, path)
-        with self._link.receiving(call) as response, transfers.writing(target) as file:
+        with self._transport.receiving(call) as response, transfers.writing(target) as file:
             file.writelines(response.iter_bytes())
 
     def branch(self, count: int = 1) -> "Branches":
-        """Fork it, memory and files, into `count` independent workspaces. It goes on too."""
-        reply = self._link.send(calls.branch(self.id, count))
-        made = (Workspace(self._link, each["id"]) for each in reply["workspaces"])
+        """Fork the workspace, memory and files, into `count` independent ones, and keep it too.
+
+        Raises `Refused` if it holds what a fork cannot carry, such as a live thread or a socket.
+        """
+        reply = self._transport.send(calls.branch(self.id, count))
+        made = (Workspace(self._transport, each["id"]) for each in reply["workspaces"])
         return Branches(made, reply["snapshot"])
 
     def info(self) -> Json:
-        """Describe it. If it has ended, the refusal says when and why."""
-        return self._link.send(calls.workspace(self.id))
+        """Return the workspace's description. If it has ended, `Refused` says when and why."""
+        return self._transport.send(calls.workspace(self.id))
 
     def close(self) -> None:
-        """Delete it, unless it has ended already. Its branches live on."""
+        """Delete the workspace, unless it has ended already. Its branches live on."""
         with _unless_ended():
-            self._link.send(calls.delete_workspace(self.id))
+            self._transport.send(calls.delete_workspace(self.id))
 
     def __enter__(self) -> Self:
         return self
@@ -86,8 +96,8 @@ class Workspace:
 class AsyncWorkspace:
     """`Workspace` for asyncio, with the same methods."""
 
-    def __init__(self, link: AsyncLink, id: str) -> None:
-        self._link, self.id = link, id
+    def __init__(self, transport: AsyncTransport, id: str) -> None:
+        self._transport, self.id = transport, id
 
     async def execute(
         self,
@@ -97,42 +107,54 @@ class AsyncWorkspace:
         on_stderr: Listener | None = None,
         **fields: Unpack[CallFields],
     ) -> Result:
-        return await self._link.execute({"code": code, **fields}, self.id, on_stdout, on_stderr)
+        """Run `code` with the state that earlier calls left. See `Workspace.execute`."""
+        return await self._transport.execute(
+            {"code": code, **fields}, self.id, on_stdout, on_stderr
+        )
 
     def stream(self, code: str, **fields: Unpack[CallFields]) -> AsyncStream:
-        return self._link.stream({"code": code, **fields}, self.id)
+        """Return an async iterator over a call: each `Output`, and last the `Result`."""
+        return self._transport.stream({"code": code, **fields}, self.id)
 
     async def upload(self, path: str, content: bytes | str) -> None:
-        await self._link.send(calls.upload(self.id, path, content))
+        """Write a file of the work directory, whole or not at all. Text is saved as UTF-8."""
+        await self._transport.send(calls.upload(self.id, path, content))
 
     async def upload_from(self, path: str, source: LocalFile) -> None:
+        """Write `path` in the work directory from a local path or binary file, in chunks."""
         with transfers.reading(source) as file:
-            await self._link.send(calls.upload(self.id, path, transfers.chunks_off_the_loop(file)))
+            await self._transport.send(calls.upload(self.id, path, transfers.async_chunks(file)))
 
     async def download(self, path: str) -> bytes:
-        return await self._link.send(calls.download(self.id, path))
+        """Return the content of a file in the work directory."""
+        return await self._transport.send(calls.download(self.id, path))
 
     async def download_to(self, path: str, target: LocalFile) -> None:
+        """Copy `path` to a local binary file, or to a path, which is replaced atomically."""
         from asyncio import to_thread
 
-        async with self._link.receiving(calls.download(self.id, path)) as response:
+        async with self._transport.receiving(calls.download(self.id, path)) as response:
             with transfers.writing(target) as file:
                 async for chunk in response.aiter_bytes():
                     await to_thread(file.write, chunk)
 
     def branch(self, count: int = 1) -> "Opening[AsyncBranches]":
+        """Fork the workspace into `count` independent ones, with `await` or `async with`."""
+
         def wrap(reply: Json) -> AsyncBranches:
-            made = (AsyncWorkspace(self._link, each["id"]) for each in reply["workspaces"])
+            made = (AsyncWorkspace(self._transport, each["id"]) for each in reply["workspaces"])
             return AsyncBranches(made, reply["snapshot"])
 
-        return Opening(self._link, calls.branch(self.id, count), wrap)
+        return Opening(self._transport, calls.branch(self.id, count), wrap)
 
     async def info(self) -> Json:
-        return await self._link.send(calls.workspace(self.id))
+        """Return the workspace's description. If it has ended, `Refused` says when and why."""
+        return await self._transport.send(calls.workspace(self.id))
 
     async def aclose(self) -> None:
+        """Delete the workspace, unless it has ended already. Its branches live on."""
         with _unless_ended():
-            await self._link.send(calls.delete_workspace(self.id))
+            await self._transport.send(calls.delete_workspace(self.id))
 
     async def __aenter__(self) -> Self:
         return self
@@ -145,7 +167,10 @@ class AsyncWorkspace:
 
 
 class Branches(list[Workspace]):
-    """`snapshot` is the branch point's id. Leaving a `with` block deletes those still listed."""
+    """The workspaces that one `branch` made, as a list.
+
+    `snapshot` is the branch point's id. Leaving a `with` block deletes those still listed.
+    """
 
     def __init__(self, workspaces: Iterable[Workspace], snapshot: str) -> None:
         super().__init__(workspaces)
@@ -175,13 +200,15 @@ class AsyncBranches(list[AsyncWorkspace]):
 
 
 class Opening(Generic[C]):
-    """`await` it to keep what it opens, or use `async with` to have that deleted afterwards."""
+    """A request that opens workspaces. `await` keeps them, and `async with` deletes them after."""
 
-    def __init__(self, link: AsyncLink, call: Call[Json], wrap: Callable[[Json], C]) -> None:
-        self._link, self._call, self._wrap = link, call, wrap
+    def __init__(
+        self, transport: AsyncTransport, call: Call[Json], wrap: Callable[[Json], C]
+    ) -> None:
+        self._transport, self._call, self._wrap = transport, call, wrap
 
     def __await__(self) -> Generator[Any, None, C]:
-        return self._wrap((yield from self._link.send(self._call).__await__()))
+        return self._wrap((yield from self._transport.send(self._call).__await__()))
 
     async def __aenter__(self) -> C:
         self._opened = await self
@@ -193,6 +220,7 @@ class Opening(Generic[C]):
 
 @contextmanager
 def _unless_ended() -> Iterator[None]:
+    """Ignore a refusal that says that the workspace is already gone."""
     try:
         yield
     except Refused as refusal:

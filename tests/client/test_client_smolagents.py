@@ -25,7 +25,7 @@ from support.models import Scripted
 from support.services import clean_environment, wait_for
 from warmgraph.client import Refused, Unreachable
 from warmgraph.client.smolagents import WarmgraphExecutor
-from warmgraph.client.smolagents_values import decode, encode
+from warmgraph.client.smolagents.values import decode, encode
 
 
 def tool(name, function):
@@ -299,4 +299,4 @@ def test_only_the_executor_needs_smolagents_and_it_says_so(service):
     code = "import sys; sys.modules['smolagents'] = None\nfrom warmgraph.client import *\n"
     done = python(f"{code}print('fine')\nimport warmgraph.client.smolagents", service)
     assert done.stdout == "fine\n"
-    assert done.stderr.endswith("pip install 'warmgraph[smolagents]'\n")
+    assert done.stderr.endswith("pip install '.[smolagents]'\n")

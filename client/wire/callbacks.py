@@ -9,7 +9,7 @@ from functools import partial
 from threading import Lock, Thread
 from typing import TYPE_CHECKING, Any
 
-from .bodies import to_json
+from ..bodies import to_json
 
 if TYPE_CHECKING:  # asyncio is slow to import, and only an async function needs it
     from asyncio import AbstractEventLoop
@@ -25,11 +25,12 @@ _LONGEST_MESSAGE = 10_000
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    """Say whether a function, or a callable object, is a coroutine function."""
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-class Answering:
-    """The calls of one run. `send` and `spawn` are used from any thread."""
+class CallbackRunner:
+    """Answers one run's callbacks. It uses `send` and `spawn` from any thread."""
 
     def __init__(self, functions: Functions, send: Callable[[str], object], spawn: Spawn) -> None:
         self._functions, self._send, self._spawn = functions, send, spawn
@@ -37,6 +38,7 @@ class Answering:
         self._is_over = False
 
     def start(self, call: Frame) -> None:
+        """Start the function that a `call` frame names. Its answer is sent when it ends."""
         name = call["name"]
         if (function := self._functions.get(name)) is None:
             missing = f'the service has no helper "{name}", and the caller gave no function for it'
@@ -48,7 +50,7 @@ class Answering:
             Thread(target=copy_context().run, args=(self._run, call, work), daemon=True).start()
 
     def close(self) -> None:
-        """Async calls under way are cancelled. A thread cannot be, and its answer is dropped."""
+        """Cancel the async calls under way, and drop the answers of those in threads."""
         self._is_over = True
         for future in self._awaited.copy():
             future.cancel()
@@ -81,14 +83,18 @@ class Answering:
             self._send(frame.decode())
 
 
-class SideLoop:
-    """Where a blocking client runs async functions: one loop, so that they can keep connections."""
+class BackgroundLoop:
+    """The event loop, in a thread, on which a blocking client runs async callbacks.
+
+    There is one for each client, so that callbacks can keep their connections.
+    """
 
     def __init__(self) -> None:
         self._lock = Lock()
         self._loop: AbstractEventLoop | None = None
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> Future[None]:
+        """Run a coroutine on the loop, which starts on first use."""
         import asyncio
 
         with self._lock:
@@ -98,6 +104,7 @@ class SideLoop:
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def close(self) -> None:
+        """Stop the loop."""
         with self._lock:
             if loop := self._loop:
                 loop.call_soon_threadsafe(loop.stop)
@@ -112,6 +119,7 @@ def _serve(loop: AbstractEventLoop) -> None:
 
 
 def _returned(call: Frame, value: object) -> bytes:
+    """Return the frame that gives the guest a callback's value, or says why it cannot be sent."""
     name = call["name"]
     try:
         text = to_json(value)
@@ -125,6 +133,7 @@ def _returned(call: Frame, value: object) -> bytes:
 
 
 def _raised(call: Frame, error: BaseException) -> bytes:
+    """Return the frame that raises a callback's exception in the guest."""
     # `str` of a KeyError adds quotes, and would add them again in the guest.
     said = error.args[0] if isinstance(error, KeyError) and error.args else error
     return _failure(call, type(error).__name__, str(said)[:_LONGEST_MESSAGE])

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ..bodies import encode
+from ..errors import ConnectionLost, Refused, own_problem
+from ..results import RefusedItem, Result
 from . import calls
-from .bodies import encode
-from .errors import ConnectionLost, Refused, own_problem
-from .results import RefusedItem, Result
 
 Item = str | Mapping[str, Any]
 Outcome = Result | RefusedItem
@@ -17,17 +17,19 @@ _PART_BYTES = 16 << 20
 
 
 class Part:
-    """One request. Each item is there with its index in the whole batch."""
+    """One request of a batch: encoded items, each with its index in the whole batch."""
 
     def __init__(self, defaults: bytes, items: list[tuple[int, bytes]]) -> None:
         self._defaults, self.items = defaults, items
         self._unanswered = {place: index for place, (index, _) in enumerate(items)}
 
     def call(self) -> calls.Call[None]:
+        """Return the request."""
         items = b",".join(text for _, text in self.items)
         return calls.batch(b'{"defaults":%b,"items":[%b]}' % (self._defaults, items))
 
     def read(self, line: str) -> tuple[int, Outcome]:
+        """Return the index and outcome in one line of the reply."""
         try:
             reply = json.loads(line)
             place = reply.pop("index")
@@ -40,6 +42,7 @@ class Part:
             raise self._cut_short() from None
 
     def finish(self) -> None:
+        """Raise ConnectionLost if the reply has left any item unanswered."""
         if self._unanswered:
             raise self._cut_short()
 
@@ -52,7 +55,7 @@ class Part:
 
 
 class Batch:
-    """Iterating gives the parts to send, and the items that are refused without being run."""
+    """An iterable of the parts to send, and of the items that are refused without being sent."""
 
     def __init__(self, items: Iterable[Item], defaults: Mapping[str, Any]) -> None:
         if isinstance(items, str | bytes | Mapping):
@@ -67,8 +70,11 @@ class Batch:
             while self._next:
                 yield self._next.pop()
 
-    def take_back(self, part: Part, refusal: Refused) -> None:
-        """The operator's limit is known only by meeting it. None of the part's items has run."""
+    def retry_in_halves(self, part: Part, refusal: Refused) -> None:
+        """Queue the halves of a part that was too large, or raise any other refusal.
+
+        The operator's limit is known only by meeting it. None of the part's items has run.
+        """
         items = part.items
         if refusal.code != "request_too_large" or not items:
             raise refusal
@@ -82,6 +88,7 @@ class Batch:
             self._next.append(Part(self._defaults, []))
 
     def _cut(self) -> Iterator[Part | tuple[int, RefusedItem]]:
+        """Encode the items, and group them into parts of at most `_PART_BYTES`."""
         gathered: list[tuple[int, bytes]] = []
         size = 0
         for index, item in enumerate(self._items):
@@ -102,6 +109,7 @@ class Batch:
 
 
 def in_order(outcomes: Iterable[tuple[int, Outcome]]) -> list[Outcome]:
+    """Return the outcomes as a list, sorted by their indexes."""
     by_index = dict(outcomes)
     return [by_index[index] for index in range(len(by_index))]
 

@@ -14,6 +14,7 @@ _CHUNK = 1 << 20
 
 @contextmanager
 def reading(source: LocalFile) -> Iterator[IO[bytes]]:
+    """Yield `source` as a binary file, and open it first if it is a path."""
     if isinstance(source, str | os.PathLike):
         with open(source, "rb") as file:
             yield file
@@ -25,7 +26,7 @@ def reading(source: LocalFile) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def writing(target: LocalFile) -> Iterator[IO[bytes]]:
-    """A regular file is replaced whole or not at all."""
+    """Yield `target` as a binary file. A regular file at a path is replaced whole or not at all."""
     if not isinstance(target, str | os.PathLike):
         yield target
     elif os.path.exists(target) and not os.path.isfile(target):  # a pipe or a device
@@ -45,11 +46,13 @@ def writing(target: LocalFile) -> Iterator[IO[bytes]]:
 
 
 def chunks(file: IO[bytes]) -> Iterator[bytes]:
+    """Yield a file's content in chunks."""
     while chunk := file.read(_CHUNK):
         yield chunk
 
 
-async def chunks_off_the_loop(file: IO[bytes]) -> AsyncIterator[bytes]:
+async def async_chunks(file: IO[bytes]) -> AsyncIterator[bytes]:
+    """Yield a file's content in chunks, each read in a thread."""
     from asyncio import to_thread
 
     while chunk := await to_thread(file.read, _CHUNK):

@@ -1,4 +1,4 @@
-"""The way to one service, which a client shares with its workspaces. With and without asyncio."""
+"""Sends requests to one service, with and without asyncio. Workspaces share their client's."""
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
@@ -7,58 +7,65 @@ from typing import Any, TypeVar
 
 import httpx
 
-from . import calls, exchange
-from .batches import Batch, Outcome, Part
 from .bodies import own_functions
-from .callbacks import SideLoop
-from .calls import Call
 from .errors import Refused
-from .frames import Conversation
 from .results import Output, Result
 from .streams import AsyncStream, Stream
+from .wire import calls, http
+from .wire.batches import Batch, Outcome, Part
+from .wire.callbacks import BackgroundLoop
+from .wire.calls import Call
+from .wire.websocket import StreamedRun
 
 T = TypeVar("T")
 Fields = Mapping[str, Any]
 Listener = Callable[[str], object]
 
 
-class Link:
+class Transport:
+    """The blocking connection pool to a service."""
+
     def __init__(self, url: str, token: str | None, timeout: float | None) -> None:
-        self._url, self._side_loop = url, SideLoop()
-        self._http = httpx.Client(**exchange.settings(url, token, timeout, httpx.HTTPTransport))
+        self._url = url
+        self._background_loop = BackgroundLoop()
+        self._http = httpx.Client(**http.settings(url, token, timeout, httpx.HTTPTransport))
 
     def send(self, call: Call[T]) -> T:
-        with exchange.translated_errors(self._url):
-            response = self._http.send(exchange.request(self._http, call))
-        return exchange.answer(call, response)
+        """Send a request and return its parsed reply."""
+        with http.translated_errors(self._url):
+            response = self._http.send(http.request(self._http, call))
+        return http.answer(call, response)
 
     @contextmanager
     def receiving(self, call: Call[Any]) -> Iterator[httpx.Response]:
-        """A reply that is no refusal, with its body still to be read."""
-        request = exchange.request(self._http, call)
+        """Send a request, and yield its successful response with the body still unread."""
+        request = http.request(self._http, call)
         with (
-            exchange.translated_errors(self._url),
+            http.translated_errors(self._url),
             closing(self._http.send(request, stream=True)) as response,
         ):
             if not response.is_success:
                 response.read()
-                raise exchange.failure(response)
+                raise http.failure(response)
             yield response
 
     def stream(self, fields: Fields, workspace: str | None) -> Stream:
-        return Stream(Conversation(self._http, fields, workspace), self._side_loop.spawn)
+        """Return a run over a WebSocket, which starts when it is first read."""
+        return Stream(StreamedRun(self._http, fields, workspace), self._background_loop.spawn)
 
     def execute(
         self, fields: Fields, workspace: str | None, out: Listener | None, err: Listener | None
     ) -> Result:
-        if _is_plain(fields, out, err):
+        """Run a snippet to its end, over a WebSocket if it has listeners or own functions."""
+        if _needs_no_stream(fields, out, err):
             return self.send(calls.execute(fields, workspace))
         with self.stream(fields, workspace) as events:
             while isinstance(event := next(events), Output):
-                _tell(event, out, err)
+                _notify(event, out, err)
         return event
 
     def run_batch(self, batch: Batch) -> Generator[tuple[int, Outcome], None, None]:
+        """Send a batch part by part, and yield each item's index and outcome."""
         for step in batch:
             if not isinstance(step, Part):
                 yield step
@@ -68,48 +75,57 @@ class Link:
                     yield from map(step.read, response.iter_lines())
                 step.finish()
             except Refused as refusal:
-                batch.take_back(step, refusal)
+                batch.retry_in_halves(step, refusal)
 
     def close(self) -> None:
-        self._side_loop.close()
+        """Close the connections, and stop the loop that runs async callbacks."""
+        self._background_loop.close()
         self._http.close()
 
 
-class AsyncLink:
+class AsyncTransport:
+    """`Transport` for asyncio."""
+
     def __init__(self, url: str, token: str | None, timeout: float | None) -> None:
-        settings = exchange.settings(url, token, timeout, httpx.AsyncHTTPTransport)
-        self._url, self._http = url, httpx.AsyncClient(**settings)
+        settings = http.settings(url, token, timeout, httpx.AsyncHTTPTransport)
+        self._url = url
+        self._http = httpx.AsyncClient(**settings)
 
     async def send(self, call: Call[T]) -> T:
-        with exchange.translated_errors(self._url):
-            response = await self._http.send(exchange.request(self._http, call))
-        return exchange.answer(call, response)
+        """Send a request and return its parsed reply."""
+        with http.translated_errors(self._url):
+            response = await self._http.send(http.request(self._http, call))
+        return http.answer(call, response)
 
     @asynccontextmanager
     async def receiving(self, call: Call[Any]) -> AsyncIterator[httpx.Response]:
-        request = exchange.request(self._http, call)
-        with exchange.translated_errors(self._url):
+        """Send a request, and yield its successful response with the body still unread."""
+        request = http.request(self._http, call)
+        with http.translated_errors(self._url):
             async with aclosing(await self._http.send(request, stream=True)) as response:
                 if not response.is_success:
                     await response.aread()
-                    raise exchange.failure(response)
+                    raise http.failure(response)
                 yield response
 
     def stream(self, fields: Fields, workspace: str | None) -> AsyncStream:
-        return AsyncStream(Conversation(self._http, fields, workspace))
+        """Return a run over a WebSocket, which starts when it is first read."""
+        return AsyncStream(StreamedRun(self._http, fields, workspace))
 
     async def execute(
         self, fields: Fields, workspace: str | None, out: Listener | None, err: Listener | None
     ) -> Result:
-        if _is_plain(fields, out, err):
+        """Run a snippet to its end, over a WebSocket if it has listeners or own functions."""
+        if _needs_no_stream(fields, out, err):
             return await self.send(calls.execute(fields, workspace))
         async with self.stream(fields, workspace) as events:
             while isinstance(event := await anext(events), Output):
-                if inspect.isawaitable(told := _tell(event, out, err)):
-                    await told
+                if inspect.isawaitable(notified := _notify(event, out, err)):
+                    await notified
         return event
 
     async def run_batch(self, batch: Batch) -> AsyncGenerator[tuple[int, Outcome], None]:
+        """Send a batch part by part, and yield each item's index and outcome."""
         for step in batch:
             if not isinstance(step, Part):
                 yield step
@@ -120,17 +136,19 @@ class AsyncLink:
                         yield step.read(line)
                 step.finish()
             except Refused as refusal:
-                batch.take_back(step, refusal)
+                batch.retry_in_halves(step, refusal)
 
     async def aclose(self) -> None:
+        """Close the connections."""
         await self._http.aclose()
 
 
-def _is_plain(fields: Fields, out: Listener | None, err: Listener | None) -> bool:
-    """With no one to tell and nothing to serve, a POST on a kept connection is quicker."""
+def _needs_no_stream(fields: Fields, out: Listener | None, err: Listener | None) -> bool:
+    """Say whether a run has no listener and no own function, and so can be a quicker POST."""
     return out is None and err is None and not own_functions(fields.get("callbacks"))
 
 
-def _tell(output: Output, out: Listener | None, err: Listener | None) -> object:
+def _notify(output: Output, out: Listener | None, err: Listener | None) -> object:
+    """Give output to its stream's listener, if there is one, and return what that returns."""
     listener = out if output.stream == "stdout" else err
     return None if listener is None else listener(output.text)

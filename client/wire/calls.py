@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 import httpx
 
-from .bodies import RunFields, SnapshotFields, WorkspaceFields, encode
-from .results import Ontology, Result
+from ..bodies import RunFields, SnapshotFields, WorkspaceFields, encode
+from ..results import Ontology, Result
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -34,17 +34,22 @@ class Call(Generic[T]):
 
 
 def execute(fields: Mapping[str, Any], workspace: str | None) -> Call[Result]:
+    """Run a snippet, in a workspace if one is given."""
     path = "/execute" if workspace is None else f"{_workspace(workspace)}/execute"
     return Call("POST", path, _result, encode(fields), _JSON_BODY, open_ended=True)
 
 
 def batch(body: bytes) -> Call[None]:
-    """Its reply is read as it comes."""
+    """Run the items of a batch. The caller reads the reply as it comes."""
     return Call("POST", "/execute/batch", _nothing, body, _JSON_BODY, open_ended=True)
 
 
 def plan(code: str, **fields: Unpack[RunFields]) -> Call[Json]:
-    """Say where `execute` would run this, and why not elsewhere. Nothing is run."""
+    """Say where `execute` would run this, and why not elsewhere.
+
+    Nothing is run. The reply has the `rung`, the `snapshot`, the `chain` of capable rungs and those
+    `rejected`.
+    """
     return Call("POST", "/plan", _json, encode({"code": code, **fields}), _JSON_BODY)
 
 
@@ -59,7 +64,7 @@ def status() -> Call[Json]:
 
 
 def warm(rung: str) -> Call[Json]:
-    """Pay a rung's start-up now."""
+    """Start a rung's first parent now, so that no run has to wait for it."""
     return _operation(action="warm", rung=rung)
 
 
@@ -69,7 +74,7 @@ def reap(idle_s: float = 0) -> Call[Json]:
 
 
 def doctor() -> Call[Json]:
-    """Have the service make its `checks`."""
+    """Have the service check its host and its rungs, and return those `checks`."""
     return Call("GET", "/doctor", _json)
 
 
@@ -85,7 +90,7 @@ def create_token(principal: str) -> Call[str]:
 
 
 def revoke_tokens(principal: str) -> Call[int]:
-    """End all of a principal's tokens, and count them."""
+    """Revoke all of a principal's tokens, and return how many there were."""
     path = f"/tokens/{_segment(principal)}"
     return Call("DELETE", path, lambda response: response.json()["revoked"])
 
@@ -101,23 +106,28 @@ def workspaces() -> Call[list[Json]]:
 
 
 def open_workspace(fields: WorkspaceFields) -> Call[Json]:
+    """Open a workspace."""
     return Call("POST", "/workspaces", _json, encode(fields), _JSON_BODY, open_ended=True)
 
 
 def workspace(id: str) -> Call[Json]:
+    """Describe a workspace."""
     return Call("GET", _workspace(id), _json)
 
 
 def delete_workspace(id: str) -> Call[None]:
+    """End a workspace."""
     return Call("DELETE", _workspace(id), _nothing)
 
 
 def branch(id: str, count: int) -> Call[Json]:
+    """Fork a workspace `count` times."""
     body = encode({"count": count})
     return Call("POST", f"{_workspace(id)}/branch", _json, body, _JSON_BODY, open_ended=True)
 
 
 def upload(id: str, path: str, content: str | Body) -> Call[None]:
+    """Write a file in a workspace."""
     body = content.encode(errors="surrogateescape") if isinstance(content, str) else content
     body = bytes(body) if isinstance(body, bytearray | memoryview) else body
     headers = {"Content-Type": "application/octet-stream"}
@@ -125,6 +135,7 @@ def upload(id: str, path: str, content: str | Body) -> Call[None]:
 
 
 def download(id: str, path: str) -> Call[bytes]:
+    """Read a file in a workspace."""
     return Call("GET", _file(id, path), lambda response: response.content, open_ended=True)
 
 
@@ -139,7 +150,16 @@ def snapshot(ref: str) -> Call[Json]:
 
 
 def create_snapshot(name: str | None = None, **fields: Unpack[SnapshotFields]) -> Call[Json]:
-    """Make a snapshot, or find the one with the same recipe, and wait until it is warm."""
+    """Make a snapshot, or find the one with the same recipe, and describe it once it is warm.
+
+    Args:
+        name: What to call it, as in `execute(snapshot=name)`.
+        parent: The name or id of the snapshot to build on.
+        imports, packages: Modules to import, and requirements to install first.
+        setup: Code to run once. Each run starts with the state that it leaves.
+        files: Text or bytes to place in the work directory, by relative path.
+        policy: The routing policy, whose requirements hold for every run on the snapshot.
+    """
     body = encode({"name": name, **fields})
     return Call("POST", "/snapshots", _json, body, _JSON_BODY, open_ended=True)
 
@@ -150,7 +170,7 @@ def lineage(ref: str) -> Call[Json]:
 
 
 def warm_snapshot(ref: str) -> Call[Json]:
-    """Give a snapshot a live parent now."""
+    """Start a warm parent for the snapshot with this name or id, if it has none."""
     return Call("POST", f"/snapshots/{_segment(ref)}/warm", _json, open_ended=True)
 
 
@@ -170,7 +190,7 @@ def delete_snapshot(ref: str) -> Call[None]:
 
 
 def sparql(query: str, accept: str = _ANY_ANSWER) -> Call[Any]:
-    """Ask the graph. An answer in JSON comes back parsed, and any other as text."""
+    """Run a read-only SPARQL query. An answer in JSON comes back parsed, and others as text."""
     headers = {"Content-Type": "application/sparql-query", "Accept": accept}
     return Call("POST", "/sparql", _json_or_text, query.encode(), headers)
 
@@ -203,6 +223,7 @@ def apply_ontology(text: str, etag: str | None = None, dry_run: bool = False) ->
 
 
 def _operation(**fields: Any) -> Call[Json]:
+    """Describe a request to the operations route, whose `action` field says what to do."""
     return Call("POST", "/graph/sandbox", _json, encode(fields), _JSON_BODY, open_ended=True)
 
 
@@ -215,6 +236,7 @@ def _file(id: str, path: str) -> str:
 
 
 def _segment(name: str) -> str:
+    """Return a name, escaped to be one segment of a URL's path."""
     if not name:
         raise ValueError("The name or id is empty.")
     # `quote` spares dots, and a bare ".." would be resolved as a step up the path.

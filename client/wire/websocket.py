@@ -8,11 +8,11 @@ from typing import Any
 
 import httpx
 
-from . import exchange
-from .bodies import encode, own_functions
-from .callbacks import Answering, is_async
-from .errors import Refused, WarmgraphError, own_problem
-from .results import Output, Result
+from ..bodies import encode, own_functions
+from ..errors import Refused, WarmgraphError, own_problem
+from ..results import Output, Result
+from .callbacks import CallbackRunner, is_async
+from .http import connection_lost, failure, is_local, unreachable
 
 Event = Output | Result
 
@@ -25,7 +25,9 @@ _RETRY_AFTER_S = {429: 1.0, 503: 5.0}
 _SILENT = logging.Logger(__name__, logging.CRITICAL)
 
 
-class Conversation:
+class StreamedRun:
+    """The state and the frames of one streamed run, for `Stream` and `AsyncStream` alike."""
+
     def __init__(
         self,
         http: httpx.Client | httpx.AsyncClient,
@@ -40,11 +42,11 @@ class Conversation:
             "serves": {n: "async" if is_async(f) else "sync" for n, f in self.functions.items()},
         }
         where = {} if workspace is None else {"workspace": workspace}
-        self.opening = encode({**fields, **added, **where}).decode()
+        self.first_frame = encode({**fields, **added, **where}).decode()
         self.is_cancelled = self.is_sent = False
 
-    def connection(self) -> dict[str, Any]:
-        """The arguments of websockets' `connect`, to go where the HTTP client goes."""
+    def connect_arguments(self) -> dict[str, Any]:
+        """Return the arguments for websockets' `connect`, to go where the HTTP client goes."""
         if self.is_cancelled:
             detail = "The run was cancelled before it started."
             raise Refused(409, own_problem(409, "cancelled", detail, "Send it again if wanted."))
@@ -53,7 +55,7 @@ class Conversation:
         return {
             "uri": f"ws{self._url.removeprefix('http')}/execute/stream",
             "additional_headers": {"Authorization": headers["Authorization"]} if has_token else {},
-            "proxy": None if exchange.is_local(address.host) else True,
+            "proxy": None if is_local(address.host) else True,
             "open_timeout": self._http.timeout.connect,
             "compression": None,
             "max_size": None,  # the result has all the output and files
@@ -62,7 +64,8 @@ class Conversation:
             **({"ssl": httpx.create_ssl_context()} if address.scheme == "https" else {}),
         }
 
-    def read(self, message: str | bytes, answering: Answering) -> Event | None:
+    def read(self, message: str | bytes, callbacks: CallbackRunner) -> Event | None:
+        """Return the event in a frame, or start the callback that it asks for and return None."""
         try:
             match frame := json.loads(message):
                 case {"type": "stdout" | "stderr"}:
@@ -74,7 +77,7 @@ class Conversation:
                     del frame["type"]
                     return Result.from_reply(frame)
                 case {"type": "call"}:
-                    answering.start(frame)
+                    callbacks.start(frame)
         except (ValueError, TypeError, KeyError) as cause:
             detail = f"{self._url} sent a frame that is not warmgraph's: {message[:200]!r}"
             raise WarmgraphError(detail, "Check the address, and any proxy before it.") from cause
@@ -82,7 +85,7 @@ class Conversation:
 
     @contextmanager
     def connecting(self) -> Iterator[None]:
-        """Nothing has been sent yet, so nothing can have run."""
+        """Translate the errors of the handshake, before which nothing can have run."""
         from websockets.exceptions import InvalidStatus, WebSocketException
 
         try:
@@ -95,21 +98,23 @@ class Conversation:
                 content=bytes(said.body or b""),
                 request=httpx.Request("GET", f"{self._url}/execute/stream"),
             )
-            raise exchange.failure(response) from None
+            raise failure(response) from None
         except (WebSocketException, OSError, EOFError, ImportError) as error:  # the last, for SOCKS
-            raise exchange.unreachable(self._url, error) from error
+            raise unreachable(self._url, error) from error
 
     @contextmanager
-    def talking(self) -> Iterator[None]:
+    def connected(self) -> Iterator[None]:
+        """Translate the loss of the connection, after which the snippet may have run."""
         from websockets.exceptions import ConnectionClosed
 
         try:
             yield
         except ConnectionClosed as error:
             # The service hangs up on a frame that is too large, and its reason may be lost.
-            size, said = len(self.opening), error.rcvd and error.rcvd.code
-            if said == _MESSAGE_TOO_BIG or (not self.is_sent and size > _USUAL_REQUEST_LIMIT):
+            size = len(self.first_frame)
+            close_code = error.rcvd and error.rcvd.code
+            if close_code == _MESSAGE_TOO_BIG or (not self.is_sent and size > _USUAL_REQUEST_LIMIT):
                 detail = f"The request has {size} bytes, which is more than the service takes."
                 fix = "Upload large files to a workspace, or have the operator --mount them."
                 raise Refused(413, own_problem(413, "request_too_large", detail, fix)) from None
-            raise exchange.connection_lost(self._url, error) from error
+            raise connection_lost(self._url, error) from error

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import httpx
 
+from ..errors import ConnectionLost, Refused, Unreachable, WarmgraphError
 from .calls import Call
-from .errors import ConnectionLost, Refused, Unreachable, WarmgraphError
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def settings(
     timeout: float | None,
     transport: type[httpx.HTTPTransport | httpx.AsyncHTTPTransport],
 ) -> dict[str, Any]:
-    """The arguments of `httpx.Client` and `httpx.AsyncClient`."""
+    """Return the arguments for `httpx.Client` or `httpx.AsyncClient`."""
     address = _parse(url)
     connect_timeout = min(timeout or _CONNECT_TIMEOUT_S, _CONNECT_TIMEOUT_S)
     # Plain HTTP gets a context that trusts nobody: loading the CA bundle outlasts most runs.
@@ -45,6 +45,7 @@ def settings(
 
 
 def request(http: httpx.Client | httpx.AsyncClient, call: Call[Any]) -> httpx.Request:
+    """Build the HTTP request for a call."""
     timeout = httpx.Timeout(None, connect=http.timeout.connect) if call.open_ended else http.timeout
     return http.build_request(
         call.method,
@@ -57,6 +58,7 @@ def request(http: httpx.Client | httpx.AsyncClient, call: Call[Any]) -> httpx.Re
 
 
 def answer(call: Call[T], response: httpx.Response) -> T:
+    """Return the parsed reply to a call, or raise what `failure` gives."""
     if response.is_success:
         with suppress(ValueError, TypeError, AttributeError):
             return call.read(response)
@@ -64,7 +66,7 @@ def answer(call: Call[T], response: httpx.Response) -> T:
 
 
 def failure(response: httpx.Response) -> WarmgraphError:
-    """For a reply that is not the one asked for."""
+    """Return the exception for a reply that is a refusal, or is not warmgraph's."""
     if not response.is_success and (problem := _problem(response)):
         return Refused(response.status_code, problem, _retry_after(response))
     # Not a refusal: a gateway's 502, for one, does not say that nothing ran.
@@ -77,7 +79,7 @@ def failure(response: httpx.Response) -> WarmgraphError:
 
 @contextmanager
 def translated_errors(url: str) -> Iterator[None]:
-    """No httpx exception leaves the client."""
+    """Turn httpx's exceptions in the block into Unreachable or ConnectionLost."""
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
@@ -87,6 +89,7 @@ def translated_errors(url: str) -> Iterator[None]:
 
 
 def unreachable(url: str, error: Exception) -> Unreachable:
+    """Return the exception for a connection that could not be made."""
     fix = "Start one with `warmgraph serve`, or set WARMGRAPH_URL to where one is running."
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         fix = "Check the host's name. For a private authority, name its file in SSL_CERT_FILE."
@@ -94,6 +97,7 @@ def unreachable(url: str, error: Exception) -> Unreachable:
 
 
 def connection_lost(url: str, error: Exception) -> ConnectionLost:
+    """Return the exception for a request that was sent and not answered."""
     return ConnectionLost(
         f"The service at {url} gave no answer ({_cause(error)}).",
         "The request may have taken effect, so it was not sent again. See the service's log.",
@@ -109,6 +113,7 @@ def _parse(url: str) -> httpx.URL:
 
 
 def _bearer(token: str) -> bytes:
+    """Return the Authorization header for a token, which must be one clean line."""
     if not token.isprintable() or token != token.strip():
         raise WarmgraphError(
             "The token holds a line break, a control character or a space at one end.",
@@ -118,6 +123,7 @@ def _bearer(token: str) -> bytes:
 
 
 def is_local(host: str) -> bool:
+    """Say whether a host is this machine, and so is never reached through a proxy."""
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
@@ -126,6 +132,7 @@ def is_local(host: str) -> bool:
 
 
 def _problem(response: httpx.Response) -> dict[str, Any] | None:
+    """Return the refusal in a response, if it has one."""
     if response.headers.get("Content-Type", "").startswith("application/problem+json"):
         with suppress(ValueError):
             if isinstance(problem := response.json(), dict):

@@ -29,7 +29,10 @@ _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 def encode(value: Any, or_repr: bool = False) -> Any:
-    """A part that cannot cross raises TypeError, or with `or_repr` goes as its repr."""
+    """Return a value as JSON data.
+
+    A part that cannot cross raises TypeError, or with `or_repr` goes as its repr.
+    """
     try:
         return _encode(value, or_repr)
     except RecursionError:
@@ -39,7 +42,10 @@ def encode(value: Any, or_repr: bool = False) -> Any:
 
 
 def decode(node: Any, or_repr: bool = False) -> Any:
-    """A part whose library is missing here raises ImportError, or with `or_repr` is its repr."""
+    """Return the value that `encode` was given.
+
+    A part whose library is missing here raises ImportError, or with `or_repr` is its repr.
+    """
     if node is None or isinstance(node, bool | int | float | str):
         return node
     tag, *parts = node
@@ -72,12 +78,12 @@ def _encode(value: Any, or_repr: bool) -> Any:
 
 
 def _is(value: object, module: str, name: str) -> bool:
-    """Without importing: no value can come from a library that is not loaded."""
+    """Test for a library's class without importing it. An unloaded library has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _simplified(value: Any) -> Any:
-    """The other side lacks the value's class, but can have what it holds."""
+    """Return what a value holds, if the other side may lack its class, or else the value."""
     if value is None or type(value) in (bool, int, float, str):
         return value
     if _is(value, "smolagents.agent_types", "AgentType"):
@@ -100,6 +106,7 @@ def _simplified(value: Any) -> Any:
 
 
 def _standard_parts(value: Any) -> list[Any] | None:
+    """Return the tag and parts of a value of a standard type, or None."""
     for tag, kind in _CONTAINERS.items():
         if isinstance(value, kind):
             return [tag, *value]
@@ -128,6 +135,7 @@ def _standard_parts(value: Any) -> list[Any] | None:
 
 
 def _library_parts(value: Any) -> list[Any] | None:
+    """Return the tag and parts of a numpy, PIL or pandas value, or None."""
     if _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic"):
         if value.dtype.kind in "OT":
             return ["objects", value.shape, value.ravel().tolist()]
@@ -153,6 +161,7 @@ def _library_parts(value: Any) -> list[Any] | None:
 
 
 def _column_parts(column: Any) -> list[Any]:
+    """Return the kind and data of a pandas column, from which `_column` rebuilds it."""
     values, dtype = column.array, column.dtype
     if _is(dtype, "numpy", "dtype"):
         return ["numpy", column.to_numpy()]
@@ -199,7 +208,7 @@ def _frame(index: Any, labels: Any, columns: list[Any]) -> Any:
 
 
 def _require(kind: type, *parts: Any) -> None:
-    """Where another type would do harm: read as bytes, an object array gives its pointers."""
+    """Refuse parts of another type. Read as bytes, an object array would give its pointers."""
     if not all(isinstance(part, kind) for part in parts):
         raise ValueError(f"a part of a value is not of type {kind.__name__}")
 
@@ -221,6 +230,7 @@ def _decimal(text: str) -> Decimal:
 
 
 def _shaped(flat: Any, shape: tuple[int, ...]) -> Any:
+    """Return a flat array in `shape`, unless that shape would be a way to waste time or memory."""
     _require(int, *shape)
     if min(shape, default=0) < 0:  # numpy would fill it in, unseen by the next check
         raise ValueError("an array has a negative length")
