@@ -12,8 +12,11 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name $(NEW_ENOUGH) 2>/dev/null && echo $$name && exit; done; echo python3)
 # More than two cores would keep busy, since many tests wait for a limit or a timer.
 WORKERS ?= 3
-PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --compile
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# pip would compile on one core, and also the libraries' own tests, which are half of the work.
+# A few files are meant for other versions of Python, so a failure is ignored, as pip does.
+COMPILE_LIBRARIES := $(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
@@ -101,11 +104,13 @@ dev: $(DEV_READY)
 $(DEMO_READY): pyproject.toml | $(BIN)/pip
 	@echo "Installing warmgraph, numpy and pandas into .venv (about a minute, once)."
 	$(INSTALL) --editable '.[demo]'
+	@$(COMPILE_LIBRARIES)
 	@touch $@
 
 $(DEV_READY): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	@echo "Installing warmgraph and the development tools into .venv (a few minutes, once)."
 	$(INSTALL) --requirement requirements-dev.txt --editable '.[demo]'
+	@$(COMPILE_LIBRARIES)
 	@touch $@ $(DEMO_READY)
 
 # pip is the last thing that `venv` writes, so an interrupted attempt is made again.

@@ -3,6 +3,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from support.scheduling import longest_first
 from support.services import RunningService
 
 
@@ -16,6 +17,19 @@ def pytest_configure():
     os.environ.setdefault("PIP_CACHE_DIR", str(cache / "pip"))
     # It outlasts the session, since the wasm component and the QEMU guests take minutes to build.
     os.environ["XDG_CACHE_HOME"] = str(cache / "warmgraph-tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items[:] = longest_first(items)
+
+
+@pytest.fixture(autouse=True)
+def no_service_logs_a_traceback():
+    """Fail the test during which a shared service logged one, and not the last to use it."""
+    yield
+    logged = "".join(service.new_tracebacks() for service in [*RunningService.entered])
+    assert not logged, logged
 
 
 @pytest.fixture(scope="session")

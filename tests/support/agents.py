@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from websockets.sync.client import connect
 
-from .jails import CONTAINER, MIB, UNJAILED, Mode, _require_mechanism
+from .jails import CONTAINER, MIB, UNJAILED, Mode, require_mechanism
 from .jails import Jailed as _Jailed
 from .services import RunningService
 from .wheels import build_wheel, only_from
@@ -193,7 +193,7 @@ class Hosts(ExitStack):
                 max_request_bytes=8 * MIB,
             )
             self.started[mode] = Host(self.enter_context(service), mode)
-        _require_mechanism(self.started[mode], mode)
+        require_mechanism(self.started[mode], mode)
         return self.started[mode]
 
 

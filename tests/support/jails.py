@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import tempfile
 from contextlib import ExitStack
+from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +48,11 @@ class Mode(NamedTuple):
     @property
     def uid(self):
         return _NOBODY if IS_ROOT and self.user == "ordinary" else os.geteuid()
+
+    @property
+    def service_key(self):
+        """Modes with the same key are tested on the same service."""
+        return self.jail, self.uid, self.abi, self.limits == "watchdog", self.rung
 
     def choose_rung(self, folder):
         """Flags and variables under which the default policy lands on its rung."""
@@ -122,10 +128,10 @@ class Jails(ExitStack):
             if not IS_ROOT:
                 pytest.skip("control groups need root, and the tests do not run as root")
             lacking("no version 1 control groups can be made here")
-        key = (mode.jail, mode.uid, mode.abi, mode.limits == "watchdog", mode.rung)
+        key = mode.service_key
         if key not in self.started:
             self.started[key] = Jailed(self.enter_context(self._service(mode)), mode)
-        _require_mechanism(self.started[key], mode)
+        require_mechanism(self.started[key], mode)
         return self.started[key]
 
     def _service(self, mode):
@@ -182,8 +188,9 @@ def _succeeds(code):
     return ended.returncode == 0
 
 
-def _require_mechanism(jailed, mode):
-    """Otherwise a host without namespaces would test Landlock twice, and say nothing."""
+@cache
+def require_mechanism(jailed, mode):
+    """Skip unless the mode's jail is in force, or a host might test Landlock twice in silence."""
     try:
         result = jailed.execute("import os; print(os.getcwd())")
     except Refused as refusal:

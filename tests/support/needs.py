@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
+# The first test that uses the wasm rung may wait minutes for its build. They share one worker, so
+# that the others do not all wait too.
+NEEDS_WASM = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.xdist_group("wasm")]
 
 
 def lacking(reason):

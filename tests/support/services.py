@@ -14,6 +14,7 @@ import time
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import urlsplit
 
 import httpx
@@ -98,6 +99,8 @@ class Pause:
 class RunningService:
     """`flags` go to `serve`. Keywords are settings: `jail="none"` is WARMGRAPH_JAIL=none."""
 
+    entered: ClassVar[set] = set()  # those of this process whose `with` block has not ended
+
     def __init__(self, *flags, env=None, command=(WARMGRAPH,), user=None, **settings):
         # Not under pytest's own directory, whose long path leaves no room for a socket's name.
         self.home = Path(tempfile.mkdtemp(prefix="wg-"))
@@ -105,6 +108,7 @@ class RunningService:
         self.tmp_dir = self.home / "tmp"
         self.tmp_dir.mkdir()
         self._log = self.home / "log"
+        self._log.touch()
         self._command = [*command, "serve", "--port", "0", "--state-dir", self.state_dir, *flags]
         self._user = user
         settings = {"prebuild": 0} | settings  # or each would begin to build the wasm component
@@ -115,6 +119,7 @@ class RunningService:
                 os.chown(path, user, user)
         self.process = None
         self.allows_tracebacks = False
+        self._checked_bytes = 0
 
     def start(self):
         announced = self.state_dir / "url"
@@ -161,6 +166,15 @@ class RunningService:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    def new_tracebacks(self):
+        """What it has logged since the last call, if that holds a traceback which is a fault."""
+        with self._log.open("rb") as log:
+            log.seek(self._checked_bytes)
+            added = log.read()
+        self._checked_bytes += len(added)
+        is_fault = b"Traceback" in added and not self.allows_tracebacks
+        return added.decode(errors="replace") if is_fault else ""
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
@@ -187,6 +201,7 @@ class RunningService:
         return subprocess.run([WARMGRAPH, *arguments], **given | options)
 
     def __enter__(self):
+        self.entered.add(self)
         try:
             return self.start()
         except BaseException:
@@ -194,7 +209,8 @@ class RunningService:
             raise
 
     def __exit__(self, *_):
+        self.entered.discard(self)
         self.stop()
-        log = self.log() if self._log.exists() else ""
+        logged = self.new_tracebacks()
         shutil.rmtree(self.home, ignore_errors=True)
-        assert self.allows_tracebacks or "Traceback" not in log, log
+        assert not logged, logged

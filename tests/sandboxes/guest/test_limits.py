@@ -69,7 +69,7 @@ def test_the_cpu_limit_covers_the_whole_tree(jailed):
 
 
 def test_sleeping_is_not_cpu_time(jailed):
-    assert jailed.execute("import time; time.sleep(0.4)", cpu_limit_s=0.2).ok
+    assert jailed.execute("import time; time.sleep(0.7)", cpu_limit_s=0.5).ok
 
 
 @pytest.mark.parametrize(

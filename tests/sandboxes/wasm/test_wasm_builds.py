@@ -10,6 +10,7 @@ import zipfile
 
 import psutil
 import pytest
+from support.needs import NEEDS_WASM
 from support.services import is_alive, wait_for
 from support.wasm import (
     BASE,
@@ -27,8 +28,7 @@ from warmgraph.sandboxes.protocol import (
 )
 from warmgraph.sandboxes.wasm import cache, recipe
 
-# the first may have to build the root
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = NEEDS_WASM
 
 
 def test_the_service_never_imports_wasmtime(root, tmp_path):

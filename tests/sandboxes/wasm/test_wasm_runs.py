@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from support.needs import NEEDS_WASM
 from support.services import is_alive, send_to_all, wait_for
 from support.wasm import (
     DEEP,
@@ -25,8 +26,7 @@ from warmgraph.sandboxes.protocol import (
 )
 from warmgraph.sandboxes.wasm.modules import WORKING
 
-# the first may have to build the root
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = NEEDS_WASM
 
 
 async def test_a_guest_reaches_nothing_of_the_host(rung, tmp_path, monkeypatch):

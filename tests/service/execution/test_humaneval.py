@@ -6,10 +6,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.needs import shared_file
+from support.needs import NEEDS_WASM, shared_file
 from support.rungs import require
-
-pytestmark = pytest.mark.timeout(600)  # it may have to wait for the wasm build
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +18,7 @@ def problems():
     return found
 
 
-@pytest.fixture(params=["default", pytest.param("light", marks=pytest.mark.slow)])
+@pytest.fixture(params=["default", pytest.param("light", marks=NEEDS_WASM)])
 def verdicts(request, service, problems):
     """Gives each problem's verdict, and which of the policy's own rungs had a share."""
     expected = {"default": {"forkserver"}, "light": {"monty", "wasm"}}[request.param]

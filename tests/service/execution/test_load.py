@@ -43,15 +43,17 @@ def test_past_the_queue_is_429_with_retry_after(narrow):
 
 
 def test_timeout_counts_neither_the_queue_nor_the_warm_up(narrow):
-    assert not narrow.client.snapshot("pandas")["live"]
+    """Each of the two waits is longer than the time-out, and the run itself takes no time."""
+    snapshot = narrow.client.create_snapshot(setup="import time; time.sleep(1.1)")["id"]
+    narrow.client.reap()
     held = narrow.hold()
-    waiting, _ = fill(narrow, "import pandas; print(1)", timeout_s=0.5)
-    wait_for(lambda: narrow.client.snapshot("pandas")["live"], "the warm-up", 60)
-    time.sleep(1)
+    waiting, _ = fill(narrow, "print(1)", snapshot=snapshot, timeout_s=1)
+    wait_for(lambda: narrow.client.snapshot(snapshot)["live"], "the warm-up", 60)
+    time.sleep(1.2)
     held.end()
     result = waiting.result(60)
     assert (result.status, result.stdout, result.warm) == ("ok", "1\n", False)
-    assert result.timings["queue_ms"] > 500
+    assert min(result.timings["queue_ms"], result.timings["warm_ms"]) > 1000
 
 
 def test_snapshot_revoked_while_a_request_waits_runs_nothing(narrow):
@@ -121,7 +123,7 @@ def test_sleepers_do_not_block_a_short_run(new_service):
     assert {sleeper.reply.result(60).stdout for sleeper in sleepers} == {"before\nafter\n"}
 
 
-def test_health_answers_while_snippets_use_every_core(service):
+def test_the_service_answers_before_snippets_that_use_every_core_have_ended(service):
     with ExitStack() as stack:
         spinners = [
             stack.enter_context(service.client.stream("print(1); sum(range(10**12))", timeout_s=60))
@@ -129,8 +131,9 @@ def test_health_answers_while_snippets_use_every_core(service):
         ]
         for spinner in spinners:
             next(spinner)
-        for _ in range(6):
-            assert service.http.get("/healthz").json() == {"status": "ok"}
+        assert service.http.get("/healthz").json() == {"status": "ok"}
+        assert service.client.status()["running"] == len(spinners)
+        assert service.client.plan("")["rung"] == "forkserver"
         for spinner in spinners:
             spinner.cancel()
         assert {list(spinner)[-1].error["type"] for spinner in spinners} == {"Cancelled"}

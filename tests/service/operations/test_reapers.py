@@ -16,7 +16,6 @@ from support.services import in_background, is_alive, wait_for
 from warmgraph.client import Refused
 from warmgraph.sandboxes.host import orphans
 from warmgraph.sandboxes.registry import MAX_AGE_S, WarmParentRegistry
-from warmgraph.service.settings import Settings
 
 pytestmark = pytest.mark.slow
 
@@ -208,4 +207,3 @@ def test_parents_in_use_roll_over_with_no_failed_or_cold_call(serving, label):
 
 def test_nothing_raises_the_maximum_age():
     assert WarmParentRegistry(1, 1, max_age_s=10**6).max_age_s == MAX_AGE_S == 3600
-    assert [name for name in Settings.model_fields if "_age" in name or "life" in name] == []

@@ -3,13 +3,13 @@
 import pytest
 from support.answers import column, refusal
 from support.manual import example, shell
+from support.needs import NEEDS_WASM
 from support.rungs import require
 from support.services import RunningService
 from warmgraph.sandboxes.wasm import cache, recipe
 from warmgraph.service.state import cache_directory
 
-# the first test may have to wait for the wasm build
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = NEEDS_WASM
 
 ARITHMETIC = "print(sum([n * n for n in range(10)]))"
 GENERATOR = "def count():\n    yield 1\nprint(list(count()))"

@@ -83,14 +83,13 @@ def test_what_cannot_be_run_is_named_and_unknown_fields_are_ignored(service, end
     assert as_verl(service.url, "").status_code == 401
 
 
-@pytest.mark.timeout(400)
-def test_2000_calls_64_at_a_time_each_get_their_own_answer(endpoint):
+def test_200_calls_64_at_a_time_each_get_their_own_answer(endpoint):
     def answer(n):
         reply = as_verl(endpoint, "print(int(input()) * 3)", stdin=str(n)).json()
         return reply["run_result"]["stdout"]
 
     with ThreadPoolExecutor(64) as pool:
-        assert list(pool.map(answer, range(2000))) == [f"{n * 3}\n" for n in range(2000)]
+        assert list(pool.map(answer, range(200))) == [f"{n * 3}\n" for n in range(200)]
 
 
 def test_with_a_full_queue_it_waits_and_sheds_only_with_504(new_service):

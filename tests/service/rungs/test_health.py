@@ -129,8 +129,9 @@ def test_a_job_is_not_lost_to_stopped_wardens_nor_run_by_them_later(new_service)
     assert (result.status, starts) == ("ok", 1)
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.xdist_group("wasm")
 def test_a_hundred_snippets_that_time_out_or_crash_lower_no_reward():
     spin = "while True:\n    pass"
     hog = "kept = []\nfor i in range(30):\n    kept.append('x' * (8000000 + i))"
