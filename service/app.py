@@ -14,7 +14,7 @@ from ..sandboxes.protocol import (
     WarmFailed,
 )
 from . import audit
-from .access.in_flight import Visits
+from .access.in_flight import InFlightRequests
 from .access.permissions import allows
 from .access.tokens import Tokens
 from .callbacks.helpers import Helpers
@@ -25,7 +25,7 @@ from .execution.queue import Queue
 from .execution.run import Runs
 from .operations.actions import Operations
 from .operations.maintenance import Chore, KeepWarm, give_back_memory, repeating
-from .operations.ontology_file import Editor, OntologyFile, resolve_declared
+from .operations.ontology_file import OntologyEditor, OntologyFile, resolve_declared
 from .operations.sweep import Sweep
 from .planning.growth import Growth
 from .planning.planner import Planner
@@ -78,7 +78,7 @@ class Service:
         self.queue = Queue(*turns, lambda name: graph.principals.get(name, ADMIN))
         self.tokens = Tokens(state)
         self.tokens.keep_only(graph.principals)
-        self.visits = Visits()
+        self.in_flight = InFlightRequests()
         self.metrics = Metrics(graph, rungs, self.queue)
         runs = Runs(settings, graph, helpers, self.metrics)
         snapshots, queue = self.snapshots, self.queue
@@ -91,7 +91,7 @@ class Service:
         self.branching = Branching(runs, snapshots, self.workspaces)
         self.points = Points(rungs, snapshots)
         self.skills = Skills(settings.skills, rungs.registry)
-        self.editor = Editor(settings, file, graph, layers, self._after_edit)
+        self.editor = OntologyEditor(settings, file, graph, layers, self._after_edit)
         self.queries = QueryService(graph)
         self.sweep = Sweep(scratch, rungs, self.health)
         self.operations = Operations(
@@ -134,11 +134,6 @@ class Service:
         owner = self.graph.principals.get(snapshot.owner or principal.name, principal)
         routing = await self.router.route_warm_up(require_usable(snapshot), None, owner)
         await self.snapshots.loaded_by(snapshot, self.rungs.capable(routing)[0])
-
-    def revoke_tokens(self, name: str) -> int:
-        count = self.tokens.revoke(name, self.graph.ontology)
-        self.visits.end(lambda visitor, _: visitor == name)
-        return count
 
     def take_stock(self, probes: dict[str, Probe]) -> None:
         self.health.take(probes)
@@ -183,7 +178,9 @@ class Service:
 
     def _after_edit(self, changes: Changes) -> None:
         known = self.graph.principals
-        self.visits.end(lambda name, needs: name not in known or not allows(known[name], needs))
+        self.in_flight.cancel(
+            lambda name, needs: name not in known or not allows(known[name], needs)
+        )
         self.tokens.keep_only(known)
         self.queue.advance()
         self.rungs.retire(changes.removed_ids, "its snapshot was changed or dropped")

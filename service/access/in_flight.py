@@ -8,31 +8,35 @@ from typing import Any
 from ...kg import Permission
 from ..schema.refusals import Refusal
 
-Needs = tuple[Permission, ...]
+AnyOf = tuple[Permission, ...]
 
 
-class Visits:
+class InFlightRequests:
+    """The task of each request, with its principal's name and the permissions that admitted it."""
+
     def __init__(self) -> None:
-        self._visits: dict[object, tuple[asyncio.Task[Any], str, Needs]] = {}
+        self._requests: dict[object, tuple[asyncio.Task[Any], str, AnyOf]] = {}
 
     @contextmanager
-    def of(self, name: str, needs: Needs) -> Iterator[None]:
+    def track(self, name: str, needs: AnyOf) -> Iterator[None]:
+        """Track the current task, and raise a Refusal in it if `cancel` picks it."""
         task = asyncio.current_task()
         assert task
-        self._visits[key := object()] = task, name, needs
+        key = object()
+        self._requests[key] = task, name, needs
         try:
             yield
         except asyncio.CancelledError:
-            if key in self._visits or task.uncancel():
+            if key in self._requests or task.uncancel():
                 raise
             detail = f'Principal "{name}" lost its access while the request was under way.'
             raise Refusal("access_ended", detail, "Ask the operator.") from None
         finally:
-            self._visits.pop(key, None)
+            self._requests.pop(key, None)
 
-    def end(self, has_lost: Callable[[str, Needs], bool]) -> None:
-        """The request that made the change is let finish."""
-        for key, (task, name, needs) in list(self._visits.items()):
-            if has_lost(name, needs) and task is not asyncio.current_task():
-                del self._visits[key]
+    def cancel(self, has_lost_access: Callable[[str, AnyOf], bool]) -> None:
+        """Cancel the requests that the predicate picks, except the one that made the change."""
+        for key, (task, name, needs) in list(self._requests.items()):
+            if has_lost_access(name, needs) and task is not asyncio.current_task():
+                del self._requests[key]
                 task.cancel()

@@ -14,6 +14,7 @@ from .. import audit
 from ..logs import timestamp
 from ..schema.refusals import Refusal
 from ..state import State
+from .in_flight import InFlightRequests
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +49,14 @@ class Tokens:
         audit.record("token_created", holder=name)
         return token
 
-    def revoke(self, name: str, ontology: Ontology) -> int:
+    def revoke(
+        self, name: str, ontology: Ontology, in_flight: InFlightRequests | None = None
+    ) -> int:
         if not any(record["principal"] == name for record in self._by_hash.values()):
             _require_declared(name, ontology)
         count = self._drop(name)
+        if in_flight:
+            in_flight.cancel(lambda principal, _: principal == name)
         self._save(self._by_hash)
         return count
 

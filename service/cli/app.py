@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from . import batch, graph, mcp, operations, runs, serve, snapshots, tokens
+from .commands import batch, graph, mcp, operations, runs, serve, snapshots, tokens
 
 app = typer.Typer(
     help="Run code in jailed children of warm snapshots, routed by a knowledge graph.",

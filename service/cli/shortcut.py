@@ -113,7 +113,7 @@ def _conclude(reply: dict[str, object]) -> int:
     if reply["status"] == "ok" and not (reply["outputs"] or reply["truncated"]):
         return 0
     from ...client.results import Result
-    from .runs import exit_code, report
+    from .commands.runs import exit_code, report
 
     report(result := Result.from_reply(reply))
     return exit_code(result)

@@ -1,1 +1,1 @@
-"""The web console: static files, which `rest/console.py` serves as they are. Data only."""
+"""The web console: static files, which `rest/routes/console.py` serves as they are. Data only."""

@@ -122,7 +122,7 @@ class Offer:
                 detail = f"The service has no tool {asked.name[:200]!r}, or has it turned off."
                 raise Refusal("unknown_tool", detail, f"It has {', '.join(self._tools)}.")
             require(self._principal, *tool.needs, to=f"use {asked.name}")
-            with self._service.visits.of(self._principal.name, tool.needs):
+            with self._service.in_flight.track(self._principal.name, tool.needs):
                 return await tool.call(validate(asked.arguments or {}, tool.takes))
         except Exception as error:
             refusal = refusal_for(error, f"MCP {asked.name}")

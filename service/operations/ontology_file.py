@@ -90,7 +90,7 @@ def summary(changes: Changes) -> dict[str, object]:
     }
 
 
-class Editor:
+class OntologyEditor:
     def __init__(
         self,
         settings: Settings,

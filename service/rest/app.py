@@ -23,7 +23,11 @@ from ..schema.requests import (
     TokenRequest,
     WorkspaceRequest,
 )
-from . import (
+from .bodies import REFUSALS, problem_response
+from .express import Express
+from .gate import Gate
+from .route_permissions import DOCS_FILES
+from .routes import (
     console,
     fusion,
     mcp,
@@ -36,10 +40,6 @@ from . import (
     tokens,
     workspaces,
 )
-from .bodies import REFUSALS, problem_response
-from .express import Express
-from .gate import Gate
-from .route_permissions import DOCS_FILES
 
 _SCHEMAS = "#/components/schemas/{model}"
 # In the order in which they are tried, so the busiest come first.

@@ -5,7 +5,7 @@ import re
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from . import runs, workspaces
+from .routes import runs, workspaces
 
 _BUSIEST = re.compile(r"(?:/workspaces/(?P<workspace>\w+))?/execute").fullmatch
 

@@ -52,7 +52,7 @@ class Gate:
                 audit.actor.set(principal.name)
             if principal is None or principal is ADMIN:
                 return await self._app(scope, receive, noting)
-            with self._service.visits.of(principal.name, admit(principal, method, path)):
+            with self._service.in_flight.track(principal.name, admit(principal, method, path)):
                 await self._app(scope, receive, noting)
         except ClientDisconnect:
             pass

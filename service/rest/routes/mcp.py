@@ -7,9 +7,9 @@ from importlib import import_module
 from fastapi import APIRouter, Request, Response
 from starlette.types import Message
 
-from .. import mcp
-from ..schema.refusals import Refusal
-from .bodies import principal_of, read_body, service_of, unless_hung_up
+from ... import mcp
+from ...schema.refusals import Refusal
+from ..bodies import principal_of, read_body, service_of, unless_hung_up
 
 router = APIRouter(include_in_schema=False)
 
@@ -17,7 +17,7 @@ router = APIRouter(include_in_schema=False)
 @cache
 def _load_sdk() -> None:
     """It takes a second or two, and most services never need it."""
-    import_module("..mcp.server", __package__)
+    import_module("...mcp.server", __package__)
 
 
 @router.post("/mcp")
@@ -27,7 +27,7 @@ async def serve(request: Request) -> Response:
     await asyncio.to_thread(_load_sdk)
     from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
-    from ..mcp.server import Offer
+    from ...mcp.server import Offer
 
     service = service_of(request)
     unread: asyncio.Queue[Message] = asyncio.Queue()

@@ -9,13 +9,13 @@ from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from ...sandboxes.protocol import Controls, HostError
-from ..app import Service
-from ..execution.run import Caller
-from ..schema.reading import validate
-from ..schema.refusals import Refusal, refusal_for
-from ..schema.requests import CallRequest, ExecuteRequest, StreamOptions
-from .bodies import parse_json, principal_of, to_json
+from ....sandboxes.protocol import Controls, HostError
+from ...app import Service
+from ...execution.run import Caller
+from ...schema.reading import validate
+from ...schema.refusals import Refusal, refusal_for
+from ...schema.requests import CallRequest, ExecuteRequest, StreamOptions
+from ..bodies import parse_json, principal_of, to_json
 
 router = APIRouter()
 

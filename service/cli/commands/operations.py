@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ...client import WarmgraphError, discovery
-from .common import AsJson, StateDir, any_service, print_json, print_table, printable, progress
+from ....client import WarmgraphError, discovery
+from ..common import AsJson, StateDir, any_service, print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
-    from ...sandboxes.protocol import SetupError
+    from ....sandboxes.protocol import SetupError
 
 Json = dict[str, Any]
 _MIB = 1 << 20
@@ -90,7 +90,7 @@ def doctor(
     ontology: Annotated[Path | None, Option(help="As for `serve`, if none is running.")] = None,
 ) -> None:
     """Check this host, with or without a running service. Exits with 1 if a check fails."""
-    from ...sandboxes.protocol import SetupError
+    from ....sandboxes.protocol import SetupError
 
     try:
         with progress("Probing"), any_service(state_dir, ontology=ontology) as client:
@@ -108,9 +108,9 @@ def _without_a_service(
     problem: "SetupError | WarmgraphError", state_dir: Path | None
 ) -> list[Json]:
     """None could be reached or started, and the error says why."""
-    from ...sandboxes.protocol import Check
-    from ..doctor import state_directory
-    from ..operations.ontology_file import InvalidOntologyFile
+    from ....sandboxes.protocol import Check
+    from ...doctor import state_directory
+    from ...operations.ontology_file import InvalidOntologyFile
 
     name = "ontology" if isinstance(problem, InvalidOntologyFile) else "service"
     cause = Check(name, "fail", problem.detail, problem.fix or "See the service's log.")

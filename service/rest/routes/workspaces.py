@@ -6,12 +6,12 @@ from collections.abc import AsyncIterator
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...sandboxes.workspaces import Declined, Stamp
-from ..schema.refusals import Refusal
-from ..schema.replies import BranchReply, ExecuteReply, WorkspaceReply
-from ..schema.requests import BranchRequest, CallRequest, WorkspaceRequest, relative_path
-from ..workspaces.workspace import Workspace
-from .bodies import (
+from ....sandboxes.workspaces import Declined, Stamp
+from ...schema.refusals import Refusal
+from ...schema.replies import BranchReply, ExecuteReply, WorkspaceReply
+from ...schema.requests import BranchRequest, CallRequest, WorkspaceRequest, relative_path
+from ...workspaces.workspace import Workspace
+from ..bodies import (
     REFUSALS,
     json_response,
     principal_of,

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Request, Response
 
-from ..operations.ontology_file import summary
-from .bodies import REFUSALS, json_response, read_body, service_of
+from ...operations.ontology_file import summary
+from ..bodies import REFUSALS, json_response, read_body, service_of
 
 router = APIRouter(prefix="/ontology", tags=["graph"], responses=REFUSALS)
 

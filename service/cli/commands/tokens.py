@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 from typer import Argument, Context, Option, Typer
 
-from ...client import WarmgraphError, discovery
-from .common import StateDir, printable, running_service
+from ....client import WarmgraphError, discovery
+from ..common import StateDir, printable, running_service
 
 if TYPE_CHECKING:
-    from ...kg import Ontology
-    from ..access.tokens import Tokens
+    from ....kg import Ontology
+    from ...access.tokens import Tokens
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def token(context: Context, state_dir: StateDir = None) -> None:
         return
     found = discovery.find_token(state_dir=state_dir)
     if found is None:
-        from ..state import admin_token
+        from ...state import admin_token
 
         found = admin_token(discovery.state_dir(state_dir))
     print(found)
@@ -73,13 +73,13 @@ def revoke(
 
 def _on_disk(flags: dict[str, Path | None], change: "Callable[[Tokens, Ontology], T]") -> T:
     """This takes the state directory's lock, so it cannot go behind a running service's back."""
-    from ...kg import ADMIN, GraphError
-    from .. import audit
-    from ..access.tokens import Tokens
-    from ..operations.ontology_file import OntologyFile
-    from ..schema.refusals import Refusal
-    from ..settings import Settings
-    from ..state import State
+    from ....kg import ADMIN, GraphError
+    from ... import audit
+    from ...access.tokens import Tokens
+    from ...operations.ontology_file import OntologyFile
+    from ...schema.refusals import Refusal
+    from ...settings import Settings
+    from ...state import State
 
     settings = Settings.load(**flags)
     with closing(State(settings.state_dir)) as state, audit.writing_to(settings.audit_log):

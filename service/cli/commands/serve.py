@@ -1,11 +1,12 @@
 """`warmgraph serve`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from .common import StateDir, given
+from ..common import StateDir, given
 
 
 def serve(
@@ -33,9 +34,14 @@ def serve(
 ) -> None:
     """Run the service."""
     flags = given(locals())
-    from .. import logs, server
-    from ..settings import Settings
+    # What the imports make lives as long as the service. Collecting among it would take a fifth of
+    # the CPU time of starting and stopping.
+    gc.disable()
+    from ... import logs, server
+    from ...settings import Settings
 
+    gc.freeze()
+    gc.enable()
     settings = Settings.load(**flags)
     logs.configure(settings.log_format, settings.log_level)
     server.serve(settings)

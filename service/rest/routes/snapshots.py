@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
-from ...kg import Snapshot
-from ..schema.refusals import Refusal
-from ..schema.replies import Lineage, SnapshotReply
-from ..schema.requests import SnapshotRequest
-from .bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
+from ....kg import Snapshot
+from ...schema.refusals import Refusal
+from ...schema.replies import Lineage, SnapshotReply
+from ...schema.requests import SnapshotRequest
+from ..bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(prefix="/snapshots", tags=["snapshots"], responses=REFUSALS)
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from ...client import Client, WarmgraphError
-from .common import AsJson, StateDir, any_service, pairs, print_json, print_table, printable
-from .inputs import read_bytes, read_text
+from ....client import Client, WarmgraphError
+from ..common import AsJson, StateDir, any_service, pairs, print_json, print_table, printable
+from ..inputs import read_bytes, read_text
 
 ontology_app = Typer(help="Show, check and apply the ontology.", no_args_is_help=True)
 
@@ -83,7 +83,7 @@ def show(
 @ontology_app.command()
 def check(file: TurtleFile) -> None:
     """Validate a file. It needs no service."""
-    from ...kg import Ontology, OntologyError
+    from ....kg import Ontology, OntologyError
 
     try:
         ontology = Ontology.parse(read_bytes(file))

@@ -7,12 +7,12 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from ...client import Output, Result, Stream
-from . import flags
-from .common import AsJson, StateDir, any_service, print_json, printable, progress
-from .exits import FAILED, INTERRUPTED, TIMED_OUT, reader_has_gone
-from .inputs import piped_input, source_of
-from .saving import save_file, save_pictures
+from ....client import Output, Result, Stream
+from .. import flags
+from ..common import AsJson, StateDir, any_service, print_json, printable, progress
+from ..exits import FAILED, INTERRUPTED, TIMED_OUT, reader_has_gone
+from ..inputs import piped_input, source_of
+from ..saving import save_file, save_pictures
 
 Source = Annotated[str | None, Argument(metavar="FILE", help="A script, or - for standard input.")]
 Code = Annotated[str | None, Option("-c", metavar="CODE", help="The code itself.")]

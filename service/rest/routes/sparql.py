@@ -6,8 +6,8 @@ from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Request, Response
 
-from ..schema.refusals import Refusal
-from .bodies import REFUSALS, json_response, principal_of, read_body, service_of, unless_hung_up
+from ...schema.refusals import Refusal
+from ..bodies import REFUSALS, json_response, principal_of, read_body, service_of, unless_hung_up
 
 router = APIRouter(tags=["graph"], responses=REFUSALS)
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option, Typer
 
-from ...client import Client, WarmgraphError
-from .common import (
+from ....client import Client, WarmgraphError
+from ..common import (
     AsJson,
     StateDir,
     any_service,
@@ -16,8 +16,8 @@ from .common import (
     printable,
     progress,
 )
-from .flags import Files, Imports, Packages, Policy
-from .inputs import read_bytes
+from ..flags import Files, Imports, Packages, Policy
+from ..inputs import read_bytes
 
 app = Typer(help="List, make, trace, revoke and delete snapshots.", no_args_is_help=True)
 

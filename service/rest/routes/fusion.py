@@ -8,14 +8,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from ...kg import Principal
-from ..app import Service
-from ..execution.run import Caller
-from ..schema.reading import invalid_request, validate
-from ..schema.refusals import Refusal, as_refusal, refusal_for
-from ..schema.replies import ExecuteReply
-from ..schema.requests import ExecuteRequest, relative_path
-from .bodies import (
+from ....kg import Principal
+from ...app import Service
+from ...execution.run import Caller
+from ...schema.reading import invalid_request, validate
+from ...schema.refusals import Refusal, as_refusal, refusal_for
+from ...schema.replies import ExecuteReply
+from ...schema.requests import ExecuteRequest, relative_path
+from ..bodies import (
     REFUSALS,
     json_response,
     parse_json,

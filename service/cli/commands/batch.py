@@ -12,11 +12,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ...client import Client, RefusedItem, Result, WarmgraphError
-from . import flags
-from .common import StateDir, any_service, printable
-from .exits import INTERRUPTED, reader_has_gone
-from .lines import Line, read_lines
+from ....client import Client, RefusedItem, Result, WarmgraphError
+from .. import flags
+from ..common import StateDir, any_service, printable
+from ..exits import INTERRUPTED, reader_has_gone
+from ..lines import Line, read_lines
 
 _SOME_FAILED = 1
 _MOST_NAMED = 10

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
-from ...client import WarmgraphError
-from .. import mcp as protocol
-from .common import StateDir, any_service
+from ....client import WarmgraphError
+from ... import mcp as protocol
+from ..common import StateDir, any_service
 
 
 def mcp(
@@ -20,7 +20,7 @@ def mcp(
         raise WarmgraphError("The MCP SDK is not installed.", protocol.INSTALL)
     import asyncio
 
-    from ..mcp.bridge import serve
+    from ...mcp.bridge import serve
 
     with any_service(state_dir, allow_unconfined=allow_unconfined) as client:
         client.whoami()  # so that a wrong token is named now

@@ -7,11 +7,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ..execution.batch import run_batch
-from ..schema.reading import validate
-from ..schema.replies import ExecuteReply, PlanReply
-from ..schema.requests import BatchRequest, ExecuteRequest
-from .bodies import (
+from ...execution.batch import run_batch
+from ...schema.reading import validate
+from ...schema.replies import ExecuteReply, PlanReply
+from ...schema.requests import BatchRequest, ExecuteRequest
+from ..bodies import (
     REFUSALS,
     as_object,
     json_response,

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
-from .. import console
+from ... import console
 
 router = APIRouter(include_in_schema=False)
 

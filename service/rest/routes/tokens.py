@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
-from ..schema.requests import TokenRequest
-from .bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
+from ...schema.requests import TokenRequest
+from ..bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(tags=["principals"], responses=REFUSALS)
 
@@ -42,4 +42,6 @@ async def create_token(request: Request) -> Response:
 @router.delete("/tokens/{name:any_text}")
 async def revoke_tokens(request: Request, name: str) -> Response:
     """End all of a principal's tokens, and the requests that it has under way."""
-    return json_response({"principal": name, "revoked": service_of(request).revoke_tokens(name)})
+    service = service_of(request)
+    count = service.tokens.revoke(name, service.graph.ontology, service.in_flight)
+    return json_response({"principal": name, "revoked": count})

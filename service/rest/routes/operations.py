@@ -5,9 +5,9 @@ from dataclasses import asdict
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from ..doctor import examine
-from ..schema.requests import OperationRequest
-from .bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
+from ...doctor import examine
+from ...schema.requests import OperationRequest
+from ..bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(tags=["service"], responses=REFUSALS)
 
