@@ -1,4 +1,4 @@
-"""The first process of a tree. It starts the first warden and guest, then serves as the broker."""
+"""The first process of a tree. It starts the first warden and child, then serves as the broker."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..jail import cgroups, entry, kernel, marks
 from ..jail.broker import Broker
 from ..jail.cell import first_cell
 from ..jail.plan import Plan
-from .child.main import Life, resume
+from .child.main import JobLoop, resume
 from .snippet import frameless
 from .system import command, folders, procfs, sockets
 from .system.sockets import Wire
@@ -23,14 +23,15 @@ from .warden.main import Warden
 
 
 def main(script: bytes, role: str, fd: int) -> BaseException:
-    """Returns only in a guest, with the exception that starts its life."""
+    """Start a tree or resume a run. Returns only in a child, with the exception that runs it."""
     return frameless.launch(resume(fd) if role == "resume" else _launch(Wire(fd), script))
 
 
 def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
+    """Fork the first warden, which forks the first child. Returns only there, with its steps."""
     order, _ = link.receive()
     plan = Plan(**order["plan"])
-    _forget_inherited_signals()
+    _reset_signals()
     try:
         _make_directories(plan)
         entry.begin_tree(plan)
@@ -40,34 +41,34 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         if warden := os.fork():
             link.close()
             to_launcher.close()
-            _broker(plan, warden, from_guest)
+            _serve_as_broker(plan, warden, from_guest)
     except Exception as cause:
         spawner.report(link, cause)
-        _finish(plan)
+        _remove_tree(plan)
     try:
         from_guest.close()
         if plan.namespaces:
             kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
         cell = first_cell(plan)
         cell.renew()
-        inmate = ChildProcess(cell, sealed=False)
+        child = ChildProcess(cell, sealed=False)
         if os.fork():
             to_launcher.close()
-            Warden(link, cell).serve_first(inmate)
-        _drop_label()
+            Warden(link, cell).serve_first(child)
+        _remove_owner_variable()
         if (listener := entry.lock_first_guest(plan)) is not None:
             to_launcher.send({"op": "listener"}, fds=[listener])
     except Exception as cause:
         spawner.report(link, cause)
         os._exit(1)
-    for each in (link, to_launcher, inmate.channel):
+    for each in (link, to_launcher, child.channel):
         each.close()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    return Life(plan, script).begin(inmate.order, cell.lasting_fds | inmate.keys)
+    return JobLoop(plan, script).run(child.order, cell.lasting_fds | child.keys)
 
 
-def _forget_inherited_signals() -> None:
-    """Guests must not depend on how the service was started, such as by `nohup`."""
+def _reset_signals() -> None:
+    """Unblock signals and restore their defaults, however the service was started (`nohup`)."""
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores those
@@ -75,8 +76,8 @@ def _forget_inherited_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _drop_label() -> None:
-    """Also from the memory that /proc/self/environ shows. The wardens keep theirs."""
+def _remove_owner_variable() -> None:
+    """Remove the owner's variable, also from what /proc/self/environ shows. Wardens keep it."""
     if value := os.environ.get(command.OWNER):
         getenv = kernel.libc["getenv"]
         getenv.restype = ctypes.c_void_p
@@ -87,13 +88,15 @@ def _drop_label() -> None:
 
 
 def _make_directories(plan: Plan) -> None:
+    """Make the tree's directory and its control groups."""
     os.mkdir(plan.directory, 0o700)
     os.mkdir(f"{plan.directory}/marks")
     for directory in set(plan.cgroups.values()):
         os.mkdir(directory)
 
 
-def _broker(plan: Plan, warden: int, from_guest: Wire) -> NoReturn:
+def _serve_as_broker(plan: Plan, warden: int, from_guest: Wire) -> NoReturn:
+    """Answer the seccomp filter's calls until the first warden ends, and then remove the tree."""
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -106,7 +109,7 @@ def _broker(plan: Plan, warden: int, from_guest: Wire) -> NoReturn:
         from_guest.receive(take_fds=True)
         broker = Broker(plan, from_guest.fds[0])
         poller.register(from_guest.fds[0], select.POLLIN)
-    while warden not in _reap(plan):
+    while warden not in _reap_orphans(plan):
         for fd, events in poller.poll():
             if fd == woken:
                 os.read(woken, 4096)
@@ -114,11 +117,11 @@ def _broker(plan: Plan, warden: int, from_guest: Wire) -> NoReturn:
                 broker.serve_one()
             else:  # no guest is left
                 poller.unregister(fd)
-    _finish(plan)
+    _remove_tree(plan)
 
 
-def _reap(plan: Plan) -> list[int]:
-    """Collect orphans. One from an emptied cell may have left a child in its group: end that too.
+def _reap_orphans(plan: Plan) -> list[int]:
+    """Reap ended processes and return their ids. Kills the group of one from a closed cell.
 
     This catches a process that forks and exits faster than a look through /proc can follow.
     """
@@ -134,8 +137,8 @@ def _reap(plan: Plan) -> list[int]:
     return reaped
 
 
-def _finish(plan: Plan) -> NoReturn:
-    """Whatever outlived the first warden has been left to us, one generation at a time."""
+def _remove_tree(plan: Plan) -> NoReturn:
+    """Kill what outlived the first warden, a generation at a time, remove the files, and exit."""
     try:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         with suppress(OSError):

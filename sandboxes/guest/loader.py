@@ -19,7 +19,11 @@ COMPILED: dict[tuple[str | None, int], dict[str, bytes]] = {}
 
 
 def start(script: bytes, role: str, fd: int) -> object:
-    """Afterwards the agent's modules are in no table, and do not use the snippet's builtins."""
+    """Import the agent's modules and call the `main` of `role`.
+
+    The modules get builtins of their own and are left out of `sys.modules`, so that a snippet can
+    neither see nor break them.
+    """
     path = sys.path[:]
     # Not the work directory: its files belong to the snippet.
     sys.path[:] = filter(None, path)
@@ -35,6 +39,8 @@ def start(script: bytes, role: str, fd: int) -> object:
     packages = {name.rpartition(".")[0] for name in SOURCES}
 
     class Importer:
+        """Finds and loads the modules in `SOURCES`."""
+
         def find_spec(self: Any, name: str, *_: object) -> ModuleSpec | None:
             if name not in SOURCES:
                 return None
@@ -55,7 +61,8 @@ def start(script: bytes, role: str, fd: int) -> object:
     importer: Any = Importer()
     sys.meta_path.insert(0, importer)
     first = import_module(f"{PACKAGE}.guest.{_FIRST_MODULES[role]}")
-    sys.modules[f"{PACKAGE}.guest.snippet.script"].AT_START_UP.update(AT_START_UP)
+    if script_module := sys.modules.get(f"{PACKAGE}.guest.snippet.script"):
+        script_module.AT_START_UP.update(AT_START_UP)
     del sys.meta_path[0]
     for name in SOURCES:
         sys.modules.pop(name, None)

@@ -102,6 +102,7 @@ class Cell:
         self._set_folder(-1)
 
     def _set_folder(self, fd: int) -> None:
+        """Close `folder`, and replace it with `fd`."""
         if self.folder >= 0:
             os.close(self.folder)
         self.folder = fd

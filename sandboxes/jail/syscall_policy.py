@@ -114,6 +114,7 @@ def _under_landlock(abi: int) -> dict[str, Instructions]:
     refused_commands = [_F_SETLEASE, _F_NOTIFY, *([] if scoped else [_F_SETOWN, _F_SETOWN_EX])]
 
     def opening(flags: int) -> Instructions:
+        """Return the rule for open or openat, whose flags are argument number `flags`."""
         # The C library opens semaphores and shared memory in /dev/shm with one of these flags.
         rule = if_any_bit(flags, os.O_EXCL | os.O_NOFOLLOW, ASK_BROKER, ALLOW)
         rule = if_any_bit(flags, os.O_DIRECTORY, ALLOW, rule)

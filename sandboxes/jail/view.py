@@ -190,7 +190,8 @@ def _bind(source: str, target: str) -> None:
 
 
 def _add_mount_flags(path: str, flags: int) -> None:
-    # Unlike a remount, this reaches the mounts beneath too. It needs Linux 5.12.
+    """Set `flags` on the mount at `path`, and on all the mounts beneath it."""
+    # A remount would not reach those beneath. This call needs Linux 5.12.
     change = struct.pack("4Q", flags, 0, 0, 0)
     name = os.fsencode(path)
     kernel.call("mount_setattr", _AT_FDCWD, name, _AT_RECURSIVE, change, len(change), on=path)

@@ -27,7 +27,13 @@ SITE = "/0/site-packages"  # where a guest sees the baked packages, as in `insid
 # Compiled code depends on these. Epochs would slow every loop, and a worker is killed instead.
 ENGINE_SETTINGS = {"epoch_interruption": False, "memory_init_cow": True}
 # The modules of the guest agent that the component holds too.
-_SHARED = ("snippet/*.py", "system/__init__.py", "system/frames.py", "system/signals.py")
+_SHARED = (
+    "cpython.py",
+    "snippet/*.py",
+    "system/__init__.py",
+    "system/frames.py",
+    "system/signals.py",
+)
 
 
 @dataclass(frozen=True)

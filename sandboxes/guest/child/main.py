@@ -1,4 +1,15 @@
-"""The life of a guest process, from its arrival in a cell. A forked child carries on from here."""
+"""A child's path from the fork to its exit. Start reading the guest's side here.
+
+1. `forking.fork_loop.serve` returns in the new child, with the descriptors of a waiting cell.
+2. `JobLoop._enter_cell` locks it in, gives it its own files and randomness, and says `hello`.
+3. It waits for one job from its warden:
+   - `run`: `runner.run` runs the snippet, reports how it ended, and exits.
+   - `open`: `WorkspaceLoop.serve` takes calls until the workspace ends or is branched.
+   - `warm`: `forking.warmup.warm` does a snapshot's imports and setup.
+4. After a warm-up or a branch it is a parent, and its own children begin at step 1.
+
+The functions on this path are generators, for the reason that `snippet.frameless` gives.
+"""
 
 from __future__ import annotations
 
@@ -8,116 +19,121 @@ import json
 import os
 import sys
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ...jail import entry, kernel
 from ...jail.plan import Plan
-from ..forking import fork_loop, inherited_state, rehearsal, warmup, working_set
+from ..forking import fork_loop, rehearsal, warmup, working_set
+from ..forking.inherited_state import InheritedState
 from ..snippet import script
-from ..snippet.builtin_functions import Bridge
 from ..snippet.frameless import Steps
+from ..snippet.warden_client import WardenClient
 from ..system import command
-from ..system.frames import Message, encode
+from ..system.frames import encode
 from ..system.sockets import Wire
 from . import runner
-from .workspace import Workspace
+from .channel import CHANNEL_FD, receive_job
+from .workspace import WorkspaceLoop
 
-# High, so that a snippet's first file is 3 as usual, but within a new process's table.
-CHANNEL = 63
+if TYPE_CHECKING:
+    from ..system.messages import ForkFrame, RunFrame
+
 # Every line that a child runs costs it copies of pages, so what can be is made ahead.
 _HELLO = encode({"op": "hello"})
 
 
-class Life:
-    def __init__(self, plan: Plan, agent: bytes) -> None:
-        self._plan = plan
-        self._agent = agent
-        self._heritage = inherited_state.InheritedState()
+class JobLoop:
+    """The top level of a tree's first child, and of every process that is forked from it."""
 
-    def begin(self, order: Message, keys: dict[str, int]) -> Steps[None]:
-        keys = {name: fcntl.fcntl(fd, fcntl.F_DUPFD, CHANNEL + 1) for name, fd in keys.items()}
-        self._channel = Wire(os.dup2(keys["channel"], CHANNEL))
-        bridge = Bridge(self._channel)
-        workspace = Workspace(bridge, self._heritage, self._next_job)
+    def __init__(self, plan: Plan, agent_script: bytes) -> None:
+        self._plan = plan
+        self._agent_script = agent_script
+        self._inherited = InheritedState()
+
+    def run(self, order: ForkFrame, fds: dict[str, int]) -> Steps[None]:
+        """Enter a cell and do its job. Each later turn of the loop runs in a newly forked child."""
+        fds = {name: fcntl.fcntl(fd, fcntl.F_DUPFD, CHANNEL_FD + 1) for name, fd in fds.items()}
+        channel = Wire(os.dup2(fds["channel"], CHANNEL_FD))
+        warden = WardenClient(channel)
+        workspace = WorkspaceLoop(warden, self._inherited)
         script.new_main()
         is_first = True
         while True:
-            self._arrive(order, keys)
-            job, code = self._next_job()
+            self._enter_cell(channel, order, fds)
+            job, code, callback_fd = receive_job(channel)
             if job["op"] == "run":
                 if job["restart"]:
-                    self._restart(job, order["home"])
-                yield from runner.run(job, code, bridge, self._heritage)
+                    self._restart(job, callback_fd, order["home"])
+                yield from runner.run(job, code, callback_fd, warden, self._inherited)
             elif job["op"] == "open":
                 yield from workspace.serve(job)
-            else:
+            elif job["op"] == "warm":
                 if is_first:  # and so before any caller's code, which could tell
-                    yield from rehearsal.rehearse(bridge)
-                yield from warmup.warm(job, self._channel, self._heritage)
+                    yield from rehearsal.rehearse(warden)
+                yield from warmup.warm(job, channel, self._inherited)
             is_first = False
-            order, keys = fork_loop.serve(self._channel)
+            order, fds = fork_loop.serve(channel)
 
-    def _arrive(self, order: Message, keys: dict[str, int]) -> None:
+    def _enter_cell(self, channel: Wire, order: ForkFrame, fds: dict[str, int]) -> None:
+        """Take the cell's streams, jail and directory, and say `hello`. Exits if a step fails."""
         for fd, name in enumerate(("stdin", "stdout", "stderr")):
-            os.dup2(keys[name], fd)
-        os.dup2(keys["channel"], CHANNEL, inheritable=False)
+            os.dup2(fds[name], fd)
+        os.dup2(fds["channel"], CHANNEL_FD, inheritable=False)
         try:
-            entry.enter(self._plan, keys, order["sealed"])
-            _close_inherited()
+            entry.enter(self._plan, fds, order["sealed"])
+            _close_inherited_fds()
             script.move_to(order["home"], own_tmp=self._plan.namespaces)
-            self._heritage.take_up(order["home"])
+            self._inherited.restore(order["home"])
             if order.get("touch"):
-                working_set.touch(self._channel.receive()[1])
+                working_set.touch(channel.receive()[1])
         except Exception as cause:
-            self._channel.send({"op": "failed", "message": f"a child could not start: {cause}"})
+            channel.send({"op": "failed", "message": f"a child could not start: {cause}"})
             os._exit(1)
-        os.write(
-            CHANNEL, _HELLO if self._plan.confined else encode({"op": "hello", "pid": os.getpid()})
-        )
+        hello = _HELLO if self._plan.confined else encode({"op": "hello", "pid": os.getpid()})
+        os.write(CHANNEL_FD, hello)
 
-    def _next_job(self) -> tuple[Message, bytes]:
-        try:
-            job, blob = self._channel.receive(take_fds=True)
-        except (EOFError, OSError):
-            os._exit(0)
-        # The socket for its callbacks, which may have come in one read with the frame before.
-        for fd in self._channel.take_fds() if job.get("callbacks") else ():
-            job["fd"] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, CHANNEL + 1)
-            os.close(fd)
-        return job, blob
+    def _restart(self, job: RunFrame, callback_fd: int | None, home: str) -> NoReturn:
+        """Replace this process with a new interpreter, in the same jail, that goes on at `resume`.
 
-    def _restart(self, job: Message, home: str) -> NoReturn:
-        """Some variables are read only while an interpreter starts. Start one, inside the jail."""
-        order = json.dumps({"job": job, "home": home}).encode()
-        agent, orders = (script.nameless_copy(data) for data in (self._agent, order))
-        for fd in (CHANNEL, job.get("fd", CHANNEL)):
-            os.set_inheritable(fd, True)
-        argv = command.start_agent(sys.executable, agent, "resume", orders)
+        Python reads some environment variables only while it starts.
+        """
+        state = json.dumps({"job": job, "callback_fd": callback_fd, "home": home})
+        script_fd = script.nameless_copy(self._agent_script)
+        state_fd = script.nameless_copy(state.encode())
+        _keep_sockets_on_exec(callback_fd, True)
+        argv = command.start_agent(sys.executable, script_fd, "resume", state_fd)
         os.execve(sys.executable, argv, os.environ | job["env"])
 
 
-def _close_inherited() -> None:
-    try:
-        # Not os.closerange: a Python built on an older C library would try every number.
-        kernel.call("close_range", 3, CHANNEL - 1)
-        kernel.call("close_range", CHANNEL + 1, 2**31 - 1)
-    except kernel.JailError:  # a system with no jail, or a kernel before 5.9
-        for fd in map(int, os.listdir("/dev/fd")):
-            if fd > 2 and fd != CHANNEL:
-                with suppress(OSError):
-                    os.close(fd)
-
-
-def resume(orders_fd: int) -> Steps[None]:
-    """The rest of `Life._restart`, in the new interpreter."""
-    with open(orders_fd, "rb") as file:
-        order = json.load(file)
-    for fd in (CHANNEL, order["job"].get("fd", CHANNEL)):
-        os.set_inheritable(fd, False)
-    script.take_name(f"{order['home']}/work")
-    bridge = Bridge(Wire(CHANNEL))
+def resume(state_fd: int) -> Steps[None]:
+    """Run the job that `JobLoop._restart` has handed to this new interpreter."""
+    with open(state_fd, "rb") as file:
+        state = json.load(file)
+    _keep_sockets_on_exec(state["callback_fd"], False)
+    script.set_work_directory(f"{state['home']}/work")
+    warden = WardenClient(Wire(CHANNEL_FD))
     gc.freeze()  # or the agent's objects would be finalised with the snippet's
     script.new_main()
-    with open(script.path(), "rb") as file:
+    with open(script.main_path(), "rb") as file:
         code = file.read()
-    yield from runner.run(order["job"], code, bridge, inherited_state.InheritedState())
+    yield from runner.run(state["job"], code, state["callback_fd"], warden, InheritedState())
+
+
+def _keep_sockets_on_exec(callback_fd: int | None, keep: bool) -> None:
+    """Set whether the channel and the socket for callbacks stay open across an exec."""
+    os.set_inheritable(CHANNEL_FD, keep)
+    if callback_fd is not None:
+        os.set_inheritable(callback_fd, keep)
+
+
+def _close_inherited_fds() -> None:
+    """Close every descriptor but the standard streams and the channel."""
+    try:
+        # Not os.closerange: a Python built on an older C library would try every number.
+        kernel.call("close_range", 3, CHANNEL_FD - 1)
+        kernel.call("close_range", CHANNEL_FD + 1, 2**31 - 1)
+    except kernel.JailError:  # a system with no jail, or a kernel before 5.9
+        for fd in map(int, os.listdir("/dev/fd")):
+            if fd > 2 and fd != CHANNEL_FD:
+                with suppress(OSError):
+                    os.close(fd)

@@ -1,4 +1,4 @@
-"""A guest that stays: one call after another in the same `__main__`, until it ends or branches."""
+"""A workspace's interpreter: one call after another in the same `__main__`."""
 
 from __future__ import annotations
 
@@ -6,117 +6,130 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from os import _exit, close, dup2, getpid
 from signal import ITIMER_REAL, setitimer
 from traceback import print_exception
+from typing import TYPE_CHECKING
 
-from ..forking import warmup
-from ..forking.inherited_state import InheritedState, Unforkable
+from ..forking import fork_safety, warmup
+from ..forking.inherited_state import InheritedState
 from ..snippet import interrupts, rich_output, script, shutdown
-from ..snippet.builtin_functions import Bridge
 from ..snippet.compiling import compile_script
 from ..snippet.frameless import Steps
-from ..snippet.statements import Ending
+from ..snippet.statements import CodeRun
+from ..snippet.warden_client import WardenClient
 from ..system import folders
-from ..system.frames import Frame, Message, from_json
+from ..system.frames import from_json
 from ..warden.child_process import nameless_file
 from . import runner
-from .event_loop import Loop
+from .channel import receive_job
+from .event_loop import LastingEventLoop
+
+if TYPE_CHECKING:
+    from ..system.messages import CallFrame, OpenFrame, UseLayerFrame
 
 # Only such a call can appear in the traceback of a later one, so only its source is kept.
-_DEFINES = re.compile(rb"\b(def|class|lambda|for)\b").search
+_defines_code = re.compile(rb"\b(def|class|lambda|for)\b").search
 
 
-class Workspace:
-    def __init__(
-        self, bridge: Bridge, heritage: InheritedState, next_job: Callable[[], Frame]
-    ) -> None:
-        self._bridge, self._heritage, self._next_job = bridge, heritage, next_job
-        self._calls = 0
-        self._loop = Loop()
-        self._has_input = False
+class WorkspaceLoop:
+    """Serves the jobs of a child that stays as a workspace."""
 
-    def serve(self, opening: Message) -> Steps[None]:
-        """Returns once this process is fit to be the parent of branches."""
-        self._heritage.has_setup = True
-        self._bridge.begin({}, None)
+    def __init__(self, warden: WardenClient, inherited: InheritedState) -> None:
+        self._warden = warden
+        self._inherited = inherited
+        self._call_count = 0
+        self._event_loop = LastingEventLoop()
+        self._has_stdin = False
+
+    def serve(self, opening: OpenFrame) -> Steps[None]:
+        """Do one job after another. Returns only once this process is the parent of branches."""
+        self._inherited.has_setup = True
+        self._warden.begin_job({}, None)
         script.set_environment(opening["env"])
-        interrupts.listen()
+        interrupts.install_handler()
         while True:
-            job, blob = self._next_job()
+            job, blob, callback_fd = receive_job(self._warden.channel)
             rich_output.begin_call()
-            interrupts.heed_one()
+            interrupts.accept_one()
             if job["op"] == "call":
-                yield from self._call(job, blob)
+                yield from self._call(job, blob, callback_fd)
             elif job["op"] == "use_layer":
                 self._use_layer(job)
-            elif job["op"] == "freeze" and self._freeze():
+            elif job["op"] == "freeze" and self._become_parent():
                 return
 
-    def _call(self, job: Message, blob: bytes) -> Steps[None]:
-        pid, source = getpid(), blob[: job["code_bytes"]]
-        self._set_input(blob[job["code_bytes"] :])
+    def _call(self, job: CallFrame, blob: bytes, callback_fd: int | None) -> Steps[None]:
+        """Run one call's code, and report how it ended."""
+        pid = getpid()
+        source = blob[: job["code_bytes"]]
+        self._set_stdin(blob[job["code_bytes"] :])
         # Python goes by the directory's time, which may not have moved since the last call.
-        sys.path_importer_cache.pop(script.work(), None)
-        runner.prepare(job, source, self._bridge)
-        self._calls += 1
-        name = f"<call {self._calls}>"
+        sys.path_importer_cache.pop(script.work_directory(), None)
+        runner.prepare(job, source, callback_fd, self._warden)
+        self._call_count += 1
+        name = f"<call {self._call_count}>"
         lines = [f"{line}\n" for line in source.decode(errors="replace").split("\n")]
         linecache.cache[name] = (len(source), None, lines, name)
+        compiled = error = None
         try:
-            program, error = compile_script(source, name, may_await=True), None
-        except Exception as fault:
-            program, error = None, fault.with_traceback(None)
-        ending = Ending(self._bridge, self._loop.run)
-        with self._heritage.randomness.watching():
-            yield from ending.reach(program, error, print_exception)
+            compiled = compile_script(source, name, may_await=True)
+        except Exception as cause:
+            error = cause.with_traceback(None)
+        code_run = CodeRun(self._warden, self._event_loop.run)
+        with self._inherited.randomness.watching_for_seed():
+            yield from code_run.execute(compiled, error, print_exception)
         setitimer(ITIMER_REAL, 0)  # an alarm that went off between calls would end the process
         shutdown.flush_standard_streams()
         if getpid() != pid:  # a copy that the code forked has run to the end
-            _exit(ending.exit_code)
-        self._bridge.end()
-        if not _DEFINES(source):
+            _exit(code_run.exit_code)
+        self._warden.end_job()
+        if not _defines_code(source):
             linecache.cache.pop(name, None)
-        if not ending.announce_exit():
-            _exit(ending.exit_code)
-        if ending.has_more:
-            self._next_job()
-            interrupts.heed_one()
-            yield from ending.describe()
+        if not code_run.send_exit():
+            _exit(code_run.exit_code)
+        if code_run.needs_describing:
+            receive_job(self._warden.channel)  # "describe"
+            interrupts.accept_one()
+            yield from code_run.describe()
         rich_output.close_shown()
 
-    def _set_input(self, data: bytes) -> None:
+    def _set_stdin(self, data: bytes) -> None:
+        """Make `data` the standard input, in place of what the last call left."""
         is_closed = getattr(vars(sys).get("stdin"), "closed", False)  # as `exit()` leaves it
-        if data or self._has_input or is_closed:
-            folders.fill(fd := nameless_file(), data)
+        if data or self._has_stdin or is_closed:
+            fd = nameless_file()
+            folders.fill(fd, data)
             dup2(fd, 0)
             close(fd)
             sys.stdin = open(0, errors="surrogateescape", closefd=False)  # noqa: SIM115
-        self._has_input = bool(data)
+        self._has_stdin = bool(data)
 
-    def _use_layer(self, job: Message) -> None:
+    def _use_layer(self, job: UseLayerFrame) -> None:
+        """Put a layer of packages on the path, or refuse if one of its modules is imported."""
         loaded = sorted(set(from_json(job["modules"])) & sys.modules.keys())
         if loaded:
-            self._bridge.send({"op": "refused", "message": ", ".join(loaded), "modules": loaded})
+            self._warden.send({"op": "refused", "message": ", ".join(loaded), "modules": loaded})
             return
         if job["name"]:
+            cell_directory = os.path.dirname(script.work_directory())
             with suppress(Exception):  # from a .pth file
-                warmup.add_layer(os.path.join(os.path.dirname(script.work()), "home", job["name"]))
-        self._bridge.send({"op": "exit", "code": 0})
+                warmup.add_layer(os.path.join(cell_directory, "home", job["name"]))
+        self._warden.send({"op": "exit", "code": 0})
 
-    def _freeze(self) -> bool:
+    def _become_parent(self) -> bool:
+        """Get ready to be forked and return True, or send the reason against and return False."""
         try:
-            self._set_input(b"")
-            self._loop.rest()
-            self._heritage.legacy.agents_own = self._loop.parts()
-            self._heritage.refuse_databases()
-            warmup.become_parent(self._bridge.channel, self._heritage, {})
+            self._set_stdin(b"")
+            self._event_loop.suspend()
+            self._inherited.frozen.exempt = self._event_loop.objects()
+            fork_safety.refuse_open_databases()
+            warmup.become_parent(self._warden.channel, self._inherited, set(), {})
+        except fork_safety.Unforkable as obstacle:
+            self._warden.send({"op": "refused", "message": str(obstacle), "fix": obstacle.fix})
         except Exception as cause:
-            obstacle = (
-                cause if isinstance(cause, Unforkable) else Unforkable(f"it raised {cause!r}")
-            )
-            self._bridge.send({"op": "refused", "message": str(obstacle), "fix": obstacle.fix})
-            return False
-        return True
+            self._warden.send({"op": "refused", "message": f"it raised {cause!r}"})
+        else:
+            return True
+        return False

@@ -20,22 +20,25 @@ _LONGEST_S = 3.0
 
 
 def gather() -> None:
-    """It changes no byte, and does as much as the kernel will."""
+    """Ask the kernel to turn each full block of memory into a huge page. No content changes."""
     deadline = monotonic() + _LONGEST_S
     with suppress(OSError):
         blocks = _full_blocks()
-        for start in blocks if len(blocks) * _HUGE >= _WORTH_IT_BYTES else ():
+        if len(blocks) * _HUGE < _WORTH_IT_BYTES:
+            return
+        for start in blocks:
             pages.advise(start, _HUGE, _COLLAPSE)
             if monotonic() > deadline:
                 break
 
 
 def _full_blocks() -> list[int]:
+    """Return the addresses of the huge-page-sized blocks that are nearly all our own pages."""
     with open("/proc/self/pagemap", "rb", 0) as table:
         return [
             block
-            for start, end, rights in pages.mappings("self")
-            if rights == b"rw-p"
+            for start, end, permissions in pages.mappings("self")
+            if permissions == b"rw-p"
             for block in range(start + -start % _HUGE, end - _HUGE + 1, _HUGE)
             if pages.states(table.fileno(), block, block + _HUGE).count(pages.OWN) >= _FULL_ENOUGH
         ]

@@ -1,45 +1,29 @@
-"""What a fork would share and must not: checked in the parent, made its own by each child."""
+"""The state that a fork would share and must not: recorded in a parent, restored in each child."""
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import os
 import re
 import stat
-import sys
 import tempfile
-import threading
-import time
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ...jail.kernel import libc
 from ...jail.plan import SCRATCH
 from ..snippet.finalisers import FrozenObjects
 from ..system import procfs
+from . import fork_safety
+from .fork_safety import Unforkable
 from .randomness import Randomness
 
-# These allocators start their thread again in a child, or do without it.
-_SAFE_THREADS = (b"jemalloc_bg_thd\n",)
-_THREADS_GRACE_S = 0.5
-_SQLITE = b"SQLite format 3\0"
 _O_PATH = getattr(os, "O_PATH", 0)
-_OF_A_PROCESS = re.compile(r"/proc/\d").match
-_PROT_READ, _PROT_WRITE, _PROT_EXEC = 1, 2, 4
 _NOT_ON_REOPENING = os.O_CREAT | os.O_EXCL | os.O_TRUNC | getattr(os, "O_TMPFILE", 0)
-
-
-class Unforkable(Exception):
-    """This process holds something that its children could not each have a copy of."""
-
-    def __init__(self, cause: str, fix: str = "") -> None:
-        super().__init__(f"{cause}. {fix}" if fix else cause)
-        self.cause = cause
-        self.fix = fix
+_is_a_process_file = re.compile(r"/proc/\d").match
 
 
 class _OpenFile(NamedTuple):
+    """What a child needs in order to open its own copy of one of its parent's files."""
+
     fd: int
     path: str
     flags: int
@@ -49,23 +33,28 @@ class _OpenFile(NamedTuple):
 
 
 class InheritedState:
+    """A parent's open files, current directory, random generators and frozen objects."""
+
     def __init__(self) -> None:
-        self.has_setup = False
+        self.has_setup = False  # whether a caller's code has run here: setup, or a workspace
         self.randomness = Randomness()
         # Once frozen they are in no list of the collector's, and a child still has to flush them.
         self.file_objects: list[Any] = []
-        self.legacy = FrozenObjects()
+        self.frozen = FrozenObjects()
         self._home = ""
         self._directory = ""
         self._files: list[_OpenFile] = []
 
-    def settle(self, own_fds: tuple[int, ...]) -> bool:
-        """In a process about to be a parent. True if it has files open. Raises Unforkable."""
-        _put_away_progress_bars()
-        _refuse_threads()
-        _refuse_shared_memory()
+    def capture(self, own_fds: tuple[int, ...]) -> bool:
+        """Record the open files and the directory, and return whether any file is open.
+
+        Raises Unforkable if this process cannot be a parent. `own_fds` are the agent's.
+        """
+        fork_safety.stop_tqdm_helpers()
+        fork_safety.refuse_threads()
+        fork_safety.refuse_shared_memory()
         fds = [int(name) for name in procfs.names_in("/proc/self/fd")]
-        found = [_describe(fd) for fd in fds if fd not in own_fds]
+        found = [_inspect_fd(fd) for fd in fds if fd not in own_fds]
         self._files = [file for file in found if file]
         for file in self._files:
             if file.content is None and not self._can_reopen(file.path, file.flags):
@@ -85,22 +74,10 @@ class InheritedState:
             )
         return bool(self._files)
 
-    def refuse_databases(self) -> None:
-        """For a workspace, which would go on with a copy. SQLite sees that, and writes no more."""
-        for fd in map(int, procfs.names_in("/proc/self/fd")):
-            with suppress(OSError):
-                is_written = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR
-                if fd > 2 and is_written and os.pread(fd, len(_SQLITE), 0) == _SQLITE:
-                    raise Unforkable(
-                        f"it left the SQLite database {os.readlink(f'/proc/self/fd/{fd}')} open "
-                        "for writing",
-                        "Close the connection, and connect again after the branch",
-                    )
-
     def _can_reopen(self, path: str, flags: int) -> bool:
-        """A child gets a copy of the scratch directories, and nothing else that is this one's."""
+        """Return whether a child, with only a copy of the scratch space, could open `path`."""
         top = path.removeprefix(self._home + "/").partition("/")[0]
-        if (top and top not in SCRATCH) or _OF_A_PROCESS(path):
+        if (top and top not in SCRATCH) or _is_a_process_file(path):
             return False
         try:
             os.close(os.open(path, flags & ~_NOT_ON_REOPENING))
@@ -108,8 +85,8 @@ class InheritedState:
             return False
         return True
 
-    def take_up(self, home: str) -> None:
-        """In a new child, which has closed all that it inherited."""
+    def restore(self, home: str) -> None:
+        """Give a new child the recorded directory and files, under `home`, and new randomness."""
         old_home, self._home = self._home, home
 
         def moved(path: str) -> str:
@@ -126,72 +103,8 @@ class InheritedState:
         self.randomness.refresh()
 
 
-def _put_away_progress_bars() -> None:
-    """Loading a model shows one, and tqdm leaves a thread and a semaphore, which it can spare."""
-    tqdm: Any = sys.modules.get("tqdm.std")
-    with suppress(AttributeError):
-        kinds = [tqdm.tqdm]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-            if kind.monitor:
-                kind.monitor.exit()  # the next bar starts another
-            lock: Any = getattr(kind, "_lock", None)
-            if hasattr(lock, "th_lock"):
-                lock.locks = [lock.th_lock]
-        del tqdm.TqdmDefaultWriteLock.mp_lock
-        # From Python 3.14 the semaphore comes with a process that tracks it.
-        tracking: Any = sys.modules.get("multiprocessing.resource_tracker")
-        tracking._resource_tracker._stop()
-
-
-def _refuse_threads() -> None:
-    deadline = time.monotonic() + _THREADS_GRACE_S
-    while True:
-        tasks = procfs.names_in("/proc/self/task")
-        names = [procfs.read(f"/proc/self/task/{task}/comm") for task in tasks]
-        count = max(sum(name not in _SAFE_THREADS for name in names), threading.active_count()) - 1
-        if not count:
-            return
-        if time.monotonic() > deadline:
-            break
-        time.sleep(0.005)
-    known = [thread.name for thread in threading.enumerate()[1:]]
-    known = known or [name.decode(errors="replace").strip() for name in names[1:]]
-    raise Unforkable(
-        f"it left {count} thread(s) running ({', '.join(known[:5])}), and threads do not survive "
-        "a fork",
-        "End them first, and start them again in each child",
-    )
-
-
-def _refuse_shared_memory() -> None:
-    if sys.platform != "linux":
-        return
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            span, permissions, *rest = line.split(None, 5)
-            if permissions[3:] == b"s" and _may_be_written(span, permissions):
-                raise Unforkable(
-                    f"it left writable shared memory ({os.fsdecode(rest[-1].strip())}), which "
-                    "every child would share",
-                    "Close it, or map it with ACCESS_COPY or from a file opened only for reading",
-                )
-
-
-def _may_be_written(span: bytes, permissions: bytes) -> bool:
-    """A mapping that is only read can be made writable, unless its file was opened read-only."""
-    if b"w" in permissions:
-        return True
-    start, end = (int(each, 16) for each in span.split(b"-"))
-    place = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-    now = _PROT_READ * (b"r" in permissions) | _PROT_EXEC * (b"x" in permissions)
-    if libc.mprotect(*place, now | _PROT_WRITE):
-        return False
-    libc.mprotect(*place, now)
-    return True
-
-
-def _describe(fd: int) -> _OpenFile | None:
+def _inspect_fd(fd: int) -> _OpenFile | None:
+    """Return how to reopen a descriptor. Raises Unforkable for a pipe, socket or the like."""
     try:
         status, path = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
     except OSError:  # the one that listed the directory
@@ -203,25 +116,18 @@ def _describe(fd: int) -> _OpenFile | None:
             f"it left a {kind} open (descriptor {fd}), which every child would share",
             "Close it, and open it again in each child",
         )
-    nameless = stat.S_ISREG(mode) and status.st_nlink == 0
+    content = None
+    if stat.S_ISREG(mode) and status.st_nlink == 0:
+        with open(f"/proc/self/fd/{fd}", "rb") as file:
+            content = file.read()
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     has_offset = stat.S_ISREG(mode) and not flags & _O_PATH
-    return _OpenFile(
-        fd,
-        path,
-        flags,
-        os.lseek(fd, 0, os.SEEK_CUR) if has_offset else 0,
-        os.get_inheritable(fd),
-        _read_whole(fd) if nameless else None,
-    )
-
-
-def _read_whole(fd: int) -> bytes:
-    with open(f"/proc/self/fd/{fd}", "rb") as file:
-        return file.read()
+    offset = os.lseek(fd, 0, os.SEEK_CUR) if has_offset else 0
+    return _OpenFile(fd, path, flags, offset, os.get_inheritable(fd), content)
 
 
 def _reopen(file: _OpenFile, path: str) -> int:
+    """Return a new descriptor for `file`, at its recorded offset."""
     if file.content is None:
         fd = os.open(path, file.flags & ~_NOT_ON_REOPENING)
     else:

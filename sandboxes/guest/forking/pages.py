@@ -1,4 +1,4 @@
-"""What Linux says of a process's pages, and advice about this one's. Never their content."""
+"""Reads the state of a process's pages, never their content, and advises the kernel on our own."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def mappings(pid: int | str) -> Iterator[tuple[int, int, bytes]]:
-    """Each one's start, end and rights."""
+    """Yield the start, end and permissions of each of a process's memory mappings."""
     with open(f"/proc/{pid}/maps", "rb") as maps:
         lines = maps.readlines(1 << 20)
     for line in lines:
-        place, rights = line.split(None, 2)[:2]
-        start, end = (int(each, 16) for each in place.split(b"-"))
-        yield start, end, rights
+        span, permissions = line.split(None, 2)[:2]
+        start, end = (int(each, 16) for each in span.split(b"-"))
+        yield start, end, permissions
 
 
 def states(pagemap: int, start: int, end: int) -> bytes:
-    """A byte for each page: the top one of its entry in /proc/PID/pagemap."""
+    """Return a byte for each page in a range: the top byte of its entry in /proc/PID/pagemap."""
     return os.pread(pagemap, (end - start) // PAGESIZE * 8, start // PAGESIZE * 8)[7::8]

@@ -8,16 +8,16 @@ parent does it, while only the agent has run there, and the others inherit that.
 from __future__ import annotations
 
 from ..snippet import script
-from ..snippet.builtin_functions import Bridge
 from ..snippet.compiling import compile_script
 from ..snippet.frameless import Steps
-from ..snippet.statements import DEFAULT_HOOK, Ending
+from ..snippet.statements import DEFAULT_HOOK, CodeRun
+from ..snippet.warden_client import WardenClient
 from ..system import sockets
 from ..system.sockets import Wire
 
 _TIMES = 10  # Python 3.11 specialises a function on its eighth call
 # The usual kinds of statement and expression, since each has a class in the syntax tree.
-_PROGRAM = b'''
+_SAMPLE = b'''
 """Text."""
 import sys
 from math import pi as name
@@ -41,15 +41,15 @@ None
 '''
 
 
-def rehearse(bridge: Bridge) -> Steps[None]:
-    """`bridge` has not begun, and so sends nothing."""
+def rehearse(warden: WardenClient) -> Steps[None]:
+    """Receive, compile and run a sample snippet. `warden` has no job yet, so it sends nothing."""
     near, far = map(Wire, sockets.pair())
     for _ in range(_TIMES):
-        near.send({"op": "run"}, _PROGRAM)
+        near.send({"op": "touch"}, _SAMPLE)
         _, source = far.receive(take_fds=True)
-        ending = Ending(bridge)
-        yield from ending.reach(compile_script(source, "", False), None, DEFAULT_HOOK)
-        ending.announce_exit()
+        code_run = CodeRun(warden)
+        yield from code_run.execute(compile_script(source, "", False), None, DEFAULT_HOOK)
+        code_run.send_exit()
     near.close()
     far.close()
     script.new_main()

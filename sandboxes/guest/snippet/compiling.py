@@ -10,35 +10,40 @@ from typing import NamedTuple
 FINAL_VALUE = "<final value>"
 
 
-class Program(NamedTuple):
+class CompiledScript(NamedTuple):
+    """A snippet's code object, with the lines on which its last statement stands."""
+
     code: CodeType
     last_lines: range
     final_line: int = 1
 
     def exited_in_last_statement(self, traceback: TracebackType | None) -> bool:
-        """True of `sys.exit(main())`, and not of an exit from inside something that it called."""
+        """Return whether the last statement itself exited, as `sys.exit(main())` does."""
         if traceback is None or traceback.tb_lineno not in self.last_lines:
             return False
         inner = traceback.tb_next
         return inner is None or inner.tb_frame.f_globals.get("__name__") == "_sitebuiltins"
 
 
-def compile_script(source: bytes, path: str, may_await: bool) -> Program:
+def compile_script(source: bytes, path: str, may_await: bool) -> CompiledScript:
+    """Compile source so that a final expression is assigned to the global `FINAL_VALUE`."""
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if may_await else 0
     try:
         tree = compile(source, path, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
-        last_lines, final_line = _last_lines(tree.body), tree.body[-1].lineno if tree.body else 1
+        last_lines = _last_lines(tree.body)
+        final_line = tree.body[-1].lineno if tree.body else 1
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             name = ast.copy_location(ast.Name(FINAL_VALUE, ast.Store()), last)
             tree.body[-1] = ast.copy_location(ast.Assign([name], last.value), last)
         code = compile(tree, path, "exec", flags, dont_inherit=True)
-        return Program(code, last_lines, final_line)
+        return CompiledScript(code, last_lines, final_line)
     except RecursionError:  # the compiler itself goes deeper than its trees of Python objects do
-        return Program(compile(source, path, "exec", flags, dont_inherit=True), range(0))
+        return CompiledScript(compile(source, path, "exec", flags, dont_inherit=True), range(0))
 
 
 def _last_lines(body: list[ast.stmt]) -> range:
+    """Return the lines of a final expression or `raise`, also under an `if`, or an empty range."""
     while body and isinstance(last := body[-1], ast.If) and not last.orelse:
         body = last.body
     if not body or not isinstance(last := body[-1], (ast.Expr, ast.Raise)):

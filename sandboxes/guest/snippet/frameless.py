@@ -1,17 +1,29 @@
 """Calls a snippet with no Python frame beneath it, as `python main.py` does.
 
-A frame of ours would show in `inspect.stack()`, in warnings and in the recursion limit. So a
-guest's life is a generator, driven from C once the boot script's own frame is gone. To make a call,
-it yields a second generator that is waiting in `yield from`. The driver closes that one, which
-makes CPython call the delegate's `close` (our callee) before resuming any frame, and throw what it
-raises into the generator.
+After a plain `exec(code)` the agent's frames lie under the snippet's. They would show in
+`inspect.stack()`, `traceback.print_stack()` and warnings, and use up some of the recursion limit.
+Two behaviours of CPython let the agent get out of the way:
+
+1. After an uncaught SystemExit has unwound the last frame, CPython reads its `code` attribute. The
+   boot script raises `launch(steps)`, whose `code` is a property that runs the whole guest. That
+   property and the loop in it (`driver`) are made only of C functions, so they have no frame.
+2. Closing a generator that waits in `yield from x` calls `x.close()` before the generator's frame
+   is resumed, and throws whatever that raises into the generator.
+
+So each function on the way from `child.main` to a caller's code is a generator (`Steps`), called
+with `yield from`. A suspended generator is not on the stack. `yield from call(f)` goes like this:
+
+    call      makes a `_catch` generator that waits on a `_Delegate` whose `close` is `f`
+    call      yields that generator, which suspends every function of the agent
+    driver    closes it, so CPython calls `f` on an empty stack
+    _catch    records what `f` raised, or the GeneratorExit that means that it returned
+    driver    asks for the next step, and `call` returns the exception or None
+
+tests/sandboxes/guest/test_same_as_python.py checks the stack and the recursion depth.
 """
 
 from __future__ import annotations
 
-import ctypes
-import opcode
-import sys
 from collections import deque
 from collections.abc import Callable, Generator
 from functools import partial
@@ -19,18 +31,23 @@ from operator import methodcaller
 from sys import setprofile, settrace
 from typing import Any, TypeVar
 
+from .. import cpython
+
 T = TypeVar("T")
+# A function of the agent that may call a caller's code. `yield from` it to get its result, a T.
 Steps = Generator[Any, None, T]
 
 
 class _Launch(SystemExit):
-    """CPython reads the exit code after the last frame has unwound. Reading it runs the life."""
+    """An exit request that calls `drive` when CPython reads its exit code."""
 
     code = property(methodcaller("drive"))  # pyright: ignore[reportAssignmentType, reportIncompatibleVariableOverride]
     drive: Callable[[], object]
 
 
 class _Delegate:
+    """An endless iterator whose `close` method is the function to be called."""
+
     def __init__(self, callee: Callable[[], object]) -> None:
         self.close = callee
 
@@ -42,6 +59,7 @@ class _Delegate:
 
 
 def _catch(callee: Callable[[], object], caught: list[BaseException]) -> Steps[None]:
+    """Wait to be closed, which calls `callee`, and then add the exception to `caught`."""
     try:
         yield from _Delegate(callee)
     except BaseException as error:
@@ -51,38 +69,36 @@ def _catch(callee: Callable[[], object], caught: list[BaseException]) -> Steps[N
         caught.append(error)
 
 
-if "CLEANUP_THROW" in opcode.opmap:
-    # From 3.12 that instruction would take a snippet's StopIteration for the delegate's own end.
-    _code = bytearray(_catch.__code__.co_code)
-    _at = 2 * _code[::2].index(opcode.opmap["CLEANUP_THROW"])
-    _code[_at : _at + 2] = opcode.opmap["RERAISE"], 0
-    _catch.__code__ = _catch.__code__.replace(co_code=bytes(_code))
+cpython.let_stop_iteration_through(_catch)
 
 
 def call(callee: Callable[..., object], *args: object) -> Steps[BaseException | None]:
-    """`yield from` this. It gives what the callee raised, with none of our frames in it."""
+    """Call `callee(*args)` on an empty stack. Returns the exception that it raised, or None."""
     caught: list[BaseException] = []
     catcher = _catch(partial(callee, *args), caught)
     next(catcher)
     yield catcher
     error = caught.pop()
-    own_part = error.__traceback__
-    error.__traceback__ = own_part and own_part.tb_next
+    traceback = error.__traceback__
+    error.__traceback__ = traceback and traceback.tb_next  # without the frame of `_catch`
     return None if type(error) is GeneratorExit and not error.__traceback__ else error
 
 
-def launch(life: Steps[None]) -> BaseException:
-    """Raise the result from the top of the boot script."""
+def driver(steps: Steps[None]) -> Callable[[], None]:
+    """Return a C function that does `for catcher in steps: catcher.close()`."""
+    return partial(deque(maxlen=0).extend, map(methodcaller("close"), steps))
+
+
+def launch(steps: Steps[None]) -> BaseException:
+    """Return an exception that runs `steps` when it is raised from the top of the boot script."""
     start = _Launch()
-    start.drive = partial(deque, map(methodcaller("close"), _levelled(life)), 0)
+    start.drive = driver(_from_depth_zero(steps))
     return start
 
 
-def _levelled(life: Steps[None]) -> Steps[None]:
-    """Before 3.12 the driver's C calls count towards the recursion limit. Take them off."""
-    if sys.version_info < (3, 12):
-        refusal = yield from call(exec, "import sys; sys.setrecursionlimit(1)", {})
-        depth = int(str(refusal).partition("depth ")[2].partition(":")[0])
-        for _ in range(depth - 2):  # the script's own frame, and the call that measured
-            ctypes.pythonapi.Py_LeaveRecursiveCall()
-    yield from life
+def _from_depth_zero(steps: Steps[None]) -> Steps[None]:
+    """Run `steps`, with the driver's own calls taken off the recursion depth."""
+    if cpython.C_CALLS_COUNT_AS_RECURSION:
+        probe_error = yield from call(exec, cpython.DEPTH_PROBE, {})
+        cpython.discount_recursion(probe_error)
+    yield from steps

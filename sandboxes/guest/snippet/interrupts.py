@@ -1,67 +1,65 @@
-"""Stopping a workspace's code without ending the workspace."""
+"""Raises KeyboardInterrupt in a workspace's code on the warden's signal, but never in the agent."""
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Callable
-from importlib import import_module
 from threading import current_thread, main_thread
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from ..system.signals import DEFAULT, INTERRUPT, set_handler  # noqa: F401
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Not SIGINT, whose handler is the code's own to set.
-INTERRUPT = signal.SIGXCPU
-# Beneath `signal`, whose enums would cost each new process copies of many pages.
-_native = import_module("_signal")
-set_handler, DEFAULT = _native.signal, _native.SIG_DFL
 _OWN_BUILTINS = globals()["__builtins__"]
-_ALLOWED: list[CodeType] = []
+_INTERRUPTIBLE: list[CodeType] = []
 _DELAYING: list[CodeType] = []
 _delayed: list[type[BaseException]] = []
-_is_heeded = False
+_accepts_one = False
 
 
-def is_agents(frame: FrameType) -> bool:
+def is_agent_frame(frame: FrameType) -> bool:
+    """Return whether a frame runs the agent's code, which has builtins of its own."""
     return frame.f_builtins is _OWN_BUILTINS
 
 
-def allowed(function: F) -> F:
-    """For a function of the agent's that runs the caller's code, and may be cut short with it."""
-    _ALLOWED.append(function.__code__)
+def interruptible(function: F) -> F:
+    """Mark a function of the agent that runs a caller's code, and may be cut short with it."""
+    _INTERRUPTIBLE.append(function.__code__)
     return function
 
 
 def delaying(function: F) -> F:
-    """For one that must not be left half done. Its caller calls `catch_up` after it."""
+    """Mark a function during which an interrupt waits. Its caller then calls `raise_delayed`."""
     _DELAYING.append(function.__code__)
     return function
 
 
-def catch_up() -> None:
+def raise_delayed() -> None:
+    """Raise the interrupt that came during a `delaying` function, if there was one."""
     if _delayed and current_thread() is main_thread():
         raise _delayed.pop()
 
 
-def listen() -> None:
-    set_handler(INTERRUPT, _interrupt)
+def install_handler() -> None:
+    """Start handling the warden's interrupt signal."""
+    set_handler(INTERRUPT, _on_interrupt)
 
 
-def heed_one() -> None:
-    """Before each job. The warden repeats its signal, which must not cut a clean-up short."""
-    global _is_heeded
-    _is_heeded = True
+def accept_one() -> None:
+    """Let one interrupt through. The warden repeats its signal, which must not cut a clean-up."""
+    global _accepts_one
+    _accepts_one = True
 
 
-def _interrupt(_: int, frame: FrameType | None) -> None:
-    """The caller's code has no frame of ours beneath it, which is how it is told from the agent."""
-    global _is_heeded
+def _on_interrupt(_: int, frame: FrameType | None) -> None:
+    """Raise KeyboardInterrupt if a caller's code is running: it has no frame of ours beneath it."""
+    global _accepts_one
     must_wait = frame is not None and frame.f_code in _DELAYING
-    while frame and frame.f_back and frame.f_code not in _ALLOWED:
+    while frame and frame.f_back and frame.f_code not in _INTERRUPTIBLE:
         frame = frame.f_back
-    if _is_heeded and frame and (frame.f_code in _ALLOWED or not is_agents(frame)):
-        _is_heeded = False
+    if _accepts_one and frame and (frame.f_code in _INTERRUPTIBLE or not is_agent_frame(frame)):
+        _accepts_one = False
         if not must_wait:
             raise KeyboardInterrupt
         _delayed[:] = [KeyboardInterrupt]

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import sys
-from _thread import _count as other_threads
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import StringIO
 from traceback import TracebackException
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from ..cpython import other_threads
+
+if TYPE_CHECKING:
+    from ..system.messages import ErrorText
 
 _LONGEST_TEXT = 100_000
 _PLAIN_VALUES = (int, float, complex, bool, str, bytes, range, type(None))
@@ -17,14 +21,15 @@ _MOST_PLAIN_ITEMS = 2000
 
 
 def clip(text: str) -> str:
-    """Short enough for a frame, and encodable, as a lone surrogate is not."""
+    """Return text cut in the middle to fit a frame, with lone surrogates escaped."""
     if len(text) > _LONGEST_TEXT:
         text = f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode()
 
 
-def describe_error(error: BaseException) -> dict[str, str]:
-    described = {"type": type(error).__name__, "message": "", "traceback": ""}
+def describe_error(error: BaseException) -> ErrorText:
+    """Return an exception's type, message and traceback as text. Never raises."""
+    described: ErrorText = {"type": type(error).__name__, "message": "", "traceback": ""}
     try:
         with _muted():  # its __str__ is the snippet's code, and Python has already called it once
             report = TracebackException.from_exception(error)
@@ -36,7 +41,7 @@ def describe_error(error: BaseException) -> dict[str, str]:
 
 
 def is_plain(value: object) -> bool:
-    """Small built-in data, whose repr is quick and runs none of the snippet's code."""
+    """Return whether a value is small built-in data, whose repr runs none of the snippet's code."""
     waiting: list[Any] = [value]
     for _ in range(_MOST_PLAIN_ITEMS):
         if not waiting:
@@ -57,6 +62,7 @@ def is_plain(value: object) -> bool:
 
 
 def describe_value(value: object) -> str | None:
+    """Return a value's repr, clipped, or None if that raises."""
     try:
         return clip(repr(value))
     except BaseException:
@@ -65,6 +71,7 @@ def describe_value(value: object) -> str | None:
 
 @contextmanager
 def _muted() -> Iterator[None]:
+    """Discard what the block prints, unless other threads are running."""
     if other_threads():  # what they print meanwhile must not be lost
         yield
         return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from _thread import _count as other_threads
 from binascii import b2a_base64
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stderr, suppress
@@ -13,6 +12,7 @@ from io import BytesIO, StringIO
 from sys import modules
 from typing import Any
 
+from ..cpython import other_threads
 from . import interrupts
 
 Bundle = dict[str, Any]
@@ -25,26 +25,28 @@ _FORMS = {
     "_repr_jpeg_": "image/jpeg",
 }
 _MANAGERS = "matplotlib.backend_bases"
-_DRAWN = "_drawn_for_outputs"
+_DRAWN = "_drawn_for_outputs"  # a figure's attribute: the call that drew it, and the PNG's hash
 
-show: Callable[[Bundle], None] = lambda _: None  # noqa: E731  (the bridge sets it)
-_call = 0
+show: Callable[[Bundle], None] = lambda _: None  # noqa: E731  (WardenClient sets it)
+_call_number = 0
 _shown: list[Any] = []
 
 
 def begin_call() -> None:
-    """In a workspace, where a figure that an earlier call gave can be asked for again."""
-    global _call
-    _call += 1
+    """Count a new call of a workspace, which may show an earlier call's figure again."""
+    global _call_number
+    _call_number += 1
 
 
-@interrupts.allowed
+@interrupts.interruptible
 def bundle_of(value: Any, text: str | None) -> Bundle:
-    """`text` is its repr. A form that fails is left out, as in a notebook."""
+    """Return a value's MIME bundle, with `text` as its repr. A form that fails is left out."""
     bundle: Bundle = {"text/plain": text or ""}
     if is_figure(value):
         return bundle | _draw(value)
-    for method, kind in () if isinstance(value, type) else _FORMS.items():
+    if isinstance(value, type):
+        return bundle
+    for method, kind in _FORMS.items():
         with suppress(Exception):
             form = getattr(value, method)()
             form = form[0] if isinstance(form, tuple) else form  # with metadata
@@ -54,12 +56,13 @@ def bundle_of(value: Any, text: str | None) -> Bundle:
 
 
 def is_figure(value: Any) -> bool:
+    """Return whether a value is a matplotlib figure, without importing matplotlib."""
     figures: Any = modules.get("matplotlib.figure")
     return figures is not None and isinstance(value, figures.Figure)
 
 
 def unshown_figures() -> list[Any]:
-    """Those that are open, and have changed since they were last drawn."""
+    """Return pyplot's open figures that are new, or have changed since they were last drawn."""
     helpers: Any = modules.get("matplotlib._pylab_helpers")
     if helpers is None:
         return []
@@ -70,54 +73,61 @@ def unshown_figures() -> list[Any]:
 
 
 def is_unshown(figure: Any) -> bool:
+    """Return whether a figure is new, or has changed since it was last drawn."""
     return figure.stale or not getattr(figure, _DRAWN, False)
 
 
 def show_figure(figure: Any) -> None:
-    """After the code has ended, when an interrupt costs only the picture."""
+    """Send a figure after the code has ended, when an interrupt costs only the picture."""
     with suppress(KeyboardInterrupt):
         _show_once(figure)
 
 
 def _show_once(figure: Any) -> None:
-    """Saving a figure marks it as changed, so it is the picture that is compared."""
+    """Draw and send a figure, unless this call has already sent the same picture.
+
+    Saving a figure marks it as changed, so it is the pictures that are compared.
+    """
     before = getattr(figure, _DRAWN, None)
     try:
-        if figure.stale or not before or before[0] != _call:
+        if figure.stale or not before or before[0] != _call_number:
             bundle = _draw(figure)
             if getattr(figure, _DRAWN) != before:
                 show(bundle)
     except Exception as error:
         figure.stale = False
-        setattr(figure, _DRAWN, (_call, None))
-        if before != (_call, None):
+        setattr(figure, _DRAWN, (_call_number, None))
+        if before != (_call_number, None):
             cause = f"{type(error).__name__}: {str(error).strip()[:2000]}"
             show({"text/plain": f"A figure could not be drawn. {cause}"})
 
 
 def close_shown() -> None:
-    """After a workspace's call, as in a notebook, or the next plot would be drawn over this one."""
+    """Close the figures that a workspace's call showed, or the next plot would draw over them."""
     while _shown:
         with suppress(Exception):
             modules["matplotlib._pylab_helpers"].Gcf.destroy_fig(_shown.pop())
 
 
-def catch_show() -> None:
-    """With no screen `show` does nothing, and a figure may be cleared or closed right after it."""
+def hook_show() -> None:
+    """Make matplotlib's `show` send its figures, which may be cleared or closed right after it."""
     if _MANAGERS in modules:
         _wrap_show(modules[_MANAGERS])
-    elif _Watcher not in sys.meta_path:
-        watcher: Any = _Watcher
-        sys.meta_path.insert(0, watcher)
+    elif _ShowHookFinder not in sys.meta_path:
+        finder: Any = _ShowHookFinder
+        sys.meta_path.insert(0, finder)
 
 
-class _Watcher:
+class _ShowHookFinder:
+    """An import hook that wraps `show` when matplotlib is imported, and then removes itself."""
+
     @classmethod
     def find_spec(cls, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        """Return a spec that wraps `show` on loading, for the module that defines it alone."""
         if name != _MANAGERS or not (spec := PathFinder.find_spec(name, path)):
             return None
-        watcher: Any = cls
-        sys.meta_path.remove(watcher)
+        finder: Any = cls
+        sys.meta_path.remove(finder)
         loader: Any = spec.loader
         load = loader.exec_module
 
@@ -131,6 +141,7 @@ class _Watcher:
 
 
 def _wrap_show(module: Any) -> None:
+    """Replace `FigureManagerBase.show` with a version that first sends the figure."""
     original = module.FigureManagerBase.show
     if not hasattr(original, "__wrapped__"):
 
@@ -138,21 +149,22 @@ def _wrap_show(module: Any) -> None:
         def show_and_keep(manager: Any) -> None:
             if is_unshown(manager.canvas.figure):
                 _show_once(manager.canvas.figure)
-            if _call:
+            if _call_number:
                 _shown.append(manager.canvas.figure)
             original(manager)
 
         module.FigureManagerBase.show = show_and_keep
 
 
-@interrupts.allowed
+@interrupts.interruptible
 def _draw(figure: Any) -> Bundle:
+    """Return a bundle with the figure as PNG, and record that it has been drawn."""
     picture = BytesIO()
     # Plain Python would not have drawn it, or warned. But other threads' words must not be lost.
     with nullcontext() if other_threads() else redirect_stderr(StringIO()):
         figure.savefig(picture, format="png")
     figure.stale = False
-    setattr(figure, _DRAWN, (_call, hash(picture.getvalue())))
+    setattr(figure, _DRAWN, (_call_number, hash(picture.getvalue())))
     return {"image/png": _base64(picture.getvalue())}
 
 

@@ -10,6 +10,7 @@ import time
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
+from .. import cpython
 from ..system.frames import MAIN
 
 # What an interpreter has before it runs anything. A file of the same name cannot shadow these.
@@ -18,51 +19,55 @@ _CACHED = {"__cached__": None} if sys.version_info < (3, 15) else {}
 _work = ""
 
 
-def work() -> str:
+def work_directory() -> str:
+    """Return the path of the directory in which the snippet starts."""
     return _work
 
 
-def path() -> str:
+def main_path() -> str:
+    """Return the path of the snippet's main.py."""
     return f"{_work}/{MAIN}"
 
 
 def move_to(home: str, own_tmp: bool) -> None:
-    """In namespaces every cell has the same paths, so a child has next to nothing to do."""
+    """Change to a cell's work directory, and point HOME and TMPDIR into the cell."""
     work = f"{home}/work"
     os.chdir(work)
     if work != _work:
         os.environ.update(HOME=f"{home}/home", TMPDIR="/tmp" if own_tmp else f"{home}/tmp")
-        take_name(work)
+        set_work_directory(work)
 
 
-def take_name(work: str) -> None:
+def set_work_directory(work: str) -> None:
+    """Make `sys.path`, `sys.argv` and `__main__` those of a main.py in `work`."""
     global _work
-    previous, _work = _work, work
-    sys.path[:] = [work if entry == previous else entry for entry in sys.path]
+    sys.path[:] = [work if entry == _work else entry for entry in sys.path]
+    _work = work
     sys.argv[:] = [MAIN]
     sys.orig_argv[:] = [sys.executable, MAIN]
-    _name_main()
-    if process := sys.modules.get("multiprocessing.process"):
-        vars(process)["ORIGINAL_DIR"] = work
+    _set_main_file()
+    cpython.set_multiprocessing_directory(work)
 
 
 def new_main() -> None:
+    """Replace `__main__` with an empty module, as a script finds it."""
     main = sys.modules["__main__"] = ModuleType("__main__")
     if sys.version_info < (3, 14):
         main.__annotations__ = {}
     vars(main)["__builtins__"] = builtins
     if "__mp_main__" in sys.modules:
         sys.modules["__mp_main__"] = main
-    _name_main()
+    _set_main_file()
 
 
-def _name_main() -> None:
-    loader = SourceFileLoader("__main__", path())
-    vars(sys.modules["__main__"]).update(__loader__=loader, __file__=path(), **_CACHED)
+def _set_main_file() -> None:
+    """Point `__file__` and `__loader__` of `__main__` at main.py."""
+    loader = SourceFileLoader("__main__", main_path())
+    vars(sys.modules["__main__"]).update(__loader__=loader, __file__=main_path(), **_CACHED)
 
 
 def forget_scratch() -> None:
-    """In a parent: drop what it remembers of its own directories, since children have others."""
+    """Drop what a parent has cached about its own directories, since children have others."""
     own = (os.path.dirname(_work), os.environ.get("TMPDIR", _work))
     for key in list(sys.path_importer_cache):
         if not key.startswith("/") or key.startswith(own):
@@ -71,14 +76,17 @@ def forget_scratch() -> None:
 
 
 def set_environment(env: dict[str, str]) -> None:
-    for name, value in env.items():
-        os.environ[name] = value
+    """Set environment variables, and apply TZ if it is among them."""
+    os.environ.update(env)
     if "TZ" in env:
         time.tzset()
 
 
 def forget_modules(shadowed: list[str], all_others: bool) -> None:
-    """Let the request's own files be imported in place of modules that are already loaded."""
+    """Unload the `shadowed` modules, so that the request's own files are imported instead.
+
+    With `all_others`, unload every module that a new interpreter would not have.
+    """
     for name in list(sys.modules):
         top = name.partition(".")[0]
         if top not in AT_START_UP and (all_others or top in shadowed):

@@ -1,13 +1,11 @@
-"""What an interpreter does on its way out, for the objects that this run made.
+"""Does what an interpreter does on its way out, for the objects that this run made.
 
-The real thing would take apart every preloaded module, which costs more than most snippets do.
+A real shutdown would take apart every preloaded module, which costs more than most snippets do.
 """
 
 from __future__ import annotations
 
-import ctypes
 import sys
-from atexit import _run_exitfuncs
 from contextlib import suppress
 from gc import collect, get_objects
 from io import RawIOBase
@@ -15,34 +13,34 @@ from sys import modules
 from typing import Any
 
 from ...jail.kernel import libc
+from .. import cpython
+from ..cpython import FileBase
 from . import frameless
 from .finalisers import (
-    FileBase,
     FrozenObjects,
     acting_when_freed,
+    can_skip_finaliser,
     has_finaliser,
-    is_idle,
-    is_written,
+    is_open_for_writing,
 )
 from .frameless import Steps
 
 # The exit code that Python gives when it cannot write what is left of its output.
 FLUSH_FAILED = 120
 
-finalise = ctypes.pythonapi["PyObject_CallFinalizer"]
-finalise.argtypes, finalise.restype = (ctypes.py_object,), None
-_SHOW_SOURCE: dict[str, Any] = dict.fromkeys(("io", "traceback"))
+_BLOCKED_IMPORTS: dict[str, Any] = dict.fromkeys(("io", "traceback"))
 _flush_c_streams = libc.fflush
 
 
 def join_threads_and_run_handlers() -> Steps[None]:
-    threading: Any = modules.get("threading")
-    if threading:
-        yield from frameless.call(threading._shutdown)
-    yield from frameless.call(_run_exitfuncs)
+    """Wait for the non-daemon threads, and then run the `atexit` handlers."""
+    if join_threads := cpython.thread_joiner():
+        yield from frameless.call(join_threads)
+    yield from frameless.call(cpython.run_exit_handlers)
 
 
 def flush_standard_streams() -> bool:
+    """Flush stdout and stderr, and return whether both succeeded."""
     flushed = True
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name, None)
@@ -59,35 +57,35 @@ def flush_standard_streams() -> bool:
 
 
 def flush_files(objects: list[Any]) -> list[Any]:
-    """Returns those among `objects` that are files open for writing."""
+    """Flush those of `objects` that are files open for writing, and return them."""
     kinds = {kind for kind in set(map(type, objects)) if FileBase in kind.__mro__}
-    files = [each for each in objects if type(each) in kinds and is_written(each)]
+    files = [each for each in objects if type(each) in kinds and is_open_for_writing(each)]
     for file in files:
         with suppress(Exception):
             file.flush()
     return files
 
 
-def release_objects(inherited_files: list[Any], has_threads: bool, legacy: FrozenObjects) -> None:
+def release_objects(inherited_files: list[Any], has_threads: bool, frozen: FrozenObjects) -> None:
     """Drop `__main__`, then run the finalisers of whatever something else still holds."""
     for name in ("last_type", "last_value", "last_traceback", "last_exc"):
         sys.__dict__.pop(name, None)
     for name in ("stdin", "stdout", "stderr"):
         setattr(sys, name, getattr(sys, f"__{name}__", None))
     if not has_threads:
-        legacy.spare_data()
+        frozen.spare_data()
     modules.pop("__mp_main__", None)
     modules.pop("__main__", None)
     # By now Python can import nothing, so the traceback of a failed finaliser has no source lines.
-    hidden = {name: modules.get(name) for name in _SHOW_SOURCE}
-    modules.update(_SHOW_SOURCE)
+    hidden = {name: modules.get(name) for name in _BLOCKED_IMPORTS}
+    modules.update(_BLOCKED_IMPORTS)
     collect()
-    if legacy.spared and acting_when_freed(get_objects()):  # which the run may have put in there
-        legacy.spared.clear()
+    if frozen.spared and acting_when_freed(get_objects()):  # which the run may have put in there
+        frozen.spared.clear()
         collect()
     # Python leaves alone what a daemon thread can still reach, and here those are still running.
     if not has_threads:
-        _finalise_survivors(legacy.mortals() + get_objects())
+        _finalise_survivors(frozen.with_finalisers() + get_objects())
     modules.update({name: module for name, module in hidden.items() if module})
     if inherited_files:
         flush_files(inherited_files)
@@ -96,10 +94,11 @@ def release_objects(inherited_files: list[Any], has_threads: bool, legacy: Froze
 
 
 def _finalise_survivors(objects: list[Any]) -> None:
+    """Run the finalisers of those `objects` that have one, without freeing them."""
     kinds = {kind for kind in set(map(type, objects)) if has_finaliser(kind)}
-    mortal = [each for each in objects if type(each) in kinds and not is_idle(each)]
-    flush_files(mortal)
+    survivors = [each for each in objects if type(each) in kinds and not can_skip_finaliser(each)]
+    flush_files(survivors)
     # Files go last, since other finalisers write to them, and the raw ones beneath last of all.
-    mortal.sort(key=lambda each: isinstance(each, FileBase) + isinstance(each, RawIOBase))
-    for each in mortal:
-        finalise(each)
+    survivors.sort(key=lambda each: (isinstance(each, RawIOBase), isinstance(each, FileBase)))
+    for each in survivors:
+        cpython.call_finaliser(each)

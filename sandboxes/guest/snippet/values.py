@@ -1,4 +1,4 @@
-"""Values on their way out of the jail, which is as strict JSON or not at all."""
+"""Encodes the values that leave the jail, as strict JSON or not at all."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ LARGEST_VALUE = 4 << 20
 
 
 def _plain(value: Any) -> Any:
+    """Return a numpy array or scalar as plain data. Raises TypeError for anything else."""
     if hasattr(value, "tolist"):  # numpy's arrays and scalars
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} is not")
@@ -17,8 +18,8 @@ def _plain(value: Any) -> Any:
 _encode = json.JSONEncoder(allow_nan=False, default=_plain, separators=(",", ":")).encode
 
 
-def to_json(value: Any, taker: str, limit: int = LARGEST_VALUE) -> bytes:
-    """Raises TypeError or ValueError in the name of `taker`, the function that was given it."""
+def to_json(value: Any, function: str, limit: int = LARGEST_VALUE) -> bytes:
+    """Return a value as JSON. Errors name `function`, the builtin that was given the value."""
     try:
         text = _encode(value).encode("ascii")
     except (TypeError, ValueError) as cause:
@@ -26,7 +27,9 @@ def to_json(value: Any, taker: str, limit: int = LARGEST_VALUE) -> bytes:
         fix = (
             "Use None for NaN and infinity" if "range" in str(cause) else "Convert it to plain data"
         )
-        raise kind(f"{taker} takes only JSON values ({cause}). {fix}") from None
+        raise kind(f"{function} takes only JSON values ({cause}). {fix}") from None
     if len(text) > limit:
-        raise ValueError(f"{taker} takes at most {limit} bytes of JSON, and was given {len(text)}")
+        raise ValueError(
+            f"{function} takes at most {limit} bytes of JSON, and was given {len(text)}"
+        )
     return text

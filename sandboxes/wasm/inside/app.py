@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 _PACKAGE = "_agent"
-# What `guest` imports for its native life, and never reaches in this one.
+# What `guest` imports for native runs, and never uses here.
 _NATIVE = (
     "ctypes",
     f"{_PACKAGE}.jail",
@@ -21,6 +21,8 @@ _OWN_BUILTINS = dict(vars(builtins))
 
 
 class _Absent:
+    """Stands in for a module that WASI lacks. Any attribute, item or call of it succeeds."""
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -33,11 +35,12 @@ class _Absent:
         pass
 
 
-class _Agent:
+class _AgentFinder:
     """Gives our modules builtins of their own, since a snippet may replace the real ones."""
 
     @staticmethod
     def find_spec(name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        """Return the spec of one of the agent's modules, or None for any other module."""
         if not name.startswith(f"{_PACKAGE}.") or not (spec := PathFinder.find_spec(name, path)):
             return None
 
@@ -51,22 +54,24 @@ class _Agent:
 
 
 def _load() -> Any:
-    finder: Any = _Agent
+    """Import the agent, hide its modules, and return the instance that the snapshot will hold."""
+    finder: Any = _AgentFinder
     absent: dict[str, Any] = {name: _Absent() for name in _NATIVE}
     sys.meta_path.insert(0, finder)
     sys.modules.update(absent)
-    life = import_module(f"{_PACKAGE}.wasm.inside.main")
+    main = import_module(f"{_PACKAGE}.wasm.inside.main")
     sys.meta_path.remove(finder)
     for name in [*sys.modules]:
         if name in absent or name.startswith(_PACKAGE):
             del sys.modules[name]
-    return life.bake()
+    return main.bake()
 
 
-_life = _load()
+_instance = _load()
 
 
 class WitWorld(import_module("wit_world").WitWorld):
-    arrive = staticmethod(_life.arrive)
-    run = staticmethod(_life.run)
-    describe = staticmethod(_life.describe)
+    """The component's exports, under the name that componentize-py looks for."""
+    arrive = staticmethod(_instance.arrive)
+    run = staticmethod(_instance.run)
+    describe = staticmethod(_instance.describe)

@@ -21,12 +21,16 @@ _COMMON = (
 
 
 def import_common() -> None:
+    """Import the modules of the standard library that snippets use most."""
     for name in _COMMON:
         import_module(name)
 
 
 def import_packages() -> set[str]:
-    """Returns the variables that they looked for. One that fails or prints ends the build."""
+    """Import the snapshot's packages, and return the environment variables that they read.
+
+    An import that fails or prints ends the build.
+    """
     if not os.path.exists(f"{_STAGE}/imports.json"):
         return set()
     with open(f"{_STAGE}/imports.json") as file:
@@ -36,17 +40,26 @@ def import_packages() -> set[str]:
     sys.path.append(SITE)
     os.mkdir(f"{_STAGE}/importing")  # from here on, the builder blames the packages
     consulted: set[str] = set()
-    said: list[bytes] = []
+    printed: list[bytes] = []
     environ: Any = type(os.environ)
     look_up = environ.__getitem__
-    environ.__getitem__ = lambda self, name: (consulted.add(name), look_up(self, name))[1]
+
+    def record_and_look_up(self: object, name: str) -> str:
+        consulted.add(name)
+        return look_up(self, name)
+
+    def capture(data: bytes) -> int:
+        printed.append(bytes(data))
+        return len(data)
+
+    environ.__getitem__ = record_and_look_up
     streams: list[Any] = [sys.stdout.buffer, sys.stderr.buffer]
     for stream in streams:
-        stream.write = lambda data: (said.append(bytes(data)), len(data))[1]
+        stream.write = capture
     for name in imports:
         try:
             import_module(name)
-            fault = f"printed {b''.join(said)[:200]!r}" if any(said) else None
+            fault = f"printed {b''.join(printed)[:200]!r}" if any(printed) else None
         except BaseException as error:
             fault = f"raised {error!r}"
         if fault:

@@ -1,4 +1,4 @@
-"""Whether the exception that ended a run is one that native CPython might not have raised."""
+"""Decides whether the exception that ended a run is one that native CPython might not raise."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import errno
 from collections.abc import Iterator
 from opcode import opmap
 from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING
 
-from ...guest.system.frames import Message
 from .library import FOLDER
+
+if TYPE_CHECKING:
+    from ...guest.system.messages import WasmDoubt
 
 _MOST_CAUSES = 50
 # These have fewer names under WASI.
@@ -22,13 +25,13 @@ _NARROW = ("C long", "C ssize_t", "C size_t", "C unsigned long", "index-sized", 
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """True of an allocation that failed, and not of `raise MemoryError`."""
-    last = _last(error) if type(error) is MemoryError else None
+    """Return whether `error` is from an allocation that failed, and not `raise MemoryError`."""
+    last = _innermost(error) if type(error) is MemoryError else None
     return bool(last and last.tb_frame.f_code.co_code[last.tb_lasti] != opmap["RAISE_VARARGS"])
 
 
-def doubt(error: BaseException, unseen: list[str]) -> Message:
-    """`unfit` is a reason. `missing` is a module, which only the service can look for.
+def doubt(error: BaseException, unseen: list[str]) -> WasmDoubt:
+    """Return why wasm may have caused `error`, or {} if native CPython would raise it too.
 
     `unseen` are the paths that a native guest is shown, and this one is not.
     """
@@ -41,7 +44,8 @@ def doubt(error: BaseException, unseen: list[str]) -> Message:
 
 
 def _reason(error: BaseException, unseen: list[str]) -> str | None:
-    last = _last(error)
+    """Return the lack of wasm that would explain this one exception, or None."""
+    last = _innermost(error)
     place = last.tb_frame.f_code.co_filename if last else ""
     text = " ".join(each for each in error.args if type(each) is str)
     match error:
@@ -71,6 +75,7 @@ def _reason(error: BaseException, unseen: list[str]) -> str | None:
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield an exception, its causes and the members of its groups, up to a limit."""
     found = [error]
     for each in found:
         yield each
@@ -79,7 +84,8 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
             found += [e for e in (each.__cause__ or each.__context__, *inner) if e is not None]
 
 
-def _last(error: BaseException) -> TracebackType | None:
+def _innermost(error: BaseException) -> TracebackType | None:
+    """Return the traceback entry at which an exception was raised."""
     step = error.__traceback__
     while step and step.tb_next:
         step = step.tb_next

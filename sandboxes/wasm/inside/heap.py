@@ -1,4 +1,4 @@
-"""An instance's time goes mostly on copying the pages that it writes to. These keep them few."""
+"""Prepares the heap for its snapshot, so that an instance has few pages to copy."""
 
 from __future__ import annotations
 
@@ -16,22 +16,23 @@ _MOST_PLUGS = 100_000
 _plugs: list[object] = [None] * _MOST_PLUGS
 
 
-def rehearse() -> None:
-    """Whatever compiling and reporting an error import or cache, the first time."""
-    program = compile_script(b"import json\ndef f(x): return json.loads(x)\nf('[')", "", False)
+def warm_caches() -> None:
+    """Compile code and report an error once, so that what those import or cache is in the heap."""
+    compiled = compile_script(b"import json\ndef f(x): return json.loads(x)\nf('[')", "", False)
     try:
-        exec(program.code, {})
+        exec(compiled.code, {})
     except ValueError as error:
         outcome.describe_error(error)
         with redirect_stderr(StringIO()):
             DEFAULT_HOOK(type(error), error, error.__traceback__)
 
 
-def settle() -> None:
-    """With the allocator's holes filled, a snippet's objects lie side by side on new pages."""
+def fill_holes() -> None:
+    """Fill the allocator's free gaps, so that a snippet's objects lie side by side on new pages."""
     gc.collect()
     gc.freeze()
-    top, count = id(bytes(_LARGER_THAN_ANY_HOLE)), 0
+    top = id(bytes(_LARGER_THAN_ANY_HOLE))
+    count = 0
     for size in _PLUG_SIZES:
         while count < _MOST_PLUGS and id(plug := bytes(size)) < top:
             _plugs[count] = plug

@@ -1,4 +1,4 @@
-"""The imports of the world in `recipe`. Bytes cross as Latin-1 text, which is much the quickest."""
+"""The functions that the worker provides. Bytes cross as Latin-1 text, which is the quickest."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ from typing import Any
 
 
 def write_whole() -> None:
-    """As a blocking write does natively."""
+    """Make `os.write` and the standard streams write all their data, as they do natively."""
     for raw in (sys.stdout.buffer, sys.stderr.buffer):
         raw.__dict__["write"] = partial(_write, raw.write)
     write = os.write
@@ -18,6 +18,7 @@ def write_whole() -> None:
 
 
 def _write(write: Callable[[Any], int], data: Any) -> int:
+    """Call `write` until all of `data` is written, and return its length in bytes."""
     done = write(data)
     if type(data) is not bytes or done < len(data):
         view = memoryview(data)

@@ -1,4 +1,4 @@
-"""The functions that a snippet can call without importing them. They are builtins, not globals."""
+"""A child's frames to its warden, and the builtins FINAL_VAR, display and the callbacks."""
 
 from __future__ import annotations
 
@@ -6,43 +6,47 @@ import builtins
 from _thread import allocate_lock
 from collections.abc import Callable
 from os import getpid
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..system.frames import GUEST_LIMIT, Message, encode
+from ..system.frames import GUEST_LIMIT, encode
 from ..system.sockets import Wire
 from . import interrupts, rich_output
-from .callbacks import CallbackError, Callbacks
+from .callbacks import CallbackClient, CallbackError
 from .outcome import describe_value
 from .values import to_json
+
+if TYPE_CHECKING:
+    from ..system.messages import FromChild
 
 _BUILTINS = builtins.__dict__
 
 
-class Bridge:
-    """A guest's way to its warden. Safe from any thread, and silent in a forked copy."""
+class WardenClient:
+    """Sends a child's frames to its warden. Safe from any thread, and silent in a forked copy."""
 
     def __init__(self, channel: Wire) -> None:
         self.channel = channel
         self._pid = 0
         self._lock = allocate_lock()
-        self._callbacks: Callbacks | None = None
+        self._callbacks: CallbackClient | None = None
         self._shadowed: dict[str, Any] = {}
         self._builtins = {"FINAL_VAR": self.final_var, "display": self.display}
         rich_output.show = self.show
 
-    def begin(self, callbacks: dict[str, bool], fd: int | None) -> None:
-        """`callbacks` says, for each name, whether it is to be awaited."""
+    def begin_job(self, callbacks: dict[str, bool], fd: int | None) -> None:
+        """Install a job's builtins. `callbacks` says, for each name, whether it is awaited."""
         self._pid = getpid()
         for name, function in self._builtins.items():
             _BUILTINS.setdefault(name, function)
         if fd is not None:
-            self._callbacks = Callbacks(fd)
+            self._callbacks = CallbackClient(fd)
             self._shadowed = {name: _BUILTINS.get(name) for name in callbacks}
             _BUILTINS.setdefault("CallbackError", CallbackError)
-            _BUILTINS.update({name: self._stand_in(name, kind) for name, kind in callbacks.items()})
+            for name, is_async in callbacks.items():
+                _BUILTINS[name] = self._callback_function(name, is_async)
 
-    def end(self) -> None:
-        """After a workspace's call. The next one names its own callbacks."""
+    def end_job(self) -> None:
+        """Remove the job's callbacks from the builtins, and close their socket."""
         for name, before in self._shadowed.items():
             _BUILTINS.pop(name, None)
             if before is not None:
@@ -52,13 +56,15 @@ class Bridge:
             self._callbacks.close()
             self._callbacks = None
 
-    def send(self, message: Message, blob: bytes = b"") -> bool:
+    def send(self, message: FromChild, blob: bytes = b"") -> bool:
+        """Send a frame as `send_encoded` does, and then raise any interrupt that it delayed."""
         is_sent = self.send_encoded(encode(message, blob))
-        interrupts.catch_up()
+        interrupts.raise_delayed()
         return is_sent
 
     @interrupts.delaying  # after half a frame, the warden could read no more
     def send_encoded(self, frame: bytes) -> bool:
+        """Send an encoded frame. Returns False in a forked copy, or if the channel is closed."""
         if getpid() != self._pid:
             return False
         try:
@@ -82,12 +88,16 @@ class Bridge:
             self.show(rich_output.bundle_of(value, describe_value(value)))
 
     def show(self, bundle: dict[str, Any]) -> None:
+        """Add one MIME bundle to `outputs` of the reply."""
         self.send({"op": "output"}, to_json(bundle, "display", GUEST_LIMIT - 1000))
 
-    def _stand_in(self, name: str, is_async: bool) -> Callable[..., Any]:
-        """A workspace may keep it in a variable, so it looks for the way out each time."""
+    def _callback_function(self, name: str, is_async: bool) -> Callable[..., Any]:
+        """Return the builtin that calls the callback `name`.
 
-        def current() -> Callbacks:
+        A workspace may keep it in a variable, so it looks up the current job's socket each time.
+        """
+
+        def current() -> CallbackClient:
             if self._callbacks is None or name not in self._shadowed:
                 raise CallbackError(f"this request does not name {name} in `callbacks`")
             return self._callbacks

@@ -1,0 +1,132 @@
+"""The guest's uses of CPython's private parts. Check this file first on a new version of Python.
+
+Each holds on 3.10 to 3.15, unless it names other versions. `snippet.frameless` also depends on the
+order in which CPython does two things, and `wasm.inside` on the one version that it is built with.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import ctypes
+import io
+import opcode
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from sys import getrefcount, modules
+from typing import Any
+
+# The C class beneath every file object. A subclass test against `IOBase` would run Python code.
+FileBase = io.IOBase.__mro__[1]
+# Returns the number of running threads other than the main one, however they were started.
+other_threads = _thread._count
+# Runs the `atexit` handlers, and clears them.
+run_exit_handlers = atexit._run_exitfuncs
+# Runs an object's `__del__` as freeing it would: at most once, with errors printed and ignored.
+call_finaliser = ctypes.pythonapi["PyObject_CallFinalizer"]
+call_finaliser.argtypes = (ctypes.py_object,)
+call_finaliser.restype = None
+
+
+def _count_sole_reference() -> int:
+    """Return `getrefcount` of an object that one local variable holds: 2, or 1 from 3.14."""
+    value = object()
+    return getrefcount(value)
+
+
+SOLE_REFERENCE = _count_sole_reference()
+
+
+def thread_joiner() -> Callable[[], object] | None:
+    """Return the function that waits at exit for non-daemon threads, if `threading` is loaded."""
+    threading: Any = modules.get("threading")
+    return threading._shutdown if threading else None
+
+
+def let_stop_iteration_through(generator_function: Any) -> None:
+    """Patch a function's bytecode so that its `yield from` raises a StopIteration thrown into it.
+
+    From 3.12 the instruction CLEANUP_THROW takes that exception for the end of the iterator.
+    """
+    if "CLEANUP_THROW" in opcode.opmap:
+        code = bytearray(generator_function.__code__.co_code)
+        offset = 2 * code[::2].index(opcode.opmap["CLEANUP_THROW"])
+        code[offset : offset + 2] = opcode.opmap["RERAISE"], 0
+        generator_function.__code__ = generator_function.__code__.replace(co_code=bytes(code))
+
+
+# Before 3.12, calls between C functions count towards the recursion limit too.
+C_CALLS_COUNT_AS_RECURSION = sys.version_info < (3, 12)
+# A script that fails with a RecursionError whose message gives the current depth.
+DEPTH_PROBE = "import sys; sys.setrecursionlimit(1)"
+
+
+def discount_recursion(probe_error: BaseException | None) -> None:
+    """Take the C calls beneath `DEPTH_PROBE` off the recursion depth. For 3.10 and 3.11."""
+    depth = int(str(probe_error).partition("depth ")[2].partition(":")[0])
+    for _ in range(depth - 2):  # the script's own frame, and the call that measured
+        ctypes.pythonapi.Py_LeaveRecursiveCall()
+
+
+def close_loop_descriptors(loop: Any) -> bool:
+    """End an asyncio loop's executor, and close its selector and wake-up pipe. Its tasks stay.
+
+    Returns False, with the descriptors left open, if the loop watches any other descriptor.
+    """
+    if executor := loop._default_executor:
+        loop._default_executor = None
+        executor.shutdown(wait=False)
+    if len(loop._selector.get_map()) != 1:
+        return False
+    loop._close_self_pipe()
+    loop._selector.close()
+    return True
+
+
+def reopen_loop_descriptors(loop: Any) -> None:
+    """Give a loop a new selector and wake-up pipe, after `close_loop_descriptors`."""
+    loop._selector = type(loop._selector)()
+    loop._make_self_pipe()
+
+
+def stop_resource_tracker() -> None:
+    """End the process that tracks `multiprocessing`'s semaphores. From 3.14 any lock starts it."""
+    tracker: Any = modules.get("multiprocessing.resource_tracker")
+    if tracker:
+        tracker._resource_tracker._stop()
+
+
+def forget_temporary_names() -> None:
+    """Drop `tempfile`'s generator of names and `multiprocessing`'s temporary directory."""
+    tempfile.__dict__["_name_sequence"] = None
+    if process := modules.get("multiprocessing.process"):
+        process.current_process()._config.pop("tempdir", None)
+
+
+def set_multiprocessing_directory(path: str) -> None:
+    """Set the directory that `multiprocessing` recorded on import as the one Python started in."""
+    if process := modules.get("multiprocessing.process"):
+        vars(process)["ORIGINAL_DIR"] = path
+
+
+@contextmanager
+def recording_environment_reads(names: set[str]) -> Iterator[None]:
+    """Add to `names` each variable that is looked up in `os.environ` inside the block."""
+    environ: Any = os.environ
+    encode = environ.encodekey
+
+    def record_and_encode(name: str) -> bytes:
+        encoded = encode(name)  # which refuses a name that is not text
+        # Going through the whole environment, as a copy does, is not looking anything up.
+        if sys._getframe(2).f_code.co_name not in ("__iter__", "copy", "__or__"):
+            names.add(name)
+        return encoded
+
+    environ.encodekey = record_and_encode
+    try:
+        yield
+    finally:
+        environ.encodekey = encode
