@@ -20,22 +20,22 @@ log = logging.getLogger(__name__)
 
 # The principal whose request is being served. Tasks that the request starts inherit it.
 actor: ContextVar[str | None] = ContextVar("actor", default=None)
-_files: list["_File"] = []
+_files: list["_AuditFile"] = []
 
 
-class _File(WatchedFileHandler):
-    """It appends, and follows a rename, so logrotate needs no signal in either of its modes."""
+class _AuditFile(WatchedFileHandler):
+    """An audit log. It appends and follows a rename, so logrotate needs to send no signal."""
 
     _is_failing = False
 
     def write(self, line: str) -> None:
+        """Append a line. If that fails, put it in the service's own log and go on."""
         try:
             self.reopenIfNeeded()
             self.stream = self.stream or self._open()
             os.write(self.stream.fileno(), f"{line}\n".encode())
             self._is_failing = False
         except OSError as cause:
-            # The service goes on, and what the file would have had is kept in its own log.
             if not self._is_failing:
                 log.error("the audit log %s cannot be written: %s", self.baseFilename, cause)
             self._is_failing = True
@@ -47,11 +47,12 @@ class _File(WatchedFileHandler):
 
 @contextmanager
 def writing_to(path: Path | None) -> Iterator[None]:
+    """Append audit records to `path`, if one is given, until the block ends."""
     if path is None:
         yield
         return
     try:
-        _files.append(file := _File(path))
+        _files.append(file := _AuditFile(path))
     except OSError as cause:
         raise SetupError(
             f"Cannot append to the audit log {path}: {cause.strerror}.", "Correct --audit-log."
@@ -65,6 +66,7 @@ def writing_to(path: Path | None) -> Iterator[None]:
 
 @contextmanager
 def acting_as(principal: str | None) -> Iterator[None]:
+    """Attribute the block's audit records to this principal."""
     before = actor.set(principal)
     try:
         yield
@@ -73,14 +75,17 @@ def acting_as(principal: str | None) -> Iterator[None]:
 
 
 def is_on() -> bool:
+    """Return whether an audit log is open."""
     return bool(_files)
 
 
 def record(event: str, **facts: Any) -> None:
+    """Write one event, with the time and the acting principal."""
     for file in _files:
         head = {"time": timestamp(time.time()), "event": event, "principal": actor.get()}
         file.write(json.dumps(head | facts))
 
 
 def digest(code: bytes) -> str:
+    """Return the hash that stands for code in the audit log."""
     return hashlib.sha256(code).hexdigest()

@@ -21,22 +21,25 @@ _ENOUGH_MEMORY = 512 * MIB
 
 
 async def examine(service: Service) -> list[Check]:
+    """Run every check on the host, the rungs and the ontology."""
     await service.editor.reload_if_changed()
     await service.operations.await_probes()
     rungs = service.graph.rungs()
     return [
-        _warm_fork(service, rungs),
-        *map(_rung, rungs),
+        _check_warm_fork(service, rungs),
+        *map(_check_rung, rungs),
         *service.rungs.checks(),
-        _ontology(service),
+        _check_ontology(service),
         state_directory(service.settings.state_dir),
-        _disk("temp_directory", Path(tempfile.gettempdir()), "set TMPDIR to another place"),
-        _memory(service),
+        _check_disk("temp_directory", Path(tempfile.gettempdir()), "set TMPDIR to another place"),
+        _check_memory(service),
     ]
 
 
 def state_directory(path: Path) -> Check:
-    name, quoted = "state_directory", shlex.quote(str(path))
+    """Check that the state directory can be written, has space, and keeps its token private."""
+    name = "state_directory"
+    quoted = shlex.quote(str(path))
     there = next(each for each in (path, *path.parents) if os.path.exists(each))
     if not there.is_dir():
         return Check(name, "fail", f"{there} is no directory.", "Give --state-dir another path.")
@@ -47,10 +50,11 @@ def state_directory(path: Path) -> Check:
     if token.exists() and token.stat().st_mode & 0o044 and path.stat().st_mode & 0o011:
         detail = f"Other users can read the token in {path}."
         return Check(name, "warn", detail, f"Run `chmod -R go= {quoted}/{TOKEN_FILE}`.")
-    return _disk(name, there, "give --state-dir another place", shown=path)
+    return _check_disk(name, there, "give --state-dir another place", shown=path)
 
 
-def _warm_fork(service: Service, rungs: list[RungInfo]) -> Check:
+def _check_warm_fork(service: Service, rungs: list[RungInfo]) -> Check:
+    """Check that at least one rung that forks warm parents is up."""
     warm = [rung for rung in rungs if "WarmForkFanoutCapability" in rung.declared_capabilities]
     up = [rung for rung in warm if rung.enabled and rung.available]
     states = ", ".join(f"{rung.name}: {'up' if rung in up else 'down'}" for rung in warm)
@@ -63,8 +67,9 @@ def _warm_fork(service: Service, rungs: list[RungInfo]) -> Check:
     return Check("warm_fork", "warn", detail, fixes or enable)
 
 
-def _rung(rung: RungInfo) -> Check:
-    name, detail = f"rung_{rung.name}", f"{rung.detail.rstrip('.')}."
+def _check_rung(rung: RungInfo) -> Check:
+    name = f"rung_{rung.name}"
+    detail = f"{rung.detail.rstrip('.')}."
     if not rung.enabled:
         return Check(name, "ok", "Disabled in the ontology.")
     if not rung.available:
@@ -76,27 +81,29 @@ def _rung(rung: RungInfo) -> Check:
     return Check(name, "ok", f"Available: {detail}")
 
 
-def _ontology(service: Service) -> Check:
-    path, ontology = service.editor.path, service.graph.ontology
+def _check_ontology(service: Service) -> Check:
+    path = service.editor.path
+    ontology = service.graph.ontology
     quoted = shlex.quote(str(path))
     if fault := service.editor.fault_on_disk:
         detail = f"{path} is refused, and the last good one is serving. {fault}"
         return Check("ontology", "fail", detail, f"Run `warmgraph ontology check {quoted}`.")
     if unnamed := [name for name in service.rungs.names if name not in ontology.rungs]:
         detail = f"{path} does not name {', '.join(unnamed)}, and what it does not name stays off."
-        fix = "\n".join(["Add these lines to it:", *_lines_for(unnamed)])
+        fix = "\n".join(["Add these lines to it:", *_turtle_declaring(unnamed)])
         return Check("ontology", "warn", detail, fix)
-    counts = len(ontology.rungs), len(ontology.policies), len(ontology.snapshots)
-    return Check("ontology", "ok", "Valid: {} rungs, {} policies, {} snapshots.".format(*counts))
+    counts = f"{len(ontology.rungs)} rungs, {len(ontology.policies)} policies"
+    return Check("ontology", "ok", f"Valid: {counts}, {len(ontology.snapshots)} snapshots.")
 
 
-def _lines_for(rungs: list[str]) -> Iterator[str]:
+def _turtle_declaring(rungs: list[str]) -> Iterator[str]:
+    """Yield the Turtle that declares each rung, from the shipped ontology if it is there."""
     for name in rungs:
         found = re.search(rf"^:{re.escape(name)} a :Rung .*? \.$", shipped_text(), re.M | re.S)
         yield found[0] if found else f':{name} a :Rung ; :name "{name}" ; :rank 50 .'
 
 
-def _disk(name: str, path: Path, elsewhere: str, shown: Path | None = None) -> Check:
+def _check_disk(name: str, path: Path, elsewhere: str, shown: Path | None = None) -> Check:
     free = shutil.disk_usage(path).free
     detail = f"{shown or path} has {free // MIB} MiB free."
     if free >= _ENOUGH_DISK:
@@ -105,9 +112,10 @@ def _disk(name: str, path: Path, elsewhere: str, shown: Path | None = None) -> C
     return Check(name, "warn" if free > MIB else "fail", detail, fix)
 
 
-def _memory(service: Service) -> Check:
+def _check_memory(service: Service) -> Check:
     registry = service.rungs.registry
-    held, budget = registry.held_bytes(), registry.memory_bytes
+    held = registry.held_bytes()
+    budget = registry.memory_bytes
     here = held if service.rungs.nodes() is None else 0
     free = min(psutil.virtual_memory().available, capacity.memory_bytes() - here)
     detail = (

@@ -12,13 +12,13 @@ import uvloop
 
 from ..client import Client
 from .app import open_service
-from .server import Server, cannot_go_on, listen, url_of
+from .server import Server, as_setup_error, listen, url_of
 from .settings import Settings
 
 
 @contextmanager
 def embedded_client(**settings: Any) -> Iterator[Client]:
-    """A client of a new service on a loopback port. Raises SetupError.
+    """Start a service on a loopback port, and yield a client of it. Raises SetupError.
 
     The service only reads the state directory, so any number can run at once.
     """
@@ -31,17 +31,20 @@ def embedded_client(**settings: Any) -> Iterator[Client]:
     )
     thread.start()
     try:
-        with Client(started.result()[0], token) as client:
+        url, _ = started.result()
+        with Client(url, token) as client:
             yield client
     finally:
         if not started.exception():
-            started.result()[1]()
+            _, stop = started.result()
+            stop()
         thread.join()
 
 
 async def _serve(
     settings: Settings, token: str, started: Future[tuple[str, Callable[[], object]]]
 ) -> None:
+    """Serve until stopped. `started` gets the URL and a function that stops it, or the error."""
     loop = asyncio.get_running_loop()
     try:
         async with open_service(settings, embedded=True) as service:
@@ -54,4 +57,4 @@ async def _serve(
     except BaseException as failure:
         if started.done():
             raise
-        started.set_exception(cannot_go_on(failure) if isinstance(failure, OSError) else failure)
+        started.set_exception(as_setup_error(failure) if isinstance(failure, OSError) else failure)

@@ -28,19 +28,22 @@ _KEEP_ALIVE_S = 75
 _STALLED_S = 3
 
 
-class _Stream(WebSocketsSansIOProtocol):
+class _DrainingWebSocket(WebSocketsSansIOProtocol):
+    """uvicorn's WebSocket, but left open at shutdown so that its run can finish."""
+
     def shutdown(self) -> None:
-        """A socket carries one run, which is let end as any other is."""
         if not self.handshake_complete:
             super().shutdown()
 
 
 class Server(uvicorn.Server):
+    """uvicorn, set up for the service, with a shutdown that lets running work end."""
+
     def __init__(self, service: Service, token: str | None) -> None:
         config = uvicorn.Config(
             create_app(service, token),
             http="httptools",
-            ws=_Stream,
+            ws=_DrainingWebSocket,
             ws_ping_timeout=None,  # a caller that reads slowly answers late, and is no fault
             ws_max_size=service.settings.max_request_bytes,
             ws_per_message_deflate=False,
@@ -57,11 +60,11 @@ class Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
-        """uvicorn would raise the signal again as it returns, before the service has drained."""
+        """Leave signals to `serve`. uvicorn would raise them again before work has drained."""
         yield
 
     def stop(self) -> None:
-        """Asked twice, it ends the runs that it was waiting for."""
+        """Begin to shut down. A second call ends the runs that the first was waiting for."""
         if self.should_exit:
             self.force_exit = True
             for connection in list(self.server_state.connections):
@@ -69,6 +72,7 @@ class Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Wait for the requests under way, and drop the connections that have stalled."""
         dropping = asyncio.create_task(self._drop_stalled_callers())
         try:
             await super().shutdown(sockets)
@@ -76,7 +80,10 @@ class Server(uvicorn.Server):
             dropping.cancel()
 
     async def _drop_stalled_callers(self) -> None:
-        """Half a request, or a reply that is never read, would keep the service up for ever."""
+        """Abort each connection that makes no progress between two looks.
+
+        Half a request, or a reply that is never read, would keep the service up for ever.
+        """
         before = set()
         while True:
             now = {
@@ -92,6 +99,7 @@ class Server(uvicorn.Server):
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a listening socket, or raise SetupError."""
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=_BACKLOG)
@@ -107,12 +115,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
+    """Return the URL by which a program on this host reaches the socket."""
     bound, port = listener.getsockname()[:2]
     host: str = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound) or bound
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def serve(settings: Settings) -> None:
+    """Run the service until SIGTERM or SIGINT. Raises SetupError if it cannot start."""
     if settings.no_auth and not is_loopback(settings.host):
         raise SetupError(
             f"--no-auth is refused on {settings.host}, where anyone could run code.",
@@ -123,10 +133,11 @@ def serve(settings: Settings) -> None:
     try:
         uvloop.run(_serve(settings))
     except OSError as cause:
-        raise cannot_go_on(cause) from None
+        raise as_setup_error(cause) from None
 
 
-def cannot_go_on(cause: OSError) -> SetupError:
+def as_setup_error(cause: OSError) -> SetupError:
+    """Return the error to show an operator when the service fails with an OSError."""
     return SetupError(
         f"The service cannot run: {cause}.",
         "Check that the state directory and TMPDIR can be written, and have free space.",
@@ -134,7 +145,8 @@ def cannot_go_on(cause: OSError) -> SetupError:
 
 
 async def _serve(settings: Settings) -> None:
-    loop, starting = asyncio.get_running_loop(), asyncio.current_task()
+    loop = asyncio.get_running_loop()
+    starting = asyncio.current_task()
     assert starting
     server: Server | None = None
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -21,17 +21,18 @@ from . import logs
 
 
 def _split_at(separator: str) -> BeforeValidator:
-    return BeforeValidator(
-        lambda value: (
-            [p.strip() for p in value.split(separator) if p.strip()]
-            if isinstance(value, str)
-            else value
-        )
-    )
+    """Return a validator that splits a variable's text into a list."""
+
+    def split(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        return [part.strip() for part in value.split(separator) if part.strip()]
+
+    return BeforeValidator(split)
 
 
 class Settings(BaseModel):
-    """docs/reference/settings.md says what each one does."""
+    """Every setting of a service. docs/reference/settings.md says what each one does."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -96,7 +97,7 @@ class Settings(BaseModel):
 
     @classmethod
     def load(cls, **flags: Any) -> "Settings":
-        """A flag that is None or empty was not given."""
+        """Return the settings, or raise SetupError. A flag that is None or empty was not given."""
         variables = {name: os.environ.get(variable(name), "").strip() for name in cls.model_fields}
         given = {
             name: value
@@ -127,10 +128,11 @@ class Settings(BaseModel):
 
 
 def unknown_variables() -> list[str]:
-    """Those that look like ours, and are probably misspelt."""
+    """Return the `WARMGRAPH_*` variables that are no setting, and so are probably misspelt."""
     known = {variable(name) for name in [*Settings.model_fields, "url"]}
     return sorted(name for name in os.environ.keys() - known if name.startswith(variable("")))
 
 
 def variable(name: str) -> str:
+    """Return the name of a setting's environment variable."""
     return f"WARMGRAPH_{name.upper()}"

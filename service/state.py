@@ -18,7 +18,10 @@ _DRAFT = ".draft-"
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """A crash leaves the old content or the new. A link is followed, and a file keeps its mode."""
+    """Replace a file so that a crash leaves either the old content or the new.
+
+    A link is followed, and a file that exists keeps its mode.
+    """
     path = path.resolve()
     with suppress(FileNotFoundError):
         mode = path.stat().st_mode & 0o777
@@ -37,8 +40,8 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
 
 
 @contextmanager
-def _alone_in(directory: Path) -> Iterator[None]:
-    """A brief lock, apart from the one that a service holds for as long as it runs."""
+def _locked(directory: Path) -> Iterator[None]:
+    """Lock a directory briefly. This is not the lock that a service holds while it runs."""
     fd = os.open(directory, os.O_RDONLY)
     try:
         with suppress(OSError):  # NFS cannot lock a directory
@@ -49,11 +52,14 @@ def _alone_in(directory: Path) -> Iterator[None]:
 
 
 def admin_token(directory: Path) -> str:
-    """Made by whoever asks first: `warmgraph token` may be run just as the service starts."""
+    """Return the admin's token, and make it if there is none.
+
+    `warmgraph token` may run just as the service starts, so either may be first.
+    """
     path = directory / TOKEN_FILE
     try:
         directory.mkdir(0o700, parents=True, exist_ok=True)
-        with _alone_in(directory):
+        with _locked(directory):
             with suppress(FileNotFoundError, UnicodeDecodeError):
                 if token := path.read_text(encoding="utf-8").strip():
                     return token
@@ -69,14 +75,17 @@ def admin_token(directory: Path) -> str:
 
 
 def cache_directory() -> Path | None:
-    """For what only saves time, and may be deleted at any moment."""
+    """Return the directory for what only saves time and may be deleted, if the user has one."""
     home = os.environ.get("XDG_CACHE_HOME", "")
     with suppress(RuntimeError):  # a user with no home
         return (Path(home) if home.startswith("/") else Path.home() / ".cache") / "warmgraph"
 
 
 class State:
-    """With an `overlay`, the directory is only read, and all that is written goes there instead."""
+    """The state directory, locked for one service.
+
+    With an `overlay` it is only read and is not locked, and all writes go to the overlay.
+    """
 
     def __init__(self, path: Path, overlay: Path | None = None) -> None:
         self.path = path
@@ -88,7 +97,7 @@ class State:
             self._written.mkdir(0o700, parents=True, exist_ok=True)
             if not overlay:
                 self._take_lock()
-                self._tidy()
+                self._remove_leftovers()
         except OSError as cause:
             raise SetupError(
                 f"Cannot use {path} as the state directory: {cause.strerror}.",
@@ -96,15 +105,18 @@ class State:
             ) from None
 
     def close(self) -> None:
+        """Remove the service's address, and release the lock."""
         if self._lock is not None:
             (self.path / URL_FILE).unlink(missing_ok=True)
             os.close(self._lock)
             self._lock = None
 
     def find(self, name: str) -> Path | None:
+        """Return the path from which to read a file, or None if it does not exist."""
         return next((p for p in (self._written / name, self.path / name) if p.exists()), None)
 
     def place_for(self, name: str) -> Path:
+        """Return the path at which to write a file, and make its folder."""
         path = self._written / name
         if not path.parent.exists():
             path.parent.mkdir(exist_ok=True)
@@ -112,14 +124,17 @@ class State:
         return path
 
     def write(self, name: str, content: bytes) -> None:
+        """Write a file, whole and synced."""
         write_atomically(self.place_for(name), content)
 
     def delete(self, name: str) -> None:
+        """Delete a file durably, if it exists."""
         with suppress(FileNotFoundError):
             (self._written / name).unlink()
             sync_directory((self._written / name).parent)
 
     def listing(self, folder: str) -> list[Path]:
+        """Return the paths in a folder, without hidden files and drafts."""
         return [path for path in (self.path / folder).glob("*") if not path.name.startswith(".")]
 
     def _check_format(self) -> None:
@@ -147,10 +162,10 @@ class State:
         os.ftruncate(lock, 0)
         os.write(lock, b"%d\n" % os.getpid())
 
-    def _tidy(self) -> None:
-        """Of what a service that was killed has left."""
+    def _remove_leftovers(self) -> None:
+        """Delete the address and drafts that a killed service left, and mark the format."""
         (self.path / URL_FILE).unlink(missing_ok=True)
-        with _alone_in(self.path):
+        with _locked(self.path):
             for pattern in (f"{_DRAFT}*", f"*/{_DRAFT}*"):
                 for draft in self.path.glob(pattern):
                     if draft.is_file():

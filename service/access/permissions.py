@@ -1,4 +1,4 @@
-"""Holds a request to what the ontology gives its principal, or refuses it by name."""
+"""Checks a request against the permissions and quotas that the ontology gives its principal."""
 
 from collections.abc import Collection
 from typing import Any, TypeVar
@@ -13,10 +13,12 @@ _ASK = "Ask the operator to add `{}` to it in the ontology."
 
 
 def allows(principal: Principal, any_of: Collection[Permission]) -> bool:
+    """Return whether the principal has one of these permissions, or none is needed."""
     return not any_of or not principal.may.isdisjoint(any_of)
 
 
 def require(principal: Principal, *any_of: Permission, to: str) -> None:
+    """Raise a Refusal unless the principal has one of the permissions. `to` names the act."""
     if not allows(principal, any_of):
         needs = " or ".join(f":{permission}" for permission in any_of)
         detail = f'Principal "{principal.name}" may not {to}, which needs {needs}.'
@@ -24,6 +26,7 @@ def require(principal: Principal, *any_of: Permission, to: str) -> None:
 
 
 def require_policy(principal: Principal, policy: str) -> None:
+    """Raise a Refusal unless the principal may use the policy."""
     if principal.policies is not None and policy not in principal.policies:
         detail = f'Principal "{principal.name}" may not use policy "{policy}".'
         fix = (
@@ -34,6 +37,7 @@ def require_policy(principal: Principal, policy: str) -> None:
 
 
 def require_callback(principal: Principal, helper: str) -> None:
+    """Raise a Refusal unless the principal may call the operator's helper."""
     if principal.callbacks is not None and helper not in principal.callbacks:
         detail = f'Principal "{principal.name}" may not call the helper "{helper}".'
         fix = _ASK.format(f':allowedCallback "{helper}"')
@@ -43,17 +47,21 @@ def require_callback(principal: Principal, helper: str) -> None:
 def over_quota(
     name: str, quota: str, most: float, fact: str, fix: str, *, temporary: bool = False
 ) -> Refusal:
+    """Return the refusal for passing a quota. It is `temporary` if waiting may be enough."""
     detail = f'Principal "{name}" has the quota :{quota} {most:g}, and {fact}.'
     return Refusal("quota_exceeded", detail, fix, temporary=temporary, quota=quota, limit=most)
 
 
 def current(graph: KnowledgeGraph, principal: Principal) -> Principal:
-    """A batch or a stream was let in some time ago, and the ontology may have changed since."""
+    """Return the principal as the ontology has it now, which a long batch or stream can outlast."""
     return graph.principals.get(principal.name, principal)
 
 
 def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
-    """With its defaults cut down to the quotas, and a snapshot that the principal may see."""
+    """Return the request with its default limits lowered to the principal's quotas.
+
+    Raises if it asks for more than a quota, or names a snapshot that the principal may not see.
+    """
     if principal is ADMIN:
         return request
     changes: dict[str, Any] = {}
@@ -63,7 +71,8 @@ def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
     ):
         if most is not None and getattr(request, field, 0) > most:
             if field in request.model_fields_set:
-                fact, fix = f"`{field}` is above that", f"Ask for less, or leave `{field}` out."
+                fact = f"`{field}` is above that"
+                fix = f"Ask for less, or leave `{field}` out."
                 raise over_quota(principal.name, quota, most, fact, fix)
             changes[field] = most
     if (ref := getattr(request, "snapshot", None)) is not None:

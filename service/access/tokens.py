@@ -22,6 +22,8 @@ _FILE = "tokens.json"
 
 
 class Tokens:
+    """The hashes of the principals' tokens, in memory and in `tokens.json`."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self._by_hash: dict[str, dict[str, str]] = {}
@@ -36,11 +38,13 @@ class Tokens:
                 ) from None
 
     def holder(self, secret: bytes) -> str:
-        """Empty for none. A token is 256 random bits, so a plain hash of it gives nothing away."""
+        """Return the name of the principal that has this token, or "" if none has."""
         return self._by_hash.get(hashlib.sha256(secret).hexdigest(), {}).get("principal", "")
 
     def create(self, name: str, ontology: Ontology) -> str:
+        """Make, store and return a token for a declared principal."""
         _require_declared(name, ontology)
+        # 256 random bits, so a plain hash of it gives nothing away.
         token = PRINCIPALS_PREFIX + secrets.token_urlsafe(32)
         record = {"principal": name, "made": timestamp(time.time())}
         grown = self._by_hash | {hashlib.sha256(token.encode()).hexdigest(): record}
@@ -52,6 +56,10 @@ class Tokens:
     def revoke(
         self, name: str, ontology: Ontology, in_flight: InFlightRequests | None = None
     ) -> int:
+        """End all of a principal's tokens and its requests under way. Return how many tokens.
+
+        They end before the disk is written, so that they end even if that fails.
+        """
         if not any(record["principal"] == name for record in self._by_hash.values()):
             _require_declared(name, ontology)
         count = self._drop(name)
@@ -61,7 +69,10 @@ class Tokens:
         return count
 
     def keep_only(self, names: Collection[str]) -> None:
-        """Or whoever is next declared under a name would find its old tokens working."""
+        """Delete the tokens of every principal that is not named.
+
+        Otherwise a principal that is later declared under such a name would inherit its tokens.
+        """
         gone = {record["principal"] for record in self._by_hash.values()} - set(names)
         if gone and not self._state.is_read_only:
             for name in sorted(gone):
@@ -72,9 +83,10 @@ class Tokens:
                 log.error("the tokens of removed principals could not be deleted: %s", cause)
 
     def _drop(self, name: str) -> int:
-        """Before the disk is written, so that they end even if that fails."""
+        """Forget a principal's tokens in memory, and return how many it had."""
         kept = {hash: each for hash, each in self._by_hash.items() if each["principal"] != name}
-        count, self._by_hash = len(self._by_hash) - len(kept), kept
+        count = len(self._by_hash) - len(kept)
+        self._by_hash = kept
         audit.record("tokens_revoked", holder=name, count=count)
         return count
 

@@ -27,9 +27,12 @@ _MOST_THREADS = 512
 _UNDEFINED = re.compile(r"name '(\w+)' is not defined")
 
 
-class _Threads:
-    """One sync helper's. A call cannot be stopped, so one that hangs must delay nothing else:
-    no other call waits for its thread, and neither does the service's exit."""
+class _ThreadPool:
+    """The threads that run one synchronous helper.
+
+    A call cannot be stopped, so one that hangs must delay nothing else: no other call waits for its
+    thread, and neither does the service's exit. ThreadPoolExecutor would do both.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -38,6 +41,7 @@ class _Threads:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
 
     def run(self, work: Callable[[], Any]) -> asyncio.Future[Any]:
+        """Start `work` on an idle or a new thread, and return a future of its result."""
         if not self._idle.acquire(blocking=False):
             if self._count >= _MOST_THREADS:
                 raise HostError("", f"{self._count} calls of {self._name} have not yet returned")
@@ -61,6 +65,8 @@ class _Threads:
 
 
 class Helpers:
+    """The functions of `--helpers`, and `rlm_query` if a language model is set."""
+
     def __init__(self, settings: Settings) -> None:
         self._model = LanguageModel(settings) if settings.llm_url else None
         self._functions: dict[str, Callable[..., Any]] = {}
@@ -68,12 +74,13 @@ class Helpers:
             self._functions["rlm_query"] = self._model.rlm_query
         if settings.helpers:
             self._functions |= _offered_by(_load(settings.helpers))
-        self._threads = {n: _Threads(n) for n, f in self._functions.items() if not _is_async(f)}
+        self._threads = {n: _ThreadPool(n) for n, f in self._functions.items() if not _is_async(f)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._functions
 
     def is_awaited(self, name: str) -> bool:
+        """Return whether a helper is asynchronous. Raises a Refusal if there is no such helper."""
         if name not in self._functions:
             fix = f"Its helpers are: {', '.join(sorted(self._functions)) or 'none'}. "
             if name == "rlm_query":
@@ -83,13 +90,15 @@ class Helpers:
         return name not in self._threads
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Call a helper and return its result. A synchronous one runs in a thread."""
         work = partial(self._functions[name], *args, **kwargs)
         if threads := self._threads.get(name):
             return await threads.run(work)
-        return await answer if inspect.isawaitable(answer := work()) else answer
+        answer = work()
+        return await answer if inspect.isawaitable(answer) else answer
 
     def explain(self, error: dict[str, str], code: str) -> None:
-        """Add the remedy, if the code failed for want of a helper that the request did not name."""
+        """Add the fix to `error`, if the code called a helper that the request did not name."""
         if error["type"] == "NameError":
             names = _UNDEFINED.findall(error["message"])
         elif error["message"].startswith("'await' outside function"):
@@ -98,8 +107,10 @@ class Helpers:
             return
         if names and names[0] in self._functions:
             error["message"] += f'. To call this helper, add "{names[0]}" to `callbacks`'
+            error["helper"] = names[0]
 
     async def close(self) -> None:
+        """Close the language model's connections."""
         if self._model:
             await self._model.close()
 
@@ -110,7 +121,7 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 
 def _load(name: str) -> ModuleType:
-    """A module's name, looked for as `python -m` would, or the path of a file."""
+    """Import a module by its name, as `python -m` would find it, or by the path of its file."""
     try:
         if not name.endswith(".py"):
             sys.path.append(os.getcwd())
@@ -129,20 +140,18 @@ def _load(name: str) -> ModuleType:
 
 
 def _offered_by(module: ModuleType) -> dict[str, Callable[..., Any]]:
-    """What `__all__` lists, or else the public functions that it defines. Not what it imports."""
-    listed = getattr(module, "__all__", None)
-    found = {
-        name: value
-        for name, value in vars(module).items()
-        if callable(value)
-        and (
-            name in listed
-            if listed is not None
-            else not name.startswith("_")
+    """Return a module's helpers: what `__all__` lists, or else its own public functions."""
+    callables = {name: value for name, value in vars(module).items() if callable(value)}
+    if (listed := getattr(module, "__all__", None)) is not None:
+        found = {name: value for name, value in callables.items() if name in listed}
+    else:
+        found = {
+            name: value
+            for name, value in callables.items()
+            if not name.startswith("_")
             and not inspect.isclass(value)
             and getattr(value, "__module__", None) == module.__name__
-        )
-    }
+        }
     if not found:
         raise SetupError(
             f"{module.__file__} offers no helper.",

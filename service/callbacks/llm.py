@@ -11,13 +11,15 @@ from ..settings import Settings
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_S = 300
+_TIMEOUT_S = 300
 _ERROR_CODE = re.compile(r'"code": ?"([a-z_]{1,40})"')
 # Not the model or the address: those are the operator's to choose, and to pay for.
 _OPTIONS = ("temperature", "top_p", "max_tokens", "stop", "seed", "response_format")
 
 
 class LanguageModel:
+    """A client of the operator's chat-completions endpoint."""
+
     def __init__(self, settings: Settings) -> None:
         url = (settings.llm_url or "").rstrip("/").removesuffix("/chat/completions")
         if not _is_web_address(url):
@@ -27,13 +29,15 @@ class LanguageModel:
             raise SetupError(
                 "WARMGRAPH_LLM_API_KEY has a character that no key has.", "Copy it anew."
             )
-        self._url, self._model = f"{url}/chat/completions", settings.llm_model
+        self._url = f"{url}/chat/completions"
+        self._model = settings.llm_model
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._http = httpx.AsyncClient(headers=headers, timeout=_PATIENCE_S)
+        self._http = httpx.AsyncClient(headers=headers, timeout=_TIMEOUT_S)
 
     async def rlm_query(
         self, prompt: str, context: str = "", *, system: str = "", **options: Any
     ) -> str:
+        """Return the model's answer to a prompt, with `context` appended to it."""
         if not all(isinstance(text, str) for text in (prompt, context, system)):
             raise TypeError("rlm_query takes its prompt, context and system as text")
         if unknown := sorted(options.keys() - _OPTIONS):
@@ -61,6 +65,7 @@ class LanguageModel:
             raise HostError("", "the model's endpoint did not send a chat completion") from None
 
     def _failure(self, response: httpx.Response) -> HostError:
+        """Log the endpoint's error, and return one for the guest that has only its codes."""
         said = response.text.replace(self._key, "…") if self._key else response.text
         log.warning("rlm_query got HTTP %d: %r", response.status_code, said[:500])
         code = _ERROR_CODE.search(said)
@@ -70,6 +75,7 @@ class LanguageModel:
         return HostError("", f"{cause} ({code[1]})" if code else cause)
 
     async def close(self) -> None:
+        """Close the connections."""
         await self._http.aclose()
 
 

@@ -27,7 +27,7 @@ Listing = dict[Path, list[tuple[str, int, int]]]
 
 
 class _NoAliases(yaml.SafeLoader):
-    """A few lines of aliases can stand for gigabytes."""
+    """A YAML loader that refuses aliases, since a few lines of them can expand to gigabytes."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -36,7 +36,7 @@ class _NoAliases(yaml.SafeLoader):
 
 
 class Toolset:
-    """Ready to send: it is the same for every caller."""
+    """The reply of `GET /skills`, encoded once. The registry holds it as it holds a parent."""
 
     age_s = 0.0
 
@@ -57,22 +57,27 @@ class Toolset:
         self.memory_bytes = len(self.json)
 
     def close(self, reason: str) -> None:
-        pass
+        """Do nothing: the registry calls this, and there is no process to end."""
 
 
 class Skills:
+    """The skills under the directories of `--skills`."""
+
     def __init__(self, directories: tuple[Path, ...], registry: WarmParentRegistry) -> None:
-        self._directories, self._registry = directories, registry
+        self._directories = directories
+        self._registry = registry
         self._seen: Listing | None = None
         self._key = ""
         self._entry: Entry[Toolset] | None = None
-        self._looking = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def toolset(self) -> Toolset:
-        async with self._looking:
-            listing = await asyncio.to_thread(_list, self._directories)
+        """Return the current skills. The folders are read again only if a file has changed."""
+        async with self._lock:
+            listing = await asyncio.to_thread(_list_skill_files, self._directories)
             if listing != self._seen:
-                self._key, self._seen = await asyncio.to_thread(_content_key, listing), listing
+                self._key = await asyncio.to_thread(_content_key, listing)
+                self._seen = listing
             key = self._key
             lease = await self._registry.borrow(
                 KIND, key, lambda: asyncio.to_thread(Toolset, key, listing)
@@ -84,8 +89,8 @@ class Skills:
                 return toolset
 
 
-def _list(directories: tuple[Path, ...]) -> Listing:
-    """A folder with a manifest is a skill, and none is looked for inside it."""
+def _list_skill_files(directories: tuple[Path, ...]) -> Listing:
+    """List the files of each skill: a folder that has a manifest and is in no other skill."""
     listing: Listing = {}
     for directory in dict.fromkeys(directories):
         skill = None
@@ -93,18 +98,21 @@ def _list(directories: tuple[Path, ...]) -> Listing:
             folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
             if skill is None or not Path(top).is_relative_to(skill):
                 skill = Path(top) if _MANIFEST in names else None
-            for path in (Path(top, name) for name in folders if not skill):
-                if os.path.islink(path) and os.path.exists(path / _MANIFEST):
-                    listing[path] = []
-            for path in (Path(top, name) for name in sorted(names) if skill):
+            if skill is None:
+                for path in (Path(top, name) for name in folders):
+                    if os.path.islink(path) and os.path.exists(path / _MANIFEST):
+                        listing[path] = []  # so that it is reported as skipped
+                continue
+            for path in (Path(top, name) for name in sorted(names)):
                 with suppress(OSError):
                     status = path.stat() if os.path.exists(path) else path.lstat()
-                    entry = str(path.relative_to(skill or top)), status.st_size, status.st_ctime_ns
-                    listing.setdefault(skill or path, []).append(entry)
+                    entry = str(path.relative_to(skill)), status.st_size, status.st_ctime_ns
+                    listing.setdefault(skill, []).append(entry)
     return listing
 
 
 def _content_key(listing: Listing) -> str:
+    """Return a hash of the names and contents of all the listed files."""
     digest = hashlib.sha256()
     for folder, files in listing.items():
         digest.update(os.fsencode(f"{folder}\0"))
@@ -118,6 +126,7 @@ def _content_key(listing: Listing) -> str:
 
 
 def _read_skill(folder: Path, files: list[str]) -> dict[str, Any]:
+    """Parse a skill's manifest into its entry in the reply, or raise an error that says why not."""
     if not files:
         raise ValueError("it is a link, which guests may not follow. Give its target to --skills")
     manifest = folder / _MANIFEST

@@ -1,4 +1,4 @@
-"""MCP on standard input and output. The service answers, so its settings and permissions hold."""
+"""`warmgraph mcp`: forwards MCP from standard input to a service's `/mcp`, which checks access."""
 
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
@@ -15,38 +15,38 @@ from ...client import Client as Service
 
 
 async def serve(service: Service) -> None:
-    """Until standard input ends."""
+    """Forward requests to the service until standard input ends."""
     headers = {"Authorization": f"Bearer {service.token}"} if service.token else {}
     # No limit on a reply's wait, since a call may queue and then run for ten minutes.
-    patience = httpx2.Timeout(None, connect=10)
+    timeout = httpx2.Timeout(None, connect=10)
     is_remote = service.url.startswith("https")
-    async with httpx2.AsyncClient(headers=headers, timeout=patience, trust_env=is_remote) as http:
+    async with httpx2.AsyncClient(headers=headers, timeout=timeout, trust_env=is_remote) as http:
 
-        def passed_on(ask: Callable[[Client, Any], Awaitable[Any]]) -> Any:
-            async def handle(_: object, asked: Any) -> Any:
-                """A session for each, so that it goes on after a restart of the service."""
+        def forward(ask: Callable[[Client, Any], Awaitable[Any]]) -> Any:
+            async def handle(_: object, params: Any) -> Any:
+                """Forward a request in a new session, so that a restarted service answers."""
                 try:
                     transport = streamable_http_client(f"{service.url}/mcp", http_client=http)
                     async with Client(transport) as upstream:
-                        return await ask(upstream, asked)
+                        return await ask(upstream, params)
                 except Exception as failure:
-                    raise _for_the_caller(failure, service.url) from None
+                    raise _as_mcp_error(failure, service.url) from None
 
             return handle
 
         server = Server(
             "warmgraph",
             version=version("warmgraph"),
-            on_list_tools=passed_on(lambda to, _: to.list_tools()),
-            on_call_tool=passed_on(lambda to, asked: to.call_tool(asked.name, asked.arguments)),
-            on_list_resources=passed_on(lambda to, _: to.list_resources()),
-            on_read_resource=passed_on(lambda to, asked: to.read_resource(asked.uri)),
+            on_list_tools=forward(lambda mcp, _: mcp.list_tools()),
+            on_call_tool=forward(lambda mcp, params: mcp.call_tool(params.name, params.arguments)),
+            on_list_resources=forward(lambda mcp, _: mcp.list_resources()),
+            on_read_resource=forward(lambda mcp, params: mcp.read_resource(params.uri)),
         )
         async with stdio_server() as streams:
             await server.run(*streams, server.create_initialization_options())
 
 
-def _for_the_caller(failure: BaseException, url: str) -> MCPError:
+def _as_mcp_error(failure: BaseException, url: str) -> MCPError:
     while isinstance(failure, BaseExceptionGroup):
         failure = failure.exceptions[0]
     if isinstance(failure, MCPError):

@@ -1,4 +1,4 @@
-"""What a model is told of a run. Its context is small, and all of the reply is the snippet's."""
+"""Shortens a run's reply for a language model, whose context is small."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
@@ -9,12 +9,13 @@ from mcp_types import ContentBlock, ImageContent, TextContent
 from ..schema.replies import ExecuteReply
 
 MOST_CHARACTERS = 10_000  # of each part
-_MOST_IMAGES, _LARGEST_IMAGE = 8, 3 << 20
+_MOST_IMAGES = 8
+_LARGEST_IMAGE = 3 << 20
 _SIGNATURES = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8"}
 
 
 def cut(text: str, most: int = MOST_CHARACTERS) -> str:
-    """The start and the end, which is where an answer or an error is."""
+    """Shorten text to its start and its end, which is where an answer or an error is."""
     text = text.encode(errors="replace").decode()
     if len(text) <= most:
         return text
@@ -22,6 +23,7 @@ def cut(text: str, most: int = MOST_CHARACTERS) -> str:
 
 
 def of_run(reply: ExecuteReply, notes: list[str]) -> list[ContentBlock]:
+    """Return a run's output, error and `notes` as one block of text, followed by its pictures."""
     images = list(_images(reply))
     parts = [cut(reply["stdout"]).removesuffix("\n")]
     parts += [f"[{name}]\n{cut(text)}" for name in ("stderr", "result") if (text := reply[name])]
@@ -38,7 +40,7 @@ def of_run(reply: ExecuteReply, notes: list[str]) -> list[ContentBlock]:
 
 
 def _images(reply: ExecuteReply) -> Iterator[ImageContent]:
-    """A client that is sent what is no picture may fail the whole conversation."""
+    """Yield the valid PNG and JPEG outputs. An invalid one may fail a whole conversation."""
     for bundle in reply["outputs"]:
         for kind, signature in _SIGNATURES.items():
             with suppress(KeyError, ValueError, TypeError):

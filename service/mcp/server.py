@@ -27,13 +27,16 @@ from ..schema.requests import (
 )
 from . import digest
 
-_ONTOLOGY, _QUERIES = "warmgraph://ontology", "warmgraph://queries/"
+_ONTOLOGY = "warmgraph://ontology"
+_QUERIES = "warmgraph://queries/"
 _NEW = "new"
 _GONE = ("unknown_workspace", "workspace_ended")
 _READING: tuple[Permission, ...] = ("Query", "Administer")
 
 
 class RunPython(Message):
+    """The arguments of `run_python`."""
+
     code: str = Field(description="A Python program. A final expression's value is shown.")
     workspace: Name | None = Field(
         None,
@@ -48,21 +51,26 @@ class RunPython(Message):
 
 
 class Sparql(Message):
+    """The arguments of `sparql`."""
+
     query: str = Field(description="The prefixes :, rdf, rdfs, owl, xsd and prov are predeclared.")
 
 
 class _Tool(NamedTuple):
+    """A tool's description, its arguments, the permissions that allow it, and its function."""
+
     description: str
     takes: type[Message]
     needs: tuple[Permission, ...]
     call: Callable[[Any], Awaitable[types.CallToolResult]]
 
 
-class Offer:
-    """What one principal has, for one request."""
+class McpHandlers:
+    """The tools and resources, as one principal may use them."""
 
     def __init__(self, service: Service, principal: Principal) -> None:
-        self._service, self._principal = service, principal
+        self._service = service
+        self._principal = principal
         self._tools = {
             "graph_sandbox": _Tool(
                 "Look after the sandboxes. `status` shows each rung (way of isolating code) and "
@@ -91,6 +99,7 @@ class Offer:
             del self._tools["run_python"]
 
     def server(self) -> Server[Any]:
+        """Return an SDK server that answers with these handlers."""
         return Server(
             "warmgraph",
             version=version("warmgraph"),
@@ -114,35 +123,36 @@ class Offer:
         return types.ListToolsResult(tools=tools)
 
     async def _call_tool(
-        self, _: object, asked: types.CallToolRequestParams
+        self, _: object, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        """A refusal is a result, so that the model reads its fix."""
+        """Run a tool. A refusal is returned as a result, so that the model reads its fix."""
         try:
-            if not (tool := self._tools.get(asked.name)):
-                detail = f"The service has no tool {asked.name[:200]!r}, or has it turned off."
+            if not (tool := self._tools.get(params.name)):
+                detail = f"The service has no tool {params.name[:200]!r}, or has it turned off."
                 raise Refusal("unknown_tool", detail, f"It has {', '.join(self._tools)}.")
-            require(self._principal, *tool.needs, to=f"use {asked.name}")
+            require(self._principal, *tool.needs, to=f"use {params.name}")
             with self._service.in_flight.track(self._principal.name, tool.needs):
-                return await tool.call(validate(asked.arguments or {}, tool.takes))
+                return await tool.call(validate(params.arguments or {}, tool.takes))
         except Exception as error:
-            refusal = refusal_for(error, f"MCP {asked.name}")
-            return _text(f"{refusal.detail} {refusal.fix}", is_error=True)
+            refusal = refusal_for(error, f"MCP {params.name}")
+            return _text_result(f"{refusal.detail} {refusal.fix}", is_error=True)
 
-    async def _graph_sandbox(self, asked: OperationRequest) -> types.CallToolResult:
-        reply = await self._service.operations.perform(asked, self._principal)
+    async def _graph_sandbox(self, params: OperationRequest) -> types.CallToolResult:
+        reply = await self._service.operations.perform(params, self._principal)
         content: list[Any] = [types.TextContent(text=json.dumps(reply))]
         return types.CallToolResult(content=content, structured_content=reply)
 
-    async def _sparql(self, asked: Sparql) -> types.CallToolResult:
-        _, body = await self._service.queries.query(asked.query, "text/csv, text/turtle;q=0.9")
-        return _text(body.decode())
+    async def _sparql(self, params: Sparql) -> types.CallToolResult:
+        _, body = await self._service.queries.query(params.query, "text/csv, text/turtle;q=0.9")
+        return _text_result(body.decode())
 
-    async def _run_python(self, asked: RunPython) -> types.CallToolResult:
-        fields = asked.model_dump(exclude_unset=True, exclude={"workspace", "close"})
-        if asked.workspace:
-            reply, notes = await self._in_workspace(asked.workspace, asked.close, fields)
+    async def _run_python(self, params: RunPython) -> types.CallToolResult:
+        fields = params.model_dump(exclude_unset=True, exclude={"workspace", "close"})
+        if params.workspace:
+            reply, notes = await self._in_workspace(params.workspace, params.close, fields)
         else:
-            request, notes = ExecuteRequest(**fields), []
+            request = ExecuteRequest(**fields)
+            notes = []
             reply = await self._service.executor.execute(request, self._principal)
         content = digest.of_run(reply, notes)
         return types.CallToolResult(content=content, is_error=reply["status"] != "ok")
@@ -150,10 +160,12 @@ class Offer:
     async def _in_workspace(
         self, id: str, close: bool, fields: dict[str, Any]
     ) -> tuple[ExecuteReply, list[str]]:
-        workspaces, principal = self._service.workspaces, self._principal
+        """Run code in a new or an open workspace. Return the reply, and notes for the model."""
+        workspaces = self._service.workspaces
+        principal = self._principal
         start = WorkspaceRequest.model_validate({"snapshot": fields.pop("snapshot", None)})
         try:
-            own = (
+            workspace = (
                 await workspaces.open(start, principal)
                 if id == _NEW
                 else workspaces.get(id, principal)
@@ -165,37 +177,38 @@ class Offer:
                 ids = ", ".join(each.id for each in workspaces.all(principal)[:20])
                 refusal.fix = f"Use one that is open, or end one with `close`: {ids}."
             raise
-        is_wanted = id != _NEW  # until its id has been told
+        keep_open = id != _NEW  # a new one is of no use until the caller has its id
         try:
-            reply = await workspaces.execute(own.id, CallRequest(**fields), principal)
-            is_wanted = not close
+            reply = await workspaces.execute(workspace.id, CallRequest(**fields), principal)
+            keep_open = not close
         finally:
-            if not is_wanted:
-                workspaces.end(own, "it was closed")
+            if not keep_open:
+                workspaces.end(workspace, "it was closed")
         if reply.get("state_lost"):
             return reply, [f'The workspace has ended, and its state is lost. Give "{_NEW}".']
-        return reply, ["The workspace is closed." if close else f"workspace: {own.id}"]
+        return reply, ["The workspace is closed." if close else f"workspace: {workspace.id}"]
 
     async def _list_resources(self, *_: object) -> types.ListResourcesResult:
-        may_read = allows(self._principal, _READING)
-        return types.ListResourcesResult(resources=[each for each, _ in self._texts() if may_read])
+        readable = self._resources() if allows(self._principal, _READING) else []
+        return types.ListResourcesResult(resources=[resource for resource, _ in readable])
 
     async def _read_resource(
-        self, _: object, asked: types.ReadResourceRequestParams
+        self, _: object, params: types.ReadResourceRequestParams
     ) -> types.ReadResourceResult:
         try:
             require(self._principal, *_READING, to="read resources")
         except Refusal as refusal:
             raise MCPError(types.INVALID_REQUEST, str(refusal_for(refusal, "MCP read"))) from None
-        for each, text in self._texts():
-            if each.uri == asked.uri:
+        for each, text in self._resources():
+            if each.uri == params.uri:
                 found = types.TextResourceContents(
                     uri=each.uri, mime_type=each.mime_type, text=text
                 )
                 return types.ReadResourceResult(contents=[found])
-        raise MCPError(types.INVALID_PARAMS, f"There is no resource {asked.uri[:200]!r}.")
+        raise MCPError(types.INVALID_PARAMS, f"There is no resource {params.uri[:200]!r}.")
 
-    def _texts(self) -> list[tuple[types.Resource, str]]:
+    def _resources(self) -> list[tuple[types.Resource, str]]:
+        """Return the ontology and each named query as a resource, with its text."""
         about = "The rungs, policies, principals and declared snapshots, and the vocabulary."
         ontology = _ONTOLOGY, "ontology", about, "text/turtle", self._service.graph.ontology.text
         queries = (
@@ -208,6 +221,6 @@ class Offer:
         ]
 
 
-def _text(text: str, is_error: bool = False) -> types.CallToolResult:
+def _text_result(text: str, is_error: bool = False) -> types.CallToolResult:
     shown = types.TextContent(text=digest.cut(text, 2 * digest.MOST_CHARACTERS))
     return types.CallToolResult(content=[shown], is_error=is_error)

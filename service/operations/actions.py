@@ -1,4 +1,4 @@
-"""`graph_sandbox`: the operator's three actions, for every way in. None runs a caller's code."""
+"""The operator's three actions: status, reap and warm. None runs a caller's code."""
 
 import asyncio
 from collections import Counter
@@ -20,11 +20,13 @@ from ..workspaces.manager import Workspaces
 from .sweep import Sweep
 
 # Enough for a container to be probed. A slower probe goes on, and is reported as under way.
-_PATIENCE_S = 8
+_PROBE_WAIT_S = 8
 _REAPED = "an operator reaped it"
 
 
 class Operations:
+    """Performs the actions of `POST /graph/sandbox` and of the MCP tool `graph_sandbox`."""
+
     def __init__(
         self,
         graph: KnowledgeGraph,
@@ -35,11 +37,16 @@ class Operations:
         queue: Queue,
         sweep: Sweep,
     ) -> None:
-        self._graph, self._rungs, self._health, self._snapshots = graph, rungs, health, snapshots
-        self._workspaces, self._queue, self._sweep = workspaces, queue, sweep
+        self._graph = graph
+        self._rungs = rungs
+        self._health = health
+        self._snapshots = snapshots
+        self._workspaces = workspaces
+        self._queue = queue
+        self._sweep = sweep
 
     async def perform(self, request: OperationRequest, principal: Principal) -> dict[str, Any]:
-        """Every reply has the status as it is afterwards."""
+        """Perform one action, and return its outcome with the status as it is afterwards."""
         if request.action == "status":
             require(principal, "Query", "Administer", to="read the status")
         else:
@@ -55,13 +62,15 @@ class Operations:
         return {"action": request.action, **done, **self.status()}
 
     async def await_probes(self) -> None:
-        """For a while, of the rungs that have had none."""
+        """Probe the enabled rungs that have never been probed, and wait a few seconds for them."""
         enabled = [rung.name for rung in self._graph.rungs() if rung.enabled]
         if probes := [task for name in enabled if (task := self._health.first_probe(name))]:
-            await asyncio.wait(probes, timeout=_PATIENCE_S)
+            await asyncio.wait(probes, timeout=_PROBE_WAIT_S)
 
     def status(self) -> dict[str, Any]:
-        registry, nodes = self._rungs.registry, self._rungs.nodes()
+        """Return the state of each rung, and counts of parents, workspaces, runs and memory."""
+        registry = self._rungs.registry
+        nodes = self._rungs.nodes()
         return {
             **({} if nodes is None else {"nodes": nodes}),
             "rungs": {
@@ -72,7 +81,7 @@ class Operations:
                     "reward": rung.reward,
                     "capabilities": list(rung.capabilities),
                     "detail": rung.detail,
-                    "fix": rung.fix if rung.enabled else _enabling(rung.name),
+                    "fix": rung.fix if rung.enabled else _how_to_enable(rung.name),
                 }
                 for rung in self._graph.rungs()
             },
@@ -84,6 +93,7 @@ class Operations:
         }
 
     async def _reap(self, idle_s: float) -> dict[str, Any]:
+        """Close the workspaces and parents that have been idle for `idle_s`, and sweep orphans."""
         workspaces = self._workspaces.end_idle(idle_s, _REAPED)
         # A branch point serves the workspaces that are left, though none is using it just now.
         needed = self._snapshots.needed_by_workspaces()
@@ -98,12 +108,13 @@ class Operations:
         return {"reaped": {"parents": len(parents), "workspaces": workspaces, **asdict(swept)}}
 
     async def _warm(self, name: str) -> dict[str, Any]:
+        """Probe a rung and prepare the root snapshot on it, or raise a Refusal."""
         began = perf_counter()
         if name not in self._graph.ontology.rungs:
             raise UnknownName("rung", name, self._graph.ontology.rungs)
         if not self.status()["rungs"][name]["enabled"]:
             detail = f"The rung {name} is disabled in the ontology."
-            raise Refusal("rung_unavailable", detail, _enabling(name))
+            raise Refusal("rung_unavailable", detail, _how_to_enable(name))
         await self._health.probe_unless_up(name)
         if not (state := self.status()["rungs"][name])["available"]:
             detail = f"The rung {name} is unavailable: {state['detail'].rstrip('.')}."
@@ -114,5 +125,5 @@ class Operations:
         return {"warmed": {"rung": name, "was_warm": not waited, "warm_ms": warm_ms}}
 
 
-def _enabling(rung: str) -> str:
+def _how_to_enable(rung: str) -> str:
     return f"Give {rung} `:enabled true`, and run `warmgraph ontology apply FILE`."

@@ -1,4 +1,4 @@
-"""What the service does between requests. Each chore is guarded, so none can stop the others."""
+"""The periodic tasks that run between requests. One that fails does not stop the others."""
 
 import asyncio
 import ctypes
@@ -22,8 +22,8 @@ _RETRY_S = 60
 
 @asynccontextmanager
 async def repeating(chores: Mapping[Chore, float]) -> AsyncIterator[None]:
-    """Each chore, with its pause in seconds. It has a task of its own, so it delays no other."""
-    tasks = [asyncio.create_task(_repeat(*each)) for each in chores.items()]
+    """Repeat each chore in a task of its own, with its pause in seconds, until the block ends."""
+    tasks = [asyncio.create_task(_repeat(chore, every_s)) for chore, every_s in chores.items()]
     try:
         yield
     finally:
@@ -42,7 +42,7 @@ async def _repeat(chore: Chore, every_s: float) -> None:
 
 
 async def give_back_memory() -> None:
-    """glibc keeps what a burst of large replies has freed, unless it is asked."""
+    """Return freed heap to the system. glibc would keep what a burst of large replies used."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         await asyncio.to_thread(trim, 0)
 
@@ -53,15 +53,20 @@ class KeepWarm:
     def __init__(
         self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, router: Router
     ) -> None:
-        self._graph, self._rungs, self._snapshots, self._router = graph, rungs, snapshots, router
+        self._graph = graph
+        self._rungs = rungs
+        self._snapshots = snapshots
+        self._router = router
         self._due: dict[str, float] = {}
 
     def review(self) -> None:
+        """Read again which snapshots are marked, after the ontology or the rungs have changed."""
         self._due = {each.id: 0 for each in self._graph.snapshots() if each.keep_warm}
         for entry in self._rungs.parents():
             entry.keep_warm = False
 
     async def top_up(self) -> None:
+        """Warm each marked snapshot that has no parent. A failure is tried again in a minute."""
         kept = {e.value.spec.snapshot.id for e in self._rungs.parents() if e.keep_warm}
         for id, due in list(self._due.items()):
             if id not in kept and due <= monotonic() and self._snapshots.is_usable(id):
@@ -73,6 +78,7 @@ class KeepWarm:
                     log.error("%s cannot be kept warm: %s", (found and found.name) or id, cause)
 
     async def _warm(self, id: str) -> None:
+        """Start a parent on the first capable rung that forks, and exempt it from eviction."""
         snapshot = self._graph.snapshot(id)
         for sandbox in self._rungs.capable(await self._router.route_warm_up(snapshot, None)):
             if isinstance(sandbox, ForkableSandbox):

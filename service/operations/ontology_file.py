@@ -35,20 +35,24 @@ class InvalidOntologyFile(SetupError):
 
 
 class OntologyFile:
+    """The ontology's file. If none is named, the shipped one is copied to the state directory."""
+
     def __init__(self, settings: Settings, state: State) -> None:
         self.path: Path = settings.ontology or state.path / ONTOLOGY_FILE
         if not settings.ontology and not self.path.exists():
             self.path = state.place_for(ONTOLOGY_FILE)
             write_atomically(self.path, shipped_text().encode(), 0o644)
-        self.seen = self.stamp()
+        self.stamp_at_start = self.stamp()
 
     def stamp(self) -> tuple[int, ...]:
+        """Return a value that changes whenever the file does, or () if it is missing."""
         with suppress(OSError):
             status = self.path.stat()
             return status.st_ino, status.st_size, status.st_mtime_ns
         return ()
 
     def read_at_start(self) -> Ontology:
+        """Parse and check the file, or raise SetupError."""
         try:
             return Ontology.parse(self.path.read_bytes(), cache_directory())
         except OSError as cause:
@@ -63,7 +67,10 @@ class OntologyFile:
 
 
 async def resolve_declared(ontology: Ontology, layers: Layers, strict: bool) -> Resolved:
-    """At start-up a package that cannot be had only makes its snapshot unavailable."""
+    """Resolve the packages of the declared snapshots to exact versions.
+
+    Unless `strict`, a package that cannot be had only makes its snapshot unavailable.
+    """
     resolved = {}
     for requirements in ontology.requirement_sets():
         try:
@@ -76,6 +83,7 @@ async def resolve_declared(ontology: Ontology, layers: Layers, strict: bool) -> 
 
 
 def summary(changes: Changes) -> dict[str, object]:
+    """Return what an edit changes, as the reply and the audit log have it."""
     return {
         "routes": {policy: asdict(change) for policy, change in changes.routes.items()},
         "snapshots": {
@@ -91,6 +99,11 @@ def summary(changes: Changes) -> dict[str, object]:
 
 
 class OntologyEditor:
+    """Applies edits one at a time, whether they come by `PUT /ontology` or by saving the file.
+
+    `fault_on_disk` says why the saved file is not the one that is serving, if it is not.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -99,13 +112,19 @@ class OntologyEditor:
         layers: Layers,
         on_applied: Callable[[Changes], None],
     ) -> None:
-        self._file, self._graph, self._layers, self._on_applied = file, graph, layers, on_applied
+        self._file = file
+        self._graph = graph
+        self._layers = layers
+        self._on_applied = on_applied
+        self._seen = file.stamp_at_start
         self._unconfined = settings.allow_unconfined
         self._one_at_a_time = asyncio.Lock()
         self._refused_on_disk: bytes | None = None
-        self.path, self.fault_on_disk = file.path, ""
+        self.path = file.path
+        self.fault_on_disk = ""
 
     async def put(self, text: bytes, if_match: str | None, dry_run: bool) -> Changes:
+        """Check, save and apply a new ontology, and return what changed. A dry run only checks."""
         async with self._one_at_a_time:
             await self._reload()
             self._check_tag(if_match)
@@ -121,20 +140,23 @@ class OntologyEditor:
             return self._apply(ontology, resolved)
 
     async def reload_if_changed(self) -> None:
-        if self._file.stamp() != self._file.seen:
+        """Apply the file, if someone has saved it since it was last read."""
+        if self._file.stamp() != self._seen:
             async with self._one_at_a_time:
                 await self._reload()
 
     async def _reload(self) -> None:
-        while (stamp := self._file.stamp()) != self._file.seen:
+        """Apply the file if it has changed, once it has stopped changing. Hold the lock first."""
+        while (stamp := self._file.stamp()) != self._seen:
             await asyncio.sleep(_SETTLE_S)
             if self._file.stamp() == stamp:
                 try:
                     await self._take_from_disk()
                 finally:  # only now, so that a reader waits for the outcome
-                    self._file.seen = stamp
+                    self._seen = stamp
 
     async def _take_from_disk(self) -> None:
+        """Apply the saved file, or record why it is refused and keep the old ontology."""
         text = b""
         try:
             text = self._file.path.read_bytes()
@@ -143,9 +165,11 @@ class OntologyEditor:
                 with audit.acting_as(None):  # whoever saved it, and not whoever noticed
                     self._apply(*checked)
                 log.info("reloaded %s", self._file.path)
-            self._refused_on_disk, self.fault_on_disk = None, ""
+            self._refused_on_disk = None
+            self.fault_on_disk = ""
         except (GraphError, Refusal, OSError) as fault:
-            self._refused_on_disk, self.fault_on_disk = text, str(fault)
+            self._refused_on_disk = text
+            self.fault_on_disk = str(fault)
             audit.record("ontology_refused", principal=None, file=str(self._file.path))
             log.error("%s is refused, and the old ontology serves on. %s", self._file.path, fault)
 
@@ -156,10 +180,12 @@ class OntologyEditor:
             raise Refusal("stale_etag", detail, "Fetch it again, and make the edit on that.")
 
     async def _check(self, text: bytes) -> tuple[Ontology, Resolved]:
+        """Parse and validate an ontology, and resolve its packages."""
         ontology = await asyncio.to_thread(Ontology.parse, text, cache_directory())
         return ontology, await resolve_declared(ontology, self._layers, strict=True)
 
     def _save(self, text: bytes) -> None:
+        """Write the file. A refused version on disk is first copied to `*.refused`."""
         path = self._file.path
         try:
             if self._refused_on_disk:  # someone's unfinished work, which must not be lost
@@ -171,7 +197,9 @@ class OntologyEditor:
                 f"Cannot write {path}: {cause.strerror}. Nothing was changed.",
                 "Make it writable, or edit the file itself.",
             ) from None
-        self._file.seen, self._refused_on_disk, self.fault_on_disk = self._file.stamp(), None, ""
+        self._seen = self._file.stamp()
+        self._refused_on_disk = None
+        self.fault_on_disk = ""
 
     def _apply(self, ontology: Ontology, resolved: Resolved) -> Changes:
         changes = self._graph.apply(ontology, resolved, self._unconfined)

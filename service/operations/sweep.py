@@ -16,17 +16,23 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Swept:
+    """What a sweep removed, and the error of each part of it that failed."""
+
     removed: list[str] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)
 
 
 class Sweep:
+    """Removes the processes, containers and directories that no live service owns."""
+
     def __init__(self, scratch: Scratch, rungs: Rungs, health: Health) -> None:
-        self._scratch, self._rungs, self._health = scratch, rungs, health
+        self._scratch = scratch
+        self._rungs = rungs
+        self._health = health
         self._failing: dict[str, str] = {}
 
     async def everything(self) -> Swept:
-        """Each part is guarded, and they go at once, so none can stop or delay another."""
+        """Sweep the host and every rung at once, so that no part can stop or delay another."""
         parts = {"host": self.host} | self._rungs.sweeps()
         swept = Swept()
         await asyncio.gather(*(self._guarded(name, part, swept) for name, part in parts.items()))
@@ -34,16 +40,18 @@ class Sweep:
         return swept
 
     async def host(self) -> list[str]:
-        """Processes first, since a control group cannot be removed while it has any."""
+        """Remove orphaned processes, then directories: a control group must be empty to go."""
         ended = await asyncio.to_thread(orphans.sweep)
         return ended + await self.directories()
 
     async def directories(self) -> list[str]:
+        """Remove orphaned run-time directories, and return a description of each."""
         return [f"directory {path}" for path in await asyncio.to_thread(self._scratch.sweep)]
 
     async def _guarded(
         self, name: str, part: Callable[[], Awaitable[list[str]]], swept: Swept
     ) -> None:
+        """Run one part of the sweep, and add its outcome or its failure to `swept`."""
         try:
             removed = await part()
         except Exception as cause:

@@ -1,4 +1,4 @@
-"""Turns what a caller sent into a message, or into a refusal that names the field at fault."""
+"""Turns what a caller sent into a request model, or into a refusal that names the wrong field."""
 
 from typing import Any, TypeVar
 
@@ -15,10 +15,12 @@ _IN_OUR_WORDS = {"Input should be a valid dictionary or instance of File": A_FIL
 
 
 def validate(content: dict[str, Any], model: type[M]) -> M:
-    fields = model.model_fields
-    for name in content:
-        if name not in fields:
-            raise _unknown_field(name[:200], list(fields))
+    """Return `content` as an instance of `model`, or raise a Refusal."""
+    if model.model_config.get("extra") == "forbid":
+        fields = model.model_fields
+        for name in content:
+            if name not in fields:
+                raise _unknown_field(name[:200], list(fields))
     try:
         return model.model_validate(content)
     except ValidationError as invalid:
@@ -32,6 +34,7 @@ def _unknown_field(name: str, fields: list[str]) -> Refusal:
 
 
 def invalid_request(errors: list[ErrorDetails]) -> Refusal:
+    """Return the refusal for pydantic's errors, with a sentence for each of the first five."""
     sentences = [
         f"{'.'.join(map(str, error['loc']))[:200] or 'The body'}: "
         f"{_IN_OUR_WORDS.get(error['msg'], error['msg']).removeprefix('Value error, ')}."

@@ -1,4 +1,4 @@
-"""Refusals: every one has a stable code, the cause and the remedy."""
+"""The `Refusal` exception, and the translation of every other expected error into one."""
 
 import errno
 import logging
@@ -40,7 +40,7 @@ class Refusal(Exception):
         self.retry_after_s = _RETRY_AFTER_S.get(self.status)
 
     def problem(self) -> dict[str, Any]:
-        """As RFC 9457 has it."""
+        """Return the refusal as the body of a reply, in the form of RFC 9457."""
         return {
             "type": f"urn:warmgraph:problem:{self.code}",
             "title": self.code.replace("_", " ").capitalize(),
@@ -53,7 +53,7 @@ class Refusal(Exception):
 
 
 def as_refusal(error: Exception) -> Refusal | None:
-    """What the caller is told, for each error that is not a bug."""
+    """Return the refusal for an expected error, or None if the error is a bug."""
     match error:
         case Refusal():
             return error
@@ -85,18 +85,21 @@ def as_refusal(error: Exception) -> Refusal | None:
 
 
 def refusal_for(error: Exception, what: str) -> Refusal:
-    """As `as_refusal`, but it is audited, and the caller is told if there was a bug."""
+    """Return the refusal for any error, and audit it. A bug is logged and becomes a 500."""
     if not (refusal := as_refusal(error)):
         log.error("%s failed", what, exc_info=error)
         detail = f"The service failed, with {type(error).__name__}."
         refusal = Refusal("internal_error", detail, "Report it, with the log.")
-    # Not its detail, which can quote what the caller sent.
-    said = {"status": refusal.status, "code": refusal.code, "quota": refusal.extra.get("quota")}
-    audit.record("refused", request=what[:300], **said)
+    # The detail is left out, because it can quote what the caller sent.
+    quota = refusal.extra.get("quota")
+    audit.record(
+        "refused", request=what[:300], status=refusal.status, code=refusal.code, quota=quota
+    )
     return refusal
 
 
 def _warm_failure(failure: WarmFailed) -> Refusal:
+    """Return the refusal for a snapshot whose imports or setup code failed."""
     extra = {"error": failure.error, "output": failure.output}
     if failure.module:
         detail = f"Module {failure.module} cannot be imported ahead of time. {failure}."

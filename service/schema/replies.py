@@ -9,11 +9,15 @@ from ...sandboxes.protocol import SandboxResult, Status
 
 
 class Usage(TypedDict):
+    """The CPU time and memory that a run used. Null where the rung cannot tell."""
+
     cpu_ms: float | None
     peak_memory_bytes: int | None
 
 
 class Timings(TypedDict):
+    """Where a request's time went, in milliseconds."""
+
     plan_ms: float
     queue_ms: float
     warm_ms: float
@@ -22,6 +26,8 @@ class Timings(TypedDict):
 
 
 class ExecuteReply(TypedDict):
+    """The outcome of a snippet that was started."""
+
     id: str
     status: Status
     exit_code: int | None
@@ -47,6 +53,8 @@ class ExecuteReply(TypedDict):
 
 
 class WorkspaceReply(TypedDict):
+    """An open workspace."""
+
     id: str
     owner: str
     rung: str
@@ -59,21 +67,29 @@ class WorkspaceReply(TypedDict):
 
 
 class BranchReply(TypedDict):
+    """A branch point, and the workspaces that were forked from it."""
+
     snapshot: str
     workspaces: list[WorkspaceReply]
 
 
 class Step(TypedDict):
+    """A rung that can serve a request, with its routing score."""
+
     rung: str
     score: float
 
 
 class Rejection(TypedDict):
+    """A rung that cannot serve a request, with the reason."""
+
     rung: str
     reason: str
 
 
 class PlanReply(TypedDict):
+    """Where a snippet would run, and why not elsewhere."""
+
     rung: str
     snapshot: str | None
     imports: list[str]
@@ -82,6 +98,8 @@ class PlanReply(TypedDict):
 
 
 class LiveParent(TypedDict):
+    """A process that holds a snapshot warm."""
+
     rung: str
     node: NotRequired[str]
     pid: int | None
@@ -89,6 +107,8 @@ class LiveParent(TypedDict):
 
 
 class SnapshotReply(TypedDict):
+    """A snapshot's recipe, state and live parents."""
+
     id: str
     name: str | None
     names: list[str]
@@ -110,11 +130,15 @@ class SnapshotReply(TypedDict):
 
 
 class Lineage(TypedDict):
+    """A snapshot's ancestors and descendants, nearest first."""
+
     ancestors: list[SnapshotReply]
     descendants: list[SnapshotReply]
 
 
 class Problem(TypedDict):
+    """A refusal, in the form of RFC 9457."""
+
     status: int
     code: str
     detail: str
@@ -122,6 +146,7 @@ class Problem(TypedDict):
 
 
 def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -> ExecuteReply:
+    """Return the reply for a rung's result."""
     stdout, raw_stdout = _as_text(result.stdout)
     stderr, raw_stderr = _as_text(result.stderr)
     reply: ExecuteReply = {
@@ -157,7 +182,7 @@ def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -
 
 
 def _as_text(output: bytearray) -> tuple[str, str | None]:
-    """The text, and the exact bytes too if the text has lost some."""
+    """Return output as text, and also in base64 if it is not valid UTF-8."""
     try:
         return output.decode(), None
     except UnicodeDecodeError:

@@ -34,7 +34,7 @@ _CODING_LINE = re.compile(r"(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \
 
 
 def to_bytes(text: str, encoding: str = "utf-8") -> bytes:
-    """U+DC80 to U+DCFF stand for single bytes, as they do in Python's file names."""
+    """Encode text, with U+DC80 to U+DCFF standing for single bytes as in Python's file names."""
     try:
         return text.encode(encoding, "surrogateescape")
     except (ValueError, LookupError):
@@ -42,7 +42,7 @@ def to_bytes(text: str, encoding: str = "utf-8") -> bytes:
 
 
 def source_bytes(code: str) -> bytes:
-    """The file that holds this text, in the encoding that its coding line names."""
+    """Return the bytes of `main.py` for this code, in the encoding that its coding line names."""
     with suppress(UnicodeEncodeError):  # text of ASCII and escaped bytes is a file already
         return code.encode("ascii", "surrogateescape")
     if declared := _CODING_LINE.match(code[:1000]):
@@ -52,20 +52,21 @@ def source_bytes(code: str) -> bytes:
     return to_bytes(code)
 
 
-def _text(value: str) -> str:
+def _check_text(value: str) -> str:
     if not value.isascii() and value != value.encode(errors="replace").decode():
         raise ValueError("it has a lone surrogate, so it is not text")
     return value
 
 
-def _system_text(value: str) -> str:
+def _check_system_text(value: str) -> str:
     if "\0" in value:
         raise ValueError("it has a NUL character")
-    return _text(value)
+    return _check_text(value)
 
 
 def relative_path(path: str) -> str:
-    parts = [part for part in _system_text(path).split("/") if part not in ("", ".")]
+    """Return a normalised path inside the work directory, or raise ValueError."""
+    parts = [part for part in _check_system_text(path).split("/") if part not in ("", ".")]
     if path.startswith("/") or ".." in parts:
         raise ValueError(f"{path[:200]!r} leaves the work directory. Give a relative path, no '..'")
     if not parts or len(parts) > _DEEPEST_PATH:
@@ -75,19 +76,19 @@ def relative_path(path: str) -> str:
     return "/".join(parts)
 
 
-def _module(name: str) -> str:
+def _check_module_name(name: str) -> str:
     if len(name) > _LONGEST_NAME or not all(part.isidentifier() for part in name.split(".")):
         raise ValueError(f"{name[:200]!r} is not a module's name, such as scipy.stats")
     return name
 
 
-def _callback(name: str) -> str:
+def _check_callback_name(name: str) -> str:
     if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or "__" in name[:2]:
         raise ValueError(f"{name[:200]!r} cannot be a function's name. Use one such as search")
     return name
 
 
-def _requirement(text: str) -> str:
+def _check_requirement(text: str) -> str:
     if len(text) > _LONGEST_NAME or not is_plain_requirement(text.strip(), extras=True):
         raise ValueError(
             f"{text[:200]!r} is not a name with version specifiers, such as tabulate>=0.9. "
@@ -96,7 +97,7 @@ def _requirement(text: str) -> str:
     return text.strip()
 
 
-def _environment(env: dict[str, str]) -> dict[str, str]:
+def _check_environment(env: dict[str, str]) -> dict[str, str]:
     for name, value in env.items():
         if not name or "=" in name:
             raise ValueError(f"{name[:200]!r} cannot be the name of a variable")
@@ -105,7 +106,7 @@ def _environment(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
-def _json_values(values: dict[str, Any]) -> dict[str, Any]:
+def _check_json_depth(values: dict[str, Any]) -> dict[str, Any]:
     try:
         json.dumps([[[[values]]]], allow_nan=False)
     except RecursionError:
@@ -113,34 +114,38 @@ def _json_values(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _decode(text: str) -> bytes:
+def _decode_base64(text: str) -> bytes:
     try:
         return b64decode("".join(text.split()), validate=True)
     except ValueError:
         raise ValueError("it is not base64") from None
 
 
-def _base64(text: str) -> str:
-    _decode(text)
+def _check_base64(text: str) -> str:
+    _decode_base64(text)
     return text
 
 
 class Message(BaseModel):
+    """The base of every request model: no unknown fields, and no conversion between types."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class File(Message):
-    """Give one of the two."""
+    """A file's content, as either `text` or `base64`."""
 
     text: str | None = None
     base64: str | None = None
     _content: bytes = PrivateAttr()
 
     @model_validator(mode="after")
-    def _read(self) -> Self:
+    def _decode_content(self) -> Self:
         if (self.text is None) == (self.base64 is None):
             raise ValueError(A_FILE)
-        self._content = _decode(self.base64 or "") if self.text is None else to_bytes(self.text)
+        self._content = (
+            _decode_base64(self.base64 or "") if self.text is None else to_bytes(self.text)
+        )
         return self
 
     @property
@@ -148,7 +153,8 @@ class File(Message):
         return self._content
 
 
-def _tree(files: dict[str, File]) -> dict[str, File]:
+def _check_file_paths(files: dict[str, File]) -> dict[str, File]:
+    """Return the files by their normalised paths, or raise ValueError if two paths clash."""
     placed = {relative_path(path): file for path, file in files.items()}
     if len(placed) < len(files):
         raise ValueError("two of the paths name the same file")
@@ -163,7 +169,10 @@ def _tree(files: dict[str, File]) -> dict[str, File]:
 
 
 def _at_most(entries: int) -> BeforeValidator:
-    """pydantic would check every entry of a mapping first, and keep an error for each."""
+    """Return a validator that limits a mapping's size before its entries are checked.
+
+    pydantic would otherwise check every entry first, and keep an error for each.
+    """
 
     def count(given: object) -> object:
         if isinstance(given, dict) and len(given) > entries:
@@ -173,15 +182,19 @@ def _at_most(entries: int) -> BeforeValidator:
     return BeforeValidator(count)
 
 
-Text = Annotated[str, AfterValidator(_text)]
-Base64 = Annotated[str, AfterValidator(_base64)]
+Text = Annotated[str, AfterValidator(_check_text)]
+Base64 = Annotated[str, AfterValidator(_check_base64)]
 Name = Annotated[str, Field(max_length=1000)]
-Variable = Annotated[str, AfterValidator(_system_text)]
-Files = Annotated[dict[str, File], _at_most(_MOST_FILES), AfterValidator(_tree)]
-Environment = Annotated[dict[Variable, Variable], _at_most(1000), AfterValidator(_environment)]
-Imports = Annotated[list[Annotated[str, AfterValidator(_module)]], Field(max_length=200)]
-Packages = Annotated[list[Annotated[str, AfterValidator(_requirement)]], Field(max_length=200)]
-Callback = Annotated[Name, AfterValidator(_callback)]
+Variable = Annotated[str, AfterValidator(_check_system_text)]
+Files = Annotated[dict[str, File], _at_most(_MOST_FILES), AfterValidator(_check_file_paths)]
+Environment = Annotated[
+    dict[Variable, Variable], _at_most(1000), AfterValidator(_check_environment)
+]
+Imports = Annotated[list[Annotated[str, AfterValidator(_check_module_name)]], Field(max_length=200)]
+Packages = Annotated[
+    list[Annotated[str, AfterValidator(_check_requirement)]], Field(max_length=200)
+]
+Callback = Annotated[Name, AfterValidator(_check_callback_name)]
 MemoryMb = Annotated[int, Field(ge=8, description="On top of what the snapshot holds.")]
 
 
@@ -195,12 +208,12 @@ class Placement(Message):
 
 
 class CallRequest(Message):
-    """Code to run, for a workspace, whose place is settled."""
+    """Code to run in a workspace, with its input and limits."""
 
     code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
     stdin: str = ""
     stdin_base64: Base64 | None = Field(None, description="In place of `stdin`, for bytes.")
-    inputs: Annotated[dict[str, Any], AfterValidator(_json_values)] = Field(
+    inputs: Annotated[dict[str, Any], AfterValidator(_check_json_depth)] = Field(
         default_factory=dict, description="Set as globals."
     )
     env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
@@ -219,18 +232,21 @@ class CallRequest(Message):
     labels: Annotated[dict[Name, Name], _at_most(32)] = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _one_stdin(self) -> Self:
+    def _check_one_stdin(self) -> Self:
         if self.stdin and self.stdin_base64 is not None:
             raise ValueError("give stdin or stdin_base64, not both")
         return self
 
     @property
     def stdin_bytes(self) -> bytes:
-        return to_bytes(self.stdin) if self.stdin_base64 is None else _decode(self.stdin_base64)
+        """The standard input, from whichever field has it."""
+        return (
+            to_bytes(self.stdin) if self.stdin_base64 is None else _decode_base64(self.stdin_base64)
+        )
 
 
 class ExecuteRequest(Placement, CallRequest):
-    pass
+    """Code to run in a fresh child, with its input, limits and placement."""
 
 
 class StreamOptions(Message):
@@ -244,6 +260,8 @@ class StreamOptions(Message):
 
 
 class BatchRequest(Message):
+    """Many snippets to run."""
+
     items: list[Any] = Field(description="Bodies of `/execute`. One that is wrong fails alone.")
     defaults: dict[str, Any] = Field(
         default_factory=dict, description="Fields for each item that does not give them."
@@ -251,6 +269,8 @@ class BatchRequest(Message):
 
 
 class WorkspaceRequest(Placement):
+    """A workspace to open."""
+
     imports: Imports = Field(default_factory=list, description="Modules to have warm.")
     packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
     env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
@@ -259,16 +279,20 @@ class WorkspaceRequest(Placement):
 
 
 class BranchRequest(Message):
+    """How many branches to fork from a workspace."""
+
     count: int = Field(1, ge=1, le=256)
 
 
 class OperationRequest(Message):
+    """An operator's action on the rungs."""
+
     action: Literal["status", "reap", "warm"] = "status"
     rung: Name | None = Field(None, description="For `warm`.")
     idle_s: float = Field(0, ge=0, description="For `reap`: spare what was used this recently.")
 
     @model_validator(mode="after")
-    def _names_a_rung_to_warm(self) -> Self:
+    def _check_rung(self) -> Self:
         if self.action == "warm" and not self.rung:
             raise ValueError('warm needs a rung, such as "forkserver"')
         if self.action == "reap" and self.rung:
@@ -277,10 +301,14 @@ class OperationRequest(Message):
 
 
 class TokenRequest(Message):
+    """The principal for which to make a token."""
+
     principal: Name = Field(description="The name of one that the ontology declares.")
 
 
 class SnapshotRequest(Message):
+    """The recipe of a new snapshot."""
+
     name: Name | None = None
     parent: Name | None = Field(None, description="Name or id. By default, `base`.")
     imports: Imports = Field(default_factory=list)

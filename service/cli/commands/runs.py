@@ -122,7 +122,7 @@ def report(result: Result, pictures: Path = Path()) -> None:
         notes.append("the output was cut at the service's limit")
     if result.error and result.status not in ("ok", "error") and not result.error["traceback"]:
         notes.append(f"{result.status}: {result.error['message']}")
-    if result.error and result.error["message"].endswith("to `callbacks`"):
+    if result.error and "helper" in result.error:
         notes.append("to call a helper, name it with --callback")
     try:  # first, so that no picture is given the name of one of them
         for path, content in result.files.items():

@@ -27,7 +27,7 @@ async def serve(request: Request) -> Response:
     await asyncio.to_thread(_load_sdk)
     from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
-    from ...mcp.server import Offer
+    from ...mcp.server import McpHandlers
 
     service = service_of(request)
     unread: asyncio.Queue[Message] = asyncio.Queue()
@@ -41,7 +41,7 @@ async def serve(request: Request) -> Response:
             response.body = bytes(response.body) + message.get("body", b"")
 
     manager = StreamableHTTPSessionManager(
-        Offer(service, principal_of(request)).server(),
+        McpHandlers(service, principal_of(request)).server(),
         json_response=True,
         stateless=True,
         max_request_body_size=service.settings.max_request_bytes,
