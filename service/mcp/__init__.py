@@ -6,7 +6,7 @@ used.
 
 from importlib.util import find_spec
 
-INSTALL = "Run `pip install 'warmgraph[mcp]'`."
+INSTALL = "In the checkout, run `pip install '.[mcp]'`."
 
 
 def is_installed() -> bool:
