@@ -20,8 +20,7 @@ COMPILE_LIBRARIES := $(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test test-slow test-all lint bench bench-graph bench-agents bench-rungs bench-container bench-qemu \
-	bench-teams bench-cluster bench-targets bench-model bench-costs soak dev
+.PHONY: help demo test test-slow test-all lint bench soak dev
 .NOTPARALLEL:
 
 help:
@@ -31,16 +30,7 @@ help:
 	@echo "make test-all     run both kinds"
 	@echo "make lint         check style and types"
 	@echo "make bench        compare latency and throughput with a bare fork and others"
-	@echo "make bench-costs  show where a call's CPU time goes, beside a bare fork's"
-	@echo "make bench-targets  check HumanEval, memory, the command line and idle CPU against targets"
-	@echo "make bench-model  time an embedding from a snapshot and cold (ARGS='--python PATH')"
-	@echo "make bench-graph  time planning and start-up on large graphs, and the self-growing tree"
-	@echo "make bench-agents time workspace calls, callbacks and branches beside their peers"
-	@echo "make bench-rungs  time the wasm and monty rungs beside their bare engines"
-	@echo "make bench-container  time the container rung beside docker exec and docker run"
-	@echo "make bench-qemu   time and weigh restored QEMU children beside booted guests"
-	@echo "make bench-teams  time one principal while another keeps 500 runs queued"
-	@echo "make bench-cluster  time the hop through Ray, and the front's ceiling (as root)"
+	@echo "make bench-NAME   run another benchmark; make bench-list names them"
 	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
 	@echo "make dev          only install what test, lint, bench and soak need"
 
@@ -62,41 +52,15 @@ lint: $(DEV_READY)
 	$(BIN)/ruff format --check
 	$(BIN)/basedpyright
 
-bench: dev
-	$(BIN)/python -m benchmarks.compare $(ARGS)
+bench: bench-compare
 
-bench-costs: dev
-	$(BIN)/python -m benchmarks.costs $(ARGS)
+soak: bench-soak
 
-bench-targets: dev
-	$(BIN)/python -m benchmarks.targets $(ARGS)
+bench-list: dev
+	@$(BIN)/python -m benchmarks
 
-bench-model: dev
-	$(BIN)/python -m benchmarks.model $(ARGS)
-
-bench-graph: dev
-	$(BIN)/python -m benchmarks.graph $(ARGS)
-
-bench-agents: dev
-	$(BIN)/python -m benchmarks.agents $(ARGS)
-
-bench-rungs: dev
-	$(BIN)/python -m benchmarks.rungs $(ARGS)
-
-bench-container: dev
-	$(BIN)/python -m benchmarks.container $(ARGS)
-
-bench-qemu: dev
-	$(BIN)/python -m benchmarks.qemu $(ARGS)
-
-bench-teams: dev
-	$(BIN)/python -m benchmarks.teams $(ARGS)
-
-bench-cluster: dev
-	$(BIN)/python -m benchmarks.cluster $(ARGS)
-
-soak: dev
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+bench-%: dev
+	$(BIN)/python -m benchmarks $* $(ARGS)
 
 dev: $(DEV_READY)
 	@$(COMPILE)

@@ -21,6 +21,7 @@ def price(item: str) -> int:
 
 
 def scripted_policy(history: list[str]) -> str:
+    """Return the next step's code, given the task and all code and output so far."""
     if history[-1] == TASK:
         return "order = {'bolts': 3, 'nuts': 2}\nprint({item: price(item) for item in order})"
     if "LookupError" in history[-1]:
@@ -29,6 +30,7 @@ def scripted_policy(history: list[str]) -> str:
 
 
 def main() -> None:
+    """Run steps in one workspace until one gives an answer."""
     history = [TASK]
     print(TASK)
     with Client() as wg, wg.workspace() as workspace:

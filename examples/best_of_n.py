@@ -26,11 +26,13 @@ ROUNDS = 3
 
 
 def attempt(branch: Workspace, step: str) -> int:
+    """Run a step in a branch, and return its score, or -1 if it failed."""
     result = branch.execute(f"{step}\nFINAL_VAR('score', score())", timeout_s=10)
     return result.vars.get("score", -1)
 
 
 def main() -> None:
+    """Branch the best workspace so far for each candidate, round after round."""
     with Client() as wg, ThreadPoolExecutor() as pool:
         best = wg.workspace()
         try:

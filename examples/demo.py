@@ -21,11 +21,13 @@ print(df.groupby('k').v.mean().max())
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """Return what `work` returns, and the milliseconds that it took."""
     began = time.perf_counter()
     return work(), (time.perf_counter() - began) * 1000
 
 
 def main() -> None:
+    """Time the snippet in each way, and show how it was routed."""
     print(SNIPPET)
     answer, python_ms = timed(lambda: subprocess.check_output([sys.executable, "-c", SNIPPET]))
     with embedded_client() as wg:

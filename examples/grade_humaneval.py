@@ -14,21 +14,25 @@ from warmgraph.client import Client, RefusedItem, Result, WarmgraphError
 
 
 def read(path: str) -> list[dict[str, Any]]:
+    """Return the records of a JSON Lines file, which may be gzipped."""
     with (gzip.open if path.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as lines:
         return [json.loads(line) for line in lines if line.strip()]
 
 
 def program(problem: dict[str, Any], completion: str) -> str:
+    """Return a script that runs a problem's tests on a solution."""
     return f"{problem['prompt']}{completion}\n{problem['test']}\ncheck({problem['entry_point']})"
 
 
 def verdict(outcome: Result | RefusedItem) -> str:
+    """Return "passed", "left early", or the status of a run that failed."""
     if outcome.ok:  # a solution that calls sys.exit(0) is ok too, but has passed no test
         return "passed" if outcome.completed else "left early"
     return outcome.status
 
 
 def main() -> None:
+    """Grade the samples, and print those that did not pass."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", help="the path of HumanEval.jsonl.gz")
     parser.add_argument(

@@ -19,7 +19,7 @@ Samples = list[tuple[float, str]]
 
 
 def in_rotation(run: Callable[[str], str], codes: Sequence[str]) -> Call:
-    """Each call runs the next of `codes`, from the first."""
+    """Return a call that runs the next of `codes` each time, from the first."""
     upcoming = cycle(codes)
     return lambda: run(next(upcoming))
 

@@ -9,12 +9,13 @@ from . import in_rotation, serve
 
 
 def main(codes: Sequence[str], preload: Sequence[str]) -> None:
+    """Preload, and then time `codes` whenever the harness asks."""
     _held = warm(preload)
     serve(in_rotation(fork_run_reap, codes))
 
 
 def warm(preload: Sequence[str]) -> dict[str, object]:
-    """Each of `preload` is a module's name, or a statement whose globals are returned."""
+    """Import the modules or run the statements in `preload`, and return the frozen globals."""
     held: dict[str, object] = {}
     for each in preload:
         exec(f"import {each}" if each.replace(".", "").isidentifier() else each, held)
@@ -23,6 +24,7 @@ def warm(preload: Sequence[str]) -> dict[str, object]:
 
 
 def fork_run_reap(code: str) -> str:
+    """Run code in a forked child, and return what it printed."""
     reader, writer = os.pipe()
     pid = os.fork()
     if pid == 0:

@@ -8,6 +8,7 @@ from .bare_fork import fork_run_reap, warm
 
 
 def main(preload: Sequence[str]) -> None:
+    """Preload, and then run each program that arrives on stdin."""
     _held = warm(preload)
     while sys.stdin.buffer.peek(1):
         marshal.dump(fork_run_reap(marshal.load(sys.stdin.buffer)), sys.stdout.buffer)

@@ -12,6 +12,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 def main(codes: Sequence[str], preload: Sequence[str]) -> None:
+    """Preload, and then time `codes` whenever the harness asks."""
     # The first two are what each child would otherwise import just to unpickle its task.
     _CONTEXT.set_forkserver_preload([__name__, "multiprocessing.popen_forkserver", *preload])
     serve(in_rotation(_start_run_join, codes))

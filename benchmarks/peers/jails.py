@@ -19,11 +19,11 @@ sandlock: its fork mode, with the quick start's policy and Python readable. A te
   things spare it time: the caller holds the imports, which init_fn would repeat for each call, and
   the clone prints to a file, where reduce() would start a second sandbox. No HTTP."""
 
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 
 def bubblewrap() -> list[str]:
-    """The command to put before the interpreter's."""
+    """Return the command to put before the interpreter's."""
     command = ["bwrap", "--unshare-all", "--new-session", "--die-with-parent"]
     command += ["--proc", "/proc", "--dev", "/dev", "--dir", "/tmp", "--chdir", "/tmp"]
     for path in SYSTEM:
@@ -35,12 +35,14 @@ def bubblewrap() -> list[str]:
 
 
 def bubblewrap_obstacle() -> str | None:
+    """Return why bubblewrap cannot be measured here, or None if it can."""
     if not shutil.which("bwrap"):
         return "bwrap is not installed (on Debian and Ubuntu: apt install bubblewrap)."
     return _failure([*bubblewrap(), sys.executable, "-S", "-c", ""])
 
 
 def sandlock_obstacle() -> str | None:
+    """Return why sandlock cannot be measured here, or None if it can."""
     if not find_spec("sandlock"):
         return "it is not installed (on Linux: pip install sandlock)."
     return _failure(
@@ -49,13 +51,14 @@ def sandlock_obstacle() -> str | None:
 
 
 def _failure(command: Sequence[str]) -> str | None:
+    """Run a trial command, and return why it failed, or None."""
     root = Path(__file__).parents[2]
     try:
         trial = subprocess.run(
-            command, cwd=root, capture_output=True, text=True, timeout=_PATIENCE_S
+            command, cwd=root, capture_output=True, text=True, timeout=_TIMEOUT_S
         )
     except subprocess.TimeoutExpired:
-        return f"a trial took over {_PATIENCE_S} s."
+        return f"a trial took over {_TIMEOUT_S} s."
     if trial.returncode == 0:
         return None
     return trial.stderr.strip().rpartition("\n")[2] or f"a trial exited with {trial.returncode}."

@@ -9,7 +9,7 @@ from typing import Any
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-_PATIENCE_S = 120.0
+_TIMEOUT_S = 120.0
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def kernel(env: Mapping[str, str]) -> Iterator[Callable[[str], str]]:
         client = manager.blocking_client()
         client.start_channels(stdin=False, hb=False)
         stack.callback(client.stop_channels)
-        client.wait_for_ready(_PATIENCE_S)
+        client.wait_for_ready(_TIMEOUT_S)
 
         def run(code: str) -> str:
             printed: list[str] = []
@@ -47,7 +47,7 @@ def kernel(env: Mapping[str, str]) -> Iterator[Callable[[str], str]]:
                 store_history=False,
                 allow_stdin=False,
                 output_hook=collect,
-                timeout=_PATIENCE_S,
+                timeout=_TIMEOUT_S,
             )
             return "".join(printed)
 

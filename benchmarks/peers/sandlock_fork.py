@@ -14,6 +14,7 @@ from .visible import PYTHON, SYSTEM
 
 
 def main(codes: Sequence[str], preload: Sequence[str]) -> None:
+    """Preload, and then time `codes` whenever the harness asks."""
     _held = warm(preload)
     with tempfile.TemporaryDirectory(prefix="wg-sandlock-") as folder:
         serve(in_rotation(partial(_clone_and_run, folder), codes))

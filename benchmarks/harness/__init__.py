@@ -1,0 +1,1 @@
+"""What the benchmarks share: a service of their own, a light client, timing and tables."""

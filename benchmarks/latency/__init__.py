@@ -1,0 +1,1 @@
+"""The time and the cost of one call, beside other ways of running a snippet."""

@@ -1,0 +1,1 @@
+"""Each rung other than the forkserver, beside its bare engine."""

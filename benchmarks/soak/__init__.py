@@ -1,0 +1,1 @@
+"""A long run amid faults, followed by a search for leaks."""

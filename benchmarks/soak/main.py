@@ -1,0 +1,197 @@
+"""Sends many runs at once while snippets misbehave and parents are killed, then looks for leaks.
+
+Each run echoes its own number. No answer may be crossed or missing, and only a run whose parent
+was killed may answer `fault`. Afterwards the service's descriptors, processes and directories
+must be back at their baseline, and its memory within 20% of what it was after the first tenth
+of the runs. Any failure makes the exit status 1.
+"""
+
+import argparse
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from .. import BenchmarkError
+from ..harness import census
+from ..harness.launch import Service, running_service
+from ..harness.light_client import LightClient
+from ..harness.parents import Parents
+from ..harness.report import figure, machine, render
+from .runs import WELL_BEHAVED, kind_of
+
+MEMORY_GROWTH = 0.20
+_QUEUE_TIMEOUT_S = 120.0
+_KILL_SLACK_S = 1.0  # A kill and its record are not one instant, nor is its discovery.
+
+
+class Answer(NamedTuple):
+    """How one run was answered. `flaw` says what was wrong with that, if anything."""
+
+    number: int
+    sent: float
+    received: float
+    retries: int
+    status: str
+    snapshot: str | None = None
+    flaw: str | None = None
+
+
+def main(parser: argparse.ArgumentParser) -> None:
+    """Send the runs, print the counts, and fail on any wrong answer or leak."""
+    options = _options(parser)
+    runs, width = options.runs, options.concurrency
+    early, calm = runs // 10, runs - runs // 20
+    census.adopt_orphans()
+    with running_service() as service:
+        parents = Parents(service)
+        _warm(service)
+        snapshots = list(parents.live())
+        baseline = census.when_idle(service)
+
+        with parents.dying():
+            answers = _send_all(service, range(early), width)
+        census.when_idle(service)
+        early_memory = census.memory_bytes(service)
+        with parents.dying():
+            answers += _send_all(service, range(early, calm), width)
+
+        # Kills reshape the tree, so it is rebuilt as it was for the baseline. The last runs come
+        # after that, or a leak that only a parent's death clears up would go unseen.
+        parents.keep_only([])
+        _warm(service)
+        answers += _send_all(service, range(calm, runs), width)
+        parents.keep_only(snapshots)
+        final = census.when_idle(service)
+        final_memory = census.memory_bytes(service)
+
+        _report(answers, len(parents.kills), baseline, final, (early_memory, final_memory))
+        failures = _wrong_answers(answers, parents.kills) + _leaks(baseline, final)
+        if final_memory > early_memory * (1 + MEMORY_GROWTH):
+            failures.append(f"Memory grew by {final_memory / early_memory - 1:.0%}.")
+        if sorted(live := parents.live()) != sorted(snapshots):
+            failures.append(f"The baseline had {snapshots} live, and the end {list(live)}.")
+        if not parents.kills:
+            failures.append("No parent was killed, so faults went untested. Send more runs.")
+        if failures:
+            raise BenchmarkError("\n".join([f"Failed ({len(failures)}):", *failures[-30:]]))
+    print("\nPassed.")
+
+
+def _warm(service: Service) -> None:
+    with service.connect() as client:
+        for kind in WELL_BEHAVED:
+            status, _, reply = client.post("/execute", kind.request(0))
+            if status != 200 or reply["status"] != "ok":
+                raise BenchmarkError(f"A {kind.name} run failed with no load at all: {reply}")
+
+
+def _send_all(service: Service, numbers: range, width: int) -> list[Answer]:
+    """Send the numbered runs from `width` clients at once, and return their answers."""
+    print(f"runs {numbers.start:,} to {numbers.stop - 1:,}", file=sys.stderr)
+    waiting = iter(numbers)  # shared: each number goes to whichever client is free
+    stop = threading.Event()
+
+    def one_client() -> list[Answer]:
+        answers = []
+        with service.connect() as client:
+            while not stop.is_set() and (number := next(waiting, None)) is not None:
+                answers.append(_send(client, number))
+                if answers[-1].status == "missing":
+                    break  # A service that hangs would otherwise cost a timeout for every run.
+        return answers
+
+    with ThreadPoolExecutor(width) as pool:
+        try:
+            clients = [pool.submit(one_client) for _ in range(width)]
+            answers = [answer for client in clients for answer in client.result()]
+        finally:
+            stop.set()
+    if len(answers) < len(numbers):
+        raise BenchmarkError(f"The service stopped answering: {answers[-1].flaw}")
+    return answers
+
+
+def _send(client: LightClient, number: int) -> Answer:
+    """Send one run, again after each 429, and return its answer."""
+    kind = kind_of(number)
+    deadline = time.monotonic() + _QUEUE_TIMEOUT_S
+    retries = 0
+    while True:
+        sent = time.monotonic()
+        try:
+            status, headers, reply = client.post("/execute", kind.request(number))
+        except OSError as error:
+            return Answer(number, sent, time.monotonic(), retries, "missing", flaw=repr(error))
+        if status != 429 or "retry-after" not in headers or sent > deadline:
+            break
+        retries += 1
+        time.sleep(float(headers["retry-after"]))
+    if status != 200:
+        flaw = f"HTTP {status}: {reply}"
+        return Answer(number, sent, time.monotonic(), retries, "refused", flaw=flaw)
+    outcome = (reply["status"], reply["snapshot"], kind.flaw_in(number, reply))
+    return Answer(number, sent, time.monotonic(), retries, *outcome)
+
+
+def _wrong_answers(answers: list[Answer], kills: list[tuple[float, str]]) -> list[str]:
+    """Describe each flawed answer, and each fault that no kill accounts for."""
+    wrong = []
+    for answer in answers:
+        flaw = answer.flaw
+        if answer.status == "fault" and not any(
+            snapshot == answer.snapshot
+            and answer.sent - _KILL_SLACK_S <= when <= answer.received + _KILL_SLACK_S
+            for when, snapshot in kills
+        ):
+            flaw = "a fault, though its parent was not killed"
+        if flaw:
+            wrong.append(f"Run {answer.number} ({kind_of(answer.number).name}): {flaw}")
+    return wrong
+
+
+def _leaks(baseline: census.Census, final: census.Census) -> list[str]:
+    return [
+        f"The {name} went from {before} to {after}."
+        for name, before, after in zip(baseline._fields, baseline, final, strict=True)
+        if after > before
+    ]
+
+
+def _report(
+    answers: list[Answer],
+    kills: int,
+    baseline: census.Census,
+    final: census.Census,
+    memory: tuple[int, int],
+) -> None:
+    statuses = Counter({"fault": 0})
+    statuses.update(answer.status for answer in answers)
+    counts = [
+        ("runs", len(answers)),
+        *((f"  {status}", count) for status, count in statuses.most_common()),
+        ("retries after 429", sum(answer.retries for answer in answers)),
+        ("parents killed", kills),
+    ]
+    held = [
+        [name, str(before), str(after)]
+        for name, before, after in zip(baseline._fields, baseline, final, strict=True)
+    ]
+    held.append(["memory (RSS, MiB)", *(figure(size / 2**20) for size in memory)])
+    print(
+        render(("", "count"), [(name, f"{count:,}") for name, count in counts]),
+        render(("the idle service", "baseline", "at the end"), held),
+        machine(),
+        sep="\n\n",
+    )
+
+
+def _options(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--concurrency", type=int, default=128, help="runs in flight at a time")
+    options = parser.parse_args()
+    if min(options.runs, options.concurrency) < 1:
+        parser.error("--runs and --concurrency must be at least 1")
+    return options
