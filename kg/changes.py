@@ -3,15 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pyoxigraph import Quad, RdfFormat, parse
-
-from .errors import OntologyError
-from .model import Snapshot
-from .ontology import Ontology
-from .routing import Ladder
+from .core.errors import OntologyError
+from .core.model import Snapshot
 from .snapshots.forest import SNAPSHOT_NS, Forest
-from .store import QuadStore
-from .terms import DECLARED, INFERRED
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,31 +35,6 @@ class Changes:
     principals_removed: tuple[str, ...] = ()
 
 
-def publish(store: QuadStore, ontology: Ontology) -> None:
-    """Write all that the ontology says, but for its snapshots."""
-    quads = [
-        Quad(quad.subject, quad.predicate, quad.object, graph)
-        for triples, graph in ((ontology.stated, DECLARED), (ontology.inferred, INFERRED))
-        for quad in parse(triples, RdfFormat.N_TRIPLES)
-    ]
-    store.put("ontology", quads)
-
-
-def routes(
-    ontology: Ontology, ladder: Ladder, allow_unconfined: bool
-) -> dict[str, tuple[str, ...]]:
-    """Each policy's rungs under `ontology`, with the probes and rewards of `ladder`."""
-    store = QuadStore()
-    publish(store, ontology)
-    trial = Ladder(store, ontology)
-    trial.probes, trial.rewards = ladder.probes, ladder.rewards
-    trial.publish(ontology)
-    return {
-        policy: tuple(rung for rung, _ in trial.route(policy, (), None, allow_unconfined).chain)
-        for policy in ontology.policies
-    }
-
-
 def compare(
     old: Forest,
     new: Forest,
@@ -73,40 +42,46 @@ def compare(
     after: Mapping[str, tuple[str, ...]],
 ) -> Changes:
     was, now = _declared_ids(old), _declared_ids(new)
-    revoked_before, revoked_after = _revoked(old), _revoked(new)
+    revoked_before, revoked_after = old.revoked_views(), new.revoked_views()
     return Changes(
         routes={
             policy: RouteChange(before.get(policy), after.get(policy))
             for policy in sorted({*before, *after})
         },
-        added=tuple(name for name in now if name not in was and _made(old, name) != now[name]),
+        added=tuple(
+            name for name in now if name not in was and _run_time_id(old, name) != now[name]
+        ),
         rebuilt=tuple(name for name in now if was.get(name, now[name]) != now[name]),
-        dropped=tuple(name for name in was if name not in now and not _made(new, name)),
+        dropped=tuple(name for name in was if name not in now and not _run_time_id(new, name)),
         revoked={
-            _name(view) or id: view.reason
+            _shared_name(view) or id: view.reason
             for id, view in revoked_after.items()
-            if old.names.get(_name(view) or id, None if _name(view) else id) not in revoked_before
+            if old.names().get(_shared_name(view) or id, None if _shared_name(view) else id)
+            not in revoked_before
         },
         reinstated=tuple(
-            _name(view) or id
+            _shared_name(view) or id
             for id, view in revoked_before.items()
-            if (now_id := new.names.get(_name(view) or "", id)) in new.contents
+            if (now_id := new.names().get(_shared_name(view) or "", id)) in new.contents
             and now_id not in revoked_after
         ),
         removed_ids=tuple(id for id in old.contents if id not in new.contents),
-        principals_added=tuple(sorted(new.principals.keys() - old.principals.keys())),
-        principals_removed=tuple(sorted(old.principals.keys() - new.principals.keys())),
+        principals_added=tuple(
+            sorted(new.ontology.principals.keys() - old.ontology.principals.keys())
+        ),
+        principals_removed=tuple(
+            sorted(old.ontology.principals.keys() - new.ontology.principals.keys())
+        ),
     )
 
 
-def check_names(old: Forest, new: Forest, ontology: Ontology) -> None:
+def check_names(old: Forest, new: Forest) -> None:
     """An edit may not take the name of a run-time snapshot, unless it is that one's export."""
-    for declaration in ontology.snapshots:
+    for declaration in new.ontology.snapshots:
         owner = declaration.recipe.owner
-        was, now = (each.own_names.get(owner, {}) if owner else each.names for each in (old, new))
         for name in declaration.names:
-            holder = was.get(name)
-            if holder is None or holder == now[name]:
+            holder = old.names(owner).get(name)
+            if holder is None or holder == new.names(owner)[name]:
                 continue
             was_declared = holder in old.declared and name in old.declared[holder].names
             if not was_declared and not declaration.iri.startswith(SNAPSHOT_NS + holder):
@@ -116,12 +91,12 @@ def check_names(old: Forest, new: Forest, ontology: Ontology) -> None:
                 )
 
 
-def check_policies(forest: Forest, before: Ontology, after: Ontology) -> None:
+def check_policies(old: Forest, new: Forest) -> None:
     """A snapshot's policy is part of its id, so it could never run again without it."""
-    dropped = before.policies.keys() - after.policies.keys()
-    for id, names in forest.made.items():
-        content = forest.contents[id]
-        if content.policy in dropped and (not content.recipe.captured or id in forest.held):
+    dropped = old.ontology.policies.keys() - new.ontology.policies.keys()
+    for id, names in new.made.items():
+        content = new.contents[id]
+        if content.policy in dropped and not new.is_gone(id):
             raise OntologyError(
                 f'Run-time snapshot "{names[0] if names else id}" has the policy '
                 f'"{content.policy}", which this edit drops.',
@@ -129,20 +104,15 @@ def check_policies(forest: Forest, before: Ontology, after: Ontology) -> None:
             )
 
 
-def _name(view: Snapshot) -> str | None:
+def _shared_name(view: Snapshot) -> str | None:
     """A principal's own name for a snapshot may be another's too, so that one goes by its id."""
     return None if view.recipe.owner else view.name
 
 
-def _made(forest: Forest, ref: str) -> str | None:
+def _run_time_id(forest: Forest, ref: str) -> str | None:
     """The id of one made at run time, which an export declares without making it new."""
-    id = forest.names.get(ref, ref)
+    id = forest.names().get(ref, ref)
     return id if id in forest.made else None
-
-
-def _revoked(forest: Forest) -> dict[str, Snapshot]:
-    views = forest.views() if forest.bans or forest.revoked else {}
-    return {id: view for id, view in views.items() if view.state == "revoked"}
 
 
 def _declared_ids(forest: Forest) -> dict[str, str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
@@ -295,6 +296,14 @@ class Sandbox(ABC):
         """For a rung whose probe is too slow to wait for at the start: the most that it could show.
 
         This runs nothing and proves nothing. The probe is made in the background, or at first need.
+        """
+        return None
+
+    @staticmethod
+    def misfit(tree: ast.Module, inputs: Collection[str], callbacks: Collection[str]) -> str | None:
+        """For a rung that runs a subset of Python: return what in the code is outside it, or None.
+
+        The request then requires `FullLanguage`. It is static, so that a cluster's front can ask.
         """
         return None
 

@@ -69,7 +69,7 @@ class Service:
         archive.load()
         self.snapshots = Snapshots(graph, rungs, layers, archive, guests)
         self._recipes = Recipes(graph, layers, self.snapshots)
-        self.health = Health(graph, rungs)
+        self.health = Health(graph.routes, rungs)
         self.router = Router(graph, self.health, self.snapshots, guests, settings.allow_unconfined)
         self.planner = Planner(graph, self.router, rungs, self.snapshots, self._recipes, guests)
         self.growth = Growth(graph, rungs, self.snapshots)
@@ -147,7 +147,7 @@ class Service:
 
         So those that rank ahead of a rung that is up are probed now, and are returned.
         """
-        rungs = [rung for rung in self.graph.rungs() if rung.enabled]
+        rungs = [rung for rung in self.graph.routes.rungs() if rung.enabled]
         last = max(
             (n for n, rung in enumerate(rungs) if "Confined" in rung.capabilities), default=0
         )
@@ -162,7 +162,7 @@ class Service:
         with suppress(Refusal, WarmFailed, SandboxFatalError, Unfit):
             root = require_usable(self.graph.snapshot("base"))
             job = Job(b"", await self.snapshots.blueprint(root))
-            for rung in self.graph.rungs() if self.settings.prebuild else ():
+            for rung in self.graph.routes.rungs() if self.settings.prebuild else ():
                 if rung.enabled and rung.available:
                     self.rungs[rung.name].delay(job.snapshot)
             routing = self.router.route_under(ADMIN, root.policy, None, ["FullLanguage"], None)
@@ -173,7 +173,7 @@ class Service:
     async def follow_interpreter(self) -> None:
         if self._guests.has_changed():
             probes = await self.rungs.start_afresh()
-            self.graph.forget_unpreloadable()
+            self.graph.unpreloadable.clear()
             self.take_stock(probes)
 
     def _after_edit(self, changes: Changes) -> None:

@@ -24,12 +24,13 @@ async def examine(service: Service) -> list[Check]:
     """Run every check on the host, the rungs and the ontology."""
     await service.editor.reload_if_changed()
     await service.operations.await_probes()
-    rungs = service.graph.rungs()
+    rungs = service.graph.routes.rungs()
     return [
         _check_warm_fork(service, rungs),
         *map(_check_rung, rungs),
         *service.rungs.checks(),
         _check_ontology(service),
+        _check_ontology_additions(service),
         state_directory(service.settings.state_dir),
         _check_disk("temp_directory", Path(tempfile.gettempdir()), "set TMPDIR to another place"),
         _check_memory(service),
@@ -94,6 +95,17 @@ def _check_ontology(service: Service) -> Check:
         return Check("ontology", "warn", detail, fix)
     counts = f"{len(ontology.rungs)} rungs, {len(ontology.policies)} policies"
     return Check("ontology", "ok", f"Valid: {counts}, {len(ontology.snapshots)} snapshots.")
+
+
+def _check_ontology_additions(service: Service) -> Check:
+    """List what the release supplies because the ontology was written for an earlier one."""
+    detail = "The ontology takes nothing from a later release."
+    if additions := service.graph.ontology.additions:
+        detail = (
+            f"Added since the release that the ontology was written for: {', '.join(additions)}. "
+            "`:thisFile :withholds` leaves one out."
+        )
+    return Check("ontology_additions", "ok", detail)
 
 
 def _turtle_declaring(rungs: list[str]) -> Iterator[str]:

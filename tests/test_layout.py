@@ -26,7 +26,15 @@ ORDERS = {
             *("workspaces", "operations", "cluster", "app", "console", "mcp", "rest", "cli"),
         )
     ],
-    "kg": ["kg.checker", "kg.snapshots", "kg.graph", "kg.endpoint"],
+    "kg": [
+        "kg.core",
+        "kg.checker",
+        "kg.query_worker",
+        "kg.routing",
+        "kg.snapshots",
+        "kg.graph",
+        "kg.endpoint",
+    ],
     "guest": [
         *("sandboxes.guest.system", "sandboxes.jail", "sandboxes.guest.snippet"),
         *("sandboxes.guest.forking", "sandboxes.guest.warden", "sandboxes.guest.child"),

@@ -43,6 +43,8 @@ def _plant(state: Path, graph: kg.KnowledgeGraph, count: int) -> None:
             return
         recipe = kg.Recipe(tuple(chance.sample(_MODULES, 2)))
         snapshot = graph.add_snapshot(chance.choice(parents), recipe, f"s{number}")
-        (state / "snapshots" / f"{snapshot.id}.ttl").write_text(graph.snapshot_turtle(snapshot.id))
+        (state / "snapshots" / f"{snapshot.id}.ttl").write_text(
+            graph.tree.snapshot_turtle(snapshot.id)
+        )
         if snapshot.depth < _DEEPEST:
             parents.append(snapshot.id)

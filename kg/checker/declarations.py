@@ -5,10 +5,10 @@ from collections import defaultdict, deque
 from rdflib import PROV, RDF, Literal, URIRef
 from rdflib.term import Node
 
-from ..errors import OntologyError
-from ..model import MAX_DEPTH, ROOT_NAME, Recipe
-from ..ontology import Declaration
-from ..requirements import is_plain_requirement
+from ..core.errors import OntologyError
+from ..core.model import MAX_DEPTH, ROOT_NAME, Recipe
+from ..core.ontology import Declaration
+from ..core.requirements import is_plain_requirement
 from .document import WG, Document, show
 
 _RECIPE = (WG.package, WG.setup, WG.policy, WG.madeAtRunTime)

@@ -7,8 +7,8 @@ import rdflib
 from pyoxigraph import BlankNode, Literal, NamedNode, RdfFormat, Store, parse
 from rdflib.term import Node
 
-from ..errors import OntologyError
-from ..terms import NS, PREFIXES
+from ..core.errors import OntologyError
+from ..core.terms import NS, PREFIXES
 
 WG = rdflib.Namespace(NS)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from rdflib import BNode, Graph, URIRef
 
-from ..errors import OntologyError
-from ..ontology import shipped_text
-from ..workers import limit_self
-from . import rules
+from ..core.errors import OntologyError
+from ..core.ontology import shipped_text
+from ..core.workers import limit_self
+from . import rules, upgrade
 from .declarations import read_snapshots, strip_snapshots
 from .document import WG, Document
 from .reasoning import definitions, infer
@@ -28,11 +28,16 @@ def check(text: str) -> dict[str, Any]:
             "Start from the output of `warmgraph ontology show`: an edit replaces the whole file.",
         )
     release = Document(shipped_text()).graph
+    shapes = Document(shipped_text("shapes.ttl")).graph
+    added = upgrade.additions(document, release, upgrade.earlier_release(document, release), shapes)
     document.graph += definitions(release, document.graph)
+    added -= document.graph
+    document.graph += added
 
     rules.check_terms(document, release)
     rules.check_kinds(document)
-    rules.check_shapes(document, Document(shipped_text("shapes.ttl")).graph)
+    rules.check_shapes(document, shapes)
+    rules.check_patterns(document)
     policies = rules.names(document, WG.Policy)
     if "default" not in policies:
         raise OntologyError(
@@ -51,7 +56,9 @@ def check(text: str) -> dict[str, Any]:
     strip_snapshots(document)
     return report | {
         "snapshots": [asdict(snapshot) for snapshot in snapshots],
-        "stated": _n_triples(document.graph),
+        "stated": _n_triples(document.graph - added),
+        "added": _n_triples(document.graph & added),
+        "additions": upgrade.summary(added),
         "inferred": _n_triples(infer(document.graph, release, URIRef(policies["default"]))),
     }
 

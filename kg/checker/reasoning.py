@@ -3,10 +3,10 @@
 import owlrl
 from rdflib import OWL, RDF, RDFS, Graph, Literal, URIRef
 
-from ..terms import local_name
+from ..core.terms import local_name
 from .document import WG
 
-_DEFINITIONS = (OWL.Class, OWL.ObjectProperty, OWL.DatatypeProperty, OWL.AnnotationProperty)
+VOCABULARY = (OWL.Class, OWL.ObjectProperty, OWL.DatatypeProperty, OWL.AnnotationProperty)
 _AXIOMS = (OWL.propertyChainAxiom, RDF.first, RDF.rest, RDFS.subClassOf, RDFS.subPropertyOf)
 _CLOSED = (WG.implies, WG.hasCapability)
 
@@ -18,7 +18,7 @@ def definitions(release: Graph, stated: Graph) -> Graph:
     own `:implies`.
     """
     found = Graph()
-    for kind in (*_DEFINITIONS, WG.Capability, WG.Permission):
+    for kind in (*VOCABULARY, WG.Capability, WG.Permission):
         for subject in release.subjects(RDF.type, kind):
             found += release.cbd(subject)
     for capability in stated.subjects(RDF.type, WG.Capability):

@@ -1,15 +1,17 @@
 """The checks on an ontology's terms and names, and its SHACL shapes. Checker process only."""
 
+import re
 from collections import defaultdict
 
 import pyshacl
 from rdflib import RDF, SH, Graph, Literal, URIRef
 from rdflib.term import Node
 
-from ..errors import OntologyError, closest
-from ..model import ID_PATTERN
-from ..requirements import is_plain_requirement
-from ..terms import NS, local_name
+from ..core.code_rules import any_of
+from ..core.errors import OntologyError, closest
+from ..core.model import ID_PATTERN
+from ..core.requirements import is_plain_requirement
+from ..core.terms import NS, local_name
 from .document import WG, Document, show
 
 _KINDS = {
@@ -20,11 +22,13 @@ _KINDS = {
     WG.PackageBan: "package ban",
     WG.Principal: "principal",
     WG.Permission: "permission",
+    WG.CodeRule: "code rule",
 }
 _RANGES: dict[Node, URIRef] = {
     WG.implies: WG.Capability,
     WG.hasCapability: WG.Capability,
     WG.requires: WG.Capability,
+    WG.needsCapability: WG.Capability,
     WG.derivedFrom: WG.WarmSnapshot,
     WG.policy: WG.Policy,
     WG.allowedPolicy: WG.Policy,
@@ -116,6 +120,19 @@ def check_default_policies(document: Document) -> None:
                 principal,
                 WG.defaultPolicy,
             )
+
+
+def check_patterns(document: Document) -> None:
+    """Refuse a code rule whose patterns do not compile, alone or together."""
+    for prop in (WG.onName, WG.onText, WG.onVariable):
+        for rule in set(document.graph.subjects(prop)):
+            patterns = sorted(map(str, document.graph.objects(rule, prop)))
+            try:
+                any_of([re.compile(pattern).pattern for pattern in patterns])
+            except (re.error, OverflowError) as error:
+                detail = f"{show(rule)} has a {show(prop)} that does not compile: {error}."
+                fix = "Write a Python regular expression, with any flags as in (?i:...)."
+                raise document.refuse(detail, fix, rule, prop) from None
 
 
 def names(document: Document, kind: URIRef) -> dict[str, str]:

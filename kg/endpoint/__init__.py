@@ -1,1 +1,1 @@
-"""Answers users' SPARQL from a copy of the graph, in a process of its own."""
+"""The service's side of users' SPARQL: it keeps a `query_worker` current, and asks it."""

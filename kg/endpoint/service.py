@@ -11,15 +11,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..errors import QueryError, UnknownName
+from ..core.errors import QueryError, UnknownName
+from ..core.library import NamedQuery, library, named_query
+from ..core.model import ID_PATTERN
+from ..core.principals import ADMIN, Principal
+from ..core.terms import encodable
+from ..core.workers import LENGTHS, frame_head, worker_command, worker_environment
 from ..graph import KnowledgeGraph
-from ..library import NamedQuery, library, named_query
-from ..model import ID_PATTERN
-from ..principals import ADMIN, Principal
-from ..terms import encodable
-from ..workers import worker_command, worker_environment
-from .mirror import Mirror
-from .wire import LENGTHS, head
+from .feed import WorkerFeed
 
 MAX_QUERY_CHARACTERS = 1 << 20
 # The deadline starts when the worker forks. It may first have a large graph to load.
@@ -29,13 +28,13 @@ _SLICE = 1 << 18
 Reply = tuple[dict[str, Any], bytes]
 
 
-class _Connection:
+class _WorkerConnection:
     """One worker process, and the queries that wait for it."""
 
     def __init__(self, process: asyncio.subprocess.Process, graph: KnowledgeGraph) -> None:
         assert process.stdin and process.stdout
         self.process = process
-        self.mirror = Mirror(graph)
+        self.feed = WorkerFeed(graph)
         self.waiting: dict[int, asyncio.Future[Reply | None]] = {}
         self._stdin = process.stdin
         self.reading = asyncio.create_task(self._read(process.stdout))
@@ -43,7 +42,7 @@ class _Connection:
     async def send(self, header: dict[str, Any], body: bytes = b"") -> None:
         if self.reading.done() or self._stdin.is_closing():
             raise BrokenPipeError
-        self._stdin.write(head(header, len(body)))
+        self._stdin.write(frame_head(header, len(body)))
         for start in range(0, len(body), _SLICE):
             self._stdin.write(body[start : start + _SLICE])
             await self._stdin.drain()
@@ -72,7 +71,7 @@ class _Connection:
         finally:
             self._kill()
             self._stdin.close()
-            self.mirror.close()
+            self.feed.close()
             await self.process.wait()
             for waiter in self.waiting.values():
                 if not waiter.done():
@@ -92,12 +91,12 @@ class QueryService:
     ) -> None:
         self._graph = graph
         self._limits = {"seconds": deadline_s, "memory_bytes": memory_bytes}
-        self._patience = deadline_s + _LOADING_SECONDS
+        self._timeout_s = deadline_s + _LOADING_SECONDS
         self._max_result_bytes = max_result_bytes
         self._slots = asyncio.Semaphore(concurrency)
         self._sending = asyncio.Lock()
         self._ids = itertools.count()
-        self._connection: _Connection | None = None
+        self._connection: _WorkerConnection | None = None
         self._tasks: set[asyncio.Task[Reply | None]] = set()
         self._closed = False
 
@@ -176,11 +175,11 @@ class QueryService:
         id, connection = next(self._ids), None
         answer: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout_s):
                 async with self._sending:
                     connection = await self._connect()
                     connection.waiting[id] = answer
-                    async for header, body in connection.mirror.catch_up():
+                    async for header, body in connection.feed.catch_up():
                         await connection.send(header, body)
                     await connection.send(
                         {"type": "query", "id": id, "query": query} | self._limits
@@ -195,17 +194,17 @@ class QueryService:
                 await connection.close()
             return None
 
-    async def _connect(self) -> _Connection:
+    async def _connect(self) -> _WorkerConnection:
         if not self._closed and (not self._connection or self._connection.reading.done()):
             process = await asyncio.create_subprocess_exec(
-                *worker_command("endpoint.worker"),
+                *worker_command("query_worker"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=worker_environment(),
                 start_new_session=True,
             )
-            self._connection = _Connection(process, self._graph)
+            self._connection = _WorkerConnection(process, self._graph)
         if self._closed or not self._connection:
             if self._connection:
                 await self._connection.close()

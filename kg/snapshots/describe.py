@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from pyoxigraph import Literal, NamedNode, Quad
 
-from ..model import Recipe, Snapshot
-from ..principals import principal_node
-from ..terms import DECLARED, INFERRED, RUNTIME, TYPE, literal, minted, term
+from ..core.model import Recipe, Snapshot
+from ..core.principals import principal_node
+from ..core.terms import DECLARED, INFERRED, RUNTIME, TYPE, literal, minted, term
 from .forest import Forest
 
 
@@ -70,7 +70,7 @@ def snapshot_quads(snapshot: Snapshot, views: Mapping[str, Snapshot], forest: Fo
     if snapshot.policy:
         say(":policyName", literal(snapshot.policy))
     if snapshot.owner:
-        say(":owner", principal_node(forest.principals, snapshot.owner))
+        say(":owner", principal_node(forest.ontology.principals, snapshot.owner))
     if snapshot.superseded:
         say(":superseded", literal(True))
     say(":id", literal(snapshot.id))

@@ -5,14 +5,15 @@ one made at run time descends from it. The last keeps ids and lineage whole when
 drops a declared ancestor: the old ancestor stays, without its name.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 
-from ..model import Distributions, Recipe, Snapshot, State, snapshot_id, with_prefixes
-from ..ontology import Ontology
-from ..principals import ADMIN
-from ..requirements import banned
-from ..terms import NS
+from ..core.model import Distributions, Recipe, Snapshot, State, snapshot_id, with_prefixes
+from ..core.ontology import Ontology
+from ..core.principals import ADMIN
+from ..core.terms import NS
 
 Resolved = Mapping[tuple[str, ...], Distributions]
 
@@ -21,7 +22,7 @@ SNAPSHOT_NS = f"{NS}snapshot:"
 
 @dataclass(frozen=True, slots=True)
 class Content:
-    """All that an id hashes."""
+    """All that a snapshot's id hashes."""
 
     parent: str | None
     recipe: Recipe
@@ -30,6 +31,7 @@ class Content:
 
     @property
     def id(self) -> str:
+        """The id of the snapshot that has this content."""
         return snapshot_id(self.parent, self.recipe, self.policy)
 
 
@@ -46,138 +48,172 @@ class Declared:
     revoked: bool = False
 
 
-@dataclass(slots=True)
 class Forest:
-    contents: dict[str, Content] = field(default_factory=dict)
-    """Parents come before their children."""
-    children: dict[str, set[str]] = field(default_factory=dict)
-    declared: dict[str, Declared] = field(default_factory=dict)
-    made: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """Those made at run time, with the names they were given."""
-    names: dict[str, str] = field(default_factory=dict)
-    """The id for each name of a shared snapshot, or of the admin's."""
-    own_names: dict[str, dict[str, str]] = field(default_factory=dict)
-    """The same for each declared principal's own snapshots."""
-    principals: Mapping[str, str] = field(default_factory=dict)
-    revoked: dict[str, str] = field(default_factory=dict)
-    """With the reason. A revocation outlasts its snapshot's absence from the ontology."""
-    bygone: dict[str, Content] = field(default_factory=dict)
-    """Revoked while declared, and no longer so. Their recipes stay revoked on a new parent."""
-    unavailable: dict[str, str] = field(default_factory=dict)
-    held: set[str] = field(default_factory=set)
-    """The branch points whose process is alive. Any other is gone for good."""
-    endings: dict[str, str] = field(default_factory=dict)
-    """Why each of those that were held since the service started is no longer."""
-    bans: tuple[str, ...] = ()
-    """A ban revokes only for as long as it stands, so it leaves nothing in `revoked`."""
-    interpreter: Distributions = ()
-    """What the guests' interpreter has installed, which every root holds."""
-    written: set[str] = field(default_factory=set)
-    """The IRIs of all the snapshots in the ontology's text."""
-    root: str = ""
+    """The snapshots under one ontology, by id. They change only through its methods."""
+
+    def __init__(
+        self, ontology: Ontology, resolved: Resolved, interpreter: Distributions = ()
+    ) -> None:
+        self.ontology = ontology
+        self.interpreter = interpreter
+        """What the guests' interpreter has installed, which every root holds."""
+        self._resolved = resolved
+        self._contents: dict[str, Content] = {}
+        self._children: dict[str, set[str]] = {}
+        self._made: dict[str, tuple[str, ...]] = {}
+        # By owner, and then by name. The owner of shared snapshots and of the admin's is "".
+        self._names: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        # Reasons. A revocation outlasts its snapshot's absence from the ontology. A ban revokes
+        # only for as long as it stands, so it leaves nothing here.
+        self._revoked: dict[str, str] = {}
+        # Revoked while declared, and since dropped. Their recipes stay revoked on a new parent.
+        self._revoked_and_dropped: dict[str, Content] = {}
+        self._unavailable: dict[str, str] = {}
+        # Branch points whose process is alive, and why that of others ended. They never come back.
+        self._alive: set[str] = set()
+        self._endings: dict[str, str] = {}
+
+        self.contents: Mapping[str, Content] = MappingProxyType(self._contents)
+        """Parents come before their children."""
+        self.made: Mapping[str, tuple[str, ...]] = MappingProxyType(self._made)
+        """Those made at run time, with the names that they were given."""
+        self.declared: Mapping[str, Declared] = MappingProxyType(self._add_declared())
+        self._root = next(iter(self._contents))
 
     def under(self, ontology: Ontology, resolved: Resolved) -> "Forest":
-        """A new forest: what `ontology` declares, and what was made at run time in this one."""
-        forest = Forest(
-            revoked=dict(self.revoked),
-            held=set(self.held),
-            endings=dict(self.endings),
-            bans=ontology.bans,
-            principals=ontology.principals,
-            interpreter=self.interpreter,
-        )
-        forest._declare(ontology, resolved)
-        for id in self.contents:
-            if id in self.made:
-                forest.graft(id, self.contents)
-                forest.name(id, self.made[id])
-        were_declared = {id: self.contents[id] for id in self.revoked if id in self.declared}
-        for id, content in (self.bygone | were_declared).items():
-            forest.note_revoked(id, content)
-        forest.unavailable = {i: why for i, why in self.unavailable.items() if i in forest.contents}
+        """Return a new forest: what `ontology` declares, and what was made at run time here."""
+        forest = Forest(ontology, {**self._resolved, **resolved}, self.interpreter)
+        forest._revoked = forest._revoked | self._revoked
+        forest._alive = set(self._alive)
+        forest._endings = dict(self._endings)
+        for id in self._contents:
+            if id in self._made:
+                forest.add(id, self._contents, self._made[id])
+        were_declared = {id: self._contents[id] for id in self._revoked if id in self.declared}
+        for id, content in (self._revoked_and_dropped | were_declared).items():
+            if id not in forest.declared:
+                forest._revoked_and_dropped[id] = content
+        forest._unavailable = {
+            id: reason for id, reason in self._unavailable.items() if id in forest._contents
+        }
         return forest
 
-    def note_revoked(self, id: str, content: Content) -> None:
-        if id not in self.declared:
-            self.bygone[id] = content
+    def add(self, id: str, contents: Mapping[str, Content], names: tuple[str, ...]) -> None:
+        """Add a snapshot made at run time, and any ancestor that is not here, from `contents`.
 
-    def predecessors(self, id: str) -> list[str]:
-        """The revoked snapshots that this declared one replaced when an ancestor changed."""
-        if not self.bygone or id not in self.declared:
-            return []
-        own = replace(self.contents[id], parent=None)
-        return [old for old, content in self.bygone.items() if replace(content, parent=None) == own]
-
-    def plant(self, id: str, content: Content) -> None:
-        if id not in self.contents:
-            self.contents[id] = content
-            self.children[id] = set()
-            if content.parent:
-                self.children[content.parent].add(id)
-
-    def graft(self, id: str, contents: Mapping[str, Content]) -> None:
-        """Plant a snapshot from `contents`, after whichever of its ancestors are not here."""
-        content = contents[id]
-        if content.parent and content.parent not in self.contents:
-            self.graft(content.parent, contents)
-        self.plant(id, content)
-
-    def names_beside(self, id: str) -> dict[str, str]:
-        """The names among which this snapshot's have to be unique."""
-        owner = self.contents[id].recipe.owner
-        return self.own_names.setdefault(owner, {}) if owner else self.names
-
-    def name(self, id: str, names: tuple[str, ...]) -> None:
-        """Record a snapshot as made at run time. A name that another has stays with the other."""
-        self.made[id] = tuple(dict.fromkeys((*self.made.get(id, ()), *names)))
+        A name that another snapshot has stays with the other.
+        """
+        self._add_with_ancestors(id, contents)
+        self._made[id] = tuple(dict.fromkeys((*self._made.get(id, ()), *names)))
         for name in names:
-            self.names_beside(id).setdefault(name, id)
+            self._names_beside(id).setdefault(name, id)
 
-    def unname(self, id: str, name: str) -> None:
-        self.made[id] = tuple(each for each in self.made[id] if each != name)
-        del self.names_beside(id)[name]
+    def remove_name(self, id: str, name: str) -> None:
+        """Take from a snapshot a name that it was given at run time."""
+        self._made[id] = tuple(each for each in self._made[id] if each != name)
+        del self._names_beside(id)[name]
 
-    def uproot(self, id: str) -> list[str]:
-        """Remove a leaf, and the ancestors that were kept only for it. Returns their ids."""
-        for name in self.made.pop(id, ()):
-            if self.names_beside(id).get(name) == id:
-                del self.names_beside(id)[name]
-        self.revoked.pop(id, None)
-        self.bygone.pop(id, None)
+    def remove_leaf(self, id: str) -> list[str]:
+        """Remove a leaf, and the ancestors that were kept only for it. Return their ids."""
+        for name in self._made.pop(id, ()):
+            if self._names_beside(id).get(name) == id:
+                del self._names_beside(id)[name]
+        self._revoked.pop(id, None)
+        self._revoked_and_dropped.pop(id, None)
         gone: list[str] = []
         step: str | None = id
-        while step and not (self.children[step] or step in self.made or step in self.declared):
+        while step and not (self._children[step] or step in self._made or step in self.declared):
             gone.append(step)
-            del self.children[step]
-            self.unavailable.pop(step, None)
-            self.endings.pop(step, None)
-            if step := self.contents.pop(step).parent:
-                self.children[step].remove(gone[-1])
+            del self._children[step]
+            self._unavailable.pop(step, None)
+            self._endings.pop(step, None)
+            if step := self._contents.pop(step).parent:
+                self._children[step].remove(gone[-1])
         return gone
 
+    def revoke(self, id: str, reason: str, declared_as: Content | None = None) -> None:
+        """Revoke a snapshot. `declared_as` is its content, if an ontology once declared it."""
+        self._revoked[id] = reason
+        if declared_as and id not in self.declared:
+            self._revoked_and_dropped[id] = declared_as
+
+    def reinstate(self, ids: list[str]) -> list[str]:
+        """Undo the revocations of these and of their predecessors. Return those that had one."""
+        predecessors = [old for id in ids for old in self.predecessors(id)]
+        for id in predecessors:
+            self._revoked_and_dropped.pop(id, None)
+        return [id for id in (*ids, *predecessors) if self._revoked.pop(id, None) is not None]
+
+    def set_unavailable(self, id: str, reason: str | None) -> bool:
+        """Mark a snapshot unavailable, or with None clear the mark. Return whether that is news."""
+        old = self._unavailable.pop(id, None)
+        if reason is not None:
+            self._unavailable[id] = reason
+        return reason != old
+
+    def set_alive(self, id: str, is_alive: bool, reason: str) -> None:
+        """Record whether a branch point's process is alive, and if not, why it ended."""
+        if is_alive:
+            self._alive.add(id)
+        else:
+            self._alive.discard(id)
+        if reason and id in self._contents:
+            self._endings[id] = reason
+
+    def is_gone(self, id: str) -> bool:
+        """Return whether the snapshot is a branch point whose process has ended."""
+        return bool(self._contents[id].recipe.captured) and id not in self._alive
+
+    def revocation(self, id: str) -> str | None:
+        """Return why this snapshot itself was revoked, or None. Bans and ancestors do not count."""
+        return self._revoked.get(id)
+
+    def revoked_views(self) -> dict[str, Snapshot]:
+        """Return every snapshot whose state is revoked, for whatever cause."""
+        views = self.views() if self.ontology.bans or self._revoked else {}
+        return {id: view for id, view in views.items() if view.state == "revoked"}
+
+    def predecessors(self, id: str) -> list[str]:
+        """Return the revoked snapshots that this declared one replaced when an ancestor changed."""
+        if not self._revoked_and_dropped or id not in self.declared:
+            return []
+        own = replace(self._contents[id], parent=None)
+        dropped = self._revoked_and_dropped.items()
+        return [old for old, content in dropped if replace(content, parent=None) == own]
+
+    def names(self, owner: str = "") -> Mapping[str, str]:
+        """Return the id for each name of a principal's own snapshots, or else of shared ones."""
+        return self._names.get(owner, {})
+
+    def children(self, id: str) -> list[str]:
+        """Return the snapshots that are directly derived from this one."""
+        return sorted(self._children[id])
+
     def subtree(self, id: str) -> list[str]:
-        """A snapshot and its descendants, nearest first."""
+        """Return a snapshot and its descendants, nearest first."""
         found = [id]
         for step in found:
-            found.extend(sorted(self.children[step]))
+            found.extend(self.children(step))
         return found
 
     def chain(self, id: str | None) -> Iterator[str]:
-        """A snapshot and its ancestors, nearest first."""
+        """Yield a snapshot and its ancestors, nearest first."""
         while id:
             yield id
-            id = self.contents[id].parent
+            id = self._contents[id].parent
 
     def views(self) -> dict[str, Snapshot]:
+        """Work out every snapshot with all that it inherits, parents first."""
         found: dict[str, Snapshot] = {}
-        for id, content in self.contents.items():
+        for id, content in self._contents.items():
             found[id] = self.view(id, content, found[content.parent] if content.parent else None)
         return found
 
     def view(self, id: str, content: Content, parent: Snapshot | None) -> Snapshot:
-        """One step of the closure: all that a snapshot inherits comes from its parent's view."""
-        recipe, declared = content.recipe, self.declared.get(id)
-        given = (name for name in self.made.get(id, ()) if self.names_beside(id).get(name) == id)
+        """Work out one snapshot from its own content and from its parent's view."""
+        recipe = content.recipe
+        declared = self.declared.get(id)
+        given = (name for name in self._made.get(id, ()) if self._names_beside(id).get(name) == id)
         names = tuple(dict.fromkeys((*(declared.names if declared else ()), *given)))
         state, reason = self._state(id, recipe, parent)
         holds = dict(parent.holds if parent else ()) | dict(recipe.resolved)
@@ -205,45 +241,60 @@ class Forest:
             depth=parent.depth + 1 if parent else 0,
             holds=tuple(sorted(holds.items())),
             has_state=bool(has_state),
-            superseded=parent.superseded if parent else id != self.root,
+            superseded=parent.superseded if parent else id != self._root,
             owner=None if declared and not declared.exported else owner,
         )
 
     def _state(self, id: str, recipe: Recipe, parent: Snapshot | None) -> tuple[State, str]:
+        """Return a snapshot's state, and the reason if it is not ready."""
         for each in (id, *self.predecessors(id)):
-            if each in self.revoked:
-                return "revoked", self.revoked[each]
-        if ban := banned(self.bans, recipe.resolved if parent else self.interpreter):
+            if each in self._revoked:
+                return "revoked", self._revoked[each]
+        if ban := self.ontology.ban_on(recipe.resolved if parent else self.interpreter):
             return "revoked", ban
         if recipe.captured and not (parent and parent.state == "revoked"):
-            why = self.endings.get(id, "the service was restarted")
-            return ("ready", "") if id in self.held else ("gone", f"Its process ended: {why}.")
+            why = self._endings.get(id, "the service was restarted")
+            return ("ready", "") if id in self._alive else ("gone", f"Its process ended: {why}.")
         if parent and parent.state != "ready":
             return parent.state, parent.reason
-        if id in self.unavailable:
-            return "unavailable", self.unavailable[id]
+        if id in self._unavailable:
+            return "unavailable", self._unavailable[id]
         if recipe.packages and not recipe.resolved:
             return "unavailable", f"Its packages are not installed: {', '.join(recipe.packages)}."
         return "ready", ""
 
-    def _declare(self, ontology: Ontology, resolved: Resolved) -> None:
+    def _add_with_ancestors(self, id: str, contents: Mapping[str, Content]) -> None:
+        if id in self._contents:
+            return
+        if parent := contents[id].parent:
+            self._add_with_ancestors(parent, contents)
+            self._children[parent].add(id)
+        self._contents[id] = contents[id]
+        self._children[id] = set()
+
+    def _names_beside(self, id: str) -> dict[str, str]:
+        """Return the names among which this snapshot's have to be unique."""
+        return self._names[self._contents[id].recipe.owner]
+
+    def _add_declared(self) -> dict[str, Declared]:
+        """Add the ontology's snapshots, and return what it says of each id."""
+        declared: dict[str, Declared] = {}
         ids: dict[str | None, str] = {}
         policies: dict[str | None, str | None] = {}
-        for node in ontology.snapshots:
+        for node in self.ontology.snapshots:
             recipe = node.recipe
             if node.needs_resolving:
-                recipe = replace(recipe, resolved=resolved.get(node.requirements, ())).canonical()
+                resolved = self._resolved.get(node.requirements, ())
+                recipe = replace(recipe, resolved=resolved).canonical()
             own_policy = None if policies.get(node.parent) else node.policy
             content = Content(ids.get(node.parent), recipe, own_policy)
             id = ids[node.iri] = content.id
             policies[node.iri] = node.policy
-            self.written.add(node.iri)
-            self.root = self.root or id
-            self.plant(id, content)
-            known = self.declared.get(id, Declared(node.iri))
+            self._add_with_ancestors(id, {id: content})
+            known = declared.get(id, Declared(node.iri))
             # An exported IRI spells an id, which an edit above it may have made wrong.
             iris = () if node.iri.startswith(SNAPSHOT_NS) else (node.iri,)
-            self.declared[id] = Declared(
+            declared[id] = Declared(
                 written=known.written,
                 iris=known.iris + iris,
                 names=known.names + node.names,
@@ -251,6 +302,7 @@ class Forest:
                 exported=known.exported and node.exported,
                 revoked=known.revoked or node.revoked,
             )
-            self.names_beside(id).update(dict.fromkeys(node.names, id))
+            self._names_beside(id).update(dict.fromkeys(node.names, id))
             if node.revoked:
-                self.revoked.setdefault(id, "It was revoked when it was exported.")
+                self.revoke(id, "It was revoked when it was exported.")
+        return declared

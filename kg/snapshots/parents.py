@@ -1,19 +1,20 @@
 """Live parents in the graph, and the queries that choose a snapshot for a set of imports."""
 
 import platform
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pyoxigraph import NamedNode, Quad, QuerySolution
 
-from ..model import Match, with_prefixes
-from ..store import QuadStore
-from ..terms import RUNTIME, TYPE, literal, minted, term
+from ..core.model import Match, with_prefixes
+from ..core.store import QuadStore
+from ..core.terms import RUNTIME, TYPE, literal, minted, term
 from .tree import Tree
 
 
 @dataclass(frozen=True, slots=True)
-class _Parent:
+class _LiveParent:
     snapshot: str
     rung: str
     loaded: frozenset[str]
@@ -27,7 +28,7 @@ class Parents:
         self._store = store
         self._tree = tree
         self._rungs: Mapping[str, str] = {}
-        self._parents: dict[str, _Parent] = {}
+        self._parents: dict[str, _LiveParent] = {}
         self.live: dict[str, tuple[str, ...]] = {}
         """The rungs on which each snapshot is alive."""
 
@@ -38,14 +39,14 @@ class Parents:
         rung: str,
         loaded: Iterable[str],
         memory_bytes: int,
-        template: str | None,
-        node: str | None,
+        template: str | None = None,
+        node: str | None = None,
     ) -> None:
         # An edit may drop a snapshot while it warms. Its parent is then of no use to a query.
         if view := self._tree.views.get(snapshot):
             modules = frozenset(loaded).union(view.provides)
-            held = memory_bytes, template, node or platform.node()
-            self._parents[key] = _Parent(snapshot, rung, modules, *held)
+            node = node or platform.node()
+            self._parents[key] = _LiveParent(snapshot, rung, modules, memory_bytes, template, node)
             self._publish(key)
 
     def ended(self, key: str) -> None:
@@ -55,30 +56,41 @@ class Parents:
     def follow(self, rungs: Mapping[str, str]) -> None:
         """Catch up with an edit: forget parents of dropped snapshots, and point to new IRIs."""
         self._rungs = rungs
-        for key in list(self._parents):
-            if self._parents[key].snapshot in self._tree.views:
-                self._store.put(minted("parent", key), self._quads(key))
-            else:
+        self.forget_removed()
+        for key in self._parents:
+            self._store.put(minted("parent", key), self._quads(key))
+
+    def forget_removed(self) -> None:
+        """Remove the parents of snapshots that are no longer in the tree."""
+        for key, parent in list(self._parents.items()):
+            if parent.snapshot not in self._tree.views:
                 self.ended(key)
 
-    def forget(self, snapshots: Sequence[str]) -> None:
-        for key in [key for key, parent in self._parents.items() if parent.snapshot in snapshots]:
-            self.ended(key)
-
-    def superset(self, needs: Sequence[str], rung: str, layer: str | None) -> Match | None:
-        rows = self._store.select("superset", need=needs, rung=rung, layer=layer or "")
+    def superset(
+        self, needs: Sequence[str], rung: str, layer: str | None = None, declared: bool = False
+    ) -> Match | None:
+        """Ask superset.rq which live snapshot, or with `declared` cold one, to fork for `needs`."""
+        rows = self._store.select(
+            "superset",
+            need=needs,
+            standard=[each for each in needs if each.partition(".")[0] in sys.stdlib_module_names],
+            rung=rung,
+            layer=layer or "",
+            declared=declared,
+        )
         return _match(rows, needs)
 
-    def declared_cover(self, needs: Sequence[str], layer: str | None) -> Match | None:
-        return _match(self._store.select("declared_cover", need=needs, layer=layer or ""), needs)
-
-    def derivation_base(self, wanted: Sequence[str], rung: str, layer: str | None) -> Match | None:
+    def derivation_base(
+        self, wanted: Sequence[str], rung: str, layer: str | None = None, declared: bool = False
+    ) -> Match | None:
+        """Ask derivation_base.rq from which snapshot to derive a new one that has `wanted`."""
         rows = self._store.select(
             "derivation_base",
             need=wanted,
             wanted=sorted(with_prefixes(wanted)),
             rung=rung,
             layer=layer or "",
+            declared=declared,
         )
         return _match(rows, wanted)
 
@@ -115,13 +127,9 @@ def rung_node(rungs: Mapping[str, str], name: str) -> NamedNode:
     return NamedNode(rungs[name]) if name in rungs else minted("rung", name)
 
 
-def _match(rows: list[QuerySolution], needs: Sequence[str]) -> Match | None:
+def _match(rows: Sequence[QuerySolution], needs: Sequence[str]) -> Match | None:
     if not rows:
         return None
     covered = set(rows[0]["covered"].value.split())
-    missing = (
-        need
-        for need in dict.fromkeys(needs)
-        if need not in covered and minted("module", need).value not in covered
-    )
+    missing = (need for need in dict.fromkeys(needs) if minted("module", need).value not in covered)
     return Match(rows[0]["id"].value, tuple(missing))

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from pyoxigraph import RdfFormat, parse
 
-from ..model import MAX_DEPTH, Recipe, Snapshot
-from ..terms import NS, literal
+from ..core.model import MAX_DEPTH, Recipe, Snapshot
+from ..core.terms import NS, literal
 from .describe import recipe_facts
 from .forest import SNAPSHOT_NS, Content, Forest
 
@@ -19,7 +19,7 @@ _PREFIX = f"@prefix : <{NS}> .\n"
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class SnapshotFile:
     """One file, read and verified."""
 
     id: str
@@ -39,7 +39,7 @@ def snapshot_turtle(forest: Forest, snapshot: Snapshot) -> str:
             facts += [(":name", literal(name)) for name in forest.made.get(id, ())]
             facts += [(":madeAtRunTime", "true")] if id in forest.made else []
             # Only its own revocation: a ban's or an ancestor's ends when its cause does.
-            reason = forest.revoked.get(id)
+            reason = forest.revocation(id)
             facts += [(":reason", literal(reason))] if reason else []
             # Last, and only here, so that a file cut short is seen to be damaged.
             facts.append((":state", literal("ready" if reason is None else "revoked")))
@@ -47,7 +47,7 @@ def snapshot_turtle(forest: Forest, snapshot: Snapshot) -> str:
     return "\n".join(statements)
 
 
-def read_snapshot(text: str | bytes) -> Stored:
+def read_snapshot(text: str | bytes) -> SnapshotFile:
     """Raises ValueError for a damaged file. Ids are hashes, so a changed recipe shows."""
     nodes: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     try:
@@ -68,16 +68,20 @@ def read_snapshot(text: str | bytes) -> Stored:
             raise ValueError(f"The parent of snapshot {id} is missing.")
     facts = nodes[leaves[0]]
     revoked = "".join(facts["reason"]) if facts["state"] == ["revoked"] else None
-    return Stored(leaves[0], contents, "madeAtRunTime" in facts, tuple(facts["name"]), revoked)
+    return SnapshotFile(
+        leaves[0], contents, "madeAtRunTime" in facts, tuple(facts["name"]), revoked
+    )
 
 
-def export(text: str, forest: Forest, views: Mapping[str, Snapshot]) -> str:
+def export(forest: Forest, views: Mapping[str, Snapshot]) -> str:
     """The operator's text, and after it the snapshots that it does not declare and could."""
+    text = forest.ontology.text
+    written = {node.iri for node in forest.ontology.snapshots}
     statements: list[str] = []
     for id, snapshot in views.items():
         declared = forest.declared.get(id)
         names = [name for name in snapshot.names if not declared or name not in declared.names]
-        revoked = id in forest.revoked or bool(forest.predecessors(id))
+        revoked = forest.revocation(id) is not None or bool(forest.predecessors(id))
         revoked &= not (declared and declared.revoked)
         if snapshot.recipe.captured or (declared and not names and not revoked):
             continue
@@ -85,20 +89,20 @@ def export(text: str, forest: Forest, views: Mapping[str, Snapshot]) -> str:
         if parent:
             parent_iri = parent.written
         else:
-            parent_iri = snapshot.parent and _free_iri(snapshot.parent, forest)
+            parent_iri = snapshot.parent and _free_iri(snapshot.parent, written)
         facts = _content_facts(forest.contents[id], parent_iri)
         facts += [(":name", literal(name)) for name in names]
         facts += [(":revoked", "true")] if revoked else []
-        statements.append(_statement(_free_iri(id, forest), [*facts, (":madeAtRunTime", "true")]))
+        statements.append(_statement(_free_iri(id, written), [*facts, (":madeAtRunTime", "true")]))
     if not statements:
         return text
     return "\n".join([text, "# Snapshots made at run time.", _PREFIX, *statements])
 
 
-def _free_iri(id: str, forest: Forest) -> str:
+def _free_iri(id: str, written: set[str]) -> str:
     """The text may hold an earlier export, whose IRIs must not be described a second time."""
     iri = SNAPSHOT_NS + id
-    while iri in forest.written:
+    while iri in written:
         iri += "-again"
     return iri
 

@@ -6,27 +6,38 @@ from dataclasses import replace
 
 from pyoxigraph import NamedNode, Quad
 
-from ..errors import NameTaken, SnapshotRefused, UnknownName
-from ..model import ID_PATTERN, MAX_DEPTH, Distributions, Recipe, Snapshot, State
-from ..principals import ADMIN, Principal
-from ..store import QuadStore
-from ..terms import RUNTIME, encodable, minted, term
+from ..core.errors import NameTaken, SnapshotRefused, UnknownName
+from ..core.model import ID_PATTERN, MAX_DEPTH, Recipe, Snapshot, State
+from ..core.ontology import Ontology
+from ..core.principals import ADMIN, Principal
+from ..core.store import QuadStore
+from ..core.terms import RUNTIME, encodable, minted, term
+from . import persistence
 from .describe import distribution_quads, snapshot_quads
-from .forest import Content, Forest
+from .forest import Content, Forest, Resolved
 
 MAX_NAME = 200
 
 
 class Tree:
-    def __init__(self, store: QuadStore) -> None:
+    """The forest of snapshots, with each change written to the store."""
+
+    def __init__(self, store: QuadStore, forest: Forest) -> None:
         self._store = store
         self._holders: Counter[tuple[str, str]] = Counter()
-        self.forest = Forest()
+        self._forest = forest
         self.views: dict[str, Snapshot] = {}
+        self.edition = 0
+        """Counts the times that the whole forest was replaced."""
+        self.adopt(forest)
 
     def find(self, ref: str, asker: Principal = ADMIN) -> Snapshot:
-        """An asker's own names come first. What it may not see is as unknown as what is not."""
-        own, shared = self.forest.own_names.get(asker.name, {}), self.forest.names
+        """Return the snapshot of this name or id, or raise UnknownName.
+
+        The asker's own names come first. A snapshot that it may not see counts as unknown.
+        """
+        own = self._forest.names(asker.name)
+        shared = self._forest.names()
         found = self.views.get(ref) or self.views.get(own.get(ref) or shared.get(ref, ""))
         if not found or not asker.sees(found.owner):
             known = [name for name, id in shared.items() if asker.sees(self.views[id].owner)]
@@ -56,7 +67,7 @@ class Tree:
             recipe = replace(recipe, owner=parent.recipe.owner)
         content = Content(parent.id, recipe.canonical(), None if parent.policy else policy)
         id = content.id
-        snapshot = self.views.get(id) or self.forest.view(id, content, parent)
+        snapshot = self.views.get(id) or self._forest.view(id, content, parent)
         if name is None:
             return content, snapshot
         if not 0 < len(name) <= MAX_NAME or ID_PATTERN.fullmatch(name) or encodable(name) != name:
@@ -71,19 +82,18 @@ class Tree:
 
     def add(self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None) -> str:
         content, snapshot = self.draft(parent_ref, recipe, name, policy)
-        self.forest.plant(snapshot.id, content)
-        self.forest.name(snapshot.id, () if name is None else (name,))
-        self.refresh([snapshot.id])
+        self._forest.add(snapshot.id, {snapshot.id: content}, () if name is None else (name,))
+        self._refresh([snapshot.id])
         return snapshot.id
 
-    def unname(self, ref: str, asker: Principal) -> bool:
-        snapshot, forest = self.find(ref, asker), self.forest
-        declared = forest.declared.get(snapshot.id)
-        is_given = ref in forest.made.get(snapshot.id, ()) and ref in snapshot.names
+    def remove_name(self, ref: str, asker: Principal = ADMIN) -> bool:
+        snapshot = self.find(ref, asker)
+        declared = self._forest.declared.get(snapshot.id)
+        is_given = ref in self._forest.made.get(snapshot.id, ()) and ref in snapshot.names
         if not is_given or (ref in declared.names if declared else len(snapshot.names) == 1):
             return False
-        forest.unname(snapshot.id, ref)
-        self.refresh([snapshot.id])
+        self._forest.remove_name(snapshot.id, ref)
+        self._refresh([snapshot.id])
         return True
 
     def remove(self, ref: str) -> list[str]:
@@ -92,7 +102,7 @@ class Tree:
         if snapshot.declared:
             detail = f'Snapshot "{called}" is declared in the ontology.'
             raise SnapshotRefused("snapshot_declared", detail, "Remove it there, or revoke it.")
-        if children := sorted(self.forest.children[snapshot.id]):
+        if children := self._forest.children(snapshot.id):
             named = ", ".join(self.views[id].name or id for id in children[:10])
             detail = f'Other snapshots are derived from "{called}": {named}.'
             fix = "Delete them first, or revoke it."
@@ -100,45 +110,101 @@ class Tree:
         if len(snapshot.names) > 1:
             detail = f"Snapshot {snapshot.id} has several names: {', '.join(snapshot.names)}."
             raise SnapshotRefused("snapshot_shared", detail, "Delete each by its name.")
-        gone = self.forest.uproot(snapshot.id)
+        gone = self._forest.remove_leaf(snapshot.id)
         for id in gone:
             self._store.change(self._quads(id), ())
             self._count_holders(self.views.pop(id).holds, ())
         self._publish_interpreter()
         return gone
 
-    def set_state(self, ref: str, state: State, reason: str) -> list[str]:
-        """Returns the snapshot and its descendants, which inherit the state."""
+    def set_state(self, ref: str, state: State, reason: str = "") -> None:
+        """Set a state, which descendants inherit. "ready" does not undo a revocation."""
         id = self.find(ref).id
         if state == "revoked":
-            self.forest.revoked.setdefault(id, reason)
-        elif state == "unavailable":
-            self.forest.unavailable[id] = reason
-        elif self.forest.unavailable.pop(id, None) is None:
-            return [id]
-        return self.refresh(self.forest.subtree(id))
+            self.revoke(id, reason)
+        elif self._forest.set_unavailable(id, reason if state == "unavailable" else None):
+            self._refresh(self._forest.subtree(id))
 
-    def set_held(self, id: str, is_held: bool, reason: str) -> None:
-        (self.forest.held.add if is_held else self.forest.held.discard)(id)
+    def revoke(self, ref: str, reason: str = "") -> list[str]:
+        """Revoke a snapshot. Return its id and its descendants', nearest first."""
+        id = self.find(ref).id
+        if self._forest.revocation(id) is None:
+            self._forest.revoke(id, reason)
+        return self._refresh(self._forest.subtree(id))
+
+    def reinstate(self, ref: str) -> list[str]:
+        """Undo the revocations of a snapshot and its descendants. Return those that had one."""
+        subtree = self._forest.subtree(self.find(ref).id)
+        for id in subtree:
+            if (declared := self._forest.declared.get(id)) and declared.revoked:
+                detail = f"The ontology says that <{declared.written}> is :revoked."
+                raise SnapshotRefused("snapshot_declared", detail, "Remove that from it first.")
+        # A predecessor's revocation may also have held for snapshots outside the subtree.
+        affected = list(self.views) if any(map(self._forest.predecessors, subtree)) else subtree
+        undone = self._forest.reinstate(subtree)
+        self._refresh(affected)
+        return undone
+
+    def set_held(self, id: str, is_held: bool, reason: str = "") -> None:
+        """Record whether a branch point's process is alive, even before the point is added."""
+        self._forest.set_alive(id, is_held, reason)
         if id in self.views:
-            if reason:
-                self.forest.endings[id] = reason
-            self.refresh([id])
+            self._refresh([id])
 
-    def set_interpreter(self, distributions: Distributions) -> None:
-        if distributions != self.forest.interpreter:
-            self._count_holders(self.forest.interpreter, distributions)
-            self.forest.interpreter = distributions
+    def set_holds(self, ref: str, distributions: Iterable[tuple[str, str]]) -> None:
+        """Record the names and versions in the guests' interpreter, which every root holds."""
+        if self.find(ref).parent is not None:
+            raise ValueError("Only a root holds the interpreter's; a layer's are in its recipe.")
+        installed = Recipe(resolved=tuple(dict(distributions).items())).canonical().resolved
+        if installed != self._forest.interpreter:
+            self._count_holders(self._forest.interpreter, installed)
+            self._forest.interpreter = installed
             self._publish_interpreter()
-            if self.forest.bans:
-                self.refresh(list(self.views))
+            if self._forest.ontology.bans:
+                self._refresh(list(self.views))
 
-    def refresh(self, ids: list[str]) -> list[str]:
+    def holds(self, ref: str) -> Mapping[str, str]:
+        """Return the version of each distribution that a snapshot sees. A layer's comes first."""
+        return dict(self._forest.interpreter) | dict(self.find(ref).holds)
+
+    def snapshot_turtle(self, ref: str) -> str:
+        """Return the file for a run-time snapshot, or for the revocation of a declared one."""
+        return persistence.snapshot_turtle(self._forest, self.find(ref))
+
+    def load_snapshots(self, texts: Mapping[str, str | bytes]) -> dict[str, str]:
+        """Load files, given by name. Return the names of the damaged ones, with what is wrong."""
+        forest = self._forest.under(self._forest.ontology, {})
+        damaged: dict[str, str] = {}
+        for file in sorted(texts):
+            try:
+                stored = persistence.read_snapshot(texts[file])
+            except ValueError as error:
+                damaged[file] = str(error)
+                continue
+            if stored.made:
+                forest.add(stored.id, stored.contents, stored.names)
+            if stored.revoked is not None:
+                declared_as = None if stored.made else stored.contents[stored.id]
+                forest.revoke(stored.id, stored.revoked, declared_as)
+        self.adopt(forest)
+        return damaged
+
+    def export(self, include_snapshots: bool = False) -> str:
+        """Return the ontology's text, followed if asked by the snapshots made at run time."""
+        if include_snapshots:
+            return persistence.export(self._forest, self.views)
+        return self._forest.ontology.text
+
+    def before_and_after(self, ontology: Ontology, resolved: Resolved) -> tuple[Forest, Forest]:
+        """Return today's forest and the one that `ontology` would give, for `adopt`."""
+        return self._forest, self._forest.under(ontology, resolved)
+
+    def _refresh(self, ids: list[str]) -> list[str]:
         """Work out these snapshots again, parents first, and write what differs."""
         for id in ids:
-            content, old = self.forest.contents[id], self.views.get(id)
+            content, old = self._forest.contents[id], self.views.get(id)
             parent = self.views[content.parent] if content.parent else None
-            new = self.forest.view(id, content, parent)
+            new = self._forest.view(id, content, parent)
             if new != old:
                 before = self._quads(id) if old else []
                 self.views[id] = new
@@ -146,8 +212,9 @@ class Tree:
                 self._count_holders(old.holds if old else (), new.holds)
         return ids
 
-    def adopt(self, forest: Forest, views: dict[str, Snapshot]) -> None:
+    def adopt(self, forest: Forest) -> None:
         """Replace the whole forest, and write only the snapshots whose triples differ."""
+        views = forest.views()
         stale: dict[str, None] = {}
         moved: set[str | None] = set()
         for id, old in self.views.items():
@@ -156,36 +223,33 @@ class Tree:
             if new is None or new.iri != old.iri or old.parent in moved:
                 moved.add(id)
             was, now = (
-                (each.declared.get(id), each.principals.get(old.owner or ""))
-                for each in (self.forest, forest)
+                (each.declared.get(id), each.ontology.principals.get(old.owner or ""))
+                for each in (self._forest, forest)
             )
             if id in moved or new != old or was != now:
                 stale[id] = None
         fresh = [id for id in views if id in stale or id not in self.views]
         before = [quad for id in stale for quad in self._quads(id)]
         held = [holding for id in stale for holding in self.views[id].holds]
-        self.forest, self.views = forest, views
+        self._forest = forest
+        self.views = views
+        self.edition += 1
         self._write(before, [quad for id in fresh for quad in self._quads(id)])
         self._count_holders(held, [holding for id in fresh for holding in views[id].holds])
         self._publish_interpreter()
 
-    def held(self, snapshot: Snapshot) -> Mapping[str, str]:
-        """Every distribution that it sees: a layer's version replaces the interpreter's."""
-        return dict(self.forest.interpreter) | dict(snapshot.holds)
-
     def _holder(self, name: str, owner: str) -> str | None:
         """Of a name wanted for this owner's snapshot, which may hide any but a declared one."""
-        shared = self.forest.names.get(name)
-        if (
-            owner
-            and shared
-            and (self.views[shared].owner or name in self.forest.made.get(shared, ()))
-        ):
+        shared = self._forest.names().get(name)
+        may_be_hidden = shared and (
+            self.views[shared].owner or name in self._forest.made.get(shared, ())
+        )
+        if owner and may_be_hidden:
             shared = None
-        return self.forest.own_names.get(owner, {}).get(name, shared)
+        return self._forest.names(owner).get(name, shared)
 
     def _quads(self, id: str) -> list[Quad]:
-        return snapshot_quads(self.views[id], self.views, self.forest)
+        return snapshot_quads(self.views[id], self.views, self._forest)
 
     def _write(self, before: list[Quad], after: list[Quad]) -> None:
         if before:
@@ -209,6 +273,6 @@ class Tree:
     def _publish_interpreter(self) -> None:
         # On roots only: on every snapshot it would be a million triples at 10,000 of them.
         roots = (NamedNode(view.iri) for view in self.views.values() if view.parent is None)
-        held = [minted("distribution", *distribution) for distribution in self.forest.interpreter]
+        held = [minted("distribution", *distribution) for distribution in self._forest.interpreter]
         quads = (Quad(root, term(":holds"), node, RUNTIME) for root in roots for node in held)
         self._store.put("interpreter", quads)

@@ -5,8 +5,8 @@ from types import MappingProxyType
 
 from pyoxigraph import Quad
 
-from ..store import QuadStore
-from ..terms import RUNTIME, TYPE, literal, minted, term
+from ..core.store import QuadStore
+from ..core.terms import RUNTIME, TYPE, literal, minted, term
 
 # Callers choose the names, so the record is bounded. One that is forgotten is only tried again.
 KEPT_FOR_EACH_LAYER = 2_000
@@ -17,10 +17,10 @@ class Unpreloadable:
         self._store = store
         self._layers: dict[str, dict[str, str]] = {}
 
-    def of(self, layer: str | None) -> Mapping[str, str]:
+    def of(self, layer: str | None = None) -> Mapping[str, str]:
         return MappingProxyType(self._layers.get(layer or "", {}))
 
-    def mark(self, module: str, reason: str, layer: str | None) -> None:
+    def mark(self, module: str, reason: str, layer: str | None = None) -> None:
         layer = layer or ""
         reasons = self._layers.setdefault(layer, {})
         reasons[module] = reason

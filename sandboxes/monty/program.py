@@ -8,9 +8,9 @@ import warnings
 from dataclasses import dataclass
 from importlib.util import decode_source
 
+from ..parsing import parse
 from ..protocol import MIB, Job, Unfit
 from .subset.names import Misfit
-from .subset.parsing import parse
 from .subset.prelude import prelude_for
 from .subset.statements import check
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import asyncio
 import sys
+from collections.abc import Collection
 from dataclasses import replace
 from importlib import import_module
 
@@ -23,9 +25,11 @@ from ..protocol import (
 from ..registry import WarmParentRegistry
 from .program import program_for
 from .subset.allowed import MODULES
+from .subset.names import Misfit
+from .subset.statements import check
 from .workers import Workers
 
-_INSTALL = "pip install 'warmgraph[monty]'"
+_INSTALL = "pip install '.[monty]' in the checkout"
 _READ_ON_THE_LOOP = 2048  # bytes of code
 _ASKS = Job(b"print(echo(6) * 7)", Blueprint("probe"), callbacks={"echo": False})
 # The allow-list refuses all of these, but confinement must not rest on it.
@@ -80,6 +84,15 @@ class MontySandbox(Sandbox):
             {"Confined"} if attempted.stdout == b"refused\n" * 4 else set()
         )
         return Probe(True, frozenset(shown), "a subset of Python, in workers", modules=MODULES)
+
+    @staticmethod
+    def misfit(tree: ast.Module, inputs: Collection[str], callbacks: Collection[str]) -> str | None:
+        """Return what keeps the code off Monty, such as "line 3 has a class", or None."""
+        try:
+            check(tree, inputs, callbacks)
+        except Misfit as reason:
+            return str(reason)
+        return None
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         from .run import Run

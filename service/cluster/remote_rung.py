@@ -115,7 +115,7 @@ class Spread(Sandbox, WorkspaceSandbox):
     def capable_nodes(self, snapshot: str = "") -> dict[str, str | None]:
         """place.rq: each node's name, with the key of its parent of the snapshot if it has one."""
         assert self._routing, "a caller's code goes nowhere without a route"
-        return self._ground.graph.place(self._routing, self.name, snapshot)
+        return self._ground.graph.routes.place(self._routing, self.name, snapshot)
 
     async def _somewhere(
         self,

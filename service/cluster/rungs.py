@@ -225,7 +225,7 @@ class ClusterRungs(Rungs):
         self._mirror.memory_bytes = sum(node.facts.memory_bytes for node in nodes)
         if self._ground and not self._is_closing:
             self._ground.failed_to_spread.clear()
-            self._ground.graph.set_nodes(map(_info, nodes))
+            self._ground.graph.routes.set_nodes(map(_info, nodes))
             self.on_changed(self._unions())
 
     def _across_nodes(self, name: str, routing: Routing | None) -> Spread:

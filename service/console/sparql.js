@@ -114,7 +114,7 @@ export function sparqlPanel() {
   return { element, show };
 }
 
-/** An edited query with its values in place, as kg/library.py fills those of an unedited one. */
+/** An edited query with its values in place, as kg/core/library.py fills those of an unedited one. */
 function bound(text, { variables }, values) {
   const known = new Map(variables.map(({ name, kind }) => [name, terms(kind, values[name] ?? "")]));
   return text.replace(/^[ \t]*#.*|VALUES \$(\w+) \{[^}]*\}|\$(\w+)/gm, (slot, list, single) => {

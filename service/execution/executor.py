@@ -163,7 +163,7 @@ class Executor:
     async def plan(self, request: ExecuteRequest, principal: Principal = ADMIN) -> PlanReply:
         request = admitted(self._runs.graph, principal, request)
         Run(self._runs, request, principal, _AnyCaller())  # for what making one refuses
-        routing = await self._planner.route(request, principal, explaining=True)
+        routing = await self._planner.route(request, principal)
         chain, rejected, needs = list(routing.chain), list(routing.rejected), analyse(request.code)
         choice = None
         for rung in self._rungs.capable(routing):

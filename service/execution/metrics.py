@@ -60,7 +60,7 @@ class Metrics:
             ("workspaces", "Open workspaces.", self.count_workspaces()),
         ):
             yield GaugeMetricFamily(f"warmgraph_{name}", meaning, value)
-        rungs, count, held = self._graph.rungs(), Tally[str](), Tally[str]()
+        rungs, count, held = self._graph.routes.rungs(), Tally[str](), Tally[str]()
         for entry in self._rungs.parents():
             count[entry.kind] += 1
             held[entry.kind] += entry.value.memory_bytes

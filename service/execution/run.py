@@ -154,7 +154,7 @@ class Run(Channel):
     def record(self, rung: str, result: SandboxResult) -> ExecuteReply:
         id, labels, timings = self.id, self._request.labels, self._timings(result)
         principal, node = self._principal.name, result.node
-        self._runs.graph.record_execution(
+        self._runs.graph.history.record(
             id, result.snapshot, rung, result.status, self._started_at, labels, principal, node
         )
         if result.error:

@@ -63,7 +63,7 @@ class Operations:
 
     async def await_probes(self) -> None:
         """Probe the enabled rungs that have never been probed, and wait a few seconds for them."""
-        enabled = [rung.name for rung in self._graph.rungs() if rung.enabled]
+        enabled = [rung.name for rung in self._graph.routes.rungs() if rung.enabled]
         if probes := [task for name in enabled if (task := self._health.first_probe(name))]:
             await asyncio.wait(probes, timeout=_PROBE_WAIT_S)
 
@@ -83,7 +83,7 @@ class Operations:
                     "detail": rung.detail,
                     "fix": rung.fix if rung.enabled else _how_to_enable(rung.name),
                 }
-                for rung in self._graph.rungs()
+                for rung in self._graph.routes.rungs()
             },
             "pooled_parents": dict(Counter(entry.kind for entry in self._rungs.parents())),
             "workspaces": len(self._workspaces.all()),

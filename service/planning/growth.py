@@ -77,7 +77,7 @@ class Growth:
             await self._try(sandbox, choice, demand)
         except WarmFailed as failure:
             if failure.module:
-                self._graph.mark_unpreloadable(failure.module, str(failure), choice.snapshot.layer)
+                self._graph.unpreloadable.mark(failure.module, str(failure), choice.snapshot.layer)
         except (SandboxFatalError, Refusal, Unfit, GraphError, Draining, OSError) as cause:
             log.info("no snapshot was grown for %s: %s", ", ".join(choice.missing), cause)
 

@@ -39,12 +39,10 @@ class Planner:
         self._graph, self._router, self._snapshots = graph, router, snapshots
         self._rungs, self._recipes, self._guests = rungs, recipes, guests
 
-    async def route(
-        self, request: ExecuteRequest, principal: Principal, explaining: bool = False
-    ) -> Routing:
+    async def route(self, request: ExecuteRequest, principal: Principal) -> Routing:
         """route.rq."""
         named = None if request.snapshot is None else self._named(request)
-        return await self._router.route_run(named, request, principal, explaining)
+        return await self._router.route_run(named, request, principal)
 
     def foresee(self, request: ExecuteRequest, found: Needs, rung: Sandbox) -> Choice | None:
         """superset.rq: the best that exists. None if packages have to be installed first."""
@@ -54,14 +52,16 @@ class Planner:
             return None
         if start.recipe.captured:  # nothing can be imported ahead on top of it
             return Choice(start, [])
-        refused = self._graph.unpreloadable(_scope(start))
+        refused = self._graph.unpreloadable.of(_scope(start))
         needs = [
             module
             for module in dict.fromkeys([*request.imports, *found.imports])
             if module not in refused and self._has(module, layer, rung.name)
         ]
         if not derives(rung):  # no snapshot is warmed or made there for its imports
-            live = request.snapshot is None and self._graph.superset(needs, rung.name, start.layer)
+            live = request.snapshot is None and self._graph.parents.superset(
+                needs, rung.name, start.layer
+            )
             return Choice(self._graph.snapshot(live.snapshot_id) if live else start, needs)
         if request.snapshot is not None:
             return Choice(start, needs, on_top_of(start, needs).missing)
@@ -88,18 +88,18 @@ class Planner:
         start, module = self._start(request), failure.module
         failed = self._snapshots.find(failure.snapshot)
         if module and failed and not failed.parent:
-            self._graph.mark_unpreloadable(module, str(failure))
+            self._graph.unpreloadable.mark(module, str(failure))
             self._snapshots.forget_blueprints()
             return True
         if start is None or module in start.provides:
             return False
         if module:
-            self._graph.mark_unpreloadable(module, str(failure), _scope(start))
+            self._graph.unpreloadable.mark(module, str(failure), _scope(start))
         elif not failed or failed.depth <= start.depth:  # not one that was picked for its imports
             return False
         if failed:
             reason = f"Importing {module or ', '.join(failed.recipe.imports)}: {failure}"
-            self._graph.set_state(failed.id, "unavailable", reason)
+            self._graph.tree.set_state(failed.id, "unavailable", reason)
         return True
 
     def _has(self, module: str, layer: str | None, rung: str) -> bool:

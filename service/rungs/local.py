@@ -119,13 +119,13 @@ class Rungs:
         def removed(entry: Entry[Any], reason: str) -> None:
             if isinstance(entry.value, ParentHandle):
                 log.info("%s parent %s ended: %s", entry.kind, entry.key, reason)
-                graph.parent_ended(entry.key)
+                graph.parents.ended(entry.key)
                 on_ended(entry.kind, reason)
                 hold(entry.value, reason)
 
         def hold(parent: ParentHandle, ending: str) -> None:
             if parent.spec.snapshot.captured:
-                graph.set_held(parent.spec.snapshot.id, not ending, ending)
+                graph.tree.set_held(parent.spec.snapshot.id, not ending, ending)
 
         self.registry.on_added, self.registry.on_removed = added, removed
 
@@ -146,7 +146,7 @@ def announce(graph: KnowledgeGraph, entry: Entry[ParentHandle]) -> None:
         snapshot = parent.spec.snapshot
         loaded = public_modules(parent) if snapshot.is_pure else ()
         held = parent.memory_bytes, parent.template_name, parent.node
-        graph.parent_started(entry.key, snapshot.id, entry.kind, loaded, *held)
+        graph.parents.started(entry.key, snapshot.id, entry.kind, loaded, *held)
 
 
 def public_modules(parent: ParentHandle) -> list[str]:

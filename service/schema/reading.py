@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ...kg.errors import closest
+from ...kg.core.errors import closest
 from .refusals import Refusal
 from .requests import A_FILE
 

@@ -25,7 +25,7 @@ class Archive:
         for path in self._state.listing("snapshots"):
             with suppress(FileNotFoundError, IsADirectoryError):
                 texts[str(path)] = path.read_bytes()
-        for file, fault in self._graph.load_snapshots(texts).items():
+        for file, fault in self._graph.tree.load_snapshots(texts).items():
             self._has_damage = True
             log.error("%s is damaged, and its snapshot is left out: %s", file, fault)
         # What a crash left between storing a snapshot's files and storing the snapshot.
@@ -35,7 +35,7 @@ class Archive:
         """Not in a thread: two changes to one snapshot must reach the disk in their order."""
         if id not in self._graph.tree.views:  # its file held only a revocation, now undone
             return self.delete(id)
-        self._state.write(f"snapshots/{id}.ttl", self._graph.snapshot_turtle(id).encode())
+        self._state.write(f"snapshots/{id}.ttl", self._graph.tree.snapshot_turtle(id).encode())
 
     def delete(self, id: str) -> None:
         self._state.delete(f"snapshots/{id}.ttl")

@@ -93,7 +93,7 @@ class Snapshots:
             layer = await self._layers.directory(recipe.resolved)
         files = tuple((path, self._archive.path_of(digest, path)) for path, digest in recipe.files)
         # The root serves every request, so it goes without an import that cannot be done ahead.
-        refused = () if parent else self._graph.unpreloadable()
+        refused = () if parent else self._graph.unpreloadable.of()
         imports = tuple(module for module in recipe.imports if module not in refused)
         content = imports, recipe.setup, files, layer, bool(recipe.captured)
         owner = self._graph.principals.get(recipe.owner, ADMIN)
@@ -158,7 +158,7 @@ class Snapshots:
 
     def refuse_banned(self, pins: Pins, fix: str = "") -> None:
         for name, version in pins:
-            if ban := self._graph.ban_on([(name, version)]):
+            if ban := self._graph.ontology.ban_on([(name, version)]):
                 other = f'Ask for another version, also of a dependency: add "{name}!={version}".'
                 raise Refusal("package_banned", ban, fix or other)
 
@@ -170,7 +170,7 @@ class Snapshots:
             return parent.modules
 
     def revoke(self, id: str) -> list[str]:
-        revoked = self._graph.revoke(id, "It was revoked by an operator.")
+        revoked = self._graph.tree.revoke(id, "It was revoked by an operator.")
         self._rungs.retire(set(revoked), "its snapshot was revoked")
         self.on_revoked()
         audit.record("snapshot_revoked", snapshot=id, revoked=revoked)
@@ -180,8 +180,10 @@ class Snapshots:
     def reinstate(self, snapshot: Snapshot) -> None:
         if snapshot.parent and (parent := self._graph.snapshot(snapshot.parent)).state == "revoked":
             require_usable(parent)
-        self.refuse_banned(tuple(self._graph.holds(snapshot.id).items()), "Lift the ban first.")
-        for id in self._graph.reinstate(snapshot.id):
+        self.refuse_banned(
+            tuple(self._graph.tree.holds(snapshot.id).items()), "Lift the ban first."
+        )
+        for id in self._graph.tree.reinstate(snapshot.id):
             self._archive.save(id)
         audit.record("snapshot_reinstated", snapshot=snapshot.id)
 
@@ -189,7 +191,7 @@ class Snapshots:
         snapshot = self._graph.snapshot(ref, principal)
         if snapshot.owner is None:
             require(principal, "Administer", to="delete a shared snapshot")
-        if self._graph.remove_name(ref, principal):
+        if self._graph.tree.remove_name(ref, principal):
             audit.record("snapshot_name_deleted", snapshot=snapshot.id, name=ref)
             return self._archive.save(snapshot.id)
         if not snapshot.declared and snapshot.id in self.under_workspaces():
@@ -213,7 +215,7 @@ class Snapshots:
     def review(self) -> None:
         """After the ontology or the guests' interpreter has changed: what can be used now?"""
         self.forget_blueprints()
-        self._graph.set_holds("base", self._guests.interpreter.distributions().items())
+        self._graph.tree.set_holds("base", self._guests.interpreter.distributions().items())
         snapshots = self._graph.snapshots()
         for snapshot in snapshots:
             tops = {module.partition(".")[0] for module in snapshot.recipe.imports}
@@ -222,9 +224,9 @@ class Snapshots:
             plain = parent and parent.pure and not (snapshot.layer or snapshot.recipe.files)
             if plain and (missing := sorted(top for top in tops if not self._is_anywhere(top))):
                 reason = f"The guests' interpreter has no {', '.join(missing)}."
-                self._graph.set_state(snapshot.id, "unavailable", reason)
+                self._graph.tree.set_state(snapshot.id, "unavailable", reason)
             else:
-                self._graph.set_state(snapshot.id, "ready")
+                self._graph.tree.set_state(snapshot.id, "ready")
         revoked = {snapshot.id for snapshot in snapshots if snapshot.state == "revoked"}
         self._rungs.retire(revoked, "its snapshot was revoked")
         self.on_revoked()

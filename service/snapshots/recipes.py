@@ -29,7 +29,7 @@ class Recipes:
         if not recipe.packages:
             return parent, recipe
         pins = self._layers.already_resolved(self.requirements(parent, recipe.packages))
-        if pins is None or self._graph.ban_on(pins):
+        if pins is None or self._graph.ontology.ban_on(pins):
             return None
         return self._placed(parent, recipe, pins)
 
@@ -73,7 +73,7 @@ class Recipes:
 
     def _changed(self, parent: Snapshot, pins: Pins) -> dict[str, str]:
         """The parent's versions that these would replace."""
-        held = self._graph.holds(parent.id)
+        held = self._graph.tree.holds(parent.id)
         return {name: held[name] for name, version in pins if held.get(name, version) != version}
 
     def _chain(self, snapshot: Snapshot) -> list[Snapshot]:

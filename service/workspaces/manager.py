@@ -73,7 +73,9 @@ class Workspaces:
             principal, named and require_usable(named), policy, requires, request.rung
         )
         rung = self._rungs.capable(routing)[0]
-        (shown,) = (frozenset(r.capabilities) for r in self._graph.rungs() if r.name == rung.name)
+        (shown,) = (
+            frozenset(r.capabilities) for r in self._graph.routes.rungs() if r.name == rung.name
+        )
         with self.room_for(principal.name, 1, 0):
             choice, job = await self._executor.prepare(
                 Run(self._runs, as_run, principal), as_run, analyse(""), rung
@@ -93,7 +95,7 @@ class Workspaces:
 
     async def start(self, terms: Terms, rung: Sandbox, job: Job) -> Workspace:
         expires_at = time.time() + self._rungs.registry.max_age_s - _SELF_EXPIRY_LAG_S
-        holds = dict(self._graph.holds(job.snapshot.id))
+        holds = dict(self._graph.tree.holds(job.snapshot.id))
         workspace = Workspace(terms, job.snapshot.id, None, expires_at, holds)
         await self.house(workspace, rung, job)
         self._open[workspace.id] = workspace
@@ -236,7 +238,7 @@ class Workspaces:
             self.end(workspace, "its principal was removed from the ontology")
         elif snapshot and snapshot.state == "revoked":
             self.end(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
-        elif ban := self._graph.ban_on((workspace.holds | workspace.added).items()):
+        elif ban := self._graph.ontology.ban_on((workspace.holds | workspace.added).items()):
             self.end(workspace, ban.rstrip("."))
 
     def _held_bytes(self) -> int:

@@ -31,9 +31,9 @@ def edited():
 def graph(shipped):
     """The shipped graph on a host where the jail works."""
     graph = KnowledgeGraph(shipped)
-    everything = frozenset(graph.capabilities())
-    graph.set_probe("forkserver", True, everything)
-    graph.set_probe("local", True, everything - {"Confined"})
+    everything = frozenset(graph.routes.capabilities())
+    graph.routes.set_probe("forkserver", True, everything)
+    graph.routes.set_probe("local", True, everything - {"Confined"})
     return graph
 
 

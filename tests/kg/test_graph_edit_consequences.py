@@ -11,14 +11,14 @@ def states(graph, *names):
 
 
 def test_a_revocation_follows_a_snapshot_that_is_rebuilt_on_a_new_parent(graph, edited):
-    graph.revoke("pandas")
+    graph.tree.revoke("pandas")
     old = graph.snapshot("pandas").id
-    stored = {"file": graph.snapshot_turtle("pandas")}
+    stored = {"file": graph.tree.snapshot_turtle("pandas")}
     changes = graph.apply(edited(NEW_ROOT))
     assert "pandas" in changes.rebuilt
     assert (changes.revoked, changes.reinstated) == ({}, ())
     restarted = KnowledgeGraph(edited(NEW_ROOT))
-    restarted.load_snapshots(stored)
+    restarted.tree.load_snapshots(stored)
     for each in (graph, restarted):
         assert states(each, "numpy", "pandas", "plotting") == ["ready", "revoked", "revoked"]
         assert each.reinstate("pandas") == [old]
@@ -26,7 +26,7 @@ def test_a_revocation_follows_a_snapshot_that_is_rebuilt_on_a_new_parent(graph, 
 
 
 def test_a_new_recipe_is_not_revoked_and_the_report_says_so(graph, edited):
-    graph.revoke("pandas")
+    graph.tree.revoke("pandas")
     changes = graph.apply(edited(':pandas :imports "csv" .'))
     assert changes.reinstated == ("pandas", "plotting")
     assert states(graph, "pandas") == ["ready"]
@@ -34,7 +34,7 @@ def test_a_new_recipe_is_not_revoked_and_the_report_says_so(graph, edited):
 
 def test_declaring_an_export_adds_and_drops_nothing(graph, shipped):
     graph.add_snapshot("base", Recipe(setup="X = 1"), "made")
-    there = graph.apply(type(shipped).parse(graph.export(include_snapshots=True)))
+    there = graph.apply(type(shipped).parse(graph.tree.export(include_snapshots=True)))
     back = graph.apply(shipped)
     assert (there.added, back.dropped) == ((), ())
 
@@ -46,7 +46,7 @@ def test_a_policy_that_a_snapshot_has_cannot_be_dropped(graph, edited, shipped):
         graph.apply(shipped)
     graph.remove_snapshot("bound")
     graph.apply(shipped)
-    assert "mine" not in graph.policies()
+    assert "mine" not in graph.routes.policies()
 
 
 def test_one_of_two_names_is_removed_alone(graph):
@@ -54,14 +54,14 @@ def test_one_of_two_names_is_removed_alone(graph):
     graph.add_snapshot("base", Recipe(setup="T = 2"), "scratch")
     with pytest.raises(SnapshotRefused, match="kept, scratch"):
         graph.remove_snapshot(id)
-    assert graph.remove_name("scratch")
+    assert graph.tree.remove_name("scratch")
     assert graph.snapshot(id).names == ("kept",)
-    assert not graph.remove_name("kept")
+    assert not graph.tree.remove_name("kept")
 
 
 async def test_runs_are_found_by_the_id_that_a_rebuilt_snapshot_had(graph, edited, ask):
     old = graph.snapshot("numpy").id
-    graph.record_execution("run", old, "forkserver", "ok", 1.0, {"a": "b"}, "admin")
+    graph.history.record("run", old, "forkserver", "ok", 1.0, {"a": "b"}, "admin")
     before = await ask("executions", snapshot=old)
     assert [(row["execution"], row["labels"]) for row in before] == [("run", "a=b")]
     graph.apply(edited(NEW_ROOT))

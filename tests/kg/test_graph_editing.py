@@ -29,12 +29,12 @@ def populate(graph):
     graph.add_snapshot("pandas", RICH, HOSTILE, "strict")
     graph.add_snapshot(HOSTILE, CSV, "leaf")
     graph.add_snapshot("numpy", Recipe(imports=("pandas",)), "frames")
-    graph.revoke(graph.add_snapshot("base", CSV).id)
-    graph.revoke("plotting")
+    graph.tree.revoke(graph.add_snapshot("base", CSV).id)
+    graph.tree.revoke("plotting")
 
 
 def files(graph):
-    return {snapshot.id: graph.snapshot_turtle(snapshot.id) for snapshot in graph.snapshots()}
+    return {snapshot.id: graph.tree.snapshot_turtle(snapshot.id) for snapshot in graph.snapshots()}
 
 
 def summary(graph):
@@ -62,15 +62,15 @@ def test_a_preview_says_what_apply_does_and_changes_nothing(graph, edited):
 
 
 def test_an_edit_keeps_rewards_revocations_and_surviving_parents(graph, shipped, edited):
-    graph.set_reward("forkserver", 0.5)
-    graph.revoke("plotting")
+    graph.routes.set_reward("forkserver", 0.5)
+    graph.tree.revoke("plotting")
     numpy, pandas = graph.snapshot("numpy").id, graph.snapshot("pandas").id
-    graph.parent_started("kept", numpy, "forkserver", [], 1)
-    graph.parent_started("lost", pandas, "forkserver", [], 1)
+    graph.parents.started("kept", numpy, "forkserver", [], 1)
+    graph.parents.started("lost", pandas, "forkserver", [], 1)
     assert pandas in graph.apply(edited(ADDED, *RESHAPE)).removed_ids
-    assert graph.route("default").chain == [("forkserver", 15)]
-    assert graph.superset(["pandas"], "forkserver").snapshot_id == numpy
-    graph.parent_ended("lost")
+    assert graph.routes.route("default").chain == [("forkserver", 15)]
+    assert graph.parents.superset(["pandas"], "forkserver").snapshot_id == numpy
+    graph.parents.ended("lost")
     graph.apply(shipped)
     assert graph.snapshot("plotting").state == "revoked"
 
@@ -87,10 +87,10 @@ def test_a_changed_ancestor_stays_for_its_run_time_descendants(graph, edited):
 
 def test_a_tree_on_an_earlier_root_is_used_only_by_name(graph, edited):
     mine = graph.add_snapshot("base", CSV, "mine")
-    graph.parent_started("key", mine.id, "forkserver", [], 1)
+    graph.parents.started("key", mine.id, "forkserver", [], 1)
     graph.apply(edited("", NEW_ROOT))
     assert graph.snapshot("mine").live == ("forkserver",)
-    assert graph.superset(["csv"], "forkserver") is None
+    assert graph.parents.superset(["csv"], "forkserver") is None
 
 
 def test_an_edit_that_takes_a_run_time_name_changes_nothing(graph, shipped, edited):
@@ -123,7 +123,7 @@ def test_declared_packages_wait_for_their_versions(graph, edited):
     assert graph.apply(ontology, {("six",): (("six", "1.16"),)}).rebuilt == ("a", "b", "c")
     assert [graph.snapshot(name).state for name in "abc"] == ["ready", "ready", "unavailable"]
     b = graph.snapshot("b")
-    assert graph.declared_cover(["six"], b.layer).snapshot_id == b.id
+    assert graph.parents.superset(["six"], "forkserver", b.layer, declared=True).snapshot_id == b.id
 
 
 @pytest.mark.parametrize("edit", [(), RESHAPE, (NEW_ROOT,)], ids=["same", "ancestor", "root"])
@@ -133,7 +133,7 @@ def test_a_restart_gives_the_same_graph_as_a_live_edit(graph, edited, edit):
     ontology = edited(ADDED if edit == RESHAPE else "", *edit)
     graph.apply(ontology)
     restarted = KnowledgeGraph(ontology)
-    assert restarted.load_snapshots(saved) == {}
+    assert restarted.tree.load_snapshots(saved) == {}
     assert summary(restarted) == summary(graph)
     assert snapshot_facts(restarted) == snapshot_facts(graph)
     triples = [quad.triple for quad in graph.store.engine]
@@ -142,7 +142,7 @@ def test_a_restart_gives_the_same_graph_as_a_live_edit(graph, edited, edit):
 
 def test_a_damaged_file_is_named_and_skipped(graph, shipped):
     populate(graph)
-    leaf, inner = graph.snapshot_turtle("leaf"), graph.snapshot_turtle(HOSTILE)
+    leaf, inner = graph.tree.snapshot_turtle("leaf"), graph.tree.snapshot_turtle(HOSTILE)
     damaged = {
         "empty": "",
         "bytes": b"\xff\x00",
@@ -151,7 +151,7 @@ def test_a_damaged_file_is_named_and_skipped(graph, shipped):
         "altered": inner.replace("sqlite3", "socket"),
     }
     restarted = KnowledgeGraph(shipped)
-    assert restarted.load_snapshots({**damaged, "leaf": leaf}).keys() == damaged.keys()
+    assert restarted.tree.load_snapshots({**damaged, "leaf": leaf}).keys() == damaged.keys()
     assert restarted.ancestors("leaf")[0].recipe == RICH.canonical()
     with pytest.raises(UnknownName):
         restarted.snapshot(HOSTILE)
@@ -161,21 +161,21 @@ def test_an_export_applies_again_with_the_same_ids(graph, edited):
     populate(graph)
     graph.apply(edited("", NEW_ROOT))
     graph.add_snapshot("numpy", Recipe(imports=("pandas",)), "alias")
-    assert graph.export(False) == graph.ontology.text
-    text, before = graph.export(True), summary(graph)
+    assert graph.tree.export(False) == graph.ontology.text
+    text, before = graph.tree.export(True), summary(graph)
     assert text.startswith(graph.ontology.text)
     exported = Ontology.parse(text)
     assert summary(KnowledgeGraph(exported)) == before
     graph.apply(exported)
     assert summary(graph) == before
-    assert graph.export(True) == text
+    assert graph.tree.export(True) == text
 
 
 def test_an_export_can_be_edited_applied_and_exported_again(graph):
     old = graph.add_snapshot("pandas", CSV, "mine").id
-    changes = graph.apply(Ontology.parse(graph.export(True).replace(*RESHAPE[0])))
+    changes = graph.apply(Ontology.parse(graph.tree.export(True).replace(*RESHAPE[0])))
     assert "mine" in changes.added
     assert graph.snapshot("mine").parent == graph.snapshot("pandas").id
     assert graph.snapshot(old).name is None
     graph.add_snapshot("mine", Recipe(imports=("os",)), "below")
-    assert summary(KnowledgeGraph(Ontology.parse(graph.export(True)))) == summary(graph)
+    assert summary(KnowledgeGraph(Ontology.parse(graph.tree.export(True)))) == summary(graph)

@@ -64,38 +64,42 @@ probe = st.tuples(st.sampled_from([0, 0, 1]), st.sets(capability, max_size=2), s
 def test_routing_equals_a_plain_oracle(edited, probes, requires, pin, allow_unconfined, modules):
     graph = KnowledgeGraph(edited(MORE_RUNGS))
     for name, (down, hidden, reward) in probes.items():
-        graph.set_probe(name, not down, frozenset(CAPABILITIES) - hidden, modules=MODULES.get(name))
-        graph.set_reward(name, reward / 10)
+        graph.routes.set_probe(
+            name, not down, frozenset(CAPABILITIES) - hidden, modules=MODULES.get(name)
+        )
+        graph.routes.set_reward(name, reward / 10)
     for policy in POLICIES:
-        routing = graph.route(policy, requires, pin, allow_unconfined, modules=modules)
+        routing = graph.routes.route(policy, requires, pin, allow_unconfined, modules=modules)
         assert routing.chain == oracle(probes, policy, requires, pin, allow_unconfined, modules)
     assert sorted(name for name, _ in routing.chain + routing.rejected) == sorted(
         graph.ontology.rungs
     )
-    assert not any("left it out" in reason for _, reason in routing.rejected)
+    assert not any("leaves it out" in reason for _, reason in routing.rejected)
 
 
 def test_a_rung_with_no_probe_is_unavailable(shipped):
-    routing = KnowledgeGraph(shipped).route("trusted", allow_unconfined=True)
+    routing = KnowledgeGraph(shipped).routes.route("trusted", allow_unconfined=True)
     assert routing.chain == []
     assert "No probe" in dict(routing.rejected)["local"]
 
 
 def test_a_refusal_says_what_is_missing_and_why(graph):
-    graph.set_probe("forkserver", True, frozenset({"NativeRuntime"}), "Fix it.", "No Landlock.")
-    routing = graph.route("default", ["HostCallbacks"])
+    graph.routes.set_probe(
+        "forkserver", True, frozenset({"NativeRuntime"}), "Fix it.", "No Landlock."
+    )
+    routing = graph.routes.route("default", ["HostCallbacks"])
     assert (routing.chain, routing.missing) == ([], ["Confined"])
     reasons = dict(routing.rejected)
     assert reasons["local"] == 'It lacks Confined, which policy "default" requires.'
     assert "did not show HostCallbacks, which the request requires" in reasons["forkserver"]
     assert reasons["forkserver"].endswith("No Landlock.")
-    assert "--allow-unconfined" in dict(graph.route("trusted").rejected)["local"]
+    assert "--allow-unconfined" in dict(graph.routes.route("trusted").rejected)["local"]
 
 
 def test_taking_confined_from_a_rung_in_turtle_changes_the_route(graph, edited):
-    assert graph.route("default").chain == [("forkserver", 10)]
+    assert graph.routes.route("default").chain == [("forkserver", 10)]
     graph.apply(edited("", (":hasCapability :Confined, ", ":hasCapability ")))
-    assert graph.route("default").chain == []
+    assert graph.routes.route("default").chain == []
 
 
 def test_no_turtle_makes_a_rung_confined(graph, edited):
@@ -105,13 +109,13 @@ def test_no_turtle_makes_a_rung_confined(graph, edited):
     :hasCapability rdfs:subPropertyOf :shown, :offers .
     """
     graph.apply(edited(tricks, (':name "Confined" ; :probed true', ':name "Confined"')))
-    assert graph.route("default").chain == [("forkserver", 10)]
+    assert graph.routes.route("default").chain == [("forkserver", 10)]
 
 
 def test_a_capability_answers_to_its_name_and_its_local_name(edited):
     graph = KnowledgeGraph(edited(MORE_RUNGS))
-    graph.set_probe("vm", True, frozenset({"Confined"}))
-    assert graph.route("light", ["vault", "Vault"]).chain == [("vm", 15)]
+    graph.routes.set_probe("vm", True, frozenset({"Confined"}))
+    assert graph.routes.route("light", ["vault", "Vault"]).chain == [("vm", 15)]
 
 
 @pytest.mark.parametrize(
@@ -124,13 +128,13 @@ def test_a_capability_answers_to_its_name_and_its_local_name(edited):
 )
 def test_an_unknown_name_gets_a_suggestion(graph, arguments, kind, suggestion):
     with pytest.raises(UnknownName) as caught:
-        graph.route(*arguments)
+        graph.routes.route(*arguments)
     assert (caught.value.kind, caught.value.suggestion) == (kind, suggestion)
 
 
 def test_a_reward_is_written_only_when_its_rounded_value_changes(graph):
     journal = graph.store.follow()
-    graph.set_reward("forkserver", 0.9999)
+    graph.routes.set_reward("forkserver", 0.9999)
     assert journal.drain() == []
-    graph.set_reward("forkserver", 0.7)
-    assert graph.route("default").chain == [("forkserver", 13)]
+    graph.routes.set_reward("forkserver", 0.7)
+    assert graph.routes.route("default").chain == [("forkserver", 13)]

@@ -16,7 +16,7 @@ from warmgraph import client
 from warmgraph.client import bodies
 from warmgraph.client.smolagents import WarmgraphExecutor
 from warmgraph.kg import shipped_text
-from warmgraph.kg.library import library
+from warmgraph.kg.core.library import library
 from warmgraph.service.cli.app import app
 from warmgraph.service.mcp.server import RunPython, Sparql
 from warmgraph.service.rest.app import create_app

@@ -31,7 +31,7 @@ def ontology_text():
 def declared():
     """Each rung's name, with the capabilities that it is meant to have."""
     graph = KnowledgeGraph(Ontology.parse(ontology_text(), cache_directory()))
-    return {rung.name: set(rung.declared_capabilities) for rung in graph.rungs()}
+    return {rung.name: set(rung.declared_capabilities) for rung in graph.routes.rungs()}
 
 
 def with_capabilities(*needed):

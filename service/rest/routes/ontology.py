@@ -17,7 +17,7 @@ async def get_ontology(request: Request, include: Literal["snapshots"] | None = 
     """The operator's Turtle, comments and all, optionally with the snapshots made at run time."""
     service = service_of(request)
     await service.editor.reload_if_changed()
-    text = service.graph.export(include_snapshots=include is not None)
+    text = service.graph.tree.export(include_snapshots=include is not None)
     return Response(text, headers={"ETag": _tag(request)}, media_type="text/turtle")
 
 

@@ -10,12 +10,12 @@ from rdflib import RDF, RDFS, Graph
 from support.manual import example, page
 from warmgraph import kg
 from warmgraph.kg import shipped_text
-from warmgraph.kg.library import library
-from warmgraph.kg.terms import NS
+from warmgraph.kg.core.library import library
+from warmgraph.kg.core.terms import NS
 
 RELEASE = Graph().parse(data=shipped_text(), format="turtle")
 TERMS = {str(subject).removeprefix(NS) for subject in RELEASE.subjects(RDF.type)}
-GRAPHS = {"declared", "runtime", "inferred", "history"}
+GRAPHS = {"declared", "release", "runtime", "inferred", "history"}
 
 
 def test_every_term_has_a_label_and_a_sentence():
@@ -27,7 +27,8 @@ def test_every_term_has_a_label_and_a_sentence():
 def test_the_shapes_are_valid_shacl_over_defined_terms():
     shapes = Graph().parse(data=shipped_text("shapes.ttl"), format="turtle")
     assert pyshacl.validate(RELEASE, shacl_graph=shapes, meta_shacl=True)[0]
-    used = {str(node) for node in shapes.objects() if str(node).startswith(NS)}
+    used = {str(node) for node in set(shapes.objects()) - set(shapes.subjects())}
+    used = {iri for iri in used if iri.startswith(NS)}
     assert {iri.removeprefix(NS) for iri in used} <= TERMS
 
 
@@ -50,7 +51,7 @@ def test_the_manual_names_every_query():
 
 
 def test_the_manuals_policy_leads_to_containers(graph, edited):
-    graph.set_probe("container_fork", True, frozenset(graph.capabilities()))
+    graph.routes.set_probe("container_fork", True, frozenset(graph.routes.capabilities()))
     report = graph.apply(edited(example("container-policy")))
     assert report.routes["boxed"].after == ("container_fork",)
 

@@ -3,7 +3,8 @@ import subprocess
 import sys
 
 import pytest
-from warmgraph.kg import KnowledgeGraph, Ontology, OntologyError, ontology, shipped_text
+from warmgraph.kg import KnowledgeGraph, Ontology, OntologyError, shipped_text
+from warmgraph.kg.core import ontology
 
 MINIMAL = """
 PREFIX : <urn:warmgraph:>
@@ -37,8 +38,8 @@ def test_bytes_that_are_not_utf8_are_placed():
 
 def test_definitions_and_probing_come_from_the_release():
     graph = KnowledgeGraph(Ontology.parse(MINIMAL))
-    graph.set_probe("local", True, frozenset({"NativeRuntime", "ThirdPartyLibraries"}))
-    [rung] = graph.rungs()
+    graph.routes.set_probe("local", True, frozenset({"NativeRuntime", "ThirdPartyLibraries"}))
+    [rung] = graph.routes.rungs()
     assert (rung.rank, rung.capabilities) == (1.5, ("NativeRuntime", "ThirdPartyLibraries"))
 
 

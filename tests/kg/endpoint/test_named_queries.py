@@ -30,7 +30,7 @@ async def test_supersets_are_smallest_first(ask):
 
 
 async def test_holders_include_heirs_and_respect_a_layers_version(graph, ask):
-    graph.set_holds("base", [("Some_Package", "2.0")])
+    graph.tree.set_holds("base", [("Some_Package", "2.0")])
     graph.add_snapshot("plotting", Recipe(resolved=(("some-package", "1.0"),)), "old")
     graph.add_snapshot("old", Recipe(imports=("csv",)), "heir")
     assert column(await ask("holders", package="some.package"), "name", "held", "source") == [
@@ -43,9 +43,9 @@ async def test_holders_include_heirs_and_respect_a_layers_version(graph, ask):
 
 
 async def test_live_parents_and_unpreloadable_imports(graph, ask):
-    graph.parent_started("a", graph.snapshot("base").id, "forkserver", [], 10)
-    graph.parent_started("b", graph.snapshot("numpy").id, "forkserver", [], 50)
-    graph.mark_unpreloadable("this", "It prints.")
+    graph.parents.started("a", graph.snapshot("base").id, "forkserver", [], 10)
+    graph.parents.started("b", graph.snapshot("numpy").id, "forkserver", [], 50)
+    graph.unpreloadable.mark("this", "It prints.")
     assert column(await ask("live_parents"), "name", "rung", "memoryBytes") == [
         ("numpy", "forkserver", "50"),
         ("base", "forkserver", "10"),
@@ -67,8 +67,8 @@ async def test_rungs_for_a_policy(ask):
 async def test_executions_on_a_snapshot_and_its_descendants(graph, ask, edited):
     for second, name in enumerate(["base", "numpy", "plotting"]):
         id = graph.snapshot(name).id
-        graph.record_execution(name, id, "forkserver", "ok", second, {"job": HOSTILE}, "admin")
-    graph.record_execution("cold", None, "local", "error", 9, {}, "admin")
+        graph.history.record(name, id, "forkserver", "ok", second, {"job": HOSTILE}, "admin")
+    graph.history.record("cold", None, "local", "error", 9, {}, "admin")
     rows = await ask("executions", snapshot="numpy")
     assert column(rows, "execution", "startedAt", "rung", "principal", "labels") == [
         ("plotting", "1970-01-01T00:00:02Z", "forkserver", "admin", f"job={HOSTILE}"),

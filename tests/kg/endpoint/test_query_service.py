@@ -21,7 +21,7 @@ async def code_of(queries, text, **options):
 
 
 def worker_of(parent):
-    [worker] = [p for p in parent.children() if "warmgraph.kg.endpoint.worker" in p.cmdline()]
+    [worker] = [p for p in parent.children() if "warmgraph.kg.query_worker.main" in p.cmdline()]
     return worker
 
 
@@ -43,7 +43,7 @@ async def test_each_query_sees_every_change_before_it(graph, ask):
     assert await ask(query) == []
     graph.add_snapshot("base", Recipe(imports=("csv",)), "mine")
     assert await ask(query) == [{"state": "ready"}]
-    graph.revoke("mine")
+    graph.tree.revoke("mine")
     assert await ask(query) == [{"state": "revoked"}]
     graph.remove_snapshot("mine")
     assert await ask(query) == []
@@ -52,7 +52,7 @@ async def test_each_query_sees_every_change_before_it(graph, ask):
 async def test_a_worker_that_fell_far_behind_gets_a_new_copy(graph, ask):
     count = "SELECT (COUNT(*) AS ?n) { ?parent :loaded ?module }"
     assert await ask(count) == [{"n": "0"}]
-    graph.parent_started("k", graph.snapshot("base").id, "local", map(str, range(50_000)), 1)
+    graph.parents.started("k", graph.snapshot("base").id, "local", map(str, range(50_000)), 1)
     assert await ask(count) == [{"n": str(50_000 + len(graph.snapshot("base").provides))}]
 
 
@@ -74,7 +74,7 @@ async def test_history_holds_the_last_ten_thousand(graph, ask):
                { GRAPH :history { ?e a prov:Activity ; :id ?id } }"""
     for batch, oldest in [(range(10_005), "5"), (range(10_005, 10_010), "10")]:
         for number in batch:
-            graph.record_execution(str(number), None, "local", "ok", number, {}, "admin")
+            graph.history.record(str(number), None, "local", "ok", number, {}, "admin")
         assert await ask(query) == [{"n": "10000", "oldest": oldest}]
 
 

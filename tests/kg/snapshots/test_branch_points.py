@@ -7,7 +7,7 @@ from warmgraph.kg import Recipe, SnapshotRefused, snapshot_id
 def branch(graph, parent, token):
     recipe = Recipe(captured=token)
     id = graph.draft_snapshot(graph.snapshot(parent).id, recipe).id
-    graph.set_held(id, True)
+    graph.tree.set_held(id, True)
     graph.add_snapshot(graph.snapshot(parent).id, recipe)
     return id
 
@@ -24,8 +24,8 @@ def test_each_capture_is_a_snapshot_of_its_own_and_is_not_pure(graph):
 async def test_a_branch_point_is_gone_with_its_process_and_its_descendants_are_not(graph, ask):
     first = branch(graph, "base", "a")
     second = branch(graph, first, "b")
-    graph.set_held(first, False)
-    graph.set_state(first, "ready")
+    graph.tree.set_held(first, False)
+    graph.tree.set_state(first, "ready")
     assert states(graph, first, second) == ["gone", "ready"]
     query = f'SELECT ?id {{ [] :id "{second}" ; :derivedFrom [ :id ?id ; :state "gone" ] }}'
     assert await ask(query) == [{"id": first}]
@@ -34,10 +34,10 @@ async def test_a_branch_point_is_gone_with_its_process_and_its_descendants_are_n
 def test_a_revocation_reaches_through_a_point_that_is_gone(graph):
     first = branch(graph, "numpy", "a")
     second = branch(graph, first, "b")
-    graph.set_held(first, False)
-    graph.revoke("numpy")
+    graph.tree.set_held(first, False)
+    graph.tree.revoke("numpy")
     assert states(graph, first, second) == ["revoked", "revoked"]
-    graph.reinstate(graph.snapshot("numpy").id)
+    graph.tree.reinstate(graph.snapshot("numpy").id)
     assert states(graph, first, second) == ["gone", "ready"]
 
 

@@ -14,7 +14,7 @@ from warmgraph.kg import (
 )
 from warmgraph.kg.checker.document import WG
 from warmgraph.kg.checker.reasoning import closure
-from warmgraph.kg.terms import INFERRED
+from warmgraph.kg.core.terms import INFERRED
 
 RELEASE = Graph().parse(data=shipped_text(), format="turtle")
 CSV = Recipe(imports=("csv",))
@@ -118,7 +118,7 @@ def test_only_an_undeclared_leaf_is_removed_and_it_leaves_no_trace(graph):
     before = set(graph.store.engine)
     graph.add_snapshot("base", layer("1"), "inner")
     leaf = graph.add_snapshot("inner", CSV, "leaf")
-    graph.parent_started("key", leaf.id, "forkserver", ["os"], 1)
+    graph.parents.started("key", leaf.id, "forkserver", ["os"], 1)
     with pytest.raises(SnapshotRefused, match="derived from"):
         graph.remove_snapshot("inner")
     with pytest.raises(SnapshotRefused, match="declared"):
@@ -129,32 +129,34 @@ def test_only_an_undeclared_leaf_is_removed_and_it_leaves_no_trace(graph):
 
 
 def test_a_revocation_reaches_present_and_future_descendants(graph):
-    assert graph.revoke("pandas", "bad") == [graph.snapshot(n).id for n in ("pandas", "plotting")]
-    graph.set_state("pandas", "ready")
+    assert graph.tree.revoke("pandas", "bad") == [
+        graph.snapshot(n).id for n in ("pandas", "plotting")
+    ]
+    graph.tree.set_state("pandas", "ready")
     late = graph.add_snapshot("plotting", CSV)
     assert (late.state, late.reason, graph.snapshot("numpy").state) == ("revoked", "bad", "ready")
-    graph.reinstate("pandas")
+    graph.tree.reinstate("pandas")
     assert graph.snapshot(late.id).state == "ready"
 
 
 def test_a_ban_sees_inherited_and_replaced_versions(graph, edited):
-    graph.set_holds(graph.snapshot("base").id, [("six", "1.17"), ("PyYAML", "6")])
+    graph.tree.set_holds(graph.snapshot("base").id, [("six", "1.17"), ("PyYAML", "6")])
     old = graph.add_snapshot("base", layer("1.10rc1"))
     child = graph.add_snapshot(old.id, CSV)
     upgraded = graph.add_snapshot(child.id, layer("1.16"))
     assert (child.layer, upgraded.layer) == (old.id, upgraded.id)
-    assert graph.holds(child.id) == {"six": "1.10rc1", "pyyaml": "6"}
+    assert graph.tree.holds(child.id) == {"six": "1.10rc1", "pyyaml": "6"}
     changes = graph.apply(edited('[] a :PackageBan ; :requirement "SIX<1.12" .'))
-    assert graph.bans() == ["SIX<1.12"]
+    assert graph.ontology.bans == ("SIX<1.12",)
     assert list(changes.revoked) == [old.id, child.id, upgraded.id]
     assert graph.draft_snapshot("base", layer("1.11")).state == "revoked"
     assert graph.draft_snapshot("base", layer("1.16")).state == "ready"
-    assert graph.ban_on([("six", "1.0")]) == 'six 1.0 is banned by "SIX<1.12".'
-    assert graph.ban_on([("six", "1.12")]) is None
+    assert graph.ontology.ban_on([("six", "1.0")]) == 'six 1.0 is banned by "SIX<1.12".'
+    assert graph.ontology.ban_on([("six", "1.12")]) is None
 
 
 def test_an_unpreloadable_import_is_recorded_for_its_layer(graph):
-    graph.mark_unpreloadable("this", "It prints.")
-    graph.mark_unpreloadable("noisy", "It warns.", layer="abc")
-    assert graph.unpreloadable() == {"this": "It prints."}
-    assert graph.unpreloadable("abc") == {"noisy": "It warns."}
+    graph.unpreloadable.mark("this", "It prints.")
+    graph.unpreloadable.mark("noisy", "It warns.", layer="abc")
+    assert graph.unpreloadable.of() == {"this": "It prints."}
+    assert graph.unpreloadable.of("abc") == {"noisy": "It warns."}

@@ -27,11 +27,11 @@ def test_superset_and_derivation_base_equal_a_plain_oracle(shipped, tree, parent
     ids = [snapshot.id for snapshot in graph.snapshots()]
     for parent, recipe, state in tree:
         ids.append(graph.add_snapshot(ids[parent % len(ids)], recipe).id)
-        graph.set_state(ids[-1], state)
+        graph.tree.set_state(ids[-1], state)
     live = []
     for key, (which, rung, loaded) in enumerate(parents):
         snapshot = graph.snapshot(ids[-which % len(ids)])
-        graph.parent_started(str(key), snapshot.id, rung, loaded, 1)
+        graph.parents.started(str(key), snapshot.id, rung, loaded, 1)
         if rung == "forkserver" and snapshot.pure and snapshot.state == "ready":
             live.append((snapshot, {*loaded, *snapshot.provides}))
 
@@ -52,14 +52,14 @@ def test_superset_and_derivation_base_equal_a_plain_oracle(shipped, tree, parent
 
     for layer in {snapshot.layer for snapshot in graph.snapshots()}:
         here = [(snapshot, has) for snapshot, has in live if snapshot.layer == layer]
-        assert graph.superset(needs, "forkserver", layer) in best(here)
-        base = graph.derivation_base(needs, "forkserver", layer)
+        assert graph.parents.superset(needs, "forkserver", layer) in best(here)
+        base = graph.parents.derivation_base(needs, "forkserver", layer)
         assert base in best([(snapshot, has) for snapshot, has in here if native(snapshot)])
 
 
-def test_declared_cover_is_the_smallest_ready_one(graph):
+def test_with_no_parent_alive_the_smallest_ready_declared_snapshot_is_taken(graph):
     def cover(*needs):
-        match = graph.declared_cover(needs)
+        match = graph.parents.superset(needs, "forkserver", declared=True)
         return graph.snapshot(match.snapshot_id).name, match.missing
 
     graph.add_snapshot("base", Recipe(imports=("csv",)))
@@ -67,42 +67,42 @@ def test_declared_cover_is_the_smallest_ready_one(graph):
     assert cover("csv", "json") == ("base", ("csv",))
     assert cover("numpy") == ("numpy", ())
     assert cover("matplotlib", "csv") == ("plotting", ("csv",))
-    graph.set_state("pandas", "unavailable", "pandas is not installed")
+    graph.tree.set_state("pandas", "unavailable", "pandas is not installed")
     assert cover("matplotlib", "numpy") == ("numpy", ("matplotlib",))
-    assert graph.declared_cover([], layer=graph.snapshot("numpy").id) is None
+    assert graph.parents.superset([], "forkserver", graph.snapshot("numpy").id, True) is None
 
 
 def test_a_parent_counts_only_while_it_lives(graph):
     numpy = graph.snapshot("numpy").id
-    graph.parent_started("old", numpy, "forkserver", [], 1)
-    graph.parent_started("new", numpy, "forkserver", [], 1)
-    graph.parent_ended("old")
+    graph.parents.started("old", numpy, "forkserver", [], 1)
+    graph.parents.started("new", numpy, "forkserver", [], 1)
+    graph.parents.ended("old")
     assert graph.snapshot("numpy").live == ("forkserver",)
-    assert graph.superset(["numpy"], "forkserver") == Match(numpy, ())
-    graph.parent_ended("new")
+    assert graph.parents.superset(["numpy"], "forkserver") == Match(numpy, ())
+    graph.parents.ended("new")
     assert graph.snapshot("numpy").live == ()
-    assert graph.superset(["numpy"], "forkserver") is None
+    assert graph.parents.superset(["numpy"], "forkserver") is None
 
 
 def test_hostile_needs_stay_text(graph):
     base = graph.snapshot("base").id
-    graph.parent_started("k> }", base, "forkserver", ["a b>"], 1)
+    graph.parents.started("k> }", base, "forkserver", ["a b>"], 1)
     needs = ['x" } ?s ?p ?o { "', "$rung", "\\u0022\x00\n", "\ud800", ""]
-    assert graph.superset([*needs, "a b>"], "forkserver") == Match(base, tuple(needs))
-    assert graph.declared_cover(needs) == Match(base, tuple(needs))
-    assert graph.derivation_base(needs, "forkserver") == Match(base, tuple(needs))
-    assert graph.superset([], needs[0], needs[1]) is None
+    assert graph.parents.superset([*needs, "a b>"], "forkserver") == Match(base, tuple(needs))
+    assert graph.parents.superset(needs, "forkserver", declared=True) == Match(base, tuple(needs))
+    assert graph.parents.derivation_base(needs, "forkserver") == Match(base, tuple(needs))
+    assert graph.parents.superset([], needs[0], needs[1]) is None
 
 
 def test_the_store_is_replaced_when_dead_quads_pile_up_and_nothing_is_lost(graph):
     first, before = graph.store.engine, set(graph.store.engine)
     base = graph.snapshot("base").id
     for key in range(45):
-        graph.parent_started(str(key), base, "forkserver", (f"m{i}" for i in range(300)), 1)
-        graph.parent_ended(str(key))
+        graph.parents.started(str(key), base, "forkserver", (f"m{i}" for i in range(300)), 1)
+        graph.parents.ended(str(key))
     for thread in threading.enumerate():
         if thread.name == "warmgraph-compaction":
             thread.join()
-    assert graph.superset([], "forkserver") is None
+    assert graph.parents.superset([], "forkserver") is None
     assert graph.store.engine is not first
     assert set(graph.store.engine) == before

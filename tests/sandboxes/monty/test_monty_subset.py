@@ -16,7 +16,6 @@ from pathlib import Path
 import pytest
 from support.needs import lacking, shared_file
 from warmgraph.sandboxes.monty import MontySandbox
-from warmgraph.sandboxes.monty.subset.check import misfit
 from warmgraph.sandboxes.protocol import Blueprint, Channel, Job, RungSettings, Unfit
 from warmgraph.sandboxes.registry import WarmParentRegistry
 
@@ -54,7 +53,7 @@ def callbacks_of(code):
 
 def why_not(code):
     with warnings.catch_warnings(action="ignore"):
-        return misfit(ast.parse(code), (), callbacks_of(code))
+        return MontySandbox.misfit(ast.parse(code), (), callbacks_of(code))
 
 
 async def on_monty(rung, code):
@@ -126,17 +125,19 @@ def test_the_reason_names_the_line():
 
 def test_inputs_and_callbacks_are_known_names_unless_they_hide_what_monty_needs():
     tree = ast.parse("print(ask(n))")
-    assert misfit(tree, ["n"], ["ask"]) is None
-    assert misfit(tree, [], ["ask"]) == "line 1 has the unknown name n"
-    assert misfit(tree, ["n", "len"], ["ask"]) == "it has an input named 'len'"
-    assert misfit(tree, ["n"], ["ask", "sum"]) == "it has a callback named 'sum'"
+    assert MontySandbox.misfit(tree, ["n"], ["ask"]) is None
+    assert MontySandbox.misfit(tree, [], ["ask"]) == "line 1 has the unknown name n"
+    assert MontySandbox.misfit(tree, ["n", "len"], ["ask"]) == "it has an input named 'len'"
+    assert MontySandbox.misfit(tree, ["n"], ["ask", "sum"]) == "it has a callback named 'sum'"
 
 
 def test_the_allow_list_answers_for_any_module():
     for path in sorted(Path(ast.__file__).parent.glob("[a-f]*.py")):
         for statement in ast.parse(path.read_bytes()).body:
             for node in statement.body if isinstance(statement, ast.ClassDef) else [statement]:
-                assert isinstance(misfit(ast.Module([node], []), ["re", "os"], ["f"]), str | None)
+                assert isinstance(
+                    MontySandbox.misfit(ast.Module([node], []), ["re", "os"], ["f"]), str | None
+                )
 
 
 def test_the_package_loads_and_says_what_to_install_without_the_extra():
@@ -158,11 +159,11 @@ async def test_humaneval_programs_that_fit_pass_and_their_controls_fail(rung):
     for problem in problems:
         ending = f"\n{problem['test']}\ncheck({problem['entry_point']})"
         code = problem["prompt"] + problem["canonical_solution"] + ending
-        if misfit(ast.parse(code), (), ()) is None:
+        if MontySandbox.misfit(ast.parse(code), (), ()) is None:
             fitting += 1
             assert await on_monty(rung, code) == on_cpython(code), problem["task_id"]
         control = problem["prompt"] + "    raise NotImplementedError" + ending
-        if misfit(ast.parse(control), (), ()) is None:
+        if MontySandbox.misfit(ast.parse(control), (), ()) is None:
             with pytest.raises(Unfit) as moved:
                 await on_monty(rung, control)
             assert moved.value.result.error["type"] == "NotImplementedError", problem["task_id"]

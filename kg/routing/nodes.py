@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from pyoxigraph import Literal, NamedNode, Quad
 
-from .ontology import Ontology
-from .terms import RUNTIME, TYPE, literal, minted, term
+from ..core.ontology import Ontology
+from ..core.terms import RUNTIME, TYPE, literal, minted, term
 
 
 class NodeInfo(NamedTuple):

@@ -26,6 +26,7 @@ def term(name: str) -> NamedNode:
 
 TYPE = term("rdf:type")
 DECLARED = term(":declared")
+RELEASE = term(":release")
 RUNTIME = term(":runtime")
 INFERRED = term(":inferred")
 HISTORY = term(":history")

@@ -7,8 +7,8 @@ from typing import Any
 
 from pyoxigraph import NamedNode, QueryResultsFormat, QueryTriples, RdfFormat, Store
 
-from ..errors import QueryError
-from ..terms import NS, PREFIXES
+from ..core.errors import QueryError
+from ..core.terms import NS, PREFIXES
 from .negotiation import SOLUTIONS, TRIPLES, negotiate
 
 # What rdflib sends to mean the default graph. Taken at its word, it would select an empty one.
@@ -84,9 +84,8 @@ def _uses_keyword(text: str, keyword: str) -> bool:
 
 
 def _refusal(text: str, error: SyntaxError) -> QueryError:
-    if re.search("insert|delete|load|clear|drop|create|add|move|copy", text, re.I) and _updates(
-        text
-    ):
+    has_verb = re.search("insert|delete|load|clear|drop|create|add|move|copy", text, re.I)
+    if has_verb and _is_update(text):
         return QueryError(
             "update_refused",
             "This is a SPARQL update, and the endpoint answers only queries.",
@@ -113,7 +112,7 @@ def _undeclared_prefix(text: str) -> str | None:
     return next((prefix for prefix in used if prefix not in declared), None)
 
 
-def _updates(text: str) -> bool:
+def _is_update(text: str) -> bool:
     try:
         Store().update(text, base_iri=NS, prefixes=PREFIXES)
     except SyntaxError:
@@ -137,5 +136,5 @@ def _dataset(text: str, default: Sequence[str], named: Sequence[str]) -> dict[st
         raise QueryError(
             "invalid_graph",
             f"A graph's name is not an IRI: {error}.",
-            f"The graphs are {NS}declared, {NS}runtime, {NS}inferred and {NS}history.",
+            f"The graphs are {NS}declared, {NS}release, {NS}runtime, {NS}inferred and {NS}history.",
         ) from None

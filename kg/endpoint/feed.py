@@ -2,17 +2,17 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection
 from typing import Any
 
 from pyoxigraph import Quad, RdfFormat, serialize
 
+from ..core.history import KEPT, Execution
+from ..core.principals import principal_node
+from ..core.store import ChangeLog, dump
 from ..graph import KnowledgeGraph
-from ..history import KEPT, Execution
-from ..principals import principal_node
 from ..snapshots.forest import SNAPSHOT_NS
 from ..snapshots.parents import rung_node
-from ..store import Journal, dump
 
 # The worker's store keeps its dead quads too. After about this many it gets a new copy.
 DEAD_QUADS = 200_000
@@ -20,33 +20,33 @@ _QUADS_AN_EXECUTION = 10
 _EXECUTIONS_A_FRAME = 500
 
 
-class Mirror:
+class WorkerFeed:
     """What one worker has been sent. Large pieces are made off the event loop, or in slices."""
 
     def __init__(self, graph: KnowledgeGraph) -> None:
         self._graph = graph
-        self._journal: Journal | None = None
-        self._forest = graph.tree.forest
+        self._change_log: ChangeLog | None = None
+        self._edition = graph.tree.edition
         self._executions = self._sent = self._dead = 0
 
     async def catch_up(self) -> AsyncIterator[tuple[dict[str, Any], bytes]]:
-        graph, journal = self._graph, self._journal
-        # An edit makes a new forest, and can give an IRI to another snapshot than the one that
-        # past executions used.
-        edited = graph.tree.forest is not self._forest
-        if journal is None or journal.broken or edited or self._dead > DEAD_QUADS:
+        graph = self._graph
+        change_log = self._change_log
+        # An edit can give an IRI to another snapshot than the one that past executions used.
+        edited = graph.tree.edition != self._edition
+        if change_log is None or change_log.broken or edited or self._dead > DEAD_QUADS:
             self.close()
-            journal = self._journal = graph.store.follow()
-            self._forest = graph.tree.forest
+            change_log = self._change_log = graph.store.follow()
+            self._edition = graph.tree.edition
             self._executions = self._sent = self._dead = 0
             yield {"type": "reset"}, b""
             yield {"type": "add"}, await asyncio.to_thread(dump, graph.store.engine)
-        for removed, added in journal.drain():
+        for removed, added in change_log.drain():
             self._dead += len(removed)
             if removed:
-                yield {"type": "remove"}, await _lines(removed, len(removed))
+                yield {"type": "remove"}, await _n_quads(removed)
             if added:
-                yield {"type": "add"}, await _lines(added, len(added))
+                yield {"type": "add"}, await _n_quads(added)
 
         recent = graph.history.since(self._executions)
         self._executions = graph.history.count
@@ -57,8 +57,8 @@ class Mirror:
             yield {"type": "executions"}, json.dumps(rows, default=dict).encode()
 
     def close(self) -> None:
-        if self._journal:
-            self._journal.abandon()
+        if self._change_log:
+            self._change_log.abandon()
 
     def _row(self, execution: Execution) -> tuple[Execution, str | None, str, str]:
         id = execution.snapshot_id
@@ -69,7 +69,7 @@ class Mirror:
         return execution, snapshot, rung.value, principal.value
 
 
-async def _lines(quads: Iterable[Quad], count: int) -> bytes:
-    if count > 1000:
+async def _n_quads(quads: Collection[Quad]) -> bytes:
+    if len(quads) > 1000:
         return await asyncio.to_thread(serialize, quads, format=RdfFormat.N_QUADS) or b""
     return serialize(quads, format=RdfFormat.N_QUADS) or b""

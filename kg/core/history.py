@@ -29,7 +29,19 @@ class History:
         self._recent: deque[Execution] = deque(maxlen=KEPT)
         self.count = 0
 
-    def append(self, execution: Execution) -> None:
+    def record(
+        self,
+        id: str,
+        snapshot_id: str | None,
+        rung: str,
+        status: str,
+        started_at: float,
+        labels: Mapping[str, str],
+        principal: str,
+        node: str | None = None,
+    ) -> None:
+        """Add an execution. `started_at` is Unix time. `labels` is kept, not copied."""
+        execution = Execution(id, snapshot_id, rung, status, started_at, labels, principal, node)
         self._recent.append(execution)
         self.count += 1
 

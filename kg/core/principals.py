@@ -40,7 +40,7 @@ class Principal:
 ADMIN = Principal("admin", frozenset(get_args(Permission)))
 
 
-def read(store: QuadStore) -> dict[str, Principal]:
+def read_principals(store: QuadStore) -> dict[str, Principal]:
     facts: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for row in store.select("principals"):
         facts[row["principal"].value][local_name(row["property"].value)].append(row["value"].value)

@@ -16,7 +16,7 @@ from importlib import resources
 
 from pyoxigraph import Literal, NamedNode
 
-from .. import queries
+from ... import queries
 from .errors import QueryError, UnknownName
 from .model import distribution_name
 from .terms import literal, minted
@@ -26,11 +26,6 @@ Value = str | bool | Sequence[str]
 _DECLARATION = re.compile(r"^# \$(\w+) \((\w+)(, optional)?\): (.*)$", re.MULTILINE)
 _COMMENT = re.compile(r"^\s*#.*\n", re.MULTILINE)
 _SLOT = re.compile(r"VALUES \$(\w+) \{[^}]*\}|\$(\w+)")
-_NONE_OF = re.compile(
-    r"^(?P<indent> +)FILTER NOT EXISTS \{\n\s+VALUES \$(?P<list>\w+) .*\n"
-    r"((?P=indent) +FILTER .*\n)+(?P=indent)\}\n",
-    re.MULTILINE,
-)
 
 
 def _items(value: Value) -> list[str]:
@@ -45,7 +40,7 @@ _KINDS: dict[str, Callable[[Value], Sequence[Literal | NamedNode]]] = {
     "snapshot": lambda value: [literal(str(value))],
     "snapshotEver": lambda value: [literal(str(value))],
     "policy": lambda value: [literal(str(value))],
-    "principal": lambda value: [literal(str(value))] * bool(value),
+    "principal": lambda value: [literal(str(value))] if value else [],
     "distribution": lambda value: [literal(distribution_name(str(value)))],
     "flag": lambda value: [literal(str(value).lower() in ("true", "1", "yes"))],
     "texts": lambda value: [literal(item) for item in _items(value)],
@@ -90,9 +85,7 @@ class NamedQuery:
                 return f"VALUES ?{listed} {{ {' '.join(terms[listed])} }}"
             return ", ".join(terms[slot[2]])
 
-        # Parsing is most of a query's time, and no row can be among none.
-        body = _NONE_OF.sub(lambda clause: clause[0] if terms[clause["list"]] else "", self._body)
-        return _SLOT.sub(fill, body)
+        return _SLOT.sub(fill, self._body)
 
     def check(self, values: Mapping[str, Value]) -> None:
         """Refuse a caller's values if one is unknown or missing."""

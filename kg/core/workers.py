@@ -1,22 +1,34 @@
 """Starting, and holding down, the processes that read a user's Turtle or SPARQL."""
 
 import contextlib
+import json
 import os
 import resource
 import signal
+import struct
 import sys
+from typing import Any
 
 _INHERITED = ("PYTHON", "LD_LIBRARY_PATH", "DYLD_", "HOME")
 
+# A frame is the lengths of its header and body, a JSON header, and then bytes.
+LENGTHS = struct.Struct("!IQ")
 
-def worker_command(module: str, *arguments: str) -> list[str]:
+
+def worker_command(package: str, *arguments: str) -> list[str]:
     # -P keeps the working directory, which may hold anyone's files, off the module path.
-    return [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments]
+    return [sys.executable, "-P", "-m", f"warmgraph.kg.{package}.main", *arguments]
 
 
 def worker_environment() -> dict[str, str]:
     """What the interpreter needs to find its modules, and none of the service's secrets."""
     return {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
+
+
+def frame_head(header: dict[str, Any], body_length: int = 0) -> bytes:
+    """Return all of a frame but its body, which may be too large to copy."""
+    encoded = json.dumps(header).encode()
+    return LENGTHS.pack(len(encoded), body_length) + encoded
 
 
 def limit_self(seconds: float, memory_bytes: int) -> None:

@@ -2,7 +2,7 @@ import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from warmgraph.sandboxes.monty.subset.parsing import parse
+from warmgraph.sandboxes.parsing import parse
 
 
 def test_threads_can_parse_at_once():

@@ -15,29 +15,28 @@ from typing import Any, NoReturn
 
 from pyoxigraph import Quad, RdfFormat, Store, parse
 
-from ..errors import QueryError
-from ..history import KEPT, Execution, execution_quads
-from ..principals import ADMIN, stand_in_quads
-from ..terms import HISTORY, minted
-from ..workers import forbid_new_descriptors, limit_self
+from ..core.errors import QueryError
+from ..core.history import KEPT, Execution, execution_quads
+from ..core.principals import ADMIN, stand_in_quads
+from ..core.terms import HISTORY, minted
+from ..core.workers import LENGTHS, forbid_new_descriptors, frame_head, limit_self
 from .evaluation import evaluate
-from .wire import LENGTHS, head
 
 Header = dict[str, Any]
 
 
 @dataclass
-class _Child:
+class _QueryProcess:
     pid: int
     request: Header
     output: bytearray = field(default_factory=bytearray)
 
 
-class Worker:
+class QueryWorker:
     def __init__(self) -> None:
         self._store = Store()
         self._executions: deque[list[Quad]] = deque()
-        self._children: dict[int, _Child] = {}
+        self._children: dict[int, _QueryProcess] = {}
         self._selector = selectors.DefaultSelector()
 
     def serve(self) -> None:
@@ -92,7 +91,7 @@ class Worker:
         if pid == 0:
             self._answer(request, writer)
         os.close(writer)
-        self._children[reader] = _Child(pid, request)
+        self._children[reader] = _QueryProcess(pid, request)
         self._selector.register(reader, selectors.EVENT_READ)
 
     def _answer(self, request: Header, writer: int) -> NoReturn:
@@ -111,7 +110,7 @@ class Worker:
             except MemoryError:
                 os.abort()  # As the engine does.
             with open(writer, "wb") as pipe:
-                pipe.write(head(reply | {"id": request["id"]}, len(body)))
+                pipe.write(frame_head(reply | {"id": request["id"]}, len(body)))
                 pipe.write(body)
             status = 0
         finally:
@@ -127,13 +126,13 @@ class Worker:
         del self._children[reader]
         code = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
         if code != 0:
-            reply = {"id": child.request["id"], "error": _death(code, child.request)}
-            child.output = bytearray(head(reply))
+            reply = {"id": child.request["id"], "error": _exit_error(code, child.request)}
+            child.output = bytearray(frame_head(reply))
         sys.stdout.buffer.write(child.output)
         sys.stdout.buffer.flush()
 
 
-def _death(code: int, request: Header) -> tuple[str, str, str]:
+def _exit_error(code: int, request: Header) -> tuple[str, str, str]:
     narrow = "Narrow it: patterns that share no variable multiply their rows."
     if code == -signal.SIGALRM:
         return "query_timeout", f"The query took more than {request['seconds']:g} s.", narrow
@@ -158,5 +157,5 @@ def _read(length: int) -> bytes:
 
 
 if __name__ == "__main__":
-    Worker().serve()
+    QueryWorker().serve()
     os._exit(0)  # Freeing a large store takes longer than the system does to reclaim it.

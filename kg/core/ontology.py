@@ -6,16 +6,20 @@ import json
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from .. import ontology as shipped
+from pyoxigraph import Quad, RdfFormat, parse
+
+from ... import ontology as shipped
 from .errors import OntologyError
 from .model import Recipe
+from .requirements import banned
+from .terms import DECLARED, INFERRED, RELEASE
 from .workers import worker_command, worker_environment
 
 MAX_BYTES = 16 << 20
@@ -56,6 +60,10 @@ class Ontology:
     """A hash of the text, without quotes."""
     stated: str = field(repr=False)
     """N-Triples: the text and the release's definitions, less what `snapshots` carries."""
+    added: str = field(repr=False)
+    """N-Triples: what releases since the one that the text was written for have added."""
+    additions: tuple[str, ...] = field(repr=False)
+    """The same for people: each new term, and each new statement about an older one."""
     inferred: str = field(repr=False)
     """N-Triples: what follows from them."""
     snapshots: tuple[Declaration, ...] = field(repr=False)
@@ -92,6 +100,17 @@ class Ontology:
     def requirement_sets(self) -> list[tuple[str, ...]]:
         """The keys of `resolved`: for each snapshot with packages, those of its whole chain."""
         return list(dict.fromkeys(s.requirements for s in self.snapshots if s.needs_resolving))
+
+    def ban_on(self, distributions: Iterable[tuple[str, str]]) -> str | None:
+        """Return a sentence that names the ban, if one matches any of these names and versions."""
+        return banned(self.bans, distributions)
+
+    def quads(self) -> Iterator[Quad]:
+        """Yield all that the ontology says, but for its snapshots, each in its named graph."""
+        graphs = {DECLARED: self.stated, RELEASE: self.added, INFERRED: self.inferred}
+        for graph, triples in graphs.items():
+            for quad in parse(triples, RdfFormat.N_TRIPLES):
+                yield Quad(quad.subject, quad.predicate, quad.object, graph)
 
     @classmethod
     def _from_report(cls, text: str, etag: str, report: bytes) -> "Ontology":
@@ -131,7 +150,7 @@ def _check(data: bytes, timeout: float) -> bytes:
     fix = "Look for very deep nesting or a very long chain of :implies, and simplify it."
     try:
         done = subprocess.run(
-            worker_command("checker.main", str(timeout)),
+            worker_command("checker", str(timeout)),
             input=data,
             capture_output=True,
             timeout=timeout,
@@ -153,8 +172,9 @@ def _check(data: bytes, timeout: float) -> bytes:
 @cache
 def _release_hash() -> str:
     """Changes with the vocabulary, the shapes or the code, any of which can change a verdict."""
-    digest = hashlib.sha256((shipped_text() + shipped_text("shapes.ttl")).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    digest = hashlib.sha256()
+    turtle = Path(shipped.__file__).parent.glob("*.ttl")
+    for source in sorted([*turtle, *Path(__file__).parents[1].rglob("*.py")]):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 

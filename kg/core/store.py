@@ -1,10 +1,10 @@
 """The quad store: writes only what changed, tells its followers, and sheds dead quads."""
 
 import threading
-from collections.abc import Collection, Hashable, Iterable
-from functools import lru_cache
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import cast
 
+from cachetools import LRUCache
 from pyoxigraph import Quad, QuerySolution, QuerySolutions, RdfFormat, Store
 
 from .library import Value, named_query
@@ -14,10 +14,10 @@ from .library import Value, named_query
 # is what lengthens the scans that start from a rung or a reward.
 DEAD_QUADS = 10_000
 DELETIONS = 500
-JOURNAL_QUADS = 50_000
+LOGGED_QUADS = 50_000
 
 
-class Journal:
+class ChangeLog:
     """The changes since a copy was taken. Replaying one that the copy already has is harmless."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Journal:
     def append(self, removed: Collection[Quad], added: Collection[Quad]) -> None:
         self.changes.append((removed, added))
         self.size += len(removed) + len(added)
-        if self.size > JOURNAL_QUADS:
+        if self.size > LOGGED_QUADS:
             self.abandon()
 
     def drain(self) -> list[tuple[Collection[Quad], Collection[Quad]]]:
@@ -46,12 +46,12 @@ def dump(store: Store) -> bytes:
     return store.dump(format=RdfFormat.N_QUADS) or b""
 
 
-class _Copy(threading.Thread):
+class _Compaction(threading.Thread):
     """Copies a store off the event loop: at 10,000 snapshots that takes seconds."""
 
-    def __init__(self, source: Store, journal: Journal) -> None:
+    def __init__(self, source: Store, log: ChangeLog) -> None:
         super().__init__(name="warmgraph-compaction")
-        self.journal = journal
+        self.log = log
         self.result: Store | None = None
         self._source = source
 
@@ -67,17 +67,23 @@ class QuadStore:
     def __init__(self) -> None:
         self.engine = Store()
         self._topics: dict[Hashable, set[Quad]] = {}
-        self._journals: list[Journal] = []
-        self._copy: _Copy | None = None
+        self._logs: list[ChangeLog] = []
+        self._copy: _Compaction | None = None
+        self._answers = LRUCache[Hashable, Sequence[QuerySolution]](256)
         self._living = self._dead = self._deletions = 0
 
-    def select(self, query: str, **values: Value) -> list[QuerySolution]:
+    def select(self, query: str, **values: Value) -> Sequence[QuerySolution]:
         """The rows of one of the files of `queries/`."""
         if self._copy:
             self._adopt(self._copy)
-        fixed = [(k, v if isinstance(v, str | bool) else tuple(v)) for k, v in values.items()]
-        text = _text(query, *fixed)
-        return list(cast(QuerySolutions, self.engine.query(text, use_default_graph_as_union=True)))
+        frozen = ((k, v if isinstance(v, str | bool) else tuple(v)) for k, v in values.items())
+        question = (query, *frozen)
+        rows = self._answers.get(question)
+        if rows is None:
+            text = named_query(query).bind(values)
+            solutions = self.engine.query(text, use_default_graph_as_union=True)
+            rows = self._answers[question] = tuple(cast(QuerySolutions, solutions))
+        return rows
 
     def put(self, topic: Hashable, quads: Iterable[Quad]) -> None:
         """Make `quads` all that is said on a topic, in place of what was said before."""
@@ -89,41 +95,36 @@ class QuadStore:
     def change(self, removed: Collection[Quad], added: Collection[Quad]) -> None:
         if not removed and not added:
             return
+        self._answers.clear()
         _write(self.engine, removed, added)
-        self._journals = [journal for journal in self._journals if not journal.broken]
-        for journal in self._journals:
-            journal.append(removed, added)
+        self._logs = [log for log in self._logs if not log.broken]
+        for log in self._logs:
+            log.append(removed, added)
         self._living += len(added) - len(removed)
         self._dead += len(removed)
         self._deletions += bool(removed)
         if self._copy:
             self._adopt(self._copy)
         elif self._dead > max(DEAD_QUADS, self._living // 8) or self._deletions > DELETIONS:
-            self._copy = _Copy(self.engine, self.follow())
+            self._copy = _Compaction(self.engine, self.follow())
             self._copy.start()
 
-    def follow(self) -> Journal:
+    def follow(self) -> ChangeLog:
         """Record changes from now on, for a copy that is about to be taken."""
-        self._journals.append(Journal())
-        return self._journals[-1]
+        self._logs.append(ChangeLog())
+        return self._logs[-1]
 
-    def _adopt(self, copy: _Copy) -> None:
+    def _adopt(self, copy: _Compaction) -> None:
         if copy.is_alive():
             return
         self._copy = None
-        if copy.result is not None and not copy.journal.broken:
+        if copy.result is not None and not copy.log.broken:
             self._dead = self._deletions = 0
-            for removed, added in copy.journal.drain():
+            for removed, added in copy.log.drain():
                 _write(copy.result, removed, added)
                 self._dead += len(removed)
             self.engine = copy.result
-        copy.journal.abandon()
-
-
-@lru_cache(maxsize=256)
-def _text(query: str, *values: tuple[str, Value]) -> str:
-    """Only the text is kept. Every answer comes from the store."""
-    return named_query(query).bind(dict(values))
+        copy.log.abandon()
 
 
 def _write(store: Store, removed: Iterable[Quad], added: Iterable[Quad]) -> None:
