@@ -72,6 +72,7 @@ _instance = _load()
 
 class WitWorld(import_module("wit_world").WitWorld):
     """The component's exports, under the name that componentize-py looks for."""
+
     arrive = staticmethod(_instance.arrive)
     run = staticmethod(_instance.run)
     describe = staticmethod(_instance.describe)

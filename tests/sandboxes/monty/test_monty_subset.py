@@ -149,7 +149,7 @@ def test_the_package_loads_and_says_what_to_install_without_the_extra():
         print(probe.available, probe.fix)
     """
     printed = subprocess.check_output([sys.executable, "-c", code], text=True)
-    assert printed == "False pip install 'warmgraph[monty]'\n"
+    assert printed == "False pip install '.[monty]' in the checkout\n"
 
 
 async def test_humaneval_programs_that_fit_pass_and_their_controls_fail(rung):
