@@ -5,8 +5,8 @@ from __future__ import annotations
 from .agent.parent import AgentParent
 from .agent.sandbox import AGENT, AgentSandbox
 from .forkable import WarmSpec
-from .host.agents import HostAgents, HostJail
-from .host.probing import jail_checks, strongest_jail
+from .processes.agents import HostAgents, HostJail
+from .processes.probing import jail_checks, strongest_jail
 from .protocol import Check, Probe, RungSettings, SandboxFatalError
 from .registry import WarmParentRegistry
 

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from .agent.parent import AgentParent
 from .forkable import WarmSpec, hash_seed_of
-from .host.agents import HostAgents, HostJail
+from .processes.agents import HostAgents, HostJail
 from .protocol import (
     NATIVE,
     Blueprint,

@@ -20,8 +20,7 @@ from ..guest.snippet.script import nameless_copy
 from ..guest.system import command
 from ..guest.system.frames import encode
 from ..host import capacity
-from ..host.agents import log_until_closed
-from ..host.streams import unix_listener
+from ..host.streams import log_until_closed, unix_listener
 from ..jail.namespaces import HOSTNAME
 from ..jail.plan import Plan
 from ..protocol import MIB, RungSettings, Unavailable

@@ -1,5 +1,5 @@
-"""What the rungs need to know about this host, and to run guests as its processes.
+"""What the service and the rungs need to know about this host, and what they leave on it.
 
-Start with `agents`, which starts the guest agent, and `probing`, which finds the jail that works
-here. This package imports no rung.
+It covers cores and memory, the guests' interpreter, scratch space and leftover processes. This
+package imports neither `agent` nor any rung.
 """

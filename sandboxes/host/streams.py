@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO
+
+log = logging.getLogger(__name__)
 
 
 async def read_until_closed(pipe: IO[bytes], on_data: Callable[[bytes], None]) -> None:
@@ -20,6 +23,13 @@ async def read_until_closed(pipe: IO[bytes], on_data: Callable[[bytes], None]) -
     with closing(transport):
         while data := await reader.read(4000):
             on_data(data)
+
+
+async def log_until_closed(pipe: IO[bytes]) -> None:
+    """Log an agent's output until its process tree ends: every warden holds the pipe open."""
+    await read_until_closed(
+        pipe, lambda data: log.warning("the guest agent said: %s", data.decode(errors="replace"))
+    )
 
 
 @contextmanager

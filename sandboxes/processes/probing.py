@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..agent.parent import AgentParent
 from ..forkable import WarmSpec
+from ..host.streams import unix_listener
 from ..jail import cgroups, landlock
 from ..jail.syscall_numbers import NUMBERS
 from ..protocol import (
@@ -25,7 +26,6 @@ from ..protocol import (
     WarmFailed,
 )
 from .agents import HostAgents, HostJail
-from .streams import unix_listener
 
 # Every target is the probe's own, and harmless to reach.
 _ATTEMPTS = b"""

@@ -8,27 +8,24 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import logging
 import os
 import socket
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
 
 from ..agent import bundle, environment
 from ..agent.warden_pool import WardenPool
 from ..guest.snippet.script import nameless_copy
 from ..guest.system import command, folders
 from ..guest.system.frames import encode
+from ..host import orphans
+from ..host.interpreter import Interpreter, inspect
+from ..host.streams import log_until_closed
 from ..jail import cgroups
 from ..jail.plan import Plan
 from ..protocol import RungSettings, SetupError
-from . import orphans
-from .interpreter import Interpreter, inspect
-from .streams import read_until_closed
 
-log = logging.getLogger(__name__)
 _numbers = itertools.count()
 
 _CLOSE_S = 5
@@ -145,15 +142,6 @@ class HostAgents:
                 await asyncio.to_thread(_clean_up, plan)
         finally:
             del self._running[launcher]
-
-
-async def log_until_closed(pipe: IO[bytes]) -> None:
-    """Log an agent's output until its process tree ends: every warden holds the pipe open."""
-
-    def warn(data: bytes) -> None:
-        log.warning("the guest agent said: %s", data.decode(errors="replace"))
-
-    await read_until_closed(pipe, warn)
 
 
 def _clean_up(plan: Plan) -> None:
