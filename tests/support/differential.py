@@ -1,5 +1,6 @@
 """Runs a program both in a service and in plain Python, so that the two can be compared."""
 
+import os
 import re
 import signal
 import subprocess
@@ -8,6 +9,8 @@ import tempfile
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
 
 _PROGRAMS = Path(__file__).parents[1] / "sandboxes" / "programs"
 
@@ -20,6 +23,19 @@ class Outcome(NamedTuple):
 
 def cases(name):
     return tomllib.loads((_PROGRAMS / f"{name}.toml").read_text(encoding="utf-8"))["case"]
+
+
+def interpreters():
+    """Ours, and one of each other version that is on PATH or installed beside ours."""
+    found = {sys.version_info[1]: sys.executable}
+    folders = [*Path(sys.base_prefix).parent.glob("3.*/bin"), *map(Path, os.get_exec_path())]
+    for minor in range(10, 20):
+        for path in (folder / f"python3.{minor}" for folder in folders):
+            if minor not in found and os.access(path, os.X_OK):
+                ask = [path, "-c", "import ctypes, sys; print(sys.executable)"]
+                if answer := subprocess.run(ask, capture_output=True, text=True).stdout.strip():
+                    found[minor] = answer
+    return [pytest.param(path, id=f"3.{minor}") for minor, path in sorted(found.items())]
 
 
 def request_fields(case):

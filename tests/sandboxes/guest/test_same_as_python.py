@@ -1,13 +1,9 @@
 """The same stdout, stderr and exit code as `python main.py`."""
 
-import os
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
-from support.differential import cases, in_python, in_service, request_fields
+from support.differential import cases, in_python, in_service, interpreters, request_fields
 from support.jails import CONTAINER, JAILS, UNJAILED, Mode, in_modes
 from support.wheels import Interpreter
 
@@ -63,19 +59,6 @@ def test_a_program_agrees_with_python(jailed, name):
 )
 def test_brokered_calls_agree_with_python(jailed, name):
     assert in_service(jailed, PROGRAMS[name]) == expected(name)
-
-
-def interpreters():
-    """Ours, and one of each other version that is on PATH or installed beside ours."""
-    found = {sys.version_info[1]: sys.executable}
-    folders = [*Path(sys.base_prefix).parent.glob("3.*/bin"), *map(Path, os.get_exec_path())]
-    for minor in range(10, 20):
-        for path in (folder / f"python3.{minor}" for folder in folders):
-            if minor not in found and os.access(path, os.X_OK):
-                ask = [path, "-c", "import ctypes, sys; print(sys.executable)"]
-                if answer := subprocess.run(ask, capture_output=True, text=True).stdout.strip():
-                    found[minor] = answer
-    return [pytest.param(path, id=f"3.{minor}") for minor, path in sorted(found.items())]
 
 
 @pytest.mark.parametrize("python", interpreters())

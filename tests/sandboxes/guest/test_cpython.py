@@ -1,0 +1,87 @@
+"""The guest's uses of CPython's private parts, on each version of Python that is installed."""
+
+import subprocess
+
+import pytest
+from support.differential import interpreters
+from warmgraph.sandboxes.guest import cpython
+
+PATH = cpython.__file__
+PROGRAMS = {
+    "a finaliser runs once": """
+class Noisy:
+    def __del__(self): calls.append(1)
+calls, noisy = [], Noisy()
+cpython.call_finaliser(noisy)
+assert calls == [1]
+del noisy
+assert calls == [1]
+""",
+    "threads are joined before exit handlers": """
+import atexit, threading, time
+order = []
+atexit.register(order.append, "handler")
+threading.Thread(target=lambda: (time.sleep(0.05), order.append("thread"))).start()
+cpython.thread_joiner()()
+cpython.run_exit_handlers()
+assert order == ["thread", "handler"]
+""",
+    "StopIteration passes through yield from": """
+def catch():
+    try:
+        yield from iter([1])
+    except StopIteration:
+        yield "caught"
+cpython.let_stop_iteration_through(catch)
+steps = catch()
+next(steps)
+assert steps.throw(StopIteration()) == "caught"
+""",
+    "a loop's tasks outlive its descriptors": """
+import asyncio, os
+before = len(os.listdir("/dev/fd"))
+loop = asyncio.new_event_loop()
+task = loop.create_task(asyncio.to_thread(abs, -1))
+assert cpython.close_loop_descriptors(loop)
+assert len(os.listdir("/dev/fd")) == before
+cpython.reopen_loop_descriptors(loop)
+assert loop.run_until_complete(task) == 1
+""",
+    "the resource tracker stops": """
+import os
+from multiprocessing import resource_tracker
+resource_tracker.ensure_running()
+assert os.waitpid(-1, os.WNOHANG) == (0, 0)
+cpython.stop_resource_tracker()
+try:
+    assert not os.waitpid(-1, os.WNOHANG)
+except ChildProcessError:
+    pass
+""",
+    "temporary names are forgotten": """
+import tempfile
+from multiprocessing import util
+names, directory = tempfile._get_candidate_names(), util.get_temp_dir()
+cpython.forget_temporary_names()
+assert tempfile._get_candidate_names() is not names and util.get_temp_dir() != directory
+""",
+    "a look-up in the environment is recorded, and a copy is not": """
+import os
+names = set()
+with cpython.recording_environment_reads(names):
+    os.getenv("ONE"), "TWO" in os.environ, os.environ.copy(), os.environ | {}
+os.getenv("THREE")
+assert names == {"ONE", "TWO"}, names
+""",
+}
+LOAD = f"import runpy, types\ncpython = types.SimpleNamespace(**runpy.run_path({PATH!r}))"
+    f"import runpy, types\ncpython = types.SimpleNamespace(**runpy.run_path({cpython.__file__!r}))"
+)
+
+
+@pytest.mark.parametrize("python", interpreters())
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_private_part_behaves_as_the_guest_needs(python, name):
+    command = [python, "-I", "-c", LOAD + PROGRAMS[name]]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stderr) == (0, "")
