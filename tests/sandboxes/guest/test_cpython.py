@@ -75,8 +75,6 @@ assert names == {"ONE", "TWO"}, names
 """,
 }
 LOAD = f"import runpy, types\ncpython = types.SimpleNamespace(**runpy.run_path({PATH!r}))"
-    f"import runpy, types\ncpython = types.SimpleNamespace(**runpy.run_path({cpython.__file__!r}))"
-)
 
 
 @pytest.mark.parametrize("python", interpreters())
