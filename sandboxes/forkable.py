@@ -6,7 +6,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import monotonic, perf_counter
 from typing import ClassVar, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from .protocol import (
     JobRefused,
     NoSpace,
     NotStarted,
+    ParentLost,
     Sandbox,
     SandboxResult,
 )
@@ -29,6 +30,8 @@ _MARGIN_S = 5
 
 @dataclass(frozen=True)
 class WarmSpec:
+    """What a parent is made from, and its key in the registry."""
+
     key: str
     snapshot: Blueprint
     hash_seed: str | None = None  # PYTHONHASHSEED, which only a parent of its own can honour
@@ -37,6 +40,7 @@ class WarmSpec:
     def of(
         cls, snapshot: Blueprint, rung: str, fingerprint: str, hash_seed: str | None
     ) -> WarmSpec:
+        """Return the spec whose key covers the snapshot, rung, interpreter and hash seed."""
         return cls(_key(f"{snapshot.id}\0{rung}\0{fingerprint}\0{hash_seed}"), snapshot, hash_seed)
 
 
@@ -57,21 +61,21 @@ class ParentHandle(ABC):
         self.modules: frozenset[str] = frozenset()
         self.import_ms: Mapping[str, float] = {}
         self.on_death: Callable[[str], None] = lambda _: None
-        self.container_started_at: float | None = (
-            None  # when what it ends with began, by `monotonic`
-        )
+        # By `monotonic`, if it ends with a container or machine.
+        self.container_started_at: float | None = None
 
     @property
     def age_s(self) -> float:
+        """The age of the container or machine that the parent ends with, or 0."""
         return 0.0 if self.container_started_at is None else monotonic() - self.container_started_at
 
     def suits(self, job: Job) -> bool:
-        """False if something that it has imported would have been imported differently."""
+        """Return False if the job would have imported a preloaded module differently."""
         return True
 
     @abstractmethod
     def close(self, reason: str) -> None:
-        """Runs under way, and parents derived from it, go on."""
+        """End the parent. Runs under way, and parents derived from it, go on."""
 
 
 T = TypeVar("T")
@@ -79,22 +83,29 @@ P = TypeVar("P", bound=ParentHandle)
 
 
 class ForkableSandbox(Sandbox, Generic[P]):
-    # How many parents may be derived one from another. Past that, several steps are made at once.
-    # With 1, every parent is made from nothing, and so the tree does not grow on this rung.
-    max_chain: int = 1_000_000
+    """A rung with warm parents. A subclass writes `warm_spec`, `warm` and `run_forked`."""
+
+    max_chain = 1_000_000
     # Whether a derived parent ends with what its base lives in. It then needs a young base.
     shares_its_bases_age: ClassVar[bool] = False
     own_release: Sequence[int] = ()  # of its Python, if that is not the guests' interpreter
 
     @abstractmethod
-    def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec: ...
+    def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec:
+        """Return the spec of the parent that serves this snapshot."""
+        ...
 
     @abstractmethod
     async def warm(self, spec: WarmSpec, base: P | None = None) -> P:
-        """Raises WarmFailed if the snapshot is at fault, and NotStarted if the rung is."""
+        """Make a parent, from `base` if that is given.
+
+        Raises WarmFailed if the snapshot is at fault, and NotStarted if the rung is.
+        """
 
     @abstractmethod
-    async def run_forked(self, parent: P, job: Job, channel: Channel) -> SandboxResult: ...
+    async def run_forked(self, parent: P, job: Job, channel: Channel) -> SandboxResult:
+        """Run a job in a fresh child of the parent."""
+        ...
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         result, waited_s = await self.with_parent(job, lambda p: self.run_forked(p, job, channel))
@@ -102,25 +113,42 @@ class ForkableSandbox(Sandbox, Generic[P]):
         return result
 
     async def with_parent(self, job: Job, use: Callable[[P], Awaitable[T]]) -> tuple[T, float]:
-        """What `use` gives for a parent that suits the job, and how long it took to get one."""
-        snapshot, waited_s, retries = job.snapshot, 0.0, 2
-        while True:
+        """Call `use` with a parent that suits the job. Return its result and the seconds waited.
+
+        If the snapshot's parent does not suit, the nearest ancestor that does is used.
+        """
+        waited_s = 0.0
+        for snapshot in job.snapshot.lineage():
             asked = perf_counter()
             lease = await self.borrow(
                 self._spec_for(snapshot, job), job.limits.timeout_s + _MARGIN_S
             )
-            waited_s += (perf_counter() - asked) * lease.waited
+            if lease.waited:
+                waited_s += perf_counter() - asked
             with lease as parent:
-                if not parent.suits(job) and (plainer := _with_fewer_imports(snapshot)):
-                    snapshot = plainer
-                    continue
-                try:
-                    return await use(parent), waited_s
-                except NotStarted as fault:
-                    if not retries or isinstance(fault, NoSpace) or snapshot.captured:
-                        raise
-                    retries -= 1
-                    self.registry.discard(lease.entry, str(fault))
+                if parent.suits(job) or not _adds_only_imports(snapshot):
+                    return await self._use_or_discard(lease, use), waited_s
+        raise AssertionError("the root is used whether or not it suits")
+
+    async def _use_or_discard(self, lease: Lease[P], use: Callable[[P], Awaitable[T]]) -> T:
+        """Call `use` with a leased parent. One that cannot fork is discarded, as ParentLost."""
+        parent = lease.entry.value
+        try:
+            return await use(parent)
+        except NotStarted as fault:
+            if isinstance(fault, NoSpace) or parent.spec.snapshot.captured:
+                raise
+            self.registry.discard(lease.entry, str(fault))
+            raise ParentLost(str(fault), parent.spec.snapshot.id) from fault
+
+    async def warm_up(self, snapshot: Blueprint) -> bool:
+        lease = await self.borrow_parent(snapshot)
+        with lease:
+            return lease.waited
+
+    async def borrow_parent(self, snapshot: Blueprint) -> Lease[P]:
+        """Lend the snapshot's ordinary parent, which has no hash seed of its own."""
+        return await self.borrow(self.warm_spec(snapshot))
 
     async def prepare(self, job: Job) -> bool:
         lease = await self.borrow(self._spec_for(job.snapshot, job))
@@ -128,9 +156,9 @@ class ForkableSandbox(Sandbox, Generic[P]):
             return lease.waited
 
     async def sample(self, snapshot: Blueprint) -> P:
-        """A parent that is measured and closed. It stays out of the registry, so evicts nothing."""
+        """Warm a parent, close it, and return it for its measurements. It evicts nothing."""
         assert snapshot.parent
-        with await self.borrow(self.warm_spec(snapshot.parent)) as base:
+        with await self.borrow_parent(snapshot.parent) as base:
             parent = await self.warm(self.warm_spec(snapshot), base)
         parent.close("it has been measured")
         return parent
@@ -139,32 +167,30 @@ class ForkableSandbox(Sandbox, Generic[P]):
         return self.warm_spec(snapshot, None if snapshot.captured else hash_seed_of(job))
 
     async def borrow(self, spec: WarmSpec, hold_s: float = 0) -> Lease[P]:
+        """Lend the parent of a spec, warming it and its ancestors if need be."""
         return await self.registry.borrow(self.name, spec.key, lambda: self._build(spec), hold_s)
 
     async def _build(self, spec: WarmSpec) -> P:
+        """Warm a parent, from its nearest usable ancestor if it has one."""
         if spec.snapshot.captured:
             detail = f"The process that held branch point {spec.snapshot.id} has ended."
             raise JobRefused("snapshot_gone", detail, "Branch a workspace again.")
         # A fork cannot widen its view of the files, so a new layer starts from a new process.
-        kin = [step for step in spec.snapshot.lineage() if step.layer == spec.snapshot.layer]
-        ancestors = kin[max(1, len(kin) - self.max_chain + 1) :]
+        same_layer = [step for step in spec.snapshot.lineage() if step.layer == spec.snapshot.layer]
+        ancestors = same_layer[max(1, len(same_layer) - self.max_chain + 1) :]
         if not ancestors:
             return self.watched(await self.warm(spec))
         base_spec = self.warm_spec(ancestors[0], spec.hash_seed)
         hold_s = self.registry.max_age_s / 2 if self.shares_its_bases_age else _MARGIN_S
-        for retries in (2, 1, 0):
-            lease = await self.borrow(base_spec, hold_s)
-            with lease as base:
-                try:
-                    return self.watched(await self.warm(spec, base))
-                except NotStarted as fault:
-                    if not retries or isinstance(fault, NoSpace):
-                        raise
-                    self.registry.discard(lease.entry, str(fault))
-        raise AssertionError("the last try returns or raises")
+        lease = await self.borrow(base_spec, hold_s)
+        with lease:
+            return self.watched(await self._use_or_discard(lease, partial(self.warm, spec)))
 
     def importable(self, spec: WarmSpec) -> WarmSpec:
-        """Without the imports that this rung lacks, which a child then fails at as Python would."""
+        """Return the spec without the imports that this rung lacks.
+
+        A child then fails at those imports as Python would.
+        """
         has = self.own_modules
 
         def trimmed(step: Blueprint) -> Blueprint:
@@ -176,17 +202,19 @@ class ForkableSandbox(Sandbox, Generic[P]):
         return spec if has is None else replace(spec, snapshot=trimmed(spec.snapshot))
 
     def refuse_foreign_packages(self, spec: WarmSpec) -> None:
+        """Raise JobRefused if the snapshot's packages are for another Python than this rung's."""
         theirs, ours = tuple(self.own_release), tuple(inspect(self.settings.python).release)
         if spec.snapshot.layer and theirs and theirs != ours:
             raise JobRefused(
                 "packages_unfit",
-                "Packages are installed for Python {}.{}, and the rung {} has {}.{}.".format(
-                    *ours, self.name, *theirs
-                ),
+                f"Packages are installed for Python {ours[0]}.{ours[1]}, "
+                f"and the rung {self.name} has {theirs[0]}.{theirs[1]}.",
                 "Install them in its image, or start the service with a --python of its version.",
             )
 
     def watched(self, parent: P) -> P:
+        """Return the parent, set to leave the registry when its process dies."""
+
         def on_death(reason: str) -> None:
             for entry in self.registry.entries():
                 if entry.value is parent:
@@ -197,18 +225,14 @@ class ForkableSandbox(Sandbox, Generic[P]):
 
 
 def hash_seed_of(job: Job) -> str | None:
+    """Return the job's PYTHONHASHSEED, or None if it gives no valid number."""
     seed = job.env.get("PYTHONHASHSEED", "")
     valid = seed.isascii() and seed.isdigit() and len(seed) <= 10 and int(seed) < 2**32
     return seed if valid else None
 
 
-def _with_fewer_imports(snapshot: Blueprint) -> Blueprint | None:
-    """Its parent, if nothing but time is lost by using that."""
-    parent = snapshot.parent
-    if (
-        parent
-        and parent.layer == snapshot.layer
-        and not (snapshot.setup or snapshot.files or snapshot.captured)
-    ):
-        return parent
-    return None
+def _adds_only_imports(snapshot: Blueprint) -> bool:
+    """Return whether a job loses nothing but time by running on the snapshot's parent."""
+    if snapshot.setup or snapshot.files or snapshot.captured:
+        return False
+    return snapshot.parent is not None and snapshot.parent.layer == snapshot.layer

@@ -1,4 +1,7 @@
-"""What every rung takes and gives. A job is plain data, so that it can cross to another node."""
+"""The interface of a rung: jobs, results, failures and `Sandbox`.
+
+A job is plain data, so that it can be sent to another node.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from .registry import WarmParentRegistry
 
 MIB = 1 << 20
 
-# What a probe has shown by showing that code runs on the guests' own interpreter.
+# The capabilities that follow from running code on the guests' own interpreter.
 NATIVE = frozenset(
     {
         *("NativeRuntime", "FullLanguage", "FileSystem", "Threads", "Subprocesses"),
@@ -28,7 +31,7 @@ JailChoice = Literal["auto", "namespaces", "landlock", "none"]
 
 @dataclass(frozen=True, eq=False)
 class Blueprint:
-    """A snapshot, as much of it as a rung needs in order to warm it."""
+    """The part of a snapshot's description that a rung needs in order to warm it."""
 
     id: str
     parent: Blueprint | None = field(default=None, repr=False)
@@ -42,7 +45,7 @@ class Blueprint:
     most_bytes: float = inf
 
     def lineage(self) -> Iterator[Blueprint]:
-        """Itself, then its ancestors."""
+        """Yield this snapshot, then its ancestors."""
         step: Blueprint | None = self
         while step:
             yield step
@@ -50,11 +53,14 @@ class Blueprint:
 
     @property
     def is_pure(self) -> bool:
+        """Whether it and its ancestors have only imports and packages."""
         return not any(step.setup or step.files or step.captured for step in self.lineage())
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The resources that one run may use."""
+
     timeout_s: float = 30
     cpu_s: float | None = None
     memory_bytes: int = 1024 * MIB
@@ -64,6 +70,7 @@ class Limits:
     calls: int = 100_000
 
     def for_warming(self, snapshot: Blueprint) -> Limits:
+        """Return these limits, lowered to the quotas of the snapshot's owner."""
         memory_bytes = int(min(self.memory_bytes, snapshot.most_bytes))
         return replace(
             self, timeout_s=min(self.timeout_s, snapshot.most_s), memory_bytes=memory_bytes
@@ -72,6 +79,8 @@ class Limits:
 
 @dataclass
 class Job:
+    """One snippet to run, with its snapshot, inputs and limits."""
+
     code: bytes  # the content of main.py
     snapshot: Blueprint
     stdin: bytes = b""
@@ -85,9 +94,16 @@ class Job:
     # A hint: variables that the code seems to set, perhaps to configure what it imports next.
     sets_env: frozenset[str] = frozenset()
 
+    @classmethod
+    def for_workspace(cls, snapshot: Blueprint, limits: Limits, env: Mapping[str, str] = {}) -> Job:
+        """Return the argument of `WorkspaceSandbox.open_workspace`, which has no code."""
+        return cls(b"", snapshot, env=env, limits=limits)
+
 
 @dataclass
 class SandboxResult:
+    """How a run ended, and all that it produced."""
+
     status: Status = "fault"
     exit_code: int | None = None
     stdout: bytearray = field(default_factory=bytearray)
@@ -109,10 +125,14 @@ class SandboxResult:
 
 
 class Controls(Protocol):
+    """The means by which a caller pauses, resumes or cancels a run under way."""
+
     def pause(self) -> None:
         """Take no more output for now. The snippet waits once the pipes are full."""
 
-    def resume(self) -> None: ...
+    def resume(self) -> None:
+        """Take output again."""
+        ...
 
     def cancel(self) -> None:
         """End the run, with a result that has its output so far."""
@@ -130,24 +150,24 @@ class Channel:
     """What a rung tells its caller while a job runs. Cancelling `execute` ends the run."""
 
     def sleeping(self, asleep: bool) -> None:
-        """The run has stopped using a core, or has started again."""
+        """Report that the run has stopped using a core, or has started again."""
 
     def started(self, controls: Controls) -> None:
-        pass
+        """Report that the snippet has started, after which it is never run again."""
 
     def did_not_start(self) -> None:
-        """Takes back a start that was only presumed, of a job that was sent to another machine."""
+        """Take back a start that was only presumed, of a job sent to another machine."""
 
     def output(self, stream: str, data: bytes) -> None:
-        """For a job that streams. The result has the whole of it too."""
+        """Report output of a job that streams. The result has the whole of it too."""
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """One of the job's callbacks. What it raises is raised in the guest."""
+        """Call one of the job's callbacks. What it raises is raised in the guest."""
         raise HostError("", f"nothing serves {name}")
 
 
 class Echo(Channel):
-    """For a probe: every callback gives back its argument."""
+    """A channel for probes, on which every callback returns its first argument."""
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return args[0]
@@ -155,6 +175,8 @@ class Echo(Channel):
 
 @dataclass(frozen=True)
 class Probe:
+    """What a rung has shown that it can do on this host, or why it is unavailable."""
+
     available: bool
     shown: frozenset[str] = frozenset()  # capabilities, by local name
     detail: str = ""
@@ -185,6 +207,16 @@ class NotStarted(SandboxFatalError):
     """None of the snippet has run, so it may be tried again."""
 
 
+class ParentLost(NotStarted):
+    """A parent could not fork, and has been discarded. A new one may work on the same rung."""
+
+    RETRIES = 2  # for each snapshot, in one request
+
+    def __init__(self, message: str, snapshot: str) -> None:
+        super().__init__(message)
+        self.snapshot = snapshot
+
+
 class Unavailable(NotStarted):
     """Something that the rung depends on is amiss, and the operator can mend it."""
 
@@ -193,6 +225,7 @@ class Unavailable(NotStarted):
         self.fix = fix
 
     def as_probe(self) -> Probe:
+        """Return the failed probe that reports this cause and its fix."""
         return Probe(False, detail=str(self), fix=self.fix)
 
 
@@ -211,8 +244,8 @@ class NoRoom(NoSpace):
 class Unfit(Exception):
     """The rung is healthy, but may not give this job Python's answer. The next one should try.
 
-    Only for a job that provably had no effect: no callback was made and no output was streamed.
-    `result` is what it came to here, if it ran at all. That is the reply if no other rung is left.
+    `result` is what the job came to here, if it ran at all. That is the reply if no other rung is
+    left, or if the job has had an effect: a callback, or streamed output.
     """
 
     def __init__(self, message: str, result: SandboxResult | None = None) -> None:
@@ -252,6 +285,8 @@ class SetupError(Exception):
 
 @dataclass(frozen=True)
 class RungSettings:
+    """The operator's settings, as far as rungs need them."""
+
     python: str
     scratch: Path  # this service's own run-time directory
     mounts: tuple[Path, ...] = ()
@@ -279,7 +314,10 @@ class RungSettings:
 class Sandbox(ABC):
     """One rung. It is found through the entry-point group `warmgraph.rungs`."""
 
-    name: ClassVar[str]
+    name: str
+    # How many parents may be derived one from another; past that, several steps are made at once.
+    # 0: the rung keeps no parents. 1: each is made from nothing, so the tree does not grow here.
+    max_chain: int = 0
     probe_s: ClassVar[float] = 60  # the longest that a probe may take
     # The top-level modules that it has, if its interpreter is a native one other than the guests'.
     own_modules: frozenset[str] | None = None
@@ -293,7 +331,7 @@ class Sandbox(ABC):
         """Show what this rung can do on this host. Called before any job, and after faults."""
 
     def glance(self) -> Probe | None:
-        """For a rung whose probe is too slow to wait for at the start: the most that it could show.
+        """Return the most that a slow probe could show, or None if the probe is quick.
 
         This runs nothing and proves nothing. The probe is made in the background, or at first need.
         """
@@ -308,17 +346,26 @@ class Sandbox(ABC):
         return None
 
     @abstractmethod
-    async def execute(self, job: Job, channel: Channel) -> SandboxResult: ...
+    async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        """Run a job in a fresh child, and return its result."""
+        ...
 
-    def delay(self, snapshot: Blueprint, begin: bool = True) -> str | None:
-        """Why a job on this snapshot would first wait for a long build, if it would.
+    def build_status(self, snapshot: Blueprint) -> str | None:
+        """Return why a job on this snapshot would wait for a long build, or None if it would not.
 
-        Such a job goes to another rung if it can. With `begin`, the build starts in the background.
+        Such a job goes to another rung if it can.
         """
         return None
 
+    def start_build(self, snapshot: Blueprint) -> None:  # noqa: B027
+        """Start the snapshot's long build in the background, unless it is under way or done."""
+
+    async def warm_up(self, snapshot: Blueprint) -> bool:
+        """Warm a snapshot ahead of any job. Return whether it was cold."""
+        return False
+
     async def prepare(self, job: Job) -> bool:
-        """Do any warm-up that the job needs, before it takes a turn. True if there was one."""
+        """Do any warm-up that the job needs before its turn. Return whether there was one."""
         return False
 
     async def sweep(self) -> list[str]:
@@ -326,8 +373,8 @@ class Sandbox(ABC):
         return []
 
     def checks(self) -> list[Check]:
-        """What `doctor` should say besides the probe."""
+        """Return the rung's lines for `warmgraph doctor`, besides its probe."""
         return []
 
     async def close(self) -> None:  # noqa: B027
-        """After the registry has drained: wait until nothing of this rung's is left."""
+        """Wait until nothing of this rung's is left. Called after the registry has drained."""

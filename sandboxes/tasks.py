@@ -9,6 +9,6 @@ F = TypeVar("F", bound=asyncio.Future[Any])
 
 
 def unattended(task: F) -> F:
-    """Whoever waits for it hears of its failure. If no one does, asyncio is not to log that."""
+    """Return the task, set so that asyncio logs no failure that no one awaits."""
     task.add_done_callback(lambda done: done.cancelled() or done.exception())
     return task

@@ -14,8 +14,11 @@ def limit_causes(limits: Limits) -> dict[str, str]:
 
 
 def judge(ending: str, code: int | None, limits: Limits) -> tuple[Status, dict[str, str] | None]:
+    """Return the status of a run that ended this way, and the error if a limit ended it."""
     if ending in ("exit", "died") and code is not None:
-        return ("ok" if code == 0 else "error" if code > 0 else "killed"), None
+        if code < 0:
+            return "killed", None
+        return ("error" if code else "ok"), None
     causes = limit_causes(limits)
     verdicts: dict[str, tuple[Status, str, str]] = {
         "time": ("timeout", "Timeout", f"{causes['Timeout']} (timeout_s)"),

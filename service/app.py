@@ -1,56 +1,51 @@
-"""One service, put together and taken apart in order."""
+"""The wiring: builds one service's parts in order, and closes them in reverse."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
 
-from ..kg import ADMIN, Changes, KnowledgeGraph, Principal, QueryService, Recipe, Snapshot
+from ..kg import ADMIN, KnowledgeGraph, QueryService
 from ..sandboxes.host.scratch import Scratch
-from ..sandboxes.protocol import (
-    Job,
-    Probe,
-    SandboxFatalError,
-    Unfit,
-    WarmFailed,
-)
+from ..sandboxes.tasks import unattended
 from . import audit
 from .access.in_flight import InFlightRequests
-from .access.permissions import allows
 from .access.tokens import Tokens
 from .callbacks.helpers import Helpers
 from .callbacks.skills import Skills
+from .execution.dispatch import Dispatcher
 from .execution.executor import Executor
 from .execution.metrics import Metrics
 from .execution.queue import Queue
-from .execution.run import Runs
+from .execution.run import RunContext
+from .execution.warming import Warmer
 from .operations.actions import Operations
 from .operations.maintenance import Chore, KeepWarm, give_back_memory, repeating
 from .operations.ontology_file import OntologyEditor, OntologyFile, resolve_declared
+from .operations.reconcile import Reconciler
 from .operations.sweep import Sweep
 from .planning.growth import Growth
 from .planning.planner import Planner
 from .planning.router import Router
 from .rungs import hosting
 from .rungs.health import Health
-from .rungs.interpreter import Guests
-from .rungs.local import Rungs
-from .schema.refusals import Refusal
-from .schema.requests import SnapshotRequest
+from .rungs.interpreter import GuestPython
+from .rungs.parents import ParentRecorder
+from .rungs.protocol import Rungs
 from .settings import Settings
 from .snapshots.archive import Archive
 from .snapshots.layers import Layers
-from .snapshots.manager import Snapshots, require_usable
+from .snapshots.manager import Snapshots
 from .snapshots.recipes import Recipes
 from .state import State
-from .workspaces.branch_points import Points
 from .workspaces.branching import Branching
+from .workspaces.executor import WorkspaceExecutor
 from .workspaces.manager import Workspaces
-from .workspaces.packages import Additions
-
-_TICK_S = 1.0
+from .workspaces.packages import PackageAdder
 
 
 class Service:
+    """Every part of one service. The ways in, such as REST, reach the parts through this."""
+
     def __init__(
         self,
         settings: Settings,
@@ -58,140 +53,75 @@ class Service:
         graph: KnowledgeGraph,
         file: OntologyFile,
         rungs: Rungs,
-        guests: Guests,
+        guests: GuestPython,
         layers: Layers,
         helpers: Helpers,
         scratch: Scratch,
     ) -> None:
         self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
-        self._guests = guests
-        archive = Archive(state, graph)
-        archive.load()
-        self.snapshots = Snapshots(graph, rungs, layers, archive, guests)
-        self._recipes = Recipes(graph, layers, self.snapshots)
-        self.health = Health(graph.routes, rungs)
-        self.router = Router(graph, self.health, self.snapshots, guests, settings.allow_unconfined)
-        self.planner = Planner(graph, self.router, rungs, self.snapshots, self._recipes, guests)
-        self.growth = Growth(graph, rungs, self.snapshots)
-        self.keep_warm = KeepWarm(graph, rungs, self.snapshots, self.router)
-        turns = *hosting.turns(settings)[1:], settings.max_waiting
-        self.queue = Queue(*turns, lambda name: graph.principals.get(name, ADMIN))
         self.tokens = Tokens(state)
         self.tokens.keep_only(graph.principals)
         self.in_flight = InFlightRequests()
-        self.metrics = Metrics(graph, rungs, self.queue)
-        runs = Runs(settings, graph, helpers, self.metrics)
-        snapshots, queue = self.snapshots, self.queue
-        self.executor = Executor(
-            runs, self.planner, rungs, self.health, snapshots, self.growth, queue
-        )
-        self.workspaces = Workspaces(
-            runs, self.router, rungs, snapshots, self.executor, Additions(layers, snapshots), queue
-        )
-        self.branching = Branching(runs, snapshots, self.workspaces)
-        self.points = Points(rungs, snapshots)
-        self.skills = Skills(settings.skills, rungs.registry)
-        self.editor = OntologyEditor(settings, file, graph, layers, self._after_edit)
         self.queries = QueryService(graph)
-        self.sweep = Sweep(scratch, rungs, self.health)
-        self.operations = Operations(
-            graph, rungs, self.health, snapshots, self.workspaces, queue, self.sweep
+        self.skills = Skills(settings.skills, rungs.registry)
+
+        # What exists.
+        archive = Archive(state, graph)
+        archive.load()
+        self.workspaces = workspaces = Workspaces(graph, rungs, settings.max_workspaces)
+        self.snapshots = snapshots = Snapshots(graph, rungs, layers, archive, guests, workspaces)
+        recipes = Recipes(graph, layers, snapshots)
+        self.health = health = Health(graph.routes, rungs, on_modules_changed=snapshots.review)
+
+        # Planning.
+        router = Router(graph, health, snapshots, guests, settings.allow_unconfined)
+        planner = Planner(graph, router, rungs, snapshots, recipes, guests)
+        self.growth = growth = Growth(graph, rungs, snapshots)
+
+        # Running.
+        self.queue = queue = Queue(
+            *rungs.turns(), settings.max_waiting, lambda name: graph.principals.get(name, ADMIN)
         )
-        self.health.on_other_modules = snapshots.review
-        self._probes_all = False
-        self.metrics.count_workspaces = lambda: len(self.workspaces.all())
-        rungs.on_changed = self.take_stock
-        rungs.report_to(graph, self.metrics.evicted)
-
-    async def create_snapshot(
-        self, request: SnapshotRequest, principal: Principal = ADMIN
-    ) -> tuple[Snapshot, bool]:
-        """The snapshot, warm, and whether it is new."""
-        ref = "base" if request.parent is None else request.parent
-        parent = require_usable(self.graph.snapshot(ref, principal))
-        is_shared = not (request.setup or request.files or parent.owner)
-        if request.name and principal.team and is_shared:
-            self.snapshots.check_shared_name(request.name, principal)
-        # A policy that cannot be is refused before anything is routed or installed.
-        self.graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
-        routing = await self.router.route_warm_up(parent, request.policy, principal)
-        rung = self.rungs.capable(routing)[0]
-        imports, packages = tuple(request.imports), tuple(request.packages)
-        wanted = Recipe(imports, packages, setup=request.setup, owner=principal.team)
-        with self.queue.join(principal.name) if principal.team else nullcontext() as place:
-            if place:  # its setup code counts as a run
-                await place.turn()
-            return await self.snapshots.create(
-                rung,
-                *await self._recipes.complete(rung, parent, wanted),
-                files={path: file.content for path, file in request.files.items()},
-                name=request.name,
-                policy=request.policy,
-            )
-
-    async def warm_snapshot(self, snapshot: Snapshot, principal: Principal) -> None:
-        """Under its owner's policy, which may be stricter than that of whoever asks."""
-        owner = self.graph.principals.get(snapshot.owner or principal.name, principal)
-        routing = await self.router.route_warm_up(require_usable(snapshot), None, owner)
-        await self.snapshots.loaded_by(snapshot, self.rungs.capable(routing)[0])
-
-    def take_stock(self, probes: dict[str, Probe]) -> None:
-        self.health.take(probes)
-        if turns := self.rungs.turns():  # with no node, a request still has to be told so
-            self.queue.resize(*(max(each, 1) for each in turns))
-        self.snapshots.review()
-        self.keep_warm.review()
-
-    def probe_slow_rungs(self) -> list[asyncio.Task[None]]:
-        """A request asks for a first probe only if no other rung can serve it.
-
-        So those that rank ahead of a rung that is up are probed now, and are returned.
-        """
-        rungs = [rung for rung in self.graph.routes.rungs() if rung.enabled]
-        last = max(
-            (n for n, rung in enumerate(rungs) if "Confined" in rung.capabilities), default=0
+        self.metrics = Metrics(graph, rungs, queue, lambda: len(workspaces.all()))
+        context = RunContext(settings, graph, helpers, self.metrics)
+        dispatcher = Dispatcher(planner, health)
+        self.executor = Executor(context, planner, dispatcher, health, snapshots, growth, queue)
+        self.warmer = Warmer(graph, router, rungs, dispatcher, snapshots, recipes, queue)
+        packages = PackageAdder(layers, snapshots)
+        self.workspace_executor = WorkspaceExecutor(
+            context, router, planner, dispatcher, rungs, health, workspaces, packages, queue
         )
-        for rung in rungs if self._probes_all else ():
-            self.health.first_probe(rung.name)
-        return [task for rung in rungs[:last] if (task := self.health.first_probe(rung.name))]
+        self.branching = Branching(context, snapshots, workspaces, self.workspace_executor)
 
-    async def warm_root(self) -> None:
-        """So that the first caller does not wait for it. If it fails, that caller is told why."""
-        self._probes_all = self.settings.prebuild
-        self.probe_slow_rungs()
-        with suppress(Refusal, WarmFailed, SandboxFatalError, Unfit):
-            root = require_usable(self.graph.snapshot("base"))
-            job = Job(b"", await self.snapshots.blueprint(root))
-            for rung in self.graph.routes.rungs() if self.settings.prebuild else ():
-                if rung.enabled and rung.available:
-                    self.rungs[rung.name].delay(job.snapshot)
-            routing = self.router.route_under(ADMIN, root.policy, None, ["FullLanguage"], None)
-            sandbox = self.rungs[routing.chain[0][0]]
-            if not sandbox.delay(job.snapshot, begin=False):
-                await sandbox.prepare(job)
-
-    async def follow_interpreter(self) -> None:
-        if self._guests.has_changed():
-            probes = await self.rungs.start_afresh()
-            self.graph.unpreloadable.clear()
-            self.take_stock(probes)
-
-    def _after_edit(self, changes: Changes) -> None:
-        known = self.graph.principals
-        self.in_flight.cancel(
-            lambda name, needs: name not in known or not allows(known[name], needs)
+        # Operating.
+        self.keep_warm = KeepWarm(graph, rungs, snapshots, self.warmer)
+        self.reconciler = Reconciler(
+            graph,
+            rungs,
+            health,
+            guests,
+            snapshots,
+            self.keep_warm,
+            queue,
+            self.tokens,
+            self.in_flight,
+            probes_all=settings.prebuild and not state.is_read_only,
         )
-        self.tokens.keep_only(known)
-        self.queue.advance()
-        self.rungs.retire(changes.removed_ids, "its snapshot was changed or dropped")
-        self.snapshots.review()
-        self.keep_warm.review()
-        self.probe_slow_rungs()
+        self.editor = OntologyEditor(settings, file, graph, layers, self.reconciler.after_edit)
+        self.sweep = Sweep(scratch, rungs, health)
+        self.operations = Operations(graph, rungs, health, snapshots, workspaces, queue, self.sweep)
+
+        # The only calls from a lower part to one that is made after it.
+        rungs.registry.listeners.append(ParentRecorder(graph, self.metrics.evicted))
+        rungs.listeners.append(self.reconciler.after_probes)
 
 
 @asynccontextmanager
 async def open_service(settings: Settings, embedded: bool = False) -> AsyncIterator[Service]:
-    """Raises SetupError. An embedded service only reads the state directory."""
+    """Start a service, yield it, and stop it. Raises SetupError.
+
+    An embedded service only reads the state directory.
+    """
     hosting.allow_more_descriptors()
     async with AsyncExitStack() as stack:
         stack.enter_context(audit.writing_to(settings.audit_log))
@@ -202,17 +132,18 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         state = State(settings.state_dir, scratch.path / "state" if embedded else None)
         stack.callback(state.close)
         file = OntologyFile(settings, state)
-        guests = Guests(settings.python)
+        guests = GuestPython(settings.python)
         layers = Layers(settings, state, guests)
         stack.push_async_callback(layers.close)
-        rungs = await _rungs(settings, scratch, embedded)
+        # The ontology is checked while the rungs are probed.
+        loading = unattended(asyncio.create_task(_load_graph(file, layers)))
+        stack.callback(loading.cancel)
+        rungs = await _open_rungs(settings, scratch, embedded, loading)
         stack.push_async_callback(rungs.close)
-        reading = asyncio.create_task(asyncio.to_thread(file.read_at_start))
         probes = await rungs.probe()
-        ontology = await reading
-        graph = KnowledgeGraph(ontology, await resolve_declared(ontology, layers, strict=False))
+        graph = await loading
         service = Service(settings, state, graph, file, rungs, guests, layers, helpers, scratch)
-        service.take_stock(probes if rungs.nodes() is None else await rungs.probe())
+        service.reconciler.after_probes(probes)
         stack.push_async_callback(service.queries.close)
         stack.push_async_callback(service.growth.close)
         stack.push_async_callback(service.health.close)
@@ -221,30 +152,41 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         if settings.skills:  # so that a malformed one is named as the service starts
             await service.skills.toolset()
         await service.sweep.directories()
-        await asyncio.gather(*service.probe_slow_rungs())
+        await asyncio.gather(*service.reconciler.probe_slow_rungs())
         await stack.enter_async_context(repeating(_chores(service, embedded)))
         yield service
 
 
-async def _rungs(settings: Settings, scratch: Scratch, embedded: bool) -> Rungs:
-    if settings.ray is None or embedded:
-        return hosting.own_rungs(settings, scratch, owns_state=not embedded)
-    from .cluster.rungs import ClusterRungs
+async def _load_graph(file: OntologyFile, layers: Layers) -> KnowledgeGraph:
+    ontology = await asyncio.to_thread(file.read_at_start)
+    return KnowledgeGraph(ontology, await resolve_declared(ontology, layers, strict=False))
 
-    return await ClusterRungs.open(settings, scratch.path)
+
+async def _open_rungs(
+    settings: Settings, scratch: Scratch, embedded: bool, graph: Awaitable[KnowledgeGraph]
+) -> Rungs:
+    if settings.ray is None or embedded:
+        return hosting.local_rungs(settings, scratch, owns_state=not embedded)
+    from .cluster.rungs import ClusterRungs  # only now, since it imports Ray
+
+    return await ClusterRungs.open(settings, scratch.path, await graph)
 
 
 def _chores(service: Service, embedded: bool) -> dict[Chore, float]:
-    """The maintenance tick."""
-    reapers = service.rungs.reap, service.workspaces.reap, service.points.reap
+    """Return the maintenance chores, each with the seconds between its calls."""
     chores: dict[Chore, float] = {
-        **dict.fromkeys((*reapers, service.rungs.tend), _TICK_S),
-        service.health.tend: _TICK_S / 4,
-        service.snapshots.prune: 60 * _TICK_S,
+        **dict.fromkeys(service.rungs.chores(), 1),
+        service.workspaces.reap: 1,
+        service.workspaces.reap_branch_points: 1,
+        service.health.probe_due: 0.25,
+        service.snapshots.prune: 60,
     }
     if not embedded:
-        chores[service.sweep.everything] = max(service.rungs.registry.max_age_s / 60, _TICK_S)
-        chores[give_back_memory] = 5 * _TICK_S
-        watches = (service.editor.reload_if_changed, service.follow_interpreter)
-        chores |= dict.fromkeys((*watches, service.keep_warm.top_up), _TICK_S / 2)
+        chores |= {
+            service.sweep.everything: max(service.rungs.registry.max_age_s / 60, 1),
+            give_back_memory: 5,
+            service.editor.reload_if_changed: 0.5,
+            service.reconciler.follow_interpreter: 0.5,
+            service.keep_warm.top_up: 0.5,
+        }
     return chores

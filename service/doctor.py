@@ -60,7 +60,7 @@ def _check_warm_fork(service: Service, rungs: list[RungInfo]) -> Check:
     up = [rung for rung in warm if rung.enabled and rung.available]
     states = ", ".join(f"{rung.name}: {'up' if rung in up else 'down'}" for rung in warm)
     detail = f"{states or 'The ontology has no warm rung'}. "
-    detail += f"Live parents: {len(service.rungs.parents())}."
+    detail += f"Live parents: {len(service.rungs.parents)}."
     if up:
         return Check("warm_fork", "ok", detail)
     fixes = " ".join(f"{rung.name}: {rung.fix}" for rung in warm if rung.enabled and rung.fix)

@@ -157,7 +157,7 @@ async def _serve(settings: Settings) -> None:
                 state = service.state
                 token = None if settings.no_auth else settings.token or admin_token(state.path)
                 server = Server(service, token)
-                await service.warm_root()
+                await service.warmer.warm_root(settings.prebuild)
                 state.write(URL_FILE, f"{url_of(listener)}\n".encode())
                 log.info("listening on %s, with state in %s", url_of(listener), settings.state_dir)
                 await server.serve([listener])

@@ -88,8 +88,12 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
         detail = "CPython 3.14 on wasmtime, in a component that is built once and kept"
         return Probe(True, _SHOWN, detail, modules=WORKING)
 
-    def delay(self, snapshot: Blueprint, begin: bool = True) -> str | None:
-        return self._builds.progress(Need.of(snapshot), begin) if snapshot.is_pure else None
+    def build_status(self, snapshot: Blueprint) -> str | None:
+        return self._builds.progress(Need.of(snapshot), begin=False) if snapshot.is_pure else None
+
+    def start_build(self, snapshot: Blueprint) -> None:
+        if snapshot.is_pure:
+            self._builds.progress(Need.of(snapshot), begin=True)
 
     def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec:
         """That of its eldest ancestor with the same component, so that they share the workers."""

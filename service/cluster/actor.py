@@ -2,14 +2,15 @@
 
 import asyncio
 import itertools
+import json
 import os
-from collections import deque
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from ...sandboxes.forkable import ForkableSandbox, ParentHandle
 from ...sandboxes.host import capacity
@@ -18,49 +19,73 @@ from ...sandboxes.protocol import (
     Job,
     NoSpace,
     NotStarted,
+    ParentLost,
     Probe,
     SandboxFatalError,
     SandboxResult,
     Unfit,
 )
 from ...sandboxes.registry import Entry
-from ...sandboxes.workspaces import Ended, Resident, WorkspaceSandbox
+from ...sandboxes.workspaces import Ended, Resident
 from ..operations.maintenance import Chore, give_back_memory, repeating
 from ..operations.sweep import Sweep
 from ..rungs import hosting
 from ..rungs.health import Health
-from ..rungs.interpreter import Guests
+from ..rungs.interpreter import GuestPython
+from ..rungs.protocol import start_any_build, with_workspaces
 from ..settings import Settings, variable
 from . import wire
-from .events import THE_NODE, News, Relay
-from .transfers import Hold
+from .events import THE_NODE, EventQueue, FrontChannel
+from .transfers import NodeFiles
 from .wire import Failure, NodeFacts, PackedJob, PackedResult, ParentFacts, RungState
 
+T = TypeVar("T")
 
-class Host:
-    """Ray calls `call` and `news`. Each `_on_…` is one kind of call, and is given its relay."""
+
+class NodeActor:
+    """Serves the front's calls on one node. Ray calls only `call` and `events`."""
 
     def __init__(self) -> None:
-        self._news = News()
-        self._calls: dict[int, tuple[asyncio.Task[Any], Relay]] = {}
+        self._events = EventQueue()
+        self._calls: dict[int, tuple[asyncio.Task[Any], FrontChannel]] = {}
         self._abandoned: deque[int] = deque(maxlen=256)  # before they had come
         self._residents: dict[int, Resident] = {}
         self._numbers = itertools.count()
         self._stack = AsyncExitStack()
         self._memory_bytes = capacity.memory_bytes()
         self._told: dict[str, RungState] = {}
+        self._handlers: dict[str, Callable[..., Awaitable[Any]]] = {
+            "start": self._on_start,
+            "stop": self._on_stop,
+            "abandon": self._on_abandon,
+            "steer": self._on_steer,
+            "answer": self._on_answer,
+            "probe": self._on_probe,
+            "sweep": self._on_sweep,
+            "prepare": self._on_prepare,
+            "sample": self._on_sample,
+            "execute": self._on_execute,
+            "end_parent": self._on_end_parent,
+            "keep": self._on_keep,
+            "open": self._on_open,
+            "resident": self._on_resident,
+            "call": self._on_call,
+        }
 
-    async def news(self) -> bytes:
-        return await self._news.batch()
+    async def events(self) -> bytes:
+        """Wait for events, and return them pickled."""
+        return await self._events.batch()
 
     async def call(self, sent: bytes) -> bytes:
+        """Run one call's handler, and return its answer with the count of events before it."""
         number, kind, arguments = wire.loads(sent)
-        task, relay = asyncio.current_task(), Relay(self._news, number)
+        task = asyncio.current_task()
+        channel = FrontChannel(self._events, number)
         assert task
-        self._calls[number] = task, relay
+        self._calls[number] = task, channel
         try:
             is_wanted = number not in self._abandoned
-            answer = await getattr(self, f"_on_{kind}")(relay, *arguments) if is_wanted else None
+            answer = await self._handlers[kind](channel, *arguments) if is_wanted else None
         except asyncio.CancelledError:
             answer = Failure.of(SandboxFatalError("it was cancelled on its node"))
         except Exception as error:
@@ -68,80 +93,96 @@ class Host:
         finally:
             del self._calls[number]
         try:
-            return wire.dumps((self._news.count, answer))
+            return wire.dumps((self._events.count, answer))
         except Exception as error:  # which Ray would give to the front as the node's own failure
-            return wire.dumps((self._news.count, Failure.of(RuntimeError(repr(error)))))
+            return wire.dumps((self._events.count, Failure.of(RuntimeError(repr(error)))))
 
     # What `Health` would write into the graph.
 
     def set_probe(self, rung: str, available: bool, *probe: Any) -> None:
+        """Tell the front of a rung's new state."""
         shown, fix, detail, modules = probe
         sandbox = self._rungs[rung] if rung in self._rungs.names else None
         state = RungState(
             Probe(available, shown, detail, fix, modules),
-            self._health.hope(rung),
-            sandbox.max_chain if isinstance(sandbox, ForkableSandbox) else 0,
+            self._health.possible_capabilities(rung),
+            sandbox.max_chain if sandbox else 0,
             sandbox and sandbox.own_modules,
             tuple(sandbox.checks() if sandbox else ()),
         )
         if self._told.get(rung) != state:
             self._told[rung] = state
-            self._news.tell("rung", rung, state)
+            self._events.tell("rung", rung, state)
 
     def set_reward(self, rung: str, value: float) -> None:
-        """The front keeps its own, of the rung on all nodes."""
+        """Do nothing, since the front keeps its own reward for the rung on all nodes."""
 
     # The node
 
-    async def _on_start(self, _: Relay, given: dict[str, Any]) -> NodeFacts:
-        """A variable that Ray was started with on this node overrides the front's setting."""
+    async def _on_start(self, _: FrontChannel, given: dict[str, Any]) -> NodeFacts:
+        """Start the rungs. A variable in this node's environment overrides the front's setting."""
         settings = Settings.load(
             **{k: v for k, v in given.items() if variable(k) not in os.environ}
         )
         hosting.allow_more_descriptors()
-        scratch, self._guests = Scratch(), Guests(settings.python)
+        scratch = Scratch()
+        self._guests = GuestPython(settings.python)
         self._stack.callback(scratch.close)
-        rungs = self._rungs = hosting.own_rungs(settings, scratch, owns_state=False)
+        rungs = self._rungs = hosting.local_rungs(settings, scratch, owns_state=False)
         self._stack.push_async_callback(rungs.close)
-        self._hold = Hold(scratch.path / "cargo", partial(self._news.ask, THE_NODE, "cargo"))
-        registry, self._health = rungs.registry, Health(self, rungs)
+        self._files = NodeFiles(
+            scratch.path / "files", partial(self._events.ask, THE_NODE, "files")
+        )
+        registry = rungs.registry
+        self._health = Health(self, rungs)
         self._stack.push_async_callback(self._health.close)
-        registry.on_added, registry.on_removed = self._added, self._removed
-        registry.held_elsewhere = lambda: sum(r.memory_bytes for r in self._residents.values())
-        self._health.take(await rungs.probe())
+        registry.listeners.append(self)
+        self._health.update(await rungs.probe())
         for name in rungs.names if settings.prebuild else ():
             self._health.first_probe(name)
         self._sweep = Sweep(scratch, rungs, self._health)
-        chores: dict[Chore, float] = {rungs.reap: 1, self._health.tend: 0.25}
-        chores[self._follow_interpreter] = 1
-        chores |= {self._sweep.everything: max(registry.max_age_s / 60, 1), give_back_memory: 5}
+        chores: dict[Chore, float] = {
+            **dict.fromkeys(rungs.chores(), 1),
+            self._health.probe_due: 0.25,
+            self._follow_interpreter: 1,
+            self._sweep.everything: max(registry.max_age_s / 60, 1),
+            give_back_memory: 5,
+        }
         await self._stack.enter_async_context(repeating(chores))
         interpreter = self._guests.interpreter
-        limits = (*hosting.turns(settings), registry.capacity, registry.memory_bytes)
-        return NodeFacts(interpreter.likeness(), tuple(interpreter.release), *limits)
+        return NodeFacts(
+            fingerprint=interpreter.likeness(),
+            release=tuple(interpreter.release),
+            cpus=capacity.cpus(),
+            most_awake=rungs.turns().most_awake,
+            most_running=rungs.turns().most_running,
+            most_parents=registry.capacity,
+            memory_bytes=registry.memory_bytes,
+        )
 
-    async def _on_stop(self, _: Relay) -> None:
+    async def _on_stop(self, _: FrontChannel) -> None:
         for resident in list(self._residents.values()):
             resident.close("the service stopped")
         await self._stack.aclose()
 
-    async def _on_abandon(self, _: Relay, number: int) -> None:
+    async def _on_abandon(self, _: FrontChannel, number: int) -> None:
+        """Cancel a call, which may not have arrived yet."""
         if number in self._calls:
             self._calls[number][0].cancel()
         else:
             self._abandoned.append(number)
 
-    async def _on_steer(self, _: Relay, number: int, order: str, serial: int) -> None:
+    async def _on_steer(self, _: FrontChannel, number: int, order: str, serial: int) -> None:
         if number in self._calls:
             self._calls[number][1].steer(order, serial)
 
-    async def _on_answer(self, _: Relay, question: int, value: Any) -> None:
-        self._news.answer(question, value)
+    async def _on_answer(self, _: FrontChannel, question: int, value: Any) -> None:
+        self._events.answer(question, value)
 
-    async def _on_probe(self, _: Relay, rung: str) -> None:
+    async def _on_probe(self, _: FrontChannel, rung: str) -> None:
         await self._health.probe_unless_up(rung)
 
-    async def _on_sweep(self, _: Relay) -> list[str]:
+    async def _on_sweep(self, _: FrontChannel) -> list[str]:
         swept = await self._sweep.everything()
         if swept.failures:
             raise SandboxFatalError("; ".join(map(": ".join, swept.failures.items())))
@@ -149,130 +190,174 @@ class Host:
 
     async def _follow_interpreter(self) -> None:
         if self._guests.has_changed():
-            self._health.take(await self._rungs.start_afresh())
-            self._news.tell("interpreter", self._guests.interpreter.likeness())
+            self._health.update(await self._rungs.start_afresh())
+            self._events.tell("interpreter", self._guests.interpreter.likeness())
 
     # Parents and runs
 
     async def _on_prepare(
-        self, _: Relay, rung: str, sent: bytes, hash_seed: str | None, may_wait: bool
+        self, _: FrontChannel, rung: str, sent: bytes, hash_seed: str | None, may_wait: bool
     ) -> tuple[ParentFacts, bool]:
-        sandbox, snapshot = self._forking(rung), await self._hold.blueprint(sent)
-        if not may_wait and (why := sandbox.delay(snapshot)):
+        """Warm a snapshot. Return its parent's facts, and whether it was cold."""
+        sandbox = self._forking(rung)
+        snapshot = await self._files.blueprint(sent)
+        if not may_wait and (why := start_any_build(sandbox, snapshot)):
             raise Unfit(why)
-        with self._minding(rung, is_plain=snapshot.is_pure and not snapshot.layer):
-            lease = await sandbox.borrow(sandbox.warm_spec(snapshot, hash_seed))
+        borrow = partial(sandbox.borrow, sandbox.warm_spec(snapshot, hash_seed))
+        lease = await self._dispatch(rung, borrow, is_plain=snapshot.is_pure and not snapshot.layer)
         with lease as parent:
             return self._facts(rung, parent), lease.waited
 
-    async def _on_sample(self, _: Relay, rung: str, sent: bytes) -> ParentFacts:
+    async def _on_sample(self, _: FrontChannel, rung: str, sent: bytes) -> ParentFacts:
         sandbox = self._forking(rung)
-        return self._facts(rung, await sandbox.sample(await self._hold.blueprint(sent)))
+        return self._facts(rung, await sandbox.sample(await self._files.blueprint(sent)))
 
-    async def _on_execute(self, relay: Relay, rung: str, sent: PackedJob) -> PackedResult:
-        job = await self._job(relay, sent)
+    async def _on_execute(self, channel: FrontChannel, rung: str, sent: PackedJob) -> PackedResult:
+        job = await self._job(channel, sent)
         is_plain = job.snapshot.is_pure and not (job.snapshot.layer or job.files or job.env)
-        with self._minding(rung, is_plain):
+
+        async def attempt() -> SandboxResult:
             try:
-                result = await self._rungs[rung].execute(job, relay)
+                return await self._rungs[rung].execute(job, channel)
             except NotStarted as fault:
-                if relay.has_started:  # whatever the rung says, it must not run again
+                if channel.has_started:  # whatever the rung says, it must not run again
                     raise SandboxFatalError(str(fault), SandboxResult()) from None
                 raise
+
+        result = await self._dispatch(rung, attempt, is_plain)
         self._health.succeeded(rung)
         return wire.packed(result)
 
-    async def _on_end_parent(self, _: Relay, rung: str, key: str, reason: str) -> None:
-        for entry in self._rungs.parents():
-            if (entry.kind, entry.key) == (rung, key):
-                self._rungs.registry.retire(entry, reason)
+    async def _on_end_parent(self, _: FrontChannel, rung: str, key: str, reason: str) -> None:
+        self._rungs.parents.retire_where(lambda each: (each.rung, each.key) == (rung, key), reason)
 
-    async def _on_keep(self, _: Relay, keys: set[str]) -> None:
-        for entry in self._rungs.parents():
-            entry.keep_warm = entry.key in keys
+    async def _on_keep(self, _: FrontChannel, keys: set[str]) -> None:
+        self._rungs.parents.keep_warm_only(keys)
 
-    @contextmanager
-    def _minding(self, rung: str, is_plain: bool) -> Iterator[None]:
-        """A failure counts at once only if nothing of a caller's can have caused it."""
-        try:
-            yield
-        except SandboxFatalError as fault:
-            if not isinstance(fault, NoSpace):
-                is_ours = is_plain and isinstance(fault, NotStarted)
-                (self._health.failed if is_ours else self._health.suspect)(rung, str(fault))
-            raise
+    async def _dispatch(self, rung: str, attempt: Callable[[], Awaitable[T]], is_plain: bool) -> T:
+        """Return the result of `attempt`, made again if a parent was lost, and report a failure.
 
-    def _added(self, entry: Entry[Any]) -> None:
+        This is the node's share of `Dispatcher`, which would count a lost parent against the node.
+        A failure counts at once only if `is_plain`: nothing of a caller's can have caused it.
+        """
+        lost: Counter[str] = Counter()
+        while True:  # at most RETRIES more times for each snapshot of the lineage
+            try:
+                return await attempt()
+            except NoSpace:
+                raise
+            except SandboxFatalError as fault:
+                if isinstance(fault, ParentLost) and lost[fault.snapshot] < ParentLost.RETRIES:
+                    lost[fault.snapshot] += 1
+                    continue
+                if is_plain and isinstance(fault, NotStarted):
+                    self._health.failed(rung, str(fault))
+                else:
+                    self._health.suspect(rung, str(fault))
+                raise
+
+    def added(self, entry: Entry[Any]) -> None:
+        """Tell the front of a new parent."""
         if isinstance(entry.value, ParentHandle):
-            self._news.tell("added", self._facts(entry.kind, entry.value))
+            self._events.tell("added", self._facts(entry.kind, entry.value))
 
-    def _removed(self, entry: Entry[Any], reason: str) -> None:
+    def removed(self, entry: Entry[Any], reason: str) -> None:
+        """Tell the front of a parent's end."""
         if isinstance(entry.value, ParentHandle):
-            self._news.tell("removed", entry.key, reason)
+            self._events.tell("removed", entry.key, reason)
 
     def _facts(self, rung: str, parent: ParentHandle) -> ParentFacts:
-        spec, held = parent.spec, (parent.pid, parent.memory_bytes, parent.template_name)
-        which = spec.key, self._hold.as_sent(spec.snapshot), spec.hash_seed
-        return ParentFacts(rung, *which, *held, parent.modules, dict(parent.import_ms))
+        return ParentFacts(
+            rung,
+            parent.spec.key,
+            self._files.as_sent(parent.spec.snapshot),
+            parent.spec.hash_seed,
+            parent.pid,
+            parent.memory_bytes,
+            parent.template_name,
+            parent.modules,
+            dict(parent.import_ms),
+        )
 
     def _forking(self, rung: str) -> ForkableSandbox[ParentHandle]:
         sandbox = self._rungs[rung]
         assert isinstance(sandbox, ForkableSandbox)
         return sandbox
 
-    async def _job(self, relay: Relay, sent: PackedJob) -> Job:
-        relay.streams = sent.job.stream
-        if sent.job.limits.memory_bytes > self._memory_bytes:
-            sent.job.limits = replace(sent.job.limits, memory_bytes=self._memory_bytes)
-        return wire.unpack_job(sent, await self._hold.blueprint(sent.snapshot))
+    async def _job(self, channel: FrontChannel, sent: PackedJob) -> Job:
+        """Unpack a job, with this node's paths and no more memory than this node has."""
+        job = sent.job
+        channel.streams = job.stream
+        job.inputs = json.loads(sent.inputs or "{}")
+        if job.limits.memory_bytes > self._memory_bytes:
+            job.limits = replace(job.limits, memory_bytes=self._memory_bytes)
+        if sent.snapshot:
+            job.snapshot = await self._files.blueprint(sent.snapshot)
+        return job
 
     # Workspaces
 
-    async def _on_open(self, relay: Relay, rung: str, sent: PackedJob, life_s: float) -> Any:
-        sandbox = self._rungs[rung]
-        assert isinstance(sandbox, WorkspaceSandbox)
+    async def _on_open(
+        self, channel: FrontChannel, rung: str, sent: PackedJob, life_s: float
+    ) -> Any:
+        """Open a workspace. Return its number, memory, file bytes and its container's age."""
+        sandbox = with_workspaces(self._rungs[rung])
         if not self._rungs.registry.make_room(0):
             raise NotStarted("its memory budget is full")
-        resident = await sandbox.open_workspace(await self._job(relay, sent), life_s)
+        attempt = partial(sandbox.open_workspace, await self._job(channel, sent), life_s)
+        resident = await self._dispatch(rung, attempt, is_plain=False)
+        self._rungs.registry.charge(resident)
         self._residents[number := next(self._numbers)] = resident
         resident.on_death = lambda _: self._report(number, resident)
-        age_s = (
-            None
-            if resident.container_started_at is None
-            else monotonic() - resident.container_started_at
-        )
+        began = resident.container_started_at
+        age_s = None if began is None else monotonic() - began
         return number, resident.memory_bytes, resident.file_bytes, age_s
 
-    async def _on_resident(self, relay: Relay, number: int, action: str, *arguments: Any) -> Any:
+    async def _on_call(self, channel: FrontChannel, number: int, sent: PackedJob) -> PackedResult:
+        """Run a job in a workspace."""
+        return await self._on_resident(channel, number, "execute", sent)
+
+    async def _on_resident(
+        self, channel: FrontChannel, number: int, action: str, *arguments: Any
+    ) -> Any:
+        """Do one action on a workspace, and report its state afterwards."""
         if not (resident := self._residents.get(number)):
             raise Ended("its process has ended")
         try:
             match action, arguments:
                 case "execute", [sent]:
-                    return wire.packed(await resident.execute(await self._job(relay, sent), relay))
+                    return wire.packed(
+                        await resident.execute(await self._job(channel, sent), channel)
+                    )
                 case "write", [path]:
-                    return await resident.write(path, relay.chunks())
+                    return await resident.write(path, channel.chunks())
                 case "add_layer", [directory]:
-                    return await resident.add_layer(await self._hold.copy_of(directory))
+                    return await resident.add_layer(await self._files.copy_of(directory))
                 case "freeze", [rung, sent, life_s]:
                     return await self._freeze(resident, rung, sent, life_s)
                 case "close", [reason]:
                     return resident.close(reason)
+                case "read", [path, offset]:
+                    return await resident.read(path, offset)
+                case "imported", [modules]:
+                    return await resident.imported(modules)
                 case _:
-                    return await getattr(resident, action)(*arguments)
+                    raise ValueError(f"a workspace has no action {action}")
         finally:
             self._report(number, resident)
 
     async def _freeze(self, resident: Resident, rung: str, sent: bytes, life_s: float) -> Any:
-        sandbox = self._rungs[rung]
-        assert isinstance(sandbox, WorkspaceSandbox)
-        lease = await sandbox.freeze(resident, await self._hold.blueprint(sent), life_s)
+        sandbox = with_workspaces(self._rungs[rung])
+        lease = await sandbox.freeze(resident, await self._files.blueprint(sent), life_s)
         with lease as parent:
-            lease.entry.keep_warm = True  # until the front says otherwise
+            self._rungs.registry.keep_warm(lease.entry)  # until the front says otherwise
             return self._facts(rung, parent)
 
     def _report(self, number: int, resident: Resident) -> None:
-        held = resident.memory_bytes, resident.file_bytes
-        self._news.tell("resident", number, *held, resident.ended)
+        """Tell the front of a workspace's size, and forget the workspace if it has ended."""
+        self._events.tell(
+            "resident", number, resident.memory_bytes, resident.file_bytes, resident.ended
+        )
         if resident.ended:
             self._residents.pop(number, None)
+            self._rungs.registry.release(resident)

@@ -1,4 +1,4 @@
-"""What a node has to tell the front besides its answers, in order; and what it has to ask."""
+"""A node's events and questions for the front, which are sent in order, apart from its answers."""
 
 import asyncio
 import itertools
@@ -13,8 +13,8 @@ from . import wire
 THE_NODE = 0
 
 
-class News:
-    """The front is always waiting for the next batch. An answer says how much came before it."""
+class EventQueue:
+    """The events that the front has yet to fetch. An answer says how many came before it."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -24,17 +24,20 @@ class News:
         self._numbers = itertools.count()
 
     def tell(self, *item: Any) -> None:
+        """Queue an event: its kind, then its values."""
         self.count += 1
         self._unsent.append(item)
         self._has_unsent.set()
 
     async def batch(self) -> bytes:
+        """Wait for events, and return all that are queued, pickled."""
         await self._has_unsent.wait()
         self._has_unsent.clear()
         unsent, self._unsent = self._unsent, []
         return wire.dumps(unsent)
 
     async def ask(self, call: int, what: str, *arguments: Any) -> Any:
+        """Put a question to the front, and return its answer."""
         answer = self._questions[number := next(self._numbers)] = asyncio.Future()
         self.tell("question", call, number, what, arguments)
         try:
@@ -43,6 +46,7 @@ class News:
             del self._questions[number]
 
     def answer(self, number: int, value: Any) -> None:
+        """Hand the front's answer to the question that waits for it."""
         if (answer := self._questions.get(number)) and not answer.done():
             if isinstance(value, wire.Failure):
                 answer.set_exception(value.error())
@@ -50,40 +54,48 @@ class News:
                 answer.set_result(value)
 
 
-class Relay(Channel):
+class FrontChannel(Channel):
     """One call's channel, whose other end is in the front."""
 
-    def __init__(self, news: News, call: int) -> None:
-        self._news, self._call = news, call
+    def __init__(self, events: EventQueue, call: int) -> None:
+        self._events, self._call = events, call
         self.streams = False
         self._controls: Controls | None = None
         self._newest_order = 0
 
     def steer(self, order: str, number: int) -> None:
-        """Orders can overtake each other, and a pause must not undo the resumption after it."""
+        """Pause, resume or cancel the run. A pause that a later order has overtaken is dropped."""
         if self._controls and (order == "cancel" or number > self._newest_order):
             self._newest_order = max(number, self._newest_order)
-            getattr(self._controls, order)()
+            match order:
+                case "pause":
+                    self._controls.pause()
+                case "resume":
+                    self._controls.resume()
+                case "cancel":
+                    self._controls.cancel()
 
     @property
     def has_started(self) -> bool:
+        """Whether the snippet has started, and so must not run again."""
         return self._controls is not None
 
     def started(self, controls: Controls) -> None:
         self._controls = controls
         if self.streams:
-            self._news.tell("call", self._call, "started")
+            self._events.tell("call", self._call, "started")
 
     def sleeping(self, asleep: bool) -> None:
-        self._news.tell("call", self._call, "sleeping", asleep)
+        self._events.tell("call", self._call, "sleeping", asleep)
 
     def output(self, stream: str, data: bytes) -> None:
-        self._news.tell("call", self._call, "output", stream, data)
+        self._events.tell("call", self._call, "output", stream, data)
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         asked = json.dumps([args, kwargs])
-        return json.loads(await self._news.ask(self._call, "callback", name, asked))
+        return json.loads(await self._events.ask(self._call, "callback", name, asked))
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        while (data := await self._news.ask(self._call, "chunk")) is not None:
+        """Yield the chunks of an upload, fetched from the front."""
+        while (data := await self._events.ask(self._call, "chunk")) is not None:
             yield data

@@ -17,9 +17,9 @@ try:
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 except ImportError:
-    raise SetupError("--ray needs Ray.", "Run `pip install 'warmgraph[ray]'`.") from None
+    raise SetupError("--ray needs Ray.", "In the checkout, run `pip install '.[ray]'`.") from None
 
-from .actor import Host
+from .actor import NodeActor
 
 # Every run, and every callback that waits, is a call under way.
 _CALLS_AT_ONCE = 10_000
@@ -27,13 +27,15 @@ _FIX = "Start one with `ray start --head`, and run the service on one of its mac
 
 
 class Member(NamedTuple):
+    """A node as Ray lists it."""
+
     id: str
     name: str
     labels: dict[str, str]
 
 
 def connect(address: str) -> None:
-    """It blocks."""
+    """Join the Ray cluster at this address, or raise SetupError. This blocks."""
     host, _, port = address.rpartition(":")
     try:
         if address != "auto":  # Ray itself would go on trying for minutes
@@ -47,12 +49,12 @@ def connect(address: str) -> None:
 
 
 def disconnect() -> None:
-    """It blocks."""
+    """Leave the Ray cluster. This blocks."""
     ray.shutdown()
 
 
 def alive() -> list[Member]:
-    """It blocks. The start of its id tells a node from others on the same machine."""
+    """Return Ray's live nodes, each named by its host and the start of its id. This blocks."""
     return [
         Member(
             each["NodeID"], f"{each['NodeManagerHostname']}-{each['NodeID'][:8]}", each["Labels"]
@@ -63,22 +65,24 @@ def alive() -> list[Member]:
 
 
 class RayActor:
-    """It belongs to this process, so Ray ends it when the service dies."""
+    """A `NodeActor` on one node. It belongs to this process, so Ray ends it if the service dies."""
 
-    def __init__(self, node: str, kind: type = Host) -> None:
+    def __init__(self, node: str, kind: type = NodeActor) -> None:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
         remote: Any = ray.remote(kind)
         options = {"num_cpus": 0, "max_concurrency": _CALLS_AT_ONCE, "scheduling_strategy": there}
         self._handle = remote.options(**options, enable_task_events=False).remote()
 
     def call(self, sent: bytes) -> Awaitable[bytes]:
+        """Send one pickled call, and return the pickled answer."""
         return _answer(self._handle.call.remote(sent))
 
-    def news(self) -> Awaitable[bytes]:
-        return _answer(self._handle.news.remote())
+    def events(self) -> Awaitable[bytes]:
+        """Return the node's next batch of events."""
+        return _answer(self._handle.events.remote())
 
     def kill(self) -> None:
-        """In a thread, since Ray waits for its head, which may be what has died."""
+        """Kill the actor, from a thread, since Ray waits for its head, which may be what died."""
 
         def kill() -> None:
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""The front's end of one node's actor: calls to it, and the news that it sends."""
+"""The front's end of one node's actor: calls to it, and the events that it sends."""
 
 import asyncio
 import itertools
@@ -13,28 +13,28 @@ from ...sandboxes.protocol import Channel, NotStarted, SandboxFatalError, Sandbo
 from ...sandboxes.tasks import unattended
 from . import wire
 from .events import THE_NODE
-from .transfers import Loader
+from .transfers import FileSender
 from .wire import Failure, NodeFacts, PackedJob, PackedResult, RungState
 
 log = logging.getLogger(__name__)
 
 
 class Actor(Protocol):
-    """Each method raises ConnectionError once the actor cannot be reached."""
+    """The link to a `NodeActor`. Each method raises ConnectionError once that is out of reach."""
 
     def call(self, sent: bytes) -> Awaitable[bytes]: ...
 
-    def news(self) -> Awaitable[bytes]: ...
+    def events(self) -> Awaitable[bytes]: ...
 
     def kill(self) -> None: ...
 
 
 class NodeLost(NotStarted):
-    """A job that was already sent may have started, so `Node.run` raises a fault in its place."""
+    """The node is gone. Once a job has been sent, `Node.run` raises a fault in place of this."""
 
 
 class _Call:
-    """What the node may tell or ask in the course of one call. It is also a run's controls."""
+    """The front's state for one call to a node. For a run, it is also the `Controls`."""
 
     def __init__(self, node: "Node", number: int) -> None:
         self._node, self.number = node, number
@@ -43,6 +43,16 @@ class _Call:
         self.so_far = SandboxResult()
         self.answering: set[asyncio.Task[Any]] = set()
         self.is_asleep = self._is_paused = False
+
+    def hear(self, event: list[Any]) -> None:
+        """Pass an event from the node's `FrontChannel` on to the caller's channel."""
+        match event:
+            case ["started"]:
+                self.started()
+            case ["sleeping", asleep]:
+                self.sleeping(asleep)
+            case ["output", stream, data]:
+                self.output(stream, data)
 
     def started(self) -> None:
         self.channel.started(self)
@@ -53,10 +63,12 @@ class _Call:
         self.channel.sleeping(asleep)
 
     def output(self, stream: str, data: bytes) -> None:
-        getattr(self.so_far, stream).extend(data)
+        kept = self.so_far.stdout if stream == "stdout" else self.so_far.stderr
+        kept.extend(data)
         self.channel.output(stream, data)
 
     async def callback(self, name: str, asked: str) -> str:
+        """Serve a guest's callback. The arguments and the answer are JSON."""
         try:
             return as_answer(name, await self.channel.call(name, *json.loads(asked)))
         except BaseException as error:  # a helper's SystemExit must not stop the service
@@ -65,6 +77,7 @@ class _Call:
             raise as_host_error(error) from None
 
     async def chunk(self) -> bytes | None:
+        """Return the next chunk of an upload, or None at its end."""
         assert self.chunks
         return await anext(self.chunks, None)
 
@@ -83,37 +96,51 @@ class _Call:
 
 
 class Node:
+    """One node as the front sees it: its rungs, its load and the calls under way."""
+
     facts: NodeFacts  # once it has started
 
-    def __init__(self, name: str, id: str, actor: Actor, scratch: Path) -> None:
+    def __init__(
+        self, name: str, id: str, actor: Actor, scratch: Path, on_event: Callable[..., None]
+    ) -> None:
         self.name, self.id, self._actor = name, id, actor
         self.rungs: dict[str, RungState] = {}
         self.residents: dict[int, Any] = {}
         self.running = self.asleep = 0
         self.lost: str | None = None
-        self.on_news: Callable[..., None] = lambda *_: None
-        self._loader = Loader(scratch)
+        self._on_event = on_event  # called with this node, the kind of event and its values
+        self._sender = FileSender(scratch)
         self._numbers = itertools.count(THE_NODE + 1)
         self._calls: dict[int, _Call] = {}
-        self._heard, self._has_news = 0, asyncio.Event()
+        self._events_heard = 0
+        self._has_events = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def load(self) -> float:
-        """1 when each of its cores has a run. Open workspaces count for a little."""
+        """Runs awake for each core. Open workspaces count for a little."""
         return (self.running - self.asleep + len(self.residents) / 8) / self.facts.cpus
 
     @property
     def is_full(self) -> bool:
+        """Whether another run would have to wait."""
         most_awake = self.facts.most_awake + self.facts.cpus
         return self.running - self.asleep >= most_awake or self.running >= self.facts.most_running
 
+    def available_rungs(self) -> list[str]:
+        """Return the names of the rungs that are up on this node."""
+        return [name for name, state in self.rungs.items() if state.probe.available]
+
     async def start(self, settings: dict[str, Any]) -> None:
+        """Start the node's rungs with these settings, and listen to its events."""
         self.in_background(self._listen())
         self.facts = await self.ask("start", settings)
 
     async def ask(self, kind: str, *arguments: Any, call: _Call | None = None) -> Any:
-        """Cancelling it cancels the node's work too."""
+        """Call the actor's handler of this kind, and return its answer.
+
+        Cancelling this cancels the node's work too.
+        """
         call = call or self.new_call()
         if self.lost:
             raise NodeLost(self.lost)
@@ -121,8 +148,8 @@ class Node:
         try:
             sent = wire.dumps((call.number, kind, arguments))
             told, answer = wire.loads(await self._actor.call(sent))
-            while self._heard < told and not self.lost:  # such as a run's last output
-                await self._has_news.wait()
+            while self._events_heard < told and not self.lost:  # such as a run's last output
+                await self._has_events.wait()
         except ConnectionError as cause:
             self.lose(str(cause))
             raise NodeLost(self.lost or "") from None
@@ -140,18 +167,23 @@ class Node:
             raise answer.error()
         return answer
 
-    async def run(self, channel: Channel, *what: Any) -> SandboxResult:
-        """The last of `what` is the job. From the moment it is sent, it may have started."""
-        call, sent = self.new_call(), what[-1]
-        assert isinstance(sent, PackedJob)
+    async def run(
+        self, channel: Channel, kind: str, target: str | int, sent: PackedJob
+    ) -> SandboxResult:
+        """Send a job to a rung or a workspace, and return its result.
+
+        From the moment that it is sent, it may have started.
+        """
+        call = self.new_call()
         if self.lost:
             raise NodeLost(self.lost)
-        call.channel, call.so_far.node = channel, self.name
+        call.channel = channel
+        call.so_far.node = self.name
         if not sent.job.stream:  # no one is waiting to hear of the true start
             call.started()
         self.running += 1
         try:
-            result = wire.unpacked(await self.ask(*what, call=call))
+            result = wire.unpacked(await self.ask(kind, target, sent, call=call))
         except NodeLost as loss:
             raise SandboxFatalError(str(loss), call.so_far) from None
         except NotStarted:
@@ -167,25 +199,28 @@ class Node:
         return result
 
     def new_call(self) -> _Call:
+        """Return the state for one call, with a number of its own."""
         return _Call(self, next(self._numbers))
 
     def tell(self, kind: str, *arguments: Any) -> None:
-        """With no wait for the answer."""
+        """Call the actor's handler of this kind, without waiting for the answer."""
         if not self.lost:
             self.in_background(self.ask(kind, *arguments))
 
     def steer(self, number: int, order: str) -> None:
+        """Send a run the order `pause`, `resume` or `cancel`."""
         self.tell("steer", number, order, next(self._numbers))
 
     def lose(self, reason: str) -> None:
-        """An actor that is only out of reach is killed too, or it could go on with our runs."""
+        """Give the node up, and kill its actor, which could otherwise go on with our runs."""
         if not self.lost:
             self.lost = f"its node {self.name} is gone ({reason})"
             self._actor.kill()
-            self._has_news.set()
-            self.on_news(self, "lost")
+            self._has_events.set()
+            self._on_event(self, "lost")
 
     def in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Run work in a task that is kept until it ends."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         unattended(task)
@@ -194,28 +229,30 @@ class Node:
     async def _listen(self) -> None:
         try:
             while not self.lost:
-                batch = wire.loads(await self._actor.news())
+                batch = wire.loads(await self._actor.events())
                 for item in batch if not self.lost else ():
                     self._hear(*item)
-                self._heard += len(batch)
-                self._has_news.set()
-                self._has_news.clear()
+                self._events_heard += len(batch)
+                self._has_events.set()
+                self._has_events.clear()
         except ConnectionError as cause:
             self.lose(str(cause))
         except Exception:
-            log.exception("the news of node %s could not be followed", self.name)
-            self.lose("its news could not be followed")
+            log.exception("the events of node %s could not be followed", self.name)
+            self.lose("its events could not be followed")
 
     def _hear(self, kind: str, *facts: Any) -> None:
+        """Act on one event from the node."""
         match kind, facts:
-            case "call", [number, what, *arguments]:
+            case "call", [number, *event]:
                 if call := self._calls.get(number):
-                    getattr(call, what)(*arguments)
+                    call.hear(event)
             case "question", [number, question, what, arguments]:
                 if number == THE_NODE:
-                    self.in_background(self._answer(question, self._loader.chunk(*arguments)))
+                    self.in_background(self._answer(question, self._sender.chunk(*arguments)))
                 elif call := self._calls.get(number):
-                    answering = self._answer(question, getattr(call, what)(*arguments))
+                    work = call.callback(*arguments) if what == "callback" else call.chunk()
+                    answering = self._answer(question, work)
                     call.answering.add(task := self.in_background(answering))
                     task.add_done_callback(call.answering.discard)
             case "resident", [number, *state]:
@@ -223,14 +260,15 @@ class Node:
                     resident.hear(*state)
             case "rung", [name, state]:
                 self.rungs[name] = state
-                self.on_news(self, "changed")
+                self._on_event(self, "changed")
             case "interpreter", [fingerprint]:
                 self.facts = self.facts._replace(fingerprint=fingerprint)
-                self.on_news(self, "changed")
+                self._on_event(self, "changed")
             case _:
-                self.on_news(self, kind, *facts)
+                self._on_event(self, kind, *facts)
 
     async def _answer(self, question: int, work: Awaitable[Any]) -> None:
+        """Send the outcome of `work` as the answer to a node's question."""
         try:
             value = await work
         except Exception as error:

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from ...kg import KnowledgeGraph, Routing
-from ...sandboxes.forkable import ForkableSandbox, ParentHandle, WarmSpec, hash_seed_of
+from ...sandboxes.forkable import ParentHandle, hash_seed_of
 from ...sandboxes.protocol import (
     Blueprint,
     Channel,
@@ -17,16 +17,15 @@ from ...sandboxes.protocol import (
     NoRoom,
     NoSpace,
     NotStarted,
-    Probe,
-    Sandbox,
     SandboxResult,
     Unfit,
 )
 from ...sandboxes.registry import Lease
 from ...sandboxes.workspaces import Resident, WorkspaceSandbox
+from ..rungs.parents import LiveParents
 from . import transfers, wire
-from .mirror import Mirror, RemoteParent
 from .node import Node
+from .remote_parents import RemoteParent, RemoteParents
 from .resident import RemoteResident
 
 T = TypeVar("T")
@@ -35,52 +34,102 @@ _LOOK_AGAIN_S = 0.01
 
 
 @dataclass
-class Ground:
-    """What every request's placement shares."""
+class ClusterState:
+    """The graph, nodes and parents that every request's placement shares."""
 
     graph: KnowledgeGraph
     nodes: Mapping[str, Node]
-    mirror: Mirror
+    parents: RemoteParents
     release: tuple[int, ...]  # of the Python for which the front installs packages
+    # Each is a node's name, a rung's name and a snapshot's id.
     spreading: set[tuple[str, str, str]] = field(default_factory=set)
     failed_to_spread: set[tuple[str, str, str]] = field(default_factory=set)
 
 
-class Spread(Sandbox, WorkspaceSandbox):
-    """With no `routing` it can only warm the operator's own snapshots, and does on every node."""
+class RemoteRung(WorkspaceSandbox):
+    """A `ForkingRung` whose work is done on nodes.
 
-    forks = False
+    With no `routing`, only `warm_up` may be called. With a `max_chain` of 0 it keeps no parents.
+    """
 
-    def __init__(self, name: str, ground: Ground, routing: Routing | None) -> None:
-        vars(self)["name"] = name
-        self._ground, self._routing = ground, routing
+    def __init__(
+        self, name: str, cluster: ClusterState, routing: Routing | None, max_chain: int
+    ) -> None:
+        self.name, self.max_chain = name, max_chain
+        self._cluster, self._routing = cluster, routing
         # For a long build. Otherwise the next rung is tried.
         self._may_wait = routing is None or routing.chain[-1][0] == name
         self._failed: dict[str, Exception] = {}
 
-    async def probe(self) -> Probe:
-        raise NotImplementedError("each node probes its own")
+    def build_status(self, snapshot: Blueprint) -> None:
+        """Return None: only a node knows of its builds, and it raises Unfit in `prepare`."""
+
+    def start_build(self, snapshot: Blueprint) -> None:
+        """Do nothing: a node starts a build when it is first asked for that snapshot."""
+
+    async def prepare(self, job: Job) -> bool:
+        """Warm the job's parent on the best node, and return whether it was cold."""
+        if not self.max_chain:
+            return False
+        lease = await self.borrow_parent(job.snapshot, hash_seed_of(job))
+        with lease:
+            return lease.waited
+
+    async def warm_up(self, snapshot: Blueprint) -> bool:
+        """Warm a snapshot on the best node, or with no route on all. Return whether it was cold."""
+        if not self.max_chain:
+            return False
+
+        async def on(node: Node, _: str | None = None) -> bool:
+            lease = await self._warm_on(node, snapshot, None)
+            with lease:
+                return lease.waited
+
+        if self._routing:
+            return await self._on_best_node(snapshot, on)
+        nodes = [
+            node for node in self._cluster.nodes.values() if self.name in node.available_rungs()
+        ]
+        return any(await asyncio.gather(*map(on, nodes)))
+
+    async def borrow_parent(self, snapshot: Blueprint, hash_seed: str | None = None) -> Lease[Any]:
+        """Lend a snapshot's parent on the best node, warming it if need be."""
+        return await self._on_best_node(
+            snapshot, lambda node, _: self._warm_on(node, snapshot, hash_seed)
+        )
+
+    async def sample(self, snapshot: Blueprint) -> ParentHandle:
+        """Have a node warm, measure and close a parent, and return the measurements."""
+
+        async def on(node: Node, _: str | None) -> ParentHandle:
+            facts = await node.ask("sample", self.name, transfers.as_sent(snapshot))
+            return RemoteParent(node, facts)
+
+        return await self._on_best_node(snapshot.parent or snapshot, on)
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        sent, waited_s = wire.pack_job(job, transfers.as_sent(job.snapshot)), 0.0
+        """Run a job on the best node, after warming its parent there if need be."""
+        sent = wire.pack_job(job, transfers.as_sent(job.snapshot))
+        waited_s = 0.0
         seed = hash_seed_of(job)
 
         async def on(node: Node, key: str | None) -> SandboxResult:
             nonlocal waited_s
             # Apart from the run, which can then still move if the node is lost meanwhile.
-            lease = key and not seed and self._ground.mirror.lend(self.name, key)
-            if self.forks and not lease:
+            lease = key and not seed and self._cluster.parents.registry.lend(self.name, key)
+            if self.max_chain and not lease:
                 began = perf_counter()
                 node.running += 1  # or every run that is waiting would choose it too
                 try:
                     lease = await self._warm_on(node, job.snapshot, seed)
                 finally:
                     node.running -= 1
-                waited_s += (perf_counter() - began) * lease.waited
+                if lease.waited:
+                    waited_s += perf_counter() - began
             with lease or nullcontext():
                 return await node.run(channel, "execute", self.name, sent)
 
-        result = await self._somewhere(job.snapshot, on, channel)
+        result = await self._on_best_node(job.snapshot, on, channel)
         result.warm_ms += waited_s * 1000
         return result
 
@@ -98,7 +147,7 @@ class Spread(Sandbox, WorkspaceSandbox):
                 opening.add_done_callback(_close_unwanted)
                 raise
 
-        return await self._somewhere(job.snapshot, on)
+        return await self._on_best_node(job.snapshot, on)
 
     async def freeze(self, resident: Resident, point: Blueprint, life_s: float) -> Lease[Any]:
         assert isinstance(resident, RemoteResident)
@@ -110,26 +159,25 @@ class Spread(Sandbox, WorkspaceSandbox):
             if resident.ended:
                 resident.on_death(resident.ended)
             raise
-        return self._ground.mirror.lend_or_add(resident.host, facts)
+        return self._cluster.parents.lend_or_add(resident.host, facts)
 
-    def capable_nodes(self, snapshot: str = "") -> dict[str, str | None]:
-        """place.rq: each node's name, with the key of its parent of the snapshot if it has one."""
-        assert self._routing, "a caller's code goes nowhere without a route"
-        return self._ground.graph.routes.place(self._routing, self.name, snapshot)
-
-    async def _somewhere(
+    async def _on_best_node(
         self,
         snapshot: Blueprint,
         attempt: Callable[[Node, str | None], Awaitable[T]],
         run: Channel | None = None,
     ) -> T:
-        """A node that fails before anything has run is left out, and the next is tried."""
+        """Call `attempt` with the best node and the key of its parent, if it has one.
+
+        A node that fails before anything has run is left out, and the next is tried. With `run`,
+        this waits while every capable node is full.
+        """
         while True:
             node, key = self._choose(snapshot)
             if run and node.is_full:
                 run.sleeping(True)  # so that its turn goes to one that another node can take
-                no_use = self._with_room()  # since all that could take it are full
-                while self._with_room() <= no_use and not node.lost:
+                had_room = self._nodes_with_room()  # and none of those can take this run
+                while self._nodes_with_room() <= had_room and not node.lost:
                     await asyncio.sleep(_LOOK_AGAIN_S)
                 run.sleeping(False)
                 continue
@@ -138,20 +186,25 @@ class Spread(Sandbox, WorkspaceSandbox):
             except NotStarted as fault:
                 self._failed[node.name] = fault
 
-    def _with_room(self) -> set[str]:
-        return {name for name, node in self._ground.nodes.items() if not node.is_full}
+    def _nodes_with_room(self) -> set[str]:
+        return {name for name, node in self._cluster.nodes.items() if not node.is_full}
 
     def _choose(self, snapshot: Blueprint) -> tuple[Node, str | None]:
-        nodes, keys = self._ground.nodes, self.capable_nodes(snapshot.id)
+        """Return the capable node with room, a parent and the least load, and its parent's key."""
+        assert self._routing, "a caller's code goes nowhere without a route"
+        nodes = self._cluster.nodes
+        keys = self._cluster.graph.routes.place(self._routing, self.name, snapshot.id)
         if snapshot.captured:  # a branch point cannot be made again, so it is there or nowhere
-            holders = (e.value for e in self._ground.mirror.entries())
-            homes = {p.node: p.spec.key for p in holders if _is_of(p, snapshot)}
-            keys = {name: key for name, key in homes.items() if name in keys}
+            keys = {
+                node: parent.key
+                for parent in LiveParents(self._cluster.parents.registry)
+                if parent.snapshot.id == snapshot.id and (node := parent.handle.node) in keys
+            }
         able = [nodes[name] for name in keys if name not in self._failed]
         if snapshot.layer:
-            able = [node for node in able if node.facts.release == self._ground.release]
+            able = [node for node in able if node.facts.release == self._cluster.release]
         if not able:
-            raise self._nowhere(snapshot)
+            raise self._no_node_error(snapshot)
         best = min(able, key=lambda node: (node.is_full, not keys[node.name], node.load))
         if keys[best.name] and best.load >= 1:
             self._rebuild_elsewhere(
@@ -160,37 +213,39 @@ class Spread(Sandbox, WorkspaceSandbox):
         return best, keys[best.name]
 
     def _rebuild_elsewhere(self, snapshot: Blueprint, cold: list[Node], load: float) -> None:
-        """It is hot: every core that has it is busy. So it is rebuilt on a node with less to do."""
-        ground = self._ground
-        known = ground.spreading | ground.failed_to_spread
+        """Warm a snapshot whose nodes are all busy on an idler node, in the background."""
+        cluster = self._cluster
+        known = cluster.spreading | cluster.failed_to_spread
         cold = [node for node in cold if (node.name, self.name, snapshot.id) not in known]
         if not (node := min(cold, key=lambda each: each.load, default=None)) or node.load >= load:
             return
-        ground.spreading.add(which := (node.name, self.name, snapshot.id))
+        cluster.spreading.add(which := (node.name, self.name, snapshot.id))
 
         async def rebuild() -> None:
             try:
                 with (lease := await self._warm_on(node, snapshot, None)):
-                    if ground.graph.snapshot(snapshot.id).state != "ready":
-                        ground.mirror.retire(lease.entry, "its snapshot was revoked")
+                    if cluster.graph.snapshot(snapshot.id).state != "ready":
+                        cluster.parents.registry.retire(lease.entry, "its snapshot was revoked")
             except Exception:
-                ground.failed_to_spread.add(which)
+                cluster.failed_to_spread.add(which)
             finally:
-                ground.spreading.discard(which)
+                cluster.spreading.discard(which)
 
         node.in_background(rebuild())
 
     async def _warm_on(
         self, node: Node, snapshot: Blueprint, hash_seed: str | None
     ) -> Lease[RemoteParent]:
+        """Have one node warm a snapshot, and lend its parent."""
         seed = None if snapshot.captured else hash_seed
         sent = transfers.as_sent(snapshot)
         facts, waited = await node.ask("prepare", self.name, sent, seed, self._may_wait)
-        lease = self._ground.mirror.lend_or_add(node, facts)
+        lease = self._cluster.parents.lend_or_add(node, facts)
         lease.waited = waited
         return lease
 
-    def _nowhere(self, snapshot: Blueprint) -> Exception:
+    def _no_node_error(self, snapshot: Blueprint) -> Exception:
+        """Return the error that says why no node is left for a snapshot."""
         if self._failed:
             message = "; ".join(f"{name}: {why}" for name, why in self._failed.items())
             first, *others = self._failed.values()
@@ -202,61 +257,13 @@ class Spread(Sandbox, WorkspaceSandbox):
         if snapshot.captured:
             detail = f"No node that may serve this request has branch point {snapshot.id}."
             return JobRefused("snapshot_gone", detail, "Branch a workspace again.")
-        if not self._ground.nodes:
+        if not self._cluster.nodes:
             return NotStarted("the cluster has no node")
-        lack = ", and the Python that its packages are for" * bool(snapshot.layer)
+        lack = ", and the Python that its packages are for" if snapshot.layer else ""
         return Unfit(f"no one node has all that it requires of {self.name}{lack}")
 
 
-class ForkingSpread(Spread, ForkableSandbox[ParentHandle]):
-    forks = True
-
-    def __init__(self, name: str, ground: Ground, routing: Routing | None, max_chain: int) -> None:
-        super().__init__(name, ground, routing)
-        self.max_chain = max_chain
-
-    def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec:
-        """Its true key is a node's to give."""
-        return WarmSpec("", snapshot, hash_seed)
-
-    async def borrow(self, spec: WarmSpec, hold_s: float = 0) -> Lease[Any]:
-        async def on(node: Node, _: str | None) -> Lease[RemoteParent]:
-            return await self._warm_on(node, spec.snapshot, spec.hash_seed)
-
-        return await self._somewhere(spec.snapshot, on)
-
-    async def prepare(self, job: Job) -> bool:
-        if self._routing:
-            return await super().prepare(job)
-        had = len(self._ground.mirror.entries())
-
-        async def on(node: Node) -> None:
-            with await self._warm_on(node, job.snapshot, None):
-                pass
-
-        states = ((node, node.rungs.get(self.name)) for node in self._ground.nodes.values())
-        await asyncio.gather(*(on(node) for node, has in states if has and has.probe.available))
-        return len(self._ground.mirror.entries()) != had
-
-    async def sample(self, snapshot: Blueprint) -> ParentHandle:
-        async def on(node: Node, _: str | None) -> ParentHandle:
-            return RemoteParent(
-                node, await node.ask("sample", self.name, transfers.as_sent(snapshot))
-            )
-
-        return await self._somewhere(snapshot.parent or snapshot, on)
-
-    async def warm(self, spec: WarmSpec, base: ParentHandle | None = None) -> ParentHandle:
-        raise NotImplementedError("each node warms its own")
-
-    async def run_forked(self, parent: ParentHandle, job: Job, channel: Channel) -> SandboxResult:
-        raise NotImplementedError("each node forks its own")
-
-
-def _is_of(parent: Any, snapshot: Blueprint) -> bool:
-    return isinstance(parent, RemoteParent) and parent.spec.snapshot.id == snapshot.id
-
-
 def _close_unwanted(opening: asyncio.Task[Resident]) -> None:
+    """Close a workspace that was opened for a caller who has since hung up."""
     if not opening.cancelled() and not opening.exception():
         opening.result().close("its caller hung up")

@@ -6,22 +6,26 @@ from typing import Any
 
 from ...sandboxes.protocol import Channel, Job, SandboxResult
 from ...sandboxes.workspaces import Ended, Resident, Stamp
-from . import transfers, wire
+from . import wire
 from .node import Node, NodeLost
 
 
 class RemoteResident(Resident):
+    """A `Resident` that forwards each method to its node."""
+
     def __init__(
         self, host: Node, number: int, memory_bytes: int, file_bytes: int, age_s: float | None
     ) -> None:
         super().__init__()
-        self.host, self.node, self._number = host, host.name, number
+        self.host, self._number = host, number
+        self.node = host.name
         self.memory_bytes, self.file_bytes = memory_bytes, file_bytes
         self.container_started_at = None if age_s is None else monotonic() - age_s
         self.is_freezing = False  # which ends its process's life as a workspace, and is no death
         host.residents[number] = self
 
     def hear(self, memory_bytes: int, file_bytes: int, ended: str | None) -> None:
+        """Take in the node's report of the process's size, and of its end if it has ended."""
         self.memory_bytes, self.file_bytes = memory_bytes, file_bytes
         if ended and not self.ended:
             self.ended = ended
@@ -30,9 +34,9 @@ class RemoteResident(Resident):
                 self.on_death(ended)
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        sent = wire.pack_job(job, transfers.as_sent(job.snapshot))
+        sent = wire.pack_job(job, snapshot=None)
         try:
-            return await self.host.run(channel, "resident", self._number, "execute", sent)
+            return await self.host.run(channel, "call", self._number, sent)
         except NodeLost as loss:
             raise Ended(str(loss)) from None
 
@@ -68,6 +72,7 @@ class RemoteResident(Resident):
             self.host.tell("resident", self._number, "close", reason)
 
     async def ask(self, *what: Any, chunks: AsyncIterator[bytes] | None = None) -> Any:
+        """Have the node do one action on this workspace, and return the answer."""
         call = self.host.new_call()
         call.chunks = chunks
         try:

@@ -1,4 +1,4 @@
-"""The rungs of all nodes, as the one ladder that the rest of the service knows."""
+"""The rungs of all nodes, which the rest of the service sees as one set."""
 
 import asyncio
 import logging
@@ -11,74 +11,89 @@ from typing import Any, NamedTuple
 
 from ...kg import KnowledgeGraph, NodeInfo, Routing
 from ...sandboxes.host.interpreter import inspect
-from ...sandboxes.protocol import Check, Probe, Sandbox, Unfit
-from ..rungs.local import Rungs
+from ...sandboxes.protocol import Check, Probe, Unfit
+from ...sandboxes.registry import WarmParentRegistry
+from ..rungs.parents import LiveParents
+from ..rungs.protocol import Rung, Rungs, Turns
 from ..settings import Settings
 from . import members
-from .mirror import Mirror
 from .node import Node
-from .remote_rung import ForkingSpread, Ground, Spread
+from .remote_parents import RemoteParents
+from .remote_rung import ClusterState, RemoteRung
 from .wire import RungState
 
 log = logging.getLogger(__name__)
 
-_TRY_AGAIN_S, _START_S, _STOP_S = 30, 120, 20
+_TRY_AGAIN_S = 30
+_START_S = 120
+_STOP_S = 20
 # A node has no use for these, and some are secrets.
 _FRONTS_OWN = {"token", "llm_api_key", "llm_url", "helpers", "audit_log", "ontology", "ray"}
 
 
-class _Failure(NamedTuple):
+class _FailedStart(NamedTuple):
     node: str
     why: str
     retry_at: float
 
 
 class ClusterRungs(Rungs):
-    judges_faults = False
+    """Follows Ray's nodes, and offers each rung that any of them has."""
 
-    def __init__(self, settings: Settings, scratch: Path) -> None:
-        self.registry = self._mirror = Mirror()
-        self._sandboxes, self._broken = {}, {}  # the front runs no code itself
+    counts_failures = False
+
+    def __init__(self, settings: Settings, scratch: Path, graph: KnowledgeGraph) -> None:
+        self.registry = WarmParentRegistry(0, 0)  # until nodes join: it has the room of them all
+        self.parents = LiveParents(self.registry)
+        self.listeners = []
+        self._remote = RemoteParents(self.registry)
         self._settings, self._scratch = settings, scratch
         self._nodes: dict[str, Node] = {}  # those that have started, by name
-        self._enrolled: dict[str, Node] = {}  # those that are starting too, by Ray's id
-        self._failures: dict[str, _Failure] = {}
+        self._known: dict[str, Node] = {}  # those that are starting too, by Ray's id
+        self._failures: dict[str, _FailedStart] = {}
         self._joining: set[asyncio.Task[None]] = set()
-        self._ground: Ground | None = None
+        release = tuple(inspect(settings.python).release)
+        self._cluster = ClusterState(graph, self._nodes, self._remote, release)
         self._is_closing = False
 
     @classmethod
-    async def open(cls, settings: Settings, scratch: Path) -> "ClusterRungs":
+    async def open(cls, settings: Settings, scratch: Path, graph: KnowledgeGraph) -> "ClusterRungs":
+        """Join the Ray cluster. Raises SetupError."""
         await asyncio.to_thread(members.connect, settings.ray or "")
-        return cls(settings, scratch)
+        return cls(settings, scratch, graph)
 
-    def __getitem__(self, name: str) -> Sandbox:
+    def __getitem__(self, name: str) -> Rung:
         return self._across_nodes(name, None)
 
     @property
     def names(self) -> list[str]:
         return list({name: None for node in self._nodes.values() for name in node.rungs})
 
-    def capable(self, routing: Routing) -> list[Sandbox]:
+    def capable(self, routing: Routing) -> list[Rung]:
         return [self._across_nodes(name, routing) for name, _ in routing.chain]
 
-    def confirm(self, rung: Sandbox, node: str | None) -> None:
-        assert isinstance(rung, Spread)
-        if node in self._nodes and node not in rung.capable_nodes():
+    def check_node(self, routing: Routing, rung: str, node: str | None) -> None:
+        if node in self._nodes and node not in self._cluster.graph.routes.place(routing, rung, ""):
             raise Unfit(f"its node {node} lacks what it requires")
 
     def glances(self) -> dict[str, Probe]:
-        """Of the rungs that are up nowhere, and that some node has yet to probe."""
+        """Return the most that a probe could show, of each rung that is up on no node yet."""
         return {
-            name: Probe(True, frozenset().union(*hopes), "on the nodes that have it")
+            name: Probe(True, frozenset().union(*possible), "on the nodes that have it")
             for name in self.names
             if not self._union(name).available
-            if (hopes := [each.hope for each in self._states(name) if each.hope is not None])
+            if (
+                possible := [
+                    each.possible_capabilities
+                    for each in self._states(name)
+                    if each.possible_capabilities is not None
+                ]
+            )
         }
 
     async def probe(self) -> dict[str, Probe]:
-        """The first time, it waits for the nodes that are there to start."""
-        await self.tend()
+        """Return each rung's probe over all nodes, after waiting for the first nodes to start."""
+        await self._follow_nodes()
         if self._joining and not self._nodes:
             await asyncio.wait(self._joining)
         return self._unions()
@@ -89,7 +104,7 @@ class ClusterRungs(Rungs):
         return self._union(name)
 
     async def start_afresh(self) -> dict[str, Probe]:
-        """The front's interpreter runs nothing. Each node follows its own."""
+        """Return the probes as they are, since each node follows its own interpreter."""
         return self._unions()
 
     def may_import(self, module: str, rung: str | None = None) -> bool | None:
@@ -100,9 +115,12 @@ class ClusterRungs(Rungs):
     def sweeps(self) -> dict[str, Callable[[], Awaitable[list[str]]]]:
         return {name: partial(node.ask, "sweep") for name, node in self._nodes.items()}
 
-    def turns(self) -> tuple[int, int] | None:
+    def turns(self) -> Turns:
+        """Return the sum over the nodes. With none, a request still needs a turn to be told so."""
         facts = [node.facts for node in self._nodes.values()]
-        return sum(each.most_awake for each in facts), sum(each.most_running for each in facts)
+        most_awake = sum(each.most_awake for each in facts)
+        most_running = sum(each.most_running for each in facts)
+        return Turns(max(most_awake, 1), max(most_running, 1))
 
     def nodes(self) -> dict[str, dict[str, Any]] | None:
         return {
@@ -110,17 +128,17 @@ class ClusterRungs(Rungs):
                 "id": node.id,
                 "cpus": node.facts.cpus,
                 "fingerprint": node.facts.fingerprint,
-                "rungs": [rung for rung, state in node.rungs.items() if state.probe.available],
+                "rungs": node.available_rungs(),
                 "running": node.running,
                 "workspaces": len(node.residents),
-                "parents": len(own := self._mirror.on(node)),
+                "parents": len(own := self._remote.on(node)),
                 "memory_bytes": sum(entry.value.memory_bytes for entry in own),
             }
             for name, node in self._nodes.items()
         }
 
     def checks(self) -> list[Check]:
-        """A node's own are given only where they find something amiss."""
+        """Return a line for each node, and those of the nodes' own lines that are not ok."""
         found = [Check("nodes", "ok", f"{len(self._nodes)} nodes are serving.")]
         if not self._nodes:
             fix = "Run `ray start` on one, with the label of --ray-label if that is given."
@@ -130,7 +148,7 @@ class ClusterRungs(Rungs):
             found.append(Check(f"node_{name}", "warn", f"It could not start: {why}", fix))
         ours = inspect(self._settings.python).likeness()
         for name, node in self._nodes.items():
-            up = ", ".join(rung for rung, state in node.rungs.items() if state.probe.available)
+            up = ", ".join(node.available_rungs())
             if node.facts.fingerprint == ours:
                 found.append(Check(f"node_{name}", "ok", f"It has {up or 'no rung'}."))
             else:
@@ -144,44 +162,41 @@ class ClusterRungs(Rungs):
             ]
         return found
 
-    def report_to(self, graph: KnowledgeGraph, on_ended: Callable[[str, str], None]) -> None:
-        release = tuple(inspect(self._settings.python).release)
-        self._ground = Ground(graph, self._nodes, self._mirror, release)
-        super().report_to(graph, on_ended)
-        self._publish()
+    def chores(self) -> list[Callable[[], Awaitable[None]]]:
+        return [self.parents.reap, self._follow_nodes]
 
-    async def tend(self) -> None:
-        """Follows Ray's list of nodes."""
+    async def _follow_nodes(self) -> None:
+        """Start an actor on each node that Ray lists, and drop those that it no longer does."""
         key, _, value = (self._settings.ray_label or "").partition("=")
         alive = await asyncio.to_thread(members.alive)
         chosen = {m.id: m for m in alive if not key or m.labels.get(key) == value}
-        for id in self._enrolled.keys() - chosen.keys():
-            self._enrolled[id].lose("Ray no longer lists it")
+        for id in self._known.keys() - chosen.keys():
+            self._known[id].lose("Ray no longer lists it")
         self._failures = {id: each for id, each in self._failures.items() if id in chosen}
-        for id in chosen.keys() - self._enrolled.keys():
-            if not self._is_closing and not (
-                id in self._failures and self._failures[id].retry_at > monotonic()
-            ):
-                node = Node(chosen[id].name, id, members.RayActor(id), self._scratch)
-                self._enrolled[id], node.on_news = node, self._hear
-                self._joining.add(task := asyncio.create_task(self._enrol(node)))
+        for id in chosen.keys() - self._known.keys():
+            is_due = id not in self._failures or self._failures[id].retry_at <= monotonic()
+            if is_due and not self._is_closing:
+                node = Node(chosen[id].name, id, members.RayActor(id), self._scratch, self._hear)
+                self._known[id] = node
+                self._joining.add(task := asyncio.create_task(self._start_node(node)))
                 task.add_done_callback(self._joining.discard)
         for node in self._nodes.values():
-            self._mirror.tell_what_to_keep(node)
+            self._remote.tell_what_to_keep(node)
 
     async def close(self) -> None:
         self._is_closing = True
         for task in self._joining:
             task.cancel()
-        stopping = [node.ask("stop") for node in self._enrolled.values()]
+        stopping = [node.ask("stop") for node in self._known.values()]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*stopping, return_exceptions=True), _STOP_S)
-        for node in list(self._enrolled.values()):
+        for node in list(self._known.values()):
             node.lose("the service stopped")
-        await self._mirror.drain()
+        await self.registry.drain()
         await asyncio.to_thread(members.disconnect)
 
-    async def _enrol(self, node: Node) -> None:
+    async def _start_node(self, node: Node) -> None:
+        """Start a node's actor, and add the node or note why it failed."""
         try:
             given = self._settings.model_dump(exclude=_FRONTS_OWN, exclude_unset=True)
             await asyncio.wait_for(node.start(given), _START_S)
@@ -189,7 +204,7 @@ class ClusterRungs(Rungs):
             why = str(cause) or f"it gave no answer in {_START_S} s"
             if node.id not in self._failures:
                 log.error("node %s could not start: %s", node.name, why)
-            self._failures[node.id] = _Failure(node.name, why, monotonic() + _TRY_AGAIN_S)
+            self._failures[node.id] = _FailedStart(node.name, why, monotonic() + _TRY_AGAIN_S)
             return node.lose(why)
         if not node.lost:
             log.info("node %s has joined, with %d cores", node.name, node.facts.cpus)
@@ -198,16 +213,17 @@ class ClusterRungs(Rungs):
             self._publish()
 
     def _hear(self, node: Node, kind: str, *facts: Any) -> None:
+        """Take in an event of a node's parents or rungs, or its loss."""
         if kind == "lost":
-            del self._enrolled[node.id]
+            del self._known[node.id]
         if self._nodes.get(node.name) is not node:
             return
         match kind, facts:
             case "added", [parent]:
-                self._mirror.remove(node, "it was replaced before the maximum age", parent.key)
-                self._mirror.add(node, parent)
+                self._remote.remove(node, "it was replaced before the maximum age", parent.key)
+                self._remote.add(node, parent)
             case "removed", [key, reason]:
-                self._mirror.remove(node, reason, key)
+                self._remote.remove(node, reason, key)
             case "changed", _:
                 self._publish()
             case "lost", _:
@@ -215,35 +231,40 @@ class ClusterRungs(Rungs):
                 if not self._is_closing:
                     log.error("a node has left: %s", reason)
                 self._publish()
-                self._mirror.remove(node, reason)
+                self._remote.remove(node, reason)
                 for resident in list(node.residents.values()):
                     resident.hear(0, 0, reason)
 
     def _publish(self) -> None:
+        """Tell the registry, the graph and the listeners of a change in the nodes."""
         nodes = list(self._nodes.values())
-        self._mirror.capacity = sum(node.facts.most_parents for node in nodes)
-        self._mirror.memory_bytes = sum(node.facts.memory_bytes for node in nodes)
-        if self._ground and not self._is_closing:
-            self._ground.failed_to_spread.clear()
-            self._ground.graph.routes.set_nodes(map(_info, nodes))
-            self.on_changed(self._unions())
+        self.registry.resize(
+            capacity=sum(node.facts.most_parents for node in nodes),
+            memory_bytes=sum(node.facts.memory_bytes for node in nodes),
+        )
+        if not self._is_closing:
+            self._cluster.failed_to_spread.clear()
+            self._cluster.graph.routes.set_nodes(map(_info, nodes))
+            for listener in self.listeners:
+                listener(self._unions())
 
-    def _across_nodes(self, name: str, routing: Routing | None) -> Spread:
-        assert self._ground
-        if max_chain := max((each.max_chain for each in self._states(name)), default=0):
-            return ForkingSpread(name, self._ground, routing, max_chain)
-        return Spread(name, self._ground, routing)
+    def _across_nodes(self, name: str, routing: Routing | None) -> RemoteRung:
+        max_chain = max((each.max_chain for each in self._states(name)), default=0)
+        return RemoteRung(name, self._cluster, routing, max_chain)
 
     def _states(self, rung: str) -> list[RungState]:
         return [node.rungs[rung] for node in self._nodes.values() if rung in node.rungs]
 
     def _unions(self) -> dict[str, Probe]:
-        named = self._ground.graph.ontology.rungs if self._ground else ()
+        named = self._cluster.graph.ontology.rungs
         slow = self.glances()
         return {name: self._union(name) for name in {*self.names, *named} if name not in slow}
 
     def _union(self, rung: str) -> Probe:
-        """What some node offers. Whether one node offers all of it is for place.rq to say."""
+        """Return a probe of all that any node offers of a rung.
+
+        Whether one node offers all that a request needs is for place.rq to say.
+        """
         probes = [each.probe for each in self._states(rung)]
         if not (up := [probe for probe in probes if probe.available]):
             fix = "Run `warmgraph doctor`, which says what each node lacks."

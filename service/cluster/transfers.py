@@ -1,4 +1,4 @@
-"""A blueprint names files and a layer on the front's disk. A node takes its own copy of each."""
+"""Copies snapshots' files and layers from the front's disk to a node, when it first needs them."""
 
 import asyncio
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import IO
 from weakref import WeakKeyDictionary
 
+from cachetools import LRUCache
+
 from ...sandboxes.protocol import MIB, Blueprint
 from . import wire
 
@@ -20,56 +22,58 @@ _sent: WeakKeyDictionary[Blueprint, bytes] = WeakKeyDictionary()
 
 
 def as_sent(snapshot: Blueprint) -> bytes:
+    """Return a blueprint pickled, which is done once for each."""
     if snapshot not in _sent:
         _sent[snapshot] = wire.dumps(snapshot)
     return _sent[snapshot]
 
 
-class Loader:
-    """The front's side, for one node."""
+class FileSender:
+    """The front's side of the transfers to one node."""
 
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._parcels: dict[str, IO[bytes]] = {}
+        self._archives: dict[str, IO[bytes]] = {}
 
     async def chunk(self, path: str, offset: int) -> bytes:
-        """Of an archive of the path. Empty at its end."""
+        """Return a chunk of a tar archive of the path. It is empty at the end."""
         if not offset:
-            self._parcels[path] = await asyncio.to_thread(self._pack, path)
-        if not (data := os.pread(self._parcels[path].fileno(), _CHUNK, offset)):
-            self._parcels.pop(path).close()
+            self._archives[path] = await asyncio.to_thread(self._pack, path)
+        if not (data := os.pread(self._archives[path].fileno(), _CHUNK, offset)):
+            self._archives.pop(path).close()
         return data
 
     def _pack(self, path: str) -> IO[bytes]:
-        parcel = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
-        with tarfile.open(fileobj=parcel, mode="w") as archive:
+        packed = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
+        with tarfile.open(fileobj=packed, mode="w") as archive:
             archive.add(path, _ITEM)
-        parcel.flush()
-        return parcel
+        packed.flush()
+        return packed
 
 
-class Hold:
-    """A node's side. Files and layers are named by their content, so a copy is never stale."""
+class NodeFiles:
+    """A node's copies. Files and layers are named by their content, so none is ever stale."""
 
     def __init__(self, folder: Path, chunk: Callable[[str, int], Awaitable[bytes]]) -> None:
         folder.mkdir()
         self._folder, self._chunk = folder, chunk
-        self._blueprints: dict[bytes, Blueprint] = {}
+        self._blueprints: LRUCache[bytes, Blueprint] = LRUCache(_MOST_BLUEPRINTS)
         self._originals: WeakKeyDictionary[Blueprint, Blueprint] = WeakKeyDictionary()
         self._fetching: dict[str, asyncio.Task[None]] = {}
 
     async def blueprint(self, sent: bytes) -> Blueprint:
+        """Return a blueprint from the front, with its paths changed to local copies."""
         if not (found := self._blueprints.get(sent)):
             found = await self._with_own_paths(wire.loads(sent))
-            if len(self._blueprints) >= _MOST_BLUEPRINTS:
-                self._blueprints.clear()
             self._blueprints[sent] = found
         return found
 
     def as_sent(self, snapshot: Blueprint) -> bytes:
+        """Return a local blueprint as the front sent it."""
         return as_sent(self._originals.get(snapshot, snapshot))
 
     async def copy_of(self, path: str) -> str:
+        """Return the local copy of a path on the front, fetching it if need be."""
         own = self._folder / os.path.basename(path)
         if not own.exists():
             if path not in self._fetching:
@@ -89,15 +93,15 @@ class Hold:
         return own
 
     async def _fetch(self, path: str, own: Path) -> None:
-        with tempfile.TemporaryFile(dir=self._folder) as parcel:
-            while data := await self._chunk(path, parcel.tell()):
-                parcel.write(data)
-            parcel.seek(0)
-            await asyncio.to_thread(self._unpack, parcel, own)
+        with tempfile.TemporaryFile(dir=self._folder) as packed:
+            while data := await self._chunk(path, packed.tell()):
+                packed.write(data)
+            packed.seek(0)
+            await asyncio.to_thread(self._unpack, packed, own)
 
-    def _unpack(self, parcel: IO[bytes], own: Path) -> None:
+    def _unpack(self, packed: IO[bytes], own: Path) -> None:
         with tempfile.TemporaryDirectory(dir=self._folder) as draft:
-            with tarfile.open(fileobj=parcel) as archive:
+            with tarfile.open(fileobj=packed) as archive:
                 # It is the front's own, and its files have to be this user's.
                 archive.extraction_filter = _as_ours
                 archive.extractall(draft)

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from ...sandboxes.protocol import Blueprint, Check, Job, Probe, SandboxResult
 
-_NO_SNAPSHOT = Blueprint("")
-
 
 class NodeFacts(NamedTuple):
+    """A node's interpreter and size, which it reports as it starts."""
+
     fingerprint: str
     release: tuple[int, ...]
     cpus: int
@@ -25,8 +25,10 @@ class NodeFacts(NamedTuple):
 
 
 class RungState(NamedTuple):
+    """One rung as it stands on one node."""
+
     probe: Probe
-    hope: frozenset[str] | None  # until its first probe: the most that it could show
+    possible_capabilities: frozenset[str] | None  # until its first probe
     max_chain: int  # 0 for a rung that keeps no parents
     own_modules: frozenset[str] | None
     checks: tuple[Check, ...]
@@ -34,6 +36,8 @@ class RungState(NamedTuple):
 
 @dataclass(frozen=True)
 class ParentFacts:
+    """A parent on a node, as the front is told of it."""
+
     rung: str
     key: str
     snapshot: bytes  # its blueprint, as the front sent it
@@ -46,7 +50,7 @@ class ParentFacts:
 
 
 class Failure(NamedTuple):
-    """An exception. Ours take other arguments than they keep, which pickle cannot follow."""
+    """An exception in a form that pickles. Ours take other arguments than they keep."""
 
     kind: type[Exception]
     args: tuple[Any, ...]
@@ -54,6 +58,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
+        """Pack an exception. One of a library's becomes a RuntimeError."""
         if not type(error).__module__.startswith(("warmgraph.", "builtins")):
             return cls(RuntimeError, (repr(error),), {})
         fields = {
@@ -62,6 +67,7 @@ class Failure(NamedTuple):
         return cls(type(error), error.args, fields)
 
     def error(self) -> Exception:
+        """Return the exception that was packed."""
         error = self.kind.__new__(self.kind, *self.args)
         error.args = self.args
         for name, value in self.fields.items():
@@ -70,27 +76,28 @@ class Failure(NamedTuple):
 
 
 class PackedJob(NamedTuple):
+    """A job whose snapshot is only an id, with the pickled blueprint and its inputs as JSON."""
+
     job: Job
-    snapshot: bytes
+    snapshot: bytes | None
     inputs: str
 
 
 class PackedResult(NamedTuple):
+    """A result, with its variables and outputs as JSON."""
+
     result: SandboxResult
     values: str
 
 
-def pack_job(job: Job, snapshot: bytes) -> PackedJob:
+def pack_job(job: Job, snapshot: bytes | None) -> PackedJob:
+    """Pack a job with its pickled blueprint, which a call in a workspace does without."""
     inputs = json.dumps(job.inputs) if job.inputs else ""
-    return PackedJob(replace(job, snapshot=_NO_SNAPSHOT, inputs={}), snapshot, inputs)
-
-
-def unpack_job(sent: PackedJob, snapshot: Blueprint) -> Job:
-    sent.job.snapshot, sent.job.inputs = snapshot, json.loads(sent.inputs or "{}")
-    return sent.job
+    return PackedJob(replace(job, snapshot=Blueprint(job.snapshot.id), inputs={}), snapshot, inputs)
 
 
 def packed(result: SandboxResult) -> PackedResult:
+    """Pack a result for sending."""
     if not (result.vars or result.outputs):
         return PackedResult(result, "")
     values = json.dumps([result.vars, result.outputs])
@@ -98,13 +105,14 @@ def packed(result: SandboxResult) -> PackedResult:
 
 
 def unpacked(sent: PackedResult) -> SandboxResult:
+    """Return the result that was packed."""
     if sent.values:
         sent.result.vars, sent.result.outputs = json.loads(sent.values)
     return sent.result
 
 
 def dumps(content: object) -> bytes:
-    """Ray passes bytes on with far less work than it gives any other object."""
+    """Pickle a message. Ray passes bytes on with far less work than any other object."""
     return pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
 
 

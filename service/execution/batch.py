@@ -17,6 +17,8 @@ _QUEUE_FULL_S = 0.05
 
 
 class _Item(Caller):
+    """The caller of one item. It lets the next item into the queue when this one has left it."""
+
     def __init__(self, line: asyncio.Semaphore) -> None:
         self._line: asyncio.Semaphore | None = line
 
@@ -33,7 +35,7 @@ async def run_batch(
     read: Callable[[Any], ExecuteRequest],
     principal: Principal = ADMIN,
 ) -> AsyncGenerator[dict[str, Any]]:
-    """Each item's reply as it ends. Closing the generator cancels the rest."""
+    """Run many requests, and yield each reply as it ends. Closing this cancels the rest."""
     line = asyncio.Semaphore(_IN_LINE)
     # Some turns are left for others even if every item sleeps. One is held until its reply is
     # taken, so a caller who does not read holds up only their own batch.

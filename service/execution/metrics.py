@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily
 
 from ...kg import KnowledgeGraph
-from ..rungs.local import Rungs
+from ..rungs.protocol import Rungs
 from ..schema.replies import ExecuteReply
 from .queue import Queue
 
@@ -27,9 +27,13 @@ _REASONS = {
 
 
 class Metrics:
-    def __init__(self, graph: KnowledgeGraph, rungs: Rungs, queue: Queue) -> None:
+    """Counts runs and evictions, and reads the gauges when Prometheus asks."""
+
+    def __init__(
+        self, graph: KnowledgeGraph, rungs: Rungs, queue: Queue, count_workspaces: Callable[[], int]
+    ) -> None:
         self._graph, self._rungs, self._queue = graph, rungs, queue
-        self.count_workspaces: Callable[[], int] = int
+        self._count_workspaces = count_workspaces
         self.registry = CollectorRegistry()
         ours = {"namespace": "warmgraph", "registry": self.registry}
         self._runs = Counter("runs", "Runs that have ended.", ("rung", "status"), **ours)
@@ -42,28 +46,33 @@ class Metrics:
         self.registry.register(self)
 
     def ran(self, reply: ExecuteReply) -> None:
+        """Count a run that has ended, with its timings."""
         self._runs.labels(reply["rung"], reply["status"]).inc()
         self._warm.inc(reply["warm"])
-        self._all, self._all_warm = self._all + 1, self._all_warm + reply["warm"]
+        self._all += 1
+        self._all_warm += reply["warm"]
         for phase, histogram in self._phases.items():
             histogram.observe(reply["timings"][phase] / 1000)
 
     def evicted(self, rung: str, reason: str) -> None:
+        """Count a parent that has ended, under the kind of its reason."""
         kinds = (kind for kind, words in _REASONS.items() if any(w in reason for w in words))
         self._evictions.labels(rung, next(kinds, "fault")).inc()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Yield the gauges of the queue, the rungs and the nodes."""
         for name, meaning, value in (
             ("warm_hit_ratio", "Of all runs since the start.", self._all_warm / (self._all or 1)),
             ("queue_depth", "Requests that wait for a turn or a warm-up.", self._queue.waiting),
             ("running", "Runs under way.", self._queue.running),
-            ("workspaces", "Open workspaces.", self.count_workspaces()),
+            ("workspaces", "Open workspaces.", self._count_workspaces()),
         ):
             yield GaugeMetricFamily(f"warmgraph_{name}", meaning, value)
-        rungs, count, held = self._graph.routes.rungs(), Tally[str](), Tally[str]()
-        for entry in self._rungs.parents():
-            count[entry.kind] += 1
-            held[entry.kind] += entry.value.memory_bytes
+        rungs = self._graph.routes.rungs()
+        count, held = Tally[str](), Tally[str]()
+        for parent in self._rungs.parents:
+            count[parent.rung] += 1
+            held[parent.rung] += parent.handle.memory_bytes
         for name, meaning, of in (
             ("parents", "Live parents.", lambda rung: count[rung.name]),
             ("parent_memory_bytes", "What live parents hold.", lambda rung: held[rung.name]),

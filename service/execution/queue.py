@@ -1,8 +1,9 @@
-"""Whose turn it is. Principals share the turns, and a run that sleeps makes room for another."""
+"""The queue of runs. Principals share the turns, and a run that sleeps makes room for another."""
 
 import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from math import ceil
 
 from ...kg import ADMIN, Principal
 from ..access.permissions import over_quota
@@ -12,6 +13,8 @@ _SEND_FEWER = "Wait for Retry-After, or send fewer at once."
 
 
 class Queue:
+    """Gives out turns to run, fairly among principals and within their quotas."""
+
     def __init__(
         self,
         most_awake: int,
@@ -29,24 +32,31 @@ class Queue:
         self.resize(most_awake, most_running)
 
     def resize(self, most_awake: int, most_running: int) -> None:
+        """Set how many runs may be awake and under way, and start those that now fit."""
         self.most_awake, self.most_running = min(most_awake, most_running), most_running
         self.advance()
 
     @property
     def running(self) -> int:
+        """The number of runs that have a turn."""
         return self.running_of.total()
 
     @property
     def waiting(self) -> int:
+        """The number of requests that wait for a turn or a warm-up."""
         return self.waiting_of.total()
 
     def join(self, principal: str) -> "Ticket":
+        """Return a ticket for one request, or refuse it if the queue is full."""
         if refusal := self.refusal(principal):
             raise refusal
         return Ticket(self, principal)
 
     def refusal(self, principal: str) -> Refusal | None:
-        """One that fills the waiting room keeps no other from an even share of it."""
+        """Return the refusal that `join` would raise, if any.
+
+        A principal that fills the queue keeps no other from an even share of it.
+        """
         room, own = self._room(principal), self.waiting_of[principal]
         if (quota := self._quotas_of(principal).max_queued) is not None and own >= quota + room:
             fact = f"has {self.running_of[principal]} running and {own} waiting"
@@ -59,47 +69,48 @@ class Queue:
         return Refusal("queue_full", detail, _SEND_FEWER)
 
     def is_crowded(self, principal: str) -> bool:
-        """For those who can wait elsewhere. They leave half of the room to those who cannot."""
+        """Return whether a batch should hold its items back, leaving half the queue to others."""
         half = self.most_waiting // 2 + self._room(principal)
         return self.waiting_of[principal] >= half or bool(self.refusal(principal))
 
-    async def take_turn(self, place: "Ticket") -> None:
-        if place.principal not in self._lines and self._room(place.principal):
-            return place.begin()
+    async def take_turn(self, ticket: "Ticket") -> None:
+        """Wait until a ticket is given a turn."""
+        if ticket.principal not in self._lines and self._room(ticket.principal):
+            return ticket.begin()
         turn = asyncio.get_running_loop().create_future()
-        line = self._lines.setdefault(place.principal, OrderedDict())
-        line[place] = turn
+        line = self._lines.setdefault(ticket.principal, OrderedDict())
+        line[ticket] = turn
         try:
             await turn
         finally:
             # One who gives up must not stay in line, where it would use up its principal's turn.
-            if line.pop(place, None) and not line:
-                del self._lines[place.principal]
+            if line.pop(ticket, None) and not line:
+                del self._lines[ticket.principal]
 
     def advance(self) -> None:
-        """The principal with the fewest runs goes first, and then the one that waited longest."""
+        """Give out free turns: to the principal with the fewest runs, then the longest wait."""
         while ready := [principal for principal in self._lines if self._room(principal)]:
             principal = min(ready, key=self.running_of.__getitem__)
             line = self._lines.pop(principal)
-            place, turn = line.popitem(last=False)
+            ticket, turn = line.popitem(last=False)
             if line:
                 self._lines[principal] = line
             if not turn.cancelled():
-                place.begin()
+                ticket.begin()
                 turn.set_result(None)
 
     def _room(self, principal: str) -> int:
-        """How many could start now. One with no run need not wait for the cores to be free."""
-        own, terms = self.running_of[principal], self._quotas_of(principal)
+        """Return how many runs a principal could start now. Its first need not wait for a core."""
+        own, quotas = self.running_of[principal], self._quotas_of(principal)
         # Runs can sleep for minutes, so a team that has any leaves the last few turns to others.
-        kept = -(-self.most_running // 8) if own and terms.team else 0
+        kept = ceil(self.most_running / 8) if own and quotas.team else 0
         free = self.most_running - kept - self.running
-        room = min(max(self.most_awake - self.awake, not own), free)
-        return max(0, min(room, (terms.max_concurrent or self.most_running) - own))
+        room = min(max(self.most_awake - self.awake, 0 if own else 1), free)
+        return max(0, min(room, (quotas.max_concurrent or self.most_running) - own))
 
 
 class Ticket:
-    """One request's, from its arrival to its reply. Use it in `with`."""
+    """One request's place in the queue, from its arrival to its reply. Use it in `with`."""
 
     def __init__(self, queue: Queue, principal: str) -> None:
         self.principal = principal
@@ -109,16 +120,19 @@ class Ticket:
         queue.waiting_of[principal] += 1
 
     async def turn(self) -> None:
+        """Wait for a turn, unless the ticket has one already."""
         if not self._has_turn:
             await self._queue.take_turn(self)
 
     def begin(self) -> None:
+        """Count the request as running. The queue calls this as it gives the turn."""
         self._has_turn = self._is_awake = True
         self._queue.waiting_of[self.principal] -= 1
         self._queue.running_of[self.principal] += 1
         self._queue.awake += 1
 
     def sleeping(self, asleep: bool) -> None:
+        """Free the run's core for another while it sleeps, or take it back."""
         if self._has_turn and self._is_awake == asleep:
             self._is_awake = not asleep
             self._queue.awake += -1 if asleep else 1

@@ -42,15 +42,15 @@ class Caller(Channel):
     streams = False
 
     def serves(self, name: str, has_helper: bool) -> bool | None:
-        """Whether the caller's own function of this name is awaited, or None if it has none."""
+        """Return whether the caller's callback of this name is async, or None if it has none."""
         return None
 
     def took_turn(self) -> None:
-        pass
+        """Hear that the run has left the queue."""
 
 
-class Runs:
-    """What all runs share."""
+class RunContext:
+    """The settings and services that all runs share."""
 
     def __init__(
         self, settings: Settings, graph: KnowledgeGraph, helpers: Helpers, metrics: Metrics
@@ -60,6 +60,7 @@ class Runs:
         self._host_memory = capacity.memory_bytes() if settings.ray is None else 1 << 60
 
     def limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
+        """Return a run's limits: these, and the operator's."""
         return Limits(
             timeout_s=timeout_s,
             cpu_s=cpu_s,
@@ -70,41 +71,64 @@ class Runs:
             calls=self.settings.max_calls,
         )
 
+    def checked_source(self, request: CallRequest) -> bytes:
+        """Return the bytes of main.py, or refuse a request whose code or files are too large."""
+        source, settings = source_bytes(request.code), self.settings
+        if len(source) > settings.max_code_bytes:
+            detail = (
+                f"The code has {len(source)} bytes, and the limit is {settings.max_code_bytes}."
+            )
+            raise Refusal("code_too_large", detail, "Send data in `files` or `stdin`.")
+        if sum(len(file.content) for file in request.files.values()) > settings.max_disk_bytes:
+            detail = f"The files do not fit in a run's {settings.max_disk_bytes} bytes of disk."
+            raise Refusal("files_too_large", detail, "Have the operator --mount them.")
+        return source
+
 
 class Run(Channel):
-    """Making one refuses a request that is too large, or that names a callback no one serves."""
+    """One request's state across its attempts, and the channel between its rung and its caller.
+
+    Making one refuses a request that is too large, or that names a callback no one serves.
+    """
 
     def __init__(
-        self, runs: Runs, request: CallRequest, principal: Principal, caller: Caller | None = None
+        self,
+        context: RunContext,
+        request: CallRequest,
+        principal: Principal,
+        caller: Caller | None = None,
+        workspace: str | None = None,
     ) -> None:
         self._began = self._last = perf_counter()
         self._spent = {"plan_ms": 0.0, "queue_ms": 0.0, "warm_ms": 0.0}
-        self.id, self._started_at = os.urandom(12).hex(), time.time()
-        self._runs, self._request, self._caller = runs, request, caller or Caller()
-        self._principal = principal
-        self.workspace: str | None = None
-        self._place: Ticket | None = None
+        self.id = os.urandom(12).hex()
+        self._started_at = time.time()
+        self._context, self._request, self._caller = context, request, caller or Caller()
+        self._principal, self._workspace = principal, workspace
+        self._ticket: Ticket | None = None
         self._controls: Controls | None = None
         self._has_started = self._had_effect = self._is_cancelled = False
-        self._code = source_bytes(request.code)
-        self._check_size()
+        self._streamed = {"stdout": 0, "stderr": 0}
+        self._withheld: tuple[str, SandboxResult] | None = None
+        self._code = context.checked_source(request)
         self._callers_own: set[str] = set()
         self._callbacks = {
             name: self._is_awaited(name) for name in request.callbacks if name != "FINAL_VAR"
         }
 
     def charge(self, phase: str) -> None:
+        """Add the time since the last charge to one phase of the reply's timings."""
         self._spent[phase] += self._lap_ms()
 
-    async def take_turn(self, place: Ticket) -> None:
-        self._place = place
-        await place.turn()
+    async def take_turn(self, ticket: Ticket) -> None:
+        """Wait for a turn in the queue, unless the ticket has one already."""
+        self._ticket = ticket
+        await ticket.turn()
         self._caller.took_turn()
         self.charge("queue_ms")
 
-    def job(
-        self, snapshot: Blueprint, memory_mb: int, sets_env: frozenset[str] = frozenset()
-    ) -> Job:
+    def job(self, snapshot: Blueprint, sets_env: frozenset[str] = frozenset()) -> Job:
+        """Return the job that runs this request on a snapshot."""
         request = self._request
         return Job(
             self._code,
@@ -114,7 +138,7 @@ class Run(Channel):
             env=request.env,
             files={path: file.content for path, file in request.files.items()},
             fetch=tuple(request.fetch),
-            limits=self._runs.limits(memory_mb, request.timeout_s, request.cpu_limit_s),
+            limits=self._context.limits(request.memory_mb, request.timeout_s, request.cpu_limit_s),
             callbacks=self._callbacks,
             stream=self._caller.streams,
             sets_env=sets_env,
@@ -123,7 +147,10 @@ class Run(Channel):
     async def outcome(
         self, rung: str, snapshot: str, running: Awaitable[SandboxResult]
     ) -> SandboxResult:
-        """A rung that fails under a snippet that has started gives the status `fault`."""
+        """Return a rung's result. Its failure is raised only if another rung may safely try.
+
+        If the rung fails after the snippet has started, the result has the status `fault`.
+        """
         try:
             return await running
         except asyncio.CancelledError:
@@ -131,9 +158,13 @@ class Run(Channel):
                 self.record(rung, SandboxResult("killed", snapshot=snapshot, run_ms=self._lap_ms()))
             raise
         except Unfit as unfit:
-            if not (self._had_effect or self._is_cancelled):
-                raise
-            return unfit.result or SandboxResult(error=_fault(unfit), snapshot=snapshot)
+            if self._had_effect or self._is_cancelled:
+                result = unfit.result or SandboxResult(error=_fault(unfit), snapshot=snapshot)
+                self._stream_rest(result)
+                return result
+            if unfit.result:
+                self._withheld = rung, unfit.result
+            raise
         except SandboxFatalError as fault:
             if fault.partial is None and self._controls is None:
                 raise
@@ -144,41 +175,48 @@ class Run(Channel):
         finally:
             self._controls = None  # which also frees the output without a wait for the collector
 
-    def as_last_word(self, result: SandboxResult) -> SandboxResult:
-        """For a result whose output was held back, in the hope of a better rung."""
+    def release_withheld(self) -> tuple[str, SandboxResult] | None:
+        """Return the last unfit rung that had a result, with that result, and stream its output."""
+        if self._withheld:
+            self._stream_rest(self._withheld[1])
+        return self._withheld
+
+    def _stream_rest(self, result: SandboxResult) -> None:
+        """Stream the output that an unfit rung held back, in the hope of a better rung."""
         for stream, data in (("stdout", result.stdout), ("stderr", result.stderr)):
-            if data and self._caller.streams:
-                self.output(stream, bytes(data))
-        return result
+            if self._caller.streams and (rest := data[self._streamed[stream] :]):
+                self.output(stream, bytes(rest))
 
     def record(self, rung: str, result: SandboxResult) -> ExecuteReply:
-        id, labels, timings = self.id, self._request.labels, self._timings(result)
+        """Write the run to the history and the audit log, and return its reply."""
+        id, labels = self.id, self._request.labels
+        timings = self._timings(result)
         principal, node = self._principal.name, result.node
-        self._runs.graph.history.record(
+        self._context.graph.history.record(
             id, result.snapshot, rung, result.status, self._started_at, labels, principal, node
         )
         if result.error:
-            self._runs.helpers.explain(result.error, self._request.code)
+            self._context.helpers.explain(result.error, self._request.code)
         how = {"rung": rung, "snapshot": result.snapshot, "status": result.status}
-        said = {"execution": id, "principal": principal, **how, "total_ms": timings["total_ms"]}
-        said |= {"node": node} if node else {}
+        facts = {"execution": id, "principal": principal, **how, "total_ms": timings["total_ms"]}
+        facts |= {"node": node} if node else {}
         if audit.is_on():
             code = audit.digest(self._code)
-            audit.record("run", **said, workspace=self.workspace, code_sha256=code, labels=labels)
+            audit.record("run", **facts, workspace=self._workspace, code_sha256=code, labels=labels)
         reply = execute_reply(id, rung, result, timings)
-        asyncio.get_running_loop().call_soon(self._report, reply, said)  # once the reply has left
+        asyncio.get_running_loop().call_soon(self._report, reply, facts)  # once the reply has left
         return reply
 
-    def _report(self, reply: ExecuteReply, said: dict[str, Any]) -> None:
-        log.info("run ended", extra=fields(**said))
-        self._runs.metrics.ran(reply)
+    def _report(self, reply: ExecuteReply, facts: dict[str, Any]) -> None:
+        log.info("run ended", extra=fields(**facts))
+        self._context.metrics.ran(reply)
 
     def sleeping(self, asleep: bool) -> None:
-        if self._place:
-            self._place.sleeping(asleep)
+        if self._ticket:
+            self._ticket.sleeping(asleep)
 
     def started(self, controls: Controls) -> None:
-        """The caller hears of one start, and steers whichever rung has the run by then."""
+        """Take a rung's controls. The caller hears of one start, however many rungs try."""
         self._controls = controls
         if self._is_cancelled:
             controls.cancel()
@@ -190,47 +228,40 @@ class Run(Channel):
         self._controls = None
 
     def pause(self) -> None:
+        """Take no more output for now."""
         if self._controls:
             self._controls.pause()
 
     def resume(self) -> None:
+        """Take output again."""
         if self._controls:
             self._controls.resume()
 
     def cancel(self) -> None:
+        """End the run, now or as soon as it starts."""
         self._is_cancelled = True
         if self._controls:
             self._controls.cancel()
 
     def output(self, stream: str, data: bytes) -> None:
         self._had_effect = True
+        self._streamed[stream] += len(data)
         self._caller.output(stream, data)
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         self._had_effect = True
-        server = self._caller if name in self._callers_own else self._runs.helpers
+        server = self._caller if name in self._callers_own else self._context.helpers
         return await server.call(name, args, kwargs)
 
     def _is_awaited(self, name: str) -> bool:
-        helpers = self._runs.helpers
+        """Decide who serves a callback, and return whether the guest awaits it."""
+        helpers = self._context.helpers
         if (is_awaited := self._caller.serves(name, name in helpers)) is None:
             if name in helpers:
                 require_callback(self._principal, name)
             return helpers.is_awaited(name)
         self._callers_own.add(name)
         return is_awaited
-
-    def _check_size(self) -> None:
-        size, settings = len(self._code), self._runs.settings
-        if size > settings.max_code_bytes:
-            detail = f"The code has {size} bytes, and the limit is {settings.max_code_bytes}."
-            raise Refusal("code_too_large", detail, "Send data in `files` or `stdin`.")
-        if (
-            sum(len(file.content) for file in self._request.files.values())
-            > settings.max_disk_bytes
-        ):
-            detail = f"The files do not fit in a run's {settings.max_disk_bytes} bytes of disk."
-            raise Refusal("files_too_large", detail, "Have the operator --mount them.")
 
     def _lap_ms(self) -> float:
         before, self._last = self._last, perf_counter()

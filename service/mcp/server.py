@@ -162,11 +162,12 @@ class McpHandlers:
     ) -> tuple[ExecuteReply, list[str]]:
         """Run code in a new or an open workspace. Return the reply, and notes for the model."""
         workspaces = self._service.workspaces
+        executor = self._service.workspace_executor
         principal = self._principal
         start = WorkspaceRequest.model_validate({"snapshot": fields.pop("snapshot", None)})
         try:
             workspace = (
-                await workspaces.open(start, principal)
+                await executor.open(start, principal)
                 if id == _NEW
                 else workspaces.get(id, principal)
             )
@@ -179,7 +180,7 @@ class McpHandlers:
             raise
         keep_open = id != _NEW  # a new one is of no use until the caller has its id
         try:
-            reply = await workspaces.execute(workspace.id, CallRequest(**fields), principal)
+            reply = await executor.execute(workspace.id, CallRequest(**fields), principal)
             keep_open = not close
         finally:
             if not keep_open:

@@ -7,12 +7,11 @@ from time import perf_counter
 from typing import Any
 
 from ...kg import KnowledgeGraph, Principal, UnknownName
-from ...sandboxes.protocol import Job
 from .. import audit
 from ..access.permissions import require
 from ..execution.queue import Queue
 from ..rungs.health import Health
-from ..rungs.local import Rungs
+from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from ..schema.requests import OperationRequest
 from ..snapshots.manager import Snapshots, require_usable
@@ -85,7 +84,7 @@ class Operations:
                 }
                 for rung in self._graph.routes.rungs()
             },
-            "pooled_parents": dict(Counter(entry.kind for entry in self._rungs.parents())),
+            "pooled_parents": dict(Counter(parent.rung for parent in self._rungs.parents)),
             "workspaces": len(self._workspaces.all()),
             "running": self._queue.running,
             "waiting": self._queue.waiting,
@@ -96,16 +95,10 @@ class Operations:
         """Close the workspaces and parents that have been idle for `idle_s`, and sweep orphans."""
         workspaces = self._workspaces.end_idle(idle_s, _REAPED)
         # A branch point serves the workspaces that are left, though none is using it just now.
-        needed = self._snapshots.needed_by_workspaces()
-        parents = [
-            entry
-            for entry in self._rungs.registry.idle(idle_s)
-            if entry.build or entry.value.spec.snapshot.id not in needed
-        ]
-        for entry in parents:
-            self._rungs.registry.discard(entry, _REAPED)
+        needed = self._workspaces.needed_snapshots()
+        parents = self._rungs.parents.discard_idle(idle_s, needed, _REAPED)
         swept = await self._sweep.everything()
-        return {"reaped": {"parents": len(parents), "workspaces": workspaces, **asdict(swept)}}
+        return {"reaped": {"parents": parents, "workspaces": workspaces, **asdict(swept)}}
 
     async def _warm(self, name: str) -> dict[str, Any]:
         """Probe a rung and prepare the root snapshot on it, or raise a Refusal."""
@@ -120,7 +113,7 @@ class Operations:
             detail = f"The rung {name} is unavailable: {state['detail'].rstrip('.')}."
             raise Refusal("rung_unavailable", detail, state["fix"] or "See the log.")
         root = require_usable(self._graph.snapshot("base"))
-        waited = await self._rungs[name].prepare(Job(b"", await self._snapshots.blueprint(root)))
+        waited = await self._rungs[name].warm_up(await self._snapshots.blueprint(root))
         warm_ms = round((perf_counter() - began) * 1000, 3)
         return {"warmed": {"rung": name, "was_warm": not waited, "warm_ms": warm_ms}}
 

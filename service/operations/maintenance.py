@@ -8,9 +8,8 @@ from contextlib import asynccontextmanager
 from time import monotonic
 
 from ...kg import KnowledgeGraph
-from ...sandboxes.forkable import ForkableSandbox
-from ..planning.router import Router
-from ..rungs.local import Rungs
+from ..execution.warming import Warmer
+from ..rungs.protocol import Rungs
 from ..snapshots.manager import Snapshots
 
 log = logging.getLogger(__name__)
@@ -51,39 +50,27 @@ class KeepWarm:
     """Keeps a parent alive for each snapshot that the ontology marks :keepWarm."""
 
     def __init__(
-        self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, router: Router
+        self, graph: KnowledgeGraph, rungs: Rungs, snapshots: Snapshots, warmer: Warmer
     ) -> None:
         self._graph = graph
         self._rungs = rungs
         self._snapshots = snapshots
-        self._router = router
+        self._warmer = warmer
         self._due: dict[str, float] = {}
 
     def review(self) -> None:
         """Read again which snapshots are marked, after the ontology or the rungs have changed."""
         self._due = {each.id: 0 for each in self._graph.snapshots() if each.keep_warm}
-        for entry in self._rungs.parents():
-            entry.keep_warm = False
+        self._rungs.parents.keep_warm_only(())
 
     async def top_up(self) -> None:
         """Warm each marked snapshot that has no parent. A failure is tried again in a minute."""
-        kept = {e.value.spec.snapshot.id for e in self._rungs.parents() if e.keep_warm}
+        kept = {parent.snapshot.id for parent in self._rungs.parents if parent.is_kept_warm}
         for id, due in list(self._due.items()):
             if id not in kept and due <= monotonic() and self._snapshots.is_usable(id):
                 try:
-                    await self._warm(id)
+                    await self._warmer.keep_warm(self._graph.snapshot(id))
                 except Exception as cause:
                     self._due[id] = monotonic() + _RETRY_S
                     found = self._snapshots.find(id)
                     log.error("%s cannot be kept warm: %s", (found and found.name) or id, cause)
-
-    async def _warm(self, id: str) -> None:
-        """Start a parent on the first capable rung that forks, and exempt it from eviction."""
-        snapshot = self._graph.snapshot(id)
-        for sandbox in self._rungs.capable(await self._router.route_warm_up(snapshot, None)):
-            if isinstance(sandbox, ForkableSandbox):
-                spec = sandbox.warm_spec(await self._snapshots.blueprint(snapshot))
-                lease = await sandbox.borrow(spec)
-                with lease:
-                    lease.entry.keep_warm = id in self._due
-                return

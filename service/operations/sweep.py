@@ -9,7 +9,7 @@ from ...sandboxes.host import orphans
 from ...sandboxes.host.scratch import Scratch
 from ...sandboxes.protocol import SandboxFatalError
 from ..rungs.health import Health
-from ..rungs.local import Rungs
+from ..rungs.protocol import Rungs
 
 log = logging.getLogger(__name__)
 

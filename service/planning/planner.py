@@ -7,26 +7,56 @@ A named start is used as it is. From any other, the graph picks the descendant t
 from dataclasses import dataclass
 
 from ...kg import KnowledgeGraph, Principal, Recipe, Routing, Snapshot
-from ...sandboxes.protocol import Sandbox, WarmFailed
-from ..rungs.interpreter import Guests
-from ..rungs.local import Rungs, derives
-from ..schema.requests import ExecuteRequest
+from ...sandboxes.protocol import Blueprint, Unfit, WarmFailed
+from ..rungs.interpreter import GuestPython
+from ..rungs.protocol import Rung, Rungs, derives, start_any_build
+from ..schema.replies import PlanReply
+from ..schema.requests import ExecuteRequest, WorkspaceRequest
 from ..snapshots.manager import Snapshots, require_usable
 from ..snapshots.recipes import Recipes
 from .matching import base_for, best_match, on_top_of
 from .router import Router
-from .scan_imports import Needs
+from .scan_imports import ScannedImports, scan_imports
+
+
+class SnapshotWithdrawn(Exception):
+    """The chosen snapshot was revoked or dropped while the request waited."""
+
+
+@dataclass
+class Plan:
+    """A request with its route. The snapshot is chosen later, since it depends on the rung."""
+
+    request: ExecuteRequest | WorkspaceRequest
+    scanned: ScannedImports
+    routing: Routing
+    rungs: list[Rung]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing of the caller's, such as setup code or files, could stop a start."""
+        request = self.request
+        has_files = isinstance(request, ExecuteRequest) and request.files
+        return not (request.snapshot or request.packages or request.env or has_files)
+
+    def is_last(self, rung: Rung) -> bool:
+        """Return whether no rung follows this one, so that a long build is worth waiting for."""
+        return rung is self.rungs[-1]
 
 
 @dataclass
 class Choice:
+    """The snapshot that a request is forked from on one rung."""
+
     snapshot: Snapshot
-    needs: list[str]
+    needs: list[str]  # the modules that are worth preloading
     missing: tuple[str, ...] = ()  # left for the child to import, and so a reason to grow
     waited: bool = False  # for packages to be installed, or a new snapshot to warm
 
 
 class Planner:
+    """Asks the graph for a request's rungs, and for its snapshot on each rung."""
+
     def __init__(
         self,
         graph: KnowledgeGraph,
@@ -34,29 +64,61 @@ class Planner:
         rungs: Rungs,
         snapshots: Snapshots,
         recipes: Recipes,
-        guests: Guests,
+        guests: GuestPython,
     ) -> None:
         self._graph, self._router, self._snapshots = graph, router, snapshots
         self._rungs, self._recipes, self._guests = rungs, recipes, guests
 
-    async def route(self, request: ExecuteRequest, principal: Principal) -> Routing:
-        """route.rq."""
+    async def plan(self, request: ExecuteRequest, principal: Principal) -> Plan:
+        """Route a run. `/execute` and `/plan` both start here."""
         named = None if request.snapshot is None else self._named(request)
-        return await self._router.route_run(named, request, principal)
+        routing = await self._router.route_run(named, request, principal)
+        return Plan(request, scan_imports(request.code), routing, self._rungs.capable(routing))
 
-    def foresee(self, request: ExecuteRequest, found: Needs, rung: Sandbox) -> Choice | None:
-        """superset.rq: the best that exists. None if packages have to be installed first."""
+    async def plan_workspace(self, request: WorkspaceRequest, principal: Principal) -> Plan:
+        """Route the opening of a workspace."""
+        named = None if request.snapshot is None else self._named(request)
+        policy = request.policy if "policy" in request.model_fields_set else None
+        requires = [*request.requires, "Workspaces"]
+        routing = await self._router.route(principal, named, policy, requires, request.rung)
+        return Plan(request, ScannedImports([], frozenset()), routing, self._rungs.capable(routing))
+
+    async def explain(self, plan: Plan) -> PlanReply:
+        """Return where a plan would run just now, with nothing installed, built or warmed."""
+        chain, rejected = list(plan.routing.chain), list(plan.routing.rejected)
+        choice = None
+        for rung in plan.rungs:
+            choice = self.best_existing(plan, rung)
+            if not choice or plan.is_last(rung):
+                break
+            if choice.snapshot.layer and not self._snapshots.layer_directory(choice.snapshot):
+                break  # its blueprint would install the packages
+            if not (status := rung.build_status(await self._snapshots.blueprint(choice.snapshot))):
+                break
+            del chain[0]
+            rejected.append((rung.name, status))
+        return {
+            "rung": chain[0][0],
+            "snapshot": choice.snapshot.id if choice else None,
+            "imports": choice.needs if choice else plan.request.imports,
+            "chain": [{"rung": name, "score": score} for name, score in chain],
+            "rejected": [{"rung": name, "reason": reason} for name, reason in rejected],
+        }
+
+    def best_existing(self, plan: Plan, rung: Rung) -> Choice | None:
+        """Return the best snapshot that exists, or None if packages must be installed first."""
+        request = plan.request
         start = self._start(request)
         layer = start and self._snapshots.layer_directory(start)
         if start is None or (request.packages and layer is None):
             return None
         if start.recipe.captured:  # nothing can be imported ahead on top of it
             return Choice(start, [])
-        refused = self._graph.unpreloadable.of(_scope(start))
+        refused = self._graph.unpreloadable.of(_failure_scope(start))
         needs = [
             module
-            for module in dict.fromkeys([*request.imports, *found.imports])
-            if module not in refused and self._has(module, layer, rung.name)
+            for module in dict.fromkeys([*request.imports, *plan.scanned.imports])
+            if module not in refused and self._can_import(module, layer, rung.name)
         ]
         if not derives(rung):  # no snapshot is warmed or made there for its imports
             live = request.snapshot is None and self._graph.parents.superset(
@@ -68,24 +130,38 @@ class Planner:
         match = best_match(self._graph, needs, rung.name, start)
         return Choice(self._graph.snapshot(match.snapshot_id), needs, match.missing)
 
-    async def choose(self, request: ExecuteRequest, found: Needs, rung: Sandbox) -> Choice:
-        """As `foresee`, but what the request names in `packages` and `imports` is made."""
-        installed = False
-        while (choice := self.foresee(request, found, rung)) is None:
+    async def choose(self, plan: Plan, rung: Rung) -> Choice:
+        """Return the snapshot to fork, after making one for the request's packages and imports."""
+        request = plan.request
+        choice = self.best_existing(plan, rung)
+        installs = choice is None
+        if choice is None:
             wanted = Recipe(packages=tuple(request.packages))
-            layer = await self._recipes.complete(rung, self._named(request), wanted)
-            await self._snapshots.create(rung, *layer)
-            installed = True
+            parent, recipe = await self._recipes.complete(rung, self._named(request), wanted)
+            await self._snapshots.create(rung, parent, recipe)
+            if (choice := self.best_existing(plan, rung)) is None:
+                raise SnapshotWithdrawn
         if any(module in request.imports for module in choice.missing):
             choice = await self._with_imports(request, choice, rung)
         if request.snapshot is not None:
             choice.missing = ()  # nothing grows by itself on a named snapshot
-        choice.waited |= installed
+        choice.waited |= installs
         return choice
 
-    def learn(self, failure: WarmFailed, request: ExecuteRequest) -> bool:
-        """Record an import that cannot be done ahead. True if the request can run without it."""
-        start, module = self._start(request), failure.module
+    async def blueprint(self, plan: Plan, rung: Rung, choice: Choice) -> Blueprint:
+        """Return the chosen snapshot's blueprint, or raise Unfit to spare the request a long build.
+
+        The build is started for later requests. The last rung of a route is waited for.
+        """
+        blueprint = await self._snapshots.blueprint(choice.snapshot)
+        if not plan.is_last(rung) and (status := start_any_build(rung, blueprint)):
+            raise Unfit(status)
+        return blueprint
+
+    def learn(self, plan: Plan, failure: WarmFailed) -> bool:
+        """Record an import that cannot be preloaded. Return whether the request can go without."""
+        start = self._start(plan.request)
+        module = failure.module
         failed = self._snapshots.find(failure.snapshot)
         if module and failed and not failed.parent:
             self._graph.unpreloadable.mark(module, str(failure))
@@ -94,7 +170,7 @@ class Planner:
         if start is None or module in start.provides:
             return False
         if module:
-            self._graph.unpreloadable.mark(module, str(failure), _scope(start))
+            self._graph.unpreloadable.mark(module, str(failure), _failure_scope(start))
         elif not failed or failed.depth <= start.depth:  # not one that was picked for its imports
             return False
         if failed:
@@ -102,18 +178,20 @@ class Planner:
             self._graph.tree.set_state(failed.id, "unavailable", reason)
         return True
 
-    def _has(self, module: str, layer: str | None, rung: str) -> bool:
+    def _can_import(self, module: str, layer: str | None, rung: str) -> bool:
+        """Return whether code on this rung, with this layer of packages, could find a module."""
         own = self._rungs.may_import(module, rung)
         if own is None or (layer and not own):
             return self._guests.has_module(module, layer)
         return own
 
-    def _named(self, request: ExecuteRequest) -> Snapshot:
+    def _named(self, request: ExecuteRequest | WorkspaceRequest) -> Snapshot:
+        """Return the snapshot that the request names, or else `base`."""
         ref = "base" if request.snapshot is None else request.snapshot
         return require_usable(self._graph.snapshot(ref))
 
-    def _start(self, request: ExecuteRequest) -> Snapshot | None:
-        """None if its packages have not been made into a snapshot yet."""
+    def _start(self, request: ExecuteRequest | WorkspaceRequest) -> Snapshot | None:
+        """Return the request's start, or None if its packages have no snapshot yet."""
         named = self._named(request)
         if not request.packages:
             return named
@@ -123,7 +201,10 @@ class Planner:
             return self._snapshots.find(require_usable(draft).id)
         return None
 
-    async def _with_imports(self, request: ExecuteRequest, choice: Choice, rung: Sandbox) -> Choice:
+    async def _with_imports(
+        self, request: ExecuteRequest | WorkspaceRequest, choice: Choice, rung: Rung
+    ) -> Choice:
+        """Return a choice that has the request's `imports`, making the snapshot if need be."""
         if request.snapshot is None:
             # With those that the code names, or they would be left to every child.
             root = self._graph.snapshot(choice.snapshot.layer or "base")
@@ -140,6 +221,9 @@ class Planner:
         return Choice(made, choice.needs) if made.state == "ready" else choice
 
 
-def _scope(start: Snapshot) -> str | None:
-    """Setup code can break any import, which must not count against that import elsewhere."""
+def _failure_scope(start: Snapshot) -> str | None:
+    """Return the layer or snapshot under which a failed import is recorded.
+
+    Setup code can break any import, which must not count against that import elsewhere.
+    """
     return start.layer if start.pure else start.id

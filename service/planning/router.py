@@ -12,7 +12,7 @@ from ...kg import ADMIN, KnowledgeGraph, Principal, Routing, Snapshot
 from ...sandboxes.host.purity import pure_python
 from ..access.permissions import require_policy
 from ..rungs.health import Health
-from ..rungs.interpreter import Guests
+from ..rungs.interpreter import GuestPython
 from ..schema.refusals import Refusal
 from ..schema.requests import ExecuteRequest
 from ..snapshots.manager import Snapshots
@@ -29,7 +29,7 @@ class Router:
         graph: KnowledgeGraph,
         health: Health,
         snapshots: Snapshots,
-        guests: Guests,
+        guests: GuestPython,
         allow_unconfined: bool,
     ) -> None:
         self._graph = graph

@@ -1,4 +1,4 @@
-"""What code seems to need. Only ever a hint, so it scans the text and never parses it."""
+"""Finds the imports that code seems to make. It is only a hint, so the text is not parsed."""
 
 import re
 from typing import NamedTuple
@@ -28,14 +28,17 @@ _TOKENS = re.compile(
 _KEYS = re.compile(r"""\b(\w++)["']?[ \t]*+[:=]""")
 
 
-class Needs(NamedTuple):
+class ScannedImports(NamedTuple):
+    """The modules that code seems to import, and the variables that it seems to set."""
+
     imports: list[str]  # `from a import b` gives a.b too, which may be no module
     sets_env: frozenset[str]
 
 
-def analyse(code: str) -> Needs:
+def scan_imports(code: str) -> ScannedImports:
+    """Return the imports and the environment variables found near the start of the code."""
     if "import" not in code:
-        return Needs([], frozenset())
+        return ScannedImports([], frozenset())
     imports: dict[str, None] = {}
     variables = set()
     for token in _TOKENS.finditer(code, 0, _SCANNED):
@@ -45,10 +48,11 @@ def analyse(code: str) -> Needs:
             variables.update(_KEYS.findall(token["mapping"]))
         elif token.lastgroup in ("modules", "names") and len(imports) < _MOST_IMPORTS:
             imports.update(dict.fromkeys(filter(_is_module_name, _imported(token))))
-    return Needs(list(imports)[:_MOST_IMPORTS], frozenset(variables))
+    return ScannedImports(list(imports)[:_MOST_IMPORTS], frozenset(variables))
 
 
 def _imported(statement: re.Match[str]) -> list[str]:
+    """Return the names of the modules that one import statement may load."""
     if not (package := statement["package"]):
         return _first_words(statement["modules"])
     names = _first_words(statement["names"].lstrip("("))
@@ -56,7 +60,7 @@ def _imported(statement: re.Match[str]) -> list[str]:
 
 
 def _first_words(clauses: str) -> list[str]:
-    """`a as b, c` gives a and c."""
+    """Return the first word of each clause: `a as b, c` gives a and c."""
     each = clauses.split(",", _MOST_IMPORTS)[:_MOST_IMPORTS]
     return [words[0] for clause in each if (words := clause.split())]
 

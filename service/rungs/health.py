@@ -12,20 +12,21 @@ from math import inf
 from time import monotonic
 from typing import Protocol
 
-from ...sandboxes.protocol import Probe
-from .local import Rungs
+from ...sandboxes.protocol import Probe, SandboxResult
+from .protocol import Rungs
 
 log = logging.getLogger(__name__)
 
 _NEWEST_WEIGHT = 0.3
 _AS_GOOD_AS_NEW = 0.95
 _SICK_AFTER = 3
-_STALL_S, _LONGEST_TIMER_S = 1.5, 15
+_STALL_S = 1.5
+_LONGEST_TIMER_S = 15
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0
 
 
 @dataclass
-class _Chart:
+class _RungHealth:
     probe: Probe
     reward: float = 1.0
     failures: int = 0  # since a run last succeeded. A probe does not clear them.
@@ -33,15 +34,15 @@ class _Chart:
     suspicion: str | None = None  # a fault that a guest may have caused
     due: float = 0.0
     probing: asyncio.Task[None] | None = None
-    hope: frozenset[str] | None = None  # until its first probe: the most that it could show
+    possible_capabilities: frozenset[str] | None = None  # until its first probe
 
     @property
     def needs_probing(self) -> bool:
         return bool(self.suspicion) or self.is_sick or self.reward < 1 or not self.probe.available
 
 
-class Board(Protocol):
-    """The graph, or on a cluster's node the way to it."""
+class HealthSink(Protocol):
+    """Where health is published: the graph, or on a cluster's node the link to the front."""
 
     def set_probe(
         self,
@@ -58,149 +59,188 @@ class Board(Protocol):
 
 
 class Health:
-    def __init__(self, graph: Board, rungs: Rungs) -> None:
-        self._graph, self._rungs = graph, rungs
-        self._charts: dict[str, _Chart] = {}
-        self._tended_at, self._stalled_at = inf, -inf
-        self.on_other_modules: Callable[[], None] = lambda: None
+    """Tracks the rungs' probes and failures, and publishes each rung's availability and reward."""
 
-    def take(self, probes: dict[str, Probe]) -> None:
-        """The probes of a start, of a changed interpreter, or of a changed cluster."""
+    def __init__(
+        self,
+        sink: HealthSink,
+        rungs: Rungs,
+        on_modules_changed: Callable[[], None] = lambda: None,
+        clock: Callable[[], float] = monotonic,
+    ) -> None:
+        self._sink, self._rungs, self._clock = sink, rungs, clock
+        self._on_modules_changed = on_modules_changed
+        self._states: dict[str, _RungHealth] = {}
+        self._checked_at, self._stalled_at = inf, -inf
+
+    def update(self, probes: dict[str, Probe]) -> None:
+        """Take in the probes of a start, a changed interpreter or a changed cluster."""
         for name, probe in probes.items():
-            if (old := self._charts.get(name)) is None or old.probe != probe or old.is_sick:
-                self._open_chart(name, _Chart(probe, due=monotonic() + _LONGEST_WAIT_S))
+            if (old := self._states.get(name)) is None or old.probe != probe or old.is_sick:
+                self._reset(name, _RungHealth(probe, due=self._clock() + _LONGEST_WAIT_S))
         for name, seen in self._rungs.glances().items():
-            if name in self._charts:
+            if name in self._states:
                 self.suspect(name, "the interpreter has changed")
             elif seen.available:
                 detail = f"It has not been probed yet: {seen.detail}."
                 fix = f"{seen.fix} Run `warmgraph warm {name}` to wait for its probe.".strip()
                 unproven = Probe(False, detail=detail, fix=fix)
-                self._open_chart(name, _Chart(unproven, due=inf, hope=seen.shown))
+                self._reset(name, _RungHealth(unproven, due=inf, possible_capabilities=seen.shown))
             else:
-                self._open_chart(name, _Chart(seen, due=monotonic() + _LONGEST_WAIT_S))
+                self._reset(name, _RungHealth(seen, due=self._clock() + _LONGEST_WAIT_S))
 
     def first_probe(
         self, rung: str, needs: frozenset[str] = frozenset()
     ) -> asyncio.Task[None] | None:
-        """Begun now if need be. None if it has had one, or if that could not show `needs`."""
-        chart = self._charts.get(rung)
-        if chart and chart.hope is not None and needs <= chart.hope:
-            return self._begin_probe(rung, chart)
+        """Return the task of a slow rung's first probe, starting it if need be.
+
+        None if the rung has been probed, or if a probe could not show `needs`.
+        """
+        state = self._states.get(rung)
+        if (
+            state
+            and state.possible_capabilities is not None
+            and needs <= state.possible_capabilities
+        ):
+            return self._begin_probe(rung, state)
         return None
 
     async def probe_unless_up(self, rung: str) -> None:
-        chart = self._charts.get(rung)
-        if chart and (chart.is_sick or not chart.probe.available):
-            await asyncio.wait([self._begin_probe(rung, chart)])
+        """Probe a rung that is unavailable or set aside, and wait for the outcome."""
+        state = self._states.get(rung)
+        if state and (state.is_sick or not state.probe.available):
+            await asyncio.wait([self._begin_probe(rung, state)])
 
-    def hope(self, rung: str) -> frozenset[str] | None:
-        return self._charts[rung].hope
+    def possible_capabilities(self, rung: str) -> frozenset[str] | None:
+        """Return the most that a rung's first probe could show, or None if it has had one."""
+        return self._states[rung].possible_capabilities
 
     def is_sick(self, rung: str) -> bool:
-        """So is every rung of a cluster that has no node just now."""
+        """Return whether a rung is set aside for failing, or its cluster has no node."""
         if not self._rungs.names:
             return True
-        return rung in self._charts and self._charts[rung].is_sick
+        return rung in self._states and self._states[rung].is_sick
+
+    def ran(self, rung: str, result: SandboxResult) -> None:
+        """Record a run that has ended: a success for the rung, unless its status is `fault`."""
+        if result.status == "fault":
+            self.suspect(rung, result.error["message"] if result.error else "a fault")
+        else:
+            self.succeeded(rung)
 
     def succeeded(self, rung: str) -> None:
-        """It saw a run through, however the snippet itself ended."""
-        chart = self._charts[rung]
-        chart.failures = 0
-        if chart.reward < 1:
+        """Record that a rung saw a run through, however the snippet itself ended."""
+        state = self._states[rung]
+        state.failures = 0
+        if state.reward < 1:
             self._reward(rung, 1)
 
     def failed(self, rung: str, fault: str) -> None:
-        chart = self._charts[rung]
-        if chart.is_sick:  # of a run that was already on its way
+        """Record that a rung could not start a run. Three in a row set it aside."""
+        state = self._states[rung]
+        if state.is_sick:  # of a run that was already on its way
             return
-        if not self._rungs.judges_faults or self._stalled_since(monotonic() - _LONGEST_TIMER_S):
+        if not self._rungs.counts_failures or self._stalled_since(self._clock() - _LONGEST_TIMER_S):
             return self.suspect(rung, fault)
-        chart.failures += 1
-        if chart.failures >= _SICK_AFTER:
-            log.error("rung %s is set aside after %d failures: %s", rung, chart.failures, fault)
-            detail = f"It failed {chart.failures} times in a row, last with: {fault[:500]}."
-            chart.is_sick, chart.probe = True, replace(chart.probe, detail=detail)
-        self._back_off(chart)
+        state.failures += 1
+        if state.failures >= _SICK_AFTER:
+            log.error("rung %s is set aside after %d failures: %s", rung, state.failures, fault)
+            detail = f"It failed {state.failures} times in a row, last with: {fault[:500]}."
+            state.is_sick = True
+            state.probe = replace(state.probe, detail=detail)
+        self._back_off(state)
         self._reward(rung, 0)
 
     def suspect(self, rung: str, fault: str) -> None:
-        """It failed after a caller's code ran. That counts only if a clean probe fails too."""
-        chart = self._charts[rung]
-        if chart.hope is not None:
+        """Record a fault that a caller may have caused. It counts only if a probe fails too."""
+        state = self._states[rung]
+        if state.possible_capabilities is not None:
             return
-        if not chart.needs_probing:
-            chart.due = monotonic()
-        chart.suspicion = fault
+        if not state.needs_probing:
+            state.due = self._clock()
+        state.suspicion = fault
 
-    async def tend(self) -> None:
-        """Several times a second. Each probe is a task, so that one that hangs delays no other."""
-        if self._stalled_since(now := monotonic()):
+    async def probe_due(self) -> None:
+        """Start the probes that are due, each in a task so that none delays another.
+
+        Call this several times a second. A longer gap shows that the service was held up.
+        """
+        if self._stalled_since(now := self._clock()):
             self._stalled_at = now
-        self._tended_at = now
-        for name, chart in self._charts.items():
-            if chart.needs_probing and chart.due <= monotonic():
-                self._begin_probe(name, chart)
+        self._checked_at = now
+        for name, state in self._states.items():
+            if state.needs_probing and state.due <= self._clock():
+                self._begin_probe(name, state)
 
     async def close(self) -> None:
-        tasks = [chart.probing for chart in self._charts.values() if chart.probing]
+        """Cancel the probes under way."""
+        tasks = [state.probing for state in self._states.values() if state.probing]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _open_chart(self, rung: str, chart: _Chart) -> None:
-        self._charts[rung] = chart
+    def _reset(self, rung: str, state: _RungHealth) -> None:
+        self._states[rung] = state
         self._publish(rung)
         log.info(
-            "rung %s: %s", rung, f"{chart.probe.detail.rstrip('.')}. {chart.probe.fix}".strip()
+            "rung %s: %s", rung, f"{state.probe.detail.rstrip('.')}. {state.probe.fix}".strip()
         )
 
-    def _begin_probe(self, rung: str, chart: _Chart) -> asyncio.Task[None]:
-        chart.probing = chart.probing or asyncio.create_task(self._probe(rung, chart))
-        return chart.probing
+    def _begin_probe(self, rung: str, state: _RungHealth) -> asyncio.Task[None]:
+        state.probing = state.probing or asyncio.create_task(self._probe(rung, state))
+        return state.probing
 
-    async def _probe(self, rung: str, chart: _Chart) -> None:
-        suspicion, chart.suspicion, began = chart.suspicion, None, monotonic()
+    async def _probe(self, rung: str, state: _RungHealth) -> None:
+        began = self._clock()
+        suspicion, state.suspicion = state.suspicion, None
         probe = await self._rungs.probe_one(rung)
-        chart.probing, was_up = None, chart.probe.available
-        if not probe.available and chart.hope is None and self._stalled_since(began):
-            chart.suspicion = suspicion
+        state.probing = None
+        was_up = state.probe.available
+        if (
+            not probe.available
+            and state.possible_capabilities is None
+            and self._stalled_since(began)
+        ):
+            state.suspicion = suspicion
             return
         if probe.available:
-            if chart.is_sick or not was_up:
+            if state.is_sick or not was_up:
                 log.info("rung %s is available: %s", rung, probe.detail)
-            chart.is_sick, chart.due = False, monotonic() + _FIRST_WAIT_S
-        elif was_up or chart.is_sick:
+            state.is_sick = False
+            state.due = self._clock() + _FIRST_WAIT_S
+        elif was_up or state.is_sick:
             log.error("rung %s failed its probe: %s", rung, probe.detail)
-            chart.is_sick, chart.failures = True, chart.failures + 1
-            self._back_off(chart)
+            state.is_sick = True
+            state.failures += 1
+            self._back_off(state)
         else:  # it has never been up, as when its extra is not installed
-            chart.due = monotonic() + _LONGEST_WAIT_S
-            if chart.hope is not None:
+            state.due = self._clock() + _LONGEST_WAIT_S
+            if state.possible_capabilities is not None:
                 log.warning("rung %s: %s. %s", rung, probe.detail.rstrip("."), probe.fix)
-        has_other_modules = probe.modules != chart.probe.modules
-        chart.probe, chart.hope = probe, None
-        self._reward(rung, float(not chart.is_sick))
+        has_other_modules = probe.modules != state.probe.modules
+        state.probe, state.possible_capabilities = probe, None
+        self._reward(rung, float(not state.is_sick))
         if has_other_modules:
-            self.on_other_modules()
+            self._on_modules_changed()
 
     def _stalled_since(self, moment: float) -> bool:
-        """Whether the service itself was held up, which runs out a healthy rung's timers too."""
-        return self._stalled_at >= moment or monotonic() - self._tended_at > _STALL_S
+        """Return whether the service was held up, which runs out a healthy rung's timers too."""
+        return self._stalled_at >= moment or self._clock() - self._checked_at > _STALL_S
 
-    def _back_off(self, chart: _Chart) -> None:
-        doublings = min(max(chart.failures - _SICK_AFTER, 0), 10)
-        chart.due = monotonic() + min(_FIRST_WAIT_S * 2**doublings, _LONGEST_WAIT_S)
+    def _back_off(self, state: _RungHealth) -> None:
+        doublings = min(max(state.failures - _SICK_AFTER, 0), 10)
+        state.due = self._clock() + min(_FIRST_WAIT_S * 2**doublings, _LONGEST_WAIT_S)
 
     def _reward(self, rung: str, outcome: float) -> None:
-        chart = self._charts[rung]
-        chart.reward += _NEWEST_WEIGHT * (outcome - chart.reward)
-        if chart.reward >= _AS_GOOD_AS_NEW:
-            chart.reward = 1.0
+        """Move a rung's reward towards `outcome`, which is 0 or 1, and publish it."""
+        state = self._states[rung]
+        state.reward += _NEWEST_WEIGHT * (outcome - state.reward)
+        if state.reward >= _AS_GOOD_AS_NEW:
+            state.reward = 1.0
         self._publish(rung)
 
     def _publish(self, rung: str) -> None:
-        chart = self._charts[rung]
-        probe, is_up = chart.probe, chart.probe.available and not chart.is_sick
-        self._graph.set_probe(rung, is_up, probe.shown, probe.fix, probe.detail, probe.modules)
-        self._graph.set_reward(rung, chart.reward)
+        state = self._states[rung]
+        probe, is_up = state.probe, state.probe.available and not state.is_sick
+        self._sink.set_probe(rung, is_up, probe.shown, probe.fix, probe.detail, probe.modules)
+        self._sink.set_reward(rung, state.reward)

@@ -1,4 +1,4 @@
-"""The execution layer on this machine, sized to it. A cluster has one on each node."""
+"""Sets up this machine's rungs from the settings, sized to its cores and memory."""
 
 import resource
 from contextlib import suppress
@@ -9,31 +9,29 @@ from ...sandboxes.protocol import MIB, Limits, RungSettings
 from ...sandboxes.registry import WarmParentRegistry
 from ..settings import Settings
 from ..state import cache_directory
-from .local import Rungs
+from .local import LocalRungs
+from .protocol import Turns
 
 # What a run or a parent is taken to need, in working out how many fit.
 _TYPICAL_BYTES = 256 * MIB
 _AWAKE_A_CORE = 4
-_AS_THEY_ARE = (
-    *("container_image", "container_cpus", "container_processes", "vm_ahead"),
-    *("qemu", "qemu_kernel", "qemu_cpus", "qemu_memory_mb", "kvm"),
-)
 
 
-def own_rungs(settings: Settings, scratch: Scratch, owns_state: bool) -> Rungs:
-    return Rungs(_rung_settings(settings, scratch, owns_state), _registry(settings))
+def local_rungs(settings: Settings, scratch: Scratch, owns_state: bool) -> LocalRungs:
+    """Return this machine's rungs, with a registry and a number of turns that fit it."""
+    rung_settings = _rung_settings(settings, scratch, owns_state)
+    return LocalRungs(rung_settings, _registry(settings), _turns(settings))
 
 
-def turns(settings: Settings) -> tuple[int, int, int]:
-    """Its cores, and how many runs may be awake, and under way."""
+def _turns(settings: Settings) -> Turns:
     cpus = capacity.cpus()
     fitting = min(32 * cpus, capacity.memory_bytes() // _TYPICAL_BYTES)
     running = settings.max_running or max(fitting, 4)
-    return cpus, min(_AWAKE_A_CORE * cpus, running), running
+    return Turns(min(_AWAKE_A_CORE * cpus, running), running)
 
 
 def allow_more_descriptors() -> None:
-    """Every waiting request holds a connection, and the usual soft limit is 1,024."""
+    """Raise the soft limit on open files, since every waiting request holds a connection."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
     with suppress(ValueError, OSError):
@@ -59,7 +57,15 @@ def _rung_settings(settings: Settings, scratch: Scratch, owns_state: bool) -> Ru
         ),
         journals=lasting if owns_state else lasting[::-1],
         container_memory_bytes=settings.container_memory_mb and settings.container_memory_mb * MIB,
-        **{name: getattr(settings, name) for name in _AS_THEY_ARE},
+        container_image=settings.container_image,
+        container_cpus=settings.container_cpus,
+        container_processes=settings.container_processes,
+        qemu=settings.qemu,
+        qemu_kernel=settings.qemu_kernel,
+        qemu_cpus=settings.qemu_cpus,
+        qemu_memory_mb=settings.qemu_memory_mb,
+        kvm=settings.kvm,
+        vm_ahead=settings.vm_ahead,
     )
 
 

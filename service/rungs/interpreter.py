@@ -9,13 +9,15 @@ from ...sandboxes.protocol import SetupError
 log = logging.getLogger(__name__)
 
 
-class Guests:
+class GuestPython:
+    """The guests' interpreter as last inspected, with a cached `has_module`."""
+
     def __init__(self, python: str) -> None:
         self._python = python
-        self._look()
+        self._inspect()
 
     def has_changed(self) -> bool:
-        """True once for each change of the interpreter or its packages."""
+        """Return True once for each change of the interpreter or its packages."""
         stamp = self.interpreter.stamp()
         if stamp == self._stamp:
             return False
@@ -25,13 +27,13 @@ class Guests:
             return False
         interpreter.inspect.cache_clear()
         try:
-            self._look()
+            self._inspect()
         except SetupError as fault:  # perhaps it is being replaced, which changes the stamp again
             log.error("%s", fault)
             return False
         return True
 
-    def _look(self) -> None:
+    def _inspect(self) -> None:
         self.interpreter = interpreter.inspect(self._python)
         self._stamp = self.interpreter.stamp()
         self._fingerprint = self.interpreter.fingerprint()

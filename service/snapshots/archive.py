@@ -15,12 +15,15 @@ log = logging.getLogger(__name__)
 
 
 class Archive:
+    """Reads and writes snapshots and their files in the state directory."""
+
     def __init__(self, state: State, graph: KnowledgeGraph) -> None:
         self._state, self._graph = state, graph
         self._in_use: Counter[str] = Counter()
         self._has_damage = False
 
     def load(self) -> None:
+        """Load the stored snapshots into the graph, logging and leaving out damaged ones."""
         texts = {}
         for path in self._state.listing("snapshots"):
             with suppress(FileNotFoundError, IsADirectoryError):
@@ -32,15 +35,17 @@ class Archive:
         self.drop_unused([path.name for path in self._state.listing("files")])
 
     def save(self, id: str) -> None:
-        """Not in a thread: two changes to one snapshot must reach the disk in their order."""
+        """Write a snapshot's file. No thread is used, so that changes reach the disk in order."""
         if id not in self._graph.tree.views:  # its file held only a revocation, now undone
             return self.delete(id)
         self._state.write(f"snapshots/{id}.ttl", self._graph.tree.snapshot_turtle(id).encode())
 
     def delete(self, id: str) -> None:
+        """Delete a snapshot's Turtle file."""
         self._state.delete(f"snapshots/{id}.ttl")
 
     def path_of(self, digest: str, name: str) -> str:
+        """Return the path of the stored file with this digest. `name` is for the refusal."""
         if found := self._state.find(f"files/{digest}"):
             return str(found)
         raise Refusal(
@@ -51,7 +56,7 @@ class Archive:
 
     @asynccontextmanager
     async def holding(self, files: Mapping[str, bytes]) -> AsyncIterator[dict[str, str]]:
-        """Store these, and give their digests. They stay only if a snapshot then has them."""
+        """Store files, and yield their digests. They stay only if a snapshot then has them."""
         digests = {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
         self._in_use.update(digests.values())
         try:
@@ -64,6 +69,7 @@ class Archive:
             self.drop_unused(list(digests.values()))
 
     def drop_unused(self, digests: list[str]) -> None:
+        """Delete those of these stored files that no snapshot has."""
         if digests and not self._has_damage:  # a damaged snapshot may yet be repaired
             used = {digest for each in self._graph.snapshots() for _, digest in each.recipe.files}
             for digest in set(digests) - used - self._in_use.keys():

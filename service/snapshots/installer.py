@@ -16,7 +16,7 @@ from ..schema.refusals import Refusal
 
 Pins = tuple[tuple[str, str], ...]
 
-_PATIENCE_S = 900
+_TIMEOUT_S = 900
 _PIN = re.compile(r"^([A-Za-z0-9._-]+)==(\S+)", re.MULTILINE)
 _CREDENTIALS = re.compile(r"://[^/@\s]+@")
 _UV_INDEXES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX")
@@ -24,12 +24,14 @@ _UNREACHABLE = ("error sending request", "Failed to fetch", "Failed to download"
 
 
 async def resolve(python: str, requirements: Sequence[str]) -> Pins:
+    """Return the names and versions that meet these requirements, dependencies included."""
     options = ("--no-header", "--no-annotate")
     listing = await _uv("compile", "-", *options, python=python, stdin=requirements)
     return tuple(sorted(_PIN.findall(listing)))
 
 
 async def install(python: str, pins: Pins, target: Path) -> None:
+    """Install exactly these versions into a directory."""
     await _uv(
         *("install", "--requirement", "-", "--no-deps", "--target", str(target)),
         # Copies, so that a layer shares no file with uv's cache. Guests cannot write bytecode.
@@ -40,6 +42,7 @@ async def install(python: str, pins: Pins, target: Path) -> None:
 
 
 async def _uv(*arguments: str, python: str, stdin: Sequence[str]) -> str:
+    """Run `uv pip` and return its output, or raise the refusal for its failure."""
     common = ("--python", python, "--only-binary", ":all:", "--color", "never", "--quiet")
     process = await asyncio.create_subprocess_exec(
         *(find_uv_bin(), "pip", *arguments, *common, *_pips_flags()),
@@ -50,33 +53,33 @@ async def _uv(*arguments: str, python: str, stdin: Sequence[str]) -> str:
         env=_pips_indexes() | dict(os.environ),
     )
     try:
-        async with asyncio.timeout(_PATIENCE_S):
-            output, complaint = await process.communicate("\n".join(stdin).encode())
+        async with asyncio.timeout(_TIMEOUT_S):
+            output, errors = await process.communicate("\n".join(stdin).encode())
     except TimeoutError:
-        raise _unreachable(f"uv took more than {_PATIENCE_S} s.") from None
+        raise _unreachable(f"uv took more than {_TIMEOUT_S} s.") from None
     finally:
         if process.returncode is None:
             process.kill()
             await process.wait()
     if process.returncode == 0:
         return output.decode()
-    said = _CREDENTIALS.sub("://", " ".join(complaint.decode(errors="replace").split()))[:2000]
-    if "No space left" in said:
-        raise Refusal("disk_full", said, "Free some space under the state directory.")
-    if any(sign in said for sign in _UNREACHABLE):
-        raise _unreachable(said)
-    detail = f"Cannot install {', '.join(stdin)[:500]}: {said}"
+    message = _CREDENTIALS.sub("://", " ".join(errors.decode(errors="replace").split()))[:2000]
+    if "No space left" in message:
+        raise Refusal("disk_full", message, "Free some space under the state directory.")
+    if any(sign in message for sign in _UNREACHABLE):
+        raise _unreachable(message)
+    detail = f"Cannot install {', '.join(stdin)[:500]}: {message}"
     fix = "Check the names and versions. Only packages with a wheel for this platform can be used."
     raise Refusal("packages_failed", detail, fix)
 
 
-def _unreachable(said: str) -> Refusal:
+def _unreachable(message: str) -> Refusal:
     fix = "Try again, or have the operator check the service's index settings."
-    return Refusal("index_unreachable", f"The package index did not answer: {said}", fix)
+    return Refusal("index_unreachable", f"The package index did not answer: {message}", fix)
 
 
 def _pips_setting(name: str) -> str:
-    """uv reads neither pip's variables nor its files, and most operators have set those."""
+    """Return one of pip's settings, which uv does not read and most operators have set."""
     if value := os.environ.get(f"PIP_{name.upper().replace('-', '_')}"):
         return value
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
@@ -92,7 +95,7 @@ def _config_file(name: str) -> str:
 
 
 def _uses_uvs_settings() -> bool:
-    """Whether uv has an index of its own. A file that only moves its cache, say, names none."""
+    """Return whether uv has an index of its own. A file that only moves its cache has none."""
     if any(map(os.environ.get, _UV_INDEXES)):
         return True
     chosen = os.environ.get("UV_CONFIG_FILE")
@@ -105,7 +108,10 @@ def _uses_uvs_settings() -> bool:
 
 
 def _pips_indexes() -> dict[str, str]:
-    """As variables, because an address may hold a password and a command line is public."""
+    """Return pip's index settings as uv's variables.
+
+    An address may hold a password, and a command line is public.
+    """
     links = [
         link
         for link in _pips_setting("find-links").split()
@@ -124,4 +130,5 @@ def _pips_flags() -> list[str]:
         "" if _uses_uvs_settings() else _pips_setting("no-index"),
         os.environ.get("UV_NO_INDEX", ""),
     )
-    return ["--no-index"] * any(value.lower() in ("1", "true", "yes", "on") for value in switches)
+    is_off = any(value.lower() in ("1", "true", "yes", "on") for value in switches)
+    return ["--no-index"] if is_off else []

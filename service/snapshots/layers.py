@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from ...sandboxes.tasks import unattended
-from ..rungs.interpreter import Guests
+from ..rungs.interpreter import GuestPython
 from ..schema.refusals import Refusal
 from ..settings import Settings
 from ..state import State
@@ -29,11 +29,14 @@ _DRAFT = ".installing-"
 
 
 def name_of(requirement: str) -> str:
+    """Return the normalised name of the package that a requirement asks for."""
     return canonicalize_name(Requirement(requirement).name)
 
 
 class Layers:
-    def __init__(self, settings: Settings, state: State, guests: Guests) -> None:
+    """Resolves requirements and installs layers, each once however many ask."""
+
+    def __init__(self, settings: Settings, state: State, guests: GuestPython) -> None:
         self._settings, self._state, self._guests = settings, state, guests
         self._resolved: dict[tuple[str, ...], Pins] = {}
         self._under_way: dict[str, asyncio.Task[Any]] = {}
@@ -43,7 +46,10 @@ class Layers:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def check_allowed(self, requirements: Iterable[str]) -> None:
-        """For what a caller names. What those need comes with them."""
+        """Refuse requirements that the operator does not allow.
+
+        Their dependencies are not checked.
+        """
         if not self._settings.packages:
             detail = "The operator has turned `packages` off."
             raise Refusal("packages_off", detail, "Use what the guests' interpreter has.")
@@ -56,6 +62,7 @@ class Layers:
                     raise Refusal("package_not_allowed", detail, fix)
 
     def already_resolved(self, requirements: Iterable[str]) -> Pins | None:
+        """Return the stored resolution of these requirements, if there is one."""
         key = tuple(sorted(set(requirements)))
         if key not in self._resolved and (stored := self._state.find(_resolution_file(key))):
             with suppress(ValueError, KeyError, TypeError):
@@ -64,7 +71,10 @@ class Layers:
         return self._resolved.get(key)
 
     async def resolve(self, requirements: Iterable[str], afresh: bool = False) -> Pins:
-        """The answer is kept, so that the same request gives the same snapshot tomorrow."""
+        """Return versions that meet these requirements.
+
+        The answer is stored, so that the same request gives the same snapshot tomorrow.
+        """
         key = tuple(sorted(set(requirements)))
         if not afresh and (pins := self.already_resolved(key)) is not None:
             return pins
@@ -79,14 +89,15 @@ class Layers:
         return await self._once(_resolution_file(key), work)
 
     def installed(self, pins: Pins) -> str | None:
-        found = self._state.find(self._name(pins))
+        """Return the directory of the layer with these versions, if it is installed."""
+        found = self._state.find(self._directory_name(pins))
         return str(found) if found else None
 
     async def directory(self, pins: Pins) -> str:
-        """Installed now if it is not there, as after a change of interpreter."""
+        """Return the directory of the layer with these versions, installing it if need be."""
         if found := self.installed(pins):
             return found
-        name = self._name(pins)
+        name = self._directory_name(pins)
 
         async def work() -> str:
             final = self._state.place_for(name)
@@ -101,7 +112,7 @@ class Layers:
         return await self._once(name, work)
 
     async def modules_of(self, name: str, pins: Pins) -> set[str]:
-        """The modules that one distribution of a layer installs."""
+        """Return the modules that one distribution of a layer installs."""
         found = distributions(name=name, path=[await self.directory(pins)])
         files = [file for distribution in found for file in distribution.files or ()]
         return {
@@ -111,15 +122,18 @@ class Layers:
         }
 
     async def close(self) -> None:
+        """Cancel the resolutions and installations under way."""
         tasks = list(self._under_way.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _name(self, pins: Pins) -> str:
+    def _directory_name(self, pins: Pins) -> str:
         return f"layers/{_digest([pins, self._guests.interpreter.release, os.uname().machine])}"
 
     async def _once(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
+        """Return the result of `work`, shared by all who ask for this key meanwhile."""
+
         async def in_turn() -> T:
             try:
                 async with self._turns:
@@ -134,7 +148,7 @@ class Layers:
 
 
 def _seal(draft: Path, final: Path) -> None:
-    """On disk before it has its name, so that a layer that exists is whole."""
+    """Make a draft read-only, sync it and rename it, so that a layer that exists is whole."""
     for folder, _, names in os.walk(draft):
         for path in (Path(folder, name) for name in names):
             if not path.is_symlink():

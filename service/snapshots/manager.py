@@ -1,17 +1,20 @@
 """The life of snapshots: made, warmed, revoked, deleted; in the graph, on disk and on the rungs."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
+from typing import Protocol
+
+from cachetools import LRUCache
 
 from ...kg import ADMIN, KnowledgeGraph, NameTaken, Principal, Recipe, Snapshot, UnknownName
-from ...sandboxes.forkable import ForkableSandbox
-from ...sandboxes.protocol import MIB, Blueprint, Channel, Job, Sandbox, SandboxFatalError
+from ...sandboxes.protocol import MIB, Blueprint, Channel, Job, SandboxFatalError
 from .. import audit
 from ..access.permissions import require
-from ..rungs.interpreter import Guests
-from ..rungs.local import Rungs, announce
+from ..rungs.interpreter import GuestPython
+from ..rungs.parents import announce
+from ..rungs.protocol import Rung, Rungs, keeps_parents
 from ..schema.refusals import Refusal
 from ..schema.replies import LiveParent, SnapshotReply
 from .archive import Archive
@@ -23,6 +26,7 @@ _MOST_GONE = 2000
 
 
 def require_usable(snapshot: Snapshot) -> Snapshot:
+    """Return the snapshot if it is ready, or else raise the refusal for its state."""
     if snapshot.state == "ready":
         return snapshot
     detail = f'Snapshot "{snapshot.name or snapshot.id}" is {snapshot.state}. {snapshot.reason}'
@@ -35,55 +39,80 @@ def require_usable(snapshot: Snapshot) -> Snapshot:
     raise Refusal("snapshot_unavailable", detail.strip(), fix)
 
 
+def find_snapshot(graph: KnowledgeGraph, id: str) -> Snapshot | None:
+    """Return a snapshot, or None if the graph has none with this id."""
+    try:
+        return graph.snapshot(id)
+    except UnknownName:
+        return None
+
+
+class SnapshotUsers(Protocol):
+    """The open workspaces, which keep snapshots from deletion and end when theirs is revoked."""
+
+    def snapshot_ids(self) -> set[str]: ...
+
+    def review(self) -> None: ...
+
+
 class Snapshots:
+    """Changes snapshots, keeping the graph, the disk and the live parents in step."""
+
     def __init__(
-        self, graph: KnowledgeGraph, rungs: Rungs, layers: Layers, archive: Archive, guests: Guests
+        self,
+        graph: KnowledgeGraph,
+        rungs: Rungs,
+        layers: Layers,
+        archive: Archive,
+        guests: GuestPython,
+        workspaces: SnapshotUsers,
     ) -> None:
         self._graph, self._rungs, self._layers = graph, rungs, layers
-        self._archive, self._guests = archive, guests
-        self._blueprints: dict[str, Blueprint] = {}
-        self.on_revoked: Callable[[], None] = lambda: None
-        self.under_workspaces: Callable[[], Collection[str]] = tuple
+        self._archive, self._guests, self._workspaces = archive, guests, workspaces
+        self._blueprints: LRUCache[str, Blueprint] = LRUCache(_MOST_BLUEPRINTS)
 
     def find(self, id: str) -> Snapshot | None:
-        try:
-            return self._graph.snapshot(id)
-        except UnknownName:
-            return None
+        """Return a snapshot, or None if there is none with this id."""
+        return find_snapshot(self._graph, id)
 
     def is_usable(self, id: str) -> bool:
+        """Return whether a snapshot exists and is ready."""
         found = self.find(id)
         return found is not None and found.state == "ready"
 
-    def needed_by_workspaces(self) -> set[str]:
-        """Those from which an open workspace descends."""
-        needed: set[str] = set()
-        for id in self.under_workspaces():
-            while id not in needed and (snapshot := self.find(id)):
-                needed.add(id)
-                id = snapshot.parent or id
-        return needed
+    def retire_unless_usable(
+        self, id: str, reason: str = "its snapshot is gone or revoked"
+    ) -> bool:
+        """Retire the parents of a snapshot that cannot be used. Return whether it cannot."""
+        if self.is_usable(id):
+            return False
+        self._rungs.parents.retire([id], reason)
+        return True
 
     def held_by_owned(self, id: str) -> int:
-        """The memory of this snapshot and its ancestors, as far as they are a principal's own."""
-        held = {e.value.spec.snapshot.id: e.value.memory_bytes for e in self._rungs.parents()}
+        """Return the memory held by a snapshot and its ancestors, leaving out shared ones."""
+        held = {parent.snapshot.id: parent.handle.memory_bytes for parent in self._rungs.parents}
         lineage = (self._graph.snapshot(id), *self._graph.ancestors(id))
         return sum(held.get(each.id, 0) for each in lineage if each.owner)
 
     def check_shared_name(self, name: str, principal: Principal) -> None:
-        """Its own snapshot of that name would hide the new one. The admin's stays unnamed."""
+        """Refuse a name for a shared snapshot if the principal's or the admin's own has it.
+
+        The owned snapshot would hide the new one. The refusal does not give the admin's id.
+        """
         for asker in (principal, ADMIN):
             with suppress(UnknownName):
                 if (found := self._graph.snapshot(name, asker)).owner:
                     raise NameTaken(name, found.id if asker is principal else "of the admin's")
 
     def layer_directory(self, snapshot: Snapshot) -> str | None:
-        """Where its packages are, if they are installed."""
+        """Return the directory of a snapshot's packages, if it has any and they are installed."""
         if snapshot.layer is None:
             return None
         return self._layers.installed(self._graph.snapshot(snapshot.layer).recipe.resolved)
 
     async def blueprint(self, snapshot: Snapshot) -> Blueprint:
+        """Return what a rung needs in order to warm a snapshot. Its packages are installed."""
         if found := self._blueprints.get(snapshot.id):
             return found
         recipe = snapshot.recipe
@@ -95,22 +124,29 @@ class Snapshots:
         # The root serves every request, so it goes without an import that cannot be done ahead.
         refused = () if parent else self._graph.unpreloadable.of()
         imports = tuple(module for module in recipe.imports if module not in refused)
-        content = imports, recipe.setup, files, layer, bool(recipe.captured)
         owner = self._graph.principals.get(recipe.owner, ADMIN)
-        quotas = owner.max_timeout_s or inf, (owner.max_memory_mb or inf) * MIB
-        found = Blueprint(snapshot.id, parent or None, *content, *quotas)
-        if len(self._blueprints) >= _MOST_BLUEPRINTS:
-            self._blueprints.clear()
+        found = Blueprint(
+            snapshot.id,
+            parent or None,
+            imports,
+            recipe.setup,
+            files,
+            layer,
+            captured=bool(recipe.captured),
+            most_s=owner.max_timeout_s or inf,
+            most_bytes=(owner.max_memory_mb or inf) * MIB,
+        )
         if self.find(snapshot.id):  # a draft's files may yet be dropped
             self._blueprints[snapshot.id] = found
         return found
 
     def forget_blueprints(self) -> None:
+        """Empty the cache of blueprints, after a change to what they are made from."""
         self._blueprints.clear()
 
     async def create(
         self,
-        rung: Sandbox,
+        rung: Rung,
         parent: Snapshot,
         recipe: Recipe,
         *,
@@ -118,7 +154,7 @@ class Snapshots:
         name: str | None = None,
         policy: str | None = None,
     ) -> tuple[Snapshot, bool]:
-        """The snapshot, warm on `rung`, and whether it is new. One that fails is not kept."""
+        """Warm a snapshot on `rung`, and keep it if that works. Return it and whether it is new."""
         async with self._archive.holding(files or {}) as digests:
             recipe = replace(recipe, files=tuple(digests.items()))
             draft = require_usable(self._graph.draft_snapshot(parent.id, recipe, name, policy))
@@ -130,13 +166,12 @@ class Snapshots:
                 is_new = self.find(draft.id) is None
                 return self.adopt(parent.id, recipe, name, policy), is_new
             finally:
-                if not self.is_usable(draft.id):
-                    self._rungs.retire([draft.id], "its snapshot was not kept")
+                self.retire_unless_usable(draft.id, "its snapshot was not kept")
 
     def adopt(
         self, parent_id: str, recipe: Recipe, name: str | None = None, policy: str | None = None
     ) -> Snapshot:
-        """Add a draft that has been warmed."""
+        """Add a draft that has been warmed to the graph and the disk, and return it."""
         self.refuse_banned(recipe.resolved)  # by an edit that came while it was warming
         draft = require_usable(self._graph.draft_snapshot(parent_id, recipe, name, policy))
         before = self.find(draft.id)
@@ -149,35 +184,39 @@ class Snapshots:
             if not before:
                 self._graph.remove_snapshot(draft.id)
             raise
-        for entry in self._rungs.parents():
-            if entry.value.spec.snapshot.id == draft.id:
-                announce(self._graph, entry)
-        said = {"name": name, "parent": draft.parent, "owner": draft.owner}
-        audit.record("snapshot_created", snapshot=draft.id, **said)
+        for parent in self._rungs.parents:
+            if parent.snapshot.id == draft.id:
+                announce(self._graph, parent)
+        audit.record(
+            "snapshot_created", snapshot=draft.id, name=name, parent=draft.parent, owner=draft.owner
+        )
         return replace(self._graph.snapshot(draft.id), name=draft.name)
 
     def refuse_banned(self, pins: Pins, fix: str = "") -> None:
+        """Raise a refusal if the ontology bans any of these versions."""
         for name, version in pins:
             if ban := self._graph.ontology.ban_on([(name, version)]):
                 other = f'Ask for another version, also of a dependency: add "{name}!={version}".'
                 raise Refusal("package_banned", ban, fix or other)
 
-    async def loaded_by(self, snapshot: Snapshot, rung: Sandbox) -> frozenset[str]:
-        """The modules in its parent's memory. It is warmed if need be."""
-        if not isinstance(rung, ForkableSandbox):
+    async def loaded_by(self, snapshot: Snapshot, rung: Rung) -> frozenset[str]:
+        """Return the modules in the memory of a snapshot's parent, warming it if need be."""
+        if not keeps_parents(rung):
             return frozenset(snapshot.provides)
-        with await rung.borrow(rung.warm_spec(await self.blueprint(snapshot))) as parent:
+        with await rung.borrow_parent(await self.blueprint(snapshot)) as parent:
             return parent.modules
 
     def revoke(self, id: str) -> list[str]:
+        """Revoke a snapshot and its descendants, end what uses them, and return their ids."""
         revoked = self._graph.tree.revoke(id, "It was revoked by an operator.")
-        self._rungs.retire(set(revoked), "its snapshot was revoked")
-        self.on_revoked()
+        self._rungs.parents.retire(set(revoked), "its snapshot was revoked")
+        self._workspaces.review()
         audit.record("snapshot_revoked", snapshot=id, revoked=revoked)
         self._archive.save(id)
         return revoked
 
     def reinstate(self, snapshot: Snapshot) -> None:
+        """Undo the revocation of a snapshot and its descendants, unless a ban holds it."""
         if snapshot.parent and (parent := self._graph.snapshot(snapshot.parent)).state == "revoked":
             require_usable(parent)
         self.refuse_banned(
@@ -188,32 +227,33 @@ class Snapshots:
         audit.record("snapshot_reinstated", snapshot=snapshot.id)
 
     def delete(self, ref: str, principal: Principal = ADMIN) -> None:
+        """Delete a name, or the snapshot itself if nothing else keeps it."""
         snapshot = self._graph.snapshot(ref, principal)
         if snapshot.owner is None:
             require(principal, "Administer", to="delete a shared snapshot")
         if self._graph.tree.remove_name(ref, principal):
             audit.record("snapshot_name_deleted", snapshot=snapshot.id, name=ref)
             return self._archive.save(snapshot.id)
-        if not snapshot.declared and snapshot.id in self.under_workspaces():
+        if not snapshot.declared and snapshot.id in self._workspaces.snapshot_ids():
             detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
             raise Refusal("snapshot_in_use", detail, "Delete them first, or revoke it.")
         for id in self._graph.remove_snapshot(snapshot.id):
-            self._rungs.retire([id], "its snapshot was deleted")
+            self._rungs.parents.retire([id], "its snapshot was deleted")
             self._blueprints.pop(id, None)
             self._archive.delete(id)
             audit.record("snapshot_deleted", snapshot=id)
         self._archive.drop_unused([digest for _, digest in snapshot.recipe.files])
 
     async def prune(self) -> None:
-        """A search leaves a branch point at each step. Only so many that are gone are kept."""
+        """Delete the oldest ended branch points past a limit. A search leaves one at each step."""
         snapshots = self._graph.snapshots()
         gone = [each.id for each in snapshots if each.state == "gone"]
-        needed = {each.parent for each in snapshots} | {*self.under_workspaces()}
+        needed = {each.parent for each in snapshots} | self._workspaces.snapshot_ids()
         for id in [id for id in gone if id not in needed][: max(len(gone) - _MOST_GONE, 0)]:
             self.delete(id)
 
     def review(self) -> None:
-        """After the ontology or the guests' interpreter has changed: what can be used now?"""
+        """Work out which snapshots can be used, after the ontology or an interpreter changed."""
         self.forget_blueprints()
         self._graph.tree.set_holds("base", self._guests.interpreter.distributions().items())
         snapshots = self._graph.snapshots()
@@ -228,17 +268,18 @@ class Snapshots:
             else:
                 self._graph.tree.set_state(snapshot.id, "ready")
         revoked = {snapshot.id for snapshot in snapshots if snapshot.state == "revoked"}
-        self._rungs.retire(revoked, "its snapshot was revoked")
-        self.on_revoked()
+        self._rungs.parents.retire(revoked, "its snapshot was revoked")
+        self._workspaces.review()
 
     def describe(self, snapshots: list[Snapshot]) -> list[SnapshotReply]:
+        """Return the API's description of each snapshot, with its live parents."""
         live: dict[str, list[LiveParent]] = {}
-        for entry in self._rungs.parents():
-            parent = entry.value
-            said = LiveParent(rung=entry.kind, pid=parent.pid, memory_bytes=parent.memory_bytes)
-            if parent.node:
-                said["node"] = parent.node
-            live.setdefault(parent.spec.snapshot.id, []).append(said)
+        for parent in self._rungs.parents:
+            handle = parent.handle
+            reply = LiveParent(rung=parent.rung, pid=handle.pid, memory_bytes=handle.memory_bytes)
+            if handle.node:
+                reply["node"] = handle.node
+            live.setdefault(parent.snapshot.id, []).append(reply)
         return [
             {
                 "id": each.id,
@@ -264,10 +305,11 @@ class Snapshots:
         ]
 
     def _is_anywhere(self, module: str) -> bool:
+        """Return whether the guests' interpreter, or some rung's own, has a module."""
         return self._guests.has_module(module) or bool(self._rungs.may_import(module))
 
-    async def _try_out(self, rung: Sandbox, draft: Snapshot) -> None:
-        """An empty run shows that it warms, and also that it gives working children."""
+    async def _try_out(self, rung: Rung, draft: Snapshot) -> None:
+        """Run an empty snippet on a draft, to show that it warms and gives working children."""
         result = await rung.execute(Job(b"", await self.blueprint(draft)), Channel())
         if result.status == "fault":
             raise SandboxFatalError("its first child did not run")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...kg import KnowledgeGraph, Recipe, Snapshot
-from ...sandboxes.protocol import Sandbox
+from ..rungs.protocol import Rung
 from ..schema.refusals import Refusal
 from .installer import Pins
 from .layers import Layers, name_of
@@ -12,11 +12,16 @@ from .manager import Snapshots
 
 
 class Recipes:
+    """Resolves a recipe's packages, and decides under which parent it belongs."""
+
     def __init__(self, graph: KnowledgeGraph, layers: Layers, snapshots: Snapshots) -> None:
         self._graph, self._layers, self._snapshots = graph, layers, snapshots
 
     def requirements(self, parent: Snapshot, packages: Sequence[str]) -> list[str]:
-        """The whole chain's. A later requirement for a package replaces an earlier one."""
+        """Return the requirements of the parent's lineage, then `packages`.
+
+        A later requirement for a package replaces an earlier one.
+        """
         self._layers.check_allowed(packages)
         by_name: dict[str, list[str]] = {}
         steps = [each.recipe.packages for each in reversed(self._chain(parent))]
@@ -25,7 +30,7 @@ class Recipes:
         return [requirement for group in by_name.values() for requirement in group]
 
     def known(self, parent: Snapshot, recipe: Recipe) -> tuple[Snapshot, Recipe] | None:
-        """Where such a snapshot would be, if that can be said with no package index."""
+        """Return what `complete` would, or None if that needs the package index."""
         if not recipe.packages:
             return parent, recipe
         pins = self._layers.already_resolved(self.requirements(parent, recipe.packages))
@@ -34,9 +39,9 @@ class Recipes:
         return self._placed(parent, recipe, pins)
 
     async def complete(
-        self, rung: Sandbox, parent: Snapshot, recipe: Recipe
+        self, rung: Rung, parent: Snapshot, recipe: Recipe
     ) -> tuple[Snapshot, Recipe]:
-        """The parent and recipe to make it from. Its packages are resolved if they have to be."""
+        """Return the parent and the resolved recipe from which to make a snapshot."""
         if not (placed := self.known(parent, recipe)):
             # If the kept answer has since been banned, a newer version may not be.
             requirements = self.requirements(parent, recipe.packages)
@@ -48,7 +53,11 @@ class Recipes:
         return placed
 
     def _placed(self, parent: Snapshot, recipe: Recipe, pins: Pins) -> tuple[Snapshot, Recipe]:
-        """Packages that change a version start from the root, and redo the parent's imports."""
+        """Return the parent and recipe for these versions.
+
+        If they change a version, the snapshot starts from the root and repeats the parent's
+        imports.
+        """
         recipe = replace(recipe, resolved=pins).canonical()
         if parent.parent is None or not parent.pure or not self._changed(parent, recipe.resolved):
             return parent, recipe
@@ -58,8 +67,11 @@ class Recipes:
         whole = replace(recipe, imports=(*imports, *recipe.imports), packages=tuple(packages))
         return root, whole.canonical()
 
-    async def _refuse_conflict(self, rung: Sandbox, parent: Snapshot, pins: Pins) -> None:
-        """Setup code, files and a policy cannot be moved to the root as imports can."""
+    async def _refuse_conflict(self, rung: Rung, parent: Snapshot, pins: Pins) -> None:
+        """Refuse versions that replace what the parent has imported.
+
+        Its setup code, files and policy cannot be moved to the root as imports can.
+        """
         if not (changed := self._changed(parent, pins)):
             return
         loaded = await self._snapshots.loaded_by(parent, rung)
@@ -72,9 +84,10 @@ class Recipes:
                 )
 
     def _changed(self, parent: Snapshot, pins: Pins) -> dict[str, str]:
-        """The parent's versions that these would replace."""
+        """Return the parent's versions that these would replace."""
         held = self._graph.tree.holds(parent.id)
         return {name: held[name] for name, version in pins if held.get(name, version) != version}
 
     def _chain(self, snapshot: Snapshot) -> list[Snapshot]:
+        """Return a snapshot and its ancestors, nearest first."""
         return [snapshot, *(self._graph.ancestors(snapshot.id) if snapshot.parent else ())]

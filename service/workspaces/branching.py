@@ -8,33 +8,47 @@ import asyncio
 import os
 import time
 
-from ...kg import ADMIN, KnowledgeGraph, Principal, Recipe
+from ...kg import ADMIN, Principal, Recipe
 from ...sandboxes.forkable import ParentHandle
-from ...sandboxes.protocol import MIB, Blueprint, Job, Sandbox
+from ...sandboxes.protocol import MIB, Job
 from ...sandboxes.registry import Lease
 from ...sandboxes.workspaces import Declined, Resident
 from ..access.permissions import over_quota
-from ..execution.run import Runs
+from ..execution.run import RunContext
+from ..rungs.protocol import Rung, with_workspaces
 from ..schema.refusals import Refusal
 from ..snapshots.manager import Snapshots
-from .manager import Workspaces, with_workspaces
+from .executor import WorkspaceExecutor
+from .manager import Workspaces
 from .workspace import Workspace
 
 _AT_ONCE = 8
 
 
 class Branching:
-    def __init__(self, runs: Runs, snapshots: Snapshots, workspaces: Workspaces) -> None:
-        self._runs, self._snapshots, self._workspaces = runs, snapshots, workspaces
-        self._graph: KnowledgeGraph = runs.graph
+    """Branches workspaces."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        snapshots: Snapshots,
+        workspaces: Workspaces,
+        executor: WorkspaceExecutor,
+    ) -> None:
+        self._context, self._snapshots, self._workspaces = context, snapshots, workspaces
+        self._graph, self._executor = context.graph, executor
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def branch(
         self, id: str, count: int, principal: Principal
     ) -> tuple[str, list[Workspace]]:
-        """In a task of its own: a caller who hangs up must not leave the workspace frozen."""
+        """Fork a workspace `count` times. Return the branch point's id and the branches.
+
+        The work has its own task, so that a caller who hangs up does not leave the workspace
+        frozen.
+        """
         workspace = self._workspaces.get(id, principal)
-        rung = self._workspaces.check_route(workspace, principal, "Branching")
+        rung = self._executor.check_route(workspace, principal, ["Branching"])
         answer: asyncio.Future[tuple[str, list[Workspace]]] = asyncio.Future()
         task = asyncio.create_task(self._branch(workspace, rung, count, answer))
         self._tasks.add(task)
@@ -42,15 +56,17 @@ class Branching:
         return await answer
 
     async def close(self) -> None:
+        """Wait for the branchings under way."""
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _branch(
         self,
         workspace: Workspace,
-        rung: Sandbox,
+        rung: Rung,
         count: int,
         answer: asyncio.Future[tuple[str, list[Workspace]]],
     ) -> None:
+        """Freeze the workspace if it has changed, open the branches, and set `answer`."""
         try:
             async with workspace.turn() as resident:
                 owner = workspace.terms.principal
@@ -66,14 +82,15 @@ class Branching:
                             answer.set_result((workspace.snapshot, branches))
                     finally:
                         if lease:  # after the answer, since nothing in it depends on this
-                            await self._resume(workspace, rung, lease)
+                            await self._fork_again(workspace, rung, lease)
         except Exception as failure:
             if not answer.done():
                 answer.set_exception(failure)
 
     async def _freeze(
-        self, workspace: Workspace, rung: Sandbox, resident: Resident
+        self, workspace: Workspace, rung: Rung, resident: Resident
     ) -> Lease[ParentHandle]:
+        """Turn the workspace's process into the parent of a new branch point, and lend it."""
         terms = workspace.terms
         if self._snapshots.find(workspace.snapshot) is None:
             raise _refusal("the snapshot that it came from has been changed or deleted")
@@ -83,25 +100,32 @@ class Branching:
             resolved=tuple(workspace.added.items()),
             owner="" if terms.principal == ADMIN.name else terms.principal,
         )
-        parent, policy = workspace.snapshot, None if terms.snapshot_policy else terms.policy
+        parent = workspace.snapshot
+        policy = None if terms.snapshot_policy else terms.policy
         draft = self._graph.draft_snapshot(parent, recipe, policy=policy)
-        point, life_s = await self._snapshots.blueprint(draft), workspace.expires_at - time.time()
+        point = await self._snapshots.blueprint(draft)
+        life_s = workspace.expires_at - time.time()
         try:
             lease = await with_workspaces(rung).freeze(resident, point, life_s)
         except Declined as obstacle:
             raise _refusal(str(obstacle)) from None
-        workspace.resident, workspace.snapshot = None, draft.id
-        workspace.holds, workspace.added = workspace.holds | workspace.added, {}
+        workspace.resident = None
+        workspace.blueprint = point
+        workspace.holds |= workspace.added
+        workspace.added = {}
         workspace.has_changed = False
         try:
             self._snapshots.adopt(parent, recipe, policy=policy)
         except Exception:
-            await self._resume(workspace, rung, lease)
+            await self._fork_again(workspace, rung, lease)
             raise
         return lease
 
     def _check_memory(self, workspace: Workspace, resident: Resident) -> None:
-        """Its memory is counted afresh after each branch, which would get round the quota."""
+        """Refuse if the workspace and its branch points pass the owner's memory quota.
+
+        Its memory is counted afresh after each branch, which would otherwise get round the quota.
+        """
         owner = self._graph.principals.get(workspace.terms.principal, ADMIN)
         if (quota := owner.max_memory_mb) is not None:
             held = resident.memory_bytes + self._snapshots.held_by_owned(workspace.snapshot)
@@ -110,13 +134,14 @@ class Branching:
                 fix = "Branch an earlier point, or open a new workspace."
                 raise over_quota(owner.name, "maxMemoryMb", quota, fact, fix)
 
-    async def _open(self, workspace: Workspace, rung: Sandbox, count: int) -> list[Workspace]:
-        point = await self._snapshots.blueprint(self._graph.snapshot(workspace.snapshot))
-        job, turns = self._job(workspace, point), asyncio.Semaphore(_AT_ONCE)
+    async def _open(self, workspace: Workspace, rung: Rung, count: int) -> list[Workspace]:
+        """Open `count` branches from the workspace's branch point: all of them, or none."""
+        job = self._job(workspace)
+        turns = asyncio.Semaphore(_AT_ONCE)
 
         async def one() -> Workspace:
             async with turns:
-                branch = await self._workspaces.start(workspace.terms, rung, job)
+                branch = await self._executor.start(workspace.terms, rung, job)
                 branch.has_changed = False
                 return branch
 
@@ -128,18 +153,20 @@ class Branching:
                 raise failure
         return branches
 
-    async def _resume(
-        self, workspace: Workspace, rung: Sandbox, lease: Lease[ParentHandle]
+    async def _fork_again(
+        self, workspace: Workspace, rung: Rung, lease: Lease[ParentHandle]
     ) -> None:
-        with lease as parent:
+        """Give a frozen workspace a new process, forked from its branch point."""
+        with lease:
             try:
-                job = self._job(workspace, parent.spec.snapshot)
-                await self._workspaces.house(workspace, rung, job)
+                await self._executor.attach_process(workspace, rung, self._job(workspace))
             except Exception as failure:
                 self._workspaces.end(workspace, f"it could not go on after a branch: {failure}")
 
-    def _job(self, workspace: Workspace, point: Blueprint) -> Job:
-        return Job(b"", point, limits=self._runs.limits(workspace.terms.memory_mb))
+    def _job(self, workspace: Workspace) -> Job:
+        return Job.for_workspace(
+            workspace.blueprint, self._context.limits(workspace.terms.memory_mb)
+        )
 
     def _end(self, branches: list[Workspace], reason: str) -> None:
         for branch in branches:

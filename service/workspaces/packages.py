@@ -14,12 +14,17 @@ from ..snapshots.manager import Snapshots
 from .workspace import Workspace
 
 
-class Additions:
+class PackageAdder:
+    """Installs a call's `packages` into its workspace."""
+
     def __init__(self, layers: Layers, snapshots: Snapshots) -> None:
         self._layers, self._snapshots = layers, snapshots
 
     async def add(self, workspace: Workspace, resident: Resident, packages: Sequence[str]) -> None:
-        """Only what it lacks is installed, and nothing is changed that it has imported."""
+        """Install what a workspace lacks of these packages.
+
+        A version that it has imported is never changed.
+        """
         self._layers.check_allowed(packages)
         held = workspace.holds | workspace.added
         if all(_is_met(requirement, held) for requirement in packages):
@@ -43,7 +48,10 @@ class Additions:
         workspace.added |= new
 
     async def _lacking(self, packages: Sequence[str], held: Mapping[str, str]) -> Pins:
-        """A resolver takes the newest of everything, so it is asked again to keep what is there."""
+        """Return the versions to add.
+
+        A resolver takes the newest of everything, so it is asked again to keep what is there.
+        """
         pins = await self._layers.resolve(packages)
         unmet = {name_of(each) for each in packages if not _is_met(each, held)}
         kept = [f"{n}=={held[n]}" for n, v in pins if n not in unmet and held.get(n, v) != v]
@@ -54,6 +62,7 @@ class Additions:
 
 
 def _is_met(text: str, held: Mapping[str, str]) -> bool:
+    """Return whether the versions held already meet a requirement."""
     requirement, version = Requirement(text), held.get(name_of(text))
     if version is None or requirement.extras:
         return False

@@ -7,15 +7,24 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import NamedTuple
 
+from ...sandboxes.protocol import Blueprint
 from ...sandboxes.workspaces import Ended, Resident
 from ..schema.refusals import Refusal
 from ..schema.replies import WorkspaceReply
 
 
+class Ending(NamedTuple):
+    """When a workspace ended, in Unix time, and why."""
+
+    at: float
+    reason: str
+
+
 @dataclass(frozen=True)
 class Terms:
-    """What a workspace's branches inherit from it."""
+    """The owner, route and limits under which a workspace was opened. Its branches inherit them."""
 
     principal: str
     rung: str
@@ -29,8 +38,10 @@ class Terms:
 
 @dataclass(eq=False)
 class Workspace:
+    """A workspace's record in the service."""
+
     terms: Terms
-    snapshot: str  # the one that its process was forked from
+    blueprint: Blueprint  # of the snapshot that its process was forked from
     resident: Resident | None  # None only while it is being forked again, after a branch
     expires_at: float
     holds: dict[str, str]  # that snapshot's distributions, which outlast an edit that drops it
@@ -40,12 +51,22 @@ class Workspace:
     used_at: float = field(default_factory=time.time)
     node: str | None = None  # in a cluster
     users: int = 0
-    ended: tuple[float, str] | None = None
+    ended: Ending | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def snapshot(self) -> str:
+        """The id of the snapshot that its process was forked from."""
+        return self.blueprint.id
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that its process holds beyond its parent's."""
+        return self.resident.memory_bytes if self.resident else 0
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[Resident]:
-        """Callers get it one at a time, in the order in which they came."""
+        """Yield the workspace's process to one caller at a time, in the order that they came."""
         self.users += 1
         try:
             async with self.lock:
@@ -53,19 +74,21 @@ class Workspace:
                     raise self.gone()
                 yield self.resident
         except Ended as cause:
-            self.ended = self.ended or (time.time(), str(cause))
+            self.ended = self.ended or Ending(time.time(), str(cause))
             raise self.gone() from None
         finally:
             self.users -= 1
             self.used_at = time.time()
 
     def gone(self) -> Refusal:
+        """Return the refusal that says when and why the workspace ended."""
         when, reason = self.ended or (time.time(), "it was lost")
         detail = f"Workspace {self.id} ended at {_timestamp(when)}: {reason}."
         fix = "Open a new one. Its variables and files are gone."
         return Refusal("workspace_ended", detail, fix, ended_at=_timestamp(when), reason=reason)
 
     def describe(self) -> WorkspaceReply:
+        """Return the API's description of the workspace."""
         described: WorkspaceReply = {
             "id": self.id,
             "owner": self.terms.principal,
@@ -73,7 +96,7 @@ class Workspace:
             "snapshot": self.snapshot,
             "expires_at": _timestamp(self.expires_at),
             "idle_timeout_s": self.terms.idle_timeout_s,
-            "memory_bytes": self.resident.memory_bytes if self.resident else 0,
+            "memory_bytes": self.memory_bytes,
             "busy": self.users > 0,
         }
         if self.node:

@@ -99,12 +99,36 @@ async def test_one_in_use_is_not_evicted():
     assert pool.keys() == ["c"]
 
 
+async def test_two_warm_ups_that_end_together_both_lend_open_values():
+    pool = Pool(capacity=1)
+    pool.may_finish.clear()
+    waiting = [asyncio.create_task(pool.borrow(key)) for key in "ab"]
+    await settle()
+    pool.may_finish.set()
+    leases = await asyncio.gather(*waiting)
+    assert [(lease.entry.value.closed, lease.entry.users) for lease in leases] == [(None, 1)] * 2
+
+
+@pytest.mark.parametrize("ticks", range(4))
+async def test_one_who_gives_up_as_the_warm_up_ends_holds_nothing(ticks):
+    pool = Pool()
+    pool.may_finish.clear()
+    waiting = asyncio.create_task(pool.use("a"))
+    await settle()
+    pool.may_finish.set()
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+    waiting.cancel()
+    await settle()
+    assert [entry.users for entry in pool.registry.entries()] == [0]
+
+
 async def test_only_an_idle_one_ends_after_its_idle_life():
     pool = Pool()
     idle = await pool.use("idle")
     await pool.borrow("busy")
     await pool.use("kept")
-    pool.registry.entries()[-1].keep_warm = True
+    pool.registry.keep_warm(pool.registry.entries()[-1])
     pool.reap_at(IDLE_LIFE_S - 1)
     assert idle.closed is None
     pool.reap_at(IDLE_LIFE_S)

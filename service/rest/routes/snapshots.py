@@ -31,7 +31,7 @@ async def create_snapshot(request: Request) -> Response:
     if len(message.setup.encode()) > service.settings.max_code_bytes:
         detail = f"The setup code has more than {service.settings.max_code_bytes} bytes."
         raise Refusal("code_too_large", detail, "Send data in `files`.")
-    snapshot, is_new = await service.create_snapshot(message, principal_of(request))
+    snapshot, is_new = await service.warmer.create_snapshot(message, principal_of(request))
     return json_response(service.snapshots.describe([snapshot])[0], 201 if is_new else 200)
 
 
@@ -48,7 +48,7 @@ async def lineage(request: Request, ref: str) -> Response:
 @router.post("/{ref:any_text}/warm", response_model=SnapshotReply)
 async def warm(request: Request, ref: str) -> Response:
     """Give it a live parent now, on the rung where a run on it would go."""
-    await service_of(request).warm_snapshot(_found(request, ref), principal_of(request))
+    await service_of(request).warmer.warm_snapshot(_found(request, ref), principal_of(request))
     return await get_snapshot(request, ref)
 
 

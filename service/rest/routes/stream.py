@@ -93,7 +93,7 @@ class _Stream(Caller):
             work = service.executor.execute(validate(body, ExecuteRequest), principal, self)
         else:
             call = validate(body, CallRequest)
-            work = service.workspaces.execute(options.workspace, call, principal, self)
+            work = service.workspace_executor.execute(options.workspace, call, principal, self)
         running = asyncio.create_task(work)
         listening = asyncio.create_task(self._listen(running))
         try:

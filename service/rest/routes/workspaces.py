@@ -33,7 +33,7 @@ _FILE = "/{id}/files/{path:path}"
 async def open_workspace(request: Request) -> Response:
     """Open a workspace. It ends when it has been idle for `idle_timeout_s`, or at `expires_at`."""
     message = await read_message(request, WorkspaceRequest, may_be_empty=True)
-    workspace = await service_of(request).workspaces.open(message, principal_of(request))
+    workspace = await service_of(request).workspace_executor.open(message, principal_of(request))
     return json_response(workspace.describe(), 201)
 
 
@@ -59,7 +59,7 @@ async def delete_workspace(request: Request, id: str) -> None:
 async def call(request: Request, id: str) -> Response:
     """Run code in it, after the calls before. `state_lost` says if it did not survive."""
     message = await read_message(request, CallRequest)
-    work = service_of(request).workspaces.execute(id, message, principal_of(request))
+    work = service_of(request).workspace_executor.execute(id, message, principal_of(request))
     return json_response(await unless_hung_up(request, work))
 
 

@@ -51,11 +51,12 @@ asyncio.run(main())
 async def test_a_build_starts_only_when_asked_and_ends_on_close(own_cache, tmp_path):
     others = descendants("builder")
     async with opened(tmp_path / "scratch", own_cache.parent) as rung:
-        assert "not built yet" in rung.delay(BASE, begin=False)
+        assert "not built yet" in rung.build_status(BASE)
         assert (await rung.probe()).available
         assert descendants("builder") == others
-        assert "is being built" in rung.delay(BASE)
-        await eventually(lambda: "step 1 of 2" in rung.delay(BASE), "the first step")
+        rung.start_build(BASE)
+        assert "is being built" in rung.build_status(BASE)
+        await eventually(lambda: "step 1 of 2" in rung.build_status(BASE), "the first step")
         (builder,) = {*descendants("builder")} - {*others}
         assert builder.nice() > psutil.Process().nice()
         (tool,) = await eventually(builder.children, "componentize-py")
@@ -94,13 +95,11 @@ async def test_a_build_that_another_service_holds_is_waited_for(root, own_cache,
         with open(own_cache / f"{recipe.root().key}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             running = asyncio.create_task(run(rung, "6 * 7"))
-            await eventually(
-                lambda: "another service" in rung.delay(BASE, begin=False), "it to wait"
-            )
+            await eventually(lambda: "another service" in rung.build_status(BASE), "it to wait")
             copied = shutil.copy(root, own_cache)
             inode = os.stat(copied).st_ino
         assert (await running).result == "42"
-        assert rung.delay(BASE) is None
+        assert rung.build_status(BASE) is None
         assert os.stat(copied).st_ino == inode
 
 
@@ -129,7 +128,7 @@ async def test_a_damaged_component_is_never_run(harm, root, own_cache, tmp_path)
     async with opened(tmp_path / "scratch", own_cache.parent) as rung:
         running = asyncio.create_task(run(rung, "1"))
         await eventually(lambda: not copied.exists(), "its removal")
-        assert "is being built" in rung.delay(BASE, begin=False)
+        assert "is being built" in rung.build_status(BASE)
         running.cancel()
 
 
@@ -137,7 +136,7 @@ async def test_a_cache_that_others_can_write_is_not_used(root, own_cache, tmp_pa
     shutil.copy(root, own_cache)
     own_cache.chmod(0o777)
     async with opened(tmp_path / "scratch", own_cache.parent) as rung:
-        assert "not built yet" in rung.delay(BASE, begin=False)
+        assert "not built yet" in rung.build_status(BASE)
 
 
 def test_the_cache_drops_the_least_recently_loaded(own_cache):
@@ -153,7 +152,7 @@ def test_the_cache_drops_the_least_recently_loaded(own_cache):
 async def test_standard_imports_share_the_root(rung):
     child = Blueprint("child", BASE, imports=("sqlite3", "email.message"), layer="/unused")
     await run(rung, "1")
-    assert rung.delay(child) is None
+    assert rung.build_status(child) is None
     result = await run(rung, "import sqlite3, email.message", snapshot=child)
     assert (result.status, result.snapshot, result.warm_ms) == ("ok", "child", 0)
 
@@ -172,7 +171,7 @@ async def test_standard_imports_share_the_root(rung):
 async def test_a_snapshot_that_cannot_be_baked_is_unfit(rung, snapshot):
     with pytest.raises(Unfit):
         await run(rung, "1", snapshot=snapshot)
-    assert rung.delay(snapshot) is None
+    assert rung.build_status(snapshot) is None
     assert (await rung.probe()).available
 
 
@@ -197,7 +196,8 @@ SAW = [os.path.exists(p) for p in ({str(secret)!r}, __file__[:-11] + "link.txt",
         "import baked.late as late, baked\nprint(baked.PLATFORM, baked.SAW, late.TEXT)\nbaked.MADE"
     )
     async with opened(tmp_path / "scratch", own_cache.parent) as rung:
-        assert "with baked" in rung.delay(snapshot)
+        rung.start_build(snapshot)
+        assert "with baked" in rung.build_status(snapshot)
         first = await run(rung, code, snapshot=snapshot)
         assert first.stdout == b"wasi [False, False, False] data\n"
         changing = await run(rung, "import baked; open(baked.__file__, 'w')", snapshot=snapshot)

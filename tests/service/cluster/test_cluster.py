@@ -216,7 +216,7 @@ def test_a_run_whose_actor_dies_under_its_warm_up_moves_and_the_node_gets_anothe
     pause, before = Pause(), set(nodes(service))
     making = in_background(service.client.create_snapshot, setup=pause.code)
     first = pause.reached(service.process).sleep
-    next(each for each in first.parents() if "Host" in each.name()).kill()
+    next(each for each in first.parents() if "NodeActor" in each.name()).kill()
     wait_for(lambda: not is_alive(first), "its guests to end")
     pause.reached(service.process).end()
     assert making.result(60)["live"]
@@ -226,7 +226,7 @@ def test_a_run_whose_actor_dies_under_its_warm_up_moves_and_the_node_gets_anothe
 def test_the_actors_and_their_guests_go_with_the_service(site, service):
     def ours():
         everything = (each for node in site.processes[:2] for each in node.children(recursive=True))
-        actors = [each for each in everything if is_alive(each) and "Host" in each.name()]
+        actors = [each for each in everything if is_alive(each) and "NodeActor" in each.name()]
         return [each for actor in actors for each in (actor, *actor.children(recursive=True))]
 
     for how in (signal.SIGTERM, signal.SIGKILL):

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from warmgraph.service.planning.scan_imports import analyse
+from warmgraph.service.planning.scan_imports import scan_imports
 from warmgraph.service.schema.requests import ExecuteRequest, source_bytes
 
 MIB = 2**20
@@ -53,7 +53,7 @@ HOSTILE = {
     ],
 )
 def test_imports_are_found(code, imports):
-    assert analyse(code).imports == imports
+    assert scan_imports(code).imports == imports
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_imports_are_found(code, imports):
     ],
 )
 def test_variables_that_the_code_sets_are_found(statement, names):
-    assert analyse(f"import os\n{statement}\nimport last") == (["os", "last"], names)
+    assert scan_imports(f"import os\n{statement}\nimport last") == (["os", "last"], names)
 
 
 PIECES = [
@@ -93,7 +93,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=2)).map("".join))
 def test_any_text_gives_only_names_of_modules(code):
-    for module in analyse(code).imports:
+    for module in scan_imports(code).imports:
         assert all(part.isidentifier() for part in module.split("."))
 
 
@@ -102,7 +102,7 @@ def test_hostile_text_costs_little_time_and_memory(kind):
     tracemalloc.start()
     began = time.process_time()
     try:
-        imports = analyse(HOSTILE[kind]).imports
+        imports = scan_imports(HOSTILE[kind]).imports
         source_bytes(HOSTILE[kind])
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -3,7 +3,7 @@
 import pytest
 from support.agents import refused
 from support.services import wait_for
-from warmgraph.service.workspaces.branch_points import MOST_SPARE
+from warmgraph.sandboxes.registry import MOST_SPARE
 
 
 @pytest.fixture
