@@ -1,5 +1,6 @@
 import pytest
 from support.agents import NAMESPACES, Hosts
+from support.in_process import scripted_service
 from support.jails import reap
 
 
@@ -26,3 +27,10 @@ def host(hosts, mode):
     """A shared service with helpers and local wheels."""
     yield hosts[mode]
     hosts[mode].close_workspaces()
+
+
+@pytest.fixture
+async def scripted(tmp_path):
+    """A service in this process, with two scripted rungs."""
+    async with scripted_service(tmp_path) as running:
+        yield running
