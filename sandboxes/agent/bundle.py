@@ -11,16 +11,21 @@ from typing import Any
 
 from .. import guest, jail
 from ..guest import loader
+from ..guest.system import messages
 
 _SANDBOXES = guest.__name__.rpartition(".")[0]
 
 
 @cache
 def script() -> bytes:
-    sources, compiled = {loader.PACKAGE: ""}, {}
+    """Return the loader, followed by the source and bytecode of `guest` and `jail`."""
+    sources = {loader.PACKAGE: ""}
+    compiled = {}
     for package in (guest, jail):
         modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         for name in (package.__name__, *(module.name for module in modules)):
+            if name == messages.__name__:  # types only
+                continue
             bundled = loader.PACKAGE + name.removeprefix(_SANDBOXES)
             sources[bundled], compiled[bundled] = _read(name)
     version = (sys.implementation.cache_tag, sys.hexversion)
@@ -29,5 +34,6 @@ def script() -> bytes:
 
 
 def _read(name: str) -> tuple[str, bytes]:
+    """Return a module's source and its marshalled bytecode."""
     spec: Any = find_spec(name)
     return spec.loader.get_source(name), marshal.dumps(spec.loader.get_code(name))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import json
 import socket
+from typing import Any
 
 from ..guest.snippet.values import LARGEST_VALUE
-from ..guest.system.frames import Message, encode, from_json
+from ..guest.system.frames import encode, from_json
+from ..guest.system.messages import CallbackFrame
 from ..protocol import Channel, HostError, Job
+from . import validation
 from .link import Link
 
 _AT_ONCE = 256
@@ -18,7 +21,7 @@ _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 def as_host_error(error: BaseException) -> HostError:
-    """What the guest is told of whatever a callback raised."""
+    """Return what the guest is told of an exception that a callback raised."""
     if isinstance(error, HostError):
         return error
     try:
@@ -29,7 +32,7 @@ def as_host_error(error: BaseException) -> HostError:
 
 
 def as_answer(name: str, value: object) -> str:
-    """What a callback returned, as JSON that a guest may be given."""
+    """Return a callback's value as JSON. Raises if it is not JSON, or is too large."""
     try:
         text = _to_json(value)
     except (TypeError, ValueError, RecursionError) as cause:
@@ -39,11 +42,12 @@ def as_answer(name: str, value: object) -> str:
     return text
 
 
-class Bridge:
-    """A call lasts no longer than its run: `close` cancels those that are under way."""
+class CallbackServer:
+    """Serves one run's callbacks, on a socket whose other end, `guests_end`, goes to the child."""
 
     def __init__(self, job: Job, channel: Channel) -> None:
-        self._job, self._channel = job, channel
+        self._job = job
+        self._channel = channel
         near, far = socket.socketpair()
         self.guests_end = far.detach()
         self._link = Link(near, self, limit=LARGEST_VALUE + 4096)
@@ -52,35 +56,41 @@ class Bridge:
         self._count = self._bytes = 0
 
     def close(self) -> None:
+        """Close the socket, and cancel the calls under way, so that none outlasts its run."""
         self._link.close()
         for call in self._calls:
             call.cancel()
 
-    def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+    def on_frame(self, link: Link, message: Any, blob: bytes) -> None:
+        """Begin to answer a call. A bad frame, or one past the limits, ends all callbacks."""
         self._count += 1
         self._bytes += len(blob)
-        if message["op"] != "call" or type(message.get("id")) is not int:
+        if not validation.is_valid(message, CallbackFrame):
             self._refuse_all("a frame to the host was not a call")
         elif self._count > self._job.limits.calls:
             self._refuse_all(f"a run may make at most {self._job.limits.calls} calls to the host")
         elif self._bytes > MOST_BYTES:
             self._refuse_all(f"a run's calls may carry at most {MOST_BYTES} bytes in all")
         else:
-            call = asyncio.create_task(self._answer(message["id"], message.get("name"), blob))
+            call = asyncio.create_task(self._answer(message, blob))
             self._calls.add(call)
             call.add_done_callback(self._calls.discard)
 
     def on_close(self, link: Link, reason: str) -> None:
+        """Stop serving, since the guest has closed its end."""
         self.close()
 
     def _refuse_all(self, reason: str) -> None:
+        """Tell the guest why no more calls are served, and close."""
         self._link.send(encode({"op": "closed", "message": reason}))
         self.close()
 
-    async def _answer(self, id: int, name: object, blob: bytes) -> None:
+    async def _answer(self, call: CallbackFrame, blob: bytes) -> None:
+        """Make one call, and send back its value or its error."""
+        id = call["id"]
         try:
             async with self._turns:
-                frame = encode({"op": "return", "id": id}, await self._call(name, blob))
+                frame = encode({"op": "return", "id": id}, await self._call(call["name"], blob))
         except BaseException as cause:  # a helper's SystemExit must not stop the service
             if self._link.closed:  # which is why it was cancelled
                 return
@@ -92,8 +102,9 @@ class Bridge:
             return self._refuse_all(f"a run's calls may carry at most {MOST_BYTES} bytes in all")
         self._link.send(frame)
 
-    async def _call(self, name: object, blob: bytes) -> bytes:
-        if not isinstance(name, str) or name not in self._job.callbacks:
+    async def _call(self, name: str, blob: bytes) -> bytes:
+        """Call the named function with the arguments in `blob`, and return its value as JSON."""
+        if name not in self._job.callbacks:
             raise HostError("", f"this request does not name {name} in `callbacks`")
         match from_json(blob.decode()):
             case [list(args), dict(kwargs)]:

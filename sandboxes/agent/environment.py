@@ -30,14 +30,17 @@ _READ_BY_LIBRARIES = (
 
 
 def for_agent(interpreters: Mapping[str, str], hash_seed: str | None) -> dict[str, str]:
+    """Return the environment in which the agent's interpreter is started."""
     return {**BASE, **interpreters, **({"PYTHONHASHSEED": hash_seed} if hash_seed else {})}
 
 
 def changed_names(job: Job) -> list[str]:
+    """Return the names of the job's variables that differ from the base environment."""
     return [name for name, value in job.env.items() if BASE.get(name) != value]
 
 
 def needs_new_interpreter(job: Job) -> list[str]:
+    """Return the job's variables that are read only while an interpreter starts."""
     honoured = {"PYTHONUNBUFFERED"}
     if hash_seed_of(job) or job.env.get("PYTHONHASHSEED") in ("", "random"):
         honoured.add("PYTHONHASHSEED")
@@ -46,7 +49,7 @@ def needs_new_interpreter(job: Job) -> list[str]:
 
 
 def refuse_if_too_late(job: Job, seed_is_set: bool) -> None:
-    """For a process whose state would be lost if it were started again."""
+    """Refuse a job that needs a new interpreter, for a process whose state that would lose."""
     names = needs_new_interpreter(job) if job.env else []
     if hash_seed_of(job) and not seed_is_set:
         names.append("PYTHONHASHSEED")
@@ -60,6 +63,7 @@ def refuse_if_too_late(job: Job, seed_is_set: bool) -> None:
 
 
 def may_configure(names: Iterable[str], libraries: frozenset[str]) -> bool:
+    """Return whether any of these variables may configure one of the loaded libraries."""
     return bool(libraries) and any(
         name.startswith(_READ_BY_LIBRARIES) or name.partition("_")[0].lower() in libraries
         for name in names

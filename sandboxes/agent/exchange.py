@@ -1,4 +1,4 @@
-"""One job given to one warden, and the frames that come back, up to the result."""
+"""One order given to one warden, and the frames that come back, up to its answer."""
 
 from __future__ import annotations
 
@@ -7,21 +7,18 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from ..guest.system.frames import Message, encode, from_json
-from ..protocol import (
-    Channel,
-    Job,
-    Limits,
-    NotStarted,
-    SandboxFatalError,
-    SandboxResult,
-)
+from ..guest.system.frames import encode, from_json
+from ..guest.system.messages import AnswerFrame, FromWarden, ResultFrame
+from ..protocol import Channel, Job, Limits, NotStarted, SandboxFatalError, SandboxResult
 from ..verdicts import judge
-from .callbacks import Bridge
+from . import validation
+from .callbacks import CallbackServer
 from .link import Link
 from .warden_pool import not_started
+
+Answer = TypeVar("Answer", bound=AnswerFrame)
 
 # A warden enforces the timeout. This is for one that has itself been stopped.
 _GRACE_S = 45
@@ -29,70 +26,69 @@ _START_S = 15
 _SLOWEST_BYTES_A_SECOND = 1 << 18  # well below an emulated serial port's
 _CANCEL = encode({"op": "cancel"})
 _NOT_JSON = object()
-_FIELDS: dict[str, dict[str, Any]] = {
-    "file": {"path": str},
-    "var": {"name": str},
-    "warmed": {"depth": int},
-    "refused": {"message": str},
-    "result": {
-        "ending": str,
-        "exit_code": int | None,
-        "completed": bool,
-        "truncated": bool,
-        "result": str | None,
-        "error": dict | None,
-        "omitted": dict,
-        "usage": dict,
-    },
-}
 
 
 class Exchange:
-    """`await` its `run`. `release` is called once, with the link if its warden can serve again."""
+    """Sends one order to a warden, and gathers the result. It is also the run's `Controls`.
+
+    `release` is called once, with the link if its warden can serve again. Nothing that comes is
+    trusted, since a snippet may have taken over the kernel of the warden's virtual machine.
+    """
 
     def __init__(
         self, link: Link, limits: Limits, channel: Channel, release: Callable[[Link | None], None]
     ) -> None:
         self.result = SandboxResult()
-        self._link, self._limits, self._channel, self._release = link, limits, channel, release
+        self.answer: AnswerFrame | None = None
+        self.blob = b""  # that came with the answer
+        self._link = link
+        self._limits = limits
+        self._channel = channel
+        self._release = release
+        self._expected: list[str] = []
         self._started = 0.0
-        self._room = 3 * limits.output_bytes + 2 * limits.fetch_bytes + (64 << 20)
-        self._done: asyncio.Future[Message] = asyncio.get_running_loop().create_future()
-        self._is_over = False
-        self._streams = self._is_cancelled = False
+        self._bytes_left = 3 * limits.output_bytes + 2 * limits.fetch_bytes + (64 << 20)
+        self._done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._is_over = self._streams = self._is_cancelled = False
         self._resuming: asyncio.TimerHandle | None = None
-        self.last: Message = {}
-        self.blob = b""
         link.listener = self
 
     async def run(
-        self, frames: bytes, job: Job | None = None, fds: Sequence[int] = (), warms: bool = False
-    ) -> Message:
-        """The warden's last frame, which for a job is its "result"."""
+        self,
+        frames: bytes,
+        *answers: type[Answer],
+        job: Job | None = None,
+        fds: Sequence[int] = (),
+        start_within_s: float | None = None,
+    ) -> Answer:
+        """Send the frames, and return the warden's answer, which must be one of `answers`."""
         loop = asyncio.get_running_loop()
+        self._expected = [op for kind in answers for op in validation.ops_of(kind)]
         sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
-        patience = self._limits.timeout_s + _GRACE_S + sending_s
-        timer = loop.call_later(patience, self.on_close, self._link, "its warden stopped answering")
-        # A warden that cannot say "start" does not start, so the job is safe to send elsewhere.
-        start_timer = (job or warms) and loop.call_later(_START_S + sending_s, self._unless_started)
-        bridge = None
+        wait_s = self._limits.timeout_s + _GRACE_S + sending_s
+        timers = [
+            loop.call_later(wait_s, self.on_close, self._link, "the sandbox stopped answering")
+        ]
+        callbacks = None
         try:
-            if job and job.callbacks:
-                bridge = Bridge(job, self._channel)
-                fds = [bridge.guests_end]
-            self._streams = bool(job and job.stream)
+            if job:
+                start_s = start_within_s or _START_S + sending_s
+                timers.append(loop.call_later(start_s, self._give_up_unless_started))
+                self._streams = job.stream
+                if job.callbacks:
+                    callbacks = CallbackServer(job, self._channel)
+                    fds = [callbacks.guests_end]
             self._link.send(frames, fds)
             return await self._done
         finally:
-            timer.cancel()
-            if start_timer:
-                start_timer.cancel()
+            for timer in timers:
+                timer.cancel()
             self._abandon()
-            if bridge:
-                bridge.close()
+            if callbacks:
+                callbacks.close()
 
     def pause(self) -> None:
-        """Only while the run may last: after that its output is bounded, and is taken whole."""
+        """Stop reading output until `resume` or the timeout, after which it is bounded anyway."""
         left_s = self._started + self._limits.timeout_s - perf_counter()
         if not self._is_over and not self._is_cancelled and left_s > 0:
             self._link.pause()
@@ -100,74 +96,82 @@ class Exchange:
                 self._resuming = asyncio.get_running_loop().call_later(left_s, self.resume)
 
     def resume(self) -> None:
+        """Read output again."""
         if not self._is_over:
             self._link.resume()
 
     def cancel(self) -> None:
+        """Ask the warden to end the job. Its result still comes."""
         if not self._is_over:
             self._link.send(_CANCEL)
             self._is_cancelled = True
             self.resume()
 
-    def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
-        """A warden keeps to the limits. One in a machine whose kernel has fallen need not."""
-        self._room -= len(blob) + len(str(message.get("path", "")))
-        if self._room < 0:
-            return self.on_close(link, "its warden sent more than the limits allow")
-        if not all(
-            isinstance(message.get(k), t) for k, t in _FIELDS.get(message["op"], {}).items()
-        ):
-            return self.on_close(link, "its warden said what makes no sense")
+    def on_frame(self, link: Link, message: Any, blob: bytes) -> None:
+        """Check a frame's size and fields, and act on it. A bad one fails the exchange."""
+        self._bytes_left -= len(blob) + len(str(message.get("path", "")))
+        if self._bytes_left < 0:
+            self.on_close(link, "the sandbox sent more data than the limits allow")
+        elif not validation.is_valid(message, FromWarden):
+            self.on_close(link, f"the sandbox sent a malformed {message['op']!r:.40} frame")
+        else:
+            self._handle(link, message, blob)
+
+    def on_close(self, link: Link, reason: str) -> None:
+        """Fail the exchange: as a fault if the job has started, and otherwise with NotStarted."""
+        if self._started:
+            message = f"the sandbox failed under the run: {reason}"
+            self._fail(SandboxFatalError(message, self.result))
+        else:
+            self._fail(NotStarted(reason))
+
+    def _handle(self, link: Link, message: FromWarden, blob: bytes) -> None:
+        """Act on a frame whose fields have been checked."""
         match message["op"]:
             case "start":
                 self._started = perf_counter()
                 self._channel.started(self)
             case "stdout" | "stderr" as stream:
-                getattr(self.result, stream).extend(blob)
+                written = self.result.stdout if stream == "stdout" else self.result.stderr
+                written.extend(blob)
                 if self._streams:
                     self._channel.output(stream, blob)
-            case "result":
-                self._read_result(message)
-                self._finish(message, link)
-            case "done" | "refused":
-                self.blob = blob
-                self._finish(message, link)
             case "output":
-                if isinstance(bundle := _value_in(blob), dict):
+                if isinstance(bundle := _parse_value(blob), dict):
                     self.result.outputs.append(bundle)
-            case "warmed":
-                self._finish(message, None)
             case "file":
                 self.result.files.setdefault(_printable(message["path"]), bytearray()).extend(blob)
             case "var":
-                if (value := _value_in(blob)) is not _NOT_JSON:
+                if (value := _parse_value(blob)) is not _NOT_JSON:
                     self.result.vars[_printable(message["name"])] = value
             case "asleep" | "awake" as op:
                 self._channel.sleeping(op == "asleep")
-            case "fault" if not self._started:
-                self._fail(not_started(message))
-            case _:
-                self.on_close(link, str(message.get("message")))
+            case "fault" if self._started:
+                self.on_close(link, message["message"])
+            case "fault":
+                self._fail(not_started(message["message"], message["errno"]))
+            case "result" | "warmed" | "done" | "chunk" | "refused" as op if op in self._expected:
+                self._finish(message, blob)
+            case op:
+                self.on_close(link, f"the sandbox sent an unexpected {op!r} frame")
 
-    def on_close(self, link: Link, reason: str) -> None:
-        if self._started:
-            self._fail(
-                SandboxFatalError(f"the sandbox failed under the run: {reason}", self.result)
-            )
-        else:
-            self._fail(NotStarted(reason))
-
-    def _unless_started(self) -> None:
+    def _give_up_unless_started(self) -> None:
+        """Stop reading. A warden that cannot send `start` does not start, so a retry is safe."""
         if not self._started:
-            self._link.hear_no_more()
+            self._link.shut_reading()
 
-    def _finish(self, message: Message, link: Link | None) -> None:
-        self.last = message
+    def _finish(self, answer: AnswerFrame, blob: bytes) -> None:
+        """Record the warden's answer, release the link, and wake the caller."""
+        if answer["op"] == "result":
+            self._read_result(answer)
+        self.answer = answer
+        self.blob = blob
+        is_parent = answer["op"] == "warmed"
         self._end()
-        self._release(link)
+        self._release(None if is_parent else self._link)
         if not self._done.done():
-            self._done.set_result(message)
-        elif link is None:  # it has become a parent that no one wants
+            self._done.set_result(answer)
+        elif is_parent:  # that no one wants any more
             self._link.close()
 
     def _fail(self, fault: Exception) -> None:
@@ -176,56 +180,46 @@ class Exchange:
             self._done.set_exception(fault)
 
     def _abandon(self) -> None:
-        """A warden whose link closes ends its run."""
+        """Close the link unless the answer has come. That makes the warden end the job."""
         if not self._is_over:
             self._end()
             self._link.close()
             self._release(None)
 
     def _end(self) -> None:
+        """Mark the exchange as over, leaving the link unpaused."""
         self.resume()
         self._is_over = True
         if self._resuming:
             self._resuming.cancel()
 
-    def _read_result(self, message: Message) -> None:
+    def _read_result(self, message: ResultFrame) -> None:
+        """Fill in `result` from the warden's `result` frame."""
         result = self.result
         result.run_ms = (perf_counter() - self._started) * 1000
         result.exit_code = message["exit_code"]
         result.status, limit = judge(message["ending"], result.exit_code, self._limits)
-        result.error = limit or (message["error"] if result.status != "ok" else None)
-        result.result, result.completed = message["result"], message["completed"]
+        if result.status != "ok":
+            result.error = limit or cast("dict[str, str] | None", message["error"])
+        result.result = message["result"]
+        result.completed = message["completed"]
         result.truncated = message["truncated"]
         result.files_omitted = {_printable(k): v for k, v in message["omitted"].items()}
-        result.cpu_ms = message["usage"]["cpu_ms"]
-        result.peak_memory_bytes = message["usage"]["peak_memory_bytes"]
+        result.cpu_ms = message["cpu_ms"]
+        result.peak_memory_bytes = message["peak_memory_bytes"]
         if limit and result.status != "fault" and message["held_bytes"] is None:
             result.exit_code = -9
 
 
 def _printable(name: str) -> str:
+    """Return a name with any lone surrogate escaped, so that it can be encoded."""
     return name.encode(errors="backslashreplace").decode()
 
 
-def _value_in(text: bytes) -> object:
+def _parse_value(text: bytes) -> object:
+    """Return a guest's JSON value, or `_NOT_JSON` if it could not be written into a reply."""
     with suppress(ValueError, RecursionError):
         value = from_json(text.decode())
         json.dumps([[[[value]]]], allow_nan=False)  # 1e999 is JSON that cannot be written back
         return value
     return _NOT_JSON
-
-
-def file_frames(job: Job) -> bytes:
-    return b"".join(encode({"op": "file", "path": path}, data) for path, data in job.files.items())
-
-
-def order_for(job: Job, op: str) -> Message:
-    return {
-        "op": op,
-        "env": job.env,
-        "inputs": json.dumps(job.inputs) if job.inputs else "",
-        "callbacks": job.callbacks,
-        "stream": job.stream,
-        "fetch": job.fetch,
-        "limits": vars(job.limits),
-    }

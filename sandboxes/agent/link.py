@@ -8,22 +8,27 @@ import socket
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
-from ..guest.system.frames import GUEST_LIMIT, Decoder, FrameError, Message
+from ..guest.system.frames import GUEST_LIMIT, Decoder, FrameError
 from ..guest.system.sockets import rights
 
 _READ_SIZE = 1 << 18
 
 
 class Listener(Protocol):
-    def on_frame(self, link: Link, message: Message, blob: bytes) -> None: ...
+    """Whoever is using a link at the moment."""
+
+    def on_frame(self, link: Link, message: Any, blob: bytes) -> None:
+        """Handle a frame. Its message has an `op`, and nothing else has been checked."""
 
     def on_close(self, link: Link, reason: str) -> None:
-        """The other side has gone. It is not called for `Link.close`."""
+        """Handle the end of the other side. It is not called for `Link.close`."""
 
 
 class Link:
+    """The service's end of a socket that carries frames, which it gives to `listener`."""
+
     def __init__(
         self, connection: socket.socket, listener: Listener, limit: int = 2 * GUEST_LIMIT
     ) -> None:
@@ -41,22 +46,24 @@ class Link:
         self.resume()
 
     def pause(self) -> None:
+        """Stop reading until `resume`."""
         if not self._is_paused:
             self._is_paused = True
             self._loop.remove_reader(self._socket.fileno())
 
     def resume(self) -> None:
+        """Read frames as they come."""
         if self._is_paused and not self.closed:
             self._is_paused = False
             self._loop.add_reader(self._socket.fileno(), self._read)
 
-    def hear_no_more(self) -> None:
-        """What was sent until now is still read, and then the link ends. No later send succeeds."""
+    def shut_reading(self) -> None:
+        """End the link once what was sent so far is read. No later send by the peer succeeds."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 
     def send(self, frames: bytes, fds: Sequence[int] = ()) -> None:
-        """Never waits and never raises. The descriptors are closed once sent."""
+        """Queue frames without waiting or raising. The descriptors are closed once sent."""
         self._unsent.append((memoryview(frames), fds))
         if self.closed:
             self._drop_unsent()
@@ -64,23 +71,24 @@ class Link:
             self._write()
 
     def close(self) -> None:
+        """Close the socket, and drop what is unsent. The listener is not told."""
         if not self.closed:
             self.closed = True
             self.pause()
-            self._watch_for_room(False)
+            self._watch_writable(False)
             self._socket.close()
             self._drop_unsent()
             _close_all(self.fds)
 
     def _write(self) -> None:
+        """Send as much of the queue as the socket takes."""
         while self._unsent:
             data, fds = self._unsent[0]
             try:
                 sent = self._socket.sendmsg([data], rights(fds))
             except BlockingIOError:
-                return self._watch_for_room(True)
-            except OSError:  # reading will tell why, and must not wait for an answer
-                self.hear_no_more()
+                return self._watch_writable(True)
+            except OSError:  # reading will tell why
                 self._drop_unsent()
                 break
             _close_all(fds)
@@ -88,9 +96,9 @@ class Link:
                 self._unsent[0] = (data[sent:], ())
             else:
                 self._unsent.popleft()
-        self._watch_for_room(False)
+        self._watch_writable(False)
 
-    def _watch_for_room(self, wanted: bool) -> None:
+    def _watch_writable(self, wanted: bool) -> None:
         if wanted and not self._waits_to_write:
             self._loop.add_writer(self._socket.fileno(), self._write)
         elif self._waits_to_write and not wanted:
@@ -102,6 +110,7 @@ class Link:
             _close_all(self._unsent.pop()[1])
 
     def _read(self) -> None:
+        """Read once, and give each whole frame to the listener."""
         try:
             if self.expects_fds:
                 data, fds, _, _ = socket.recv_fds(self._socket, _READ_SIZE, 1)
@@ -109,7 +118,7 @@ class Link:
             else:
                 data = self._socket.recv(_READ_SIZE)
             if not data:
-                raise ConnectionError("its warden has ended")
+                raise ConnectionError("the sandbox's process has ended")
             self._decoder.feed(data)
             while not self.closed and (frame := self._decoder.pop()):
                 self.listener.on_frame(self, *frame)

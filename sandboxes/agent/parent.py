@@ -12,6 +12,7 @@ from pathlib import Path
 from ..forkable import ParentHandle, WarmSpec
 from ..guest.system import procfs
 from ..guest.system.frames import Message, encode
+from ..guest.system.messages import BecameParentFrame, ResultFrame, RunFrame, WarmFrame
 from ..protocol import (
     Blueprint,
     Channel,
@@ -23,110 +24,126 @@ from ..protocol import (
 )
 from ..verdicts import limit_causes
 from ..workspaces import Ended
-from . import environment
-from .exchange import Exchange, file_frames, order_for
+from . import environment, orders
+from .exchange import Exchange
 from .link import Link
 from .preloaded import Preloaded, strings
 from .resident import AgentResident
 from .warden_pool import SPARE, WardenPool
 
-# What its keeper, and each waiting child with its warden, hold besides the parent's own pages.
+# What its spawner, and each waiting child with its warden, hold besides the parent's own pages.
 _OVERHEAD_BYTES = (2 + 3 * SPARE) << 20
 
 
 class AgentParent(ParentHandle):
-    def __init__(self, spec: WarmSpec, keeper: Link, warmed: Message, spare: int) -> None:
+    """The service's handle on a warm parent. `warmed` is the parent's report, with its depth."""
+
+    def __init__(self, spec: WarmSpec, spawner: Link, warmed: Message, spare: int) -> None:
         super().__init__(spec)
-        self._keeper = keeper
-        keeper.listener = self
-        self.warmed, self._is_pure = warmed, spec.snapshot.is_pure
+        self._spawner = spawner
+        spawner.listener = self
+        self.warmed = warmed
+        self._is_pure = spec.snapshot.is_pure
         self._preloaded = Preloaded(warmed, self._is_pure)
-        self.modules, self.import_ms = self._preloaded.modules, self._preloaded.import_ms
+        self.modules = self._preloaded.modules
+        self.import_ms = self._preloaded.import_ms
         self.depth: int = warmed["depth"]
-        if keeper.fds:
-            self.pid = _pid_of(keeper.fds.pop())
+        if spawner.fds:
+            self.pid = _pid_of(spawner.fds.pop())
         if self.pid and not spec.snapshot.captured:  # which takes a walk over all its pages
             self.memory_bytes = procfs.sizes(self.pid, "smaps_rollup", b"Private_Dirty")[0]
         self.memory_bytes += _OVERHEAD_BYTES
-        self._children = WardenPool(self._orderer(sealed=True), spare)
-        self.heirs = WardenPool(self._orderer(sealed=False), spare=0)
+        self._sealed_pool = WardenPool(self._warden_starter(sealed=True), spare)
+        # Children that keep what they need in order to become parents themselves.
+        self.unsealed_pool = WardenPool(self._warden_starter(sealed=False), spare=0)
 
     @classmethod
     async def first(
-        cls, spec: WarmSpec, cells: WardenPool, limits: Limits, max_age_s: float, spare: int = SPARE
+        cls, spec: WarmSpec, pool: WardenPool, limits: Limits, max_age_s: float, spare: int = SPARE
     ) -> AgentParent:
-        """In the first cell of a new tree, which ends if this fails."""
+        """Warm a parent in the first cell of a new tree, which ends if this fails."""
         try:
-            return await cls.warm(spec, cells, None, limits, max_age_s, spare)
+            return await cls.warm(spec, pool, None, limits, max_age_s, spare)
         finally:
-            cells.close("the warm-up is over")
+            pool.close("the warm-up is over")
 
     @classmethod
     async def warm(
         cls,
         spec: WarmSpec,
-        cells: WardenPool,
+        pool: WardenPool,
         base: AgentParent | None,
         limits: Limits,
         max_age_s: float,
         spare: int = SPARE,
     ) -> AgentParent:
-        """Take a guest from `cells`, and do in it the steps that `base` has not."""
-        done, limits = base.spec.snapshot.id if base else None, limits.for_warming(spec.snapshot)
+        """Make a parent of a child from `pool`, by doing the steps that `base` has not."""
+        done = base.spec.snapshot.id if base else None
+        limits = limits.for_warming(spec.snapshot)
         steps = list(takewhile(lambda step: step.id != done, spec.snapshot.lineage()))[::-1]
-        order = {
+        order: WarmFrame = {
             "op": "warm",
-            "steps": [{"id": s.id, "imports": s.imports, "setup": s.setup} for s in steps],
+            "steps": [{"id": s.id, "imports": list(s.imports), "setup": s.setup} for s in steps],
             "layer": None if base else spec.snapshot.layer,
             "has_files": not spec.snapshot.is_pure,
             "max_age_s": max_age_s,
-            "limits": vars(limits),
+            "limits": orders.limits_field(limits),
         }
         files = await asyncio.to_thread(_file_frames, steps) if order["has_files"] else b""
-        link = await cells.take()
+        link = await pool.take()
         link.expects_fds = True
-        exchange = Exchange(link, limits, Channel(), cells.give_back)
-        last = await exchange.run(files + encode(order), warms=True)
+
+        def release(reusable: Link | None) -> None:
+            """Close a failed warm-up's link now: once in the pool, it may be another caller's."""
+            if reusable:
+                reusable.close()
+            pool.give_back(None)
+
+        exchange = Exchange(link, limits, Channel(), release)
+        last = await exchange.run(files + encode(order), BecameParentFrame, ResultFrame)
         if last["op"] == "warmed":
-            consulted = strings(last, "consulted") | strings(
-                base.warmed if base else {}, "consulted"
-            )
-            parent = cls(spec, link, last | {"consulted": sorted(consulted)}, spare)
+            consulted = strings(last["report"], "consulted")
+            if base:
+                consulted |= strings(base.warmed, "consulted")
+            warmed = last["report"] | {"depth": last["depth"], "consulted": sorted(consulted)}
+            parent = cls(spec, link, warmed, spare)
             parent.container_started_at = base and base.container_started_at
             return parent
-        link.close()
-        cells.on_close(link, "a warm-up failed")
         raise _failure(steps, last["importing"], exchange.result, limits)
 
     def suits(self, job: Job) -> bool:
+        """Return whether a child of this parent would give the job plain Python's answer."""
         return self._preloaded.suits(job)
 
     def fork_one_ahead(self) -> None:
-        self._children.order_one()
+        """Have one child forked now, for a run that is about to come."""
+        self._sealed_pool.order_one()
 
     async def run(self, job: Job, channel: Channel) -> SandboxResult:
+        """Run a job in a fresh child, and return its result."""
         if not self._is_pure:
             environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
-        order = order_for(job, "run") | {
+        # The code that calls `show` may be the setup's, or in one of the files.
+        may_show = not self._is_pure or any(path.endswith(".py") for path in job.files)
+        order: RunFrame = {
+            "op": "run",
+            **orders.snippet_fields(job, may_show),
             "shadowed": self._preloaded.shadowed(job),
             "restart": bool(job.env and environment.needs_new_interpreter(job)),
-            # The code that calls `show` may be the setup's, or in one of the files.
-            "may_show": not self._is_pure or any(path.endswith(".py") for path in job.files),
         }
-        stdin = encode({"op": "stdin"}, job.stdin) if job.stdin else b""
-        frames = file_frames(job) + stdin + encode(order, job.code)
-        link = await self._children.take()
-        exchange = Exchange(link, job.limits, channel, self._children.give_back)
+        frames = orders.run_frames(job, order)
+        link = await self._sealed_pool.take()
+        exchange = Exchange(link, job.limits, channel, self._sealed_pool.give_back)
         exchange.result.snapshot = self.spec.snapshot.id
-        await exchange.run(frames, job)
+        await exchange.run(frames, ResultFrame, job=job)
         return exchange.result
 
-    async def lodge(self, job: Job, life_s: float, may_branch: bool) -> AgentResident:
-        """One that may branch keeps what a parent needs in order to fork into cells."""
+    async def open_workspace(self, job: Job, life_s: float, may_branch: bool) -> AgentResident:
+        """Make a fresh child a workspace. Only one that may branch is left unsealed."""
         environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
-        cells = self.heirs if may_branch else self._children
-        resident = AgentResident(await cells.take(), job.limits, self.depth + 1)
-        cells.give_back(None)
+        pool = self.unsealed_pool if may_branch else self._sealed_pool
+        resident = AgentResident(await pool.take(), job.limits, self.depth + 1)
+        pool.give_back(None)
         try:
             await resident.open(job, life_s)
         except BaseException as failure:
@@ -135,24 +152,28 @@ class AgentParent(ParentHandle):
         return resident
 
     def close(self, reason: str) -> None:
-        self._children.close(reason)
-        self.heirs.close(reason)
-        self._keeper.close()
+        """End the parent and its waiting children. Runs under way go on."""
+        self._sealed_pool.close(reason)
+        self.unsealed_pool.close(reason)
+        self._spawner.close()
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+        """Take any frame from the spawner as the parent's end, since it sends only faults."""
         self.on_close(link, str(message.get("message")))
 
     def on_close(self, link: Link, reason: str) -> None:
+        """Close the parent and report its death, since its spawner has gone."""
         self.close("its process ended")
         self.on_death("its process ended")
 
-    def _orderer(self, sealed: bool) -> Callable[[socket.socket], None]:
+    def _warden_starter(self, sealed: bool) -> Callable[[socket.socket], None]:
+        """Return a function that has the spawner fork a warden for a socket."""
         frame = encode({"op": "cell", "sealed": sealed})
-        return lambda far: self._keeper.send(frame, [far.detach()])
+        return lambda far: self._spawner.send(frame, [far.detach()])
 
 
 def _pid_of(pidfd: int) -> int:
-    """Its id as this process knows it, which is not the one in its own namespace."""
+    """Return a pidfd's process id in our own namespace, and close the pidfd."""
     try:
         return int(procfs.read(f"/proc/self/fdinfo/{pidfd}").partition(b"\nPid:")[2].split()[0])
     finally:
@@ -160,6 +181,7 @@ def _pid_of(pidfd: int) -> int:
 
 
 def _file_frames(steps: list[Blueprint]) -> bytes:
+    """Return the frames that put the steps' files in the work directory."""
     return b"".join(
         encode({"op": "file", "path": path}, Path(stored).read_bytes())
         for step in steps
@@ -170,6 +192,7 @@ def _file_frames(steps: list[Blueprint]) -> bytes:
 def _failure(
     steps: list[Blueprint], module: str, result: SandboxResult, limits: Limits
 ) -> WarmFailed:
+    """Return the error for a failed warm-up, which blames `module` if a step imports it."""
     at_fault = next((step for step in steps if module in step.imports), None)
     message = f"it ended the process, with exit code {result.exit_code}"
     error = result.error or {"type": "Exit", "message": message, "traceback": ""}

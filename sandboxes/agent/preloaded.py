@@ -6,19 +6,16 @@ import sys
 
 from ..guest.system.frames import Message
 from ..protocol import Job
-from . import environment
+from . import environment, orders
 
 
 class Preloaded:
-    """From the parent's own report. One that has run setup code can say anything in that."""
+    """A parent's own report of its imports. One that has run setup code can say anything."""
 
     def __init__(self, warmed: Message, is_pure: bool) -> None:
         self.modules = strings(warmed, "modules")
-        tops, at_start_up = (
-            {n.partition(".")[0] for n in self.modules},
-            strings(warmed, "at_start_up"),
-        )
-        self._tops = frozenset(tops - at_start_up)
+        tops = frozenset(name.partition(".")[0] for name in self.modules)
+        self._tops = tops - strings(warmed, "at_start_up")
         self._libraries = self._tops - sys.stdlib_module_names
         self._consulted = strings(warmed, "consulted")
         self.import_ms: dict[str, float] = {}
@@ -26,6 +23,7 @@ class Preloaded:
             self.import_ms = {k: v for k, v in times.items() if isinstance(v, float)}
 
     def suits(self, job: Job) -> bool:
+        """Return whether the job's files and variables leave every preloaded import as it is."""
         if not (job.files or job.env or job.sets_env):
             return True
         names = {*environment.changed_names(job), *job.sets_env}
@@ -33,20 +31,13 @@ class Preloaded:
         return not (configured or self.shadowed(job) or environment.needs_new_interpreter(job))
 
     def shadowed(self, job: Job) -> list[str]:
-        """In any folder that is no package, since the code may put that on its path."""
-        modules = (p.removesuffix("/__init__.py").removesuffix(".py") for p in job.files)
-        places = (each.rpartition("/") for each in modules if each not in job.files)
-        return [
-            name
-            for folder, _, name in places
-            if name in self._tops and not (folder and f"{folder}/__init__.py" in job.files)
-        ]
+        """Return the preloaded modules that one of the job's files would replace."""
+        return [name for name in orders.module_names(job) if name in self._tops]
 
 
 def strings(message: Message, key: str) -> frozenset[str]:
+    """Return the strings in an unchecked message's list, or none if it has no such list."""
     found = message.get(key)
-    return (
-        frozenset(s for s in found if isinstance(s, str))
-        if isinstance(found, list)
-        else frozenset()
-    )
+    if not isinstance(found, list):
+        return frozenset()
+    return frozenset(each for each in found if isinstance(each, str))

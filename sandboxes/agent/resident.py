@@ -3,154 +3,192 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..guest.system.frames import CHUNK, Message, encode
+from ..guest.system.messages import (
+    BecameParentFrame,
+    CallFrame,
+    ChunkFrame,
+    DoneFrame,
+    RefusedFrame,
+    ResultFrame,
+)
 from ..jail.plan import MAX_BRANCH_DEPTH
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..tasks import unattended
 from ..workspaces import Declined, Ended, Resident, Stamp
-from . import environment
-from .exchange import Exchange, file_frames, order_for
+from . import environment, orders
+from .exchange import Answer, Exchange
 from .link import Link
 
 # A warden, and a child that has done nothing yet.
 _SMALLEST_BYTES = 4 * MIB
 # A frozen workspace is charged for its children's page tables.
-_ROOM_TO_FORK = 256 * MIB
+_FORK_BYTES = 256 * MIB
 
 
-class Housing(Protocol):
-    """A machine that is one workspace's alone."""
+class OwnMachine(Protocol):
+    """A virtual machine that holds only this workspace."""
 
-    async def ship(self, directory: str) -> str: ...
+    async def ship(self, directory: str) -> str:
+        """Copy a directory into the machine, and return its path there."""
+        ...
 
-    def close(self, reason: str) -> None: ...
+    def close(self, reason: str) -> None:
+        """End the machine."""
 
 
 class AgentResident(Resident):
+    """The service's handle on one workspace, through the link to its warden."""
+
     def __init__(self, link: Link, limits: Limits, depth: int) -> None:
         super().__init__()
         self.depth = depth
-        self.housing: Housing | None = None
+        self.machine: OwnMachine | None = None
         self.memory_bytes = _SMALLEST_BYTES
-        self._link, self.limits = link, limits
-        self._previous: asyncio.Task[Exchange] | None = None
+        self.limits = limits
+        self._link = link
+        self._previous: asyncio.Task[Any] | None = None
         link.listener = self
 
     async def open(self, job: Job, life_s: float) -> None:
-        order = {"op": "open", "env": job.env, "limits": vars(job.limits), "max_age_s": life_s}
-        self.file_bytes = (await self._ask(encode(order))).last["file_bytes"]
-        self.memory_bytes += self.file_bytes
+        """Make the warden's waiting child a workspace, with the job's variables and limits."""
+        limits = orders.limits_field(job.limits)
+        order = encode({"op": "open", "env": dict(job.env), "limits": limits, "max_age_s": life_s})
+        await self._change_files(order)
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        """Run one call, and note how much memory the workspace then holds."""
         environment.refuse_if_too_late(job, seed_is_set=False)
-        order = order_for(job, "call") | {"code_bytes": len(job.code), "may_show": True}
-        frames = file_frames(job) + encode(order, job.code + job.stdin)
-        exchange = await self._ask(frames, job=job, channel=channel)
-        if (held := exchange.last["held_bytes"]) is not None:
-            self.memory_bytes = _SMALLEST_BYTES + held
-            self.file_bytes = exchange.last["file_bytes"]
+        fields = orders.snippet_fields(job, may_show=True)
+        order: CallFrame = {"op": "call", **fields, "code_bytes": len(job.code)}
+        frames = orders.file_frames(job) + encode(order, job.code + job.stdin)
+        answer, exchange = await self._ask(frames, ResultFrame, job=job, channel=channel)
+        if answer["held_bytes"] is not None:
+            self.memory_bytes = _SMALLEST_BYTES + answer["held_bytes"]
+            self.file_bytes = answer["file_bytes"]
         return exchange.result
 
     async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
-        exchange = await self._ask(encode({"op": "read", "path": path, "offset": offset}))
-        return exchange.blob, Stamp(exchange.last["size"], exchange.last["changed_ns"])
+        """Return one chunk of a file in the work directory, and the whole file's stamp."""
+        order = encode({"op": "read", "path": path, "offset": offset})
+        answer, exchange = await self._ask(order, ChunkFrame)
+        return exchange.blob, Stamp(answer["size"], answer["changed_ns"])
 
     async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
-        offset, place = 0, None
+        """Upload a file. It takes its place only once the whole of it has come."""
+        offset = 0
+        place = None
         try:
-            await self._ask(encode({"op": "append", "offset": 0}))
+            await self._ask(encode({"op": "append", "offset": 0}), DoneFrame)
             async for data in chunks:
                 for start in range(0, len(data), CHUNK):
                     chunk = data[start : start + CHUNK]
-                    await self._ask(encode({"op": "append", "offset": offset}, chunk))
+                    await self._ask(encode({"op": "append", "offset": offset}, chunk), DoneFrame)
                     offset += len(chunk)
             place = path
         finally:
             if not self.ended:
-                placed = await self._ask(encode({"op": "place", "path": place}))
-                self.memory_bytes += placed.last["file_bytes"] - self.file_bytes
-                self.file_bytes = placed.last["file_bytes"]
+                await self._change_files(encode({"op": "place", "path": place}))
             elif place:
                 raise Ended(self.ended)
 
     async def imported(self, modules: list[str]) -> list[str]:
+        """Return those of these top-level modules that the workspace has imported."""
         try:
             await self._use_layer(None, modules)
         except Declined as refusal:
-            return str(refusal).split(", ")
+            return list(refusal.modules)
         return []
 
     async def add_layer(self, directory: str) -> None:
-        if self.housing:
-            await self.housing.ship(directory)
+        """Copy a directory of packages into the workspace, and put it on its path."""
+        if self.machine:
+            await self.machine.ship(directory)
         name = f".packages-{os.path.basename(directory)}"
         order = encode({"op": "layer", "name": name})
-        await self._ask(order, lambda: [os.open(directory, os.O_RDONLY)])
+        await self._ask(order, DoneFrame, open_fds=lambda: [os.open(directory, os.O_RDONLY)])
         await self._use_layer(name, [])
 
     async def freeze(self) -> tuple[Link, Message]:
-        """The link to its warden, which is now a keeper, and what a new parent says."""
+        """Make the workspace a parent. Returns the link to its spawner, and its report."""
         if self.depth >= MAX_BRANCH_DEPTH:
             raise Declined(
                 f"it lies {self.depth} snapshots and branch points deep, and the limit is "
-                f"{MAX_BRANCH_DEPTH}, since namespaces nest only 32 deep. Branch an earlier point"
+                f"{MAX_BRANCH_DEPTH}, since namespaces nest only 32 deep",
+                fix="Branch an earlier point",
             )
-        limits = replace(self.limits, memory_bytes=self.limits.memory_bytes + _ROOM_TO_FORK)
+        limits = replace(self.limits, memory_bytes=self.limits.memory_bytes + _FORK_BYTES)
         self._link.expects_fds = True
-        exchange = await self._ask(
-            encode({"op": "freeze", "has_files": True, "limits": vars(limits)})
-        )
-        if self.ended or exchange.last["op"] != "warmed":
+        order = encode({"op": "freeze", "limits": orders.limits_field(limits)})
+        answer, _ = await self._ask(order, BecameParentFrame, ResultFrame)
+        if self.ended or answer["op"] != "warmed":
             self._die("it failed while it was being branched")
             raise Ended(self.ended)
         self.ended = "it has become a branch point"
-        return self._link, exchange.last
+        return self._link, answer["report"] | {"depth": answer["depth"]}
 
-    def go_on_as(self, child: AgentResident) -> None:
-        """After `freeze`, if nothing more came of that: a child of its process takes its place."""
-        self._link, self.depth, self.ended = child._link, child.depth, None
+    def take_over(self, child: AgentResident) -> None:
+        """Go on in a child of the frozen process, after a `freeze` that came to nothing."""
+        self.depth = child.depth
+        self.ended = None
+        self._link = child._link
         self._link.listener = self
 
     def close(self, reason: str) -> None:
+        """End the workspace, its machine if it has one, and any call under way."""
         if not self.ended:
             self.ended = reason
             listener = self._link.listener
             self._link.close()
             listener.on_close(self._link, reason)  # which may be a call under way
-            if self.housing:
-                self.housing.close(reason)
+            if self.machine:
+                self.machine.close(reason)
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+        """Take a frame between calls as the workspace's end, since only a fault comes then."""
         self._die(str(message.get("message")))
 
     def on_close(self, link: Link, reason: str) -> None:
+        """Note that the workspace's warden has gone."""
         self._die(reason)
 
     def _die(self, reason: str) -> None:
+        """Close the workspace and report its death, unless it has ended already."""
         if not self.ended:
             self.close(reason)
             self.on_death(reason)
 
+    async def _change_files(self, order: bytes) -> None:
+        """Send an order that changes the workspace's files, and note their new size."""
+        answer, _ = await self._ask(order, DoneFrame)
+        self.memory_bytes += answer["file_bytes"] - self.file_bytes
+        self.file_bytes = answer["file_bytes"]
+
     async def _use_layer(self, name: str | None, modules: list[str]) -> None:
-        order = {"op": "use_layer", "name": name, "modules": json.dumps(modules)}
-        exchange = await self._ask(encode(order | {"limits": vars(self.limits)}))
-        if exchange.last["held_bytes"] is None:
+        """Put a copied layer on the path. Raises Declined if any of `modules` is imported."""
+        limits = orders.limits_field(self.limits)
+        order = encode({"op": "use_layer", "name": name, "modules": modules, "limits": limits})
+        answer, _ = await self._ask(order, ResultFrame)
+        if answer["held_bytes"] is None:
             raise Ended(self.ended)
 
     async def _ask(
         self,
         frames: bytes,
-        fds: Callable[[], Sequence[int]] = tuple,
+        *answers: type[Answer],
+        open_fds: Callable[[], Sequence[int]] = tuple,
         job: Job | None = None,
         channel: Channel | None = None,
-    ) -> Exchange:
-        """In a task of its own, which outlives a caller who gives up."""
+    ) -> tuple[Answer, Exchange]:
+        """Send one order after those before it, and return the answer. A refusal is Declined.
+
+        The exchange is a task of its own, which outlives a caller who gives up.
+        """
         while self._previous and not self._previous.done():
             await asyncio.wait([self._previous])
         if self.ended:
@@ -158,36 +196,47 @@ class AgentResident(Resident):
         limits = job.limits if job else self.limits
 
         def take_back(_: Link | None) -> None:
-            """At once, since the end of the link may follow in the same read, with less to say."""
+            """Listen again at once: the link's end may follow in this read, and say less."""
             self._link.listener = self
-            if exchange.last.get("held_bytes", 0) is None:
+            last = exchange.answer
+            if last and last["op"] == "result" and last["held_bytes"] is None:
                 self._die(f"a call ended its process: {_cause_of_death(exchange.result)}")
 
         exchange = Exchange(self._link, limits, channel or Channel(), take_back)
 
-        async def run() -> Exchange:
+        async def run() -> Any:
             try:
-                await exchange.run(frames, job, fds())
+                return await exchange.run(frames, RefusedFrame, *answers, job=job, fds=open_fds())
             except SandboxFatalError as fault:
                 self._die(str(fault))
                 if fault.partial and job:
                     raise
                 raise Ended(self.ended) from None
-            return exchange
 
         task = self._previous = asyncio.create_task(run())
         unattended(task)
         try:
-            await asyncio.shield(task)
+            answer = await asyncio.shield(task)
         except asyncio.CancelledError:
             exchange.cancel()
             raise
-        if exchange.last["op"] == "refused":
-            raise Declined(exchange.last["message"], exchange.last.get("errno"))
-        return exchange
+        if answer["op"] == "refused":
+            raise _declined(answer)
+        return answer, exchange
+
+
+def _declined(refusal: RefusedFrame) -> Declined:
+    """Return the exception for a workspace's refusal, with the same fields."""
+    return Declined(
+        refusal["message"],
+        refusal.get("errno"),
+        fix=refusal.get("fix", ""),
+        modules=refusal.get("modules", ()),
+    )
 
 
 def _cause_of_death(result: SandboxResult) -> str:
+    """Return in words why a call ended its workspace's process."""
     if result.error:
         return result.error["message"][:1000]
     code = result.exit_code or 0

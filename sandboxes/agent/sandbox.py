@@ -18,6 +18,8 @@ AGENT = NATIVE | {"WarmForkFanoutCapability", "HostCallbacks", "Workspaces"}
 
 
 class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
+    """A rung that forks agent parents. A subclass says how a tree of them is started."""
+
     max_chain = MAX_DEPTH
     # Both are set by the probe.
     _fingerprint = ""
@@ -25,30 +27,38 @@ class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
 
     @abstractmethod
     async def warm_root(self, spec: WarmSpec) -> AgentParent:
-        """The first parent of a new tree of processes."""
+        """Start a new tree of processes, and return its first parent."""
 
     def warm_spec(self, snapshot: Blueprint, hash_seed: str | None = None) -> WarmSpec:
+        """Return what identifies this snapshot's parent on this rung."""
         fingerprint = "" if snapshot.captured else self._fingerprint
         return WarmSpec.of(snapshot, self.name, fingerprint, hash_seed)
 
     async def warm(self, spec: WarmSpec, base: AgentParent | None = None) -> AgentParent:
+        """Warm a parent in a child of `base`, or in a new tree if there is none."""
         if base is None:
             return await self.warm_root(spec)
-        limits, max_age_s = self.settings.warming, self.registry.max_age_s
-        return await AgentParent.warm(spec, base.heirs, base, limits, max_age_s)
+        limits = self.settings.warming
+        return await AgentParent.warm(
+            spec, base.unsealed_pool, base, limits, self.registry.max_age_s
+        )
 
     async def run_forked(self, parent: AgentParent, job: Job, channel: Channel) -> SandboxResult:
+        """Run a job in a fresh child of the parent."""
         return await parent.run(job, channel)
 
     async def open_workspace(self, job: Job, life_s: float) -> Resident:
-        async def lodge(parent: AgentParent) -> Resident:
-            resident = await parent.lodge(job, life_s, self._may_branch)
+        """Open a workspace in a child of the job's parent."""
+
+        async def open_on(parent: AgentParent) -> Resident:
+            resident = await parent.open_workspace(job, life_s, self._may_branch)
             resident.container_started_at = parent.container_started_at
             return resident
 
-        return (await self.with_parent(job, lodge))[0]
+        return (await self.with_parent(job, open_on))[0]
 
     async def freeze(self, resident: Resident, point: Blueprint, life_s: float) -> Lease[Any]:
+        """Turn a workspace into the parent of `point`, and register it."""
         assert isinstance(resident, AgentResident)
         link, warmed = await resident.freeze()
         parent = AgentParent(self.warm_spec(point), link, warmed, spare=0)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from ..protocol import Channel, Job, Limits, SandboxFatalError
+from ..protocol import Echo, Job, Limits, SandboxFatalError
 from .parent import AgentParent
 
 # Each target is inside the container or the VM, and no attempt would change it.
@@ -33,24 +31,21 @@ with open("/proc/self/status") as file:
     status = dict(line.split(":", 1) for line in file)
 if int(status["CapEff"], 16) or not int(status["NoNewPrivs"]):
     print("use or gain capabilities")
-FINAL_VAR("facts", {"uid": os.getuid(), "answer": ask()})
+FINAL_VAR("facts", {"uid": os.getuid(), "answer": ask(42)})
 """
 _LIMITS = Limits(timeout_s=60)
 AS_ROOT = "run as root"
 
 
-class _Answering(Channel):
-    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        return 42
-
-
 async def escapes(parent: AgentParent, attempting: bool = True) -> list[str]:
-    """What a child managed to do that a confined one must not."""
-    snapshot, inputs = parent.spec.snapshot, {"attempting": attempting}
+    """Run the attempts in a child, and return what it did that a confined one must not."""
+    snapshot = parent.spec.snapshot
+    inputs = {"attempting": attempting}
     job = Job(_ATTEMPTS, snapshot, inputs=inputs, limits=_LIMITS, callbacks={"ask": False})
-    result = await parent.run(job, _Answering())
+    result = await parent.run(job, Echo())
     facts = result.vars.get("facts")
     if result.status != "ok" or not isinstance(facts, dict) or facts.get("answer") != 42:
         reason = result.error["message"] if result.error else result.status
         raise SandboxFatalError(f"the probe did not run: {reason}")
-    return result.stdout.decode().splitlines() + [AS_ROOT] * (facts.get("uid") == 0)
+    managed = result.stdout.decode().splitlines()
+    return [*managed, AS_ROOT] if facts.get("uid") == 0 else managed

@@ -14,21 +14,22 @@ from .link import Link
 
 SPARE = 2
 _TRIM_AFTER_S = 5.0
-_PATIENCE_S = 45
+_READY_WITHIN_S = 45
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def not_started(fault: Message) -> NotStarted:
-    return (NoSpace if fault.get("errno") in _FULL else NotStarted)(str(fault.get("message")))
+def not_started(message: object, number: object) -> NotStarted:
+    """Return the exception for a fault before the start, which is NoSpace for a full disk."""
+    return NoSpace(str(message)) if number in _FULL else NotStarted(str(message))
 
 
 class WardenPool:
-    """Each link is to a warden, which says "ready" whenever a new child is waiting in its cell."""
+    """Links to wardens, each of which sends "ready" whenever a new child waits in its cell."""
 
     def __init__(
         self, order: Callable[[socket.socket], None], spare: int, greeting: bytes = b""
     ) -> None:
-        """`order` hands a socket to a new warden, whose first frame from us is `greeting`."""
+        """Keep `spare` wardens ready. `order` starts one on a socket, and it gets `greeting`."""
         self._greeting = greeting
         self._order = order
         self._spare = spare
@@ -43,20 +44,20 @@ class WardenPool:
 
     @classmethod
     def of_one(cls, connection: socket.socket, greeting: bytes = b"") -> WardenPool:
-        """For a warden that is already at the other end of `connection`."""
+        """Return a pool of the one warden that is already at the other end of `connection`."""
 
         def no_more(far: socket.socket) -> None:
             far.close()
             raise OSError("the agent ended as it started")
 
-        cells = cls(no_more, spare=0)
-        cells._filling.add(link := Link(connection, cells))
+        pool = cls(no_more, spare=0)
+        pool._filling.add(link := Link(connection, pool))
         if greeting:
             link.send(greeting)
-        return cells
+        return pool
 
     async def take(self) -> Link:
-        """The caller becomes the link's listener at once, and later calls `give_back`."""
+        """Return a ready warden's link. The caller listens to it at once, and calls `give_back`."""
         while True:
             if self._closed:
                 raise NotStarted(f"the parent has ended: {self._closed}")
@@ -72,7 +73,10 @@ class WardenPool:
             self._busy -= 1
 
     def give_back(self, link: Link | None) -> None:
-        """The moment a run ends, since the warden's next "ready" may follow in the same read."""
+        """Take back a link, or None if it is gone. The caller must not touch the link afterwards.
+
+        Call it the moment a run ends, since the warden's next "ready" may follow in the same read.
+        """
         self._busy -= 1
         if link and self._closed:
             link.close()
@@ -82,11 +86,12 @@ class WardenPool:
         self._top_up()
 
     def order_one(self) -> bool:
+        """Start one more warden. Returns False, and fails the waiters, if that is not possible."""
         try:
             near, far = socket.socketpair()
             self._order(far)
         except OSError as cause:
-            self._fail_waiters(not_started({"message": cause, "errno": cause.errno}))
+            self._fail_waiters(not_started(cause, cause.errno))
             return False
         self._filling.add(link := Link(near, self))
         if self._greeting:
@@ -94,6 +99,7 @@ class WardenPool:
         return True
 
     def close(self, reason: str) -> None:
+        """Close every idle link, and fail the waiters. Runs under way go on."""
         self._closed = reason
         if self._trimming:
             self._trimming.cancel()
@@ -104,9 +110,10 @@ class WardenPool:
         self._fail_waiters(NotStarted(f"the parent has ended: {reason}"))
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+        """Hand a warden that says "ready" to a waiter, or keep it. Any other frame is a fault."""
         if message["op"] != "ready":
             link.close()
-            return self._lose(link, not_started(message))
+            return self._lose(link, not_started(message.get("message"), message.get("errno")))
         self._filling.discard(link)
         while self._waiters:
             if not (waiter := self._waiters.popleft()).done():
@@ -115,15 +122,17 @@ class WardenPool:
         self._ready.append(link)
 
     def on_close(self, link: Link, reason: str) -> None:
+        """Forget a warden that has ended."""
         self._lose(link, NotStarted(reason))
 
     async def _wait(self) -> Link:
+        """Wait for the next warden to be ready, and return its link."""
         waiter = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
         self._fewest_ready = 0
         self._top_up()
         try:
-            async with asyncio.timeout(_PATIENCE_S):
+            async with asyncio.timeout(_READY_WITHIN_S):
                 return await waiter
         except (asyncio.CancelledError, TimeoutError) as cause:
             if waiter in self._waiters:
@@ -132,11 +141,11 @@ class WardenPool:
                 waiter.result().close()
                 self._busy -= 1
             if isinstance(cause, TimeoutError):
-                raise NotStarted(f"no child was ready in {_PATIENCE_S} s") from None
+                raise NotStarted(f"no child was ready in {_READY_WITHIN_S} s") from None
             raise
 
     def _lose(self, link: Link, fault: NotStarted) -> None:
-        """Not replaced until the next `take`, so that a parent that cannot fork is left alone."""
+        """Forget a warden. Only a `take` replaces it, to spare a parent that cannot fork."""
         self._filling.discard(link)
         if link in self._ready:
             self._ready.remove(link)
@@ -149,7 +158,10 @@ class WardenPool:
                 waiter.set_exception(fault)
 
     def _top_up(self) -> None:
-        wanted = len(self._waiters) + (self._spare and max(1, self._spare - self._busy))
+        """Start wardens until there are enough for the waiters and the spares."""
+        wanted = len(self._waiters)
+        if self._spare:
+            wanted += max(1, self._spare - self._busy)
         while not self._closed and len(self._ready) + len(self._filling) < wanted:
             if not self.order_one():
                 return
@@ -158,10 +170,11 @@ class WardenPool:
             self._trimming = asyncio.get_running_loop().call_later(_TRIM_AFTER_S / 2, self._trim)
 
     def _surplus(self) -> int:
+        """Return how many idle wardens there are beyond the spares."""
         return len(self._ready) + len(self._filling) - self._spare
 
     def _trim(self) -> None:
-        """Close those that no request has needed since the last look."""
+        """Close the surplus wardens that no request has needed since the last trim."""
         for _ in range(min(self._fewest_ready, len(self._ready), self._surplus())):
             self._ready.pop().close()
         self._trimming = None

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..agent import bundle, environment
 from ..agent.warden_pool import WardenPool
-from ..guest.snippet.script import nameless_copy
 from ..guest.system import command
 from ..guest.system.frames import encode
 from ..host import capacity
@@ -109,7 +108,7 @@ class Containers:
         near, far = socket.socketpair()
         with connection, far, suppress(OSError):  # the warm-up will find that it has gone
             try:
-                script = nameless_copy(bundle.script())
+                script = command.nameless_copy(bundle.script())
                 socket.send_fds(connection, [b"."], [script, far.fileno(), written])
                 os.close(script)
             finally:

@@ -54,7 +54,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         child = ChildProcess(cell, sealed=False)
         if os.fork():
             to_launcher.close()
-            Warden(link, cell).serve_first(child)
+            Warden(link, cell).serve(child)
         _remove_owner_variable()
         if (listener := entry.lock_first_guest(plan)) is not None:
             to_launcher.send({"op": "listener"}, fds=[listener])
@@ -64,7 +64,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
     for each in (link, to_launcher, child.channel):
         each.close()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    return JobLoop(plan, script).run(child.order, cell.lasting_fds | child.keys)
+    return JobLoop(plan, script).run(child.order, cell.lasting_fds | child.fds)
 
 
 def _reset_signals() -> None:

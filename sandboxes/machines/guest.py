@@ -17,6 +17,7 @@ from ..agent.parent import AgentParent
 from ..agent.warden_pool import WardenPool
 from ..forkable import WarmSpec
 from ..guest.system.frames import CHUNK, Message
+from ..guest.system.messages import ToVm
 from ..protocol import NotStarted, RungSettings, SandboxFatalError, Unavailable
 from ..registry import MAX_AGE_S, WarmParentRegistry
 from .machine import Machine, Template
@@ -116,7 +117,12 @@ class Guest:
         """
         if self.machine.needs_identity:
             id = os.urandom(16).hex()
-            order = {"op": "reidentify", "id": id, "hostname": f"vm-{id[:12]}", "time": time.time()}
+            order: ToVm = {
+                "op": "reidentify",
+                "id": id,
+                "hostname": f"vm-{id[:12]}",
+                "time": time.time(),
+            }
             await self.tunnel.ask(order, os.urandom(64))
 
     def reconnect_parent(self, spec: WarmSpec, warmed: Message) -> None:
@@ -131,7 +137,7 @@ class Guest:
             snapshot = replace(snapshot, layer=await self.ship(snapshot.layer))
         number, connection = self.tunnel.open()
         first = WardenPool.of_one(connection)
-        order = {
+        order: ToVm = {
             "op": "launch",
             "line": number,
             "namespaces": jail.namespaces,
@@ -147,7 +153,9 @@ class Guest:
     async def derive(self, spec: WarmSpec) -> None:
         """Replace the machine's parent with one for `spec`, forked from it and warmed further."""
         base, limits = self.parent, self._settings.warming
-        self.parent = await AgentParent.warm(spec, base.heirs, base, limits, _PARENT_MAX_AGE_S, 0)
+        self.parent = await AgentParent.warm(
+            spec, base.unsealed_pool, base, limits, _PARENT_MAX_AGE_S, 0
+        )
 
     async def save(self, spec: WarmSpec, warmed: Message, base: Template | None = None) -> Template:
         """Put the agent at rest, and save the machine as a template."""

@@ -88,22 +88,22 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
             guest = await self._making_room(parent.take)
             parent.top_up()
             async with guest.closing_on_failure():
-                resident = await guest.parent.lodge(job, life_s, self._may_branch)
-            resident.housing, resident.container_started_at = guest, guest.machine.started_at
+                resident = await guest.parent.open_workspace(job, life_s, self._may_branch)
+            resident.machine, resident.container_started_at = guest, guest.machine.started_at
             return resident
 
         return (await self.with_parent(job, open_in))[0]
 
     async def freeze(self, resident: Resident, point: Blueprint, life_s: float) -> Lease[Any]:
         """Save a workspace's machine as the template of `point`. Raises Declined if that fails."""
-        assert isinstance(resident, AgentResident) and isinstance(resident.housing, Guest)
-        guest, spec = resident.housing, self.warm_spec(point)
+        assert isinstance(resident, AgentResident) and isinstance(resident.machine, Guest)
+        guest, spec = resident.machine, self.warm_spec(point)
         link, warmed = await resident.freeze()
         try:
             template = await guest.save(spec, warmed)
         except SandboxFatalError as fault:
             await self._resume_unsaved(resident, guest, spec, warmed, life_s)
-            raise Declined(f"its machine could not be saved: {fault}. Try again") from None
+            raise Declined(f"its machine could not be saved: {fault}", fix="Try again") from None
         finally:
             link.close()
         guest.close("it has been saved")
@@ -203,7 +203,7 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
                 await guest.connect()
                 guest.reconnect_parent(spec, warmed)
                 job = Job(b"", spec.snapshot, limits=resident.limits)
-                resident.go_on_as(await guest.parent.lodge(job, life_s, may_branch=True))
+                resident.take_over(await guest.parent.open_workspace(job, life_s, may_branch=True))
         except SandboxFatalError as fault:
             reason = f"its machine failed while it was being branched: {fault}"
             resident.on_death(reason)

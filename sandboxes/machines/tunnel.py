@@ -12,6 +12,7 @@ from collections import deque
 from contextlib import suppress
 
 from ..guest.system.frames import Message
+from ..guest.system.messages import ToVm
 from ..guest.vm.multiplexer import Multiplexer
 from ..protocol import NotStarted
 
@@ -45,12 +46,12 @@ class Tunnel(Multiplexer):
             self._pump_once()
         return number, near
 
-    async def ask(self, order: Message, blob: bytes = b"", within_s: float = _TIMEOUT_S) -> Message:
+    async def ask(self, order: ToVm, blob: bytes = b"", within_s: float = _TIMEOUT_S) -> Message:
         """Send a request to the machine's agent and return its reply, or raise NotStarted."""
         if self.ended:
             raise NotStarted(self.ended)
         self._answers.append(answer := self._loop.create_future())
-        self.say(order, blob)
+        self.send(order, blob)
         self._pump_once()
         try:
             reply = await asyncio.wait_for(answer, within_s)
@@ -74,12 +75,12 @@ class Tunnel(Multiplexer):
             if not answer.done():
                 answer.set_exception(NotStarted(reason))
 
-    def on_order(self, message: Message, blob: bytes) -> None:
+    def on_message(self, message: Message, blob: bytes) -> None:
         """Take a message from the agent as the reply to the oldest request."""
         if not (answer := self._answers.popleft()).done():
             answer.set_result(message)
 
-    def describe(self, line: int, fds: list[int]) -> list[int | str]:
+    def export_fds(self, line: int, fds: list[int]) -> list[int | str]:
         """Return what stands for `fds` in the machine: a new line, or a copied folder's path."""
         passed: list[int | str] = []
         for fd in fds:
@@ -94,7 +95,7 @@ class Tunnel(Multiplexer):
             ]
         return passed
 
-    def recreate(self, passed: list[int | str]) -> list[int]:
+    def import_fds(self, passed: list[int | str]) -> list[int]:
         """Return no descriptors: a machine may not pass any to the service."""
         return []
 

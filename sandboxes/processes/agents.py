@@ -16,7 +16,6 @@ from dataclasses import dataclass
 
 from ..agent import bundle, environment
 from ..agent.warden_pool import WardenPool
-from ..guest.snippet.script import nameless_copy
 from ..guest.system import command, folders
 from ..guest.system.frames import encode
 from ..host import orphans
@@ -114,7 +113,7 @@ class HostAgents:
                 launcher.terminate()
 
     def _launch(self, far: socket.socket, plan: Plan, env: dict[str, str]) -> None:
-        script = nameless_copy(bundle.script())
+        script = command.nameless_copy(bundle.script())
         try:
             with far:
                 launcher = subprocess.Popen(

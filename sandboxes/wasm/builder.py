@@ -33,12 +33,15 @@ _MOST_DISK_BYTES = 512 << 20
 _COMPONENTIZE = "import sys, componentize_py; sys.exit(componentize_py.script())"
 
 
-class Failed(Exception):
-    pass
+class BuildFailed(Exception):
+    """The build failed. The message is the last line to print."""
 
 
 def build(order: Message) -> None:
-    folder, stage, key = Path(order["cache"]), Path(order["stage"]), order["key"]
+    """Build the component into the cache, unless another service builds it first."""
+    folder = Path(order["cache"])
+    stage = Path(order["stage"])
+    key = order["key"]
     with open(folder / f"{key}.lock", "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -56,6 +59,7 @@ def build(order: Message) -> None:
 
 
 def _lay_out(stage: Path, order: Message) -> None:
+    """Write the interface, our sources and the packages into the build directory."""
     for name in ("tmp", "venv/lib/python/site-packages"):
         (stage / name).mkdir(parents=True)
     (stage / "rung.wit").write_text(recipe.WORLD)
@@ -71,7 +75,7 @@ def _lay_out(stage: Path, order: Message) -> None:
 
 
 def _componentize(stage: Path, order: Message) -> None:
-    """It runs the app under WASI, with the stage's `app` and `tmp` as the only files in sight."""
+    """Run componentize-py, within limits. The app sees only the stage's `app` and `tmp`."""
     command = ["-d", "rung.wit", "-w", "rung", "componentize", "-p", "app", "-o", "rung.wasm"]
     # With no virtual environment named, it would let the guest write to the host's packages.
     env = os.environ | {"TMPDIR": f"{stage}/tmp", "VIRTUAL_ENV": f"{stage}/venv", "PATH": ""}
@@ -85,29 +89,32 @@ def _componentize(stage: Path, order: Message) -> None:
             stdout=log,
             stderr=log,
         )
-    deadline, is_importing = monotonic() + _LONGEST_S, False
+    deadline = monotonic() + _LONGEST_S
+    is_importing = False
     while (code := _wait(tool)) is None:
         if not is_importing and (is_importing := (stage / "app/importing").exists()):
             deadline = monotonic() + order["timeout_s"]
         if monotonic() > deadline:
-            raise Failed(f"{'unfit' if is_importing else 'failed'}: the imports took too long")
-        if order["imports"] and _is_greedy(tool, stage, order["memory_bytes"]):
-            raise Failed("unfit: the imports took too much memory or disk")
+            raise BuildFailed(f"{'unfit' if is_importing else 'failed'}: the imports took too long")
+        if order["imports"] and _is_over_limits(tool, stage, order["memory_bytes"]):
+            raise BuildFailed("unfit: the imports took too much memory or disk")
     if code:
         lines = [line.strip() for line in (stage / "log").read_text(errors="replace").splitlines()]
         said = " ".join(filter(None, lines))[-500:]
         blamed = next((line[line.index("unfit: ") :] for line in lines if "unfit: " in line), None)
         blame = "unfit" if is_importing or (stage / "app/importing").exists() else "failed"
-        raise Failed(blamed or f"{blame}: componentize-py ended with {code}: {said}")
+        raise BuildFailed(blamed or f"{blame}: componentize-py ended with {code}: {said}")
 
 
 def _wait(tool: psutil.Popen) -> int | None:
+    """Wait briefly for the tool, and return its exit code if it has ended."""
     with suppress(psutil.TimeoutExpired):
         return tool.wait(_LOOK_EVERY_S)
     return None
 
 
-def _is_greedy(tool: psutil.Popen, stage: Path, memory_bytes: int) -> bool:
+def _is_over_limits(tool: psutil.Popen, stage: Path, memory_bytes: int) -> bool:
+    """Return whether the packages' imports have taken too much memory or disk."""
     used = 0
     with suppress(psutil.Error, OSError):
         if tool.memory_info().rss > memory_bytes:
@@ -127,12 +134,14 @@ def _is_greedy(tool: psutil.Popen, stage: Path, memory_bytes: int) -> bool:
 
 
 def _end_with_the_service() -> None:
+    """Kill this process group when stdin closes."""
     while os.read(0, 1):
         pass
     os.killpg(0, signal.SIGKILL)
 
 
 def main() -> None:
+    """Read the order, build, and print the outcome."""
     order = json.loads(sys.stdin.readline())
     os.nice(_NICENESS)
     threading.Thread(target=_end_with_the_service, daemon=True).start()
@@ -140,7 +149,7 @@ def main() -> None:
         build(order)
         last = "built"
     except Exception as cause:
-        last = str(cause) if isinstance(cause, Failed) else f"failed: {cause!r}"
+        last = str(cause) if isinstance(cause, BuildFailed) else f"failed: {cause!r}"
     with suppress(OSError):
         print(last, flush=True)
     os.killpg(0, signal.SIGKILL)  # the tool too, if it is still going

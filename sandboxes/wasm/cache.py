@@ -21,6 +21,7 @@ class Damaged(Exception):
 
 
 def directory(cache: Path | None, scratch: Path) -> Path:
+    """Return the folder for components: in the shared cache if that is safe, or else in scratch."""
     if cache:
         with suppress(OSError):
             cache.mkdir(0o700, parents=True, exist_ok=True)
@@ -33,11 +34,12 @@ def directory(cache: Path | None, scratch: Path) -> Path:
 
 
 def find(folder: Path, key: str) -> Path | None:
+    """Return the file of the component with this key, if there is one."""
     return next(folder.glob(f"{key}.*.cwasm"), None)
 
 
 def store(folder: Path, key: str, content: bytes | bytearray) -> Path:
-    """For the holder of the key's lock."""
+    """Write a component whole, and return its path. The caller holds the key's lock."""
     draft = folder / f"{key}.draft"
     try:
         with open(draft, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
@@ -51,7 +53,7 @@ def store(folder: Path, key: str, content: bytes | bytearray) -> Path:
 
 @contextmanager
 def checked(path: Path) -> Iterator[str]:
-    """A name for the very file that was checked, whatever happens to the directories above it."""
+    """Check a component's owner and checksum, and yield a path to that very open file."""
     try:
         file = path.open("rb")
     except OSError as cause:
@@ -70,7 +72,7 @@ def checked(path: Path) -> Iterator[str]:
 
 
 def prune(folder: Path, keep: set[str], most_bytes: int = MOST_BYTES) -> None:
-    """The least recently loaded go first. A process that has one mapped is not disturbed."""
+    """Remove the least recently loaded components beyond `most_bytes`, and old leftovers."""
     found = []
     for path in folder.iterdir():
         with suppress(OSError):
@@ -88,4 +90,5 @@ def prune(folder: Path, keep: set[str], most_bytes: int = MOST_BYTES) -> None:
 
 
 def _is_ours_alone(status: os.stat_result) -> bool:
+    """Return whether only this user can write the file."""
     return status.st_uid == os.geteuid() and not status.st_mode & 0o022

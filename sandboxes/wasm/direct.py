@@ -8,13 +8,17 @@ from pathlib import Path
 
 from ..protocol import Blueprint, Job
 from . import cache, recipe
-from .engine import FOLDERS, Engine, Host
-from .workers import guests_part
+from .engine import FOLDERS, HostFunctions, WasmEngine
+from .runner import instance_job
+from .workers import run_order
 
 
-class _Given(Host):
+class _Given(HostFunctions):
+    """The host's functions for a run that has only its code."""
+
     def __init__(self, code: str) -> None:
-        self._job = guests_part(Job(code.encode(), Blueprint("direct")), [])
+        job = Job(code.encode(), Blueprint("direct"))
+        self._job = instance_job(run_order(job), job.code, [])
 
     def job(self) -> str:
         return self._job
@@ -32,13 +36,13 @@ class Direct:
     def __init__(self, cache_folder: Path) -> None:
         if not (path := cache.find(cache_folder / "wasm", recipe.root().key)):
             raise FileNotFoundError(f"No component is built in {cache_folder}. Use the rung once.")
-        self._engine = Engine(path)
+        self._engine = WasmEngine(path)
         self._root = tempfile.TemporaryDirectory(prefix="wasm-direct-")
         for name in FOLDERS:
             os.mkdir(f"{self._root.name}/{name}")
 
     def run(self, code: str) -> str:
-        """Makes a fresh instance, runs the code and drops the instance. Returns all its output."""
+        """Run the code in a fresh instance, and return all its output."""
         said = bytearray()
         self._engine.host = _Given(code)
         instance = self._engine.instantiate(

@@ -21,31 +21,33 @@ FOLDERS = ("work", "tmp", "home")
 _ENV = {"LANG": "C.UTF-8", "USER": "sandbox", "HOME": "/home", "TMPDIR": "/tmp"}
 _PAGE = 1 << 16
 
-Output = str | Callable[[bytes], None]  # a path, or what takes each write
+Sink = str | Callable[[bytes], None]  # a path, or what takes each write
 
 
 class Trapped(Exception):
     """The instance has stopped for good. The message is the engine's reason."""
 
 
-class Host:
-    """What a guest can call. None of these may raise."""
+class HostFunctions:
+    """The functions that an instance can call. None of them may raise."""
 
     def job(self) -> str:
+        """Return the job, as JSON."""
         return ""
 
     def tell(self, frame: bytes) -> None:
-        pass
+        """Take one frame from the guest."""
 
     def listen(self, within_s: float) -> bytes:
+        """Return the bytes of callbacks' answers that come within that time."""
         return b""
 
 
-class Engine:
+class WasmEngine:
     """One component, loaded. It starts no thread until an instance is made, so it can be forked."""
 
     def __init__(self, path: Path) -> None:
-        self.host = Host()
+        self.host = HostFunctions()
         self.cpu_base_s = 0.0
         self._engine = _new_engine()
         with cache.checked(path) as name:
@@ -63,23 +65,23 @@ class Engine:
         self.heap_bytes = self._measure_heap()
 
     def instantiate(
-        self, root: str, stdin: str, stdout: Output, stderr: Output, shown: Mapping[str, str]
+        self, root: str, stdin: str, stdout: Sink, stderr: Sink, mounts: Mapping[str, str]
     ) -> Instance:
-        """`root` is its whole file system, but for `shown`: guest's path to host's, read-only."""
+        """Make an instance whose file system is `root`, and `mounts` (guest to host) read-only."""
         wasi = wasmtime.WasiConfig()
         wasi.env = _ENV.items()
         wasi.stdin_file = stdin
-        for name, output in (("stdout", stdout), ("stderr", stderr)):
-            setattr(wasi, f"{name}_file" if isinstance(output, str) else f"{name}_custom", output)
+        for name, sink in (("stdout", stdout), ("stderr", stderr)):
+            setattr(wasi, f"{name}_file" if isinstance(sink, str) else f"{name}_custom", sink)
         wasi.preopen_dir(root, "/")
-        for inside, outside in shown.items():
+        for inside, outside in mounts.items():
             wasi.preopen_dir(outside, inside, False)
         store = wasmtime.Store(self._engine)
         store.set_wasi(wasi)
         return Instance(self, store, self._linker.instantiate(store, self._component))
 
     def _measure_heap(self) -> int:
-        """A component does not show its memory, but a refusal names the size."""
+        """Return the size of the baked heap, which only wasmtime's refusal of it names."""
         with wasmtime.Store(self._engine) as store:
             store.set_limits(memory_size=0)
             try:
@@ -93,26 +95,33 @@ class Engine:
 class Instance:
     """A copy-on-write copy of the baked heap, which serves once."""
 
-    def __init__(self, engine: Engine, store: wasmtime.Store, instance: component.Instance) -> None:
-        self._engine, self._store = engine, store
+    def __init__(
+        self, engine: WasmEngine, store: wasmtime.Store, instance: component.Instance
+    ) -> None:
+        self._engine = engine
+        self._store = store
         self._exports: dict[str, Any] = {
             name: instance.get_func(store, name) for name in ("arrive", "run", "describe")
         }
 
     def limit(self, memory_bytes: int) -> None:
+        """Let the instance's memory grow by this much beyond the baked heap."""
         self._store.set_limits(memory_size=self._engine.heap_bytes + memory_bytes)
 
     def call(self, export: str) -> None:
+        """Call one of the component's exports. Raises Trapped if the instance stops in it."""
         try:
             self._exports[export](self._store)
         except wasmtime.WasmtimeError as cause:
             raise Trapped(_reason(cause)) from None
 
     def close(self) -> None:
+        """Free the instance's memory and files."""
         self._store.close()
 
 
 def compile_component(path: Path) -> bytes | bytearray:
+    """Compile a component to native code, and return that."""
     return component.Component.from_file(_new_engine(), str(path)).serialize()
 
 
@@ -129,4 +138,5 @@ def _new_engine() -> wasmtime.Engine:
 
 
 def _reason(error: Exception) -> str:
+    """Return the last line of wasmtime's error, which names the cause."""
     return str(error).strip().rpartition("\n")[2].strip()

@@ -20,48 +20,52 @@ from . import recipe
 _MOST_BYTES = 64 * MIB
 
 
-class Need(NamedTuple):
-    """What tells one snapshot's component from another's. The root's is `Need()`."""
+class BakedImports(NamedTuple):
+    """The third-party imports that a component has done. The root component has none."""
 
     imports: tuple[str, ...] = ()
     layer: str | None = None
 
     @classmethod
-    def of(cls, snapshot: Blueprint) -> Need:
+    def of(cls, snapshot: Blueprint) -> BakedImports:
+        """Return what the snapshot's component has to import."""
         names = [name for step in [*snapshot.lineage()][::-1] for name in step.imports]
         foreign = [name for name in names if name.partition(".")[0] not in sys.stdlib_module_names]
         return cls(tuple(dict.fromkeys(foreign)), snapshot.layer) if foreign else cls()
 
 
-def gather(need: Need, settings: RungSettings) -> recipe.Recipe:
-    """Slow. Nothing is imported. Raises Unfit if they cannot be baked."""
-    path = [*filter(None, [need.layer]), *inspect(settings.python).path]
+def gather(baked: BakedImports, settings: RungSettings) -> recipe.ComponentRecipe:
+    """Copy the packages' files without importing any, and return the recipe. Raises Unfit."""
+    path = [*filter(None, [baked.layer]), *inspect(settings.python).path]
     tops: dict[str, Path] = {}
-    for name in need.imports:
+    for name in baked.imports:
         if name.partition(".")[0] not in tops:
             if not (found := purity.pure_python(name, path)):
                 raise Unfit(f"{name} is not installed, or is not Python alone")
             tops = found | tops
     draft = Path(tempfile.mkdtemp(prefix="wasm-draft-", dir=settings.scratch))
     try:
-        digests, room = [], _MOST_BYTES
-        for name, source, size in (f for _, top in sorted(tops.items()) for f in _files(top, need)):
-            if (room := room - max(size, 1024)) < 0:
+        digests = []
+        total_bytes = 0
+        files = (file for _, top in sorted(tops.items()) for file in _files(top, baked))
+        for name, source, size in files:
+            total_bytes += max(size, 1024)
+            if total_bytes > _MOST_BYTES:
                 raise Unfit(f"its packages hold more than {_MOST_BYTES // MIB} MiB")
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content := source.read_bytes())
             digests.append((str(name), hashlib.sha256(content).digest()))
-        key = recipe.key_of(recipe.root().key, need.imports, digests)
+        key = recipe.key_of(recipe.root().key, baked.imports, digests)
         if not (site := settings.scratch / f"wasm-site-{key}").exists():
             draft.rename(site)
-        return recipe.Recipe(key, need.imports, str(site))
+        return recipe.ComponentRecipe(key, baked.imports, str(site))
     finally:
         folders.remove_path(str(draft))
 
 
-def _files(top: Path, need: Need) -> Iterator[tuple[Path, Path, int]]:
-    """A link in a caller's layer could lead to any file of the host's, so it is left out."""
-    look = os.lstat if need.layer and top.is_relative_to(need.layer) else os.stat
+def _files(top: Path, baked: BakedImports) -> Iterator[tuple[Path, Path, int]]:
+    """Yield each file's name, path and size. A link in a layer could lead anywhere: skip it."""
+    look = os.lstat if baked.layer and top.is_relative_to(baked.layer) else os.stat
     waiting = [top]
     for path in waiting:
         status = look(path)

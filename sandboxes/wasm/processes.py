@@ -17,6 +17,7 @@ _PASSED_ON = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONPATH", "PYTHONUSER
 
 
 def start(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
+    """Start one of this package's modules as the leader of a new process group."""
     started: subprocess.Popen[Any] = subprocess.Popen(
         [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments],
         env={name: os.environ[name] for name in _PASSED_ON if name in os.environ} | orphans.label(),
@@ -28,14 +29,14 @@ def start(module: str, *arguments: str, **streams: Any) -> subprocess.Popen[byte
 
 
 def kill(leader: subprocess.Popen[bytes]) -> None:
-    """Until the leader has been waited for, its number cannot be another group's."""
+    """Kill a leader's group, unless it has been waited for and its id may be another's."""
     if leader.returncode is None:
         with suppress(OSError):
             os.killpg(leader.pid, signal.SIGKILL)
 
 
 def clear_up(leader: subprocess.Popen[bytes], directory: str) -> None:
-    """After `kill`. It blocks."""
+    """Wait for a killed leader, and remove its directory. This blocks."""
     leader.wait()
     with suppress(OSError):
         folders.remove_path(directory)

@@ -37,7 +37,9 @@ _SHARED = (
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ComponentRecipe:
+    """The packages that a component holds, and its key in the cache."""
+
     key: str
     imports: tuple[str, ...] = ()  # third-party, so none for the root
     site: str | None = None  # a copy of their files
@@ -45,7 +47,7 @@ class Recipe:
 
 @cache
 def sources() -> dict[str, bytes]:
-    """By path in the directory that componentize-py is given."""
+    """Return our code that goes into a component, by its path in the build directory."""
     inside = Path(__file__).with_name("inside")
     guest = inside.parents[1] / "guest"
     found = {f"_agent/{part}__init__.py": b"" for part in ("", "guest/", "wasm/")}
@@ -57,17 +59,19 @@ def sources() -> dict[str, bytes]:
 
 
 @cache
-def root() -> Recipe:
+def root() -> ComponentRecipe:
+    """Return the recipe of the component that has no packages."""
     tools = version("wasmtime"), version("componentize-py")
-    return Recipe(key_of(WORLD, sources(), tools, ENGINE_SETTINGS, _processor()))
+    return ComponentRecipe(key_of(WORLD, sources(), tools, ENGINE_SETTINGS, _processor()))
 
 
 def key_of(*content: object) -> str:
+    """Return a short hash of the arguments."""
     return hashlib.sha256(repr(content).encode()).hexdigest()[:24]
 
 
 def _processor() -> tuple[str, ...]:
-    """The compiler uses every instruction that this machine has."""
+    """Describe this machine's processor, since the compiler uses every instruction that it has."""
     features = ""
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         features = next((line for line in lines if line.startswith(("flags", "Features"))), "")

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
 import resource
 import socket
 import sys
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from signal import SIGKILL
 from typing import NoReturn
 
-from ..guest.system.frames import CHUNK, GUEST_LIMIT, Decoder, FrameError, Message, encode
-from ..guest.system.sockets import Wire
-from ..guest.warden.child_process import is_readable
+from ..guest.system.frames import CHUNK, GUEST_LIMIT, Decoder, FrameError, encode
+from ..guest.system.messages import ExitFrame, LoadFrame, RunFrame
+from ..guest.system.sockets import Wire, is_readable
 from ..jail import kernel
-from .engine import Engine, Host, Instance, Trapped
-from .work_directory import Room
+from .engine import HostFunctions, Instance, Trapped, WasmEngine
 
 # Single bytes, so that a warden can read one and leave the frames behind it for its watch.
-READY, TAKEN = b"r", b"t"
+READY = b"r"
+TAKEN = b"t"
 _PASSED_ON = ("var", "output", "ended", "described")
 _LONGEST_WAIT_S = 3600.0
 # So that steady growth is ended by the warden, and not by CPython failing at every step.
@@ -28,15 +28,17 @@ _HEADROOM_BYTES = 16 << 20
 _CLOSED = encode({"op": "closed", "message": "the way to the host has closed"})
 
 
-class _Run(Host):
-    """Only the runner says that a guest has ended, since the guest could say so and go on."""
+class _JobHost(HostFunctions):
+    """The host's functions for one job. `exit` is held back, since the guest could go on."""
 
-    def __init__(self, warden: Wire, job: bytes, callbacks: socket.socket | None) -> None:
-        self._warden, self._job, self._callbacks = warden, job, callbacks
-        self.exit: Message | None = None
+    def __init__(self, warden: Wire, job: str, callbacks: socket.socket | None) -> None:
+        self._warden = warden
+        self._job = job
+        self._callbacks = callbacks
+        self.exit: ExitFrame | None = None  # as the guest sent it; the warden checks it
 
     def job(self) -> str:
-        return self._job.decode()
+        return self._job
 
     def tell(self, frame: bytes) -> None:
         decoder = Decoder(GUEST_LIMIT)
@@ -60,31 +62,34 @@ class _Run(Host):
         return _CLOSED
 
 
-def serve(engine: Engine, room: Room, shown: Mapping[str, str], keys: dict[str, int]) -> NoReturn:
-    warden = Wire(keys["channel"])
+def serve(engine: WasmEngine, root: str, load: LoadFrame, fds: dict[str, int]) -> NoReturn:
+    """Make an instance with `root` as its file system for each `renew`, and run one job in it."""
+    warden = Wire(fds["channel"])
     try:
         if sys.platform == "linux":
             kernel.prctl(kernel.PR_SET_PDEATHSIG, SIGKILL)
         with suppress(ValueError):  # a lower limit is already in force
-            resource.setrlimit(resource.RLIMIT_FSIZE, (room.plan.disk_bytes, room.plan.disk_bytes))
-        stdin, stdout, stderr = (f"/dev/fd/{keys[name]}" for name in ("stdin", "stdout", "stderr"))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (load["disk_bytes"], load["disk_bytes"]))
+        stdin, stdout, stderr = (f"/dev/fd/{fds[name]}" for name in ("stdin", "stdout", "stderr"))
 
-        def arrive() -> Instance:
-            instance = engine.instantiate(room.home, stdin, stdout, stderr, shown)
+        def new_instance() -> Instance:
+            instance = engine.instantiate(root, stdin, stdout, stderr, load["mounts"])
             instance.call("arrive")
             return instance
 
         warden.send({"op": "hello", "pid": os.getpid()})
-        while warden.receive():
-            instance = arrive()
+        warden.receive()  # the first `renew`
+        while True:
+            instance = new_instance()
             warden.socket.sendall(READY)
-            order, job = warden.receive(take_fds=True)
+            order: RunFrame
+            order, code = warden.receive(take_fds=True)
             warden.socket.sendall(TAKEN)
-            if os.fstat(keys["stdin"]).st_size:  # wasmtime reads it whole as an instance is made
+            if os.fstat(fds["stdin"]).st_size:  # wasmtime reads it whole as an instance is made
                 instance.close()
-                instance = arrive()
-            instance.limit(order["memory_bytes"] + _HEADROOM_BYTES)
-            _run(engine, instance, job, warden)
+                instance = new_instance()
+            instance.limit(order["limits"]["memory_bytes"] + _HEADROOM_BYTES)
+            _run(engine, instance, instance_job(order, code, load["unseen"]), warden)
             instance.close()
     except Exception as cause:
         print(f"a runner failed: {cause!r}", file=sys.stderr, flush=True)
@@ -92,22 +97,37 @@ def serve(engine: Engine, room: Room, shown: Mapping[str, str], keys: dict[str, 
         os._exit(1)
 
 
-def _run(engine: Engine, instance: Instance, job: bytes, warden: Wire) -> None:
+def instance_job(order: RunFrame, code: bytes, unseen: list[str]) -> str:
+    """Return a job as the JSON that `inside.main` reads."""
+    return json.dumps(
+        {
+            "code": code.decode("latin-1"),
+            "env": order["env"],
+            "inputs": order["inputs"],
+            "callbacks": order["callbacks"],
+            "modules": order["shadowed"],
+            "unseen": unseen,
+        }
+    )
+
+
+def _run(engine: WasmEngine, instance: Instance, job: str, warden: Wire) -> None:
+    """Run one job in the instance, and return when the warden sends the next `renew`."""
     callbacks = socket.socket(fileno=warden.fds.pop()) if warden.fds else None
-    if callbacks:  # they go straight to the service, which must first have heard of the start
-        warden.receive()
-    run = engine.host = _Run(warden, job, callbacks)
+    if callbacks:
+        warden.receive()  # `go`
+    host = engine.host = _JobHost(warden, job, callbacks)
     engine.cpu_base_s = time.process_time()
-    trap = None
+    trap = "it ended with no exit code"
     try:
         instance.call("run")
     except Trapped as trapped:
         trap = str(trapped)
     if callbacks:
         callbacks.close()
-    warden.send(run.exit or {"op": "exit", "trap": trap or "it ended without a word"})
+    warden.send(host.exit or {"op": "exit", "trap": trap})
     while warden.receive()[0]["op"] == "describe":
         with suppress(Trapped):
             instance.call("describe")
         warden.send({"op": "rested"})
-    engine.host = Host()
+    engine.host = HostFunctions()

@@ -11,25 +11,27 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..guest.system.frames import Message
+from ..guest.system.messages import LoadFrame
 from ..guest.system.sockets import Wire
-from ..guest.warden.child_process import PATIENCE_S
+from ..guest.warden.spawner import report
 from .cache import Damaged
-from .engine import STACK_BYTES, Engine
-from .warden import Warden
-from .work_directory import Room
+from .engine import STACK_BYTES, WasmEngine
+from .warden import WasmWarden
+from .work_directory import WasmCell
 
 
 def serve(service: Wire) -> None:
-    order, _ = service.receive(take_fds=True)
+    """Load the component that the service names, and fork a warden for each `cell` frame."""
+    order: LoadFrame = service.receive(take_fds=True)[0]
     signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))
     signal.setitimer(signal.ITIMER_REAL, order["max_age_s"])
     try:
-        _make_stack_room()
-        engine = Engine(Path(order["component"]))
+        _raise_stack_limit()
+        engine = WasmEngine(Path(order["component"]))
+    except Damaged as cause:
+        return service.send({"op": "damaged", "message": str(cause)})
     except Exception as cause:
-        op = "damaged" if isinstance(cause, Damaged) else "fault"
-        return service.send({"op": op, "message": str(cause)})
+        return report(service, cause)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     gc.freeze()
@@ -43,30 +45,32 @@ def serve(service: Wire) -> None:
         os.close(fd)
 
 
-def _become_warden(service: Wire, link: Wire, engine: Engine, order: Message, number: int) -> None:
+def _become_warden(
+    service: Wire, link: Wire, engine: WasmEngine, order: LoadFrame, number: int
+) -> None:
+    """Drop the spawner's descriptors and signal handlers, and serve `link` as a warden."""
     try:
         for inherited in (signal.SIGCHLD, signal.SIGALRM):
             signal.signal(inherited, signal.SIG_DFL)
         service.close()
-        for fd in service.take_fds():
-            os.close(fd)
-        link.limit_waiting(PATIENCE_S)
-        room = Room(f"{order['directory']}/{number}", order["disk_bytes"])
-        Warden(link, engine, room, order["shown"]).live()
+        service.close_fds()
+        cell = WasmCell(f"{order['directory']}/{number}", order["disk_bytes"])
+        WasmWarden(link, cell, engine, order).serve()
     except OSError as cause:
-        link.send({"op": "fault", "message": str(cause), "errno": cause.errno})
+        report(link, cause)
     finally:
         os._exit(1)
 
 
-def _make_stack_room() -> None:
+def _raise_stack_limit() -> None:
+    """Allow a stack that is larger than the one that wasm code is given."""
     soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
     if 0 <= soft < (wanted := STACK_BYTES + (2 << 20)):
         resource.setrlimit(resource.RLIMIT_STACK, (wanted, hard))
 
 
 def main() -> None:
-    """The service keeps the link open for as long as it wants any of the workers."""
+    """Serve until the service closes the link, and then kill every worker."""
     try:
         serve(Wire(int(sys.argv[1])))
     except (EOFError, ConnectionError):

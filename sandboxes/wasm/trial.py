@@ -7,9 +7,9 @@ import socket
 import tempfile
 from pathlib import Path
 
-from ..guest.warden.child_process import is_readable
+from ..guest.system.sockets import is_readable
 from ..protocol import Blueprint, Echo, Job, Limits, SandboxFatalError
-from .workers import Witness, Workers
+from .workers import WasmWorkers
 
 _CODE = b"""
 import os, socket, sys
@@ -43,12 +43,12 @@ FINAL_VAR("modules", sorted(sys.modules))
 """
 
 
-class Unshown(Exception):
+class TrialFailed(Exception):
     """The trial ran, and did not show what it had to."""
 
 
-async def show(workers: Workers, scratch: Path) -> frozenset[str]:
-    """Returns the modules that are already imported."""
+async def show(workers: WasmWorkers, scratch: Path) -> frozenset[str]:
+    """Run the trial on a component, and return the modules that it has already imported."""
     with (
         tempfile.NamedTemporaryFile(dir=scratch, prefix="wasm-secret-") as secret,
         socket.create_server(("127.0.0.1", 0)) as listener,
@@ -63,15 +63,15 @@ async def show(workers: Workers, scratch: Path) -> frozenset[str]:
             limits=Limits(timeout_s=10),
         )
         try:
-            result, _ = await workers.run(job, Witness(Echo()))
+            result, _ = await workers.run(job, Echo())
         except SandboxFatalError as fault:
             raise type(fault)(f"the trial run failed: {fault}") from None
         if os.stat(secret.name).st_size or is_readable(listener.fileno(), 0):
-            raise Unshown("a guest has reached the host's files or network")
+            raise TrialFailed("a guest has reached the host's files or network")
     match result.status, result.vars:
         case "ok", {"found": dict(found), "modules": list(modules)}:
             if wrong := [claim for claim, is_so in found.items() if is_so]:
-                raise Unshown(f"a guest {', and '.join(wrong)}")
+                raise TrialFailed(f"a guest {', and '.join(wrong)}")
             return frozenset(name for name in modules if isinstance(name, str))
     why = result.error["message"] if result.error else result.exit_code
-    raise Unshown(f"the trial run ended with {result.status}: {why}")
+    raise TrialFailed(f"the trial run ended with {result.status}: {why}")

@@ -1,9 +1,8 @@
-"""The service's hold on one loaded component: its nursery, and the workers that are ready."""
+"""The service's handle on one loaded component: its spawner, and the workers that are ready."""
 
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import socket
 import subprocess
@@ -12,21 +11,21 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ..agent.exchange import Exchange, file_frames
+from ..agent import orders
+from ..agent.exchange import Exchange
 from ..agent.link import Link
 from ..agent.warden_pool import SPARE, WardenPool
-from ..guest.system.frames import MAIN, Message, encode
-from ..protocol import (
-    MIB,
-    Channel,
-    Controls,
-    Job,
-    NotStarted,
-    RungSettings,
-    SandboxResult,
+from ..guest.system.frames import encode
+from ..guest.system.messages import (
+    DamagedFrame,
+    FaultFrame,
+    LoadedFrame,
+    LoadFrame,
+    ResultFrame,
+    RunFrame,
 )
+from ..protocol import MIB, Channel, Job, NotStarted, RungSettings, SandboxResult
 from . import processes
 from .builds import Component
 from .cache import Damaged
@@ -34,129 +33,111 @@ from .recipe import SITE
 
 log = logging.getLogger(__name__)
 
+_FromSpawner = LoadedFrame | DamagedFrame | FaultFrame
+
 _TO_LOAD_S = 60
-_TO_BE_READY_S, _TO_START_S = 5, 3
+_TO_BE_READY_S = 5
+_TO_START_S = 3
 _SLOWEST_BYTES_A_SECOND = 4 * MIB
 _SLOWEST_FILES_A_SECOND = 200
 
 
-class Witness(Channel):
-    """Passes everything on, and notes what the caller has seen of the run."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self.has_started = self.had_effect = False
-
-    def sleeping(self, asleep: bool) -> None:
-        self._channel.sleeping(asleep)
-
-    def started(self, controls: Controls) -> None:
-        self.has_started = True
-        self._channel.started(controls)
-
-    def output(self, stream: str, data: bytes) -> None:
-        self.had_effect = True
-        self._channel.output(stream, data)
-
-    async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        self.had_effect = True
-        return await self._channel.call(name, args, kwargs)
-
-
-class Workers:
-    """`await` its `load`. `gone` is done once it is closed and nothing of it is left."""
+class WasmWorkers:
+    """Starts a spawner for a component. `gone` is done once it is closed and nothing is left."""
 
     def __init__(self, component: Component, settings: RungSettings, max_age_s: float) -> None:
         loop = asyncio.get_running_loop()
         self.on_death: Callable[[str], None] = lambda _: None
         self.gone: asyncio.Future[None] = loop.create_future()
-        self.heap_bytes, self.born = 0, time.monotonic()
-        self._loaded: asyncio.Future[Message] = loop.create_future()
-        self._cells: WardenPool | None = None
+        self.heap_bytes = 0
+        self.born = time.monotonic()
+        self._loaded: asyncio.Future[_FromSpawner] = loop.create_future()
+        self._pool: WardenPool | None = None
         self._runs = 0
         self._taking: set[asyncio.Timeout] = set()
         self._closed: str | None = None
-        self._unseen = [str(path) for path in settings.mounts if not path.is_dir()]
         self._directory = tempfile.mkdtemp(prefix="wasm-", dir=settings.scratch)
         self._log = Path(self._directory, "log")
         near, far = socket.socketpair()
         with far, self._log.open("ab") as said:
             streams = {"stdin": subprocess.DEVNULL, "stdout": said, "stderr": said}
-            self._nursery = processes.start(
+            self._spawner = processes.start(
                 "spawner", str(far.fileno()), pass_fds=[far.fileno()], **streams
             )
-        self.pid = self._nursery.pid
-        shown = {str(path): str(path) for path in settings.mounts if path.is_dir()}
-        order = {
+        self.pid = self._spawner.pid
+        mounts = {str(path): str(path) for path in settings.mounts if path.is_dir()}
+        if component.recipe.site:
+            mounts[SITE] = component.recipe.site
+        order: LoadFrame = {
             "op": "load",
             "component": str(component.path),
             "directory": self._directory,
             "max_age_s": max_age_s,
             "disk_bytes": settings.disk_bytes,
-            "shown": shown | ({SITE: site} if (site := component.recipe.site) else {}),
+            "mounts": mounts,
+            "unseen": [str(path) for path in settings.mounts if not path.is_dir()],
         }
         self._link = Link(near, self)
         self._link.send(encode(order))
 
     async def load(self) -> None:
-        """Raises Damaged if the file is at fault, and NotStarted otherwise."""
+        """Wait for the component to load. Raises Damaged if its file is at fault, or NotStarted."""
         if not (await asyncio.wait([self._loaded], timeout=_TO_LOAD_S))[0]:
             raise NotStarted("the wasm engine did not start in time")
         said = self._loaded.result()
-        if said["op"] != "loaded":
-            raise (Damaged if said["op"] == "damaged" else NotStarted)(said["message"])
+        if said["op"] == "damaged":
+            raise Damaged(said["message"])
+        if said["op"] == "fault":
+            raise NotStarted(said["message"])
         self.heap_bytes = said["heap_bytes"]
-        frame = encode({"op": "cell"})
-        self._cells = WardenPool(lambda far: self._link.send(frame, [far.detach()]), SPARE)
+        frame = encode({"op": "cell", "sealed": True})
+        self._pool = WardenPool(lambda far: self._link.send(frame, [far.detach()]), SPARE)
 
-    async def run(self, job: Job, witness: Witness) -> tuple[SandboxResult, Message]:
-        """The result, and the warden's last frame."""
-        assert self._cells
-        frames = _frames(job, self._unseen)
+    async def run(self, job: Job, channel: Channel) -> tuple[SandboxResult, ResultFrame]:
+        """Run a job on a worker. Returns the result, and the frame that has wasm's doubts of it."""
+        assert self._pool
+        frames = orders.run_frames(job, run_order(job))
+        sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
+        start_s = _TO_START_S + sending_s + len(job.files) / _SLOWEST_FILES_A_SECOND
         self._runs += 1
         try:
-            link = await self._take(self._cells)
-            exchange = Exchange(link, job.limits, witness, self._cells.give_back)
+            link = await self._take(self._pool)
+            exchange = Exchange(link, job.limits, channel, self._pool.give_back)
             exchange.result.snapshot = job.snapshot.id
-            sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
-            timer = asyncio.get_running_loop().call_later(
-                _TO_START_S + sending_s + len(job.files) / _SLOWEST_FILES_A_SECOND,
-                lambda: witness.has_started or exchange.on_close(link, "its worker is not running"),
-            )
-            try:
-                return exchange.result, await exchange.run(frames, job)
-            finally:
-                timer.cancel()
+            last = await exchange.run(frames, ResultFrame, job=job, start_within_s=start_s)
+            return exchange.result, last
         finally:
             self._runs -= 1
             self._end_if_idle()
 
     def close(self, reason: str) -> None:
-        """Runs under way go on."""
+        """End the spawner and its workers, once the runs under way have ended."""
         self._closed = reason
-        if self._cells:
-            self._cells.close(reason)
+        if self._pool:
+            self._pool.close(reason)
         self._end_if_idle()
 
-    def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
+    def on_frame(self, link: Link, message: _FromSpawner, blob: bytes) -> None:
+        """Take the spawner's answer to `load`."""
         if not self._loaded.done():
             self._loaded.set_result(message)
 
     def on_close(self, link: Link, reason: str) -> None:
-        message = f"the wasm engine has ended. {self._last_words()}".strip()
-        self.on_frame(link, {"op": "fault", "message": message}, b"")
+        """Close, and report the death of the spawner."""
+        message = f"the wasm engine has ended. {self._last_log_line()}".strip()
+        self.on_frame(link, {"op": "fault", "message": message, "errno": None}, b"")
         self.close(message)
         self.on_death("its process ended")
 
-    async def _take(self, cells: WardenPool) -> Link:
-        """A burst may take long to serve. It is a fault only if no worker at all comes."""
+    async def _take(self, pool: WardenPool) -> Link:
+        """Return a ready worker's link. A burst may take long, so it fails only if none comes."""
         try:
-            async with asyncio.timeout(_TO_BE_READY_S) as patience:
-                self._taking.add(patience)
+            async with asyncio.timeout(_TO_BE_READY_S) as deadline:
+                self._taking.add(deadline)
                 try:
-                    link = await cells.take()
+                    link = await pool.take()
                 finally:
-                    self._taking.remove(patience)
+                    self._taking.remove(deadline)
         except TimeoutError:
             raise NotStarted("no wasm worker became ready") from None
         for other in self._taking:
@@ -165,50 +146,29 @@ class Workers:
         return link
 
     def _end_if_idle(self) -> None:
+        """Kill the processes and remove their files, if this is closed and has no run."""
         if self._closed is not None and not self._runs and self._directory:
-            if said := self._last_words():
+            if said := self._last_log_line():
                 log.warning("the wasm engine said: %s", said)
-            processes.kill(self._nursery)
+            processes.kill(self._spawner)
             self._link.close()
             directory, self._directory = self._directory, ""
             asyncio.get_running_loop().run_in_executor(
-                None, processes.clear_up, self._nursery, directory
+                None, processes.clear_up, self._spawner, directory
             ).add_done_callback(lambda _: self.gone.done() or self.gone.set_result(None))
 
-    def _last_words(self) -> str:
+    def _last_log_line(self) -> str:
+        """Return the last line that the spawner or a worker printed."""
         with suppress(OSError):
             return self._log.read_text(errors="replace").strip().rpartition("\n")[2][:500]
         return ""
 
 
-def guests_part(job: Job, unseen: list[str]) -> str:
-    """What `inside.life` is told."""
-    paths = (path.removesuffix("/__init__.py").removesuffix(".py") for path in job.files)
-    # In any folder that is no package, since the code may put that on its path.
-    places = (each.rpartition("/") for each in paths if each not in job.files)
-    return json.dumps(
-        {
-            "code": job.code.decode("latin-1"),
-            "env": dict(job.env),
-            "inputs": json.dumps(job.inputs) if job.inputs else "",
-            "callbacks": dict(job.callbacks),
-            "modules": [
-                name
-                for folder, _, name in places
-                if name.isidentifier() and not (folder and f"{folder}/__init__.py" in job.files)
-            ],
-            "unseen": unseen,
-        }
-    )
-
-
-def _frames(job: Job, unseen: list[str]) -> bytes:
-    order = {"op": "run", "stream": job.stream, "fetch": job.fetch, "limits": vars(job.limits)}
-    return b"".join(
-        (
-            file_frames(job),
-            encode({"op": "file", "path": MAIN}, job.code),
-            encode({"op": "stdin"}, job.stdin) if job.stdin else b"",
-            encode(order, guests_part(job, unseen).encode()),
-        )
-    )
+def run_order(job: Job) -> RunFrame:
+    """Return a job's `run` frame. The instance finds which of `shadowed` it has imported."""
+    return {
+        "op": "run",
+        **orders.snippet_fields(job, may_show=False),
+        "shadowed": [name for name in orders.module_names(job) if name.isidentifier()],
+        "restart": False,
+    }

@@ -108,7 +108,7 @@ class Branching:
         try:
             lease = await with_workspaces(rung).freeze(resident, point, life_s)
         except Declined as obstacle:
-            raise _refusal(str(obstacle)) from None
+            raise _refusal(str(obstacle), obstacle.fix) from None
         workspace.resident = None
         workspace.blueprint = point
         workspace.holds |= workspace.added
@@ -173,7 +173,6 @@ class Branching:
             self._workspaces.end(branch, reason)
 
 
-def _refusal(obstacle: str) -> Refusal:
-    cause, _, fix = obstacle.partition(". ")
+def _refusal(cause: str, fix: str = "") -> Refusal:
     detail = f"The workspace cannot be branched: {cause}."
     return Refusal("cannot_branch", detail, f"{fix or 'Open a new workspace'}.")

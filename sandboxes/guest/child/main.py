@@ -98,8 +98,8 @@ class JobLoop:
         Python reads some environment variables only while it starts.
         """
         state = json.dumps({"job": job, "callback_fd": callback_fd, "home": home})
-        script_fd = script.nameless_copy(self._agent_script)
-        state_fd = script.nameless_copy(state.encode())
+        script_fd = command.nameless_copy(self._agent_script)
+        state_fd = command.nameless_copy(state.encode())
         _keep_sockets_on_exec(callback_fd, True)
         argv = command.start_agent(sys.executable, script_fd, "resume", state_fd)
         os.execve(sys.executable, argv, os.environ | job["env"])

@@ -20,7 +20,6 @@ from ..snippet.frameless import Steps
 from ..snippet.statements import CodeRun
 from ..snippet.warden_client import WardenClient
 from ..system import folders
-from ..system.frames import from_json
 from ..warden.child_process import nameless_file
 from . import runner
 from .channel import receive_job
@@ -108,7 +107,7 @@ class WorkspaceLoop:
 
     def _use_layer(self, job: UseLayerFrame) -> None:
         """Put a layer of packages on the path, or refuse if one of its modules is imported."""
-        loaded = sorted(set(from_json(job["modules"])) & sys.modules.keys())
+        loaded = sorted(set(job["modules"]) & sys.modules.keys())
         if loaded:
             self._warden.send({"op": "refused", "message": ", ".join(loaded), "modules": loaded})
             return
@@ -127,7 +126,7 @@ class WorkspaceLoop:
             fork_safety.refuse_open_databases()
             warmup.become_parent(self._warden.channel, self._inherited, set(), {})
         except fork_safety.Unforkable as obstacle:
-            self._warden.send({"op": "refused", "message": str(obstacle), "fix": obstacle.fix})
+            self._warden.send({"op": "refused", "message": obstacle.cause, "fix": obstacle.fix})
         except Exception as cause:
             self._warden.send({"op": "refused", "message": f"it raised {cause!r}"})
         else:

@@ -51,7 +51,7 @@ def serve(channel: Wire) -> tuple[ForkFrame, dict[str, int]]:
             if fd == channel.fd or not (packet := orders.read(take_fds=True)):
                 _exit(0)
             order = _parse_order(packet)
-            fds = dict(zip(order["keys"], orders.take_fds(), strict=False))
+            fds = dict(zip(order["fds"], orders.take_fds(), strict=False))
             pid = _fork_into(fds)
             if pid == 0:
                 forget_threads.__code__ = its_code

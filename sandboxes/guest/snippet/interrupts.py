@@ -7,7 +7,7 @@ from threading import current_thread, main_thread
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from ..system.signals import DEFAULT, INTERRUPT, set_handler  # noqa: F401
+from ..system.signals import INTERRUPT, set_handler
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -91,13 +91,3 @@ def forget_modules(shadowed: list[str], all_others: bool) -> None:
         top = name.partition(".")[0]
         if top not in AT_START_UP and (all_others or top in shadowed):
             del sys.modules[name]
-
-
-def nameless_copy(data: bytes) -> int:
-    """A descriptor that an exec keeps."""
-    with tempfile.TemporaryFile() as file:
-        file.write(data)
-        file.seek(0)
-        fd = os.dup(file.fileno())
-    os.set_inheritable(fd, True)
-    return fd

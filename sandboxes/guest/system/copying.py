@@ -9,14 +9,15 @@ from contextlib import ExitStack, suppress
 from . import folders
 
 
-class Copier:
-    """All but sockets, with modes and times. Holes stay holes, and hard links stay links."""
+class _Copier:
+    """One copy of a tree, which remembers each file's first name so as to keep hard links."""
 
     def __init__(self, target: int) -> None:
         self._top = target
         self._first_names: dict[int, tuple[str, ...]] = {}
 
     def copy(self, source: int, target: int, above: tuple[str, ...] = ()) -> None:
+        """Copy the entries of `source`, whose path in the tree is `above`, except for mounts."""
         device = os.fstat(source).st_dev
         for name in os.listdir(source):
             status = os.stat(name, dir_fd=source, follow_symlinks=False)
@@ -28,6 +29,7 @@ class Copier:
     def _copy_one(
         self, parts: tuple[str, ...], status: os.stat_result, source: int, target: int
     ) -> None:
+        """Copy the entry that `parts` ends with, from one open directory to another."""
         name, mode = parts[-1], status.st_mode
         with ExitStack() as stack:
             if stat.S_ISLNK(mode):
@@ -41,11 +43,10 @@ class Copier:
             elif not stat.S_ISREG(mode):
                 return None
             elif first := self._first_names.get(status.st_ino):
-                folder = self._top
-                for each in first[:-1]:
-                    stack.callback(os.close, folder := folders.enter(each, folder))
-                ends = {"src_dir_fd": folder, "dst_dir_fd": target}
-                return os.link(first[-1], name, **ends, follow_symlinks=False)
+                folder = stack.enter_context(folders.opened(first[:-1], self._top))
+                return os.link(
+                    first[-1], name, src_dir_fd=folder, dst_dir_fd=target, follow_symlinks=False
+                )
             else:
                 new = os.open(name, folders.NEW_FILE, 0o600, dir_fd=target)
                 stack.callback(os.close, new)
@@ -58,10 +59,12 @@ class Copier:
 
 
 def copy(source: int, target: int) -> None:
-    Copier(target).copy(source, target)
+    """Copy all but sockets between two open directories, with modes, times and hard links."""
+    _Copier(target).copy(source, target)
 
 
 def _copy_data(source: int, target: int, size: int) -> None:
+    """Copy a file's content, leaving holes as holes."""
     offset = 0
     while offset < size:
         try:

@@ -6,8 +6,8 @@ import errno
 import itertools
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -26,6 +26,7 @@ def enter(name: str, parent: int, needs: int = 0o500) -> int:
 
 
 def make(name: str, parent: int) -> int:
+    """Open a directory, making it first if it is missing."""
     try:
         return enter(name, parent)
     except FileNotFoundError:
@@ -34,8 +35,22 @@ def make(name: str, parent: int) -> int:
         return enter(name, parent)
 
 
+@contextmanager
+def opened(names: Sequence[str], root: int, create: bool = False) -> Iterator[int]:
+    """Open the directory at a path under `root` for a block. `create` makes missing ones."""
+    folder = os.dup(root)
+    try:
+        for name in names:
+            outer = folder
+            folder = make(name, outer) if create else enter(name, outer)
+            os.close(outer)
+        yield folder
+    finally:
+        os.close(folder)
+
+
 def open_regular(name: str, parent: int) -> int:
-    """Without blocking, in case it has just become a FIFO."""
+    """Open a regular file for reading. It does not block if the file has just become a FIFO."""
     fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
     if not stat.S_ISREG(os.fstat(fd).st_mode):
         os.close(fd)
@@ -43,31 +58,26 @@ def open_regular(name: str, parent: int) -> int:
     return fd
 
 
-def create(parts: list[str] | tuple[str, ...], root: int, mode: int = 0o666) -> int:
-    """An empty file for writing, with the directories above it."""
-    folder = os.dup(root)
-    try:
-        for name in parts[:-1]:
-            outer, folder = folder, make(name, folder)
-            os.close(outer)
+def create(parts: Sequence[str], root: int, mode: int = 0o666) -> int:
+    """Open a new, empty file for writing, in place of any old one. Makes the directories above."""
+    with opened(parts[:-1], root, create=True) as folder:
         try:
             return os.open(parts[-1], NEW_FILE, mode, dir_fd=folder)
         except FileExistsError:
             os.unlink(parts[-1], dir_fd=folder)
             return os.open(parts[-1], NEW_FILE, mode, dir_fd=folder)
-    finally:
-        os.close(folder)
 
 
 def fill(fd: int, data: bytes) -> None:
-    """From its start. A file object would take longer to make than most snippets do to write."""
-    view, offset = memoryview(data), 0
+    """Write `data` at the start of a file. Making a file object would take longer than that."""
+    view = memoryview(data)
+    offset = 0
     while offset < len(data):
         offset += os.pwrite(fd, view[offset:], offset)
 
 
 def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found]:
-    """Each entry's path, the open directory that holds it, and its own status. Skips mounts."""
+    """Yield each entry's path, the open directory that holds it, and its status. Skips mounts."""
     device = os.fstat(folder).st_dev
     for name in sorted(os.listdir(folder)):
         try:
@@ -90,7 +100,7 @@ def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found]:
 
 
 def remove(name: str, parent: int) -> None:
-    """Directories are moved up to the top and emptied there, so depth costs nothing."""
+    """Remove a file or a tree. Directories are moved up and emptied, so depth costs nothing."""
     try:
         top = enter(name, parent, 0o700)
     except FileNotFoundError:
@@ -104,13 +114,14 @@ def remove(name: str, parent: int) -> None:
         while names := os.listdir(top):
             for entry in names:
                 with suppress(FileNotFoundError):
-                    _dissolve(entry, top, spare_names)
+                    _flatten(entry, top, spare_names)
     finally:
         os.close(top)
     os.rmdir(name, dir_fd=parent)
 
 
-def _dissolve(name: str, top: int, spare_names: Iterator[str]) -> None:
+def _flatten(name: str, top: int, spare_names: Iterator[str]) -> None:
+    """Remove one entry of `top`. The directories in it move up into `top`, under spare names."""
     if not stat.S_ISDIR(os.stat(name, dir_fd=top, follow_symlinks=False).st_mode):
         return os.unlink(name, dir_fd=top)
     folder = enter(name, top, 0o700)
@@ -127,6 +138,7 @@ def _dissolve(name: str, top: int, spare_names: Iterator[str]) -> None:
 
 
 def remove_path(path: str) -> None:
+    """Remove the file or tree at a path."""
     parent = os.open(os.path.dirname(path), os.O_RDONLY)
     try:
         remove(os.path.basename(path), parent)

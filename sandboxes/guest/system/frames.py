@@ -39,6 +39,7 @@ _scan = _scanning.scan_once
 
 
 def from_json(text: str) -> Any:
+    """Parse strict JSON, using no builtin that a snippet could have replaced."""
     text = text.strip(" \t\n\r")
     try:
         value, end = _scan(text, 0)
@@ -49,24 +50,29 @@ def from_json(text: str) -> Any:
     return value
 
 
-def encode(message: AnyMessage | Message, blob: bytes = b"") -> bytes:
+def encode(message: AnyMessage, blob: bytes = b"") -> bytes:
+    """Return a message and its blob as the bytes of one frame."""
     text = "".join(_to_chunks(message, 0)).encode("ascii")
     return _HEADER.pack(len(text), len(blob)) + text + blob
 
 
 class Decoder:
+    """Splits a stream of bytes into frames of at most `limit` bytes."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> None:
+        """Add bytes that were read from the stream."""
         self._buffer += data
 
     def has_unread(self) -> bool:
+        """Return whether any bytes are waiting, even part of a frame."""
         return bool(self._buffer)
 
     def pop(self) -> Frame | None:
-        """The next whole frame, if it has arrived. One too large is refused at its header."""
+        """Return the next whole frame, if it has come. One too large is refused at its header."""
         if len(self._buffer) < _HEADER.size:
             return None
         text_size, blob_size = _HEADER.unpack_from(self._buffer)

@@ -434,6 +434,7 @@ class LoadFrame(TypedDict):
     max_age_s: float
     disk_bytes: int
     mounts: dict[str, str]  # the guest's path -> the host's
+    unseen: list[str]  # the mounts that a native guest has, and WASI cannot show
 
 
 class LoadedFrame(TypedDict):

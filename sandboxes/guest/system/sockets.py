@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import select
 import socket
 import struct
 import sys
@@ -9,7 +11,7 @@ from _socket import socketpair
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .frames import NO_LIMIT, Decoder, Frame, Message, encode
+from .frames import NO_LIMIT, Decoder, Frame, encode
 
 if TYPE_CHECKING:
     from .messages import AnyMessage
@@ -22,19 +24,31 @@ _SCM_CREDENTIALS = 2
 # Many wardens share one socket to their parent, so each request has to be one packet.
 PACKETS = socket.SOCK_SEQPACKET if _LINUX else socket.SOCK_DGRAM
 STREAM = socket.SOCK_STREAM
-_Socket, _UNIX = socket.SocketType, socket.AF_UNIX
+_Socket = socket.SocketType
+_UNIX = socket.AF_UNIX
 
 
 def pair(kind: int = STREAM) -> tuple[int, int]:
+    """Return the two descriptors of a new Unix socket pair."""
     near, far = socketpair(_UNIX, kind)
     return near.detach(), far.detach()
 
 
 def rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
+    """Return the ancillary data for `sendmsg` that passes these descriptors."""
     return [(_SOL_SOCKET, _SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
 
 
+def is_readable(fd: int, within_s: float) -> bool:
+    """Return whether a descriptor can be read within that time."""
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(within_s * 1000))
+
+
 class Wire:
+    """One end of a socket that carries frames. It refuses a frame of over `limit` bytes."""
+
     def __init__(self, fd: int, limit: int = NO_LIMIT, kind: int = STREAM) -> None:
         self.fd = fd
         self.socket = _Socket(_UNIX, kind, 0, fd)
@@ -46,17 +60,16 @@ class Wire:
         self.has_unread = self._decoder.has_unread
 
     def identify_sender(self) -> None:
-        """The kernel then names the writer, by its id in our own PID namespace."""
+        """Have the kernel name each writer in `sender`, by its id in our own PID namespace."""
         if _LINUX:
             self.socket.setsockopt(_SOL_SOCKET, socket.SO_PASSCRED, 1)
 
-    def limit_waiting(self, seconds: int) -> None:
-        """A peer that has stopped must not hold a warden for ever."""
+    def set_send_timeout(self, seconds: int) -> None:
+        """Make a send fail after this long, so that a stopped peer cannot hold us for ever."""
         self.socket.setsockopt(_SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", seconds, 0))
 
-    def send(
-        self, message: AnyMessage | Message, blob: bytes = b"", fds: Sequence[int] = ()
-    ) -> None:
+    def send(self, message: AnyMessage, blob: bytes = b"", fds: Sequence[int] = ()) -> None:
+        """Send one frame, and pass copies of `fds` with it."""
         data = encode(message, blob)
         if fds:
             data = data[self.socket.sendmsg([data], rights(fds)) :]
@@ -64,12 +77,13 @@ class Wire:
             self.socket.sendall(data)
 
     def fill(self, take_fds: bool = False) -> bool:
-        """Read once. False at the end of the stream."""
+        """Read once, for `pop` to decode. Returns False at the end of the stream."""
         data = self.read(take_fds)
         self._decoder.feed(data)
         return bool(data)
 
     def read(self, take_fds: bool = False) -> bytes:
+        """Read once and return the bytes, which are empty at the end of the stream."""
         try:
             if take_fds:
                 data, ancillary, _, _ = self.socket.recvmsg(_READ_SIZE, _ANCILLARY_SIZE)
@@ -86,14 +100,22 @@ class Wire:
         return data
 
     def receive(self, take_fds: bool = False) -> Frame:
+        """Wait for the next frame and return it. Raises EOFError at the end of the stream."""
         while (frame := self.pop()) is None:
             if not self.fill(take_fds):
                 raise EOFError
         return frame
 
     def take_fds(self) -> list[int]:
+        """Return the descriptors received so far, which the caller must close."""
         taken, self.fds = self.fds, []
         return taken
 
+    def close_fds(self) -> None:
+        """Close the descriptors that were received and not taken."""
+        while self.fds:
+            os.close(self.fds.pop())
+
     def close(self) -> None:
+        """Close the socket."""
         self.socket.close()

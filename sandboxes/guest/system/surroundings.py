@@ -1,4 +1,4 @@
-"""What an interpreter needs of the files around it, and what it can import."""
+"""The files that an interpreter needs around it in a jail."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _UNDER_A_PREFIX = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "
 
 
 def readable(prefixes: Sequence[str], release: Sequence[int], others: Sequence[str]) -> list[str]:
-    """`others` has its executable, its `sys.path` and its library path."""
+    """Return the paths that a jailed interpreter must be able to read.
+
+    `others` has its executable, its `sys.path` and its library path.
+    """
     paths = [f"{at}/{name}" for at in ("/usr", "/usr/local", *prefixes) for name in _UNDER_A_PREFIX]
     debian = "/etc/python{}.{}".format(*release)  # where its sitecustomize points
     wanted = {*_SYSTEM, *paths, *others, debian}
@@ -23,4 +26,5 @@ def readable(prefixes: Sequence[str], release: Sequence[int], others: Sequence[s
 
 
 def search_path(executable: str) -> str:
+    """Return a guest's PATH, with its own interpreter first."""
     return f"{os.path.dirname(executable)}:/usr/local/bin:/usr/bin:/bin"

@@ -10,10 +10,12 @@ import time
 
 from ...jail import namespaces
 
-_ADD_ENTROPY, _RESEED = 0x40085203, 0x5207
+_ADD_ENTROPY = 0x40085203
+_RESEED = 0x5207
 
 
 def take(id: str, hostname: str, now: float, entropy: bytes, launcher: int) -> None:
+    """Set the machine's clock, random pool and id, and the host name in the launcher's jail."""
     time.clock_settime(time.CLOCK_REALTIME, now)
     with open("/dev/urandom", "wb") as pool:
         fcntl.ioctl(pool, _ADD_ENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)

@@ -1,7 +1,7 @@
-"""The agent's door in a virtual machine: it starts the tree, and connects the service to it.
+"""The agent's entry point in a virtual machine: it starts the tree, and connects the service to it.
 
-A machine is saved while the porter is at rest, with one line: that to the newest parent's keeper.
-Every copy of the machine then has that as line 0.
+A machine is saved while this process is at rest, with one line open: the one to the newest
+parent's spawner. Every copy of the machine then has that as line 0.
 """
 
 from __future__ import annotations
@@ -15,103 +15,115 @@ import tarfile
 import tempfile
 import time
 from contextlib import suppress
-from typing import IO, NoReturn
+from typing import IO, TYPE_CHECKING, NoReturn
 
 from ...jail import cgroups, landlock
 from ...jail.plan import Plan
-from ..snippet.script import nameless_copy
 from ..system import command, procfs, surroundings
-from ..system.frames import Message, encode
+from ..system.frames import encode
 from . import identity
-from .multiplexer import Multiplexer, Port
+from .multiplexer import Multiplexer, SerialPort
+
+if TYPE_CHECKING:
+    from ..system.messages import ReidentifyFrame, ToVm, VmAnswerFrame, VmLaunchFrame
 
 # Time for the wardens that were let go to end, which every copy would otherwise see to again.
 _SETTLE_S = 0.2
 
 
 class VmState:
-    """What outlasts a saving of the machine."""
+    """What the agent keeps when the machine is saved and restored."""
 
     def __init__(self, script: bytes, owns_machine: bool) -> None:
-        self.script, self.owns_machine = script, owns_machine
-        self.keeper: socket.socket | None = None
+        self.script = script
+        self.owns_machine = owns_machine
+        self.spawner: socket.socket | None = None
         self.launcher: subprocess.Popen[bytes] | None = None
 
-    def serve(self, carrier: socket.socket | Port) -> None:
-        """Returns at rest."""
-        porter = VmInit(self, carrier)
-        while not porter.is_at_rest:
-            porter.pump(None)
+    def serve(self, carrier: socket.socket | SerialPort) -> None:
+        """Serve the service over `carrier`, until it asks for a rest."""
+        init = VmInit(self, carrier)
+        while not init.is_at_rest:
+            init.pump(None)
 
 
 class VmInit(Multiplexer):
-    def __init__(self, lodge: VmState, carrier: socket.socket | Port) -> None:
+    """The machine's end of the multiplexer, from a boot or restore until the next rest."""
+
+    def __init__(self, state: VmState, carrier: socket.socket | SerialPort) -> None:
         # Not epoll, whose state a forked copy would share.
         super().__init__(carrier, selectors.PollSelector())
-        self._lodge = lodge
-        self._newest_keeper = 0
-        self._parcel: IO[bytes] | None = None
+        self._state = state
+        self._newest_spawner = 0
+        self._archive: IO[bytes] | None = None
         self.is_at_rest = False
-        if lodge.keeper:
-            self.attach(0, lodge.keeper)
+        if state.spawner:
+            self.attach(0, state.spawner)
 
-    def on_order(self, message: Message, blob: bytes) -> None:
+    def on_message(self, message: ToVm, blob: bytes) -> None:
+        """Carry out an order from the service, and answer it."""
+        answer: VmAnswerFrame = {"op": "answer"}
         try:
-            answer = getattr(self, f"_{message['op']}")(message, blob) or {}
+            match message["op"]:
+                case "facts":
+                    answer = _facts()
+                case "parcel_part":
+                    self._archive = self._archive or tempfile.TemporaryFile()  # noqa: SIM115
+                    self._archive.write(blob)
+                case "unpack":
+                    answer["path"] = self._unpack()
+                case "launch":
+                    self._launch(message)
+                case "reidentify":
+                    self._reidentify(message, blob)
+                case "rest":
+                    self._rest()
+                case _:
+                    raise ValueError("there is no such order")
         except Exception as cause:
-            answer = {"failure": f"{message['op']} failed in the machine: {cause!r}"}
-        self.say({"op": "answer", **answer})
+            answer["failure"] = f"{message['op']} failed in the machine: {cause!r}"
+        self.send(answer)
 
-    def describe(self, line: int, fds: list[int]) -> list[int | str]:
-        """Only a warden that has just become a keeper passes one, which is of no use outside."""
-        self._newest_keeper = line
+    def export_fds(self, line: int, fds: list[int]) -> list[int | str]:
+        """Drop the pidfd of a new spawner, which is of no use outside, and note its line."""
+        self._newest_spawner = line
         for fd in fds:
             os.close(fd)
         return []
 
-    def recreate(self, passed: list[int | str]) -> list[int]:
+    def import_fds(self, passed: list[int | str]) -> list[int]:
+        """Open a line for each number, and a directory for each path."""
         return [
             os.open(each, os.O_RDONLY) if isinstance(each, str) else self._open_line(each)
             for each in passed
         ]
 
     def _open_line(self, number: int) -> int:
+        """Attach a new line, and return the descriptor of its other end."""
         near, far = socket.socketpair()
         self.attach(number, near)
         return far.detach()
 
-    def _facts(self, order: Message, _: bytes) -> Message:
-        folders = [folder for folder in sys.path if os.path.isdir(folder)]
-        names = {*sys.builtin_module_names, *(n for each in folders for n in os.listdir(each))}
-        return {
-            "boot_id": procfs.boot_id(),
-            "landlock": _landlock_version(),
-            "release": sys.version_info[:2],
-            "installed": sorted(name for name in names if name.endswith(".dist-info")),
-            "modules": sorted(filter(str.isidentifier, {name.partition(".")[0] for name in names})),
-        }
-
-    def _parcel_part(self, order: Message, data: bytes) -> None:
-        self._parcel = self._parcel or tempfile.TemporaryFile()  # noqa: SIM115
-        self._parcel.write(data)
-
-    def _unpack(self, order: Message, _: bytes) -> Message:
-        """The parts so far are an archive of packages that the service has made."""
-        parcel, self._parcel, path = self._parcel, None, tempfile.mkdtemp(prefix="packages-")
-        assert parcel
-        parcel.seek(0)
-        with parcel, tarfile.open(fileobj=parcel) as archive:
+    def _unpack(self) -> str:
+        """Unpack the archive of packages that the service has sent, and return its directory."""
+        file = self._archive
+        self._archive = None
+        assert file
+        file.seek(0)
+        path = tempfile.mkdtemp(prefix="packages-")
+        with file, tarfile.open(fileobj=file) as archive:
             archive.extraction_filter = lambda member, _: member
             archive.extractall(path)
-        return {"path": path}
+        return path
 
-    def _launch(self, order: Message, _: bytes) -> None:
+    def _launch(self, order: VmLaunchFrame) -> None:
+        """Start the launcher of a tree, with its link to the service on a new line."""
         if order["landlock"] and not (order["namespaces"] or _landlock_version()):
             raise OSError("the kernel has no Landlock")
-        name, lodge = f"warmgraph-tree-{os.urandom(4).hex()}", self._lodge
+        name = f"warmgraph-tree-{os.urandom(4).hex()}"
         prefixes = [sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix]
         others = [sys.executable, *sys.path, *order["readable"]]
-        groups = cgroups.own_directories() if lodge.owns_machine else {}
+        groups = cgroups.own_directories() if self._state.owns_machine else {}
         plan = Plan(
             order["namespaces"],
             _landlock_version() if order["landlock"] else 0,
@@ -120,9 +132,10 @@ class VmInit(Multiplexer):
             {controller: f"{path}/{name}" for controller, path in groups.items()},
             order["disk_bytes"],
         )
-        script, link = nameless_copy(lodge.script), self._open_line(order["line"])
+        script = command.nameless_copy(self._state.script)
+        link = self._open_line(order["line"])
         try:
-            lodge.launcher = subprocess.Popen(
+            self._state.launcher = subprocess.Popen(
                 command.start_agent(sys.executable, script, "launch", link),
                 env={"PATH": surroundings.search_path(sys.executable), **order["env"]},
                 cwd="/",
@@ -135,30 +148,48 @@ class VmInit(Multiplexer):
             os.close(link)
         self.lines[order["line"]].socket.send(encode({"op": "launch", "plan": plan._asdict()}))
 
-    def _reidentify(self, order: Message, entropy: bytes) -> None:
-        launcher = self._lodge.launcher
-        if not (self._lodge.owns_machine and launcher):
+    def _reidentify(self, order: ReidentifyFrame, entropy: bytes) -> None:
+        """Give this copy of a saved machine an identity of its own."""
+        launcher = self._state.launcher
+        if not (self._state.owns_machine and launcher):
             raise PermissionError("the machine is not the agent's own")
         identity.take(order["id"], order["hostname"], order["time"], entropy, launcher.pid)
 
-    def _rest(self, order: Message, _: bytes) -> None:
-        self._lodge.keeper = self.detach(self._newest_keeper)
+    def _rest(self) -> None:
+        """Close every line but the newest spawner's, so that the machine can be saved."""
+        self._state.spawner = self.detach(self._newest_spawner)
         for number in list(self.lines):
             self.detach(number).close()
         time.sleep(_SETTLE_S)
         self.is_at_rest = True
 
 
+def _facts() -> VmAnswerFrame:
+    """Describe this machine's kernel and interpreter."""
+    folders = [folder for folder in sys.path if os.path.isdir(folder)]
+    names = {*sys.builtin_module_names, *(name for each in folders for name in os.listdir(each))}
+    return {
+        "op": "answer",
+        "boot_id": procfs.boot_id(),
+        "landlock": _landlock_version(),
+        "release": [sys.version_info.major, sys.version_info.minor],
+        "installed": sorted(name for name in names if name.endswith(".dist-info")),
+        "modules": sorted(filter(str.isidentifier, {name.partition(".")[0] for name in names})),
+    }
+
+
 def _landlock_version() -> int:
+    """Return the kernel's Landlock ABI version, or 0 if it has none."""
     with suppress(OSError):
         return landlock.abi_version()
     return 0
 
 
 def main(script: bytes, role: str, fd: int) -> NoReturn:
-    """As the first process of a machine, with a serial port to the service."""
+    """Serve as the first process of a machine, with `fd` a serial port to the service."""
     os.set_blocking(fd, False)
     os.set_inheritable(fd, False)
-    lodge, port = VmState(script, owns_machine=os.getpid() == 1), Port(fd)
+    state = VmState(script, owns_machine=os.getpid() == 1)
+    port = SerialPort(fd)
     while True:
-        lodge.serve(port)
+        state.serve(port)

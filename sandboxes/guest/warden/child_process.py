@@ -1,129 +1,157 @@
-"""A warden's hold on the guest in its cell: its streams, its channel, and news of its death."""
+"""A warden's handle on the child in its cell: its streams, its channel and its exit status."""
 
 from __future__ import annotations
 
 import fcntl
 import os
-import select
 import tempfile
 from contextlib import suppress
 from signal import SIGKILL
+from typing import TYPE_CHECKING
 
 from ...jail import kernel
 from ...jail.cell import Cell
 from ..system import folders, sockets
 from ..system.frames import GUEST_LIMIT, Message
-from ..system.sockets import Wire
+from ..system.sockets import Wire, is_readable
+from .meter import CgroupMeter, Meter
 
-PATIENCE_S = 30
-_ADD_SEALS, _SEALS = 1033, 0xF  # no writing, growing or shrinking, and no more seals
+if TYPE_CHECKING:
+    from ..system.messages import ForkFrame, JobFrame, JobLimits, ResultFrame
+
+PEER_TIMEOUT_S = 30  # the longest that a warden waits for another process
+_ADD_SEALS = 1033
+_ALL_SEALS = 0xF  # no writing, growing or shrinking, and no more seals
 
 
-class ParentGone(Exception):
-    """The parent did not deliver a child."""
+class NoChild(Exception):
+    """No child came to the cell, or it ended before it had a job."""
 
 
 class ChildProcess:
-    """Made before the process, which is then started with `order` and `keys`."""
+    """The warden's end of one child. The process is then started with `order` and `fds`."""
+
+    is_reusable = False  # whether it takes another job after one that has ended cleanly
 
     def __init__(self, cell: Cell, sealed: bool) -> None:
         self.cell = cell
         self.pid = 0
         self.pidfd = -1
         self.status_socket = -1  # to the parent, which alone can collect the exit status
-        self.plan = b""  # of the pages that it is to touch before it is ready
-        self.status: int | None = None
+        self.exit_code: int | None = None
         self.stdout, out = os.pipe()
         self.stderr, err = os.pipe()
+        os.set_blocking(self.stdout, False)
+        os.set_blocking(self.stderr, False)
+        self.stdin = nameless_file()
         near, far = sockets.pair()
         self.channel = Wire(near, GUEST_LIMIT)
         self.channel.identify_sender()
-        self.channel.limit_waiting(PATIENCE_S)
-        self._stdin = nameless_file()
-        self.order: Message = {"op": "fork", "home": cell.home, "sealed": sealed}
-        self.keys = {"stdin": os.dup(self._stdin), "stdout": out, "stderr": err, "channel": far}
-        self.keys |= cell.guest_fds(sealed)
-        os.set_blocking(self.stdout, False)
-        os.set_blocking(self.stderr, False)
+        self.channel.set_send_timeout(PEER_TIMEOUT_S)
+        self.order: ForkFrame = {
+            "op": "fork",
+            "home": cell.home,
+            "sealed": sealed,
+            "touch": False,
+            "fds": [],
+        }
+        self.fds = {"stdin": os.dup(self.stdin), "stdout": out, "stderr": err, "channel": far}
+        self.fds |= cell.guest_fds(sealed)
+        self._pages_to_touch = b""
 
-    def order_from(self, parent: Wire) -> None:
-        self.status_socket, self.keys["status_socket"] = sockets.pair()
-        keys = self.cell.lasting_fds | self.keys
+    def request_fork(self, parent: Wire, pages_to_touch: bytes) -> None:
+        """Ask the parent to fork this child, which will touch those pages before it is ready."""
+        self.status_socket, self.fds["status_socket"] = sockets.pair()
+        self._pages_to_touch = pages_to_touch
+        fds = self.cell.lasting_fds | self.fds
+        self.order["touch"] = bool(pages_to_touch)
+        self.order["fds"] = list(fds)
         try:
-            parent.send(self.order | {"keys": list(keys)}, fds=list(keys.values()))
+            parent.send(self.order, fds=list(fds.values()))
         except OSError as cause:
-            raise ParentGone(f"the parent takes no orders: {cause.strerror}") from None
+            raise NoChild(f"the parent could not be asked to fork: {cause.strerror}") from None
 
-    def await_arrival(self) -> None:
-        """Returns once the guest has locked itself in."""
-        while self.keys:
-            os.close(self.keys.popitem()[1])
-        if self.plan:
+    def wait_until_ready(self) -> None:
+        """Wait until the child has entered its jail, and admit it to the cell."""
+        while self.fds:
+            os.close(self.fds.popitem()[1])
+        if self._pages_to_touch:
             with suppress(OSError):  # the wait will find out why
-                self.channel.send({"op": "touch"}, self.plan)
+                self.channel.send({"op": "touch"}, self._pages_to_touch)
         while (frame := self.channel.pop()) is None:
-            if not is_readable(self.channel.fd, PATIENCE_S) or not self.channel.fill(True):
-                raise ParentGone("the parent has ended, or no longer forks")
-        hello = frame[0]
+            if not is_readable(self.channel.fd, PEER_TIMEOUT_S) or not self.channel.fill(True):
+                raise NoChild("the parent has ended, or no longer forks")
+        hello: Message = frame[0]
         if hello["op"] != "hello":
-            raise ParentGone(str(hello.get("message"))[:2000])
+            raise NoChild(str(hello.get("message"))[:2000])
         self.pid = self.channel.sender or int(hello["pid"])
-        with suppress(OSError):  # without one, the channel's end is the news
+        with suppress(OSError):  # without one, the channel's end shows that the child has died
             self.pidfd = kernel.pidfd_open(self.pid)
         self.cell.admit(self.pid)
 
-    def give_stdin(self, data: bytes) -> None:
-        folders.fill(self._stdin, data)
+    def new_meter(self) -> Meter:
+        """Return a meter that counts from what the child uses now."""
+        return CgroupMeter(self.cell) if self.cell.cgroup else Meter(self.cell)
+
+    def write_stdin(self, data: bytes) -> None:
+        """Put the job's input in the file that is the child's stdin."""
+        folders.fill(self.stdin, data)
 
     def seal_stdin(self) -> None:
-        """Or the guest could use it as a file that no limit counts."""
+        """Make stdin read-only, so that the child cannot use it as storage that no limit counts."""
         with suppress(OSError):
-            fcntl.fcntl(self._stdin, _ADD_SEALS, _SEALS)
+            fcntl.fcntl(self.stdin, _ADD_SEALS, _ALL_SEALS)
+
+    def start_job(self, job: JobFrame, blob: bytes, service: Wire) -> None:
+        """Send `start` to the service, and then the job to the child, with any socket passed."""
+        # From here on the job may have had an effect, so the service must not send it again.
+        service.send({"op": "start"})
+        with suppress(OSError):  # the watch will find out why
+            self.channel.send(job, blob, service.fds)
+
+    def amend_result(self, result: ResultFrame, exit: Message | None, limits: JobLimits) -> None:
+        """Add to `result` what only this kind of child puts in its `exit` frame."""
 
     def reap_orphans(self) -> float:
-        """As PID 1, collect what has been left to us. Returns the CPU time that they took."""
+        """Collect the processes that were left to this warden as PID 1. Returns their CPU time."""
         cpu_s = 0.0
         with suppress(ChildProcessError):
             while (ended := os.wait4(-1, os.WNOHANG))[0]:
                 pid, status, usage = ended
-                if pid == self.pid:  # the first guest of a tree is its warden's own child
-                    self.status = os.waitstatus_to_exitcode(status)
+                if pid == self.pid:  # the first child of a tree is its warden's own
+                    self.exit_code = os.waitstatus_to_exitcode(status)
                 else:
                     cpu_s += usage.ru_utime + usage.ru_stime
         return cpu_s
 
-    def exit_code(self) -> int | None:
-        """End the guest if need be, and collect it. None if its parent is no longer there."""
-        if self.status is None and self.pid:
+    def end(self) -> int | None:
+        """Kill the child if need be, and return its exit code, or None if its parent has gone."""
+        if self.exit_code is None and self.pid:
             if self.pidfd >= 0 and not is_readable(self.pidfd, 0):
                 with suppress(OSError):
                     os.kill(self.pid, SIGKILL)
-                is_readable(self.pidfd, PATIENCE_S)
+                is_readable(self.pidfd, PEER_TIMEOUT_S)
             with suppress(OSError, ValueError):
                 if self.status_socket < 0:
-                    self.status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-                elif os.write(self.status_socket, b"?") and is_readable(
-                    self.status_socket, PATIENCE_S
-                ):
-                    self.status = int(os.read(self.status_socket, 8))
-        return self.status
+                    self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+                else:
+                    os.write(self.status_socket, b"?")
+                    if is_readable(self.status_socket, PEER_TIMEOUT_S):
+                        self.exit_code = int(os.read(self.status_socket, 8))
+        return self.exit_code
 
     def close(self) -> None:
+        """Close every descriptor that was made for the child."""
         self.channel.close()
-        held = (self.stdout, self.stderr, self._stdin, self.pidfd, self.status_socket)
-        for fd in (*held, *self.keys.values(), *self.channel.take_fds()):
+        self.channel.close_fds()
+        held = (self.stdout, self.stderr, self.stdin, self.pidfd, self.status_socket)
+        for fd in (*held, *self.fds.values()):
             if fd >= 0:
                 os.close(fd)
 
 
-def is_readable(fd: int, within_s: float) -> bool:
-    poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    return bool(poller.poll(within_s * 1000))
-
-
 def nameless_file() -> int:
-    """In memory where it can be, since a workspace may have filled its disk."""
+    """Open a new file with no name, in memory if possible: a workspace may have filled its disk."""
     with suppress(kernel.NoJail):
         return kernel.memfd_create("stdin")
     with tempfile.TemporaryFile() as file:

@@ -16,7 +16,7 @@ _MOST_REASONS = 100
 
 
 def matches(pattern: list[str], parts: tuple[str, ...]) -> bool:
-    """`*` stays within one name, and `**` stands for any number of them."""
+    """Return whether a path fits a glob. `*` stays within a name, and `**` spans any number."""
     reached = {0}
     for piece in pattern:
         if piece == "**":
@@ -29,7 +29,7 @@ def matches(pattern: list[str], parts: tuple[str, ...]) -> bool:
 
 
 def send_files(work: int, globs: list[str], budget: int, link: Wire) -> dict[str, str]:
-    """Returns the files that were left out, each with the reason."""
+    """Send the files that match, up to `budget` bytes. Returns those left out, with the reasons."""
     patterns = [glob.split("/") for glob in globs]
     omitted: dict[str, str] = {}
     sent = 0
@@ -61,6 +61,7 @@ def send_files(work: int, globs: list[str], budget: int, link: Wire) -> dict[str
 
 
 def _send(fd: int, path: str, size: int, link: Wire) -> None:
+    """Send one open file in chunks, and close it."""
     try:
         for offset in range(0, size or 1, CHUNK):
             link.send({"op": "file", "path": path}, os.pread(fd, min(CHUNK, size - offset), offset))

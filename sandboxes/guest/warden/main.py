@@ -1,4 +1,4 @@
-"""The life of a warden: fill the cell, wait for a job, see it through, empty the cell, again."""
+"""A warden's loop: get a child, wait for a job, see it through, empty the cell, and repeat."""
 
 from __future__ import annotations
 
@@ -6,44 +6,45 @@ import os
 import select
 from contextlib import suppress
 from errno import EDQUOT, ENOSPC
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ...jail.cell import Cell
 from ...jail.plan import SCRATCH
 from ..forking.working_set import WorkingSet
 from ..system import copying, folders
-from ..system.frames import Message
 from ..system.sockets import Wire
 from . import spawner, workspace_calls
-from .child_process import PATIENCE_S, ChildProcess, ParentGone
+from .child_process import PEER_TIMEOUT_S, ChildProcess, NoChild
 from .jobs import Jobs
-from .watch import ServiceGone, Watch
+from .watch import StopServing, Watch
 
-_TO_ARRIVE_BYTES = 16 << 20
+if TYPE_CHECKING:
+    from ..system.messages import RunFrame, WarmFrame
+
+# What a child needs in order to enter its jail, besides the pages that it touches ahead.
+_START_UP_BYTES = 16 << 20
 
 
 class Warden:
+    """Serves the jobs of one cell. This class has only the child that it is given."""
+
     def __init__(self, link: Wire, cell: Cell) -> None:
-        self._link, self._cell = link, cell
-        self._working_set = WorkingSet()
-        link.limit_waiting(PATIENCE_S)
+        self._link = link
+        self._cell = cell
+        link.set_send_timeout(PEER_TIMEOUT_S)
 
-    def serve_first(self, inmate: ChildProcess) -> NoReturn:
-        """The first cell of a tree, whose one guest is already on its way."""
-        self._live(None, inmate)
-
-    def _live(self, origin: spawner.Origin | None, inmate: ChildProcess | None = None) -> NoReturn:
+    def serve(self, child: ChildProcess | None = None) -> NoReturn:
+        """Serve jobs until the link closes or something fails. Then remove the cell and exit."""
         try:
-            while inmate := inmate or (origin and self._order(origin)):
-                inmate.await_arrival()
-                self._serve(inmate)
-                self._cell.kill()
-                inmate.exit_code()
-                self._cell.wait_for_strays()
-                inmate.reap_orphans()
-                inmate.close()
-                inmate = None
-        except (ServiceGone, EOFError):
+            while True:
+                child = child or self._new_child()
+                child.wait_until_ready()
+                is_waiting = self._serve_order(child)
+                if not (is_waiting and child.is_reusable):
+                    self._empty_cell(child)
+                    child.close()
+                    child = None
+        except (StopServing, EOFError):
             pass
         except Exception as cause:
             if isinstance(cause, OSError) and cause.errno in (ENOSPC, EDQUOT):
@@ -53,60 +54,100 @@ class Warden:
         finally:
             with suppress(OSError):
                 self._link.close()
-                self._cell.kill()
-                if inmate:
-                    inmate.exit_code()
-                self._cell.wait_for_strays()
+                self._empty_cell(child)
                 self._cell.remove()
             os._exit(0)
 
-    def _order(self, origin: spawner.Origin) -> ChildProcess:
-        self._cell.renew()
-        if origin.folder >= 0:
-            for name in SCRATCH:
-                self._inherit(name, origin.folder)
-        inmate = ChildProcess(self._cell, origin.sealed)
-        plan, self._cell.touched_bytes = self._working_set.next_plan()
-        inmate.order["touch"] = bool(plan)
-        if plan and self._cell.cgroup:  # which still has the limit of the run before
-            self._cell.cgroup.allow_at_least(self._cell.touched_bytes + _TO_ARRIVE_BYTES)
-        inmate.order_from(origin.orders)
-        inmate.plan = plan
-        return inmate
+    def _new_child(self) -> ChildProcess:
+        """Start the cell's next child. The first cell of a tree has no parent to fork one."""
+        raise StopServing
 
-    def _inherit(self, name: str, parent_folder: int) -> None:
-        source = folders.enter(name, parent_folder)
+    def _serve_order(self, child: ChildProcess) -> bool:
+        """Tell the service that the child is ready, and serve its order. True if it then waits."""
+        jobs = Jobs(self._link, child)
+        self._link.send({"op": "ready"})
+        self._wait_for_order(child)
+        order, code = jobs.receive()
+        if order["op"] == "open":
+            watch, life_s = workspace_calls.serve(jobs, order)
+            self._become_spawner(child, watch, life_s, has_files=True)
+        if order["op"] != "run" and order["op"] != "warm":
+            raise OSError(f"a {order['op']!r} frame is only for a workspace")
+        watch = jobs.run(order, code)
+        if watch.ending == "warmed" and order["op"] == "warm" and not jobs.has_strays():
+            self._become_spawner(child, watch, order["max_age_s"], order["has_files"])
+        return self._conclude(jobs, order, watch)
+
+    def _wait_for_order(self, child: ChildProcess) -> None:
+        """Block until the service sends something. Raises NoChild if the child ends first."""
+        poller = select.poll()
+        for fd in (self._link.fd, child.channel.fd, child.status_socket):
+            if fd >= 0:
+                poller.register(fd, select.POLLIN)
+        if any(fd != self._link.fd for fd, _ in poller.poll()):
+            raise NoChild("the parent or its waiting child has ended")
+
+    def _conclude(self, jobs: Jobs, job: RunFrame | WarmFrame, watch: Watch) -> bool:
+        """Send the job's result. True if the child is still waiting for its warden."""
+        return jobs.conclude(job, watch)
+
+    def _empty_cell(self, child: ChildProcess | None) -> None:
+        """Kill every process in the cell, and wait until they have gone."""
+        self._cell.kill()
+        if child:
+            child.end()
+        self._cell.wait_for_strays()
+        if child:
+            child.reap_orphans()
+
+    def _become_spawner(
+        self, child: ChildProcess, watch: Watch, life_s: float, has_files: bool
+    ) -> NoReturn:
+        """Fork wardens for the children of `child`, which has just become a parent."""
+        watch.collect_output()
+        watch.relay.send_all()
+        link, cell, parent = spawner.serve(
+            self._link, child, watch.said["warmed"], life_s, has_files
+        )
+        ForkingWarden(link, cell, parent).serve()
+
+
+class ForkingWarden(Warden):
+    """A warden whose children are forked from a parent, and touch their usual pages ahead."""
+
+    def __init__(self, link: Wire, cell: Cell, parent: spawner.ForkSource) -> None:
+        super().__init__(link, cell)
+        self._parent = parent
+        self._working_set = WorkingSet()
+
+    def _new_child(self) -> ChildProcess:
+        """Renew the cell, and ask the parent to fork a child into it."""
+        cell = self._cell
+        cell.renew()
+        if self._parent.folder >= 0:
+            for name in SCRATCH:
+                self._copy_from_parent(name)
+        child = ChildProcess(cell, self._parent.sealed)
+        pages, cell.touched_bytes = self._working_set.next_plan()
+        if pages and cell.cgroup:  # which still has the limit of the run before
+            cell.cgroup.allow_at_least(cell.touched_bytes + _START_UP_BYTES)
+        child.request_fork(self._parent.wire, pages)
+        return child
+
+    def _copy_from_parent(self, name: str) -> None:
+        """Copy one of the parent's scratch directories into the cell."""
+        source = folders.enter(name, self._parent.folder)
         target = folders.enter(name, self._cell.folder)
         copying.copy(source, target)
         os.close(source)
         os.close(target)
 
-    def _serve(self, inmate: ChildProcess) -> None:
-        jobs = Jobs(self._link, inmate)
-        self._link.send({"op": "ready"})
-        self._working_set.arrived(inmate.pid)
-        self._await_order(inmate)
-        job, code = jobs.receive()
-        if job["op"] == "open":
-            return self._keep(inmate, *workspace_calls.serve(jobs, job))
-        watch = jobs.start(job, code)
-        if watch.run() == "warmed" and job["op"] == "warm" and not jobs.has_strays():
-            return self._keep(inmate, job, watch)
-        jobs.conclude(job, watch)
-        if job["op"] == "run" and not job["restart"] and watch.ending in ("exit", "rested"):
-            self._working_set.note(inmate.pid)
+    def _wait_for_order(self, child: ChildProcess) -> None:
+        self._working_set.arrived(child.pid)
+        super()._wait_for_order(child)
 
-    def _await_order(self, inmate: ChildProcess) -> None:
-        poller = select.poll()
-        for fd in (self._link.fd, inmate.channel.fd, inmate.status_socket):
-            if fd >= 0:
-                poller.register(fd, select.POLLIN)
-        if any(fd != self._link.fd for fd, _ in poller.poll()):
-            raise ParentGone("the parent or its waiting child has ended")
-
-    def _keep(self, inmate: ChildProcess, job: Message, watch: Watch) -> None:
-        watch.collect()
-        watch.relay.send_all()
-        birth = spawner.keep(self._link, inmate, job, watch.said["warmed"])
-        # Only a new warden comes back from there, with a link and a cell of its own.
-        Warden(birth.link, birth.cell)._live(birth.origin)
+    def _conclude(self, jobs: Jobs, job: RunFrame | WarmFrame, watch: Watch) -> bool:
+        is_waiting = super()._conclude(jobs, job, watch)
+        if is_waiting and job["op"] == "run" and not job["restart"]:
+            self._working_set.note(jobs.child.pid)
+        return is_waiting

@@ -1,6 +1,6 @@
-"""What a warden becomes once its guest is a parent: the maker of its children's wardens.
+"""What a warden does once its child is a parent: it forks the wardens of that parent's children.
 
-The keeper also ends the parent at its maximum age, whatever the service does. It then stays until
+The spawner also ends the parent at its maximum age, whatever the service does. It then stays until
 the last cell nested in its own is gone, so that ending a parent ends nothing derived from it.
 """
 
@@ -11,76 +11,83 @@ import select
 import signal
 from contextlib import suppress
 from time import monotonic
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ...jail.cell import Cell
-from ..snippet import interrupts
-from ..system import sockets
+from ..system import signals, sockets
 from ..system.frames import CHUNK, Message
 from ..system.sockets import Wire
-from .child_process import PATIENCE_S, ChildProcess
+from .child_process import PEER_TIMEOUT_S, ChildProcess
+
+if TYPE_CHECKING:
+    from ..system.messages import NewCellFrame
 
 _SIGCHLD = int(signal.SIGCHLD)
 
 
-class Origin(NamedTuple):
-    """Where a warden's guests come from."""
+class ForkSource(NamedTuple):
+    """The parent from which a warden's children are forked."""
 
-    orders: Wire  # to the parent
-    folder: int  # the parent's files, for each guest to have a copy of, or -1
-    sealed: bool
-
-
-class Birth(NamedTuple):
-    link: Wire
-    cell: Cell
-    origin: Origin
+    wire: Wire
+    folder: int  # the parent's files, of which each child gets a copy, or -1
+    sealed: bool  # the children can never become parents
 
 
-def keep(link: Wire, inmate: ChildProcess, job: Message, warmed: Message) -> Birth:
-    """Returns only in a newly forked warden."""
-    cell = inmate.cell
-    expiry = monotonic() + job["max_age_s"]
+def serve(
+    link: Wire, parent: ChildProcess, report: Message, life_s: float, has_files: bool
+) -> tuple[Wire, Cell, ForkSource]:
+    """Fork a warden for each `cell` frame. Returns only in a new warden, with its link and cell."""
+    cell = parent.cell
+    expiry = monotonic() + life_s
     near, far = sockets.pair(sockets.PACKETS)
-    orders = Wire(near, kind=sockets.PACKETS)
-    orders.limit_waiting(PATIENCE_S)
-    inmate.channel.send({"op": "serve"}, fds=[far])
+    to_parent = Wire(near, kind=sockets.PACKETS)
+    to_parent.set_send_timeout(PEER_TIMEOUT_S)
+    parent.channel.send({"op": "serve"}, fds=[far])
     os.close(far)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     # Each nested warden holds the writing end, so the reading end says when all have gone.
     all_gone, still_here = os.pipe()
-    link.send(warmed | {"depth": cell.depth}, fds=[inmate.pidfd] if inmate.pidfd >= 0 else [])
+    pidfds = [parent.pidfd] if parent.pidfd >= 0 else []
+    link.send({"op": "warmed", "depth": cell.depth, "report": report}, fds=pidfds)
 
     poller = select.poll()
-    for fd in (link.fd, inmate.channel.fd, inmate.stdout, inmate.stderr):
+    for fd in (link.fd, parent.channel.fd, parent.stdout, parent.stderr):
         poller.register(fd, select.POLLIN)
-    while (left := expiry - monotonic()) > 0:
-        ready = [fd for fd, _ in poller.poll(left * 1000)]
-        if inmate.channel.fd in ready or (link.fd in ready and not link.fill(take_fds=True)):
+    while (left_s := expiry - monotonic()) > 0:
+        ready = [fd for fd, _ in poller.poll(left_s * 1000)]
+        if parent.channel.fd in ready or (link.fd in ready and not link.fill(take_fds=True)):
             break
-        for fd in (inmate.stdout, inmate.stderr):
+        for fd in (parent.stdout, parent.stderr):
             if fd in ready and not os.read(fd, CHUNK):
                 poller.unregister(fd)
         while frame := link.pop():
+            order: NewCellFrame = frame[0]
             new_link = Wire(link.fds.pop(0))
             if _fork_warden(cell, new_link):
-                for fd in (all_gone, *link.take_fds()):
-                    os.close(fd)
+                os.close(all_gone)
+                link.close_fds()
                 link.close()
-                inmate.close()
-                folder = os.dup(cell.folder) if job["has_files"] else -1
-                origin = Origin(orders, folder, frame[0]["sealed"])
-                return Birth(new_link, _nested(cell, new_link), origin)
+                parent.close()
+                folder = os.dup(cell.folder) if has_files else -1
+                source = ForkSource(to_parent, folder, order["sealed"])
+                return new_link, _nested_cell(cell, new_link), source
     link.close()
     os.close(still_here)
-    _retire(inmate, all_gone)
+    _end_parent(parent, all_gone)
+
+
+def report(link: Wire, cause: Exception) -> None:
+    """Tell the service why this process can serve no more."""
+    number = cause.errno if isinstance(cause, OSError) else None
+    with suppress(OSError):
+        link.send({"op": "fault", "message": str(cause) or repr(cause), "errno": number})
 
 
 def _fork_warden(cell: Cell, link: Wire) -> bool:
-    """True in the new warden."""
+    """Fork a warden for `link`. Returns True in the new warden, and False in the spawner."""
     try:
         if cell.fork_warden() == 0:
-            interrupts.set_handler(_SIGCHLD, interrupts.DEFAULT)
+            signals.set_handler(_SIGCHLD, signals.DEFAULT)
             return True
     except OSError as cause:
         report(link, cause)
@@ -88,7 +95,8 @@ def _fork_warden(cell: Cell, link: Wire) -> bool:
     return False
 
 
-def _nested(cell: Cell, link: Wire) -> Cell:
+def _nested_cell(cell: Cell, link: Wire) -> Cell:
+    """Make a new warden's cell inside its parent's, or report why not and exit."""
     try:
         return cell.nested()
     except Exception as cause:
@@ -96,20 +104,14 @@ def _nested(cell: Cell, link: Wire) -> Cell:
         os._exit(1)
 
 
-def _retire(inmate: ChildProcess, all_gone: int) -> NoReturn:
+def _end_parent(parent: ChildProcess, all_gone: int) -> NoReturn:
+    """Kill the parent, wait for the nested wardens to go, remove the cell and exit."""
     try:
-        inmate.cell.kill_sparing_nested()
-        inmate.exit_code()
+        parent.cell.kill_sparing_nested()
+        parent.end()
         os.read(all_gone, 1)
-        inmate.cell.kill()
-        inmate.cell.wait_for_strays()
-        inmate.cell.remove()
+        parent.cell.kill()
+        parent.cell.wait_for_strays()
+        parent.cell.remove()
     finally:
         os._exit(0)
-
-
-def report(link: Wire, cause: Exception) -> None:
-    """Tell the service why this cell can serve no more."""
-    number = cause.errno if isinstance(cause, OSError) else None
-    with suppress(OSError):
-        link.send({"op": "fault", "message": str(cause) or repr(cause), "errno": number})

@@ -1,4 +1,4 @@
-"""A warden's watch over one job: it relays output, enforces limits, and says how it ended."""
+"""A warden's watch over one job: it relays output, enforces limits, and finds how it ended."""
 
 from __future__ import annotations
 
@@ -7,97 +7,110 @@ import select
 from collections.abc import Callable
 from contextlib import suppress
 from select import POLLIN, POLLOUT
+from socket import SHUT_RDWR
 from time import monotonic
+from typing import TYPE_CHECKING
 
-from ..snippet.interrupts import INTERRUPT
 from ..system import procfs
 from ..system.frames import FrameError, Message
-from ..system.sockets import Wire
-from .child_process import ChildProcess, is_readable
+from ..system.signals import INTERRUPT
+from ..system.sockets import Wire, is_readable
+from .child_process import ChildProcess
 from .meter import Meter
-from .relay import Relay
+from .relay import OutputRelay
+
+if TYPE_CHECKING:
+    from ..system.messages import JobFrame, JobLimits
 
 _TICK_S = 0.01
 _TICK_WITH_CGROUP_S = 0.035
 _TICK_ASLEEP_S = 0.05
 # A run that has used less than this share of a core over this long gives up its turn in the queue.
-_ASLEEP_SHARE, _ASLEEP_AFTER_S = 0.05, 0.03
-_REPR_S, _PICTURES_S = 2.0, 10.0
-# A signal that comes before the code has begun is lost. The guest heeds only one of the others.
-_INTERRUPTED_S, _INTERRUPTS = 1.0, 10
-# A guest that says one of these is waiting for its warden.
-_LAST_WORDS = ("exit", "warmed", "refused", "rested")
+_ASLEEP_SHARE = 0.05
+_ASLEEP_AFTER_S = 0.03
+_REPR_S = 2.0
+_PICTURES_S = 10.0
+# A signal that comes before the code has begun is lost. The child heeds only one of the others.
+_INTERRUPTS = 10
+_INTERRUPT_EVERY_S = 0.1
+# A child that sends one of these is waiting for its warden.
+_FINAL_OPS = ("exit", "warmed", "refused", "rested")
 
 
-class ServiceGone(Exception):
-    """The service has closed the link, to end the guest or because it has died."""
+class StopServing(Exception):
+    """The warden's work is over: the service has closed the link, or the last child has ended."""
 
 
 class Watch:
-    """`ending` is one of the guest's last words, "died", "cancelled", or the name of a limit."""
+    """Watches one job. `ending` is the child's final op, "died", "cancelled" or a limit's name."""
 
-    def __init__(self, link: Wire, inmate: ChildProcess, meter: Meter, job: Message) -> None:
-        self._link, self._inmate, self._meter = link, inmate, meter
-        self._limits: Message = job["limits"]
+    def __init__(self, link: Wire, child: ChildProcess, meter: Meter, job: JobFrame) -> None:
+        self._link = link
+        self._child = child
+        self._meter = meter
+        self._limits: JobLimits = job["limits"]
+        self._cpu_limit_s = self._limits["cpu_s"]
         self._streams_live = bool(job.get("stream"))
-        self.relay = Relay(link, self._limits)
+        self.relay = OutputRelay(link, self._limits)
         self.ending = ""
-        self.said: dict[str, Message] = {}  # the guest's last frame of each kind
+        self.said: dict[str, Message] = {}  # the child's last frame of each kind, unchecked
         self._deadline = 0.0
         self._keeps_output = True
         self._asleep = False
         self._window = (monotonic(), 0.0)
-        self._pipes = {inmate.stdout: "stdout", inmate.stderr: "stderr"}
+        self._pipes = {child.stdout: "stdout", child.stderr: "stderr"}
         self._poller = select.poll()
         self._handlers: dict[int, Callable[[int], object]] = {
             link.fd: self._on_link,
             **dict.fromkeys(self._pipes, self._on_output),
-            inmate.channel.fd: self._on_channel,
+            child.channel.fd: self._on_channel,
         }
-        if inmate.pidfd >= 0:
-            self._handlers[inmate.pidfd] = self._on_death
+        if child.pidfd >= 0:
+            self._handlers[child.pidfd] = self._on_death
         for fd in self._handlers:
             self._poller.register(fd, POLLIN)
 
     def run(self) -> str:
-        return self._until_it_ends(self._limits["timeout_s"])
+        """Watch the job until it ends or passes a limit. Returns `ending`."""
+        return self._watch_for(self._limits["timeout_s"])
 
     def interrupt(self) -> str:
-        """Raise KeyboardInterrupt in a workspace's code, and give it a moment to stop."""
-        self._limits = self._limits | {"cpu_s": None}  # or that limit would cut the moment short
+        """Raise KeyboardInterrupt in a workspace's code, and wait a second for it to stop."""
+        self._cpu_limit_s = None  # or that limit would cut the moment short
         for _ in range(_INTERRUPTS):
             with suppress(OSError):
-                os.kill(self._inmate.pid, INTERRUPT)
-            if self._until_it_ends(_INTERRUPTED_S / _INTERRUPTS) != "time":
+                os.kill(self._child.pid, INTERRUPT)
+            if self._watch_for(_INTERRUPT_EVERY_S) != "time":
                 break
         return self.ending
 
-    def collect(self) -> None:
-        """Take what was written before the end."""
+    def collect_output(self) -> None:
+        """Read what is left in the child's stdout and stderr."""
         for fd in list(self._pipes):
             self._on_output(fd)
 
     def describe(self) -> str:
         """Ask for the final value and the figures, now that the answer can change nothing."""
         self._keeps_output = False
-        self._limits = self._limits | {"cpu_s": None}
+        self._cpu_limit_s = None
         with suppress(OSError):
-            self._inmate.channel.send({"op": "describe"})
-        return self._until_it_ends(_REPR_S)
+            self._child.channel.send({"op": "describe"})
+        return self._watch_for(_REPR_S)
 
-    def _until_it_ends(self, within_s: float) -> str:
+    def _watch_for(self, within_s: float) -> str:
+        """Relay output and check limits until there is an ending, which is returned."""
         self.ending = ""
         self._deadline = monotonic() + within_s
-        tick_s = _TICK_WITH_CGROUP_S if self._inmate.cell.cgroup else _TICK_S
+        tick_s = _TICK_WITH_CGROUP_S if self._child.cell.cgroup else _TICK_S
         next_tick = monotonic() + tick_s
-        self._take_orders()
+        self._take_cancels()
         while not self.ending:
             wait_s = max(min(next_tick, self._deadline) - monotonic(), 0)
             for fd, events in self._poller.poll(wait_s * 1000):
                 if fd in self._handlers and events != POLLOUT:
                     self._handlers[fd](fd)
             if self._streams_live:
-                self._keep_pace()
+                self._apply_backpressure()
             now = monotonic()
             if not self.ending and now >= self._deadline:
                 self.ending = "time"
@@ -106,25 +119,29 @@ class Watch:
                 next_tick = monotonic() + (_TICK_ASLEEP_S if self._asleep else tick_s)
         return self.ending
 
-    def _keep_pace(self) -> None:
+    def _apply_backpressure(self) -> None:
+        """Send what the service will take, and stop reading the pipes while it is behind."""
         self.relay.send_some()
-        self._poller.modify(self._link.fd, POLLIN | POLLOUT * self.relay.has_unsent)
+        self._poller.modify(self._link.fd, POLLIN | POLLOUT if self.relay.has_unsent else POLLIN)
         for fd in self._pipes:
             self._poller.modify(fd, 0 if self.relay.is_behind else POLLIN)
 
     def _tick(self, now: float) -> str | None:
-        self._meter.add_orphan(self._inmate.reap_orphans())
+        """Tell the service if the run has slept or woken. Returns any limit that it has passed."""
+        self._meter.add_orphan(self._child.reap_orphans())
         cpu_s = self._meter.cpu_s()
         since, cpu_then = self._window
         if now - since >= _ASLEEP_AFTER_S:
             self._window = (now, cpu_s)
             idle = cpu_s - cpu_then < _ASLEEP_SHARE * (now - since)
-            asleep = idle and not procfs.Stat(self._inmate.pid).runnable
+            asleep = idle and not procfs.Stat(self._child.pid).runnable
             if asleep != self._asleep:
                 self._asleep = asleep
-                self.relay.say({"op": "asleep" if asleep else "awake"})
+                self.relay.queue({"op": "asleep" if asleep else "awake"})
         self.relay.send_some()
-        return "cpu" if cpu_s > (self._limits["cpu_s"] or cpu_s) else self._meter.breach_if_busy()
+        if self._cpu_limit_s and cpu_s > self._cpu_limit_s:
+            return "cpu"
+        return self._meter.breach_if_busy()
 
     def _stop_listening(self, fd: int) -> None:
         self._poller.unregister(fd)
@@ -133,11 +150,11 @@ class Watch:
 
     def _on_link(self, _: int) -> None:
         if not self._link.fill():
-            raise ServiceGone
-        self._take_orders()
+            raise StopServing
+        self._take_cancels()
 
-    def _take_orders(self) -> None:
-        while self._link.pop():  # while a job runs, the service says nothing but "cancel"
+    def _take_cancels(self) -> None:
+        while self._link.pop():  # while a job runs, the service sends nothing but "cancel"
             self.ending = self.ending or "cancelled"
 
     def _on_output(self, fd: int) -> None:
@@ -145,33 +162,36 @@ class Watch:
             self._stop_listening(fd)
 
     def _on_channel(self, fd: int) -> None:
-        channel = self._inmate.channel
+        channel = self._child.channel
         try:
             is_open = channel.fill()
-            while self.ending not in _LAST_WORDS and (frame := channel.pop()):
+            while self.ending not in _FINAL_OPS and (frame := channel.pop()):
                 self._on_frame(*frame)
         except FrameError:  # the snippet wrote to a descriptor that was not its own
-            channel.socket.shutdown(2)
+            channel.socket.shutdown(SHUT_RDWR)
             is_open = False
         if not is_open:
             self._stop_listening(fd)
-            if self._inmate.pidfd < 0:
+            if self._child.pidfd < 0:
                 self.ending = self.ending or "died"
 
     def _on_frame(self, message: Message, blob: bytes) -> None:
         op = message["op"]
-        if op in ("var", "output"):
-            self.relay.pass_on({"op": op, "name": str(message.get("name"))}, blob)
-        elif op in ("ended", "importing", "described", *_LAST_WORDS):
+        if op == "var":
+            self.relay.hold_var(str(message.get("name")), blob)
+        elif op == "output":
+            self.relay.queue_display(blob)
+        elif op in ("ended", "importing", "described", *_FINAL_OPS):
             if op == "described" and op not in self.said and not self._keeps_output:
                 self._deadline = monotonic() + _PICTURES_S
             self.said[op] = message
-            if op in _LAST_WORDS:
+            if op in _FINAL_OPS:
                 self.ending = op
 
     def _on_death(self, _: int) -> None:
-        fd = self._inmate.channel.fd
-        for _ in range(64):  # its last words, but not all that a surviving child may have to say
+        """Read the frames that the child sent before it died."""
+        fd = self._child.channel.fd
+        for _ in range(64):  # its last frames, but not all that a process that survives it may send
             if self.ending or fd not in self._handlers or not is_readable(fd, 0):
                 break
             self._on_channel(fd)

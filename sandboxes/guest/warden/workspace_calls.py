@@ -1,4 +1,4 @@
-"""A warden whose guest stays: it serves a workspace's calls and files until it ends or branches."""
+"""What a warden does while its child is a workspace: it serves calls, downloads and uploads."""
 
 from __future__ import annotations
 
@@ -7,62 +7,72 @@ import os
 import select
 from contextlib import ExitStack, suppress
 from time import monotonic
+from typing import TYPE_CHECKING
 
+from ...jail.cell import Cell
 from ..system import copying, folders
 from ..system.frames import CHUNK, Message
+from ..system.sockets import Wire
 from .jobs import Jobs
-from .watch import ServiceGone, Watch
+from .watch import StopServing, Watch
+
+if TYPE_CHECKING:
+    from ..system.messages import JobFrame, OpenFrame, RefusedFrame
 
 _IDLE_TICK_MS = 200
+_LONGEST_TEXT = 2000
+# Beside the work directory, so that an upload that is cut short replaces nothing.
 _UPLOAD = "upload"
+_TOO_LARGE = "it is larger than a workspace's disk"
+_HAS_STRAYS: RefusedFrame = {
+    "op": "refused",
+    "message": "it has other processes running",
+    "fix": "Wait for them, or end them",
+}
 
 
-def serve(jobs: Jobs, opening: Message) -> tuple[Message, Watch]:
-    """Returns only if the guest has become a parent, with the job that made it one."""
-    inmate, link = jobs.inmate, jobs.link
+def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
+    """Serve a workspace. Returns only if it becomes a parent: with its last watch and time left."""
+    link = jobs.link
     jobs.meter.start(opening["limits"])
-    inmate.channel.send(opening)
+    jobs.child.channel.send(opening)
     link.send({"op": "done", "file_bytes": jobs.cell.scratch_bytes()})
     expiry = monotonic() + opening["max_age_s"]
     while True:
         _wait_for_order(jobs, expiry)
         try:
-            order, blob = jobs.receive()
-            if order["op"] in _FILE_ORDERS:
-                link.send(*_FILE_ORDERS[order["op"]](jobs, order, blob))
-                continue
-            if order["op"] == "freeze" and jobs.has_strays():
-                raise OSError("it has other processes running. Wait for them, or end them")
-            watch = jobs.start(order, blob)
+            started = _start_or_answer(jobs)
         except ConnectionError:
-            raise ServiceGone from None
+            raise StopServing from None
         except OSError as cause:
-            link.send(
-                {"op": "refused", "message": cause.strerror or str(cause), "errno": cause.errno}
-            )
+            message = cause.strerror or str(cause)
+            link.send({"op": "refused", "message": message, "errno": cause.errno})
             continue
+        if not started:
+            continue
+        job, watch = started
         ending = watch.run()
-        if ending == "warmed" and order["op"] == "freeze":
+        if ending == "warmed" and job["op"] == "freeze":
             if jobs.has_strays():  # too late to decline, and no limit would hold it from here on
                 raise OSError("it started a process while it was being branched")
-            return order | {"max_age_s": expiry - monotonic()}, watch
+            return watch, expiry - monotonic()
         if ending == "refused":
-            link.send({"op": "refused", "message": str(watch.said[ending].get("message"))[:2000]})
-        elif not jobs.conclude(order, watch, stays=True):
-            raise ServiceGone
+            link.send(_checked_refusal(watch.said["refused"]))
+        elif not jobs.conclude(job, watch, is_workspace=True):
+            raise StopServing
 
 
 def _wait_for_order(jobs: Jobs, expiry: float) -> None:
-    """Threads and processes go on between calls, so the limits hold then too."""
+    """Block until the service sends something. Limits still hold, since threads may be running."""
     poller = select.poll()
-    for fd in (jobs.link.fd, jobs.inmate.pidfd):
+    for fd in (jobs.link.fd, jobs.child.pidfd):
         if fd >= 0:
             poller.register(fd, select.POLLIN)
     while not jobs.link.has_unread():
         ready = [fd for fd, _ in poller.poll(_IDLE_TICK_MS)]
-        if jobs.link.fd in ready and jobs.inmate.pidfd not in ready:
+        if jobs.link.fd in ready and jobs.child.pidfd not in ready:
             return
-        jobs.inmate.reap_orphans()
+        jobs.child.reap_orphans()
         jobs.meter.cpu_s()
         if limit := jobs.meter.breach_if_busy():
             raise OSError(f"it passed its limit on {limit} between calls")
@@ -72,72 +82,97 @@ def _wait_for_order(jobs: Jobs, expiry: float) -> None:
             raise OSError("it reached the maximum age")
 
 
-def _read(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
-    *above, name = ["work", *order["path"].split("/")]
-    with ExitStack() as stack:
-        folder = jobs.cell.folder
-        for each in above:
-            stack.callback(os.close, folder := folders.enter(each, folder))
-        stack.callback(os.close, fd := folders.open_regular(name, folder))
-        status = os.fstat(fd)
-        if status.st_size > jobs.cell.plan.disk_bytes:  # sparse
-            raise OSError(errno.EFBIG, "it is larger than a workspace's disk")
-        done = {"op": "done", "size": status.st_size, "changed_ns": status.st_mtime_ns}
-        return done, os.pread(fd, CHUNK, order["offset"])
-
-
-def _append(jobs: Jobs, order: Message, blob: bytes) -> tuple[Message, bytes]:
-    """Beside the work directory, so that an upload that is cut short replaces nothing."""
-    if order["offset"] + len(blob) > jobs.cell.plan.disk_bytes:
-        raise OSError(errno.EFBIG, "it is larger than a workspace's disk")
-    if order["offset"]:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
-        fd = os.open(_UPLOAD, flags, dir_fd=jobs.cell.folder)
+def _start_or_answer(jobs: Jobs) -> tuple[JobFrame, Watch] | None:
+    """Take the next order. Start it if it is for the child, and otherwise do and answer it here."""
+    order, blob = jobs.receive()
+    link, cell = jobs.link, jobs.cell
+    if order["op"] == "read":
+        return _send_chunk(cell, order["path"], order["offset"], link)
+    if order["op"] == "append":
+        _append_to_upload(cell, order["offset"], blob)
+    elif order["op"] == "place":
+        _place_upload(cell, order["path"])
+    elif order["op"] == "layer":
+        _copy_layer(cell, order["name"], link.take_fds()[0])
+    elif order["op"] == "open":
+        raise OSError("it is open already")
+    elif order["op"] == "freeze" and jobs.has_strays():
+        return link.send(_HAS_STRAYS)
     else:
-        fd = folders.create([_UPLOAD], jobs.cell.folder)
+        return order, jobs.start(order, blob)
+    return link.send({"op": "done", "file_bytes": cell.scratch_bytes()})
+
+
+def _checked_refusal(said: Message) -> RefusedFrame:
+    """Return a child's refusal with only the expected fields, each of the right type."""
+    modules = said.get("modules")
+    return {
+        "op": "refused",
+        "message": str(said.get("message"))[:_LONGEST_TEXT],
+        "fix": str(said.get("fix") or "")[:_LONGEST_TEXT],
+        "modules": [str(name) for name in modules] if isinstance(modules, list) else [],
+    }
+
+
+def _send_chunk(cell: Cell, path: str, offset: int, link: Wire) -> None:
+    """Send the part of a file in the work directory that starts at `offset`."""
+    *above, name = ["work", *path.split("/")]
+    with folders.opened(above, cell.folder) as folder:
+        fd = folders.open_regular(name, folder)
+    try:
+        status = os.fstat(fd)
+        if status.st_size > cell.plan.disk_bytes:  # it is sparse
+            raise OSError(errno.EFBIG, _TOO_LARGE)
+        data = os.pread(fd, CHUNK, offset)
+    finally:
+        os.close(fd)
+    link.send({"op": "chunk", "size": status.st_size, "changed_ns": status.st_mtime_ns}, data)
+
+
+def _append_to_upload(cell: Cell, offset: int, data: bytes) -> None:
+    """Add data to the file that is being uploaded. Offset 0 begins a new one."""
+    if offset + len(data) > cell.plan.disk_bytes:
+        raise OSError(errno.EFBIG, _TOO_LARGE)
+    if offset:
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
+        fd = os.open(_UPLOAD, flags, dir_fd=cell.folder)
+    else:
+        fd = folders.create([_UPLOAD], cell.folder)
     with open(fd, "wb") as file:
-        file.write(blob)
-    return {"op": "done"}, b""
+        file.write(data)
 
 
-def _place(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
-    """With no path, the upload is dropped."""
+def _place_upload(cell: Cell, path: str | None) -> None:
+    """Move the upload to `path` in the work directory, or drop it if there is no path."""
+    try:
+        if path:
+            _check_disk_limit(cell)
+            *above, name = ["work", *path.split("/")]
+            with folders.opened(above, cell.folder, create=True) as folder:
+                os.rename(_UPLOAD, name, src_dir_fd=cell.folder, dst_dir_fd=folder)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(_UPLOAD, dir_fd=cell.folder)
+
+
+def _copy_layer(cell: Cell, name: str, layer: int) -> None:
+    """Copy a directory of packages into the workspace, which cannot be shown more of the host."""
     with ExitStack() as stack:
-        stack.enter_context(suppress(FileNotFoundError))
-        stack.callback(os.unlink, _UPLOAD, dir_fd=jobs.cell.folder)
-        if order["path"]:
-            _check_room(jobs)
-            *above, name = ["work", *order["path"].split("/")]
-            folder = jobs.cell.folder
-            for each in above:
-                stack.callback(os.close, folder := folders.make(each, folder))
-            os.rename(_UPLOAD, name, src_dir_fd=jobs.cell.folder, dst_dir_fd=folder)
-    return {"op": "done", "file_bytes": jobs.cell.scratch_bytes()}, b""
-
-
-def _check_room(jobs: Jobs) -> None:
-    """With no sized tmpfs to refuse a write, the watchdog would end the workspace for it."""
-    cell = jobs.cell
-    if not cell.plan.namespaces:
-        files = {status.st_ino: status.st_blocks for _, _, status in folders.walk(cell.folder)}
-        if sum(files.values()) * 512 > cell.plan.disk_bytes:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-
-def _copy_layer(jobs: Jobs, order: Message, _: bytes) -> tuple[Message, bytes]:
-    """A running process cannot be shown more of the host, so packages are copied to it."""
-    with ExitStack() as stack:
-        stack.callback(os.close, layer := jobs.link.take_fds()[0])
-        stack.callback(os.close, home := folders.make("home", jobs.cell.folder))
-        folders.remove(order["name"], home)
-        stack.callback(os.close, target := folders.make(order["name"], home))
+        stack.callback(os.close, layer)
+        home = stack.enter_context(folders.opened(["home"], cell.folder, create=True))
+        folders.remove(name, home)
+        target = stack.enter_context(folders.opened([name], home, create=True))
         try:
             copying.copy(layer, target)
-            _check_room(jobs)
+            _check_disk_limit(cell)
         except OSError:
-            folders.remove(order["name"], home)
+            folders.remove(name, home)
             raise
-    return {"op": "done"}, b""
 
 
-_FILE_ORDERS = {"read": _read, "append": _append, "place": _place, "layer": _copy_layer}
+def _check_disk_limit(cell: Cell) -> None:
+    """Raise ENOSPC as a sized tmpfs would. With none, the watchdog would end the workspace."""
+    if not cell.plan.namespaces:
+        blocks = {status.st_ino: status.st_blocks for _, _, status in folders.walk(cell.folder)}
+        if sum(blocks.values()) * 512 > cell.plan.disk_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -45,7 +45,7 @@ async def main():
 asyncio.run(main())
 """
     said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert said.stdout == "pip install 'warmgraph[wasm]'\n", said.stderr
+    assert said.stdout == "pip install '.[wasm]' in the checkout\n", said.stderr
 
 
 async def test_a_build_starts_only_when_asked_and_ends_on_close(own_cache, tmp_path):

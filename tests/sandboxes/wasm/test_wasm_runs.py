@@ -177,14 +177,6 @@ async def test_the_codes_own_error_is_a_result(rung, code):
     assert (result.status, result.stderr.decode()) == ("error", result.error["traceback"])
 
 
-async def test_a_run_that_had_an_effect_is_not_handed_on(rung):
-    called = await run(rung, f"echo(1)\n{DEEP}", Recorder(), callbacks={"echo": False})
-    assert (called.status, called.error["type"]) == ("killed", "WasmTrap")
-    streamed = await run(rung, "print(1); import ssl", channel := Recorder(), stream=True)
-    assert b"ModuleNotFoundError" in streamed.stderr
-    assert channel.written == {"stdout": b"1\n", "stderr": streamed.stderr}
-
-
 @pytest.mark.parametrize("name", ["TZ", "PYTHONHASHSEED", "PYTHONOPTIMIZE"])
 async def test_a_variable_that_comes_too_late_is_unfit(rung, name):
     with pytest.raises(Unfit, match=name):

@@ -6,6 +6,7 @@ from support.manual import example, shell
 from support.needs import NEEDS_WASM
 from support.rungs import require
 from support.services import RunningService
+from support.wasm import DEEP
 from warmgraph.sandboxes.wasm import cache, recipe
 from warmgraph.service.state import cache_directory
 
@@ -89,6 +90,24 @@ def test_a_failure_on_monty_is_worded_by_cpython_and_streamed_once(light):
     said = []
     result = light.execute("print('once')\n{}[1]", policy="light", on_stdout=said.append)
     assert (result.rung, "".join(said), result.error["message"]) == ("wasm", "once\n", "1")
+
+
+def test_what_wasm_cannot_do_moves_on_only_if_it_had_no_effect(light):
+    def run(code, **fields):
+        return light.execute(f"{GENERATOR}\n{code}", policy="light", **fields)
+
+    missing = "__import__('s' + 'sl')"
+    assert run(missing).rung == "forkserver"
+
+    out, err = [], []
+    streamed = run(missing, on_stdout=out.append, on_stderr=err.append)
+    assert (streamed.rung, streamed.error["type"]) == ("wasm", "ModuleNotFoundError")
+    assert ("".join(out), "".join(err)) == ("[1]\n", streamed.error["traceback"])
+
+    calls = []
+    called = run(f"note(1)\n{DEEP}", callbacks={"note": calls.append})
+    assert (called.rung, called.status, called.error["type"]) == ("wasm", "killed", "WasmTrap")
+    assert calls == [1]
 
 
 def test_what_monty_could_get_wrong_after_streaming_is_kept_off_it(light):
