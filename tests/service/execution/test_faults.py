@@ -10,7 +10,7 @@ from support.needs import lacking
 from support.services import in_background, is_alive, send_to_all, wait_for
 from warmgraph.client import ConnectionLost, Unreachable
 
-JAILS = pytest.mark.parametrize("jail", ["namespaces", "landlock"])
+JAILS = pytest.mark.parametrize("jail", ["namespaces", pytest.param("landlock", marks=pytest.mark.slow)])
 
 
 def jailed(new_service, jail):
@@ -103,7 +103,7 @@ def test_killed_service_leaves_no_guest_and_the_next_start_tidies_up(new_service
     assert service.execute("print(X)", snapshot="kept").stdout == "1\n"
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("how", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_signal_lets_work_end_then_drains(new_service, how):
     service = new_service(max_running=1, max_waiting=1)
     run = service.hold()
@@ -138,6 +138,7 @@ def test_second_signal_ends_the_runs(new_service):
     assert list(service.tmp_dir.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_stalled_callers_do_not_keep_a_stopping_service_up(new_service):
     service = new_service()
     address = ("127.0.0.1", urlsplit(service.url).port)

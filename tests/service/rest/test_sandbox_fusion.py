@@ -92,6 +92,7 @@ def test_200_calls_64_at_a_time_each_get_their_own_answer(endpoint):
         assert list(pool.map(answer, range(200))) == [f"{n * 3}\n" for n in range(200)]
 
 
+@pytest.mark.slow
 def test_with_a_full_queue_it_waits_and_sheds_only_with_504(new_service):
     service = new_service(max_running=1, max_waiting=0)
     endpoint, held = address(service, service.token), service.hold()

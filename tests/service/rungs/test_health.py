@@ -117,6 +117,7 @@ def test_failures_while_the_service_itself_was_held_up_do_not_count(flaky, switc
     assert health(flaky) == (True, 1.0)
 
 
+@pytest.mark.slow
 def test_a_job_is_not_lost_to_stopped_wardens_nor_run_by_them_later(new_service):
     service = new_service()
     assert service.execute("").ok

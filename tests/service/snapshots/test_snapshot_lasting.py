@@ -104,6 +104,7 @@ def until_killed(step, numbers):
 
 
 @pytest.mark.timeout(400)  # it starts the service seven times
+@pytest.mark.slow
 def test_kill_9_loses_nothing_that_was_acknowledged(new_service):
     service, chance = new_service(), random.Random(4)
     texts = [f"{shipped_text()}# edition {number}\n" for number in range(3)]
