@@ -156,12 +156,13 @@ def test_a_folder_imports_only_those_before_it(order):
     assert upward == []
 
 
-@pytest.mark.parametrize("package", ["client", "kg", "service", "sandboxes.guest"])
+@pytest.mark.parametrize("package", ["client", "kg", "service", "sandboxes", "sandboxes.guest"])
 def test_the_folders_and_modules_of_a_package_form_no_cycle(package):
     prefix = f"warmgraph.{package}."
 
     def member_of(module):
-        return module.removeprefix(prefix).partition(".")[0]
+        member = module.removeprefix(prefix).partition(".")[0]
+        return "guest" if member == "jail" else member  # ORDERS puts the jail among guest/'s
 
     needs = defaultdict(set)
     for module, its_imports in import_graph().items():

@@ -194,12 +194,21 @@ def require_mechanism(jailed, mode):
     try:
         result = jailed.execute("import os; print(os.getcwd())")
     except Refused as refusal:
+        if mode.jail == "none" or not _runs_without_a_jail():
+            raise  # the fault is ours, and not the host's
         lacking(f"the jail {mode} cannot be had here: {refusal}")
     assert (result.status, result.rung) == ("ok", mode.rung)
     in_namespaces = result.stdout == "/sandbox/work\n"
     if mode.jail == "auto" and not in_namespaces:
         lacking("user namespaces are not allowed here")
     assert in_namespaces == (mode.jail in ("auto", "namespaces"))
+
+
+@cache
+def _runs_without_a_jail():
+    with RunningService("--allow-unconfined", jail="none") as service:
+        reply = service.http.post("/execute", json={"code": "", "policy": "trusted"})
+    return reply.is_success and (reply.json()["status"], reply.json()["rung"]) == ("ok", "forkserver")
 
 
 def unique_sleep():
