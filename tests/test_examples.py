@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from support.needs import CHECKOUT, shared_file
 from support.services import clean_environment
 
@@ -34,6 +35,7 @@ def test_search_keeps_the_best_branch_of_each_round(service):
     assert total == "total: 4240.75"
 
 
+@pytest.mark.slow
 def test_canonical_solutions_all_pass(service):
     data = shared_file("data/HumanEval.jsonl.gz")
     assert lines_from(service, "grade_humaneval.py", data) == ["164 of 164 passed"]

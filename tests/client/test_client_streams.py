@@ -47,6 +47,7 @@ def test_large_result_arrives(service, through):
     assert result.files == {"big": b"z" * 30_000_000}
 
 
+@pytest.mark.slow
 def test_reader_who_stops_holds_the_run_up(tuned):
     with tuned.client.workspace() as ws:
         assert list(ws.stream(FLOOD))[-1].completed
@@ -167,6 +168,7 @@ def test_wrong_address_is_not_taken_for_a_refusal(service, through):
         through(caller, "execute", "pass", on_stdout=print)
 
 
+@pytest.mark.slow
 def test_service_that_dies_under_a_stream_is_a_lost_connection(new_service, through):
     doomed = new_service()
     with pytest.raises(ConnectionLost):

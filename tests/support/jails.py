@@ -208,7 +208,10 @@ def require_mechanism(jailed, mode):
 def _runs_without_a_jail():
     with RunningService("--allow-unconfined", jail="none") as service:
         reply = service.http.post("/execute", json={"code": "", "policy": "trusted"})
-    return reply.is_success and (reply.json()["status"], reply.json()["rung"]) == ("ok", "forkserver")
+    return reply.is_success and (reply.json()["status"], reply.json()["rung"]) == (
+        "ok",
+        "forkserver",
+    )
 
 
 def unique_sleep():

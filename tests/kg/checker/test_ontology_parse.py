@@ -69,6 +69,7 @@ def test_a_cache_that_cannot_be_written_is_ignored(tmp_path):
     assert Ontology.parse(MINIMAL, tmp_path / "file" / "cache").text == MINIMAL
 
 
+@pytest.mark.slow
 def test_the_reasoners_stay_out_of_the_callers_process():
     code = (
         "import sys; from warmgraph.kg import *; KnowledgeGraph(Ontology.parse(shipped_text()));"

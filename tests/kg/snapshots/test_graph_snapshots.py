@@ -36,6 +36,7 @@ def lineage(triples):
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.tuples(st.integers(0, 99), st.booleans()), min_size=2, max_size=10))
+@pytest.mark.slow
 def test_incremental_closure_equals_owlrls(shipped, steps):
     graph = KnowledgeGraph(shipped)
     for number, (which, remove) in enumerate(steps):

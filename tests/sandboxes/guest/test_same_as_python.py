@@ -38,6 +38,7 @@ def test_a_known_answer_holds_from_first_use_to_third(jailed, case):
 
 
 @known_answers
+@pytest.mark.slow
 def test_a_known_answer_holds_on_the_local_rung(jails, case):
     result = jails[UNJAILED].execute(case["code"], rung="local", **request_fields(case))
     assert result.rung == "local"
@@ -69,6 +70,7 @@ def test_guests_can_run_on_another_interpreter(new_service, python):
     assert got == {name: in_python(PROGRAMS[name], python) for name in VERSION_SENSITIVE}
 
 
+@pytest.mark.slow
 def test_guests_can_run_on_a_python_built_for_older_systems(new_service, tmp_path):
     old = Interpreter(tmp_path / "old")
     lacks = "import os; [vars(os).pop(name, 0) for name in ('pidfd_open', 'memfd_create')]\n"

@@ -3,6 +3,7 @@ from warmgraph.client import Refused
 
 
 @pytest.mark.parametrize("cgroups", [1, 0], ids=["default", "watchdog"])
+@pytest.mark.slow
 def test_setup_code_has_limits_of_its_own(new_service, cgroups):
     client = new_service(setup_timeout_s=3, setup_memory_mb=128, cgroups=cgroups).client
     for setup, limit in (("pass", "Timeout"), ("held = b'x' * 2**28", "MemoryLimit")):

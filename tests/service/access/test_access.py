@@ -109,6 +109,7 @@ def test_a_page_cannot_use_a_remembered_password(service, stranger):
     assert service.http.post("/execute", json=RUN, headers=origin).status_code == 200
 
 
+@pytest.mark.slow
 def test_token_from_the_environment_is_not_written_down(new_service):
     service = new_service(token="chosen-by-the-operator")
     assert service.execute("print(1)").ok

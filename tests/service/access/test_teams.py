@@ -346,6 +346,7 @@ def test_changes_and_refusals_are_audited_across_a_rotation(teams):
     assert stat.S_IMODE(teams.audit_log.stat().st_mode) == 0o600
 
 
+@pytest.mark.slow
 def test_tokens_and_owners_outlast_a_restart_and_can_be_changed_while_it_is_down(teams):
     id = teams["sales"].create_snapshot("kept", setup="kept = 1")["id"]
     service, tokens = teams.service, dict(teams.tokens)

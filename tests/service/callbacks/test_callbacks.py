@@ -149,6 +149,7 @@ def test_calls_past_the_count_are_refused(host):
     assert (last, kind, f"at most {MOST_CALLS} calls" in message) == (999, "CallbackError", True)
 
 
+@pytest.mark.slow
 def test_calls_past_the_bytes_in_all_are_refused(host):
     code = f"for _ in range(99): text_of({3 * MIB})"
     error = host.run(code, callbacks=["text_of"], timeout_s=100)["error"]
@@ -162,6 +163,7 @@ def test_a_helper_that_hangs_is_cancelled_at_the_runs_timeout(host):
     wait_for(lambda: host.helper("notes", mark) == ["began", "ended"], "its cancellation")
 
 
+@pytest.mark.slow
 def test_sync_helpers_that_hang_hold_up_neither_other_runs_nor_shutdown(new_service, hosts):
     host = Host(new_service("--helpers", hosts.helpers))
     code = """import threading
@@ -272,6 +274,7 @@ def test_callbacks_need_a_rung_with_host_callbacks(host):
         ("", {"WARMGRAPH_LLM_URL": "http://127.0.0.1", "WARMGRAPH_LLM_API_KEY": "é"}, "API_KEY"),
     ],
 )
+@pytest.mark.slow
 def test_bad_helpers_stop_the_service_with_the_reason(tmp_path, helpers, settings, said):
     (tmp_path / "broken.py").write_text("def (")
     (tmp_path / "empty.py").write_text("from os import getcwd")
@@ -301,6 +304,7 @@ class Model(BaseHTTPRequestHandler):
         pass
 
 
+@pytest.mark.slow
 def test_rlm_query_asks_the_operators_model_and_the_key_stays_outside(new_service):
     secret = f"sk-{key()}"
     with ThreadingHTTPServer(("127.0.0.1", 0), Model) as server:

@@ -69,6 +69,7 @@ def test_flags_are_defaults_and_results_go_to_a_file(service, tmp_path):
         (["in", "--timeout", "9999"], b"timeout_s"),
     ],
 )
+@pytest.mark.slow
 def test_batch_that_cannot_start_exits_with_2(service, tmp_path, arguments, said):
     (tmp_path / "in").write_bytes(TWO.encode())
     done = service.cli("batch", *arguments, cwd=tmp_path)
@@ -76,6 +77,7 @@ def test_batch_that_cannot_start_exits_with_2(service, tmp_path, arguments, said
     assert (tmp_path / "in").read_bytes() == TWO.encode()
 
 
+@pytest.mark.slow
 def test_terminal_gets_a_bar_and_the_pipe_only_results(service):
     def read_screen():
         shown = b""
@@ -94,6 +96,7 @@ def test_terminal_gets_a_bar_and_the_pipe_only_results(service):
     os.close(screen)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_runs_and_keeps_what_was_done(service, tmp_path):
     pause = Pause()
     (tmp_path / "in").write_text(f'{json.dumps({"code": pause.code})}\n{{"code": "1"}}')

@@ -57,6 +57,7 @@ def test_port_in_use(warmgraph):
 
 
 @pytest.mark.parametrize("command", [["serve"], ["run", "-c", "print(1)"]])
+@pytest.mark.slow
 def test_ontology_that_does_not_parse(warmgraph, tmp_path, command):
     (tmp_path / "bad.ttl").write_text("@prefix : <urn:warmgraph:> .\n\n:a :b ; .\n")
     assert_refused(warmgraph(*command, WARMGRAPH_ONTOLOGY="bad.ttl"), "bad.ttl", "Line 3")
@@ -78,10 +79,12 @@ def test_ontology_that_does_not_parse(warmgraph, tmp_path, command):
         ([], {"WARMGRAPH_MAX_CODE_BYTES": "1MB"}, ["WARMGRAPH_MAX_CODE_BYTES", "integer"]),
     ],
 )
+@pytest.mark.slow
 def test_bad_setting(warmgraph, flags, variables, words):
     assert_refused(warmgraph("serve", *flags, **variables), *words)
 
 
+@pytest.mark.slow
 def test_misspelt_variable_is_pointed_out(new_service):
     assert "WARMGRAPH_MAX_WAITNG is not a setting" in new_service(max_waitng=1).log()
 
@@ -111,6 +114,7 @@ def test_token_asked_for_by_many_at_once_is_one_token(warmgraph, state):
     assert printed == {(state / "token").read_text()}
 
 
+@pytest.mark.slow
 def test_token_can_be_made_while_a_service_holds_the_directory(new_service):
     service = new_service("--no-auth")
     assert service.cli("token").stdout == (service.state_dir / "token").read_bytes()
@@ -129,6 +133,7 @@ def test_embedded_run_makes_no_state_directory(warmgraph, state):
     assert not state.exists()
 
 
+@pytest.mark.slow
 def test_embedded_runs_at_once_read_the_state_directory_and_leave_it_alone(new_service, warmgraph):
     service = new_service()
     service.client.create_snapshot("rates", setup="RATE = 10")
@@ -145,6 +150,7 @@ def test_embedded_runs_at_once_read_the_state_directory_and_leave_it_alone(new_s
     assert contents(service.state_dir) == before
 
 
+@pytest.mark.slow
 def test_embedded_run_with_no_jail_says_how_to_go_on(warmgraph):
     run = ("run", "-c", "print(1)")
     assert_refused(warmgraph(*run, WARMGRAPH_JAIL="none"), "--allow-unconfined", "trusted")

@@ -3,6 +3,7 @@
 import json
 import subprocess
 
+import pytest
 from support.services import WARMGRAPH, Pause, clean_environment, is_alive, wait_for
 
 PICTURE = "class Picture:\n    def _repr_png_(self): return b'pixels'\ndisplay(Picture(), 'text')\n"
@@ -38,6 +39,7 @@ def test_closed_pipe_ends_the_run_quietly(service):
     wait_for(lambda: not is_alive(second.sleep), "the run to end", 10)
 
 
+@pytest.mark.slow
 def test_embedded_service_takes_helpers(service, tmp_path):
     (tmp_path / "tools.py").write_text("def add(a, b):\n    return a + b\n")
     flags = ["--helpers", "tools.py", "--callback", "add", "--state-dir", tmp_path / "state"]
@@ -60,6 +62,7 @@ def test_pictures_take_names_that_are_free(service, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_pictures_go_where_they_are_told_or_it_is_said_why_not(service, tmp_path):
     service.cli("run", "-c", PICTURE, "--pictures", "a/b", cwd=tmp_path)
     assert (tmp_path / "a/b/figure-1.png").read_bytes() == b"pixels"

@@ -47,6 +47,7 @@ def test_bad_defaults_refuse_the_whole_batch(host):
     refused(host.http.post("/execute/batch", json=body), 422, "unknown_field")
 
 
+@pytest.mark.slow
 def test_batches_larger_than_the_queue_wait_their_turn(narrow):
     items = [{"code": str(n)} for n in range(60)]
     for each in [in_background(batch, narrow, items) for _ in range(3)]:

@@ -10,7 +10,9 @@ from support.needs import lacking
 from support.services import in_background, is_alive, send_to_all, wait_for
 from warmgraph.client import ConnectionLost, Unreachable
 
-JAILS = pytest.mark.parametrize("jail", ["namespaces", pytest.param("landlock", marks=pytest.mark.slow)])
+JAILS = pytest.mark.parametrize(
+    "jail", ["namespaces", pytest.param("landlock", marks=pytest.mark.slow)]
+)
 
 
 def jailed(new_service, jail):
@@ -73,6 +75,7 @@ def test_all_guests_killed_under_a_run_is_a_fault_with_the_output_so_far(new_ser
     assert service.execute("print(1)").stdout == "1\n"
 
 
+@pytest.mark.slow
 def test_derived_parent_outlives_the_one_it_came_from(new_service):
     service = new_service()
     service.client.create_snapshot("heir", setup="X = 1")
@@ -83,6 +86,7 @@ def test_derived_parent_outlives_the_one_it_came_from(new_service):
 
 
 @JAILS
+@pytest.mark.slow
 def test_killed_service_leaves_no_guest_and_the_next_start_tidies_up(new_service, jail):
     service = jailed(new_service, jail)
     token = service.token
@@ -103,7 +107,9 @@ def test_killed_service_leaves_no_guest_and_the_next_start_tidies_up(new_service
     assert service.execute("print(X)", snapshot="kept").stdout == "1\n"
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_signal_lets_work_end_then_drains(new_service, how):
     service = new_service(max_running=1, max_waiting=1)
     run = service.hold()
@@ -125,6 +131,7 @@ def test_signal_lets_work_end_then_drains(new_service, how):
     assert not (service.state_dir / "url").exists()
 
 
+@pytest.mark.slow
 def test_second_signal_ends_the_runs(new_service):
     service = new_service()
     run = service.hold()

@@ -42,6 +42,7 @@ def test_past_the_queue_is_429_with_retry_after(narrow):
     assert narrow.execute("print(2)").stdout == "2\n"
 
 
+@pytest.mark.slow
 def test_timeout_counts_neither_the_queue_nor_the_warm_up(narrow):
     """Each of the two waits is longer than the time-out, and the run itself takes no time."""
     snapshot = narrow.client.create_snapshot(setup="import time; time.sleep(1.1)")["id"]
@@ -112,6 +113,7 @@ def test_hanging_up_during_a_warm_up_does_not_fail_others_who_wait_for_it(servic
     assert (result.stdout, result.warm) == ("1\n", False)
 
 
+@pytest.mark.slow
 def test_sleepers_do_not_block_a_short_run(new_service):
     count = min(AWAKE + 4, 100)
     service = new_service(max_running=count + 1)

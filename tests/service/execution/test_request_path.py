@@ -132,6 +132,7 @@ def test_with_no_jail_the_default_policy_refuses_and_says_how_to_go_on(new_servi
         assert refused(service.execute, policy="trusted", rung=rung).code == "no_rung"
 
 
+@pytest.mark.slow
 def test_with_no_jail_the_way_on_works_and_only_for_trusted_code(new_service):
     service = new_service("--allow-unconfined", jail="none")
     assert refused(service.execute).code == "no_rung"
@@ -139,6 +140,7 @@ def test_with_no_jail_the_way_on_works_and_only_for_trusted_code(new_service):
     assert (result.stdout, result.rung) == ("1\n", "forkserver")
 
 
+@pytest.mark.slow
 def test_local_rung_runs_trusted_code_when_it_is_allowed(new_service, tmp_path):
     service = new_service("--allow-unconfined")
     (tmp_path / "secret").write_text("seen")
@@ -157,6 +159,7 @@ def test_local_rung_runs_trusted_code_when_it_is_allowed(new_service, tmp_path):
     assert service.execute(code).rung == "forkserver"
 
 
+@pytest.mark.slow
 def test_mounted_path_can_be_read_and_not_written(new_service, tmp_path):
     (tmp_path / "data").write_text("shown")
     service = new_service("--mount", tmp_path, "--python", sys.executable)

@@ -120,6 +120,7 @@ def test_hanging_up_ends_the_run(service):
     wait_for(lambda: not is_alive(pause.sleep), "the run to end", 10)
 
 
+@pytest.mark.slow
 async def test_with_no_service_it_has_its_own_and_run_python_can_be_left_off(tmp_path):
     async with over_stdio(tmp_path, WARMGRAPH_MCP_RUN_PYTHON=0) as client:
         assert await tools(client) == {"sparql", "graph_sandbox"}

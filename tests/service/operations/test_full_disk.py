@@ -50,6 +50,7 @@ def assert_disk_full(call, *arguments, **fields):
     assert "Free some space" in refusal.fix
 
 
+@pytest.mark.slow
 def test_run_is_refused_until_there_is_room_for_its_files(new_service):
     # Only this jail keeps a run's files on the host's disk.
     service = new_service(command=with_small_disk("tmp"), jail="landlock")
@@ -65,6 +66,7 @@ def test_run_is_refused_until_there_is_room_for_its_files(new_service):
     assert service.execute("print(1)").stdout == "1\n"
 
 
+@pytest.mark.slow
 def test_snapshot_that_cannot_be_stored_is_not_made(new_service):
     service = new_service(command=with_small_disk("state/snapshots"))
     filler = fill(service, service.state_dir / "snapshots")
@@ -77,6 +79,7 @@ def test_snapshot_that_cannot_be_stored_is_not_made(new_service):
 
 
 @pytest.mark.parametrize("arguments", [["serve", "--port", "0"], ["token"]])
+@pytest.mark.slow
 def test_command_on_a_full_disk_says_so(arguments, tmp_path):
     program = with_small_disk("state", full=True)
     done = subprocess.run(

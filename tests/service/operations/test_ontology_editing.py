@@ -81,6 +81,7 @@ def test_a_dry_run_reports_and_changes_nothing(service):
 
 
 @pytest.mark.parametrize(("text", "message"), MISTAKES.values(), ids=MISTAKES)
+@pytest.mark.slow
 def test_a_mistake_is_refused_and_the_old_ontology_serves_on(service, text, message):
     refused = refusal(service.client.apply_ontology, text)
     assert (refused.status, refused.code) == (422, "invalid_ontology")
@@ -136,6 +137,7 @@ def test_an_edit_on_disk_makes_an_etag_stale(service):
     assert refusal(service.client.apply_ontology, SHIPPED, before.etag).status == 412
 
 
+@pytest.mark.slow
 def test_a_ban_on_the_interpreters_own_package_revokes_everything_until_lifted(service):
     ban, everything = '[] a :PackageBan ; :requirement "packaging>1" .', names(service)
     foreseen = add_turtle(service, ban, dry_run=True)
@@ -152,6 +154,7 @@ def test_a_ban_on_the_interpreters_own_package_revokes_everything_until_lifted(s
     assert output(service, "print(1)") == "1"
 
 
+@pytest.mark.slow
 def test_the_commands_show_check_and_apply(service, tmp_path):
     file = tmp_path / "mine.ttl"
     file.write_text(printed(service, "ontology", "show") + REPORTS)

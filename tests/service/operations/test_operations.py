@@ -107,6 +107,7 @@ def test_doctor_names_a_refused_edit_on_disk(own):
     )
 
 
+@pytest.mark.slow
 def test_doctor_with_no_service_and_no_warm_rung_gives_lines_that_mend_it(tmp_path):
     file = tmp_path / "ontology_capability.ttl"
     file.write_text(re.sub(r"(?ms)^:(?!local)\w+ a :Rung .*? \.$", "", shipped_text()))
@@ -127,6 +128,7 @@ def test_doctor_with_no_service_and_no_warm_rung_gives_lines_that_mend_it(tmp_pa
         ("unused", {"WARMGRAPH_PYTHON": "/no/python"}, "service"),
     ],
 )
+@pytest.mark.slow
 def test_doctor_says_why_no_service_could_start(tmp_path, file, variables, failing):
     (tmp_path / file).write_text("nonsense")
     checks = checks_in(ended := alone("doctor", "--json", state_dir=tmp_path, **variables))

@@ -69,6 +69,7 @@ def test_slow_imports_earn_snapshots_under_their_dependencies(new_service, pytho
     assert service.execute("import slow, json").snapshot == slow["id"]
 
 
+@pytest.mark.slow
 def test_growth_stays_within_the_memory_budget_and_evicts_nothing(new_service, python):
     service = new_service("--python", python, parents_memory_mb=80)
     slow = grow(service, "slow")
@@ -78,6 +79,7 @@ def test_growth_stays_within_the_memory_budget_and_evicts_nothing(new_service, p
     assert grow(service, "apart")["live"]
 
 
+@pytest.mark.slow
 def test_growth_can_be_turned_off_and_imports_still_warms(new_service, python):
     service = new_service("--python", python, grow="false")
     assert not any(is_preloaded(service, "slow") for _ in range(6))

@@ -135,6 +135,7 @@ def test_a_federated_query_is_refused(service):
     assert refusal(service.client.sparql, query).code == "service_refused"
 
 
+@pytest.mark.slow
 def test_executes_go_on_while_hostile_queries_fail(service):
     nested = f"ASK {{ FILTER {'(' * 10_000}1{')' * 10_000} }}"
     product = "SELECT (COUNT(*) AS ?n) WHERE { ?a ?b ?c . ?d ?e ?f . ?g ?h ?i . ?j ?k ?l }"
@@ -184,6 +185,7 @@ def test_a_named_query_refuses_wrong_names(service):
     assert refusal(query, "ancestors", snapshot='" } #').status == 404
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_name_a_file_or_text(service, tmp_path):
     file = tmp_path / "mine.rq"
     file.write_bytes(ANCESTORS.replace("\n", "\r\n").encode("utf-8-sig"))

@@ -46,6 +46,7 @@ sys.stderr.write("€" * 300_000)"""
 
 
 @pytest.mark.parametrize("in_workspace", [False, True])
+@pytest.mark.slow
 def test_a_caller_that_does_not_read_makes_the_run_wait(roomy, in_workspace):
     place = {"workspace": roomy.open().id} if in_workspace else {}
     code = f"import os\nfor _ in range(200): os.write(1, b'x' * {MIB})"
@@ -102,6 +103,7 @@ def test_the_socket_needs_the_token(host, headers):
         host.connect(additional_headers=headers)
 
 
+@pytest.mark.slow
 def test_a_foreign_page_is_refused_and_sigterm_lets_a_stream_finish(new_service):
     host = Host(new_service("--no-auth"))
     with pytest.raises(InvalidStatus, match="403"):

@@ -84,6 +84,7 @@ def test_traffic_leaves_a_wedged_rung_within_three_failures_and_comes_back(flaky
     wait_for(lambda: flaky.execute("").ok and health(flaky) == (True, 1.0), "its reward")
 
 
+@pytest.mark.slow
 def test_a_rung_whose_probe_passes_is_still_set_aside_if_it_starts_nothing(flaky, switches):
     (switches / "start").touch()
     for _ in range(3):
@@ -92,6 +93,7 @@ def test_a_rung_whose_probe_passes_is_still_set_aside_if_it_starts_nothing(flaky
 
 
 @pytest.mark.parametrize("kind", ["SandboxFatalError", "NotStarted", "Unfit"])
+@pytest.mark.slow
 def test_a_run_that_had_an_effect_is_not_run_again_whatever_the_rung_says(flaky, switches, kind):
     (switches / kind).touch()
     result, starts = counted(flaky)
@@ -99,6 +101,7 @@ def test_a_run_that_had_an_effect_is_not_run_again_whatever_the_rung_says(flaky,
     assert result.status == ("ok" if kind == "Unfit" else "fault")
 
 
+@pytest.mark.slow
 def test_a_fault_under_a_run_counts_only_if_a_probe_fails_too(flaky, switches):
     (switches / "SandboxFatalError").touch()
     assert [flaky.execute("").status for _ in range(5)] == ["fault"] * 5
@@ -108,6 +111,7 @@ def test_a_fault_under_a_run_counts_only_if_a_probe_fails_too(flaky, switches):
     assert health(flaky) < (False, 1.0)
 
 
+@pytest.mark.slow
 def test_failures_while_the_service_itself_was_held_up_do_not_count(flaky, switches):
     flaky.process.send_signal(signal.SIGSTOP)
     time.sleep(2)
@@ -155,6 +159,7 @@ def test_a_hundred_snippets_that_time_out_or_crash_lower_no_reward():
         assert {rung: health(service, rung) for rung in bad} == dict.fromkeys(bad, (True, 1.0))
 
 
+@pytest.mark.slow
 def test_the_manuals_rung_runs(new_service, tmp_path):
     entry_point = example("plain-rung-entry-point").splitlines()[1].replace('"', "")
     env = install(tmp_path, "plain_rung", example("plain-rung"), entry_point)

@@ -147,6 +147,7 @@ def test_the_command_shows_progress_on_a_terminal(service):
         assert run.result(60).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_ban_revokes_holders_and_refuses_new_ones_until_lifted(new_service, wheels):
     service = new_service(env=only_from(wheels))
     create = service.client.create_snapshot
@@ -174,6 +175,7 @@ def test_a_ban_revokes_holders_and_refuses_new_ones_until_lifted(new_service, wh
     assert output(service, VERSION, snapshot="heir") == "1.0"
 
 
+@pytest.mark.slow
 def test_the_operator_can_allow_some_packages_or_none(new_service, wheels):
     listed = new_service(env=only_from(wheels), package_allow_list="App, other")
     assert output(listed, VERSION, packages=["app"]) == "1.0"
@@ -205,6 +207,7 @@ def index(tmp_path):
     ],
     ids=["pip's variable", "pip's file", "uv's variable", "uv's file"],
 )
+@pytest.mark.slow
 def test_the_operators_index_is_used(new_service, index, tmp_path, variables, files):
     for name, text in files.items():
         (path := tmp_path / "config" / name).parent.mkdir(parents=True)

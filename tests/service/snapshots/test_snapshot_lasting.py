@@ -46,6 +46,7 @@ def test_snapshots_survive_a_restart_and_a_damaged_file(new_service):
     assert output(service, "print(list(open('d/data', 'rb').read()))", snapshot="leaf") == "[0, 1]"
 
 
+@pytest.mark.slow
 def test_an_export_applies_here_and_elsewhere(new_service):
     first, second = new_service(), new_service()
     planted, text = plant(first)
@@ -60,6 +61,7 @@ def test_an_export_applies_here_and_elsewhere(new_service):
     assert output(second, "print(ascii(TEXT))", snapshot="leaf") == text
 
 
+@pytest.mark.slow
 def test_a_changed_interpreter_replaces_parents_and_keeps_ids(new_service, tmp_path):
     guests = Interpreter(tmp_path / "venv")
     guests.install("rates", "1.0")
@@ -145,6 +147,7 @@ def test_kill_9_loses_nothing_that_was_acknowledged(new_service):
     assert output(service, code, snapshot=f"s{newest}") == f"{newest} {newest}"
 
 
+@pytest.mark.slow
 def test_own_modules_and_remaining_names_outlast_a_restart(new_service):
     service = new_service()
     recipe = {"files": {"helper.py": "X = 1"}, "imports": ["helper"]}

@@ -78,6 +78,7 @@ def test_unfit_setup_gives_its_error_and_leaves_no_snapshot(jailed, setup, messa
     assert refused.code == "setup_failed" and message in refused.detail
 
 
+@pytest.mark.slow
 def test_setup_that_hangs_is_ended(jailed):
     assert "4 s" in assert_not_kept(jailed, setup="import time; time.sleep(50)").detail
 
@@ -173,6 +174,7 @@ def test_a_hostile_name_stays_text(service, name):
     assert refusal(service.client.snapshot, made["id"]).status == 404
 
 
+@pytest.mark.slow
 def test_the_snapshot_commands(service, tmp_path):
     def run(*arguments):
         return printed(service, "snapshot", *arguments, cwd=tmp_path)

@@ -189,6 +189,7 @@ def test_a_branch_point_inherits_its_workspaces_policy(host):
     refused(host.post("x", snapshot=second, rung="local"), 422, "no_rung")
 
 
+@pytest.mark.slow
 def test_after_a_restart_a_branch_point_is_gone_and_its_lineage_is_kept(new_service, host):
     service = new_service()
     space = Host(service).open(snapshot=(made := Host(service).snapshot("x = 1")))

@@ -380,6 +380,7 @@ def test_deleting_ends_the_call_under_way_and_leaves_nothing(host, space):
 
 
 @pytest.mark.parametrize("jail", ["namespaces", "landlock"])
+@pytest.mark.slow
 def test_workspaces_are_counted_and_none_outlives_a_killed_service(new_service, hosts, jail):
     hosts[MODES[jail == "landlock"]]  # skips where the mechanism is lacking
     host = Host(new_service(jail=jail, max_workspaces=3, parents_memory_mb=100))
