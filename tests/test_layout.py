@@ -173,6 +173,13 @@ def test_the_folders_and_modules_of_a_package_form_no_cycle(package):
     TopologicalSorter(needs).prepare()  # raises CycleError, which names the cycle
 
 
+def test_a_warden_imports_nothing_that_runs_a_callers_code():
+    guest = "warmgraph.sandboxes.guest"
+    runners = [f"{guest}.snippet", f"{guest}.child", f"{guest}.forking.warmup"]
+    assert set(runners) <= import_graph().keys()
+    assert [name for name in reachable_from(f"{guest}.warden") if within(name, runners)] == []
+
+
 def test_no_folder_has_too_many_modules():
     modules = [path for part in PARTS for path in sources(part) if path.stem != "__init__"]
     counts = Counter(package_of(path) for path in modules)
