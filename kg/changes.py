@@ -10,7 +10,7 @@ from .snapshots.forest import SNAPSHOT_NS, Forest
 
 @dataclass(frozen=True, slots=True)
 class RouteChange:
-    """A policy's rungs in order, or None where the policy does not exist."""
+    """A policy's rungs in order, before and after an edit. None where there is no such policy."""
 
     before: tuple[str, ...] | None
     after: tuple[str, ...] | None
@@ -18,6 +18,8 @@ class RouteChange:
 
 @dataclass(frozen=True, slots=True)
 class Changes:
+    """What an edit of the ontology changes."""
+
     routes: dict[str, RouteChange]
     """For every policy, changed or not."""
     added: tuple[str, ...]
@@ -41,6 +43,7 @@ def compare(
     before: Mapping[str, tuple[str, ...]],
     after: Mapping[str, tuple[str, ...]],
 ) -> Changes:
+    """Report the differences between two forests, and between each policy's rungs."""
     was, now = _declared_ids(old), _declared_ids(new)
     revoked_before, revoked_after = old.revoked_views(), new.revoked_views()
     return Changes(
@@ -76,7 +79,7 @@ def compare(
 
 
 def check_names(old: Forest, new: Forest) -> None:
-    """An edit may not take the name of a run-time snapshot, unless it is that one's export."""
+    """Refuse an edit that takes the name of a run-time snapshot, unless it is that one's export."""
     for declaration in new.ontology.snapshots:
         owner = declaration.recipe.owner
         for name in declaration.names:
@@ -92,7 +95,7 @@ def check_names(old: Forest, new: Forest) -> None:
 
 
 def check_policies(old: Forest, new: Forest) -> None:
-    """A snapshot's policy is part of its id, so it could never run again without it."""
+    """Refuse an edit that drops a run-time snapshot's policy, which is part of its id."""
     dropped = old.ontology.policies.keys() - new.ontology.policies.keys()
     for id, names in new.made.items():
         content = new.contents[id]
@@ -105,17 +108,21 @@ def check_policies(old: Forest, new: Forest) -> None:
 
 
 def _shared_name(view: Snapshot) -> str | None:
-    """A principal's own name for a snapshot may be another's too, so that one goes by its id."""
+    """Return a snapshot's name, or None for a principal's own, which may be another's too."""
     return None if view.recipe.owner else view.name
 
 
 def _run_time_id(forest: Forest, ref: str) -> str | None:
-    """The id of one made at run time, which an export declares without making it new."""
+    """Return the id of the run-time snapshot that `ref` names, or None.
+
+    An export declares such a snapshot without making it new.
+    """
     id = forest.names().get(ref, ref)
     return id if id in forest.made else None
 
 
 def _declared_ids(forest: Forest) -> dict[str, str]:
+    """Return the id for each declared snapshot's shared name, or for its id if it has none."""
     return {
         name: id
         for id, node in forest.declared.items()

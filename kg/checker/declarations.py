@@ -1,4 +1,4 @@
-"""Reading the tree of snapshots out of an ontology, and checking it. Checker process only."""
+"""Reads the tree of snapshots out of an ontology, and checks it."""
 
 from collections import defaultdict, deque
 
@@ -19,7 +19,7 @@ _CARRIED = (
 
 
 def read_snapshots(document: Document, names: dict[str, str]) -> list[Declaration]:
-    """The declared snapshots, parents first. `names` gives the IRI for each snapshot's name."""
+    """Return the declared snapshots, parents first. `names` has the IRI for each one's name."""
     graph = document.graph
     root = _root(document, names)
     children: defaultdict[Node | None, list[Node]] = defaultdict(list)
@@ -66,6 +66,7 @@ def strip_snapshots(document: Document) -> None:
 
 
 def _root(document: Document, names: dict[str, str]) -> URIRef:
+    """Return the root snapshot. Refuse one that is missing, or has more than imports."""
     if ROOT_NAME not in names:
         raise OntologyError(
             f'The ontology has no root snapshot named "{ROOT_NAME}".',
@@ -86,6 +87,7 @@ def _root(document: Document, names: dict[str, str]) -> URIRef:
 
 
 def _cycle(document: Document, start: Node) -> OntologyError:
+    """Build the refusal for a snapshot whose ancestors form a cycle, or a root with a parent."""
     path: dict[Node, None] = {}
     step: Node | None = start
     while step is not None and step not in path:
@@ -104,6 +106,7 @@ def _cycle(document: Document, start: Node) -> OntologyError:
 
 
 def _read(document: Document, subject: Node, parent: Declaration | None) -> Declaration:
+    """Read and check one snapshot's declaration."""
     graph = document.graph
 
     def texts(prop: URIRef) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""A user's Turtle, parsed, with the means to point at a place in it. Checker process only."""
+"""Parses a user's Turtle, and points at places in it."""
 
 import re
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ _TOKEN = re.compile(
 
 
 class Document:
+    """A Turtle text and its graph. Making one raises OntologyError for bad syntax."""
+
     def __init__(self, text: str) -> None:
         self.text = text.removeprefix("\ufeff")
         self.graph = rdflib.Graph()
@@ -45,7 +47,7 @@ class Document:
             self.graph.add((_node(quad.subject), _node(quad.predicate), _node(quad.object)))
 
     def refuse(self, detail: str, fix: str, subject: Node, *then: Node | None) -> OntologyError:
-        """An error placed where `subject` is described, at the terms `then` if they follow."""
+        """Build an error placed where `subject` is described, at the terms `then` if they follow."""
         tokens = list(self._tokens())
         mine = [(iri, at) for about, iri, at in tokens if about == str(subject)]
         mine = mine or [(iri, at) for _, iri, at in tokens]
@@ -59,7 +61,7 @@ class Document:
         return OntologyError(detail, fix, line, offset - self.text.rfind("\n", 0, offset))
 
     def _tokens(self) -> Iterator[tuple[str, str, int]]:
-        """Each IRI outside strings and comments: its statement's subject, itself, its offset."""
+        """Yield each IRI outside strings and comments, between its subject and its offset."""
         subject = None
         for token in _TOKEN.finditer(self.text):
             if token["stop"] or token["iri"] in self._prefixes.values():
@@ -73,7 +75,7 @@ class Document:
 
 
 def show(node: Node) -> str:
-    """A term as its author would write it."""
+    """Return a term as its author would write it."""
     if isinstance(node, rdflib.BNode):
         return "A blank node"
     if isinstance(node, rdflib.Literal):
@@ -85,6 +87,7 @@ def show(node: Node) -> str:
 
 
 def _node(term: object) -> Node:
+    """Convert a pyoxigraph term to an rdflib one."""
     if isinstance(term, NamedNode):
         return rdflib.URIRef(term.value)
     if isinstance(term, BlankNode):

@@ -20,7 +20,7 @@ MEMORY_BYTES = 1536 << 20
 
 
 def check(text: str) -> dict[str, Any]:
-    """The fields of an Ontology, or OntologyError."""
+    """Validate an ontology and return the fields of an Ontology, or raise OntologyError."""
     document = Document(text)
     if not document.graph:
         raise OntologyError(
@@ -64,7 +64,7 @@ def check(text: str) -> dict[str, Any]:
 
 
 def _n_triples(graph: Graph) -> str:
-    """With IRIs for blank nodes, which each copy of the store would otherwise rename."""
+    """Serialise a graph, with IRIs for blank nodes, which each copy of the store would rename."""
     named = Graph()
     for triple in graph:
         subject, prop, value = (WG[f"blank:{n}"] if isinstance(n, BNode) else n for n in triple)
@@ -73,6 +73,7 @@ def _n_triples(graph: Graph) -> str:
 
 
 def main() -> None:
+    """Check the Turtle on stdin, and write the verdict and its report to stdout."""
     # The caller kills this process at its deadline. The extra second is for a caller that died.
     limit_self(float(sys.argv[1]) + 1, MEMORY_BYTES)
     logging.disable()  # rdflib logs a traceback for each ill-typed literal.

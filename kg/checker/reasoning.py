@@ -1,4 +1,4 @@
-"""The release's definitions, and what owlrl infers with them. Checker process only."""
+"""The release's definitions, and what owlrl infers with them."""
 
 import owlrl
 from rdflib import OWL, RDF, RDFS, Graph, Literal, URIRef
@@ -12,10 +12,10 @@ _CLOSED = (WG.implies, WG.hasCapability)
 
 
 def definitions(release: Graph, stated: Graph) -> Graph:
-    """What every ontology gets from the release: classes, properties, and what is built in.
+    """Return what every ontology gets from the release: its vocabulary and what is built in.
 
-    So `:probed true` cannot be edited away. A capability that the file defines keeps the file's
-    own `:implies`.
+    So `:probed true` cannot be edited away. A capability that the file defines keeps the file's own
+    `:implies`.
     """
     found = Graph()
     for kind in (*VOCABULARY, WG.Capability, WG.Permission):
@@ -32,7 +32,7 @@ def definitions(release: Graph, stated: Graph) -> Graph:
 
 
 def closure(facts: Graph, release: Graph) -> Graph:
-    """The OWL RL closure of `facts` under the release's axioms.
+    """Return the OWL RL closure of `facts` under the release's axioms.
 
     A file's own axioms are left out, or owl:sameAs could lend one rung another's probe.
     """
@@ -46,7 +46,7 @@ def closure(facts: Graph, release: Graph) -> Graph:
 
 
 def infer(stated: Graph, release: Graph, default: URIRef) -> Graph:
-    """What follows, and is not stated. Snapshots are closed later. `default` is that policy."""
+    """Return what follows and is not stated, but for snapshots. `default` is that policy."""
     facts, inferred = Graph(), Graph()
     for prop in _CLOSED:
         facts += stated.triples((None, prop, None))

@@ -1,4 +1,4 @@
-"""The checks on an ontology's terms and names, and its SHACL shapes. Checker process only."""
+"""Checks an ontology's terms and names, and validates it against the SHACL shapes."""
 
 import re
 from collections import defaultdict
@@ -38,7 +38,7 @@ _RANGES: dict[Node, URIRef] = {
 
 
 def check_terms(document: Document, release: Graph) -> None:
-    """Every term of ours that is used is defined, and is one that an operator may write."""
+    """Refuse a term of ours that is undefined, or that only the service may write."""
     graph = document.graph
     computed = set(release.subjects(WG.computed, Literal(True)))
     defined = set(graph.subjects(RDF.type))
@@ -72,6 +72,7 @@ def check_terms(document: Document, release: Graph) -> None:
 
 
 def check_shapes(document: Document, shapes: Graph) -> None:
+    """Validate against the SHACL shapes, and refuse with the first fault."""
     conforms, report, text = pyshacl.validate(document.graph, shacl_graph=shapes, inference="none")
     if conforms:
         return
@@ -97,7 +98,7 @@ def check_shapes(document: Document, shapes: Graph) -> None:
 
 
 def check_kinds(document: Document) -> None:
-    """Nothing is two kinds of thing, as when a new policy reuses the IRI of a rung."""
+    """Refuse an IRI that is two kinds of thing, as when a new policy reuses a rung's."""
     seen: dict[Node, str] = {}
     for kind, word in _KINDS.items():
         for subject in document.graph.subjects(RDF.type, kind):
@@ -111,6 +112,7 @@ def check_kinds(document: Document) -> None:
 
 
 def check_default_policies(document: Document) -> None:
+    """Refuse a principal whose default policy is not one that it is allowed."""
     for principal, policy in document.graph.subject_objects(WG.defaultPolicy):
         allowed = set(document.graph.objects(principal, WG.allowedPolicy))
         if allowed and policy not in allowed:
@@ -136,7 +138,7 @@ def check_patterns(document: Document) -> None:
 
 
 def names(document: Document, kind: URIRef) -> dict[str, str]:
-    """The IRI for each name of one kind of thing. No name may be used twice.
+    """Return the IRI for each name of one kind of thing. Refuse a name that is used twice.
 
     The names of a principal's own snapshots are apart from all others, and are left out.
     """
@@ -163,6 +165,7 @@ def names(document: Document, kind: URIRef) -> dict[str, str]:
 
 
 def bans(document: Document) -> list[str]:
+    """Return the banned requirements. Refuse one that is not a name with versions."""
     for subject, requirement in document.graph.subject_objects(WG.requirement):
         if not is_plain_requirement(str(requirement)):
             raise document.refuse(
@@ -175,9 +178,11 @@ def bans(document: Document) -> list[str]:
 
 
 def _ours(node: Node) -> bool:
+    """Return whether a node is an IRI in warmgraph's namespace."""
     return isinstance(node, URIRef) and str(node).startswith(NS)
 
 
 def _suggest(node: Node, known: set[Node]) -> str | None:
+    """Return a "Did you mean" sentence for a misspelt term, or None."""
     found = closest(show(node), map(show, known))
     return f"Did you mean {found}?" if found else None

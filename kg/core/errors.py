@@ -7,7 +7,7 @@ _MOST_LISTED = 12
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:
-    """The known name that `name` is most likely a misspelling of."""
+    """Return the known name that `name` is most likely a misspelling of, or None."""
     known = sorted(known)
     # Case decides first, because :Policy and :policy are both terms.
     if found := difflib.get_close_matches(name[:200], known, n=1, cutoff=0.8):
@@ -18,6 +18,8 @@ def closest(name: str, known: Iterable[str]) -> str | None:
 
 
 class GraphError(Exception):
+    """The base of this part's errors: `detail` is the cause, and `fix` the remedy."""
+
     code = "graph_error"
 
     def __init__(self, detail: str, fix: str) -> None:
@@ -65,6 +67,8 @@ class UnknownName(GraphError):
 
 
 class NameTaken(GraphError):
+    """A snapshot's name already belongs to one with another recipe."""
+
     code = "name_taken"
 
     def __init__(self, name: str, holder: str) -> None:

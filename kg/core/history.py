@@ -14,6 +14,8 @@ KEPT = 10_000
 
 
 class Execution(NamedTuple):
+    """The record of one run."""
+
     id: str
     snapshot_id: str | None
     rung: str
@@ -25,6 +27,8 @@ class Execution(NamedTuple):
 
 
 class History:
+    """The most recent executions, and a count of all of them."""
+
     def __init__(self) -> None:
         self._recent: deque[Execution] = deque(maxlen=KEPT)
         self.count = 0
@@ -46,14 +50,14 @@ class History:
         self.count += 1
 
     def since(self, count: int) -> list[Execution]:
-        """Those still kept that came after the first `count`, oldest first."""
+        """Return the executions still kept that came after the first `count`, oldest first."""
         return list(islice(reversed(self._recent), self.count - count))[::-1]
 
 
 def execution_quads(
     execution: Execution, snapshot: str | None, rung: str, principal: str
 ) -> Iterator[Quad]:
-    """The last three are IRIs."""
+    """Yield the quads that describe an execution. The last three arguments are IRIs."""
     node = minted("execution", execution.id)
     started = datetime.fromtimestamp(execution.started_at, UTC).isoformat()
     facts: list[tuple[str, NamedNode | Literal]] = [

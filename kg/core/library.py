@@ -29,7 +29,7 @@ _SLOT = re.compile(r"VALUES \$(\w+) \{[^}]*\}|\$(\w+)")
 
 
 def _items(value: Value) -> list[str]:
-    """A list may come as one string with commas, as it does from a URL."""
+    """Return a list's distinct items. It may come as one string with commas, as from a URL."""
     if isinstance(value, str | bool):
         value = str(value).replace(",", " ").split()
     return list(dict.fromkeys(value))
@@ -50,6 +50,8 @@ _KINDS: dict[str, Callable[[Value], Sequence[Literal | NamedNode]]] = {
 
 @dataclass(frozen=True, slots=True)
 class Variable:
+    """A value that a named query takes, as its header declares it."""
+
     name: str
     kind: str
     optional: bool
@@ -58,6 +60,8 @@ class Variable:
 
 @dataclass(frozen=True, slots=True)
 class NamedQuery:
+    """A file of `queries/`."""
+
     name: str
     question: str
     variables: tuple[Variable, ...]
@@ -66,6 +70,7 @@ class NamedQuery:
 
     @classmethod
     def read(cls, name: str, text: str) -> "NamedQuery":
+        """Parse a query file's question and the declarations of its values."""
         variables = tuple(
             Variable(variable, kind, bool(optional), description)
             for variable, kind, optional, description in _DECLARATION.findall(text)
@@ -74,7 +79,10 @@ class NamedQuery:
         return cls(name, question, variables, text, _COMMENT.sub("", text))
 
     def bind(self, values: Mapping[str, Value]) -> str:
-        """The query with its values in place. One pass, so a value is never read as a slot."""
+        """Return the query with its values in place.
+
+        One pass, so a value is never read as a slot.
+        """
         terms = {
             variable.name: [str(t) for t in _KINDS[variable.kind](values.get(variable.name, ""))]
             for variable in self.variables
@@ -101,6 +109,7 @@ class NamedQuery:
 
 @cache
 def library() -> Mapping[str, NamedQuery]:
+    """Return every file of `queries/`, by name."""
     files = {
         file.name.removesuffix(".rq"): file
         for file in resources.files(queries).iterdir()
@@ -112,6 +121,7 @@ def library() -> Mapping[str, NamedQuery]:
 
 
 def named_query(name: str) -> NamedQuery:
+    """Return the query of this name, or raise UnknownName."""
     found = library().get(name.replace("-", "_"))
     if found is None:
         raise UnknownName("query", name, library())

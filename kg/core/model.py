@@ -37,10 +37,11 @@ class Recipe:
 
     @property
     def has_state(self) -> bool:
+        """Whether the recipe has setup code, files or captured state."""
         return bool(self.setup or self.files or self.captured)
 
     def canonical(self) -> "Recipe":
-        """The same recipe as it comes back from RDF, where order and repeats do not exist."""
+        """Return the recipe as it comes back from RDF: sorted, and without repeats."""
         return Recipe(
             imports=tuple(sorted(set(map(encodable, self.imports)))),
             packages=tuple(sorted(set(map(encodable, self.packages)))),
@@ -54,6 +55,8 @@ class Recipe:
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """A snapshot, with all that it inherits from its ancestors."""
+
     id: str
     name: str | None
     """The name it was asked for by, or else the first of `names`."""
@@ -86,12 +89,14 @@ class Snapshot:
 
 @dataclass(frozen=True, slots=True)
 class Match:
+    """A snapshot chosen for some imports, and those of them that it lacks."""
+
     snapshot_id: str
     missing: tuple[str, ...]
 
 
 def snapshot_id(parent_id: str | None, recipe: Recipe, policy: str | None = None) -> str:
-    """The content hash of a snapshot.
+    """Return the content hash of a snapshot.
 
     `policy` is one that the snapshot sets and does not inherit. It counts because otherwise one
     caller could put a policy on a snapshot that others share, or shed one by asking again.
@@ -106,7 +111,7 @@ def snapshot_id(parent_id: str | None, recipe: Recipe, policy: str | None = None
 
 
 def with_prefixes(modules: Iterable[str]) -> set[str]:
-    """The modules and the packages above them: importing `a.b` also imports `a`."""
+    """Return the modules and the packages above them: importing `a.b` also imports `a`."""
     found: set[str] = set()
     for module in modules:
         while module:
@@ -116,5 +121,5 @@ def with_prefixes(modules: Iterable[str]) -> set[str]:
 
 
 def distribution_name(name: str) -> str:
-    """The normal form of a distribution's name, as PEP 503 defines it."""
+    """Return the normal form of a distribution's name, as PEP 503 defines it."""
     return re.sub(r"[-_.]+", "-", name).lower()

@@ -28,6 +28,7 @@ _CACHE_ENTRIES = 16
 
 
 def shipped_text(file: str = "ontology_capability.ttl") -> str:
+    """Return the text of a Turtle file that comes with the release."""
     return resources.files(shipped).joinpath(file).read_text("utf-8")
 
 
@@ -49,11 +50,14 @@ class Declaration:
 
     @property
     def needs_resolving(self) -> bool:
+        """Whether it asks for packages whose versions are not known yet."""
         return bool(self.recipe.packages and not self.recipe.resolved)
 
 
 @dataclass(frozen=True, slots=True)
 class Ontology:
+    """A checked ontology: its text, its statements, and the names that it declares."""
+
     text: str = field(repr=False)
     """As given, comments and all."""
     etag: str
@@ -98,7 +102,7 @@ class Ontology:
         return cls._from_report(text, etag, report)
 
     def requirement_sets(self) -> list[tuple[str, ...]]:
-        """The keys of `resolved`: for each snapshot with packages, those of its whole chain."""
+        """Return, for each snapshot with packages to resolve, the requirements of its whole chain."""
         return list(dict.fromkeys(s.requirements for s in self.snapshots if s.needs_resolving))
 
     def ban_on(self, distributions: Iterable[tuple[str, str]]) -> str | None:
@@ -114,6 +118,7 @@ class Ontology:
 
     @classmethod
     def _from_report(cls, text: str, etag: str, report: bytes) -> "Ontology":
+        """Build an Ontology from the checker's JSON."""
         fields = _frozen(json.loads(report))
         fields["snapshots"] = tuple(
             Declaration(**{**snapshot, "recipe": Recipe(**snapshot["recipe"])})
@@ -123,6 +128,7 @@ class Ontology:
 
 
 def _frozen(value: Any) -> Any:
+    """Return parsed JSON with its lists turned into tuples."""
     if isinstance(value, list):
         return tuple(map(_frozen, value))
     if isinstance(value, dict):
@@ -131,6 +137,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _decode(data: bytes) -> str:
+    """Return the ontology's text, or refuse one that is too large or is not UTF-8."""
     if len(data) > MAX_BYTES:
         raise OntologyError(
             f"The ontology is larger than {MAX_BYTES >> 20} MiB.",
@@ -147,6 +154,7 @@ def _decode(data: bytes) -> str:
 
 @lru_cache(maxsize=4)
 def _check(data: bytes, timeout: float) -> bytes:
+    """Run the checker process and return its JSON report, or raise OntologyError."""
     fix = "Look for very deep nesting or a very long chain of :implies, and simplify it."
     try:
         done = subprocess.run(
@@ -171,7 +179,7 @@ def _check(data: bytes, timeout: float) -> bytes:
 
 @cache
 def _release_hash() -> str:
-    """Changes with the vocabulary, the shapes or the code, any of which can change a verdict."""
+    """Return a hash of the shipped Turtle and the code, either of which can change a verdict."""
     digest = hashlib.sha256()
     turtle = Path(shipped.__file__).parent.glob("*.ttl")
     for source in sorted([*turtle, *Path(__file__).parents[1].rglob("*.py")]):
@@ -180,6 +188,7 @@ def _release_hash() -> str:
 
 
 def _remember(entry: Path, report: bytes) -> None:
+    """Write a report into the cache directory atomically, and remove the oldest ones."""
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=entry.parent, prefix="ontology-")
     with open(descriptor, "wb") as file:

@@ -15,7 +15,7 @@ Permission = Literal["Execute", "CreateSnapshot", "Query", "Administer"]
 
 @dataclass(frozen=True, slots=True)
 class Principal:
-    """None stands for any policy or callback, and for no quota."""
+    """A caller, with its rights and quotas. None stands for any policy or callback, or no quota."""
 
     name: str
     may: frozenset[str]
@@ -34,6 +34,7 @@ class Principal:
         return "" if self is ADMIN else self.name
 
     def sees(self, owner: str | None) -> bool:
+        """Return whether it may see something that belongs to `owner`. None means shared."""
         return owner in (None, self.name) or "Administer" in self.may
 
 
@@ -41,6 +42,7 @@ ADMIN = Principal("admin", frozenset(get_args(Permission)))
 
 
 def read_principals(store: QuadStore) -> dict[str, Principal]:
+    """Return the declared principals, by name."""
     facts: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for row in store.select("principals"):
         facts[row["principal"].value][local_name(row["property"].value)].append(row["value"].value)
@@ -48,17 +50,20 @@ def read_principals(store: QuadStore) -> dict[str, Principal]:
 
 
 def principal_node(declared: Mapping[str, str], name: str) -> NamedNode:
-    """Its IRI, or a stand-in for the admin and for one that the ontology no longer names."""
+    """Return a principal's IRI, or a stand-in for the admin and for one no longer declared."""
     return NamedNode(declared[name]) if name in declared else minted("principal", name)
 
 
 def stand_in_quads(name: str, graph: NamedNode) -> Iterable[Quad]:
+    """Yield the quads that describe the stand-in for a principal that is not declared."""
     node = minted("principal", name)
     yield Quad(node, TYPE, term("prov:Agent"), graph)
     yield Quad(node, term(":name"), literal(name), graph)
 
 
 def _principal(name: str, facts: defaultdict[str, list[str]]) -> Principal:
+    """Build a Principal from its values in principals.rq, by property."""
+
     def count(prop: str) -> int | None:
         return next(map(int, facts[prop]), None)
 

@@ -26,7 +26,7 @@ def is_plain_requirement(text: str, extras: bool = False) -> bool:
 
 
 def banned(bans: Iterable[str], distributions: Iterable[tuple[str, str]]) -> str | None:
-    """A sentence on the first of the distributions that one of the bans matches."""
+    """Return a sentence on the first distribution that a ban matches, or None."""
     versions = {distribution_name(name): version for name, version in distributions}
     for ban in bans if versions else ():
         requirement = _parsed(ban)
@@ -37,6 +37,7 @@ def banned(bans: Iterable[str], distributions: Iterable[tuple[str, str]]) -> str
 
 
 def _matches(ban: Requirement, version: str) -> bool:
+    """Return whether a ban covers a version, pre-releases included."""
     try:
         return not ban.specifier or ban.specifier.contains(version, prereleases=True)
     except InvalidVersion:

@@ -26,12 +26,14 @@ class ChangeLog:
         self.broken = False
 
     def append(self, removed: Collection[Quad], added: Collection[Quad]) -> None:
+        """Record one change. A log that grows too long is abandoned."""
         self.changes.append((removed, added))
         self.size += len(removed) + len(added)
         if self.size > LOGGED_QUADS:
             self.abandon()
 
     def drain(self) -> list[tuple[Collection[Quad], Collection[Quad]]]:
+        """Return the recorded changes, each as removed and added quads, and forget them."""
         changes, self.changes, self.size = self.changes, [], 0
         return changes
 
@@ -42,7 +44,7 @@ class ChangeLog:
 
 
 def dump(store: Store) -> bytes:
-    """A consistent copy as N-Quads. It releases the GIL, so it suits another thread."""
+    """Return a consistent copy as N-Quads. It releases the GIL, so it suits another thread."""
     return store.dump(format=RdfFormat.N_QUADS) or b""
 
 
@@ -56,13 +58,17 @@ class _Compaction(threading.Thread):
         self._source = source
 
     def run(self) -> None:
+        """Make the copy."""
         fresh = Store()
         fresh.load(dump(self._source), format=RdfFormat.N_QUADS)
         self.result = fresh
 
 
 class QuadStore:
-    """No triple is in two named graphs, so their union has no duplicates. Writers keep to that."""
+    """The in-memory store, written by topic and read by named query.
+
+    No triple is in two named graphs, so their union has no duplicates. Writers keep to that.
+    """
 
     def __init__(self) -> None:
         self.engine = Store()
@@ -70,10 +76,12 @@ class QuadStore:
         self._logs: list[ChangeLog] = []
         self._copy: _Compaction | None = None
         self._answers = LRUCache[Hashable, Sequence[QuerySolution]](256)
-        self._living = self._dead = self._deletions = 0
+        self._living = 0
+        self._dead = 0
+        self._deletions = 0
 
     def select(self, query: str, **values: Value) -> Sequence[QuerySolution]:
-        """The rows of one of the files of `queries/`."""
+        """Return the rows of a file of `queries/`. They are remembered until the next write."""
         if self._copy:
             self._adopt(self._copy)
         frozen = ((k, v if isinstance(v, str | bool) else tuple(v)) for k, v in values.items())
@@ -93,6 +101,7 @@ class QuadStore:
         self.change(old - new, new - old)
 
     def change(self, removed: Collection[Quad], added: Collection[Quad]) -> None:
+        """Remove and add quads, tell the followers, and start a compaction if one is due."""
         if not removed and not added:
             return
         self._answers.clear()
@@ -115,6 +124,7 @@ class QuadStore:
         return self._logs[-1]
 
     def _adopt(self, copy: _Compaction) -> None:
+        """Switch to a compacted copy if it is ready, after replaying the changes that it missed."""
         if copy.is_alive():
             return
         self._copy = None

@@ -19,7 +19,7 @@ PREFIXES = {
 
 @cache
 def term(name: str) -> NamedNode:
-    """A term of the vocabulary, written as in Turtle: ":rank" or "prov:used"."""
+    """Return a term of the vocabulary, written as in Turtle: ":rank" or "prov:used"."""
     prefix, _, local = name.partition(":")
     return NamedNode(PREFIXES[prefix] + local)
 
@@ -33,19 +33,21 @@ HISTORY = term(":history")
 
 
 def encodable(text: str) -> str:
-    """`text` without lone surrogates, which JSON can carry and RDF cannot."""
+    """Return `text` without lone surrogates, which JSON can carry and RDF cannot."""
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def literal(value: str | int | bool) -> Literal:
+    """Return a Python value as an RDF literal."""
     return Literal(encodable(value) if isinstance(value, str) else value)
 
 
 def minted(kind: str, *parts: str) -> NamedNode:
-    """The IRI of something that the service names, such as urn:warmgraph:module:numpy."""
+    """Return the IRI of something that the service names, such as urn:warmgraph:module:numpy."""
     escaped = ":".join(quote(part, safe="", errors="replace") for part in parts)
     return NamedNode(f"{NS}{kind}:{escaped}")
 
 
 def local_name(iri: str) -> str:
+    """Return the part of an IRI after its last colon, slash or hash."""
     return re.split(r"[:/#]", iri)[-1]

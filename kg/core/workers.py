@@ -1,4 +1,4 @@
-"""Starting, and holding down, the processes that read a user's Turtle or SPARQL."""
+"""Starts, limits and frames messages for the processes that read a user's Turtle or SPARQL."""
 
 import contextlib
 import json
@@ -16,12 +16,13 @@ LENGTHS = struct.Struct("!IQ")
 
 
 def worker_command(package: str, *arguments: str) -> list[str]:
+    """Return the command that runs the `main` module of a folder of `kg`."""
     # -P keeps the working directory, which may hold anyone's files, off the module path.
     return [sys.executable, "-P", "-m", f"warmgraph.kg.{package}.main", *arguments]
 
 
 def worker_environment() -> dict[str, str]:
-    """What the interpreter needs to find its modules, and none of the service's secrets."""
+    """Return the variables that Python needs to find its modules, and none of the secrets."""
     return {name: value for name, value in os.environ.items() if name.startswith(_INHERITED)}
 
 
@@ -45,5 +46,5 @@ def limit_self(seconds: float, memory_bytes: int) -> None:
 
 
 def forbid_new_descriptors() -> None:
-    """With no descriptor to be had there is no socket, so SERVICE and LOAD cannot connect."""
+    """Stop this process from opening any descriptor, so that SERVICE and LOAD cannot connect."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))

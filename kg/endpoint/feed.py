@@ -21,7 +21,7 @@ _EXECUTIONS_A_FRAME = 500
 
 
 class WorkerFeed:
-    """What one worker has been sent. Large pieces are made off the event loop, or in slices."""
+    """Tracks what one worker has been sent. Large pieces are made off the loop, or in slices."""
 
     def __init__(self, graph: KnowledgeGraph) -> None:
         self._graph = graph
@@ -30,6 +30,7 @@ class WorkerFeed:
         self._executions = self._sent = self._dead = 0
 
     async def catch_up(self) -> AsyncIterator[tuple[dict[str, Any], bytes]]:
+        """Yield the header and body of each frame that the worker needs to be current."""
         graph = self._graph
         change_log = self._change_log
         # An edit can give an IRI to another snapshot than the one that past executions used.
@@ -57,10 +58,12 @@ class WorkerFeed:
             yield {"type": "executions"}, json.dumps(rows, default=dict).encode()
 
     def close(self) -> None:
+        """Stop recording changes for this worker."""
         if self._change_log:
             self._change_log.abandon()
 
     def _row(self, execution: Execution) -> tuple[Execution, str | None, str, str]:
+        """Return an execution with the IRIs of its snapshot, rung and principal."""
         id = execution.snapshot_id
         view = self._graph.tree.views.get(id or "")
         snapshot = view.iri if view else id and SNAPSHOT_NS + id
@@ -70,6 +73,7 @@ class WorkerFeed:
 
 
 async def _n_quads(quads: Collection[Quad]) -> bytes:
+    """Serialise quads, in a thread if there are many."""
     if len(quads) > 1000:
         return await asyncio.to_thread(serialize, quads, format=RdfFormat.N_QUADS) or b""
     return serialize(quads, format=RdfFormat.N_QUADS) or b""

@@ -40,6 +40,7 @@ class _WorkerConnection:
         self.reading = asyncio.create_task(self._read(process.stdout))
 
     async def send(self, header: dict[str, Any], body: bytes = b"") -> None:
+        """Write one frame to the worker, in slices. Raise BrokenPipeError if it has ended."""
         if self.reading.done() or self._stdin.is_closing():
             raise BrokenPipeError
         self._stdin.write(frame_head(header, len(body)))
@@ -49,6 +50,7 @@ class _WorkerConnection:
             await asyncio.sleep(0)  # drain() does not yield while the pipe has room.
 
     async def close(self) -> None:
+        """Kill the worker and its children, and wait for it."""
         self._kill()
         await self.reading
 
@@ -59,6 +61,7 @@ class _WorkerConnection:
                 os.killpg(self.process.pid, signal.SIGKILL)
 
     async def _read(self, stdout: asyncio.StreamReader) -> None:
+        """Give each reply to the query that waits for it, until the worker ends."""
         try:
             with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
                 while True:
@@ -79,7 +82,10 @@ class _WorkerConnection:
 
 
 class QueryService:
-    """Starts its worker at the first query. Each query sees every change made before it."""
+    """Answers users' queries, each of which sees every change made before it.
+
+    Its worker starts at the first query.
+    """
 
     def __init__(
         self,
@@ -101,6 +107,7 @@ class QueryService:
         self._closed = False
 
     def library(self) -> list[NamedQuery]:
+        """Return the named queries."""
         return list(library().values())
 
     async def named(
@@ -113,7 +120,8 @@ class QueryService:
         """Run a file of `queries/`. Raises UnknownName for a query, snapshot or policy."""
         query = named_query(name)
         query.check(values)
-        bound, policies = dict(values), self._graph.ontology.policies
+        bound = dict(values)
+        policies = self._graph.ontology.policies
         for variable in query.variables:
             value = values.get(variable.name, "")
             may_be_gone = variable.kind == "snapshotEver" and ID_PATTERN.fullmatch(value)
@@ -132,7 +140,7 @@ class QueryService:
         default_graphs: Sequence[str] = (),
         named_graphs: Sequence[str] = (),
     ) -> tuple[str, bytes]:
-        """The media type and the body of the answer, or QueryError."""
+        """Run SPARQL. Return the answer's media type and body, or raise QueryError."""
         if len(text) > MAX_QUERY_CHARACTERS:
             detail = f"The query is longer than {MAX_QUERY_CHARACTERS:,} characters."
             raise QueryError("query_too_large", detail, "Split it up.")
@@ -161,18 +169,21 @@ class QueryService:
         return header["media_type"], body
 
     async def close(self) -> None:
+        """Stop the worker, and wait for the queries under way to end."""
         self._closed = True
         if self._connection:
             await self._connection.close()
         await asyncio.gather(*self._tasks)
 
     def _finished(self, task: asyncio.Task[Reply | None]) -> None:
+        """Free the slot of a query that has ended."""
         self._tasks.discard(task)
         self._slots.release()
 
     async def _ask(self, query: dict[str, Any], abandoned: asyncio.Future[None]) -> Reply | None:
-        """The worker's reply, or None if the worker was lost or the caller gave up."""
-        id, connection = next(self._ids), None
+        """Send a query and return the reply, or None if the worker was lost."""
+        id = next(self._ids)
+        connection = None
         answer: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
         try:
             async with asyncio.timeout(self._timeout_s):
@@ -195,6 +206,7 @@ class QueryService:
             return None
 
     async def _connect(self) -> _WorkerConnection:
+        """Return the connection to the worker, starting one if none is alive."""
         if not self._closed and (not self._connection or self._connection.reading.done()):
             process = await asyncio.create_subprocess_exec(
                 *worker_command("query_worker"),

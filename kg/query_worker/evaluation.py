@@ -16,11 +16,14 @@ _RDFLIB_DEFAULT = "urn:x-rdflib:default"
 
 
 class _CappedBuffer(io.BytesIO):
+    """A buffer that refuses an answer larger than its cap."""
+
     def __init__(self, cap: int) -> None:
         super().__init__()
         self._cap = cap
 
     def write(self, data: Any, /) -> int:
+        """Append data, or raise QueryError if that would pass the cap."""
         if self.tell() + len(data) > self._cap:
             raise QueryError(
                 "result_too_large",
@@ -38,6 +41,7 @@ def evaluate(
     named_graphs: Sequence[str],
     max_bytes: int,
 ) -> tuple[str, bytes]:
+    """Run a query. Return the answer's media type and body, or raise QueryError."""
     text = text.removeprefix("\ufeff")
     if error := _syntax_error(text):
         raise _refusal(text, error)
@@ -64,7 +68,7 @@ def evaluate(
 
 
 def _syntax_error(text: str) -> SyntaxError | None:
-    """There is no way to parse without running, so this runs it on an empty store."""
+    """Return a query's syntax error, or None. Parsing also runs it, so the store is empty."""
     try:
         Store().query(text, base_iri=NS, prefixes=PREFIXES)
     except SyntaxError as error:
@@ -75,15 +79,17 @@ def _syntax_error(text: str) -> SyntaxError | None:
 
 
 def _uses_keyword(text: str, keyword: str) -> bool:
-    """Misspell the word everywhere: only as a keyword does that break a query.
+    """Return whether a query uses a word as a keyword.
 
-    No pattern can tell, because the parser needs no space around a keyword.
+    It misspells the word everywhere, which breaks a query only at a keyword. No pattern can tell,
+    because the parser needs no space around one.
     """
     misspelt, count = re.subn(f"({keyword[0]})({keyword[1:]})", r"\1qq\2", text, flags=re.I)
     return count > 0 and _syntax_error(misspelt) is not None
 
 
 def _refusal(text: str, error: SyntaxError) -> QueryError:
+    """Build the error for text that does not parse as a query."""
     has_verb = re.search("insert|delete|load|clear|drop|create|add|move|copy", text, re.I)
     if has_verb and _is_update(text):
         return QueryError(
@@ -106,6 +112,7 @@ def _refusal(text: str, error: SyntaxError) -> QueryError:
 
 
 def _undeclared_prefix(text: str) -> str | None:
+    """Return the first prefix that a query uses and does not declare, or None."""
     code = re.sub(r"""<[^<>\s]*>|"[^"\n]*"|'[^'\n]*'|#.*""", " ", text)
     declared = {*PREFIXES, *re.findall(r"(?i)\bprefix\s+([\w.-]+):", code)}
     used = re.findall(r"(?<![\w.:?$-])([A-Za-z][\w.-]{0,100}):", code)
@@ -113,6 +120,7 @@ def _undeclared_prefix(text: str) -> str | None:
 
 
 def _is_update(text: str) -> bool:
+    """Return whether the text parses as a SPARQL update."""
     try:
         Store().update(text, base_iri=NS, prefixes=PREFIXES)
     except SyntaxError:
@@ -123,7 +131,10 @@ def _is_update(text: str) -> bool:
 
 
 def _dataset(text: str, default: Sequence[str], named: Sequence[str]) -> dict[str, Any]:
-    """The protocol's graphs override FROM, and FROM overrides the union of all graphs."""
+    """Return the arguments that choose a query's graphs.
+
+    The protocol's graphs override FROM, and FROM overrides the union of all graphs.
+    """
     default = [iri for iri in default if iri != _RDFLIB_DEFAULT]
     if not default and not named:
         return {"use_default_graph_as_union": not _uses_keyword(text, "from")}

@@ -27,12 +27,16 @@ Header = dict[str, Any]
 
 @dataclass
 class _QueryProcess:
+    """A forked child that answers one query, and what it has written so far."""
+
     pid: int
     request: Header
     output: bytearray = field(default_factory=bytearray)
 
 
 class QueryWorker:
+    """Applies the service's frames to a copy of the graph, and relays its children's answers."""
+
     def __init__(self) -> None:
         self._store = Store()
         self._executions: deque[list[Quad]] = deque()
@@ -40,6 +44,7 @@ class QueryWorker:
         self._selector = selectors.DefaultSelector()
 
     def serve(self) -> None:
+        """Handle frames and children's output until stdin closes."""
         self._selector.register(0, selectors.EVENT_READ)
         try:
             while True:
@@ -55,6 +60,7 @@ class QueryWorker:
                 os.waitpid(child.pid, 0)
 
     def _handle(self, header: Header, body: bytes) -> None:
+        """Act on one frame from the service."""
         match header["type"]:
             case "reset":
                 self._store = Store()
@@ -74,6 +80,7 @@ class QueryWorker:
                         os.kill(child.pid, signal.SIGKILL)
 
     def _record(self, rows: list[list[Any]]) -> None:
+        """Add executions to the copy, and drop the oldest ones."""
         while len(self._executions) + len(rows) > KEPT:
             for quad in self._executions.popleft():
                 self._store.remove(quad)
@@ -86,6 +93,7 @@ class QueryWorker:
                 self._store.extend(stand_in_quads(name, HISTORY))  # it has since been removed
 
     def _fork(self, request: Header) -> None:
+        """Start a child that answers a query."""
         reader, writer = os.pipe()
         pid = os.fork()
         if pid == 0:
@@ -95,6 +103,7 @@ class QueryWorker:
         self._selector.register(reader, selectors.EVENT_READ)
 
     def _answer(self, request: Header, writer: int) -> NoReturn:
+        """In the child: run the query under its limits, write the reply frame and exit."""
         status = 1
         try:
             for descriptor in (0, 1, *self._children):
@@ -117,6 +126,7 @@ class QueryWorker:
             os._exit(status)
 
     def _collect(self, reader: int) -> None:
+        """Read a child's output. At its end, pass on its reply or the reason that it died."""
         child = self._children[reader]
         if chunk := os.read(reader, 1 << 20):
             child.output += chunk
@@ -133,6 +143,7 @@ class QueryWorker:
 
 
 def _exit_error(code: int, request: Header) -> tuple[str, str, str]:
+    """Return the code, cause and fix for a query whose process ended with this status."""
     narrow = "Narrow it: patterns that share no variable multiply their rows."
     if code == -signal.SIGALRM:
         return "query_timeout", f"The query took more than {request['seconds']:g} s.", narrow
@@ -146,7 +157,7 @@ def _exit_error(code: int, request: Header) -> tuple[str, str, str]:
 
 
 def _read(length: int) -> bytes:
-    """Unbuffered, or the selector would not see a frame that had been read ahead."""
+    """Read exactly `length` bytes of stdin, unbuffered so that the selector sees every frame."""
     chunks: list[bytes] = []
     while length:
         chunks.append(os.read(0, min(length, 1 << 20)))

@@ -10,6 +10,8 @@ from ..core.terms import RUNTIME, TYPE, literal, minted, term
 
 
 class NodeInfo(NamedTuple):
+    """A machine of the cluster."""
+
     name: str
     fingerprint: str
     cpus: int
@@ -18,6 +20,8 @@ class NodeInfo(NamedTuple):
 
 
 def node_quads(nodes: Iterable[NodeInfo], ontology: Ontology) -> Iterator[Quad]:
+    """Yield the quads that describe each node, and each rung that is up on it."""
+
     def say(subject: NamedNode, prop: str, value: NamedNode | Literal) -> Quad:
         return Quad(subject, term(prop), value, RUNTIME)
 

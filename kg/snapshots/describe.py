@@ -11,7 +11,7 @@ from .forest import Forest
 
 
 def recipe_facts(recipe: Recipe) -> Iterator[tuple[str, Literal]]:
-    """A recipe as properties and values, the same in the graph, in an export and on disk."""
+    """Yield a recipe as properties and values, the same in the graph, an export and on disk."""
     values = {
         ":imports": recipe.imports,
         ":package": recipe.packages,
@@ -25,6 +25,7 @@ def recipe_facts(recipe: Recipe) -> Iterator[tuple[str, Literal]]:
 
 
 def distribution_quads(name: str, version: str) -> list[Quad]:
+    """Return the quads that describe one version of an installed package."""
     node = minted("distribution", name, version)
     return [
         Quad(node, TYPE, term(":Distribution"), RUNTIME),
@@ -34,7 +35,9 @@ def distribution_quads(name: str, version: str) -> list[Quad]:
 
 
 def snapshot_quads(snapshot: Snapshot, views: Mapping[str, Snapshot], forest: Forest) -> list[Quad]:
-    node, declared = NamedNode(snapshot.iri), forest.declared.get(snapshot.id)
+    """Return every quad about a snapshot: what is declared, observed and inherited."""
+    node = NamedNode(snapshot.iri)
+    declared = forest.declared.get(snapshot.id)
     home = DECLARED if declared else RUNTIME
     quads = [Quad(node, TYPE, term(":WarmSnapshot"), home)]
 

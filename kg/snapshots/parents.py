@@ -15,6 +15,8 @@ from .tree import Tree
 
 @dataclass(frozen=True, slots=True)
 class _LiveParent:
+    """What the graph says of one live parent."""
+
     snapshot: str
     rung: str
     loaded: frozenset[str]
@@ -24,6 +26,8 @@ class _LiveParent:
 
 
 class Parents:
+    """The live parents, by key, as the store has them."""
+
     def __init__(self, store: QuadStore, tree: Tree) -> None:
         self._store = store
         self._tree = tree
@@ -42,6 +46,7 @@ class Parents:
         template: str | None = None,
         node: str | None = None,
     ) -> None:
+        """Record a parent that has come alive, with the modules that it has loaded."""
         # An edit may drop a snapshot while it warms. Its parent is then of no use to a query.
         if view := self._tree.views.get(snapshot):
             modules = frozenset(loaded).union(view.provides)
@@ -50,6 +55,7 @@ class Parents:
             self._publish(key)
 
     def ended(self, key: str) -> None:
+        """Remove a parent. An unknown key is ignored."""
         if self._parents.pop(key, None):
             self._publish(key)
 
@@ -95,6 +101,7 @@ class Parents:
         return _match(rows, wanted)
 
     def _publish(self, key: str) -> None:
+        """Write or remove one parent's quads, and update `live`."""
         self._store.put(minted("parent", key), self._quads(key) if key in self._parents else ())
         live: dict[str, set[str]] = {}
         for parent in self._parents.values():
@@ -102,7 +109,8 @@ class Parents:
         self.live = {snapshot: tuple(sorted(rungs)) for snapshot, rungs in live.items()}
 
     def _quads(self, key: str) -> Iterator[Quad]:
-        node, parent = minted("parent", key), self._parents[key]
+        node = minted("parent", key)
+        parent = self._parents[key]
         facts = {
             ":id": literal(key),
             ":ofSnapshot": NamedNode(self._tree.views[parent.snapshot].iri),
@@ -123,11 +131,12 @@ class Parents:
 
 
 def rung_node(rungs: Mapping[str, str], name: str) -> NamedNode:
-    """The rung's IRI, or a stand-in for one that the ontology no longer names."""
+    """Return a rung's IRI, or a stand-in for one that the ontology no longer names."""
     return NamedNode(rungs[name]) if name in rungs else minted("rung", name)
 
 
 def _match(rows: Sequence[QuerySolution], needs: Sequence[str]) -> Match | None:
+    """Return a query's first row as a Match, or None if there is none."""
     if not rows:
         return None
     covered = set(rows[0]["covered"].value.split())

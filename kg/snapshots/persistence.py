@@ -20,7 +20,7 @@ _PREFIX = f"@prefix : <{NS}> .\n"
 
 @dataclass(frozen=True, slots=True)
 class SnapshotFile:
-    """One file, read and verified."""
+    """One snapshot's file, read and verified."""
 
     id: str
     contents: dict[str, Content]
@@ -30,6 +30,7 @@ class SnapshotFile:
 
 
 def snapshot_turtle(forest: Forest, snapshot: Snapshot) -> str:
+    """Return the text of a snapshot's file, with its ancestors' recipes."""
     statements = [_PREFIX]
     for id in reversed(list(forest.chain(snapshot.id))):
         content = forest.contents[id]
@@ -48,7 +49,10 @@ def snapshot_turtle(forest: Forest, snapshot: Snapshot) -> str:
 
 
 def read_snapshot(text: str | bytes) -> SnapshotFile:
-    """Raises ValueError for a damaged file. Ids are hashes, so a changed recipe shows."""
+    """Parse a snapshot's file, or raise ValueError for a damaged one.
+
+    Ids are hashes, so a changed recipe shows.
+    """
     nodes: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     try:
         for subject, prop, value, _ in parse(text, RdfFormat.TURTLE):
@@ -74,7 +78,7 @@ def read_snapshot(text: str | bytes) -> SnapshotFile:
 
 
 def export(forest: Forest, views: Mapping[str, Snapshot]) -> str:
-    """The operator's text, and after it the snapshots that it does not declare and could."""
+    """Return the operator's text, and after it the snapshots that it could declare and does not."""
     text = forest.ontology.text
     written = {node.iri for node in forest.ontology.snapshots}
     statements: list[str] = []
@@ -100,7 +104,7 @@ def export(forest: Forest, views: Mapping[str, Snapshot]) -> str:
 
 
 def _free_iri(id: str, written: set[str]) -> str:
-    """The text may hold an earlier export, whose IRIs must not be described a second time."""
+    """Return an IRI for an exported snapshot that the text does not have from an earlier export."""
     iri = SNAPSHOT_NS + id
     while iri in written:
         iri += "-again"
@@ -108,6 +112,7 @@ def _free_iri(id: str, written: set[str]) -> str:
 
 
 def _content_facts(content: Content, parent_iri: str | None) -> list[tuple[str, object]]:
+    """Return a snapshot's parent, recipe and policy as properties and values."""
     facts: list[tuple[str, object]] = [(":derivedFrom", f"<{parent_iri}>")] if parent_iri else []
     facts += recipe_facts(content.recipe)
     facts += [(":policyName", literal(content.policy))] if content.policy else []
@@ -115,6 +120,7 @@ def _content_facts(content: Content, parent_iri: str | None) -> list[tuple[str, 
 
 
 def _statement(iri: str, facts: Iterable[tuple[str, object]]) -> str:
+    """Return the Turtle that describes one snapshot."""
     values: defaultdict[str, list[str]] = defaultdict(list)
     for prop, value in facts:
         values[prop].append(str(value))
@@ -123,6 +129,7 @@ def _statement(iri: str, facts: Iterable[tuple[str, object]]) -> str:
 
 
 def _content(facts: defaultdict[str, list[str]]) -> Content:
+    """Build a snapshot's content from its values in a file, by property."""
     pins = (pin.partition("==") for pin in facts["resolved"])
     files = (entry.partition(" ") for entry in facts["file"])
     recipe = Recipe(

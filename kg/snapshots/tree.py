@@ -47,6 +47,7 @@ class Tree:
     def draft(
         self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None
     ) -> tuple[Content, Snapshot]:
+        """Check a new snapshot, and return its content and view without adding it."""
         parent = self.find(parent_ref)
         if policy and parent.policy and policy != parent.policy:
             raise SnapshotRefused(
@@ -81,12 +82,14 @@ class Tree:
         return content, replace(snapshot, name=name)
 
     def add(self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None) -> str:
+        """Add a snapshot made at run time, and return its id."""
         content, snapshot = self.draft(parent_ref, recipe, name, policy)
         self._forest.add(snapshot.id, {snapshot.id: content}, () if name is None else (name,))
         self._refresh([snapshot.id])
         return snapshot.id
 
     def remove_name(self, ref: str, asker: Principal = ADMIN) -> bool:
+        """Drop a name given at run time, unless it is the only one. Return whether it did."""
         snapshot = self.find(ref, asker)
         declared = self._forest.declared.get(snapshot.id)
         is_given = ref in self._forest.made.get(snapshot.id, ()) and ref in snapshot.names
@@ -97,6 +100,7 @@ class Tree:
         return True
 
     def remove(self, ref: str) -> list[str]:
+        """Remove an undeclared leaf. Return its id, and those of ancestors kept only for it."""
         snapshot = self.find(ref)
         called = snapshot.name or snapshot.id
         if snapshot.declared:
@@ -202,7 +206,8 @@ class Tree:
     def _refresh(self, ids: list[str]) -> list[str]:
         """Work out these snapshots again, parents first, and write what differs."""
         for id in ids:
-            content, old = self._forest.contents[id], self.views.get(id)
+            content = self._forest.contents[id]
+            old = self.views.get(id)
             parent = self.views[content.parent] if content.parent else None
             new = self._forest.view(id, content, parent)
             if new != old:
@@ -239,7 +244,10 @@ class Tree:
         self._publish_interpreter()
 
     def _holder(self, name: str, owner: str) -> str | None:
-        """Of a name wanted for this owner's snapshot, which may hide any but a declared one."""
+        """Return the snapshot that keeps this owner from using a name, or None.
+
+        A principal's own name may hide any shared one but a declared one.
+        """
         shared = self._forest.names().get(name)
         may_be_hidden = shared and (
             self.views[shared].owner or name in self._forest.made.get(shared, ())
@@ -252,6 +260,7 @@ class Tree:
         return snapshot_quads(self.views[id], self.views, self._forest)
 
     def _write(self, before: list[Quad], after: list[Quad]) -> None:
+        """Write the difference between two lists of quads to the store."""
         if before:
             old, new = set(before), set(after)
             self._store.change(old - new, new - old)
@@ -261,7 +270,7 @@ class Tree:
     def _count_holders(
         self, released: Iterable[tuple[str, str]], taken: Iterable[tuple[str, str]]
     ) -> None:
-        """A distribution's node is shared, and lasts as long as something holds it."""
+        """Count who holds each distribution, whose node lasts as long as anything does."""
         change = Counter(taken)
         change.subtract(released)
         for distribution, difference in change.items():
@@ -271,6 +280,7 @@ class Tree:
             self._store.put(distribution, distribution_quads(*distribution) if count else ())
 
     def _publish_interpreter(self) -> None:
+        """State on each root that it holds the interpreter's distributions."""
         # On roots only: on every snapshot it would be a million triples at 10,000 of them.
         roots = (NamedNode(view.iri) for view in self.views.values() if view.parent is None)
         held = [minted("distribution", *distribution) for distribution in self._forest.interpreter]

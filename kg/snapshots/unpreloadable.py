@@ -13,14 +13,18 @@ KEPT_FOR_EACH_LAYER = 2_000
 
 
 class Unpreloadable:
+    """The modules that each child must import for itself, by package layer."""
+
     def __init__(self, store: QuadStore) -> None:
         self._store = store
         self._layers: dict[str, dict[str, str]] = {}
 
     def of(self, layer: str | None = None) -> Mapping[str, str]:
+        """Return the modules marked for exactly this layer, each with the reason."""
         return MappingProxyType(self._layers.get(layer or "", {}))
 
     def mark(self, module: str, reason: str, layer: str | None = None) -> None:
+        """Record that a module cannot be imported ahead of a fork, and why."""
         layer = layer or ""
         reasons = self._layers.setdefault(layer, {})
         reasons[module] = reason
@@ -34,6 +38,7 @@ class Unpreloadable:
             self._store.put(minted("unpreloadable", layer, oldest), ())
 
     def clear(self) -> None:
+        """Forget every mark, as when the interpreter's packages have changed."""
         for layer, reasons in self._layers.items():
             for module in reasons:
                 self._store.put(minted("unpreloadable", layer, module), ())

@@ -17,9 +17,13 @@ if TYPE_CHECKING:
 _ASLEEP_AFTER_S = 0.03
 
 
-class Calls:
+class HostCalls:
+    """Serves one run's callbacks, and keeps its FINAL_VAR values."""
+
     def __init__(self, job: Job, channel: Channel, result: SandboxResult) -> None:
-        self._job, self._channel, self._result = job, channel, result
+        self._job = job
+        self._channel = channel
+        self._result = result
         self.has_fired = False
         # Monty lacks many exceptions. For the last that it was given: its name there, and the real.
         self.last_error: tuple[str, BaseException] | None = None
@@ -29,7 +33,7 @@ class Calls:
         self._is_asleep = False
 
     def keep(self, name: str, text: str) -> None:
-        """Whole or not at all, and only the last value of a name counts."""
+        """Keep a FINAL_VAR value if the whole of it fits. Only a name's last value counts."""
         size = len(encode({"op": "var", "name": name})) + len(text)
         self._var_room += self._var_sizes.pop(name, 0)
         self._result.vars.pop(name, None)
@@ -41,7 +45,8 @@ class Calls:
             self._var_room -= size
 
     async def answer(self, name: str, text: str) -> ExternalResult:
-        dozing = asyncio.get_running_loop().call_later(_ASLEEP_AFTER_S, self._sleep, True)
+        """Make a callback, and return its value or exception as Monty takes them."""
+        sleep_timer = asyncio.get_running_loop().call_later(_ASLEEP_AFTER_S, self._set_asleep, True)
         try:
             return {"return_value": await self._call(name, text)}
         except BaseException as cause:  # a helper's SystemExit must not stop the service
@@ -49,35 +54,38 @@ class Calls:
                 raise
             return self._raising(as_host_error(cause))
         finally:
-            dozing.cancel()
-            self._sleep(False)
+            sleep_timer.cancel()
+            self._set_asleep(False)
 
-    def _sleep(self, is_asleep: bool) -> None:
+    def _set_asleep(self, is_asleep: bool) -> None:
+        """Tell the channel when the run stops using a core, or starts again."""
         if is_asleep != self._is_asleep:
             self._is_asleep = is_asleep
             self._channel.sleeping(is_asleep)
 
     async def _call(self, name: str, text: str) -> Any:
+        """Check a callback against the run's limits, make it, and return its value."""
         self._count += 1
         if self._count > (most := self._job.limits.calls):
             raise HostError("", f"a run may make at most {most} calls to the host")
         if name not in self._job.callbacks:
             raise HostError("", f"this request does not name {name} in `callbacks`")
-        self._carry(text)
+        self._count_bytes(text)
         args, kwargs = from_json(text)
         self.has_fired = True
         value = await self._channel.call(name, args, kwargs)
         text = as_answer(name, value)
-        self._carry(text)
+        self._count_bytes(text)
         return from_json(text)
 
-    def _carry(self, text: str) -> None:
+    def _count_bytes(self, text: str) -> None:
+        """Add to the bytes that the run's calls have carried, and refuse more than the limit."""
         self._bytes += len(text)
         if self._bytes > MOST_BYTES:
             raise HostError("", f"a run's calls may carry at most {MOST_BYTES} bytes in all")
 
     def _raising(self, failure: HostError) -> ExternalResult:
-        """As the nearest class that code on Monty can name."""
+        """Return a callback's failure as the nearest exception that code on Monty can name."""
         text = str(failure)[:LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
         error = _exception_for(failure.kind[:200], text)
         kind = next(c.__name__ for c in type(error).__mro__ if c.__name__ in EXCEPTIONS)
@@ -86,15 +94,16 @@ class Calls:
         return cast("ExternalResult", {"exc_type": kind, "message": message})
 
 
-class CallbackError(RuntimeError):
-    """What a native guest raises for a failure that is no built-in exception."""
+# Only its name is used: it is what a native guest raises for a failure that is not built in.
+_CallbackFailure = type("CallbackError", (RuntimeError,), {})
 
 
 def _exception_for(name: str, text: str) -> Exception:
+    """Return the built-in exception of this name, or else a CallbackError."""
     kind = getattr(builtins, name, None)
     if isinstance(kind, type) and issubclass(kind, Exception):
         try:
             return kind(text)
         except TypeError:  # such as UnicodeDecodeError, which takes more than a message
             pass
-    return CallbackError(f"{name}: {text}" if name else text)
+    return _CallbackFailure(f"{name}: {text}" if name else text)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ..protocol import Limits, SandboxResult
 from ..verdicts import judge
-from .program import Program
+from .program import MontyProgram
 from .subset.prelude import PREFIX
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ _MOST_FRAMES = 50
 
 
 def end_by_force(result: SandboxResult, ending: str, limits: Limits) -> None:
+    """Set the status and error of a run that a limit, a cancel or Monty itself stopped."""
     result.status, result.error = judge(ending, None, limits)
     if result.status == "fault":  # it is no limit's name, but Monty's own reason
         result.status = "killed"
@@ -26,9 +27,10 @@ def end_by_force(result: SandboxResult, ending: str, limits: Limits) -> None:
 
 def describe(
     failure: MontyRuntimeError | MontySyntaxError,
-    program: Program,
+    program: MontyProgram,
     from_callback: tuple[str, BaseException] | None,
 ) -> dict[str, str]:
+    """Return an exception's type, message and traceback, with the source's own lines."""
     error = failure.exception()
     kind, message = type(error).__name__, failure.display("msg")[:_LONGEST_MESSAGE]
     if kind == "KeyError":

@@ -20,7 +20,9 @@ _FILE = "<for monty>"
 
 
 @dataclass(frozen=True)
-class Program:
+class MontyProgram:
+    """A job's code, checked and repaired for Monty."""
+
     source: str
     tree: ast.Module  # repaired, with the lines of `source`
     text: str
@@ -33,7 +35,7 @@ class Program:
         return any(sign in self.text for sign in ("**", "<<", "pow", "factorial", "comb"))
 
     def source_lines(self) -> dict[int, int]:
-        """For a line of `text`, the line of `source` on which its statement starts."""
+        """Map each line of `text` to the line of `source` on which its statement starts."""
         if self.text is self.source:
             return {}
         ours, theirs = (
@@ -43,8 +45,11 @@ class Program:
         return {new.lineno: old.lineno for new, old in zip(ours, theirs, strict=False)}
 
 
-def program_for(job: Job, sums_plainly: bool) -> Program:
-    """Raises Unfit. `sums_plainly`: the guests' CPython adds floats without compensation."""
+def program_for(job: Job, sums_plainly: bool) -> MontyProgram:
+    """Check and repair a job's code, or raise Unfit.
+
+    `sums_plainly` says that the guests' CPython adds floats without compensation.
+    """
     if why := _beyond_the_code(job):
         raise Unfit(f"Monty cannot run a job that {why}")
     # What CPython would warn of is an error here. The filter is for this file name alone.
@@ -63,10 +68,13 @@ def program_for(job: Job, sums_plainly: bool) -> Program:
     for name in repairs.callbacks:
         if job.callbacks[name]:
             raise Unfit(f"Monty cannot run a job whose callback {name} is to be awaited")
-    return Program(source, tree, text, prelude_for(parts, repairs.callbacks), "result" in parts)
+    return MontyProgram(
+        source, tree, text, prelude_for(parts, repairs.callbacks), "result" in parts
+    )
 
 
 def _beyond_the_code(job: Job) -> str | None:
+    """Return what keeps a job off Monty apart from its code, or None."""
     if job.stdin or job.files or job.fetch:
         return "has standard input or files"
     if not job.snapshot.is_pure:

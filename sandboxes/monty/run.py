@@ -11,12 +11,12 @@ import psutil
 import pydantic_monty as monty
 
 from ..protocol import Channel, Job, NotStarted, SandboxResult, Unfit
-from . import errors, tells
-from .calls import Calls
-from .output import Output
-from .program import Program
+from . import errors, output_checks
+from .calls import HostCalls
+from .output import HeldOutput
+from .program import MontyProgram
 from .subset.prelude import ASK
-from .workers import Workers
+from .workers import MontyWorkers
 
 if TYPE_CHECKING:
     from pydantic_monty import AsyncMontySession, ResourceLimits
@@ -28,17 +28,20 @@ _RETIRE_AFTER_S = 0.25
 _SCAN_ON_THE_LOOP = 16 * 1024
 # CPython allows 1000 frames, and spends some where Monty does not. A run that can still move on
 # does so well before that.
-_DEPTH, _LAST_DEPTH = 300, 990
+_DEPTH = 300
+_LAST_DEPTH = 990
 
 
-class Run:
-    """It is also the run's `Controls`."""
+class MontyRun:
+    """One job on a Monty worker. It is also the run's `Controls`."""
 
-    def __init__(self, job: Job, program: Program, channel: Channel) -> None:
-        self._job, self._program, self._channel = job, program, channel
+    def __init__(self, job: Job, program: MontyProgram, channel: Channel) -> None:
+        self._job = job
+        self._program = program
+        self._channel = channel
         self._result = SandboxResult(snapshot=job.snapshot.id)
-        self._output = Output(job, channel, self._result)
-        self._calls = Calls(job, channel, self._result)
+        self._output = HeldOutput(job, channel, self._result)
+        self._calls = HostCalls(job, channel, self._result)
         self.pause, self.resume = self._output.pause, self._output.resume
         self._deadline: asyncio.Timeout | None = None
         self._ending = "time"
@@ -46,7 +49,8 @@ class Run:
         self._began = 0.0
         self._ticking: asyncio.TimerHandle | None = None
 
-    async def on(self, workers: Workers) -> SandboxResult:
+    async def execute(self, workers: MontyWorkers) -> SandboxResult:
+        """Run the job in a fresh session. Raise Unfit if another rung should answer."""
         # Monty batches output, and a batch is lost if the worker is killed in one long operation.
         flush_s = 0 if self._program.has_powers else None
         try:
@@ -62,7 +66,7 @@ class Run:
                     self._finish()
                 if self._result.run_ms > _RETIRE_AFTER_S * 1000 or self._result.status == "memory":
                     workers.kill(pid)
-                _move(deadline, _START_S)
+                _reschedule(deadline, _START_S)
         except (monty.MontyError, OSError, RuntimeError) as cause:  # TimeoutError is an OSError
             if not self._began:
                 why = str(cause) or f"none answered within {_START_S} s"
@@ -72,30 +76,36 @@ class Run:
         return await self._conclude()
 
     def cancel(self) -> None:
+        """End the run, keeping its output so far."""
         self._stop("cancelled")
 
     @property
     def _had_effect(self) -> bool:
+        """Whether a callback was made or output streamed, so that the job cannot run again."""
         return self._calls.has_fired or self._output.has_streamed
 
     def _limits(self) -> ResourceLimits:
-        may_be_bound = self._job.stream or self._job.callbacks
+        """Return the job's limits as Monty takes them."""
+        may_have_effects = self._job.stream or self._job.callbacks
         return {
             "max_memory": self._job.limits.memory_bytes,
-            "max_recursion_depth": _LAST_DEPTH if may_be_bound else _DEPTH,
+            "max_recursion_depth": _LAST_DEPTH if may_have_effects else _DEPTH,
             "max_suspensions": 2**31 - 1,
             # The deadline is ours to keep. This is for a worker that has lost us.
             "max_feed_duration_secs": self._job.limits.timeout_s + _START_S,
         }
 
     def _begin(self, deadline: asyncio.Timeout, pid: int) -> None:
+        """Start the run's clock and its limits on time, and tell the channel."""
         if self._job.limits.cpu_s:
             self._watch_cpu(pid, _cpu_s(pid) + self._job.limits.cpu_s)
-        self._deadline, self._began = deadline, perf_counter()
-        _move(deadline, self._job.limits.timeout_s)
+        self._deadline = deadline
+        self._began = perf_counter()
+        _reschedule(deadline, self._job.limits.timeout_s)
         self._channel.started(self)
 
     def _finish(self) -> None:
+        """Record the run's time, and stop its timers."""
         self._deadline = None
         self._result.run_ms = (perf_counter() - self._began) * 1000
         self._output.close()
@@ -103,17 +113,20 @@ class Run:
             self._ticking.cancel()
 
     def _stop(self, ending: str) -> None:
+        """End the run now, for the reason `ending`."""
         if self._deadline and not self._deadline.expired():
             self._ending = ending
-            _move(self._deadline, 0)
+            _reschedule(self._deadline, 0)
 
     def _watch_cpu(self, pid: int, most_s: float) -> None:
+        """Stop the run once its worker has used `most_s` of CPU, checking at intervals."""
         if _cpu_s(pid) > most_s:
             return self._stop("cpu")
         loop = asyncio.get_running_loop()
         self._ticking = loop.call_later(_CPU_TICK_S, self._watch_cpu, pid, most_s)
 
     async def _follow(self, session: AsyncMontySession) -> None:
+        """Feed the code to the session, and answer its calls until it ends."""
         result = self._result
         try:
             step = await session.feed_start(
@@ -133,6 +146,7 @@ class Run:
             result.result = step.output
 
     async def _answer(self, op: str, name: str, text: str) -> monty.ExternalResult:
+        """Serve one request of the prelude: "call", "var" or "doubt"."""
         if op == "call":
             self._output.release()
             return await self._calls.answer(name, text)
@@ -145,6 +159,7 @@ class Run:
         return {"return_value": None}
 
     def _fail(self, failure: monty.MontyRuntimeError | monty.MontySyntaxError) -> None:
+        """Record an exception that the code did not catch."""
         result = self._result
         error = errors.describe(failure, self._program, self._calls.last_error)
         self._doubt = f"it ended in {error['type']}: {error['message'][:200]}"
@@ -154,6 +169,7 @@ class Run:
         self._output.write("stderr", error["traceback"])
 
     def _end_on(self, cause: Exception) -> None:
+        """Record that a deadline, a cancel or a failure of Monty ended the run."""
         if isinstance(cause, TimeoutError):
             if self._ending == "cancelled":
                 self._doubt = None
@@ -162,34 +178,38 @@ class Run:
         errors.end_by_force(self._result, self._doubt, self._job.limits)
 
     async def _conclude(self) -> SandboxResult:
+        """Return the result, or raise Unfit if it is in doubt and the run had no effect."""
         self._output.close()
         result = self._result
         if result.completed and not self._doubt and not self._output.has_streamed:
             if len(result.stdout) + len(result.result or "") > _SCAN_ON_THE_LOOP:
-                await asyncio.to_thread(self._look_over)
+                await asyncio.to_thread(self._check_output)
             else:
-                self._look_over()
+                self._check_output()
         if self._doubt and not self._had_effect:
             raise Unfit(f"Monty may not have given Python's answer: {self._doubt}", result)
         self._output.flush()
         return result
 
-    def _look_over(self) -> None:
+    def _check_output(self) -> None:
+        """Look in the output for signs of an answer that is not CPython's."""
         result = self._result
         shown = (result.result or "").encode()
         kept = repr(result.vars).encode() if result.vars else b""
-        self._doubt = tells.doubt_about(b"\n".join((result.stdout, shown, kept)))
+        self._doubt = output_checks.doubt_about(b"\n".join((result.stdout, shown, kept)))
         if self._doubt:
-            result.stdout[:] = tells.with_floats_mended(result.stdout)
-            result.result = result.result and tells.with_floats_mended(shown).decode()
+            result.stdout[:] = output_checks.with_floats_mended(result.stdout)
+            result.result = result.result and output_checks.with_floats_mended(shown).decode()
 
 
-def _move(deadline: asyncio.Timeout, from_now_s: float) -> None:
+def _reschedule(deadline: asyncio.Timeout, from_now_s: float) -> None:
+    """Move a deadline that has not passed yet."""
     if not deadline.expired():
         deadline.reschedule(asyncio.get_running_loop().time() + from_now_s)
 
 
 def _cpu_s(pid: int) -> float:
+    """Return the CPU seconds that a process has used, or 0 if it is gone."""
     with suppress(psutil.Error):
         return sum(psutil.Process(pid).cpu_times()[:2])
     return 0.0

@@ -27,13 +27,13 @@ from .program import program_for
 from .subset.allowed import MODULES
 from .subset.names import Misfit
 from .subset.statements import check
-from .workers import Workers
+from .workers import MontyWorkers
 
 _INSTALL = "pip install '.[monty]' in the checkout"
 _READ_ON_THE_LOOP = 2048  # bytes of code
-_ASKS = Job(b"print(echo(6) * 7)", Blueprint("probe"), callbacks={"echo": False})
+_PROBE_JOB = Job(b"print(echo(6) * 7)", Blueprint("probe"), callbacks={"echo": False})
 # The allow-list refuses all of these, but confinement must not rest on it.
-_ATTEMPTS = """
+_ESCAPE_ATTEMPTS = """
 def files():
     return open("/etc/passwd").read()
 def environment():
@@ -53,29 +53,32 @@ for attempt in (files, environment, network, processes):
 
 
 class MontySandbox(Sandbox):
+    """Runs code that fits Monty's subset of Python, each job in a fresh interpreter."""
+
     name = "monty"
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         super().__init__(settings, registry)
-        self._workers = Workers()
+        self._workers = MontyWorkers()
         self._sums_plainly = sys.version_info < (3, 12)
 
     async def probe(self) -> Probe:
+        """Check that Monty answers, calls back, and refuses files, sockets and processes."""
         try:
             await asyncio.to_thread(import_module, "pydantic_monty")
         except ImportError:
             return Probe(False, detail="pydantic-monty is not installed", fix=_INSTALL)
-        from .run import Run
+        from .run import MontyRun
 
         if self.settings.python != sys.executable:
             guests = await asyncio.to_thread(inspect, self.settings.python)
             self._sums_plainly = tuple(guests.release) < (3, 12)
-        job = replace(_ASKS, limits=replace(_ASKS.limits, timeout_s=3))
+        job = replace(_PROBE_JOB, limits=replace(_PROBE_JOB.limits, timeout_s=3))
         try:
             program = program_for(job, self._sums_plainly)
-            answered = await Run(job, program, Echo()).on(self._workers)
-            attempts = replace(program, source=_ATTEMPTS, text=_ATTEMPTS)
-            attempted = await Run(job, attempts, Channel()).on(self._workers)
+            answered = await MontyRun(job, program, Echo()).execute(self._workers)
+            attempts = replace(program, source=_ESCAPE_ATTEMPTS, text=_ESCAPE_ATTEMPTS)
+            attempted = await MontyRun(job, attempts, Channel()).execute(self._workers)
         except (SandboxFatalError, Unfit) as fault:
             return Probe(False, detail=str(fault), fix=f"Check MONTY_BIN, or run {_INSTALL}")
         if answered.stdout != b"42\n":
@@ -95,13 +98,15 @@ class MontySandbox(Sandbox):
         return None
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        from .run import Run
+        """Run a job, or raise Unfit if Monty may not give CPython's answer."""
+        from .run import MontyRun
 
         if len(job.code) > _READ_ON_THE_LOOP:
             program = await asyncio.to_thread(program_for, job, self._sums_plainly)
         else:
             program = program_for(job, self._sums_plainly)
-        return await Run(job, program, channel).on(self._workers)
+        return await MontyRun(job, program, channel).execute(self._workers)
 
     async def close(self) -> None:
+        """Kill the workers."""
         await self._workers.close()

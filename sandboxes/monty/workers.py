@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 _MOST = 4096  # the service's queue is the real bound
 # An idle worker ends when its pipe does, but a busy one reads nothing. This outlives the service,
 # and kills the workers on the last line that it was sent.
-_UNDERTAKER = 'while read -r line; do pids=$line; done; [ -z "$pids" ] || kill -9 $pids'
+_REAPER_SCRIPT = 'while read -r line; do pids=$line; done; [ -z "$pids" ] || kill -9 $pids'
 
 
-class Workers:
-    """Monty starts each with an empty environment. A session is a fresh interpreter in one."""
+class MontyWorkers:
+    """Monty's worker processes, which have an empty environment."""
 
     def __init__(self) -> None:
         self._most_standing = 2 * cpus()
@@ -34,16 +34,17 @@ class Workers:
         self._opening = asyncio.Lock()
         self._exits = AsyncExitStack()
         self._pids: set[int] = set()
-        self._undertaker: subprocess.Popen[bytes] | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
 
     @asynccontextmanager
     async def session(
         self, limits: ResourceLimits, flush_s: float | None
     ) -> AsyncIterator[tuple[AsyncMontySession, int]]:
-        """With its worker's pid. Cancelling a call on the session kills the worker."""
+        """Yield a fresh interpreter and its worker's pid. Cancelling a call kills the worker."""
         standing, passing = self._pools or await self._open()
         stays = self._standing_in_use < self._most_standing
-        self._standing_in_use += stays
+        if stays:
+            self._standing_in_use += 1
         pid = 0
         try:
             async with (standing if stays else passing).checkout(
@@ -51,37 +52,40 @@ class Workers:
             ) as session:
                 pid = session.worker_pid or 0
                 if pid not in self._pids:
-                    self._enrol(pid)
+                    self._track(pid)
                 try:
                     yield session, pid
                 except BaseException:
                     self.kill(pid)  # now, since leaving a session waits for its worker
                     raise
         finally:
-            self._standing_in_use -= stays
-            if not stays:
+            if stays:
+                self._standing_in_use -= 1
+            else:
                 self.kill(pid)
 
     def kill(self, pid: int) -> None:
-        """Its pool replaces it when one is next needed."""
+        """Kill a worker. Its pool replaces it when one is next needed."""
         if pid in self._pids:
             self._pids.remove(pid)
             if _is_our_child(pid):
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            self._tell_undertaker()
+            self._tell_reaper()
 
     async def close(self) -> None:
+        """Kill all workers, and close the pools."""
         for pid in list(self._pids):  # a pool would wait for one that is stopped
             self.kill(pid)
         self._pools = None
         await self._exits.aclose()
-        if undertaker := self._undertaker:
-            self._undertaker = None
-            undertaker.kill()
-            await asyncio.to_thread(undertaker.communicate)
+        if reaper := self._reaper:
+            self._reaper = None
+            reaper.kill()
+            await asyncio.to_thread(reaper.communicate)
 
     async def _open(self) -> tuple[AsyncMonty, AsyncMonty]:
+        """Open the pool of workers that stay, and the pool of single-use ones."""
         from pydantic_monty import AsyncMonty
 
         async def pool(most: int, uses: int | None) -> AsyncMonty:
@@ -94,11 +98,12 @@ class Workers:
                 self._pools = await pool(self._most_standing, None), await pool(_MOST, 1)
             return self._pools
 
-    def _enrol(self, pid: int) -> None:
+    def _track(self, pid: int) -> None:
+        """Record a new worker, and start the shell that kills workers if the service dies."""
         self._pids = set(filter(_is_our_child, (*self._pids, pid)))
-        if self._undertaker is None or self._undertaker.poll() is not None:
-            self._undertaker = subprocess.Popen(
-                ["/bin/sh", "-c", _UNDERTAKER],
+        if self._reaper is None or self._reaper.poll() is not None:
+            self._reaper = subprocess.Popen(
+                ["/bin/sh", "-c", _REAPER_SCRIPT],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -107,20 +112,21 @@ class Workers:
                 cwd="/",
                 start_new_session=True,
             )
-            assert self._undertaker.stdin
-            os.set_blocking(self._undertaker.stdin.fileno(), False)
-        self._tell_undertaker()
+            assert self._reaper.stdin
+            os.set_blocking(self._reaper.stdin.fileno(), False)
+        self._tell_reaper()
 
-    def _tell_undertaker(self) -> None:
-        if self._undertaker and (pipe := self._undertaker.stdin):
+    def _tell_reaper(self) -> None:
+        """Send that shell the current list of workers."""
+        if self._reaper and (pipe := self._reaper.stdin):
             line = f"{' '.join(map(str, self._pids))}\n".encode()
             with suppress(BrokenPipeError):
                 if pipe.write(line) != len(line):  # half a number would be another process's
-                    self._undertaker.kill()
+                    self._reaper.kill()
 
 
 def _is_our_child(pid: int) -> bool:
-    """A number that a pool has reaped may be another process's by now."""
+    """Return whether a pid is still a child of ours. A reaped one may have been reused."""
     with suppress(psutil.Error):
         return pid > 0 and psutil.Process(pid).ppid() == os.getpid()
     return False

@@ -138,3 +138,32 @@ def test_a_reward_is_written_only_when_its_rounded_value_changes(graph):
     assert journal.drain() == []
     graph.routes.set_reward("forkserver", 0.7)
     assert graph.routes.route("default").chain == [("forkserver", 13)]
+
+
+def test_a_remembered_answer_does_not_outlast_a_write(graph):
+    assert graph.routes.route("default").chain == [("forkserver", 10)]
+    graph.routes.set_reward("forkserver", 0.5)
+    assert graph.routes.route("default").chain == [("forkserver", 15)]
+    graph.routes.set_probe("forkserver", False, frozenset())
+    assert graph.routes.route("default").chain == []
+
+
+def test_a_rung_that_is_set_aside_serves_a_workspace_on_what_it_had_shown(graph, edited):
+    def serves(policy, shown, **more):
+        routing = graph.routes.route(
+            policy, ["Workspaces"], "forkserver", shown_before=shown, **more
+        )
+        return [name for name, _ in routing.chain] == ["forkserver"]
+
+    shown = {"Confined", "NativeRuntime", "Workspaces"}
+    graph.routes.set_probe("forkserver", False, frozenset())
+    assert serves("default", shown)
+    assert not serves("default", None)
+    assert not serves("default", set())
+    assert not serves("default", shown - {"Workspaces"})
+    assert not serves("strict", shown)
+    assert not serves("trusted", shown, asker=graph.principals["agent"])
+    assert not serves("trusted", shown - {"Confined"})
+    assert serves("trusted", shown - {"Confined"}, allow_unconfined=True)
+    graph.apply(edited("", (":hasCapability :Confined, ", ":hasCapability ")))
+    assert not serves("default", shown)

@@ -34,6 +34,8 @@ ANY_NUMBER = 255
 
 
 class Signature(NamedTuple):
+    """How code may call one built-in, method or member of a module."""
+
     most: int  # positional arguments
     keywords: tuple[str, ...] = ()
     first: int = PLAIN  # what the first argument may be
@@ -44,6 +46,7 @@ class Signature(NamedTuple):
 
 
 def _each(names: str, signature: Signature) -> dict[str, Signature]:
+    """Give each of the space-separated names the same signature."""
     return dict.fromkeys(names.split(), signature)
 
 

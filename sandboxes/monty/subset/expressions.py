@@ -10,7 +10,7 @@ from string import Formatter
 
 from . import allowed
 from .allowed import FUNCTION, GENERATOR, ITEMS, PLAIN, SET, SHOWN, SHUFFLED, STREAM, TYPE, VIEW
-from .names import CALLBACK, VARIABLE, Misfit, Names, has
+from .names import CALLBACK, VARIABLE, Misfit, Names, misfit_at
 from .repairs import Repairs
 
 DEEPEST = 60
@@ -22,11 +22,13 @@ _WORDS = {"ClassDef": "a class", "Delete": "`del`", "YieldFrom": "`yield`", "Try
 
 
 def unlisted(node: ast.AST) -> Misfit:
+    """Build the Misfit for a kind of syntax that the subset does not have."""
     name = type(node).__name__
-    return has(node, _WORDS.get(name, "`async`" if "Async" in name else f"`{name.lower()}`"))
+    return misfit_at(node, _WORDS.get(name, "`async`" if "Async" in name else f"`{name.lower()}`"))
 
 
 def is_set(node: ast.expr) -> bool:
+    """Return whether an expression plainly makes a set."""
     while isinstance(node, ast.BinOp):
         node = node.left
     match node:
@@ -36,8 +38,10 @@ def is_set(node: ast.expr) -> bool:
 
 
 class Expressions:
-    def __init__(self, names: Names, is_bound: bool) -> None:
-        self.names, self.is_bound = names, is_bound
+    """Checks expressions against the subset, and notes the repairs that they need."""
+
+    def __init__(self, names: Names, may_have_effects: bool) -> None:
+        self.names, self.may_have_effects = names, may_have_effects
         self.repairs = Repairs()
         self.depth = 0
         self.may_repeat = False  # in a loop or a function
@@ -45,21 +49,23 @@ class Expressions:
         self._is_called_back = False  # by one of Monty's built-ins
 
     def check(self, node: ast.expr | None, accepted: int = PLAIN) -> None:
+        """Raise Misfit unless an expression fits, and is plain or of an `accepted` kind."""
         if node is None:
             return
         self.depth += 1
         if self.depth > DEEPEST:
-            raise has(node, "code that is nested too deeply")
+            raise misfit_at(node, "code that is nested too deeply")
         if (kind := self._kind_of(node, accepted)) & ~accepted:
-            raise has(node, allowed.MISPLACED[kind])
+            raise misfit_at(node, allowed.MISPLACED[kind])
         self.depth -= 1
 
     def target(self, node: ast.expr, kind: int = PLAIN, is_certain: bool = False) -> None:
+        """Check what an assignment or a loop assigns to, and bind its names."""
         waiting = [node]
         while waiting:
             match part := waiting.pop():
                 case ast.Name(name) if self._is_nested and self.names.was_used_here(name):
-                    raise has(part, f"a clause that binds {name} after another has read it")
+                    raise misfit_at(part, f"a clause that binds {name} after another has read it")
                 case ast.Name(name):
                     self.names.bind(part, name, kind=kind, is_certain=is_certain)
                 case ast.Tuple(parts) | ast.List(parts):
@@ -71,12 +77,13 @@ class Expressions:
                     if isinstance(index, ast.Slice):
                         self.repairs.slices.append(part)
                 case _:
-                    raise has(part, "an assignment to an attribute, or in a comprehension")
+                    raise misfit_at(part, "an assignment to an attribute, or in a comprehension")
 
     def parameters(self, node: ast.FunctionDef | ast.Lambda) -> list[ast.arg]:
+        """Check a function's defaults, and return its parameters."""
         given = node.args
         if given.posonlyargs and given.kwarg:
-            raise has(node, "positional-only parameters beside `**`")
+            raise misfit_at(node, "positional-only parameters beside `**`")
         was_nested, self._is_nested = self._is_nested, True
         self._each([*given.defaults, *given.kw_defaults])
         self._is_nested = was_nested
@@ -84,6 +91,7 @@ class Expressions:
         return [parameter for parameter in every if parameter]
 
     def _each(self, nodes: Sequence[ast.expr | None], accepted: int = PLAIN) -> None:
+        """Check each of several expressions, starred ones included."""
         for node in nodes:
             if isinstance(node, ast.Starred):
                 self.check(node.value, STREAM)
@@ -91,6 +99,7 @@ class Expressions:
                 self.check(node, accepted)
 
     def _kind_of(self, node: ast.expr, accepted: int) -> int:
+        """Check an expression's parts, and return the kind of value that it gives."""
         match node:
             case ast.Constant():
                 _check_constant(node)
@@ -139,17 +148,18 @@ class Expressions:
                 self.check(value)
                 self.target(target)
             case ast.NamedExpr():
-                raise has(node, "`:=` in a comprehension, a lambda or a default")
+                raise misfit_at(node, "`:=` in a comprehension, a lambda or a default")
             case ast.Attribute(ast.Call(ast.Name("type")) as value, "__name__"):
                 self.check(value, TYPE)
             case ast.Attribute(_, name):
                 if self._member(node) not in allowed.CONSTANTS:
-                    raise has(node, f"the attribute .{name}")
+                    raise misfit_at(node, f"the attribute .{name}")
             case _:
                 raise unlisted(node)
         return PLAIN
 
     def _member(self, node: ast.Attribute) -> str | None:
+        """Return "module.member" for an attribute of an imported module, or else None."""
         if (
             isinstance(node.value, ast.Name)
             and self.names.meaning(node.value.id) in allowed.MODULES
@@ -158,6 +168,7 @@ class Expressions:
         return None
 
     def _name(self, node: ast.Name, accepted: int) -> int:
+        """Check a name that is read, and return the kind of its value."""
         meaning = self.names.use(node, accepted)
         if meaning in (VARIABLE, "__name__") or meaning in allowed.CONSTANTS:
             return PLAIN
@@ -166,17 +177,18 @@ class Expressions:
             return FUNCTION
         if meaning in allowed.TYPES:
             return TYPE
-        raise has(node, f"{node.id} as a value")
+        raise misfit_at(node, f"{node.id} as a value")
 
     def _comparison(self, node: ast.Compare) -> None:
         self.check(node.left, SET | TYPE)
         for left, op, right in zip([node.left, *node.comparators], node.ops, node.comparators):  # noqa: B905
             if isinstance(op, ast.Is | ast.IsNot) and not any(map(self._is_unique, (left, right))):
-                raise has(node, "`is` between values that may be copies")
+                raise misfit_at(node, "`is` between values that may be copies")
             is_search = isinstance(op, ast.In | ast.NotIn) and right is node.comparators[-1]
             self.check(right, SET | TYPE | (VIEW if is_search else PLAIN))
 
     def _is_unique(self, node: ast.expr) -> bool:
+        """Return whether an expression is a singleton or a type, so that `is` is safe on it."""
         match node:
             case ast.Constant(None | True | False):
                 return True
@@ -187,6 +199,7 @@ class Expressions:
         return False
 
     def _field(self, node: ast.FormattedValue) -> None:
+        """Check one field of an f-string."""
         is_text = node.conversion in (-1, ord("s")) and not node.format_spec
         self.check(node.value, SHOWN if is_text else PLAIN)
         if isinstance(node.format_spec, ast.JoinedStr):
@@ -194,7 +207,7 @@ class Expressions:
             parts = node.format_spec.values
             spec = "".join(str(p.value) if isinstance(p, ast.Constant) else "1" for p in parts)
             if not allowed.FORMAT_SPEC.fullmatch(spec):
-                raise has(node, f"the format {spec!r}")
+                raise misfit_at(node, f"the format {spec!r}")
             if node.conversion == -1 and not allowed.NUMBER_SPEC.fullmatch(spec):
                 self.repairs.fields.append(node)
 
@@ -205,7 +218,7 @@ class Expressions:
         self.depth += len(node.generators)
         for clause in node.generators:
             if clause.is_async:
-                raise has(node, "`async`")
+                raise misfit_at(node, "`async`")
             self.check(clause.iter, ITEMS)
             if clause is node.generators[0]:
                 self.names.enter()
@@ -227,11 +240,12 @@ class Expressions:
         self._is_nested = was_nested
 
     def _call(self, node: ast.Call, accepted: int) -> int:
+        """Check a call, and return the kind of value that it gives."""
         # CPython spreads a lone `*items` after it has worked out the keywords, and Monty before.
         if any(isinstance(argument, ast.Starred) for argument in node.args) and not all(
             isinstance(keyword.value, ast.Constant | ast.Name) for keyword in node.keywords
         ):
-            raise has(node, "`*` beside a keyword that is worked out in the call")
+            raise misfit_at(node, "`*` beside a keyword that is worked out in the call")
         match node.func:
             case ast.Name() as callee:
                 name = self.names.use(callee, FUNCTION)
@@ -254,14 +268,15 @@ class Expressions:
                 self.check(callee, FUNCTION)
                 return self._own_call(node, None)
         if signature is None:
-            raise has(node, f"a call of {name}()")
+            raise misfit_at(node, f"a call of {name}()")
         self._check_call(node, name)
         return self._listed_call(node, name, signature, accepted)
 
     def _own_call(self, node: ast.Call, callback: str | None) -> int:
+        """Check a call of the code's own function, or of a callback."""
         # From there Monty cannot call the host, and can recurse only a dozen levels.
-        if self._is_called_back and self.is_bound:
-            raise has(
+        if self._is_called_back and self.may_have_effects:
+            raise misfit_at(
                 node,
                 "a call in a key or generator expression, in a run that calls back or streams",
             )
@@ -274,31 +289,33 @@ class Expressions:
         return PLAIN
 
     def _check_call(self, node: ast.Call, name: str) -> None:
+        """Refuse the particular uses of format, pow and FINAL_VAR that Monty gets wrong."""
         match name, node.args:
             case "format", [_, ast.Constant(str(spec))] if allowed.NUMBER_SPEC.fullmatch(spec):
                 pass
             case "format", _:
-                raise has(node, "a format that is not a literal one for numbers")
-            case "pow", [_, _, _] if self.is_bound:  # Monty has no modular inverse
-                raise has(node, "pow() with a modulus, in a run that calls back or streams")
+                raise misfit_at(node, "a format that is not a literal one for numbers")
+            case "pow", [_, _, _] if self.may_have_effects:  # Monty has no modular inverse
+                raise misfit_at(node, "pow() with a modulus, in a run that calls back or streams")
             case "FINAL_VAR", _ if self._is_called_back:
-                raise has(node, "FINAL_VAR inside a key or a generator expression")
+                raise misfit_at(node, "FINAL_VAR inside a key or a generator expression")
 
     def _listed_call(
         self, node: ast.Call, name: str, signature: allowed.Signature, accepted: int
     ) -> int:
+        """Check a call against its signature in the allow-list, and return its kind."""
         is_spread = any(isinstance(argument, ast.Starred) for argument in node.args)
         if len(node.args) > signature.most or (is_spread and signature.most < allowed.ANY_NUMBER):
-            raise has(node, f"{name}() with such arguments")
+            raise misfit_at(node, f"{name}() with such arguments")
         first, rest, gives = signature.first, signature.rest, signature.gives
         for keyword in node.keywords:
             if keyword.arg not in signature.keywords and name != "dict":
-                raise has(node, f"{name}() with {keyword.arg or '**'}=")
+                raise misfit_at(node, f"{name}() with {keyword.arg or '**'}=")
             if keyword.arg == "key" and name != "dict":
                 self._called_back(keyword.value, FUNCTION)
                 first &= STREAM  # the order of a set would settle ties
             elif keyword.arg == "reverse" and name != "dict" and not _is_bool(keyword.value):
-                raise has(node, "reverse= with what may not be a bool")
+                raise misfit_at(node, "reverse= with what may not be a bool")
             else:
                 self.check(keyword.value)
         if name in ("max", "min") and len(node.args) > 1:
@@ -319,11 +336,12 @@ class Expressions:
         return gives
 
     def _called_back(self, node: ast.expr, accepted: int) -> None:
+        """Check a function or generator expression that one of Monty's built-ins will call."""
         is_known = isinstance(node, ast.Lambda | ast.GeneratorExp | ast.Constant) or (
             isinstance(node, ast.Name) and self.names.meaning(node.id) != VARIABLE
         )
-        if self.is_bound and not is_known:
-            raise has(
+        if self.may_have_effects and not is_known:
+            raise misfit_at(
                 node,
                 "a function of its own given to a built-in, in a run that calls back or streams",
             )
@@ -333,6 +351,7 @@ class Expressions:
 
 
 def _is_bool(node: ast.expr) -> bool:
+    """Return whether an expression is sure to give a bool."""
     match node:
         case ast.Constant(True | False) | ast.Compare() | ast.UnaryOp(ast.Not()):
             return True
@@ -340,25 +359,27 @@ def _is_bool(node: ast.expr) -> bool:
 
 
 def _check_constant(node: ast.Constant) -> None:
+    """Raise Misfit for a literal that Monty treats differently."""
     match node.value:
         case str(text):
             if _NAN.search(text):  # in a container, Monty's NaNs are all equal
-                raise has(node, "a NaN")
+                raise misfit_at(node, "a NaN")
             for character in () if text.isascii() else set(text):
                 if unicodedata.category(character) in ("Cs", "Cn") or character in _RECASED:
-                    raise has(node, f"the character {character!a}")
+                    raise misfit_at(node, f"the character {character!a}")
         case None | int() | float():
             pass
         case other:
-            raise has(node, f"a literal of type {type(other).__name__}")
+            raise misfit_at(node, f"a literal of type {type(other).__name__}")
 
 
 def _check_template(node: ast.Call, template: str) -> None:
+    """Raise Misfit for a `str.format` template with more than plain fields."""
     try:
         fields = list(Formatter().parse(template))
     except ValueError:
-        raise has(node, "a template that is not valid") from None
+        raise misfit_at(node, "a template that is not valid") from None
     for _, field, spec, conversion in fields:
         specs = allowed.FORMAT_SPEC if conversion else allowed.NUMBER_SPEC
         if not re.fullmatch(r"\w*", field or "", re.ASCII) or not specs.fullmatch(spec or ""):
-            raise has(node, "a template with more than plain fields and formats for numbers")
+            raise misfit_at(node, "a template with more than plain fields and formats for numbers")

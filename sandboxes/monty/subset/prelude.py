@@ -138,6 +138,7 @@ _MENTION = re.compile(r"\$(\w+)")
 
 
 def prelude_for(parts: Collection[str], callbacks: Collection[str]) -> str:
+    """Return the source of these parts and callbacks, with all that they call in turn."""
     texts = [_CALLBACK.format(name=name) for name in callbacks]
     waiting, seen = [*parts, *_MENTION.findall("".join(texts))], set()
     while waiting:

@@ -12,7 +12,7 @@ _REPLACED = frozenset(("enumerate", "filter", "map", "reversed", "sum", "zip", "
 
 @dataclass
 class Repairs:
-    """The allow-list notes the places as it passes them. Only `apply` changes the tree."""
+    """The places to edit, noted while code is checked. Only `apply` changes the tree."""
 
     builtins: list[ast.Name] = field(default_factory=list)
     generators: list[ast.Call] = field(default_factory=list)  # whose first argument is one
@@ -24,11 +24,12 @@ class Repairs:
     _needed: set[str] = field(default_factory=set)
 
     def note_builtin(self, node: ast.Name, meaning: str | None = None) -> None:
+        """Note a use of a built-in, if the prelude has a replacement for it."""
         if (meaning or node.id) in _REPLACED:
             self.builtins.append(node)
 
     def apply(self, tree: ast.Module, sums_plainly: bool) -> set[str]:
-        """Gives the parts of the prelude that the tree now calls: none if it is unchanged."""
+        """Edit the tree. Return the parts of the prelude that it now calls: none if unchanged."""
         for name in self.builtins:
             if name.id != "sum" or sums_plainly:
                 name.id = self._helper(name.id).id
@@ -57,6 +58,7 @@ class Repairs:
         return self._needed
 
     def _helper(self, name: str) -> ast.Name:
+        """Return the name of a function of the prelude, and note that it is needed."""
         self._needed.add(name)
         return ast.Name(PREFIX + name, ast.Load())
 
@@ -64,7 +66,7 @@ class Repairs:
         return ast.Call(self._helper(name), list(arguments), [])
 
     def _lazily(self, element: ast.expr, clauses: list[ast.comprehension]) -> ast.expr:
-        """Monty makes a list of a generator expression. This works out one item at a time."""
+        """Rewrite a generator expression to give one item at a time. Monty would make a list."""
         first, *others = clauses
         if isinstance(first.target, ast.Name) and not first.ifs and not others:
             return self._map(first.target.id, element, first.iter)

@@ -9,7 +9,7 @@ from . import allowed
 from .allowed import ERROR, FUNCTION, ITEMS, PLAIN, SET, STREAM
 from .annotations import check_annotation
 from .expressions import DEEPEST, Expressions, is_set, unlisted
-from .names import CALLBACK, Names, has
+from .names import CALLBACK, Names, misfit_at
 from .repairs import Repairs
 
 _IMPORTABLE = frozenset((*allowed.MEMBERS, *allowed.CONSTANTS, *allowed.GENERICS))
@@ -18,9 +18,9 @@ _IMPORTABLE = frozenset((*allowed.MEMBERS, *allowed.CONSTANTS, *allowed.GENERICS
 def check(
     tree: ast.Module, inputs: Collection[str], callbacks: Collection[str], streams: bool = False
 ) -> Repairs:
-    """Raises Misfit, or gives the places that must be repaired before Monty runs the code.
+    """Return the places to repair before Monty runs the code, or raise Misfit.
 
-    A run that calls back or streams is *bound*: it may not be able to move on, so less fits.
+    Less fits in a run that calls back or streams, since it may not be able to move to another rung.
     """
     names = Names(inputs, callbacks)
     expressions = Expressions(names, bool(callbacks) or streams)
@@ -30,17 +30,20 @@ def check(
 
 
 class _Statements:
+    """Checks statements against the subset. Each method raises Misfit for one that is outside."""
+
     def __init__(self, names: Names, expressions: Expressions) -> None:
         self._names, self._values = names, expressions
 
     def block(self, body: list[ast.stmt], may_repeat: bool = False) -> None:
+        """Check a list of statements. `may_repeat` is for the body of a loop or a function."""
         values = self._values
         before = values.may_repeat
         values.may_repeat |= may_repeat
         values.depth += 1
         for node in body:
             if values.depth > DEEPEST:
-                raise has(node, "code that is nested too deeply")
+                raise misfit_at(node, "code that is nested too deeply")
             self._statement(node, is_certain=values.depth == 1)
         values.depth -= 1
         values.may_repeat = before
@@ -56,7 +59,7 @@ class _Statements:
                 self._assignment([target], value, is_certain)
                 check_annotation(annotation, self._names)
             case ast.AnnAssign():
-                raise has(node, "an annotation without a name and a value")
+                raise misfit_at(node, "an annotation without a name and a value")
             case ast.AugAssign(target, op, value) if not isinstance(op, ast.MatMult):
                 if isinstance(target, ast.Name):
                     values.check(target)
@@ -100,14 +103,14 @@ class _Statements:
             case [ast.Name()] if isinstance(value, ast.Lambda) and self._values.may_repeat:
                 kind = accepted = FUNCTION
             case [ast.Tuple() | ast.List()]:
-                accepted = ITEMS if self._values.is_bound else STREAM
+                accepted = ITEMS if self._values.may_have_effects else STREAM
         self._values.check(value, accepted)
         for target in targets:
             self._values.target(target, kind, is_certain)
 
     def _function(self, node: ast.FunctionDef, is_certain: bool) -> None:
         if node.decorator_list or getattr(node, "type_params", None):
-            raise has(node, "a decorator" if node.decorator_list else "type parameters")
+            raise misfit_at(node, "a decorator" if node.decorator_list else "type parameters")
         parameters = self._values.parameters(node)
         for annotation in (*(parameter.annotation for parameter in parameters), node.returns):
             check_annotation(annotation, self._names)
@@ -126,16 +129,16 @@ class _Statements:
             if name == "__future__.annotations" and not alias.asname:
                 continue
             if name not in (_IMPORTABLE if prefix else allowed.MODULES) or name == "__future__":
-                raise has(node, f"an import of {name}")
+                raise misfit_at(node, f"an import of {name}")
             # Monty would not notice an annotation that names what was never imported.
             if name.startswith("typing") and not is_certain:
-                raise has(node, "an import of typing below the top level")
+                raise misfit_at(node, "an import of typing below the top level")
             self._names.bind(node, alias.asname or alias.name, name, is_certain=is_certain)
 
     def _raise(self, node: ast.Raise) -> None:
         match node.exc:
             case _ if node.cause:
-                raise has(node, "`raise ... from`")
+                raise misfit_at(node, "`raise ... from`")
             case None:
                 return
             case ast.Name() as kind:
@@ -144,43 +147,46 @@ class _Statements:
                 self._exception(kind, allowed.EXCEPTIONS, "raises")
                 self._values.check(message[0] if message else None)
             case _:
-                raise has(node, "an exception that is given more than a literal message")
+                raise misfit_at(node, "an exception that is given more than a literal message")
         self._values.repairs.raises.append(node)
 
     def _exception(self, node: ast.expr, listed: Collection[str], verb: str) -> None:
+        """Raise Misfit unless an expression names one of the `listed` exceptions."""
         if not isinstance(node, ast.Name) or self._names.use(node) not in listed:
-            raise has(node, f"code that {verb} {getattr(node, 'id', 'what it works out')}")
+            raise misfit_at(node, f"code that {verb} {getattr(node, 'id', 'what it works out')}")
 
     def _try(self, node: ast.Try) -> None:
         if node.finalbody:
-            raise has(node, "`finally`")
+            raise misfit_at(node, "`finally`")
         self.block(node.body)
         only_calls_back = all(map(self._is_only_a_callback, node.body))
         if only_calls_back:
             listed = allowed.EXCEPTIONS
-        elif self._values.is_bound:  # after one, there is no moving on from a doubtful error
+        elif (
+            self._values.may_have_effects
+        ):  # after one, there is no moving on from a doubtful error
             listed = allowed.CATCHABLE
         else:
             listed = allowed.CATCHABLE_WITHOUT_CALLBACKS
         for handler in node.handlers:
             caught = handler.type
             if caught is None and not only_calls_back:
-                raise has(handler, "code that catches everything")
+                raise misfit_at(handler, "code that catches everything")
             for kind in caught.elts if isinstance(caught, ast.Tuple) else filter(None, [caught]):
                 self._exception(kind, listed, "catches")
             if handler.name:
-                if self._values.is_bound and not only_calls_back:
-                    raise has(
+                if self._values.may_have_effects and not only_calls_back:
+                    raise misfit_at(
                         handler, "a named exception of its own, in a run that calls back or streams"
                     )
                 self._names.bind(handler, handler.name, kind=ERROR)
-            if not self._values.is_bound:
+            if not self._values.may_have_effects:
                 self._values.repairs.handlers.append(handler)
             self.block(handler.body)
         self.block(node.orelse)
 
     def _is_only_a_callback(self, node: ast.stmt) -> bool:
-        """True of a statement in which nothing but a callback can fail."""
+        """Return whether nothing but a callback can fail in a statement."""
         match node:
             case ast.Expr(value) | ast.Return(value) | ast.Assign([ast.Name()], value):
                 waiting = [value]
@@ -201,4 +207,4 @@ class _Statements:
                     waiting += (*parts, *(keyword.value for keyword in keywords))
                 case _:
                     return False
-        return self._values.is_bound
+        return self._values.may_have_effects

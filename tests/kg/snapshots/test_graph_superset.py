@@ -3,8 +3,9 @@ import threading
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from warmgraph.kg import KnowledgeGraph, Match, Recipe
+from warmgraph.kg.core.library import NamedQuery, library
 
-MODULES = ["a", "a.x", "b", "c", "d", "numpy", "numpy.random", "pandas", "json"]
+MODULES = ["a", "a.x", "b", "c", "d", "numpy", "numpy.random", "pandas", "json", "csv", "ssl"]
 modules = st.lists(st.sampled_from(MODULES), max_size=3).map(tuple)
 recipes = st.builds(
     Recipe,
@@ -35,9 +36,16 @@ def test_superset_and_derivation_base_equal_a_plain_oracle(shipped, tree, parent
         if rung == "forkserver" and snapshot.pure and snapshot.state == "ready":
             live.append((snapshot, {*loaded, *snapshot.provides}))
 
-    def best(candidates):
-        """Every answer that ties for the most covered, then the fewest modules."""
-        scored = [((len(set(needs) - has), len(has)), s.id, has) for s, has in candidates]
+    def best(candidates, weights):
+        """Every answer that ties for the least weight missing, then alive, then fewest modules."""
+        scored = [
+            (
+                (sum(weights[m] for m in set(needs).difference(has)), has is s.provides, len(has)),
+                s.id,
+                has,
+            )
+            for s, has in candidates
+        ]
         return [
             Match(id, tuple(need for need in dict.fromkeys(needs) if need not in has))
             for score, id, has in scored
@@ -50,11 +58,40 @@ def test_superset_and_derivation_base_equal_a_plain_oracle(shipped, tree, parent
         chain = [snapshot, *graph.ancestors(snapshot.id)][:-1]
         return all(set(step.recipe.imports) <= allowed for step in chain)
 
+    def imports_only_what_is_wanted(snapshot):
+        tops = [{m.partition(".")[0] for m in each} for each in (snapshot.recipe.imports, needs)]
+        return snapshot.parent is None or tops[0] <= tops[1]
+
+    alike = dict.fromkeys(MODULES, 1)
+    weighted = dict.fromkeys(MODULES, 1000) | {"json": 1, "csv": 1, "ssl": 1}
     for layer in {snapshot.layer for snapshot in graph.snapshots()}:
         here = [(snapshot, has) for snapshot, has in live if snapshot.layer == layer]
-        assert graph.parents.superset(needs, "forkserver", layer) in best(here)
+        assert graph.parents.superset(needs, "forkserver", layer) in best(here, weighted)
         base = graph.parents.derivation_base(needs, "forkserver", layer)
-        assert base in best([(snapshot, has) for snapshot, has in here if native(snapshot)])
+        related = [(snapshot, has) for snapshot, has in here if native(snapshot)]
+        assert base in best(related, alike)
+
+        ready = (s for s in graph.snapshots() if s.state == "ready" and s.layer == layer)
+        cold = [(s, s.provides) for s in ready if s.declared]
+        assert graph.parents.superset(needs, "forkserver", layer, True) in best(
+            here + cold, weighted
+        )
+        related += [(s, has) for s, has in cold if imports_only_what_is_wanted(s)]
+        assert graph.parents.derivation_base(needs, "forkserver", layer, True) in best(
+            related, alike
+        )
+
+
+def test_the_weights_in_the_query_decide(graph, monkeypatch):
+    def chosen(key):
+        graph.parents.started(key, graph.snapshot("base").id, "forkserver", ["csv", "ssl"], 1)
+        match = graph.parents.superset(["numpy", "csv", "ssl"], "forkserver", declared=True)
+        return graph.snapshot(match.snapshot_id).name
+
+    assert chosen("first") == "numpy"
+    alike = library()["superset"].text.replace("1, 1000)", "1, 1)")
+    monkeypatch.setitem(library(), "superset", NamedQuery.read("superset", alike))
+    assert chosen("second") == "base"
 
 
 def test_with_no_parent_alive_the_smallest_ready_declared_snapshot_is_taken(graph):

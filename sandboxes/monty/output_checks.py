@@ -1,4 +1,4 @@
-"""Signs, in what a run wrote, of the differences that no reading of its code could foresee."""
+"""Finds, in a run's output, differences from CPython that its code did not show."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _LONG_FLOAT = re.compile(rb"(?<![\d.])(?=[\d.]{17})\d{1,16}\.\d{0,20}3(?:e-\d\d)
 
 
 def doubt_about(text: bytes | bytearray) -> str | None:
+    """Return why the output may not be CPython's, or None."""
     for sign in _SIGNS:
         if found := sign.search(text):
             return f"it shows {found[0].decode().strip()!r}"
@@ -30,13 +31,14 @@ def doubt_about(text: bytes | bytearray) -> str | None:
 
 
 def with_floats_mended(text: bytes | bytearray) -> bytes:
+    """Return the output with the last digit of each long float as CPython writes it."""
     if b"0" * 17 not in text.translate(_AS_ZEROS):
         return bytes(text)
     return b"\n".join(_LONG_FLOAT.sub(_mended, line) for line in text.split(b"\n"))
 
 
 def _mended(found: re.Match[bytes]) -> bytes:
-    """Where a float ends in 25 and one digit must go, Monty writes 3 and CPython the even 2."""
+    """Correct one float: where it ends in 25 and a digit must go, Monty writes 3 and CPython 2."""
     digits, mark, exponent = found[0].decode().partition("e")
     value, lower = float(found[0]), f"{digits[:-1]}2{mark}{exponent}"
     if repr(value) != lower:
