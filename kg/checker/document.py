@@ -47,7 +47,7 @@ class Document:
             self.graph.add((_node(quad.subject), _node(quad.predicate), _node(quad.object)))
 
     def refuse(self, detail: str, fix: str, subject: Node, *then: Node | None) -> OntologyError:
-        """Build an error placed where `subject` is described, at the terms `then` if they follow."""
+        """Build an error that points at `subject`, or at the terms `then` if they follow it."""
         tokens = list(self._tokens())
         mine = [(iri, at) for about, iri, at in tokens if about == str(subject)]
         mine = mine or [(iri, at) for _, iri, at in tokens]

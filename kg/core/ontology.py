@@ -102,7 +102,7 @@ class Ontology:
         return cls._from_report(text, etag, report)
 
     def requirement_sets(self) -> list[tuple[str, ...]]:
-        """Return, for each snapshot with packages to resolve, the requirements of its whole chain."""
+        """Return the requirements of the whole chain of each snapshot with packages to resolve."""
         return list(dict.fromkeys(s.requirements for s in self.snapshots if s.needs_resolving))
 
     def ban_on(self, distributions: Iterable[tuple[str, str]]) -> str | None:
