@@ -21,7 +21,7 @@ def test_a_revocation_follows_a_snapshot_that_is_rebuilt_on_a_new_parent(graph, 
     restarted.tree.load_snapshots(stored)
     for each in (graph, restarted):
         assert states(each, "numpy", "pandas", "plotting") == ["ready", "revoked", "revoked"]
-        assert each.reinstate("pandas") == [old]
+        assert each.tree.reinstate("pandas") == [old]
         assert states(each, "pandas", "plotting") == ["ready", "ready"]
 
 
