@@ -108,6 +108,7 @@ class ForkableSandbox(Sandbox, Generic[P]):
         ...
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
+        """Run a job in a child of its snapshot's parent, which is warmed if need be."""
         result, waited_s = await self.with_parent(job, lambda p: self.run_forked(p, job, channel))
         result.warm_ms = waited_s * 1000
         return result

@@ -18,6 +18,8 @@ _NO_JAIL_FIX = (
 
 
 class ForkserverSandbox(AgentSandbox):
+    """Keeps its parents as processes on this host, in the strongest jail that works."""
+
     name = "forkserver"
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
@@ -27,6 +29,7 @@ class ForkserverSandbox(AgentSandbox):
         self._failures: dict[str, str] = {}
 
     async def probe(self) -> Probe:
+        """Find the strongest jail that works here, and return what that allows."""
         try:
             jail, failures = await strongest_jail(self._agents, self.settings, self._jail)
         except SandboxFatalError as fault:

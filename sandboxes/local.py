@@ -24,6 +24,8 @@ from .registry import WarmParentRegistry
 
 
 class LocalSandbox(Sandbox):
+    """Starts an interpreter for each job, and keeps no parents."""
+
     name = "local"
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
@@ -31,6 +33,7 @@ class LocalSandbox(Sandbox):
         self._agents = HostAgents(settings)
 
     async def probe(self) -> Probe:
+        """Run one snippet, to show that the interpreter works."""
         try:
             result = await self.execute(Job(b"print(6 * 7)", Blueprint("probe")), Channel())
         except (SandboxFatalError, WarmFailed) as fault:
@@ -39,7 +42,10 @@ class LocalSandbox(Sandbox):
         return Probe(result.stdout == b"42\n", shown, "a plain interpreter, with no jail")
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        """Nothing is kept warm: setup code is run again, and imports are left to the job."""
+        """Run a job in a new interpreter.
+
+        Setup code runs again, and imports are left to the job.
+        """
         snapshot = job.snapshot
         if snapshot.is_pure:
             snapshot = replace(snapshot, parent=None, imports=())

@@ -27,6 +27,7 @@ from ...sandboxes.protocol import (
 )
 from ...sandboxes.registry import Entry
 from ...sandboxes.workspaces import Ended, Resident
+from ..execution.dispatch import MOST_ATTEMPTS
 from ..operations.maintenance import Chore, give_back_memory, repeating
 from ..operations.sweep import Sweep
 from ..rungs import hosting
@@ -241,7 +242,7 @@ class NodeActor:
         A failure counts at once only if `is_plain`: nothing of a caller's can have caused it.
         """
         lost: Counter[str] = Counter()
-        while True:  # at most RETRIES more times for each snapshot of the lineage
+        for _ in range(MOST_ATTEMPTS):
             try:
                 return await attempt()
             except NoSpace:
@@ -255,6 +256,7 @@ class NodeActor:
                 else:
                     self._health.suspect(rung, str(fault))
                 raise
+        raise NotStarted(f"it had not started after {MOST_ATTEMPTS} attempts")
 
     def added(self, entry: Entry[Any]) -> None:
         """Tell the front of a new parent."""

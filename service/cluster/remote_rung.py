@@ -134,6 +134,7 @@ class RemoteRung(WorkspaceSandbox):
         return result
 
     async def open_workspace(self, job: Job, life_s: float) -> Resident:
+        """Open a workspace on the best node, and close it again if the caller hangs up."""
         sent = wire.pack_job(job, transfers.as_sent(job.snapshot))
 
         async def on(node: Node, _: str | None) -> Resident:
@@ -150,6 +151,7 @@ class RemoteRung(WorkspaceSandbox):
         return await self._on_best_node(job.snapshot, on)
 
     async def freeze(self, resident: Resident, point: Blueprint, life_s: float) -> Lease[Any]:
+        """Have the workspace's node turn it into a branch point, and lend that parent."""
         assert isinstance(resident, RemoteResident)
         resident.is_freezing = True
         try:

@@ -212,6 +212,7 @@ class Run(Channel):
         self._context.metrics.ran(reply)
 
     def sleeping(self, asleep: bool) -> None:
+        """Free the run's core in the queue while it sleeps, or take it back."""
         if self._ticket:
             self._ticket.sleeping(asleep)
 
@@ -225,6 +226,7 @@ class Run(Channel):
             self._caller.started(self)
 
     def did_not_start(self) -> None:
+        """Take back a presumed start, so that another rung may try."""
         self._controls = None
 
     def pause(self) -> None:
@@ -244,11 +246,13 @@ class Run(Channel):
             self._controls.cancel()
 
     def output(self, stream: str, data: bytes) -> None:
+        """Stream output to the caller. That is an effect, so the run can no longer move."""
         self._had_effect = True
         self._streamed[stream] += len(data)
         self._caller.output(stream, data)
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Serve a callback, by the caller or a helper. That is an effect too."""
         self._had_effect = True
         server = self._caller if name in self._callers_own else self._context.helpers
         return await server.call(name, args, kwargs)

@@ -27,6 +27,8 @@ _FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0
 
 @dataclass
 class _RungHealth:
+    """One rung's last probe, its reward, and when it is next probed."""
+
     probe: Probe
     reward: float = 1.0
     failures: int = 0  # since a run last succeeded. A probe does not clear them.

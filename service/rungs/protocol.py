@@ -12,7 +12,7 @@ from .parents import LiveParents
 
 
 class Rung(Protocol):
-    """The part of `Sandbox` that requests use. A cluster's `RemoteRung` has it too."""
+    """The methods of `Sandbox` that requests use, described there. `RemoteRung` has them too."""
 
     name: str
     max_chain: int
