@@ -1,38 +1,30 @@
 """The `warmgraph` command. Each command imports what it needs when it runs, to start quickly.
 
-app         the tree of commands
-shortcut    a plain `run`, tried before typer is imported
-serve, runs, batch, graph, snapshots, tokens, operations, mcp   the commands
-common      finding a service, and printing
-flags       those that mirror the fields of `/execute`
-inputs      reading a script and its input; `lines` reads a batch
-saving      fetched files and pictures
-exits       the command's own exit codes
+Start at `app`, the tree of commands, whose functions are in `commands/`. They reach the service
+through the client, as any program does. Nothing imports this package.
 """
 
 import os
 import sys
 from io import TextIOWrapper
 
-from ...client.errors import WarmgraphError
+from ...client.errors import Refused, WarmgraphError
 from . import shortcut
 from .exits import FAILED
 
 
 def main() -> None:
+    """Run the command line, and turn an expected error into a message and exit code 2."""
     if isinstance(sys.stdout, TextIOWrapper):  # a name, or a tree's lines, in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch()
-    except WarmgraphError as problem:
-        print(f"warmgraph: {problem}", file=sys.stderr)
-        for key in ("output", "error"):  # of setup code that failed
-            said = getattr(problem, "problem", {}).get(key)
-            print(
-                said.get("traceback", "") if isinstance(said, dict) else said or "",
-                end="",
-                file=sys.stderr,
-            )
+    except WarmgraphError as error:
+        print(f"warmgraph: {error}", file=sys.stderr)
+        if isinstance(error, Refused):  # setup code that failed has output and a traceback
+            sys.stderr.write(error.problem.get("output") or "")
+            if isinstance(raised := error.problem.get("error"), dict):
+                sys.stderr.write(raised.get("traceback", ""))
         sys.exit(FAILED)
     except OSError as cause:
         if not isinstance(cause, BrokenPipeError):  # as in `warmgraph snapshot list | head`
@@ -42,6 +34,7 @@ def main() -> None:
 
 
 def _dispatch() -> None:
+    """Run the command: by the shortcut if that takes it, or else through typer."""
     if (code := shortcut.run(sys.argv[1:])) is not None:
         sys.exit(code)
     from ...sandboxes.protocol import SetupError

@@ -9,7 +9,7 @@ INTERRUPTED = 130
 
 
 def reader_has_gone() -> int:
-    """As in `warmgraph run … | head`. We end quietly, with the code that SIGPIPE would give."""
+    """Silence our output, and return SIGPIPE's exit code. This is for `warmgraph run … | head`."""
     for fd in (1, 2):  # or flushing at exit would fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
     return 141

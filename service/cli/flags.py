@@ -1,14 +1,16 @@
-"""The flags that mirror the fields of `/execute`, for the commands that share them."""
+"""The flags that several commands share, most of which mirror the fields of `/execute`."""
 
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
 from ...client import WarmgraphError
-from .common import files_from, pairs
+from .inputs import read_bytes
 
 
 def _finite(seconds: float | None) -> float | None:
@@ -17,6 +19,8 @@ def _finite(seconds: float | None) -> float | None:
     return seconds
 
 
+StateDir = Annotated[Path | None, Option("--state-dir", help="The service's state directory.")]
+AsJson = Annotated[bool, Option("--json", help="Print the whole reply as JSON.")]
 Imports = Annotated[list[str] | None, Option("--import", "--imports", help="Have it warm.")]
 Packages = Annotated[list[str] | None, Option("--package", "--packages", help="Install it.")]
 SnapshotRef = Annotated[str | None, Option(help="The name or id of a snapshot to fork from.")]
@@ -44,14 +48,12 @@ CpuLimit = Annotated[
 ]
 MemoryMb = Annotated[int | None, Option("--memory-mb", help="Default: 1024.")]
 
-_AS_GIVEN = (
-    *("fetch", "imports", "packages", "callbacks", "snapshot", "policy", "requires", "rung"),
-    *("timeout_s", "cpu_limit_s", "memory_mb"),
-)
+_PLACEMENT = ("imports", "packages", "snapshot", "policy", "requires", "rung")
+_AS_GIVEN = (*_PLACEMENT, "fetch", "callbacks", "timeout_s", "cpu_limit_s", "memory_mb")
 
 
 def request_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """From a command's arguments. One that it does not have counts as not given."""
+    """Return the fields of `/execute` that a command's arguments give."""
     return {name: flags.get(name) for name in _AS_GIVEN} | {
         "inputs": _inputs(flags.get("inputs")),
         "env": pairs(flags.get("env"), "--env"),
@@ -60,7 +62,32 @@ def request_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def pairs(texts: Iterable[str] | None, flag: str) -> dict[str, str]:
+    """Parse `NAME=VALUE` arguments. `flag` names them in an error."""
+    found = {}
+    for text in texts or ():
+        name, has_value, value = text.partition("=")
+        if not has_value:
+            raise WarmgraphError(f"{flag} {text!r} has no value.", "Write it as NAME=VALUE.")
+        found[name] = value
+    return found
+
+
+def files_from(texts: Iterable[str] | None) -> dict[str, bytes]:
+    """Read the files of `--file`, by name. `NAME=PATH` gives a file another name."""
+    files = {}
+    for text in texts or ():
+        name, is_renamed, path = text.partition("=")
+        if not is_renamed or os.path.exists(text):
+            path = text
+            is_inside = not os.path.isabs(path) and ".." not in Path(path).parts
+            name = path if is_inside else os.path.basename(path)
+        files[name] = read_bytes(Path(path))
+    return files
+
+
 def _inputs(given: list[str] | None) -> dict[str, Any]:
+    """Parse the arguments of `--input`: each `NAME=JSON`, or a JSON object of several."""
     found: dict[str, Any] = {}
     for text in given or ():
         try:

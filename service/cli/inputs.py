@@ -14,10 +14,11 @@ from ...client.errors import WarmgraphError
 # Well above the service's usual limit. It is here for input that never ends, such as `yes`.
 _LARGEST_INPUT = 512 << 20
 _CODING = rb"(?:.*\n)?.*coding[:=]"
-_STDIN_PATIENCE_S = 0.05
+_STDIN_WAIT_S = 0.05
 
 
 def read_bytes(path: str | Path) -> bytes:
+    """Read a file, or standard input for `-`."""
     try:
         with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
             content = file.read(_LARGEST_INPUT + 1)
@@ -31,6 +32,7 @@ def read_bytes(path: str | Path) -> bytes:
 
 
 def read_text(path: str | Path) -> str:
+    """Read a file, or standard input for `-`, as UTF-8."""
     try:
         return read_bytes(path).decode()
     except UnicodeDecodeError:
@@ -38,8 +40,11 @@ def read_text(path: str | Path) -> str:
 
 
 def source_of(file: str | None, code: str | None) -> str:
+    """Return the code to run, from FILE or from `-c`."""
     if (file is None) == (code is None):
-        raise WarmgraphError("Which code?", "Give one of FILE, - or -c CODE.")
+        raise WarmgraphError(
+            "There must be exactly one source of code.", "Give one of FILE, - or -c CODE."
+        )
     if file is None:
         return code or ""
     source = read_bytes(file)
@@ -48,18 +53,21 @@ def source_of(file: str | None, code: str | None) -> str:
 
 
 def has_input(source: str) -> bool:
-    """It reads none. A silent pipe is awaited only if the code may read it."""
+    """Return whether there is standard input to send, without reading any.
+
+    A pipe that is still silent counts only if the code may read it.
+    """
     if (
         sys.stdin is None
         or sys.stdin.isatty()
         or os.path.samestat(os.fstat(0), os.stat(os.devnull))
     ):
         return False
-    return _may_read(source) or bool(select.select([0], [], [], _STDIN_PATIENCE_S)[0])
+    return _may_read(source) or bool(select.select([0], [], [], _STDIN_WAIT_S)[0])
 
 
 def piped_input(source: str) -> bytes | None:
-    """It is sent whole, ahead of the run."""
+    """Return all of standard input, or None if there is none to send."""
     if not has_input(source):
         return None
     if _may_read(source) or not stat.S_ISREG(os.fstat(0).st_mode):
@@ -72,4 +80,5 @@ def piped_input(source: str) -> bytes | None:
 
 
 def _may_read(source: str) -> bool:
+    """Guess from its text whether the code reads standard input."""
     return bool(re.search(r"input|stdin|\(\s*0\b|subprocess|system|popen", source))

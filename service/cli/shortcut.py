@@ -11,8 +11,6 @@ import json
 import os
 import re
 import socket
-import struct
-import sys
 from base64 import b64decode, b64encode
 from collections.abc import Iterator
 from io import BufferedReader
@@ -21,8 +19,14 @@ from ...client import discovery
 from ...client.errors import ConnectionLost, Refused
 from .exits import INTERRUPTED, reader_has_gone
 from .inputs import has_input, source_of
+from .outcome import exit_code, report, write_output
 
-_TEXT, _CLOSE, _LAST = 1, 8, 0x80
+# From RFC 6455, section 5.2: a frame's first byte, and the flag and escapes in its second.
+_TEXT_FRAME = 0x81
+_CLOSE_FRAME = 0x88
+_MASKED = 0x80
+_LENGTH_IN_2_BYTES = 126
+_LENGTH_IN_8_BYTES = 127
 _UPGRADE = (
     "GET /execute/stream HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {}\r\n"
     "Connection: Upgrade\r\nUpgrade: websocket\r\n"
@@ -31,7 +35,7 @@ _UPGRADE = (
 
 
 def run(arguments: list[str]) -> int | None:
-    """The exit code, or None if nothing has been done."""
+    """Run a plain `run` command and return its exit code, or return None having done nothing."""
     match arguments:
         case ["run", "-c", code]:
             source = code
@@ -41,15 +45,12 @@ def run(arguments: list[str]) -> int | None:
             return None
     request = json.dumps({"code": source, "serves": {}}).encode()
     try:
-        if len(request) >> 16 or has_input(source):
+        if len(request) > 0xFFFF or has_input(source):
             return None
         with socket.socket() as connection, connection.makefile("rb") as incoming:
             if not _upgrade(connection, incoming):
                 return None
-            size = len(request)
-            length = struct.pack("!BH", _LAST | 126, size) if size > 125 else bytes([_LAST | size])
-            # A mask keeps a web page from fooling a proxy, so here it can be all zeros.
-            connection.sendall(bytes([_LAST | _TEXT]) + length + bytes(4) + request)
+            connection.sendall(_as_frame(request))
             return _relay(_messages(incoming))
     except KeyboardInterrupt:  # closing the connection has ended the run
         return INTERRUPTED
@@ -58,6 +59,7 @@ def run(arguments: list[str]) -> int | None:
 
 
 def _upgrade(connection: socket.socket, incoming: BufferedReader) -> bool:
+    """Open a WebSocket to the service on this machine, and return whether that worked."""
     local = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})", discovery.find_url())
     token = discovery.find_token() or ""
     # With no state directory the address is only a guess, at which another program may listen.
@@ -80,40 +82,42 @@ def _upgrade(connection: socket.socket, incoming: BufferedReader) -> bool:
     return True
 
 
+def _as_frame(message: bytes) -> bytes:
+    """Return the WebSocket frame for a text message of under 64 KiB."""
+    if len(message) < _LENGTH_IN_2_BYTES:
+        head = bytes([_TEXT_FRAME, _MASKED | len(message)])
+    else:
+        head = bytes([_TEXT_FRAME, _MASKED | _LENGTH_IN_2_BYTES]) + len(message).to_bytes(2)
+    # A mask keeps a web page from fooling a proxy, so here it can be all zeros.
+    return head + bytes(4) + message
+
+
 def _messages(incoming: BufferedReader) -> Iterator[bytes]:
-    """Until the connection ends. The service never cuts one up, and waits for no pong."""
+    """Yield text messages until the connection ends. The service splits none, and needs no pong."""
     try:
-        while len(head := incoming.read(2)) == 2 and head[0] != _LAST | _CLOSE:
-            size = (
-                head[1]
-                if head[1] < 126
-                else int.from_bytes(incoming.read(2 if head[1] == 126 else 8))
-            )
-            if len(message := incoming.read(size)) == size and head[0] == _LAST | _TEXT:
+        while len(head := incoming.read(2)) == 2 and head[0] != _CLOSE_FRAME:
+            kind, size = head
+            if size == _LENGTH_IN_2_BYTES:
+                size = int.from_bytes(incoming.read(2))
+            elif size == _LENGTH_IN_8_BYTES:
+                size = int.from_bytes(incoming.read(8))
+            message = incoming.read(size)
+            if kind == _TEXT_FRAME and len(message) == size:
                 yield message
     except ConnectionError:
         return
 
 
 def _relay(messages: Iterator[bytes]) -> int:
+    """Write the run's output as it comes, report on its result, and return the exit code."""
     for frame in map(json.loads, messages):
         if frame["type"] in ("stdout", "stderr"):
-            ours = getattr(sys, frame["type"]).buffer
-            ours.write(b64decode(frame["base64"]) if "base64" in frame else frame["data"].encode())
-            ours.flush()
+            data = b64decode(frame["base64"]) if "base64" in frame else frame["data"].encode()
+            write_output(frame["type"], data)
         elif frame["type"] == "result":
-            return _conclude(frame)
+            if frame["status"] == "refused":
+                raise Refused(frame["problem"]["status"], frame["problem"])
+            report(frame)
+            return exit_code(frame)
     fix = "The run may have taken effect, so it was not sent again. See the service's log."
     raise ConnectionLost(f"The service at {discovery.find_url()} gave no answer.", fix)
-
-
-def _conclude(reply: dict[str, object]) -> int:
-    if isinstance(problem := reply.get("problem"), dict):
-        raise Refused(problem["status"], problem)
-    if reply["status"] == "ok" and not (reply["outputs"] or reply["truncated"]):
-        return 0
-    from ...client.results import Result
-    from .commands.runs import exit_code, report
-
-    report(result := Result.from_reply(reply))
-    return exit_code(result)

@@ -13,17 +13,7 @@ from ..app import Service
 from ..schema.reading import invalid_request
 from ..schema.refusals import Refusal
 from ..schema.replies import Problem
-from ..schema.requests import (
-    BatchRequest,
-    BranchRequest,
-    CallRequest,
-    ExecuteRequest,
-    OperationRequest,
-    SnapshotRequest,
-    TokenRequest,
-    WorkspaceRequest,
-)
-from .bodies import REFUSALS, problem_response
+from .bodies import BODY_MODELS, refusal_response
 from .express import Express
 from .gate import Gate
 from .route_permissions import DOCS_FILES
@@ -41,26 +31,12 @@ from .routes import (
     workspaces,
 )
 
-_SCHEMAS = "#/components/schemas/{model}"
 # In the order in which they are tried, so the busiest come first.
-_ROUTES = (
-    *(runs, fusion, stream, workspaces, snapshots, sparql),
-    *(ontology, operations, tokens, mcp, console),
-)
-_BODIES = (
-    ExecuteRequest,
-    BatchRequest,
-    WorkspaceRequest,
-    CallRequest,
-    BranchRequest,
-    SnapshotRequest,
-    OperationRequest,
-    TokenRequest,
-    fusion.RunCodeRequest,
-)
+_ROUTES = (runs, fusion, stream, workspaces, snapshots, sparql, ontology, operations, tokens)
 
 
 def create_app(service: Service, token: str | None) -> FastAPI:
+    """Return the application for a service. With no `token`, every caller is the admin."""
     app = FastAPIOffline(
         title="warmgraph",
         summary="Runs code in jailed children of warm snapshots, routed by a knowledge graph.",
@@ -72,26 +48,16 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    for routes in _ROUTES:
+    for routes in (*_ROUTES, mcp, console):
         app.include_router(routes.router)
     app.add_middleware(Express)
     app.add_middleware(Gate, service=service, token=token)
-
-    @app.get("/healthz", tags=["service"], openapi_extra={"security": []})
-    async def healthz() -> dict[str, str]:
-        """Needs no token."""
-        return {"status": "ok"}
-
-    @app.get("/skills", tags=["service"], responses=REFUSALS)
-    async def skills() -> Response:
-        """The skills in the folders of `--skills`, and those that were skipped, with the reason."""
-        return Response((await service.skills.toolset()).json, media_type="application/json")
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         code = "method_not_allowed" if error.status_code == 405 else "no_such_route"
         detail = f"There is no route {request.method} {request.url.path[:200]}."
-        response = problem_response(Refusal(code, detail, "/docs lists them."))
+        response = refusal_response(Refusal(code, detail, "/docs lists them."))
         response.headers.update(error.headers or {})
         return response
 
@@ -100,15 +66,15 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         raise invalid_request(list(error.errors()))
 
     generate = app.openapi
-    app.openapi = lambda: app.openapi_schema or _completed(generate())
+    app.openapi = lambda: app.openapi_schema or _complete_openapi(generate())
     return app
 
 
-def _completed(document: dict[str, Any]) -> dict[str, Any]:
+def _complete_openapi(document: dict[str, Any]) -> dict[str, Any]:
     """Add what FastAPI cannot see: the token, and the bodies that routes read for themselves."""
     components = document["components"]
-    for kind in (*_BODIES, Problem):
-        schema = TypeAdapter(kind).json_schema(ref_template=_SCHEMAS)
+    for kind in (*BODY_MODELS, Problem):
+        schema = TypeAdapter(kind).json_schema(ref_template="#/components/schemas/{model}")
         components["schemas"] |= schema.pop("$defs", {}) | {kind.__name__: schema}
     components["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"token": []}]

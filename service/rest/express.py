@@ -17,6 +17,7 @@ class Express:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST" or not (path := _BUSIEST(scope["path"])):
             return await self._app(scope, receive, send)
-        request, id = Request(scope, receive), path["workspace"]
+        request = Request(scope, receive)
+        id = path["workspace"]
         response = await (workspaces.call(request, id) if id else runs.execute(request))
         await response(scope, receive, send)

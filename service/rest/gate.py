@@ -1,4 +1,4 @@
-"""Lets a request in, or refuses it; and turns whatever a route raises into a refusal."""
+"""Authenticates and admits each request, and turns whatever a route raises into a refusal."""
 
 import hmac
 import ipaddress
@@ -13,7 +13,7 @@ from ...kg import ADMIN, Principal
 from .. import audit
 from ..app import Service
 from ..schema.refusals import Refusal, refusal_for
-from .bodies import problem_response
+from .bodies import refusal_response
 from .route_permissions import admit, is_open
 
 _GET_A_TOKEN = (
@@ -23,15 +23,21 @@ _GET_A_TOKEN = (
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether a host name or address is one that only this machine can reach."""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
 
 
 class Gate:
+    """The outermost middleware.
+
+    With no token every caller is the admin, and only `Host` and `Origin` are checked.
+    """
+
     def __init__(self, app: ASGIApp, service: Service, token: str | None) -> None:
-        """With no token every caller is the admin, and only `Host` and `Origin` are checked."""
-        self._app, self._service = app, service
+        self._app = app
+        self._service = service
         self._token = token.encode(errors="surrogateescape") if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,35 +45,36 @@ class Gate:
             return
         has_begun = False
 
-        async def noting(message: Message) -> None:
+        async def send_and_note(message: Message) -> None:
             nonlocal has_begun
             has_begun = True
             await send(message)
 
-        method, path = scope.get("method", "WS"), scope["path"]
+        method = scope.get("method", "WS")
+        path = scope["path"]
         audit.actor.set(None)
         try:
             if principal := self._identify(scope):
                 scope["principal"] = principal
                 audit.actor.set(principal.name)
             if principal is None or principal is ADMIN:
-                return await self._app(scope, receive, noting)
+                return await self._app(scope, receive, send_and_note)
             with self._service.in_flight.track(principal.name, admit(principal, method, path)):
-                await self._app(scope, receive, noting)
+                await self._app(scope, receive, send_and_note)
         except ClientDisconnect:
             pass
         except Exception as error:
             refusal = refusal_for(error, f"{method} {path}")
             if has_begun:  # a streamed reply, which the caller will find cut short
                 return
-            response = problem_response(refusal)
+            response = refusal_response(refusal)
             if refusal.status == 401:
                 for scheme in ("Bearer", "Basic"):
                     response.headers.append("WWW-Authenticate", f'{scheme} realm="warmgraph"')
             await response(scope, receive, send)
 
     def _identify(self, scope: Scope) -> Principal | None:
-        """None on a route that is open to all."""
+        """Return the request's principal, or None on a route that is open to all, or refuse it."""
         headers: dict[bytes, bytes] = dict(scope["headers"])
         host = headers.get(b"host", b"").decode("latin-1")
         scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
@@ -84,7 +91,7 @@ class Gate:
                 raise Refusal("foreign_origin", detail, "Call the service from a program.")
         if is_open(scope["path"]):
             return None
-        secret = _secret(scheme.lower(), credentials.strip())
+        secret = _token_in(scheme.lower(), credentials.strip())
         if self._token is None or hmac.compare_digest(secret, self._token):
             return ADMIN
         if not credentials:
@@ -95,7 +102,8 @@ class Gate:
         raise Refusal("wrong_token", detail, _GET_A_TOKEN)
 
 
-def _secret(scheme: bytes, credentials: bytes) -> bytes:
+def _token_in(scheme: bytes, credentials: bytes) -> bytes:
+    """Return the token in a Bearer header, or the password in a Basic one."""
     if scheme == b"basic":
         with suppress(ValueError):
             return b64decode(credentials).partition(b":")[2]

@@ -1,4 +1,4 @@
-"""What each route needs. To a principal, one that is not listed here does not exist."""
+"""The permission that each route needs. To a principal, a route not listed here does not exist."""
 
 from starlette.routing import compile_path
 
@@ -10,28 +10,48 @@ DOCS_FILES = "/docs/static"
 _OPEN = ("/", "/healthz", "/docs", "/docs/oauth2-redirect", "/openapi.json")
 _OPEN_FOLDERS = (f"{DOCS_FILES}/", "/console/")
 
-_SNAPSHOT, _WORKSPACE = "/snapshots/{ref:any_text}", "/workspaces/{id}"
-# Any one of a key's permissions is enough.
+# Any one of a key's permissions is enough. Each MCP tool has its own check as well.
 NEEDS: dict[tuple[Permission, ...], tuple[str, ...]] = {
     (): ("GET /whoami",),
     ("Execute",): (
-        *("POST /execute", "POST /execute/batch", "WS /execute/stream", "POST /plan"),
-        *("POST /run_code", "GET /v1/ping", "GET /skills", "POST /workspaces"),
-        *(f"POST {_WORKSPACE}/{action}" for action in ("execute", "branch")),
-        *(f"{method} {_WORKSPACE}/files/{{path:path}}" for method in ("GET", "PUT")),
+        "POST /execute",
+        "POST /execute/batch",
+        "WS /execute/stream",
+        "POST /plan",
+        "POST /run_code",
+        "GET /v1/ping",
+        "GET /skills",
+        "POST /workspaces",
+        "POST /workspaces/{id}/execute",
+        "POST /workspaces/{id}/branch",
+        "GET /workspaces/{id}/files/{path:path}",
+        "PUT /workspaces/{id}/files/{path:path}",
     ),
-    ("Execute", "Administer"): ("GET /workspaces", f"GET {_WORKSPACE}", f"DELETE {_WORKSPACE}"),
+    ("Execute", "Administer"): (
+        "GET /workspaces",
+        "GET /workspaces/{id}",
+        "DELETE /workspaces/{id}",
+    ),
     ("Execute", "CreateSnapshot", "Query", "Administer"): (
-        *("POST /mcp", "GET /mcp", "DELETE /mcp"),  # each of whose tools has its own
-        *("GET /snapshots", f"GET {_SNAPSHOT}", f"GET {_SNAPSHOT}/lineage"),
+        "POST /mcp",
+        "GET /mcp",
+        "DELETE /mcp",
+        "GET /snapshots",
+        "GET /snapshots/{ref:any_text}",
+        "GET /snapshots/{ref:any_text}/lineage",
     ),
     ("CreateSnapshot",): ("POST /snapshots",),
-    ("CreateSnapshot", "Administer"): (f"DELETE {_SNAPSHOT}",),
+    ("CreateSnapshot", "Administer"): ("DELETE /snapshots/{ref:any_text}",),
     ("Query",): ("GET /sparql", "POST /sparql", "GET /queries", "GET /queries/{name}"),
     ("Query", "Administer"): ("GET /ontology", "POST /graph/sandbox", "GET /metrics"),
     ("Administer",): (
-        *("PUT /ontology", "GET /doctor", "POST /tokens", "DELETE /tokens/{name:any_text}"),
-        *(f"POST {_SNAPSHOT}/{action}" for action in ("revoke", "reinstate", "warm")),
+        "PUT /ontology",
+        "GET /doctor",
+        "POST /tokens",
+        "DELETE /tokens/{name:any_text}",
+        "POST /snapshots/{ref:any_text}/revoke",
+        "POST /snapshots/{ref:any_text}/reinstate",
+        "POST /snapshots/{ref:any_text}/warm",
     ),
 }
 _RULES = [
@@ -42,11 +62,15 @@ _RULES = [
 
 
 def is_open(path: str) -> bool:
+    """Return whether a path is served without a token."""
     return path in _OPEN or path.startswith(_OPEN_FOLDERS)
 
 
 def admit(principal: Principal, method: str, path: str) -> tuple[Permission, ...]:
-    """What the route needs, which the principal has. Where two rules fit, both must be met."""
+    """Return the permissions that admit a request, or raise a Refusal if it lacks them.
+
+    Where two rules fit the path, both must be met.
+    """
     fitting = [needs for verb, pattern, needs in _RULES if verb == method and pattern.match(path)]
     route = f"{method} {path[:200]}"
     if not fitting:

@@ -14,9 +14,11 @@ from typer import Argument, Exit, Option
 
 from ....client import Client, RefusedItem, Result, WarmgraphError
 from .. import flags
-from ..common import StateDir, any_service, printable
+from ..batch_file import Line, read_lines
+from ..connect import any_service
 from ..exits import INTERRUPTED, reader_has_gone
-from ..lines import Line, read_lines
+from ..flags import StateDir
+from ..printing import printable
 
 _SOME_FAILED = 1
 _MOST_NAMED = 10
@@ -80,6 +82,7 @@ def batch(
 
 
 def _is_input(output: Path, file: str) -> bool:
+    """Return whether the output file is also the input, which opening it would empty."""
     if file != "-" and not os.path.exists(file):
         return False
     return os.path.samestat(output.stat(), os.stat(0 if file == "-" else file))
@@ -88,16 +91,20 @@ def _is_input(output: Path, file: str) -> bool:
 def _outcomes(
     client: Client, lines: list[Line], defaults: Mapping[str, Any]
 ) -> Generator[tuple[Line, Result | RefusedItem], None, None]:
+    """Yield each line with its outcome: unreadable lines first, then runs as they end."""
     yield from ((line, line.item) for line in lines if isinstance(line.item, RefusedItem))
-    sound = [(line, line.item) for line in lines if not isinstance(line.item, RefusedItem)]
-    with closing(client.map_as_completed((item for _, item in sound), **defaults)) as outcomes:
+    readable = [(line, line.item) for line in lines if not isinstance(line.item, RefusedItem)]
+    with closing(client.map_as_completed((item for _, item in readable), **defaults)) as outcomes:
         for index, outcome in outcomes:
-            yield sound[index][0], outcome
+            yield readable[index][0], outcome
 
 
 @contextmanager
 def _bar(total: int, is_shared: bool) -> Iterator[Callable[[], None]]:
-    """On a terminal only. `is_shared` if the results go there too."""
+    """Show a progress bar on a terminal, and yield the function that advances it.
+
+    `is_shared` says that the results go to the same terminal.
+    """
     if not sys.stderr.isatty():
         yield lambda: None
         return
@@ -112,17 +119,22 @@ def _bar(total: int, is_shared: bool) -> Iterator[Callable[[], None]]:
 
 
 class _Tally:
+    """Counts a batch's outcomes, for the summary on stderr."""
+
     def __init__(self, total: int) -> None:
-        self._total, self._began = total, time.monotonic()
+        self._total = total
+        self._began = time.monotonic()
         self.statuses: Counter[str] = Counter()
         self.failures: list[tuple[int, str]] = []
 
     def add(self, line: Line, outcome: Result | RefusedItem) -> None:
+        """Count one line's outcome."""
         self.statuses[outcome.status] += 1
         if not outcome.ok:
             self.failures.append((line.number, f"{outcome.status}: {_cause(outcome)[:300]}"))
 
     def report(self) -> None:
+        """Print the first failures, and the count of each status."""
         notes = [f"line {number}: {why}" for number, why in sorted(self.failures)[:_MOST_NAMED]]
         if (unnamed := len(self.failures) - _MOST_NAMED) > 0:
             notes.append(f"and {unnamed} more that are not ok")
@@ -130,13 +142,14 @@ class _Tally:
         counts += [f"{n} {status}" for status, n in sorted(self.statuses.items()) if status != "ok"]
         if unfinished := self._total - self.statuses.total():
             counts.append(f"{unfinished} unfinished")
-        items = f"{self._total} item{'s' * (self._total != 1)}"
+        items = "1 item" if self._total == 1 else f"{self._total} items"
         notes.append(f"{items} in {time.monotonic() - self._began:.1f} s: {', '.join(counts)}")
         for note in notes:
             print(f"warmgraph: {printable(note)}", file=sys.stderr)
 
 
 def _cause(outcome: Result | RefusedItem) -> str:
+    """Return why an item is not ok, in one line."""
     if isinstance(outcome, RefusedItem):
         return f"{outcome.detail} {outcome.fix}"
     if error := outcome.error:

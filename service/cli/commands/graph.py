@@ -9,8 +9,10 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from ....client import Client, WarmgraphError
-from ..common import AsJson, StateDir, any_service, pairs, print_json, print_table, printable
+from ..connect import any_service
+from ..flags import AsJson, StateDir, pairs
 from ..inputs import read_bytes, read_text
+from ..printing import print_json, print_table, printable
 
 ontology_app = Typer(help="Show, check and apply the ontology.", no_args_is_help=True)
 
@@ -18,6 +20,8 @@ TurtleFile = Annotated[str, Argument(metavar="FILE", help="Turtle, or - for stan
 
 
 class Format(StrEnum):
+    """How the results of a query are printed."""
+
     table = "table"
     json = "json"
     csv = "csv"
@@ -45,8 +49,8 @@ def query(
     text = read_text(what) if what and is_file and not is_name else what
     if bound and not is_name:
         raise WarmgraphError("Only a named query takes values.", "Write them into the query.")
-    asks_of_life = re.search(r"(?i)execution|prov:used|live.parents|WarmParent", text or "")
-    caveat = "the graph has no executions or live parents" if asks_of_life else ""
+    asks_about_activity = re.search(r"(?i)execution|prov:used|live.parents|WarmParent", text or "")
+    caveat = "the graph has no executions or live parents" if asks_about_activity else ""
     with any_service(state_dir, caveat) as client:
         if text is None:
             return _print_library(client.queries())
@@ -89,8 +93,8 @@ def check(file: TurtleFile) -> None:
         ontology = Ontology.parse(read_bytes(file))
     except OntologyError as fault:
         raise WarmgraphError(f"{file}: {fault}") from None
-    counts = len(ontology.rungs), len(ontology.policies), len(ontology.snapshots)
-    print("{} is valid: {} rungs, {} policies, {} snapshots.".format(file, *counts))
+    counts = f"{len(ontology.rungs)} rungs, {len(ontology.policies)} policies"
+    print(f"{file} is valid: {counts}, {len(ontology.snapshots)} snapshots.")
 
 
 @ontology_app.command()
@@ -107,10 +111,9 @@ def apply(
     if as_json:
         return print_json(report)
     for policy, route in report["routes"].items():
-        if route["before"] != route["after"]:
-            print(
-                printable(f"policy {policy}: {_rungs(route['before'])} -> {_rungs(route['after'])}")
-            )
+        before, after = route["before"], route["after"]
+        if before != after:
+            print(printable(f"policy {policy}: {_rungs(before)} -> {_rungs(after)}"))
     for change, names in report["snapshots"].items():
         for name in names:
             reason = report["reasons"][name] if change == "revoked" else ""
@@ -126,6 +129,7 @@ def _rungs(route: list[str] | None) -> str:
 
 
 def _cell(term: dict[str, Any] | None) -> str:
+    """Return an RDF term as the text of a table cell."""
     if term is None:
         return ""
     value = str(term["value"])

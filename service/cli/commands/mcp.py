@@ -1,20 +1,12 @@
 """`warmgraph mcp`."""
 
-from typing import Annotated
-
-from typer import Option
-
 from ....client import WarmgraphError
 from ... import mcp as protocol
-from ..common import StateDir, any_service
+from ..connect import any_service
+from ..flags import StateDir, Unconfined
 
 
-def mcp(
-    allow_unconfined: Annotated[
-        bool, Option("--allow-unconfined", help="Let an embedded service's rungs have no jail.")
-    ] = False,
-    state_dir: StateDir = None,
-) -> None:
+def mcp(allow_unconfined: Unconfined = False, state_dir: StateDir = None) -> None:
     """Speak the Model Context Protocol on standard input and output."""
     if not protocol.is_installed():
         raise WarmgraphError("The MCP SDK is not installed.", protocol.INSTALL)

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option
 
 from ....client import WarmgraphError, discovery
-from ..common import AsJson, StateDir, any_service, print_json, print_table, printable, progress
+from ..connect import any_service
+from ..flags import AsJson, StateDir
+from ..printing import print_json, print_table, printable, progress
 
 if TYPE_CHECKING:
     from ....sandboxes.protocol import SetupError
@@ -53,7 +55,7 @@ def warm(
     as_json: AsJson = False,
     state_dir: StateDir = None,
 ) -> None:
-    """Pay a rung's start-up now."""
+    """Start a rung now, so that its first run does not wait."""
     caveat = "only what the rung keeps on disk will last"
     with any_service(state_dir, caveat) as client, progress(f"Warming {printable(rung)}"):
         reply = client.warm(rung)
@@ -107,7 +109,7 @@ def doctor(
 def _without_a_service(
     problem: "SetupError | WarmgraphError", state_dir: Path | None
 ) -> list[Json]:
-    """None could be reached or started, and the error says why."""
+    """Return the checks for when no service could be reached or started, because of `problem`."""
     from ....sandboxes.protocol import Check
     from ...doctor import state_directory
     from ...operations.ontology_file import InvalidOntologyFile

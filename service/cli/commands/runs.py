@@ -1,6 +1,5 @@
 """`warmgraph run` and `warmgraph plan`."""
 
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +8,12 @@ from typer import Argument, Exit, Option
 
 from ....client import Output, Result, Stream
 from .. import flags
-from ..common import AsJson, StateDir, any_service, print_json, printable, progress
-from ..exits import FAILED, INTERRUPTED, TIMED_OUT, reader_has_gone
+from ..connect import any_service
+from ..exits import INTERRUPTED, reader_has_gone
+from ..flags import AsJson, StateDir
 from ..inputs import piped_input, source_of
-from ..saving import save_file, save_pictures
+from ..outcome import exit_code, report, write_output
+from ..printing import print_json, printable, progress
 
 Source = Annotated[str | None, Argument(metavar="FILE", help="A script, or - for standard input.")]
 Code = Annotated[str | None, Option("-c", metavar="CODE", help="The code itself.")]
@@ -45,7 +46,8 @@ def run(
 ) -> None:
     """Run a script in the sandbox, with the same output and exit code as `python` gives."""
     try:
-        source, fields = source_of(file, code), flags.request_fields(locals())
+        source = source_of(file, code)
+        fields = flags.request_fields(locals())
         if stdin is None and file != "-":
             modules = (text for name, text in fields["files"].items() if name.endswith(".py"))
             texts = [source, *(text.decode(errors="replace") for text in modules)]
@@ -69,8 +71,8 @@ def run(
     if as_json:
         print_json(result.raw)
     else:
-        report(result, pictures)
-    raise Exit(exit_code(result))
+        report(result.raw, pictures)
+    raise Exit(exit_code(result.raw))
 
 
 def plan(
@@ -89,7 +91,8 @@ def plan(
     allow_unconfined: flags.Unconfined = False,
 ) -> None:
     """Say where a script would run, and why not elsewhere."""
-    source, fields = source_of(file, code), flags.request_fields(locals())
+    source = source_of(file, code)
+    fields = flags.request_fields(locals())
     with any_service(state_dir, helpers=helpers, allow_unconfined=allow_unconfined) as client:
         answer = client.plan(source, **fields)
         if as_json:
@@ -106,35 +109,9 @@ def plan(
 
 
 def _relay(events: Stream, waiting: ExitStack) -> Result:
-    """A reader who is slow holds the run up, and one who has gone ends it."""
+    """Write a run's output as it comes, and return its result. The first output ends `waiting`."""
     with events:
         while isinstance(event := next(events), Output):
             waiting.close()
-            ours = (sys.stdout if event.stream == "stdout" else sys.stderr).buffer
-            ours.write(event.data)
-            ours.flush()
+            write_output(event.stream, event.data)
     return event
-
-
-def report(result: Result, pictures: Path = Path()) -> None:
-    notes = [f"{path}: {why}" for path, why in result.raw.get("files_omitted", {}).items()]
-    if result.truncated and not notes:
-        notes.append("the output was cut at the service's limit")
-    if result.error and result.status not in ("ok", "error") and not result.error["traceback"]:
-        notes.append(f"{result.status}: {result.error['message']}")
-    if result.error and "helper" in result.error:
-        notes.append("to call a helper, name it with --callback")
-    try:  # first, so that no picture is given the name of one of them
-        for path, content in result.files.items():
-            save_file(Path(path), content)
-        notes += save_pictures(result.outputs, pictures)
-    finally:
-        for note in notes:
-            print(f"warmgraph: {printable(note)}", file=sys.stderr)
-
-
-def exit_code(result: Result) -> int:
-    if result.status == "timeout":
-        return TIMED_OUT
-    code = result.exit_code
-    return FAILED if code is None else code if code >= 0 else 128 - code

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from ..common import StateDir, given
+from ..connect import given
+from ..flags import StateDir
 
 
 def serve(

@@ -6,18 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 from ....client import Client, WarmgraphError
-from ..common import (
-    AsJson,
-    StateDir,
-    any_service,
-    files_from,
-    print_json,
-    print_table,
-    printable,
-    progress,
-)
-from ..flags import Files, Imports, Packages, Policy
+from ..connect import any_service
+from ..flags import AsJson, Files, Imports, Packages, Policy, StateDir, files_from
 from ..inputs import read_bytes
+from ..printing import print_json, print_table, printable, progress
 
 app = Typer(help="List, make, trace, revoke and delete snapshots.", no_args_is_help=True)
 
@@ -30,7 +22,9 @@ def list_snapshots(as_json: AsJson = False, state_dir: StateDir = None) -> None:
     """List every snapshot."""
     with any_service(state_dir) as client:
         snapshots = client.snapshots()
-    (print_json if as_json else _print_list)(snapshots)
+    if as_json:
+        return print_json(snapshots)
+    _print_list(snapshots)
 
 
 @app.command()
@@ -121,6 +115,7 @@ def delete(ref: Ref, state_dir: StateDir = None) -> None:
 
 
 def _script_text(path: Path) -> str:
+    """Read a script in the encoding that its coding line names."""
     from importlib.util import decode_source
 
     try:
@@ -152,5 +147,8 @@ def _state(snapshot: Snapshot) -> str:
 
 
 def _adds(snapshot: Snapshot) -> str:
-    added = [*snapshot["packages"], *snapshot["imports"], *["setup code"] * snapshot["has_setup"]]
+    """Return what a snapshot adds to its parent, in a few words."""
+    added = [*snapshot["packages"], *snapshot["imports"]]
+    if snapshot["has_setup"]:
+        added.append("setup code")
     return ", ".join(added[:5]) + (f" and {len(added) - 5} more" if len(added) > 5 else "")

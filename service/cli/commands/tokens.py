@@ -1,20 +1,20 @@
 """`warmgraph token …`."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option, Typer
 
 from ....client import WarmgraphError, discovery
-from ..common import StateDir, printable, running_service
+from ..connect import running_service
+from ..flags import StateDir
+from ..printing import printable
 
 if TYPE_CHECKING:
     from ....kg import Ontology
     from ...access.tokens import Tokens
-
-T = TypeVar("T")
 
 app = Typer()
 
@@ -46,11 +46,12 @@ def create(
     audit_log: AuditLog = None,
 ) -> None:
     """Print a new token for a principal. It cannot be shown again."""
-    with running_service(state_dir := state_dir or context.obj) as client:
+    state_dir = state_dir or context.obj
+    with running_service(state_dir) as client:
         if client:
             return print(client.create_token(name))
-    flags = {"state_dir": state_dir, "ontology": ontology, "audit_log": audit_log}
-    print(_on_disk(flags, lambda tokens, declared: tokens.create(name, declared)))
+    with _tokens_on_disk(state_dir, ontology, audit_log) as (tokens, declared):
+        print(tokens.create(name, declared))
 
 
 @app.command()
@@ -62,17 +63,21 @@ def revoke(
     audit_log: AuditLog = None,
 ) -> None:
     """End all of a principal's tokens."""
-    with running_service(state_dir := state_dir or context.obj) as client:
+    state_dir = state_dir or context.obj
+    with running_service(state_dir) as client:
         if client:
             count = client.revoke_tokens(name)
         else:
-            flags = {"state_dir": state_dir, "ontology": ontology, "audit_log": audit_log}
-            count = _on_disk(flags, lambda tokens, declared: tokens.revoke(name, declared))
-    print(f"Revoked {count} token{'s' * (count != 1)} of {printable(name)}.")
+            with _tokens_on_disk(state_dir, ontology, audit_log) as (tokens, declared):
+                count = tokens.revoke(name, declared)
+    print(f"Revoked {count} {'token' if count == 1 else 'tokens'} of {printable(name)}.")
 
 
-def _on_disk(flags: dict[str, Path | None], change: "Callable[[Tokens, Ontology], T]") -> T:
-    """This takes the state directory's lock, so it cannot go behind a running service's back."""
+@contextmanager
+def _tokens_on_disk(
+    state_dir: Path | None, ontology: Path | None, audit_log: Path | None
+) -> "Iterator[tuple[Tokens, Ontology]]":
+    """Yield a stopped service's tokens and ontology, under its state directory's lock."""
     from ....kg import ADMIN, GraphError
     from ... import audit
     from ...access.tokens import Tokens
@@ -81,10 +86,10 @@ def _on_disk(flags: dict[str, Path | None], change: "Callable[[Tokens, Ontology]
     from ...settings import Settings
     from ...state import State
 
-    settings = Settings.load(**flags)
+    settings = Settings.load(state_dir=state_dir, ontology=ontology, audit_log=audit_log)
     with closing(State(settings.state_dir)) as state, audit.writing_to(settings.audit_log):
         try:
             with audit.acting_as(ADMIN.name):
-                return change(Tokens(state), OntologyFile(settings, state).read_at_start())
+                yield Tokens(state), OntologyFile(settings, state).read_at_start()
         except (GraphError, Refusal) as refusal:
             raise WarmgraphError(refusal.detail, refusal.fix) from None

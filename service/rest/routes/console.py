@@ -42,11 +42,13 @@ _HEADERS = {
 
 @router.get("/")
 async def page() -> Response:
+    """Serve the console's page."""
     return await static_file("index.html")
 
 
 @router.get("/console/{file}")
 async def static_file(file: str) -> Response:
+    """Serve one of the console's files."""
     if file not in _files():
         raise HTTPException(404)
     content, media_type = _files()[file]
@@ -55,7 +57,7 @@ async def static_file(file: str) -> Response:
 
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
-    """A request only picks from these, so no path is ever made from one."""
+    """Return each file's content and media type by name, so that no request makes a path."""
     return {
         file.name: (file.read_bytes(), media_type)
         for file in resources.files(console).iterdir()

@@ -6,21 +6,20 @@ from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from ....kg import Principal
 from ...app import Service
 from ...execution.run import Caller
-from ...schema.reading import invalid_request, validate
+from ...schema.reading import validate
 from ...schema.refusals import Refusal, as_refusal, refusal_for
 from ...schema.replies import ExecuteReply
 from ...schema.requests import ExecuteRequest, relative_path
 from ..bodies import (
     REFUSALS,
     json_response,
-    parse_json,
     principal_of,
-    read_body,
+    read_message,
     service_of,
     takes,
     unless_hung_up,
@@ -30,13 +29,13 @@ router = APIRouter(tags=["SandboxFusion"], responses=REFUSALS)
 
 # verl hangs up 10 s after the two timeouts together. A 504 that comes sooner is tried again.
 _GRACE_S = 8
-_LOOK_AGAIN_S = 0.05
+_POLL_S = 0.05
 _NO_LIMIT_MB = 4096
 _LEFT_OUT = "IGNORE_THIS_FILE"
 
 
 class RunCodeRequest(BaseModel):
-    """Other fields are ignored."""
+    """SandboxFusion's request. Other fields are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 
@@ -50,7 +49,9 @@ class RunCodeRequest(BaseModel):
     fetch_files: list[str] = Field(default_factory=list, max_length=100)
 
 
-class _Patient(Caller):
+class _QueueDeadline(Caller):
+    """A caller whose deadline is lifted once its run leaves the queue."""
+
     def __init__(self, deadline: asyncio.Timeout) -> None:
         self._deadline = deadline
 
@@ -61,30 +62,31 @@ class _Patient(Caller):
 
 @router.get("/v1/ping")
 async def ping() -> str:
+    """Answer SandboxFusion's health check."""
     return "pong"
 
 
 @router.post("/run_code", responses={504: REFUSALS["4XX"]}, openapi_extra=takes(RunCodeRequest))
 async def run_code(request: Request) -> Response:
     """Run Python. It queues where `/execute` would answer 429, and sheds load only with 504."""
-    try:
-        asked = RunCodeRequest.model_validate(parse_json(await read_body(request)))
-    except ValidationError as invalid:
-        raise invalid_request(invalid.errors()) from None
-    if asked.language != "python":
-        detail = f"The language {asked.language[:100]!r} cannot be run here."
+    body = await read_message(request, RunCodeRequest)
+    if body.language != "python":
+        detail = f"The language {body.language[:100]!r} cannot be run here."
         raise Refusal("unsupported_language", detail, 'Give `language` as "python".')
-    principal, wanted = principal_of(request), _by_path(asked.fetch_files)
+    principal = principal_of(request)
+    wanted = _normalised_paths(body.fetch_files)
     try:
-        run = _as_run(asked, principal, list(dict.fromkeys(wanted.values())))
+        run = _as_execute_request(body, principal, list(dict.fromkeys(wanted.values())))
     except Refusal as refusal:
         return json_response(_reply("SandboxError", str(refusal_for(refusal, "POST /run_code"))))
-    work = _in_turn(service_of(request), run, principal, max(asked.compile_timeout, 0) + _GRACE_S)
-    return json_response(_translated(await unless_hung_up(request, work), wanted))
+    work = _execute_when_free(
+        service_of(request), run, principal, max(body.compile_timeout, 0) + _GRACE_S
+    )
+    return json_response(_as_fusion_reply(await unless_hung_up(request, work), wanted))
 
 
-def _by_path(paths: list[str]) -> dict[str, str]:
-    """One outside the work directory is as missing as any other that is not there."""
+def _normalised_paths(paths: list[str]) -> dict[str, str]:
+    """Map each path to its normal form. One outside the work directory counts as missing."""
     found = {}
     for path in paths:
         with suppress(ValueError):
@@ -92,52 +94,60 @@ def _by_path(paths: list[str]) -> dict[str, str]:
     return found
 
 
-def _as_run(asked: RunCodeRequest, principal: Principal, fetch: list[str]) -> ExecuteRequest:
+def _as_execute_request(
+    body: RunCodeRequest, principal: Principal, fetch: list[str]
+) -> ExecuteRequest:
+    """Translate a request, with its defaults held to the principal's quotas."""
     most_mb = min(_NO_LIMIT_MB, principal.max_memory_mb or _NO_LIMIT_MB)
-    is_given, most_s = "run_timeout" in asked.model_fields_set, principal.max_timeout_s or 600
+    is_given = "run_timeout" in body.model_fields_set
+    most_s = principal.max_timeout_s or 600
     fields = {
-        "code": asked.code,
-        "stdin": asked.stdin or "",
-        "timeout_s": asked.run_timeout if is_given else min(asked.run_timeout, most_s),
-        "memory_mb": max(asked.memory_limit_MB, 8) if asked.memory_limit_MB > 0 else most_mb,
+        "code": body.code,
+        "stdin": body.stdin or "",
+        "timeout_s": body.run_timeout if is_given else min(body.run_timeout, most_s),
+        "memory_mb": max(body.memory_limit_MB, 8) if body.memory_limit_MB > 0 else most_mb,
         "fetch": list(map(glob.escape, fetch)),
         "files": {
             path: {"base64": content}
-            for path, content in asked.files.items()
+            for path, content in body.files.items()
             if content is not None and _LEFT_OUT not in path
         },
     }
     return validate(fields, ExecuteRequest)
 
 
-async def _in_turn(
-    service: Service, run: ExecuteRequest, principal: Principal, patience_s: float
+async def _execute_when_free(
+    service: Service, run: ExecuteRequest, principal: Principal, wait_s: float
 ) -> ExecuteReply:
+    """Execute, and wait up to `wait_s` for room in the queue. Then refuse with 504."""
     why = "the queue is long"
     with suppress(TimeoutError):
-        async with asyncio.timeout(min(patience_s, 3600)) as deadline:
+        async with asyncio.timeout(min(wait_s, 3600)) as deadline:
             while True:
                 try:
-                    return await service.executor.execute(run, principal, _Patient(deadline))
+                    return await service.executor.execute(run, principal, _QueueDeadline(deadline))
                 except Exception as error:
                     if not (refusal := as_refusal(error)) or refusal.status not in (429, 503):
                         if isinstance(error, Refusal):
-                            error.detail, error.fix = map(_in_its_words, (error.detail, error.fix))
+                            error.detail = _with_fusion_field_names(error.detail)
+                            error.fix = _with_fusion_field_names(error.fix)
                         raise
                     why = refusal.detail.rstrip(".")
                     if refusal.status == 503:
                         break
                 while service.queue.refusal(principal.name):
-                    await asyncio.sleep(_LOOK_AGAIN_S)
+                    await asyncio.sleep(_POLL_S)
     raise Refusal("shed", f"The snippet was not started: {why}.", "Send it again.")
 
 
-def _in_its_words(text: str) -> str:
+def _with_fusion_field_names(text: str) -> str:
     return text.replace("`timeout_s`", "`run_timeout`").replace("`memory_mb`", "`memory_limit_MB`")
 
 
-def _translated(reply: ExecuteReply, wanted: dict[str, str]) -> dict[str, Any]:
-    status, cause = reply["status"], (reply["error"] or {}).get("message", "")
+def _as_fusion_reply(reply: ExecuteReply, wanted: dict[str, str]) -> dict[str, Any]:
+    """Translate a run's reply. `wanted` maps each requested path to its normal form."""
+    status = reply["status"]
+    cause = (reply["error"] or {}).get("message", "")
     ending = {"timeout": "TimeLimitExceeded", "fault": "Error"}.get(status, "Finished")
     # The protocol has no word for these, so they are told where a reader would look.
     note = f"\n{cause}\n" if status in ("memory", "killed", "fault") and cause else ""
@@ -149,12 +159,13 @@ def _translated(reply: ExecuteReply, wanted: dict[str, str]) -> dict[str, Any]:
         "stderr": reply["stderr"] + note,
     }
     files = reply["files"]
-    fetched = {asked: files[path]["base64"] for asked, path in wanted.items() if path in files}
+    fetched = {name: files[path]["base64"] for name, path in wanted.items() if path in files}
     verdict = {"ok": "Success", "fault": "SandboxError"}.get(status, "Failed")
     whole = _reply(verdict, cause if status == "fault" else "")
     return whole | {"run_result": result, "files": fetched}
 
 
 def _reply(status: str, message: str) -> dict[str, Any]:
+    """Return SandboxFusion's reply with no result in it."""
     nothing = dict.fromkeys(("compile_result", "run_result", "executor_pod_name"))
     return {"status": status, "message": message, **nothing, "files": {}}

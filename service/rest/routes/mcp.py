@@ -16,12 +16,13 @@ router = APIRouter(include_in_schema=False)
 
 @cache
 def _load_sdk() -> None:
-    """It takes a second or two, and most services never need it."""
+    """Import the SDK, on first use: it takes a second or two, and most services never need it."""
     import_module("...mcp.server", __package__)
 
 
 @router.post("/mcp")
 async def serve(request: Request) -> Response:
+    """Pass one request through the SDK's transport, and return its reply."""
     if not mcp.is_installed():
         raise Refusal("extra_missing", "The MCP SDK is not installed.", mcp.INSTALL)
     await asyncio.to_thread(_load_sdk)
@@ -36,7 +37,8 @@ async def serve(request: Request) -> Response:
 
     async def collect(message: Message) -> None:
         if message["type"] == "http.response.start":
-            response.status_code, response.raw_headers = message["status"], message["headers"]
+            response.status_code = message["status"]
+            response.raw_headers = message["headers"]
         else:
             response.body = bytes(response.body) + message.get("body", b"")
 
@@ -57,5 +59,5 @@ async def serve(request: Request) -> Response:
 
 @router.api_route("/mcp", methods=["GET", "DELETE"])
 async def no_session() -> Response:
-    """The answer that tells a client that there is no stream to open, and no session to end."""
+    """Answer 405, which tells a client that there is no stream to open or session to end."""
     return Response(status_code=405, headers={"Allow": "POST"})

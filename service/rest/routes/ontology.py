@@ -14,21 +14,21 @@ _TURTLE = {"text/turtle": {"schema": {"type": "string"}}}
 
 @router.get("", response_class=Response, responses={200: {"content": _TURTLE}})
 async def get_ontology(request: Request, include: Literal["snapshots"] | None = None) -> Response:
-    """The operator's Turtle, comments and all, optionally with the snapshots made at run time."""
+    """Give the operator's Turtle as written, optionally with the snapshots made at run time."""
     service = service_of(request)
     await service.editor.reload_if_changed()
     text = service.graph.tree.export(include_snapshots=include is not None)
-    return Response(text, headers={"ETag": _tag(request)}, media_type="text/turtle")
+    return Response(text, headers={"ETag": _etag(request)}, media_type="text/turtle")
 
 
 @router.put("", openapi_extra={"requestBody": {"required": True, "content": _TURTLE}})
 async def put_ontology(
     request: Request, dry_run: bool = False, if_match: Annotated[str | None, Header()] = None
 ) -> Response:
-    """Replace it, whole or not at all. The reply says what changed, or would change."""
+    """Replace the ontology, whole or not at all. The reply says what changed, or would change."""
     changes = await service_of(request).editor.put(await read_body(request), if_match, dry_run)
-    return json_response({"applied": not dry_run, **summary(changes)}, ETag=_tag(request))
+    return json_response({"applied": not dry_run, **summary(changes)}, ETag=_etag(request))
 
 
-def _tag(request: Request) -> str:
+def _etag(request: Request) -> str:
     return f'"{service_of(request).graph.ontology.etag}"'

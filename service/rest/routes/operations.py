@@ -1,4 +1,4 @@
-"""The operator's routes."""
+"""Routes about the service itself: health, skills, rungs, metrics and checks."""
 
 from dataclasses import asdict
 
@@ -12,6 +12,19 @@ from ..bodies import REFUSALS, json_response, principal_of, read_message, servic
 router = APIRouter(tags=["service"], responses=REFUSALS)
 
 
+@router.get("/healthz", openapi_extra={"security": []})
+async def healthz() -> dict[str, str]:
+    """Say that the service is up. It needs no token."""
+    return {"status": "ok"}
+
+
+@router.get("/skills")
+async def skills(request: Request) -> Response:
+    """List the skills in the folders of `--skills`, and those that were skipped, with why."""
+    toolset = await service_of(request).skills.toolset()
+    return Response(toolset.json, media_type="application/json")
+
+
 @router.post("/graph/sandbox", openapi_extra=takes(OperationRequest))
 async def graph_sandbox(request: Request) -> Response:
     """Show the rungs and parents, close what is idle, or pay a rung's start-up. It runs no code."""
@@ -22,12 +35,12 @@ async def graph_sandbox(request: Request) -> Response:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
-    """In Prometheus's text format."""
+    """Give the service's metrics, in Prometheus's text format."""
     text = generate_latest(service_of(request).metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/doctor")
 async def doctor(request: Request) -> Response:
-    """The checks of `warmgraph doctor`."""
+    """Run the checks of `warmgraph doctor`."""
     return json_response({"checks": [asdict(each) for each in await examine(service_of(request))]})

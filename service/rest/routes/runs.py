@@ -44,7 +44,8 @@ async def execute(request: Request) -> Response:
 )
 async def execute_batch(request: Request) -> Response:
     """Run many snippets. Each reply is a line, sent as its run ends, with the item's `index`."""
-    batch, service = await read_message(request, BatchRequest), service_of(request)
+    batch = await read_message(request, BatchRequest)
+    service = service_of(request)
     principal = principal_of(request)
     validate({"code": "", **batch.defaults}, ExecuteRequest)
 

@@ -13,8 +13,8 @@ router = APIRouter(prefix="/snapshots", tags=["snapshots"], responses=REFUSALS)
 
 @router.get("", response_model=list[SnapshotReply])
 async def list_snapshots(request: Request) -> Response:
-    """Every snapshot that the caller may see, parents before their children."""
-    return json_response(_described(request, service_of(request).graph.snapshots()))
+    """List every snapshot that the caller may see, parents before their children."""
+    return json_response(_describe_visible(request, service_of(request).graph.snapshots()))
 
 
 @router.post(
@@ -37,38 +37,42 @@ async def create_snapshot(request: Request) -> Response:
 
 @router.get("/{ref:any_text}/lineage", response_model=Lineage)
 async def lineage(request: Request, ref: str) -> Response:
-    """Its ancestors and descendants, nearest first."""
+    """List a snapshot's ancestors and descendants, nearest first."""
     if not request.scope["raw_path"].endswith(b"/lineage"):  # an escaped slash, in a name
         return await get_snapshot(request, f"{ref}/lineage")
-    graph, id = service_of(request).graph, _found(request, ref).id
+    graph = service_of(request).graph
+    id = _find(request, ref).id
     related = {"ancestors": graph.ancestors(id), "descendants": graph.descendants(id)}
-    return json_response({key: _described(request, each) for key, each in related.items()})
+    return json_response({key: _describe_visible(request, each) for key, each in related.items()})
 
 
 @router.post("/{ref:any_text}/warm", response_model=SnapshotReply)
 async def warm(request: Request, ref: str) -> Response:
-    """Give it a live parent now, on the rung where a run on it would go."""
-    await service_of(request).warmer.warm_snapshot(_found(request, ref), principal_of(request))
+    """Give a snapshot a live parent now, on the rung where a run on it would go."""
+    await service_of(request).warmer.warm_snapshot(_find(request, ref), principal_of(request))
     return await get_snapshot(request, ref)
 
 
 @router.post("/{ref:any_text}/revoke", response_model=SnapshotReply)
 async def revoke(request: Request, ref: str) -> Response:
-    """Revoke it and all derived from it, and end their parents. `revoked` lists their ids."""
-    revoked = service_of(request).snapshots.revoke(_found(request, ref).id)
-    return json_response({**_described(request, [_found(request, ref)])[0], "revoked": revoked})
+    """Revoke a snapshot and its descendants, and end their parents. `revoked` lists their ids."""
+    revoked = service_of(request).snapshots.revoke(_find(request, ref).id)
+    return json_response(
+        {**_describe_visible(request, [_find(request, ref)])[0], "revoked": revoked}
+    )
 
 
 @router.post("/{ref:any_text}/reinstate", response_model=SnapshotReply)
 async def reinstate(request: Request, ref: str) -> Response:
-    """Undo its revocation, and those of its descendants. Refused while a ban holds it."""
-    service_of(request).snapshots.reinstate(_found(request, ref))
+    """Undo the revocation of a snapshot and its descendants. Refused while a ban holds it."""
+    service_of(request).snapshots.reinstate(_find(request, ref))
     return await get_snapshot(request, ref)
 
 
 @router.get("/{ref:any_text}", response_model=SnapshotReply)
 async def get_snapshot(request: Request, ref: str) -> Response:
-    return json_response(_described(request, [_found(request, ref)])[0])
+    """Describe a snapshot."""
+    return json_response(_describe_visible(request, [_find(request, ref)])[0])
 
 
 @router.delete("/{ref:any_text}", status_code=204)
@@ -77,10 +81,10 @@ async def delete_snapshot(request: Request, ref: str) -> None:
     service_of(request).snapshots.delete(ref, principal_of(request))
 
 
-def _found(request: Request, ref: str) -> Snapshot:
+def _find(request: Request, ref: str) -> Snapshot:
     return service_of(request).graph.snapshot(ref, principal_of(request))
 
 
-def _described(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
+def _describe_visible(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
     seen = [each for each in snapshots if principal_of(request).sees(each.owner)]
     return service_of(request).snapshots.describe(seen)

@@ -11,7 +11,8 @@ from ..bodies import REFUSALS, json_response, principal_of, read_body, service_o
 
 router = APIRouter(tags=["graph"], responses=REFUSALS)
 
-_FORM, _DIRECT = "application/x-www-form-urlencoded", "application/sparql-query"
+_FORM = "application/x-www-form-urlencoded"
+_DIRECT = "application/sparql-query"
 _ANSWER: dict[int | str, dict[str, Any]] = {
     200: {"description": "In the format that `Accept` asks for.", "content": {"*/*": {}}}
 }
@@ -29,7 +30,7 @@ async def query_by_url(request: Request) -> Response:
 
 @router.post("/sparql", responses=_ANSWER, response_class=Response, openapi_extra=_IN_BODY)
 async def query_by_post(request: Request) -> Response:
-    """The same, with the query as a form field or as the whole body."""
+    """Ask the graph, with the query as a form field or as the whole body."""
     parameters = _parameters(request.scope["query_string"])
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     body = await read_body(request)
@@ -46,7 +47,7 @@ async def query_by_post(request: Request) -> Response:
 
 @router.get("/queries")
 async def list_queries(request: Request) -> Response:
-    """The library: each query's name, the question that it answers, its variables and its text."""
+    """List the named queries, each with its question, its variables and its text."""
     library = service_of(request).queries.library()
     return json_response(
         [
@@ -73,6 +74,7 @@ async def named_query(request: Request, name: str) -> Response:
 
 
 async def _answer(request: Request, parameters: dict[str, list[str]]) -> Response:
+    """Answer the one query in the protocol's parameters, or raise a Refusal."""
     if "update" in parameters:
         detail = "SPARQL Update is refused: this endpoint only answers queries."
         raise Refusal("update_refused", detail, "Change the graph with PUT /ontology.")
@@ -93,6 +95,7 @@ def _as_response(media_type: str, body: bytes) -> Response:
 
 
 def _parameters(encoded: bytes) -> dict[str, list[str]]:
+    """Parse a query string or a form, or raise a Refusal."""
     try:
         return parse_qs(
             _text(encoded), keep_blank_values=True, errors="strict", max_num_fields=1000

@@ -15,22 +15,24 @@ from ...execution.run import Caller
 from ...schema.reading import validate
 from ...schema.refusals import Refusal, refusal_for
 from ...schema.requests import CallRequest, ExecuteRequest, StreamOptions
-from ..bodies import parse_json, principal_of, to_json
+from ..bodies import parse_json, principal_of, service_of, to_json
 
 router = APIRouter()
 
 _FIRST_FRAME_S = 30
 # With this much output unsent, the run is made to wait for the caller.
 _BACKLOG = 1 << 18
-_FRAMES = 'Send {"type": "return", "id": …, "value": …} or {"type": "cancel"}.'
+_VALID_FRAMES = 'Send {"type": "return", "id": …, "value": …} or {"type": "cancel"}.'
 
 
-class _Stream(Caller):
+class _StreamCaller(Caller):
+    """The caller of one run, at the other end of a WebSocket."""
+
     streams = True
 
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
-        self._own: dict[str, str] | None = None
+        self._callers_functions: dict[str, str] | None = None
         self._controls: Controls | None = None
         self._unsent: deque[str | None] = deque()
         self._unsent_size = 0
@@ -42,6 +44,7 @@ class _Stream(Caller):
         self._decoders = {name: decoder("surrogateescape") for name in ("stdout", "stderr")}
 
     async def serve(self, service: Service) -> None:
+        """Run the request, send its result or refusal as the last frame, and close the socket."""
         sending = asyncio.create_task(self._send_all())
         try:
             last = await self._run(service)
@@ -51,27 +54,34 @@ class _Stream(Caller):
             sending.cancel()
             raise
         for stream in self._decoders:
-            self._pass_on(stream, self._decoders[stream].decode(b"", final=True))
+            self._queue_output(stream, self._decoders[stream].decode(b"", final=True))
         self._queue({"type": "result", **last})
         self._queue(None)
         await sending
 
     def serves(self, name: str, has_helper: bool) -> bool | None:
-        if self._own is None:  # the caller has not said, so all that is no helper is its own
+        """Return whether the caller's own function is async, or None if it serves no such name."""
+        if (
+            self._callers_functions is None
+        ):  # the caller has not said, so all that is no helper is its own
             return None if has_helper else False
-        return self._own[name] == "async" if name in self._own else None
+        return self._callers_functions[name] == "async" if name in self._callers_functions else None
 
     def started(self, controls: Controls) -> None:
+        """Tell the caller that the code has started."""
         self._controls = controls
         self._queue({"type": "start"})
 
     def output(self, stream: str, data: bytes) -> None:
-        self._pass_on(stream, self._decoders[stream].decode(data))
+        """Send output on, and pause the run if the caller has fallen behind."""
+        self._queue_output(stream, self._decoders[stream].decode(data))
         if self._controls and self._unsent_size > _BACKLOG:
             self._controls.pause()
 
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        id = self._last_id = self._last_id + 1
+        """Call one of the caller's functions, and return its answer."""
+        self._last_id += 1
+        id = self._last_id
         self._queue({"type": "call", "id": id, "name": name, "args": args, "kwargs": kwargs})
         answer = self._calls[id] = asyncio.Future()
         try:
@@ -80,6 +90,7 @@ class _Stream(Caller):
             del self._calls[id]
 
     async def _run(self, service: Service) -> dict[str, Any]:
+        """Read the first frame, run it while listening for more, and return the reply."""
         try:
             body = await asyncio.wait_for(self._receive(), _FIRST_FRAME_S)
         except TimeoutError:
@@ -87,7 +98,7 @@ class _Stream(Caller):
             raise Refusal("no_request", detail, "Send the body of /execute first.") from None
         taken = {name: body.pop(name) for name in StreamOptions.model_fields if name in body}
         options = validate(taken, StreamOptions)
-        self._own = dict(options.serves) if "serves" in taken else None
+        self._callers_functions = dict(options.serves) if "serves" in taken else None
         principal = principal_of(self._socket)
         if options.workspace is None:
             work = service.executor.execute(validate(body, ExecuteRequest), principal, self)
@@ -110,24 +121,25 @@ class _Stream(Caller):
         return reply
 
     async def _listen(self, running: asyncio.Task[Any]) -> None:
-        """Whatever goes wrong on the caller's side ends this run, and no other."""
+        """Take answers until a cancel, a bad frame or a hang-up, and then end the run."""
         try:
             while (frame := await self._receive()).get("type") != "cancel":
                 self._take_answer(frame)
         except Refusal as fault:
-            cause = fault.detail.replace("The body", "A frame")
-            self._fault = Refusal(fault.code, cause, _FRAMES)
+            self._fault = Refusal(fault.code, fault.detail, _VALID_FRAMES)
         if self._controls:
             self._controls.cancel()
         else:
             running.cancel()
 
     def _take_answer(self, frame: dict[str, Any]) -> None:
-        id, error = frame.get("id"), frame.get("error")
+        """Hand the value or error in a `return` frame to the call that waits for it."""
+        id = frame.get("id")
+        error = frame.get("error")
         if frame.get("type") != "return" or frame.keys() - {"type", "id", "value", "error"}:
-            raise Refusal("bad_frame", "A frame is neither an answer nor a cancel.", _FRAMES)
+            raise Refusal("bad_frame", "A frame is neither an answer nor a cancel.", _VALID_FRAMES)
         if type(id) is not int or not 0 < id <= self._last_id:
-            raise Refusal("bad_frame", "An answer's id is that of no call.", _FRAMES)
+            raise Refusal("bad_frame", "An answer's id is that of no call.", _VALID_FRAMES)
         if (answer := self._calls.get(id)) and not answer.done():
             if error is None:
                 answer.set_result(frame.get("value"))
@@ -142,9 +154,9 @@ class _Stream(Caller):
         event = await self._socket.receive()
         if event["type"] == "websocket.disconnect":
             raise Refusal("hung_up", "The caller has gone.", "No one reads this.")
-        return parse_json(event.get("bytes") or (event.get("text") or "").encode())
+        return parse_json(event.get("bytes") or (event.get("text") or "").encode(), "A frame")
 
-    def _pass_on(self, stream: str, text: str) -> None:
+    def _queue_output(self, stream: str, text: str) -> None:
         if text:
             frame = {"type": stream, "data": text}
             exact = text.encode(errors="surrogateescape")
@@ -153,13 +165,14 @@ class _Stream(Caller):
             self._queue(frame)
 
     def _queue(self, frame: dict[str, Any] | None) -> None:
-        """None closes the socket."""
+        """Queue a frame to be sent. None closes the socket."""
         text = None if frame is None else to_json(frame)
         self._unsent.append(text)
         self._unsent_size += len(text or "")
         self._has_unsent.set()
 
     async def _send_all(self) -> None:
+        """Send queued frames until the last, and resume the run whenever none is left."""
         with suppress(WebSocketDisconnect, RuntimeError, OSError):  # the caller has gone
             while await self._has_unsent.wait():
                 while self._unsent:
@@ -174,5 +187,6 @@ class _Stream(Caller):
 
 @router.websocket("/execute/stream")
 async def stream(socket: WebSocket) -> None:
+    """Serve one run over a WebSocket."""
     await socket.accept()
-    await _Stream(socket).serve(socket.app.state.service)
+    await _StreamCaller(socket).serve(service_of(socket))

@@ -10,8 +10,9 @@ router = APIRouter(tags=["principals"], responses=REFUSALS)
 
 @router.get("/whoami")
 async def whoami(request: Request) -> Response:
-    """The token's principal. Null stands for any callback, and for no quota."""
-    principal, policies = principal_of(request), service_of(request).graph.ontology.policies
+    """Describe the token's principal. Null stands for any callback, and for no quota."""
+    principal = principal_of(request)
+    policies = service_of(request).graph.ontology.policies
     return json_response(
         {
             "name": principal.name,
@@ -33,7 +34,8 @@ async def whoami(request: Request) -> Response:
 @router.post("/tokens", status_code=201, openapi_extra=takes(TokenRequest))
 async def create_token(request: Request) -> Response:
     """Make a token for a declared principal. Only its hash is kept, so it is shown only now."""
-    name, service = (await read_message(request, TokenRequest)).principal, service_of(request)
+    name = (await read_message(request, TokenRequest)).principal
+    service = service_of(request)
     await service.editor.reload_if_changed()
     reply = {"principal": name, "token": service.tokens.create(name, service.graph.ontology)}
     return json_response(reply, 201, **{"Cache-Control": "no-store"})

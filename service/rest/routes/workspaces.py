@@ -39,25 +39,26 @@ async def open_workspace(request: Request) -> Response:
 
 @router.get("", response_model=list[WorkspaceReply])
 async def list_workspaces(request: Request) -> Response:
+    """List the open workspaces that the caller may see."""
     workspaces = service_of(request).workspaces.all(principal_of(request))
     return json_response([each.describe() for each in workspaces])
 
 
 @router.get("/{id}", response_model=WorkspaceReply)
 async def get_workspace(request: Request, id: str) -> Response:
-    """One that has ended gives 410, with when and why."""
-    return json_response(_found(request, id).describe())
+    """Describe a workspace. One that has ended gives 410, with when and why."""
+    return json_response(_find(request, id).describe())
 
 
 @router.delete("/{id}", status_code=204)
 async def delete_workspace(request: Request, id: str) -> None:
-    """End it now, with any call that is running. Its branches live on."""
-    service_of(request).workspaces.end(_found(request, id), "it was deleted")
+    """End a workspace now, with any call that is running. Its branches live on."""
+    service_of(request).workspaces.end(_find(request, id), "it was deleted")
 
 
 @router.post("/{id}/execute", response_model=ExecuteReply, openapi_extra=takes(CallRequest))
 async def call(request: Request, id: str) -> Response:
-    """Run code in it, after the calls before. `state_lost` says if it did not survive."""
+    """Run code in a workspace, after earlier calls. `state_lost` says if the workspace ended."""
     message = await read_message(request, CallRequest)
     work = service_of(request).workspace_executor.execute(id, message, principal_of(request))
     return json_response(await unless_hung_up(request, work))
@@ -65,7 +66,7 @@ async def call(request: Request, id: str) -> Response:
 
 @router.post("/{id}/branch", response_model=BranchReply, openapi_extra=takes(BranchRequest))
 async def branch(request: Request, id: str) -> Response:
-    """Fork it, memory and files, into `count` independent workspaces. It goes on too."""
+    """Fork a workspace, memory and files, into `count` independent ones. It goes on too."""
     message = await read_message(request, BranchRequest, may_be_empty=True)
     work = service_of(request).branching.branch(id, message.count, principal_of(request))
     point, branches = await unless_hung_up(request, work)
@@ -74,22 +75,24 @@ async def branch(request: Request, id: str) -> Response:
 
 @router.get(_FILE, response_class=Response, responses={200: {"content": _BYTES}})
 async def download(request: Request, id: str, path: str) -> Response:
-    """A regular file of the work directory. Links are not followed.
+    """Read a regular file of the work directory. Links are not followed.
 
-    If it changes while it is being sent, the reply is cut short.
+    If the file changes while it is being sent, the reply is cut short.
     """
-    workspace, path = _found(request, id), _checked(path)
-    first, stamp = await _read(workspace, path, 0)
+    workspace = _find(request, id)
+    path = _checked_path(path)
+    first, stamp = await _read_chunk(workspace, path, 0)
 
     async def chunks() -> AsyncIterator[bytes]:
         # Each chunk takes its own turn, so that a slow reader does not hold up the workspace.
-        chunk, offset = first[: stamp.size], 0
-        yield chunk
-        while (offset := offset + len(chunk)) < stamp.size:
-            chunk, now = await _read(workspace, path, offset)
+        yield first[: stamp.size]
+        offset = len(first)
+        while offset < stamp.size:
+            chunk, now = await _read_chunk(workspace, path, offset)
             if now != stamp or not chunk:
                 raise Refusal("file_changed", f"{path!r} has changed.", "Ask for it again.")
-            yield (chunk := chunk[: stamp.size - offset])
+            yield chunk[: stamp.size - offset]
+            offset += len(chunk)
 
     headers = {"Content-Length": str(stamp.size), "X-Content-Type-Options": "nosniff"}
     return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
@@ -98,28 +101,29 @@ async def download(request: Request, id: str, path: str) -> Response:
 @router.put(_FILE, status_code=204, openapi_extra={"requestBody": {"content": _BYTES}})
 async def upload(request: Request, id: str, path: str) -> None:
     """Write a file of the work directory, whole or not at all."""
-    workspace, path = _found(request, id), _checked(path)
+    workspace = _find(request, id)
+    path = _checked_path(path)
     async with workspace.turn() as resident:
         workspace.has_changed = True
         try:
             await resident.write(path, request.stream())
-        except Declined as refusal:
-            raise _refusal(path, refusal) from None
+        except Declined as declined:
+            raise _file_refusal(path, declined) from None
 
 
-def _found(request: Request, id: str) -> Workspace:
+def _find(request: Request, id: str) -> Workspace:
     return service_of(request).workspaces.get(id, principal_of(request))
 
 
-async def _read(workspace: Workspace, path: str, offset: int) -> tuple[bytes, Stamp]:
+async def _read_chunk(workspace: Workspace, path: str, offset: int) -> tuple[bytes, Stamp]:
     async with workspace.turn() as resident:
         try:
             return await resident.read(path, offset)
-        except Declined as refusal:
-            raise _refusal(path, refusal) from None
+        except Declined as declined:
+            raise _file_refusal(path, declined) from None
 
 
-def _checked(path: str) -> str:
+def _checked_path(path: str) -> str:
     try:
         return relative_path(path)
     except ValueError as fault:
@@ -127,7 +131,7 @@ def _checked(path: str) -> str:
         raise Refusal("invalid_path", f"The path is refused: {fault}.", fix) from None
 
 
-def _refusal(path: str, cause: Declined) -> Refusal:
+def _file_refusal(path: str, cause: Declined) -> Refusal:
     if cause.errno == errno.ENOENT:
         return Refusal("no_such_file", f"There is no file {path!r}.", "Check the path.")
     if cause.errno in (errno.ENOSPC, errno.EFBIG):

@@ -105,6 +105,27 @@ def test_exit_code_and_message(service, arguments, exit_code, said):
     assert said in done.stderr and b"Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import os; os.write(1, b'\\xff' * 70_000); os.write(2, b'e' * 200); exit(3)",
+        "import os; os.kill(os.getpid(), 15)",
+        "print('y' * 5_000_000)  # " + "long " * 30,
+        "class A:\n    def _repr_svg_(self): return '<svg/>'\nA()",
+    ],
+    ids=["bytes", "signal", "cut", "picture"],
+)
+def test_plain_run_skips_the_libraries_and_ends_as_the_full_command_does(service, code, tmp_path):
+    (tmp_path / "typer.py").write_text("raise SystemExit('typer was imported')")
+    without_typer = clean_environment(WARMGRAPH_STATE_DIR=service.state_dir, PYTHONPATH=tmp_path)
+    (tmp_path / "plain").mkdir()
+    (tmp_path / "full").mkdir()
+    plain = service.cli("run", "-c", code, cwd=tmp_path / "plain", env=without_typer)
+    full = service.cli("run", "-c", code, "--timeout", "30", cwd=tmp_path / "full")
+    assert outcome(plain) == outcome(full)
+    assert os.listdir(tmp_path / "plain") == os.listdir(tmp_path / "full")
+
+
 def test_output_that_cannot_be_written_is_a_message(service):
     with open("/dev/full", "wb") as full:
         options = {"capture_output": False, "stdout": full, "stderr": subprocess.PIPE}

@@ -14,13 +14,18 @@ _FIX = 'Put one JSON object in UTF-8 on each line, such as {"code": "print(1)"}.
 
 @dataclass(frozen=True)
 class Line:
+    """A line of a batch: its request, or why that cannot be read.
+
+    `number` counts as an editor does. `index` counts from 0, and skips blank lines.
+    """
+
     index: int
     number: int
     item: dict[str, Any] | RefusedItem
 
 
 def read_lines(path: str) -> list[Line]:
-    """`number` counts as an editor does. `index` counts from 0, and passes over blank lines."""
+    """Read every line of a file that is not blank."""
     content = read_bytes(path)
     if not (encoding := json.detect_encoding(content)).startswith("utf-8"):  # PowerShell's `>`
         try:
@@ -34,6 +39,7 @@ def read_lines(path: str) -> list[Line]:
 
 
 def _item(text: bytes) -> dict[str, Any] | RefusedItem:
+    """Parse one line, or return its refusal."""
     try:
         if isinstance(item := json.loads(text.decode()), dict):
             return item
