@@ -132,12 +132,9 @@ class OntologyEditor:
             # The check takes a second or so, in which someone may have saved the file.
             await self._reload()
             self._check_tag(if_match)
-            changes = self._graph.preview(ontology, resolved, self._unconfined)
             if dry_run:
-                return changes
-            # No await from here on, so that nothing can come between the disk and the graph.
-            self._save(text)
-            return self._apply(ontology, resolved)
+                return self._graph.preview(ontology, resolved, self._unconfined)
+            return self._apply(ontology, resolved, save=lambda: self._save(text))
 
     async def reload_if_changed(self) -> None:
         """Apply the file, if someone has saved it since it was last read."""
@@ -161,9 +158,9 @@ class OntologyEditor:
         try:
             text = self._file.path.read_bytes()
             if text != self._graph.ontology.text.encode():
-                checked = await self._check(text)
+                ontology, resolved = await self._check(text)
                 with audit.acting_as(None):  # whoever saved it, and not whoever noticed
-                    self._apply(*checked)
+                    self._apply(ontology, resolved)
                 log.info("reloaded %s", self._file.path)
             self._refused_on_disk = None
             self.fault_on_disk = ""
@@ -201,8 +198,11 @@ class OntologyEditor:
         self._refused_on_disk = None
         self.fault_on_disk = ""
 
-    def _apply(self, ontology: Ontology, resolved: Resolved) -> Changes:
-        changes = self._graph.apply(ontology, resolved, self._unconfined)
+    def _apply(
+        self, ontology: Ontology, resolved: Resolved, save: Callable[[], None] | None = None
+    ) -> Changes:
+        """Check an edit against the graph, call `save`, and serve it, with no await between."""
+        changes = self._graph.apply(ontology, resolved, self._unconfined, save)
         audit.record("ontology_applied", etag=ontology.etag, **summary(changes))
         self._on_applied(changes)
         return changes
