@@ -3,6 +3,7 @@
 import ast
 import re
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -78,6 +79,14 @@ def test_pages_on_the_code_give_every_file_its_whole_path(name):
     ] == []
 
 
+def test_the_architecture_page_names_every_folder_of_source():
+    parts = ("client", "kg", "sandboxes", "service")
+    packages = [file.parent for part in parts for file in CHECKOUT.glob(f"{part}/**/__init__.py")]
+    folders = [f"`{package.relative_to(CHECKOUT)}/" for package in packages]
+    text = page("architecture")
+    assert [folder for folder in folders if folder not in text] == []
+
+
 def test_the_tests_that_the_security_page_cites_exist():
     files = list(CHECKOUT.glob("tests/**/test_*.py"))
     known = {file.name for file in files}
@@ -106,8 +115,6 @@ def test_shell_example_parses_and_names_what_exists(block):
         assert (CHECKOUT / "".join(path)).exists()
     for path in re.findall(r"ARGS=(\S+)", script):
         assert (CHECKOUT / path).exists()
-    for target in re.findall(r"^make (\S+)", script, re.M):
-        assert f"\n{target}:" in (CHECKOUT / "Makefile").read_text()
     for argument in re.findall(r"--build-arg (\w+)", script):
         assert re.search(rf"^ARG .*\b{argument}\b", (CHECKOUT / "Dockerfile").read_text(), re.M)
     for packages in re.findall(r"apt install (.*)", script):
@@ -121,6 +128,16 @@ def test_shell_example_parses_and_names_what_exists(block):
             command = command.commands[words[0]]
         flags = {flag for each in command.params for flag in each.opts}
         assert {word for word in words if word.startswith("--")} <= flags
+
+
+def test_the_make_targets_exist():
+    targets = set(re.findall(r"^([\w-]+):", (CHECKOUT / "Makefile").read_text(), re.M))
+    listing = [sys.executable, "-m", "benchmarks"]
+    listed = subprocess.check_output(listing, cwd=CHECKOUT, text=True)
+    targets |= {f"bench-{name}" for name in re.findall(r"^  ([a-z]+)  ", listed, re.M)}
+    manual = "".join(path.read_text() for path in PAGES if path.stem != "CHANGELOG")
+    named = set(re.findall(r"(?:`|^)make ([\w-]+)(?:`| ARGS| +#|$)", manual, re.M))
+    assert "test" in named and named - targets == set()
 
 
 def test_extras_exist_and_are_installed_from_the_checkout():
