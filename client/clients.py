@@ -72,7 +72,8 @@ class Client:
         state_dir: StateDir = None,
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
-        self.url, self.token = find_url(url, state_dir), find_token(token, state_dir)
+        self.url = find_url(url, state_dir)
+        self.token = find_token(token, state_dir)
         self._transport = Transport(self.url, self.token, timeout)
 
     def execute(
@@ -193,7 +194,8 @@ class AsyncClient:
         state_dir: StateDir = None,
         timeout: float | None = DEFAULT_TIMEOUT_S,
     ) -> None:
-        self.url, self.token = find_url(url, state_dir), find_token(token, state_dir)
+        self.url = find_url(url, state_dir)
+        self.token = find_token(token, state_dir)
         self._transport = AsyncTransport(self.url, self.token, timeout)
 
     async def execute(

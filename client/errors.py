@@ -10,7 +10,8 @@ if TYPE_CHECKING:
 
 def own_problem(status: int, code: str, detail: str, fix: str) -> dict[str, Any]:
     """Return a refusal in the service's form, for a request that the client itself refuses."""
-    kind, title = f"urn:warmgraph:problem:{code}", code.replace("_", " ").capitalize()
+    kind = f"urn:warmgraph:problem:{code}"
+    title = code.replace("_", " ").capitalize()
     named = {"type": kind, "title": title, "status": status, "code": code}
     return named | {"detail": detail, "fix": fix}
 

@@ -14,7 +14,7 @@ CATALOGUE = {"bolt": 40, "nut": 15}  # stays in this process, as a key or a data
 
 
 def price(item: str) -> int:
-    """The tool. The jailed code calls it by name, and it runs here."""
+    """Return an item's price in cents. The jailed code calls this tool by name; it runs here."""
     if item not in CATALOGUE:
         raise LookupError(f"no {item!r} in the catalogue, which has {sorted(CATALOGUE)}")
     return CATALOGUE[item]

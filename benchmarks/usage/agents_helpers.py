@@ -2,8 +2,10 @@
 
 
 def echo(value: object) -> object:
+    """Return the argument."""
     return value
 
 
 async def echo_later(value: object) -> object:
+    """Return the argument, as a coroutine."""
     return value

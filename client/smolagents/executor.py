@@ -211,13 +211,16 @@ class _OwnedWorkspace:
     """Ends a workspace even without `cleanup()`, which users of the local executor never call."""
 
     def __init__(self, owner: object, workspace: Workspace, stack: ExitStack) -> None:
-        self.workspace, self._stack, self._pid = workspace, stack, os.getpid()
+        self.workspace = workspace
+        self._stack = stack
+        self._pid = os.getpid()
         # In a thread, since the collector may interrupt one that holds the client's locks.
         self._finalizer = weakref.finalize(owner, lambda: Thread(target=self.end).start())
         self._finalizer.atexit = False
         atexit.register(self.end)
 
     def end(self) -> None:
+        """Delete the workspace, unless this process is a fork of the one that opened it."""
         self._finalizer.detach()
         atexit.unregister(self.end)
         if os.getpid() == self._pid:

@@ -20,7 +20,8 @@ def install(piece_size: int) -> None:
     import traceback
     import unicodedata
 
-    builtin_names, tickets = builtins.__dict__, itertools.count()
+    builtin_names = builtins.__dict__
+    tickets = itertools.count()
 
     class FinalAnswer(BaseException):
         pass
@@ -93,7 +94,8 @@ def install(piece_size: int) -> None:
         return clip("".join(report.format()).rstrip())
 
     def step(code: str, number: int, tools: list[str]) -> None:
-        namespace, final_var = vars(sys.modules["__main__"]), builtin_names["FINAL_VAR"]
+        namespace = vars(sys.modules["__main__"])
+        final_var = builtin_names["FINAL_VAR"]
         for name, node in ask(None, None).items():
             try:
                 namespace[name] = decode(node)

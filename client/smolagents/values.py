@@ -187,7 +187,8 @@ def _column(kind: str, values: Any, *details: Any) -> Any:
 
 
 def _index(names: list[Any], levels: list[Any]) -> Any:
-    pandas, columns = import_module("pandas"), [_column(*level) for level in levels]
+    pandas = import_module("pandas")
+    columns = [_column(*level) for level in levels]
     if len(columns) == 1:
         return pandas.Index(columns[0], name=names[0])
     return pandas.MultiIndex.from_arrays(columns, names=names)

@@ -60,7 +60,8 @@ class Batch:
     def __init__(self, items: Iterable[Item], defaults: Mapping[str, Any]) -> None:
         if isinstance(items, str | bytes | Mapping):
             raise TypeError("A batch takes a list of items, each code or a mapping of fields.")
-        self._items, self._defaults = items, encode(defaults)
+        self._items = items
+        self._defaults = encode(defaults)
         self._next: list[Part | tuple[int, RefusedItem]] = []
         self._has_tried_defaults = False
 
@@ -101,7 +102,8 @@ class Batch:
                 continue
             if gathered and size + len(text) > _PART_BYTES:
                 yield Part(self._defaults, gathered)
-                gathered, size = [], 0
+                gathered = []
+                size = 0
             gathered.append((index, text))
             size += len(text) + 1
         if gathered:

@@ -34,7 +34,8 @@ class StreamedRun:
         fields: Mapping[str, Any],
         workspace: str | None,
     ) -> None:
-        self._http, self._url = http, str(http.base_url).rstrip("/")
+        self._http = http
+        self._url = str(http.base_url).rstrip("/")
         callbacks = fields.get("callbacks")
         self.functions = own_functions(callbacks)
         added = {

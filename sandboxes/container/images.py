@@ -131,7 +131,8 @@ def _root_archive(links: Mapping[str, str]) -> bytes:
             if path in links:
                 entry.type, entry.linkname = tarfile.SYMTYPE, links[path]
             elif path in folders:
-                entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+                entry.type = tarfile.DIRTYPE
+                entry.mode = 0o755
             entry.size = len(files.get(path, b""))
             archive.addfile(entry, io.BytesIO(files.get(path, b"")))
     return content.getvalue()

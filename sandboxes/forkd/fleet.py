@@ -222,7 +222,8 @@ class Fleet:
         ids = {id for journal in journals for id in journal.ids()}
         leftovers = []
         for each in _objects(await self.controller.ask("GET", "/v1/sandboxes")):
-            id, tag = str(each.get("id")), str(each.get("snapshot_tag"))
+            id = str(each.get("id"))
+            tag = str(each.get("snapshot_tag"))
             # By its tag too, in case the answer to its spawn was lost.
             is_ours = id in ids or any(journal.owns(tag) for journal in journals)
             age_s = time.time() - each.get("created_at_unix", time.time())

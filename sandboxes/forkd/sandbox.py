@@ -110,7 +110,8 @@ class FirecrackerSandbox(MachineSandbox):
             facts = await guest.tunnel.ask({"op": "facts"})
         guest.close("it has been looked at")
         assert self._fleet
-        self.own_modules, self.own_release = frozenset(facts["modules"]), facts["release"]
+        self.own_modules = frozenset(facts["modules"])
+        self.own_release = facts["release"]
         self._fingerprint = f"{self._fleet.controller.tag} {facts['release']} {facts['installed']}"
         choice = self.settings.jail
         landlock = bool(facts["landlock"]) and choice != "namespaces"

@@ -19,7 +19,9 @@ class Monitor:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self._socket, self._unread, self._has_greeted = connection, b"", False
+        self._socket = connection
+        self._unread = b""
+        self._has_greeted = False
 
     async def ask(self, command: str, fds: Sequence[int] = (), **arguments: Any) -> Any:
         """Run a command and return its result, or raise NotStarted."""

@@ -74,7 +74,8 @@ class TemplateStore:
         with _Reading(self._folder / key) as (folder, manifest):
             if (manifest["key"], manifest["parent"]) != (key, _parent_link(base)):
                 raise _Unusable("stale: it was made for another machine, or from another parent")
-            state, warmed = (folder / "state").read_bytes(), manifest["warmed"]
+            state = (folder / "state").read_bytes()
+            warmed = manifest["warmed"]
             with (folder / "pages").open("rb") as pages:
                 checksum = _checksum(hashlib.file_digest(pages, "sha256"), state, warmed, base)
                 if checksum != manifest["checksum"]:
@@ -127,7 +128,8 @@ class TemplateStore:
         If another service was first, its folder stays.
         """
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        draft, manifest = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=self._folder)), {}
+        draft = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=self._folder))
+        manifest = {}
         try:
             yield draft, manifest
             (draft / _MANIFEST).write_text(json.dumps(manifest))
