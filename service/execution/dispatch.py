@@ -14,7 +14,7 @@ from ...sandboxes.protocol import (
     WarmFailed,
 )
 from ..logs import fields
-from ..planning.planner import Plan, Planner, SnapshotWithdrawn
+from ..planning.planner import Planner, RunPlan, SnapshotWithdrawn
 from ..rungs.health import Health
 from ..rungs.protocol import Rung
 
@@ -37,7 +37,7 @@ class Dispatcher:
         self,
         rungs: Sequence[Rung],
         attempt: Callable[[Rung], Awaitable[T]],
-        plan: Plan | None = None,
+        plan: RunPlan | None = None,
         execution: str | None = None,
     ) -> T:
         """Return the result of the first attempt that raises nothing.
@@ -72,7 +72,7 @@ class Dispatcher:
         raise NotStarted(f"it had not started after {MOST_ATTEMPTS} attempts")
 
     def _report(
-        self, rung: Rung, fault: Exception, plan: Plan | None, execution: str | None
+        self, rung: Rung, fault: Exception, plan: RunPlan | None, execution: str | None
     ) -> None:
         """Count a failed start against the rung. If the caller may be at fault, only suspect it."""
         extra = fields(execution=execution) if execution else None

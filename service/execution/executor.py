@@ -6,7 +6,7 @@ from ...kg import ADMIN, Principal
 from ...sandboxes.protocol import Job, SandboxFatalError, SandboxResult, Unfit, WarmFailed
 from ..access.permissions import admitted, current
 from ..planning.growth import Growth
-from ..planning.planner import Plan, Planner, SnapshotWithdrawn
+from ..planning.planner import Planner, RunPlan, SnapshotWithdrawn
 from ..rungs.health import Health
 from ..rungs.protocol import Rung
 from ..schema.replies import ExecuteReply, PlanReply
@@ -58,7 +58,7 @@ class Executor:
         return await self._planner.explain(await self._planner.plan(request, principal))
 
     async def _attempt(
-        self, run: Run, plan: Plan, ticket: Ticket, rung: Rung
+        self, run: Run, plan: RunPlan, ticket: Ticket, rung: Rung
     ) -> tuple[str, SandboxResult]:
         """Choose a snapshot on one rung, warm it, wait for a turn, and run the job."""
         try:

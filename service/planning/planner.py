@@ -24,7 +24,7 @@ class SnapshotWithdrawn(Exception):
 
 
 @dataclass
-class Plan:
+class RunPlan:
     """A request with its route. The snapshot is chosen later, since it depends on the rung."""
 
     request: ExecuteRequest | WorkspaceRequest
@@ -69,21 +69,23 @@ class Planner:
         self._graph, self._router, self._snapshots = graph, router, snapshots
         self._rungs, self._recipes, self._guests = rungs, recipes, guests
 
-    async def plan(self, request: ExecuteRequest, principal: Principal) -> Plan:
+    async def plan(self, request: ExecuteRequest, principal: Principal) -> RunPlan:
         """Route a run. `/execute` and `/plan` both start here."""
         named = None if request.snapshot is None else self._named(request)
         routing = await self._router.route_run(named, request, principal)
-        return Plan(request, scan_imports(request.code), routing, self._rungs.capable(routing))
+        return RunPlan(request, scan_imports(request.code), routing, self._rungs.capable(routing))
 
-    async def plan_workspace(self, request: WorkspaceRequest, principal: Principal) -> Plan:
+    async def plan_workspace(self, request: WorkspaceRequest, principal: Principal) -> RunPlan:
         """Route the opening of a workspace."""
         named = None if request.snapshot is None else self._named(request)
         policy = request.policy if "policy" in request.model_fields_set else None
         requires = [*request.requires, "Workspaces"]
         routing = await self._router.route(principal, named, policy, requires, request.rung)
-        return Plan(request, ScannedImports([], frozenset()), routing, self._rungs.capable(routing))
+        return RunPlan(
+            request, ScannedImports([], frozenset()), routing, self._rungs.capable(routing)
+        )
 
-    async def explain(self, plan: Plan) -> PlanReply:
+    async def explain(self, plan: RunPlan) -> PlanReply:
         """Return where a plan would run just now, with nothing installed, built or warmed."""
         chain, rejected = list(plan.routing.chain), list(plan.routing.rejected)
         choice = None
@@ -105,7 +107,7 @@ class Planner:
             "rejected": [{"rung": name, "reason": reason} for name, reason in rejected],
         }
 
-    def best_existing(self, plan: Plan, rung: Rung) -> Choice | None:
+    def best_existing(self, plan: RunPlan, rung: Rung) -> Choice | None:
         """Return the best snapshot that exists, or None if packages must be installed first."""
         request = plan.request
         start = self._start(request)
@@ -130,7 +132,7 @@ class Planner:
         match = best_match(self._graph, needs, rung.name, start)
         return Choice(self._graph.snapshot(match.snapshot_id), needs, match.missing)
 
-    async def choose(self, plan: Plan, rung: Rung) -> Choice:
+    async def choose(self, plan: RunPlan, rung: Rung) -> Choice:
         """Return the snapshot to fork, after making one for the request's packages and imports."""
         request = plan.request
         choice = self.best_existing(plan, rung)
@@ -148,7 +150,7 @@ class Planner:
         choice.waited |= installs
         return choice
 
-    async def blueprint(self, plan: Plan, rung: Rung, choice: Choice) -> Blueprint:
+    async def blueprint(self, plan: RunPlan, rung: Rung, choice: Choice) -> Blueprint:
         """Return the chosen snapshot's blueprint, or raise Unfit to spare the request a long build.
 
         The build is started for later requests. The last rung of a route is waited for.
@@ -158,7 +160,7 @@ class Planner:
             raise Unfit(status)
         return blueprint
 
-    def learn(self, plan: Plan, failure: WarmFailed) -> bool:
+    def learn(self, plan: RunPlan, failure: WarmFailed) -> bool:
         """Record an import that cannot be preloaded. Return whether the request can go without."""
         start = self._start(plan.request)
         module = failure.module
