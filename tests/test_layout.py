@@ -17,6 +17,11 @@ RDF = ("pyoxigraph", "rdflib", "owlrl", "pyshacl")
 WEB = ("fastapi", "starlette", "uvicorn", "httptools")
 RUNTIMES = ("docker", "wasmtime")
 MOST_MODULES = 16
+# Classes that stand for one thing, on the two sides of a boundary that no import may cross.
+SAME_MEANING = {
+    "CallbackError",  # what a snippet catches, in CPython and in Monty
+    *("Ontology", "Timings", "Usage", "Workspace"),  # the service's, as the client sees them
+}
 # Each imports none that comes after it.
 ORDERS = {
     "service": [
@@ -178,6 +183,15 @@ def test_a_warden_imports_nothing_that_runs_a_callers_code():
     runners = [f"{guest}.snippet", f"{guest}.child", f"{guest}.forking.warmup"]
     assert set(runners) <= import_graph().keys()
     assert [name for name in reachable_from(f"{guest}.warden") if within(name, runners)] == []
+
+
+def test_no_class_name_has_two_meanings():
+    places = defaultdict(list)
+    for path in (path for part in PARTS for path in sources(part)):
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.ClassDef) and node.name not in SAME_MEANING:
+                places[node.name].append(module_of(path))
+    assert {name: modules for name, modules in places.items() if len(modules) > 1} == {}
 
 
 def test_no_folder_has_too_many_modules():

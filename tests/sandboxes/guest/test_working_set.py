@@ -10,7 +10,7 @@ from warmgraph.sandboxes.guest.forking import working_set
 # In a process of its own, since it forks. Each child writes to every eighth page of 32 MiB.
 PROGRAM = """
 import hashlib, json, mmap, os, resource
-from warmgraph.sandboxes.guest import working_set
+from warmgraph.sandboxes.guest.forking import working_set
 working_set._has_idle_core = lambda: True
 data = mmap.mmap(-1, 32 << 20, flags=mmap.MAP_PRIVATE)
 data.madvise(mmap.MADV_NOHUGEPAGE)
