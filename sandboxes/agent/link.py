@@ -124,9 +124,11 @@ class Link:
                 self.listener.on_frame(self, *frame)
         except BlockingIOError:
             pass
-        except (OSError, FrameError) as cause:
+        except Exception as cause:  # whatever it is, no listener may be left waiting
             self.close()
             self.listener.on_close(self, str(cause))
+            if not isinstance(cause, (OSError, FrameError)):
+                raise
 
 
 def _close_all(fds: Sequence[int]) -> None:

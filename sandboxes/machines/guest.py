@@ -127,8 +127,8 @@ class Guest:
 
     def reconnect_parent(self, spec: WarmSpec, warmed: Message) -> None:
         """Connect to the warm parent in a machine that was restored, or has been at rest."""
-        keeper = Link(self.tunnel.open(0)[1], WardenPool(lambda _: None, spare=0))
-        self.parent = AgentParent(spec, keeper, warmed, spare=0)
+        spawner = Link(self.tunnel.open(0)[1], WardenPool(lambda _: None, spare=0))
+        self.parent = AgentParent(spec, spawner, warmed, spare=0)
 
     async def launch(self, spec: WarmSpec, jail: MachineJail) -> None:
         """Start the jail and warm the first parent, in a machine that has just booted."""

@@ -63,9 +63,9 @@ async def answer(far, frames):
     far.sendall(frames)
 
 
-async def run_against(wardens, frames):
+async def run_against(wardens, frames, channel=None):
     pool, started = wardens
-    exchange = Exchange(await pool.take(), Limits(), Channel(), pool.give_back)
+    exchange = Exchange(await pool.take(), Limits(), channel or Channel(), pool.give_back)
     running = asyncio.create_task(exchange.run(encode({"op": "run"}), ResultFrame))
     await answer(await started.get(), frames)
     await asyncio.wait_for(running, SOON_S)
@@ -99,9 +99,18 @@ async def test_a_malformed_or_unexpected_frame_is_a_fault_at_once(wardens, frame
     assert fault.value.partial.stdout == b"before"
 
 
+async def test_an_error_in_handling_a_frame_is_a_fault_at_once(wardens):
+    class Broken(Channel):
+        def sleeping(self, asleep):
+            raise KeyError("a bug of ours")
+
+    with pytest.raises(SandboxFatalError, match="a bug of ours"):
+        await run_against(wardens, START + encode({"op": "asleep"}) + encode(RESULT), Broken())
+
+
 async def test_a_failed_warm_up_does_not_close_the_link_of_the_next(wardens):
     pool, started = wardens
-    spec = WarmSpec.of(Blueprint("broken", setup="{}[1]"), "test", "", None)
+    spec = WarmSpec.of(Blueprint("broken", imports=("broken",)), "test", "", None)
 
     def warm():
         return asyncio.create_task(AgentParent.warm(spec, pool, None, Limits(), 60))
