@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from support.needs import NEEDS_WASM
@@ -21,6 +22,7 @@ from warmgraph.sandboxes.protocol import (
     MIB,
     Limits,
     NotStarted,
+    ParentLost,
     SandboxFatalError,
     Unfit,
 )
@@ -201,6 +203,8 @@ async def test_a_paused_stream_holds_the_guest_until_it_is_cancelled(rung):
 async def test_stopped_workers_are_replaced_before_the_start(rung):
     await run(rung, "1")
     send_to_all(stopped := workers_of(rung), signal.SIGSTOP)
+    with pytest.raises(ParentLost):  # on which the service tries again
+        await run(rung, "2")
     assert (await run(rung, "2")).result == "2"
     await eventually(lambda: not any(map(is_alive, stopped)), "their end")
 
@@ -218,6 +222,8 @@ async def test_a_worker_that_fails_under_a_run_is_a_fault(rung, half):
         await running
     assert not isinstance(fault.value, NotStarted)
     assert fault.value.partial.stdout.startswith(b"before")
+    with suppress(ParentLost):  # if it meets an idle worker that was signalled too
+        await run(rung, "1")
     assert (await run(rung, "1")).result == "1"
 
 

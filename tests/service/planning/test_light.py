@@ -96,12 +96,13 @@ def test_what_wasm_cannot_do_moves_on_only_if_it_had_no_effect(light):
     def run(code, **fields):
         return light.execute(f"{GENERATOR}\n{code}", policy="light", **fields)
 
-    missing = "__import__('s' + 'sl')"
-    assert run(missing).rung == "forkserver"
+    too_wide = "len(range(2**40))"
+    assert light.client.plan(f"{GENERATOR}\n{too_wide}", policy="light")["rung"] == "wasm"
+    assert run(too_wide).rung == "forkserver"
 
     out, err = [], []
-    streamed = run(missing, on_stdout=out.append, on_stderr=err.append)
-    assert (streamed.rung, streamed.error["type"]) == ("wasm", "ModuleNotFoundError")
+    streamed = run(too_wide, on_stdout=out.append, on_stderr=err.append)
+    assert (streamed.rung, streamed.error["type"]) == ("wasm", "OverflowError")
     assert ("".join(out), "".join(err)) == ("[1]\n", streamed.error["traceback"])
 
     calls = []
