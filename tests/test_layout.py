@@ -41,6 +41,7 @@ ORDERS = {
         "kg.endpoint",
     ],
     "guest": [
+        "sandboxes.guest.cpython",
         *("sandboxes.guest.system", "sandboxes.jail", "sandboxes.guest.snippet"),
         *("sandboxes.guest.forking", "sandboxes.guest.warden", "sandboxes.guest.child"),
         *("sandboxes.guest.vm", "sandboxes.guest.launcher"),

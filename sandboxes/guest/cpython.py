@@ -10,10 +10,12 @@ import _thread
 import atexit
 import ctypes
 import io
+import json
 import opcode
 import os
 import sys
 import tempfile
+from _json import encode_basestring_ascii, make_encoder
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from sys import getrefcount, modules
@@ -29,6 +31,17 @@ run_exit_handlers = atexit._run_exitfuncs
 call_finaliser = ctypes.pythonapi["PyObject_CallFinalizer"]
 call_finaliser.argtypes = (ctypes.py_object,)
 call_finaliser.restype = None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not JSON")
+
+
+# JSON's C encoder and scanner. The Python around them uses builtins, which a snippet may replace.
+json_chunks = make_encoder(
+    None, json.JSONEncoder().default, encode_basestring_ascii, None, ":", ",", False, False, False
+)
+scan_json = vars(json.JSONDecoder(parse_constant=_refuse_constant))["scan_once"]
 
 
 def _count_sole_reference() -> int:

@@ -154,14 +154,6 @@ class NamespaceCell(Cell):
         """Return the ids of all processes in the PID namespace but the warden."""
         return [pid for pid in procfs.pids() if pid != 1]
 
-    def strays(self) -> list[int]:
-        """Return the ids of the running processes other than the warden and the guest."""
-        try:
-            os.kill(-1, 0)  # only asks whether anyone is in sight, and sooner than /proc would say
-        except ProcessLookupError:
-            return []
-        return super().strays()
-
     def scratch_bytes(self) -> int:
         """Return the bytes in use in the cell's tmpfs."""
         space = os.fstatvfs(self.folder)

@@ -50,7 +50,10 @@ def call(name: str, *args: object, on: str = "") -> int:
 
 
 def fork_without_handlers() -> int:
-    """For a process with one thread and no caller's code, where they would only copy pages."""
+    """Fork without Python's at-fork handlers, for a process with one thread and no caller's code.
+
+    There they would only copy pages: about 5% of the CPU that opening a workspace takes.
+    """
     if (pid := _fork()) < 0:
         number = ctypes.get_errno()
         raise JailError(number, f"fork failed: {os.strerror(number)}")

@@ -29,7 +29,6 @@ from ..snippet import script
 from ..snippet.frameless import Steps
 from ..snippet.warden_client import WardenClient
 from ..system import command
-from ..system.frames import encode
 from ..system.sockets import Wire
 from . import runner
 from .channel import CHANNEL_FD, receive_job
@@ -37,9 +36,6 @@ from .workspace import WorkspaceLoop
 
 if TYPE_CHECKING:
     from ..system.messages import ForkFrame, RunFrame
-
-# Every line that a child runs costs it copies of pages, so what can be is made ahead.
-_HELLO = encode({"op": "hello"})
 
 
 class JobLoop:
@@ -89,8 +85,10 @@ class JobLoop:
         except Exception as cause:
             channel.send({"op": "failed", "message": f"a child could not start: {cause}"})
             os._exit(1)
-        hello = _HELLO if self._plan.confined else encode({"op": "hello", "pid": os.getpid()})
-        os.write(CHANNEL_FD, hello)
+        if self._plan.confined:
+            channel.send({"op": "hello"})
+        else:
+            channel.send({"op": "hello", "pid": os.getpid()})
 
     def _restart(self, job: RunFrame, callback_fd: int | None, home: str) -> NoReturn:
         """Replace this process with a new interpreter, in the same jail, that goes on at `resume`.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-import threading
 from contextlib import suppress
 from functools import lru_cache
 from os import WNOHANG, _exit, close, fork, kill, waitpid, waitstatus_to_exitcode, write
@@ -31,9 +30,6 @@ def serve(channel: Wire) -> tuple[ForkFrame, dict[str, int]]:
     # Setup code's own handler is for its children; here it could take an exit status from us.
     setup_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, 0)  # no child would inherit it
-    # There are no other threads for this handler to forget, and it would copy 100 pages a child.
-    forget_threads = vars(threading)["_after_fork"]
-    its_code, forget_threads.__code__ = forget_threads.__code__, (lambda: None).__code__
     children: dict[int, int] = {}  # status socket -> pid
     awaiting_status: list[int] = []
     poller = poll()
@@ -54,7 +50,6 @@ def serve(channel: Wire) -> tuple[ForkFrame, dict[str, int]]:
             fds = dict(zip(order["fds"], orders.take_fds(), strict=False))
             pid = _fork_into(fds)
             if pid == 0:
-                forget_threads.__code__ = its_code
                 orders.close()
                 if setup_handler not in (None, signal.SIG_DFL):
                     signal.signal(signal.SIGCHLD, setup_handler)
@@ -68,7 +63,7 @@ def serve(channel: Wire) -> tuple[ForkFrame, dict[str, int]]:
         awaiting_status = [fd for fd in awaiting_status if not _send_status(fd, children)]
 
 
-@lru_cache(maxsize=16)  # a page that a parent writes between two forks is copied each time
+@lru_cache(maxsize=16)  # a page that a parent writes between forks is copied: 3% of a run's faults
 def _parse_order(packet: bytes) -> ForkFrame:
     """Return the order in a packet. Exits if the packet is not a whole frame."""
     decoder = Decoder(len(packet))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,7 @@ from typing import Any
 
 from .. import cpython
 
-_MERSENNE_BYTES = 624 * 4
+_MERSENNE_WORDS = 624
 # torch draws its own seed from at least 53 bits, so a seed below this was chosen.
 _CHOSEN_SEEDS = 2**32
 
@@ -46,10 +45,8 @@ class Randomness:
         steps: list[Callable[[], object]] = []
         if self._random_is_seeded:  # `random` reseeds itself after any fork
             steps.append(partial(random.setstate, random.getstate()))
-        if address := _numpy_state_address():
-            # Straight into the generator's words: `numpy.random.seed` takes a millisecond here.
-            words = (ctypes.c_char * _MERSENNE_BYTES).from_address(address)
-            steps.append(lambda: ctypes.memmove(words, urandom(_MERSENNE_BYTES), _MERSENNE_BYTES))
+        if _numpy_is_unseeded():
+            steps.append(partial(_reseed_numpy, modules["numpy"]))
         torch: Any = modules.get("torch")
         if torch and torch.initial_seed() >= _CHOSEN_SEEDS:
             seed = torch.default_generator.manual_seed
@@ -68,12 +65,15 @@ class Randomness:
             step()
 
 
-def _numpy_state_address() -> int | None:
-    """Return the address of numpy's global random state, unless it was seeded on purpose."""
+def _numpy_is_unseeded() -> bool:
+    """Return whether numpy's global generator is loaded, and was not seeded on purpose."""
     mtrand: Any = modules.get("numpy.random.mtrand")
     generator = mtrand and mtrand._rand._bit_generator
     # `numpy.random.seed` drops the seed sequence that the generator was made with.
-    if type(generator).__name__ != "MT19937" or generator._seed_seq is None:
-        return None
-    mtrand.set_state((*mtrand.get_state()[:3], 0, 0.0))  # drops a normal deviate held in reserve
-    return generator.ctypes.state_address
+    return type(generator).__name__ == "MT19937" and generator._seed_seq is not None
+
+
+def _reseed_numpy(numpy: Any) -> None:
+    """Give numpy's global generator a random state. `seed()` would mark it as seeded on purpose."""
+    words = numpy.frombuffer(urandom(4 * _MERSENNE_WORDS), "uint32")
+    numpy.random.set_state(("MT19937", words, _MERSENNE_WORDS))

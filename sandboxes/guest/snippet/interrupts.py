@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from signal import signal
 from threading import current_thread, main_thread
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from ..system.signals import INTERRUPT, set_handler
+from ..system.signals import INTERRUPT
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,7 +44,7 @@ def raise_delayed() -> None:
 
 def install_handler() -> None:
     """Start handling the warden's interrupt signal."""
-    set_handler(INTERRUPT, _on_interrupt)
+    signal(INTERRUPT, _on_interrupt)
 
 
 def accept_one() -> None:

@@ -29,9 +29,6 @@ DEFAULT_HOOK = sys.__excepthook__
 _CO_COROUTINE = 0x80
 _AGENT_RECURSION_LIMIT = 200
 _FINALISE: Any = compile("finalise(value)", "", "exec")
-# The usual last frames, made ahead: running the encoder would cost each child copies of pages.
-_PLAIN_END: EndedFrame = {"op": "ended", "completed": True}
-_ENDED_PLAINLY, _EXIT_0 = encode(_PLAIN_END), encode({"op": "exit", "code": 0})
 
 
 class CodeRun:
@@ -88,15 +85,14 @@ class CodeRun:
             self.exit_code = yield from _report_uncaught(error, printer)
             if self.exit_code:
                 ended["error"] = outcome.describe_error(error)
-        self._warden.send_encoded(_ENDED_PLAINLY if ended == _PLAIN_END else encode(ended))
+        self._warden.send_encoded(encode(ended))
 
     def send_exit(self) -> bool:
         """Send the exit code, and return whether it was sent.
 
         This spares the caller the wait while the kernel frees this process's memory.
         """
-        code = self.exit_code
-        return self._warden.send_encoded(encode({"op": "exit", "code": code}) if code else _EXIT_0)
+        return self._warden.send_encoded(encode({"op": "exit", "code": self.exit_code}))
 
     def describe(self) -> Steps[None]:
         """Send the final value's repr and rich forms, and the figures not yet shown."""

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import struct
-from _json import encode_basestring_ascii, make_encoder
 from typing import TYPE_CHECKING, Any
+
+from ..cpython import json_chunks, scan_json
 
 if TYPE_CHECKING:
     from .messages import AnyMessage
@@ -26,23 +26,11 @@ class FrameError(ValueError):
     """The stream is not made of frames, and nothing after this point can be trusted."""
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON")
-
-
-# Straight to the C functions: the Python around them uses builtins, which a snippet may replace.
-_to_chunks = make_encoder(
-    None, json.JSONEncoder().default, encode_basestring_ascii, None, ":", ",", False, False, False
-)
-_scanning: Any = json.JSONDecoder(parse_constant=_refuse_constant)
-_scan = _scanning.scan_once
-
-
 def from_json(text: str) -> Any:
     """Parse strict JSON, using no builtin that a snippet could have replaced."""
     text = text.strip(" \t\n\r")
     try:
-        value, end = _scan(text, 0)
+        value, end = scan_json(text, 0)
     except StopIteration as stop:
         raise ValueError(f"no value at character {stop.value}") from None
     if end < len(text):
@@ -52,7 +40,7 @@ def from_json(text: str) -> Any:
 
 def encode(message: AnyMessage, blob: bytes = b"") -> bytes:
     """Return a message and its blob as the bytes of one frame."""
-    text = "".join(_to_chunks(message, 0)).encode("ascii")
+    text = "".join(json_chunks(message, 0)).encode("ascii")
     return _HEADER.pack(len(text), len(blob)) + text + blob
 
 

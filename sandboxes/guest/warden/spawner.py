@@ -14,15 +14,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ...jail.cell import Cell
-from ..system import signals, sockets
+from ..system import sockets
 from ..system.frames import CHUNK, Message
 from ..system.sockets import Wire
 from .child_process import PEER_TIMEOUT_S, ChildProcess
 
 if TYPE_CHECKING:
     from ..system.messages import NewCellFrame
-
-_SIGCHLD = int(signal.SIGCHLD)
 
 
 class ForkSource(NamedTuple):
@@ -87,7 +85,7 @@ def _fork_warden(cell: Cell, link: Wire) -> bool:
     """Fork a warden for `link`. Returns True in the new warden, and False in the spawner."""
     try:
         if cell.fork_warden() == 0:
-            signals.set_handler(_SIGCHLD, signals.DEFAULT)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             return True
     except OSError as cause:
         report(link, cause)
