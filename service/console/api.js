@@ -5,6 +5,7 @@ const TOKEN = "warmgraph.token";
 /** Fires "unauthorized", with the problem as its detail, when the service refuses the token. */
 export const session = new EventTarget();
 
+/** A refusal from the service, or a failure to reach it: `{title, detail, fix}`. */
 export class Problem extends Error {
   constructor(fields) {
     super(fields.detail);
@@ -16,7 +17,7 @@ export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 export const keepToken = (token) => sessionStorage.setItem(TOKEN, token);
 export const forgetToken = () => sessionStorage.removeItem(TOKEN);
 
-/** Gives `{text, headers}`, or throws a Problem. Paths are relative, for a proxy with a prefix. */
+/** Sends a request. Returns `{text, headers}`, or throws a Problem. `path` is relative. */
 export async function request(method, path, { headers = {}, body, signal } = {}) {
   const token = sessionStorage.getItem(TOKEN);
   if (token !== null) headers = { ...headers, Authorization: `Bearer ${asHeader(token)}` };
@@ -35,7 +36,7 @@ export async function request(method, path, { headers = {}, body, signal } = {})
     });
   }
   if (response.ok) return { text, headers: response.headers };
-  const problem = problemOf(response, text);
+  const problem = parseProblem(response, text);
   // A late answer to an earlier token says nothing about the present one.
   if (response.status === 401 && token === sessionStorage.getItem(TOKEN)) {
     session.dispatchEvent(new CustomEvent("unauthorized", { detail: problem }));
@@ -57,25 +58,25 @@ const ANSWERS = { Accept: "application/sparql-results+json, text/turtle" };
 
 export async function sparql(query) {
   const headers = { ...ANSWERS, "Content-Type": "application/sparql-query" };
-  return answerOf(await request("POST", "sparql", { headers, body: query }));
+  return parseAnswer(await request("POST", "sparql", { headers, body: query }));
 }
 
 export async function namedQuery(name, values) {
   const path = `queries/${encodeURIComponent(name)}?${new URLSearchParams(values)}`;
-  return answerOf(await request("GET", path, { headers: ANSWERS }));
+  return parseAnswer(await request("GET", path, { headers: ANSWERS }));
 }
 
-/** SPARQL's JSON results, or `{turtle}` for a graph. */
-function answerOf({ text, headers }) {
+/** Returns SPARQL's JSON results, or `{turtle}` for a graph. */
+function parseAnswer({ text, headers }) {
   return headers.get("Content-Type").includes("json") ? JSON.parse(text) : { turtle: text };
 }
 
-/** A header holds bytes, and the service compares those of UTF-8. */
+/** Encodes text as UTF-8 bytes, which is what the service compares a token by. */
 function asHeader(text) {
   return String.fromCharCode(...new TextEncoder().encode(text));
 }
 
-function problemOf(response, text) {
+function parseProblem(response, text) {
   if (response.headers.get("Content-Type")?.startsWith("application/problem+json")) {
     return new Problem(JSON.parse(text));
   }

@@ -4,12 +4,13 @@ import { post } from "./api.js";
 import { el, fill, update } from "./dom.js";
 import { ancestors, descendants, stateOf } from "./forest.js";
 import { bytes, count, nameOf, number, place } from "./format.js";
-import { badge, button, card, chips, confirmed, empty, facts } from "./widgets.js";
+import { badge, button, card, chips, askToConfirm, empty, facts } from "./widgets.js";
 import { oneAtATime, problemBox } from "./widgets.js";
 
 const MOST_RELATIVES = 40;
 const TONES = { live: "warm", revoked: "bad", unavailable: "warn" };
 
+/** The card that describes the selected snapshot, with its buttons. */
 export class SnapshotDetails {
   #node;
   #onChanged;
@@ -24,7 +25,7 @@ export class SnapshotDetails {
     // One button for both, so that the focus has somewhere to stay.
     this.revoke = button("Revoke", () => this.#revokeOrReinstate());
     this.actions = el("div", { class: "actions" }, this.warm, this.use, this.revoke);
-    this.alone = oneAtATime(() => [this.warm, this.revoke]);
+    this.exclusively = oneAtATime(() => [this.warm, this.revoke]);
     const parts = [this.heading, this.actions, this.outcome, this.content];
     this.element = card("Selected snapshot", null, el("div", { class: "body stack" }, parts));
     this.show(undefined);
@@ -59,14 +60,14 @@ export class SnapshotDetails {
     const below = descendants(node).length;
     const whom = below ? `it and its ${count(below, "descendant")}` : "it";
     const consequence = `This ends the parents and workspaces of ${whom}, and refuses new runs.`;
-    if (await confirmed(`Revoke ${nameOf(node.snapshot)}?`, consequence, "Revoke")) {
+    if (await askToConfirm(`Revoke ${nameOf(node.snapshot)}?`, consequence, "Revoke")) {
       await this.#act("revoke", "Revoking…", "It is revoked.", node);
     }
   }
 
   #act(action, meanwhile, done, { snapshot: { id } } = this.#node) {
     const say = (content) => id === this.#node?.snapshot.id && fill(this.outcome, content);
-    return this.alone(async () => {
+    return this.exclusively(async () => {
       say(el("p", { class: "muted" }, meanwhile));
       let outcome = el("p", { class: "muted" }, done);
       try {

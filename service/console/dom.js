@@ -1,6 +1,6 @@
 // Building elements. A string is always a text node, so data never becomes markup.
 
-const present = (children) => children.flat(Infinity).filter((each) => each || each === 0);
+const withoutBlanks = (children) => children.flat(Infinity).filter((each) => each || each === 0);
 
 function build(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -11,21 +11,23 @@ function build(node, attributes, children) {
   return fill(node, children);
 }
 
+/** Builds an HTML element. An attribute named `on…` is an event listener. */
 export function el(tag, attributes = {}, ...children) {
   return build(document.createElement(tag), attributes, children);
 }
 
+/** Builds an SVG element. */
 export function svg(tag, attributes = {}, ...children) {
   return build(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 }
 
 /** Replaces the children. Lists are flattened, and null, false and "" are left out. */
 export function fill(node, ...children) {
-  node.replaceChildren(...present(children));
+  node.replaceChildren(...withoutBlanks(children));
   return node;
 }
 
-/** As `fill`, unless it would look the same: a refresh then leaves the focus and the selection. */
+/** Replaces the children only if they differ, so that a refresh keeps focus and selection. */
 export function update(node, ...children) {
   const next = fill(node.cloneNode(), children);
   if (!next.isEqualNode(node)) node.replaceChildren(...next.childNodes);

@@ -10,7 +10,7 @@ export class Editor {
       spellcheck: "false",
       autocapitalize: "off",
       autocomplete: "off",
-      onscroll: () => this.#follow(),
+      onscroll: () => this.#syncScroll(),
       oninput: () => {
         this.#changed();
         onInput();
@@ -53,7 +53,7 @@ export class Editor {
     this.area.setSelectionRange(caret, caret);
     this.area.focus();
     this.area.scrollTop = index * height - this.area.clientHeight / 2;
-    this.#follow();
+    this.#syncScroll();
   }
 
   #changed() {
@@ -66,11 +66,11 @@ export class Editor {
     this.area.removeAttribute("aria-invalid");
   }
 
-  #follow() {
+  #syncScroll() {
     this.backdrop.style.translate = `0 ${-this.area.scrollTop}px`;
   }
 
-  /** Keeps the indentation. Only `execCommand` edits the text without clearing the undo history. */
+  /** Starts a new line at the same indent. Only `execCommand` keeps the undo history. */
   #breakLine() {
     const before = this.text.slice(0, this.area.selectionStart);
     const [indent] = before.slice(before.lastIndexOf("\n") + 1).match(/^[ \t]*/);

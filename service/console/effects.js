@@ -3,7 +3,7 @@
 import { el } from "./dom.js";
 import { chips, facts, table, textBlock } from "./widgets.js";
 
-/** From the reply of `PUT /ontology`. */
+/** Builds the report of an edit from the reply of `PUT /ontology`. */
 export function effects({ routes, snapshots, principals = {}, reasons }) {
   const chain = (rungs) => (rungs === null ? "no such policy" : rungs.join(" → ") || "no rung");
   const all = Object.entries(routes).map(([policy, { before, after }]) => [
@@ -20,7 +20,7 @@ export function effects({ routes, snapshots, principals = {}, reasons }) {
   ];
 }
 
-/** The lines that only one of two texts has. */
+/** Builds a block of the lines that only one of two texts has. */
 export function difference(before, after) {
   const only = (text, other, sign) => {
     const known = new Set(other.split("\n"));

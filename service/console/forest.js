@@ -1,7 +1,7 @@
 // The list of snapshots as linked nodes: `{snapshot, parent, children, depth, memory, runs}`.
 
-/** By id. The service lists parents before their children. `runs` is null if it is not known. */
-export function linked(snapshots, runs) {
+/** Returns the nodes by id. Parents must come first. `runs` is null if it is not known. */
+export function linkSnapshots(snapshots, runs) {
   const nodes = new Map();
   for (const snapshot of snapshots) {
     const parent = nodes.get(snapshot.parent);
@@ -19,22 +19,22 @@ export function linked(snapshots, runs) {
   return nodes;
 }
 
-/** Nearest first. */
+/** Returns a node's ancestors, nearest first. */
 export function ancestors(node) {
   const found = [];
   for (let above = node.parent; above; above = above.parent) found.push(above);
   return found;
 }
 
-/** Nearest first. */
+/** Returns a node's descendants, nearest first. */
 export function descendants(node) {
   const found = [...node.children];
   for (const each of found) for (const child of each.children) found.push(child);
   return found;
 }
 
-/** Those that match, with the ancestors that lead to them. */
-export function leadingTo(nodes, matches) {
+/** Returns the set of nodes that match, and their ancestors. */
+export function matchesWithAncestors(nodes, matches) {
   const kept = new Set();
   for (const node of nodes.values()) {
     if (!matches(node)) continue;

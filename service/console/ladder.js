@@ -3,7 +3,7 @@
 import { post } from "./api.js";
 import { el, fill, update } from "./dom.js";
 import { bytes, NONE, number } from "./format.js";
-import { badge, card, chips, empty, facts, fix, meter, reporting, table } from "./widgets.js";
+import { badge, card, chips, empty, facts, fix, meter, showingProblems, table } from "./widgets.js";
 
 const HEADINGS = ["Rank", "Rung", "State", "Reward", "Parents", "Capabilities", "Detail and fix"];
 
@@ -18,18 +18,18 @@ export function ladderPanel() {
     });
     const ranked = Object.entries(status.rungs).sort(([, a], [, b]) => a.rank - b.rank);
     const rows = ranked.map(([name, rung]) => row(name, rung, status.pooled_parents[name]));
-    update(totals, figures(status));
+    update(totals, totalCards(status));
     update(rungs, table(HEADINGS, rows, "ladder"));
     update(nodes, status.nodes && nodesCard(status.nodes));
   }
 
-  const refresh = () => reporting(problem, load);
+  const refresh = () => showingProblems(problem, load);
   const order = "Of those that can serve a request, a lower rank and a higher reward go first.";
   const ladder = card("Rungs", el("span", { class: "muted" }, order), problem, rungs);
   return { element: el("div", { class: "stack" }, totals, ladder, nodes), show: refresh, refresh };
 }
 
-function figures({ rungs, pooled_parents, workspaces, running, waiting, memory }) {
+function totalCards({ rungs, pooled_parents, workspaces, running, waiting, memory }) {
   const all = Object.values(rungs);
   const total = (label, value) =>
     el("div", { class: "card" }, el("h4", {}, label), el("strong", {}, value));
@@ -57,19 +57,20 @@ function row(name, rung, parents) {
 }
 
 function nodesCard(nodes) {
+  const fact = ([key, value]) => [key.replaceAll("_", " "), asText(key, value)];
   const rows = Object.entries(nodes).map(([name, node]) => [
     el("strong", {}, name),
-    facts(Object.entries(node).map(([key, value]) => [key.replaceAll("_", " "), told(key, value)])),
+    facts(Object.entries(node).map(fact)),
   ]);
   return card("Nodes", null, table(["Node", "Status"], rows));
 }
 
-/** Whatever a node reports, in one line. */
-function told(key, value) {
+/** Returns any value that a node reports as one line of text. */
+function asText(key, value) {
   if (value === null) return NONE;
-  if (Array.isArray(value)) return value.map((each) => told(key, each)).join(", ");
+  if (Array.isArray(value)) return value.map((each) => asText(key, each)).join(", ");
   if (typeof value !== "object") return key.endsWith("_bytes") ? bytes(value) : String(value);
   if ("available" in value) return value.available ? "available" : "unavailable";
-  const parts = Object.entries(value).map(([name, each]) => `${name}: ${told(name, each)}`);
+  const parts = Object.entries(value).map(([name, each]) => `${name}: ${asText(name, each)}`);
   return parts.join(", ");
 }

@@ -11,7 +11,7 @@ import { playgroundPanel } from "./playground.js";
 import { snapshotsPanel } from "./snapshots.js";
 import { sparqlPanel } from "./sparql.js";
 import { themeSwitch } from "./theme.js";
-import { confirmed, problemBox } from "./widgets.js";
+import { askToConfirm, problemBox } from "./widgets.js";
 
 const REFRESH_MS = 10_000;
 const PANELS = [
@@ -29,7 +29,8 @@ let current = null;
 
 const hasDraft = () => [...opened.values()].some((panel) => panel.hasDraft?.());
 
-function route() {
+/** Shows the panel that the address names, and makes it on first use. */
+function showPanel() {
   if (byId("panels").hidden) return;
   const [wanted, argument] = location.hash.slice(1).split("/");
   const { id, title, make } = PANELS.find((each) => each.id === wanted) ?? PANELS[0];
@@ -51,7 +52,7 @@ function route() {
 function makeTab({ id, title }, index) {
   const onclick = () => {
     history.pushState(null, "", `#${id}`);
-    route();
+    showPanel();
   };
   const onkeydown = (event) => {
     const to = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: -1 }[event.key];
@@ -71,7 +72,7 @@ function setSignedIn(isIn) {
   byId("sign-out").hidden = !isIn || !hasToken();
 }
 
-/** The panels are only hidden, so that their text is there after signing in again. */
+/** Shows the sign-in form. The panels are only hidden, so that their text is kept. */
 function askForToken(problem) {
   setSignedIn(false);
   fill(byId("sign-in-problem"), problem && problemBox(problem));
@@ -84,7 +85,7 @@ function closePanels() {
   fill(byId("panels"));
 }
 
-async function enter() {
+async function signIn() {
   let who;
   try {
     who = await get("whoami");
@@ -98,23 +99,23 @@ async function enter() {
   const wasAsked = !byId("sign-in").hidden;
   byId("token").value = "";
   setSignedIn(true);
-  route();
+  showPanel();
   if (wasAsked) byId("tabs").querySelector("[aria-selected=true]").focus();
 }
 
 async function signOut() {
   const loss = "Your edits to the ontology have not been applied, and will be discarded.";
-  if (hasDraft() && !(await confirmed("Sign out?", loss, "Sign out"))) return;
+  if (hasDraft() && !(await askToConfirm("Sign out?", loss, "Sign out"))) return;
   sessionStorage.clear();
   closePanels();
   askForToken(null);
 }
 
-async function keepFresh() {
+async function refreshPeriodically() {
   try {
     if (!document.hidden && !byId("panels").hidden) await current.refresh?.();
   } finally {
-    setTimeout(keepFresh, REFRESH_MS);
+    setTimeout(refreshPeriodically, REFRESH_MS);
   }
 }
 
@@ -126,13 +127,13 @@ session.addEventListener("unauthorized", ({ detail }) => {
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   keepToken(byId("token").value.trim());
-  enter();
+  signIn();
 });
 byId("sign-out").addEventListener("click", signOut);
-addEventListener("hashchange", route);
+addEventListener("hashchange", showPanel);
 addEventListener("beforeunload", (event) => hasDraft() && event.preventDefault());
 
 themeSwitch(byId("theme"));
 fill(byId("tabs"), PANELS.map(makeTab));
-setTimeout(keepFresh, REFRESH_MS);
-enter();
+setTimeout(refreshPeriodically, REFRESH_MS);
+signIn();

@@ -4,8 +4,8 @@ import { request } from "./api.js";
 import { el, fill } from "./dom.js";
 import { Editor } from "./editor.js";
 import { difference, effects } from "./effects.js";
-import { badge, button, card, confirmed, empty, oneAtATime, problemBox } from "./widgets.js";
-import { reporting, toolbar } from "./widgets.js";
+import { badge, button, card, askToConfirm, empty, oneAtATime, problemBox } from "./widgets.js";
+import { showingProblems, toolbar } from "./widgets.js";
 
 const HINT = "A dry run checks the text and shows what it would change.";
 
@@ -24,11 +24,12 @@ export function ontologyPanel({ name }) {
     button("Dry run", () => submit(true)),
     button("Apply", () => submit(false), "primary"),
   ];
-  const alone = oneAtATime(() => buttons);
+  const exclusively = oneAtATime(() => buttons);
 
   const hasDraft = () => base !== null && editor.text !== base.text;
 
-  function changed() {
+  /** Updates the buttons and the badge, and keeps unapplied text through a reload. */
+  function syncDraft() {
     editor.area.readOnly = base === null;
     for (const each of buttons) each.disabled = base === null;
     fill(state, hasDraft() && badge("edited", "warn"));
@@ -41,37 +42,38 @@ export function ontologyPanel({ name }) {
   }
 
   function edited() {
-    changed();
+    syncDraft();
     if (verdict.hasChildNodes()) fill(verdict, badge("for an earlier text"));
   }
 
+  /** Makes `version` the service's text from which the edit starts. */
   function adopt(version, text = version.text) {
     base = version;
     editor.text = text;
-    changed();
+    syncDraft();
   }
 
-  async function fetched() {
+  async function fetchOntology() {
     const { text, headers } = await request("GET", "ontology");
     // A text area turns every line end into \n.
     return { text: text.replace(/\r\n?/g, "\n"), etag: headers.get("ETag") };
   }
 
   function show() {
-    return reporting(loadProblem, async () => {
+    return showingProblems(loadProblem, async () => {
       const before = base;
-      const current = await fetched();
+      const current = await fetchOntology();
       if (base === before && !hasDraft()) adopt(current);
     });
   }
 
   async function discard() {
     const loss = "The editor goes back to the ontology that the service has now.";
-    if (hasDraft() && !(await confirmed("Discard your edits?", loss, "Discard"))) return;
+    if (hasDraft() && !(await askToConfirm("Discard your edits?", loss, "Discard"))) return;
     const { text } = editor;
-    await alone(() =>
-      reporting(loadProblem, async () => {
-        const current = await fetched();
+    await exclusively(() =>
+      showingProblems(loadProblem, async () => {
+        const current = await fetchOntology();
         if (editor.text !== text) return;
         adopt(current);
         fill(verdict);
@@ -82,7 +84,7 @@ export function ontologyPanel({ name }) {
 
   function submit(isDry) {
     if (base === null) return;
-    return alone(async () => {
+    return exclusively(async () => {
       const { text } = editor;
       const headers = { "Content-Type": "text/turtle", "If-Match": base.etag };
       fill(verdict, badge(isDry ? "checking" : "applying"));
@@ -90,26 +92,27 @@ export function ontologyPanel({ name }) {
       try {
         const reply = await request("PUT", `ontology?dry_run=${isDry}`, { headers, body: text });
         if (!isDry) base = { text, etag: reply.headers.get("ETag") };
-        changed();
+        syncDraft();
         fill(verdict, badge(isDry ? "valid, not applied" : "applied", "good"));
         fill(report, effects(JSON.parse(reply.text)));
         if (isDry && editor.text !== text) edited();
       } catch (problem) {
-        fill(report, problem.status === 412 ? await conflict(problem) : fault(problem, text));
+        const isStale = problem.status === 412;
+        fill(report, isStale ? await conflictBox(problem) : refusalBox(problem, text));
         fill(verdict, badge("refused", "bad"));
       }
     });
   }
 
-  function fault(problem, text) {
+  function refusalBox(problem, text) {
     const { line, column } = problem;
     const point = () => editor.pointAt(line, column);
     if (line && editor.text === text) point();
     return problemBox(problem, line && button(`Go to line ${line}`, point));
   }
 
-  async function conflict(problem) {
-    const theirs = await fetched().catch(() => null);
+  async function conflictBox(problem) {
+    const theirs = await fetchOntology().catch(() => null);
     if (!theirs) return problemBox(problem);
     problem.fix = "Copy what you want of these changes into your text, which is kept. Then go on.";
     const goOn = () => {
@@ -124,7 +127,7 @@ export function ontologyPanel({ name }) {
 
   const draft = JSON.parse(sessionStorage.getItem(draftKey));
   if (draft) adopt(draft.base, draft.text);
-  else changed();
+  else syncDraft();
 
   const element = el(
     "div",

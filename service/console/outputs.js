@@ -17,6 +17,7 @@ const FRAME_HEAD = `<!doctype html>
 const rules = { createHTML: (html) => FRAME_HEAD + html.replace(/<(link|iframe)/gi, "<x-$1") };
 const frames = globalThis.trustedTypes?.createPolicy("snippet-frame", rules) ?? rules;
 
+/** Builds a section for each kind of output in a run's reply. */
 export function outputsOf(reply) {
   const { stdout, stderr, result, error, outputs, vars, truncated } = reply;
   const failure = error && (error.traceback || `${error.type}: ${error.message}`);
@@ -54,7 +55,7 @@ function richPart(bundle) {
   return part("display", textBlock(form("text/markdown") ?? form("text/plain") ?? ""));
 }
 
-/** Notebooks put SVG inline, where it needs no namespace. An image does. */
+/** Returns a data URL for an SVG, with the namespace that a notebook leaves out. */
 function svgUrl(text) {
   const named = text.replace(/<svg(?![^>]*\sxmlns=)/, '<svg xmlns="http://www.w3.org/2000/svg"');
   return `data:image/svg+xml;charset=utf-8,${encodeURIComponent(named.toWellFormed())}`;

@@ -30,12 +30,12 @@ export function playgroundPanel(principal) {
   const planButton = button("Plan", planOnly);
   const stop = button("Stop", () => running?.abort());
   stop.disabled = true;
-  const alone = oneAtATime(() => [runButton, planButton]);
+  const exclusively = oneAtATime(() => [runButton, planButton]);
   const status = el("span", { class: "status", role: "status" });
   const output = el("div", { class: "body stack" }, empty("Run the code to see its output."));
   const route = el("div", { class: "body stack" }, empty("Run or plan it to see its route."));
 
-  function message() {
+  function requestBody() {
     const wanted = packages.value.split(/\s+/).filter(Boolean);
     return {
       code: editor.text,
@@ -53,15 +53,16 @@ export function playgroundPanel(principal) {
   }
 
   function planOnly() {
-    return alone(async () => {
+    return exclusively(async () => {
       fill(route, empty("Planning…"));
-      await post("plan", message()).then(explain, (problem) => fill(route, problemBox(problem)));
+      const refused = (problem) => fill(route, problemBox(problem));
+      await post("plan", requestBody()).then(explain, refused);
     });
   }
 
   function run() {
-    return alone(async () => {
-      const body = message();
+    return exclusively(async () => {
+      const body = requestBody();
       running = new AbortController();
       stop.disabled = false;
       fill(status, badge("running"));
@@ -73,7 +74,7 @@ export function playgroundPanel(principal) {
         const reply = await post("execute", body, running.signal);
         fill(output, outputsOf(reply));
         await explain(plan, reply);
-        fill(status, ending(reply));
+        fill(status, statusBadges(reply));
       } catch (problem) {
         fill(status);
         fill(output, problemBox(problem));
@@ -85,7 +86,7 @@ export function playgroundPanel(principal) {
     });
   }
 
-  /** Left out, the policy is the snapshot's if that has one. */
+  /** Fills the menu of policies. With none chosen, a snapshot's own policy applies. */
   function offerPolicies({ policies, default_policy }) {
     const chosen = policy.value;
     const option = (value, label = value) => el("option", { value }, label);
@@ -126,7 +127,7 @@ export function playgroundPanel(principal) {
   return { element, show };
 }
 
-function ending({ status, exit_code, timings }) {
+function statusBadges({ status, exit_code, timings }) {
   const code = exit_code ? `exit code ${exit_code} · ` : "";
   const took = el("span", { class: "muted" }, code + duration(timings.total_ms));
   return [badge(status, status === "ok" ? "good" : "bad"), took];

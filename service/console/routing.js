@@ -6,7 +6,7 @@ import { badge, chips, facts } from "./widgets.js";
 
 const PHASES = ["plan", "queue", "warm", "run"];
 
-/** Either of `plan` and `reply` may be missing. `snapshot` has an id, and may have a name. */
+/** Builds the account of a route. Either of `plan` and `reply` may be missing. */
 export function routing(plan, reply, snapshot) {
   const link = snapshot && el("a", { href: `#snapshots/${snapshot.id}` }, [
     snapshot.name ?? shortId(snapshot.id),
@@ -21,7 +21,7 @@ export function routing(plan, reply, snapshot) {
       ["Time", reply && timings(reply.timings)],
       ["Usage", reply && `CPU ${duration(cpu_ms)} · peak memory ${bytes(peak_memory_bytes)}`],
     ]),
-    plan && ladder(plan, reply),
+    plan && rungVerdicts(plan, reply),
   ];
 }
 
@@ -35,8 +35,8 @@ function timings(spent) {
   ];
 }
 
-/** The run has the last word: a rung may fail, or come up, after the plan was made. */
-function ladder({ rung: first, chain, rejected }, reply) {
+/** Lists each rung with its verdict. The reply overrules the plan, which may be stale. */
+function rungVerdicts({ rung: first, chain, rejected }, reply) {
   const chosen = reply?.rung ?? first;
   const at = chain.findIndex((step) => step.rung === chosen);
   const item = (rung, verdict, why) =>

@@ -3,10 +3,10 @@
 import { get, sparql } from "./api.js";
 import { SnapshotDetails } from "./details.js";
 import { el, fill } from "./dom.js";
-import { leadingTo, linked } from "./forest.js";
+import { matchesWithAncestors, linkSnapshots } from "./forest.js";
 import { bytes, count, number } from "./format.js";
 import { Tree } from "./tree.js";
-import { card, reporting } from "./widgets.js";
+import { card, showingProblems } from "./widgets.js";
 
 const RUNS = "SELECT ?id (COUNT(?e) AS ?runs) { ?e a :Execution ; :snapshotId ?id } GROUP BY ?id";
 
@@ -44,8 +44,8 @@ export function snapshotsPanel() {
   }
 
   function draw() {
-    nodes = linked(snapshots, runs);
-    const kept = leadingTo(nodes, matches);
+    nodes = linkSnapshots(snapshots, runs);
+    const kept = matchesWithAncestors(nodes, matches);
     const live = [...nodes.values()].filter((node) => node.snapshot.live);
     const held = bytes(live.reduce((sum, node) => sum + node.memory, 0));
     fill(summary, `${count(nodes.size, "snapshot")} · ${number(live.length)} live · ${held}`);
@@ -61,7 +61,7 @@ export function snapshotsPanel() {
     details.show(nodes.get(id));
   }
 
-  /** The counts need a permission of their own, and the tree is drawn without them. */
+  /** Fetches each snapshot's count of runs. That needs a permission, so it may fail alone. */
   async function countRuns() {
     const { bindings } = (await sparql(RUNS)).results;
     runs = new Map(bindings.map((row) => [row.id.value, Number(row.runs.value)]));
@@ -77,7 +77,8 @@ export function snapshotsPanel() {
   }
 
   function refresh() {
-    return Promise.all([reporting(listProblem, list), reporting(runsProblem, countRuns)]);
+    const listed = showingProblems(listProblem, list);
+    return Promise.all([listed, showingProblems(runsProblem, countRuns)]);
   }
 
   async function show(id) {

@@ -5,7 +5,7 @@ import { el, fill } from "./dom.js";
 import { Editor } from "./editor.js";
 import { count, number } from "./format.js";
 import { button, card, empty, field, oneAtATime, problemBox } from "./widgets.js";
-import { reporting, table, textBlock, toolbar } from "./widgets.js";
+import { showingProblems, table, textBlock, toolbar } from "./widgets.js";
 
 const NAMESPACE = "urn:warmgraph:";
 const MOST_ROWS = 1000;
@@ -35,7 +35,7 @@ export function sparqlPanel() {
     choose(query);
     editor.area.focus();
   });
-  const alone = oneAtATime(() => [runButton]);
+  const exclusively = oneAtATime(() => [runButton]);
   const status = el("span", { class: "muted", role: "status" });
   const answer = el("div", {}, empty("Run the query to see its answer."));
 
@@ -70,7 +70,7 @@ export function sparqlPanel() {
   }
 
   function run() {
-    return alone(async () => {
+    return exclusively(async () => {
       const { text } = editor;
       const given = [...inputs].map(([name, input]) => [name, input.value]);
       const filled = Object.fromEntries(given.filter(([, value]) => value));
@@ -78,8 +78,10 @@ export function sparqlPanel() {
       try {
         // By name where it can be, because the service then checks the values.
         const isNamed = query !== OWN && text === query.text;
-        const asked = isNamed ? namedQuery(query.name, filled) : sparql(bound(text, query, filled));
-        const [summary, content] = shown(await asked);
+        const asked = isNamed
+          ? namedQuery(query.name, filled)
+          : sparql(withValues(text, query, filled));
+        const [summary, content] = renderAnswer(await asked);
         fill(status, summary);
         fill(answer, content);
       } catch (problem) {
@@ -93,7 +95,7 @@ export function sparqlPanel() {
 
   async function show() {
     if (library.children.length > 1) return;
-    await reporting(libraryProblem, async () => {
+    await showingProblems(libraryProblem, async () => {
       fill(library, [OWN, ...(await get("queries"))].map(entry));
     });
   }
@@ -114,8 +116,8 @@ export function sparqlPanel() {
   return { element, show };
 }
 
-/** An edited query with its values in place, as kg/core/library.py fills those of an unedited one. */
-function bound(text, { variables }, values) {
+/** Returns an edited query with its values in place, as the service fills a named one. */
+function withValues(text, { variables }, values) {
   const known = new Map(variables.map(({ name, kind }) => [name, terms(kind, values[name] ?? "")]));
   return text.replace(/^[ \t]*#.*|VALUES \$(\w+) \{[^}]*\}|\$(\w+)/gm, (slot, list, single) => {
     if (known.has(list)) return `VALUES ?${list} { ${known.get(list).join(" ")} }`;
@@ -123,6 +125,7 @@ function bound(text, { variables }, values) {
   });
 }
 
+/** Returns the SPARQL terms for a variable's value. */
 function terms(kind, value) {
   const items = value.split(/[\s,]+/).filter(Boolean);
   if (kind === "flag") return [/^(true|1|yes)$/i.test(value)];
@@ -133,8 +136,8 @@ function terms(kind, value) {
   return [JSON.stringify(text)];
 }
 
-/** A summary of the answer, and the answer. */
-function shown({ turtle, boolean, head, results }) {
+/** Returns a summary of an answer, and the element that shows it. */
+function renderAnswer({ turtle, boolean, head, results }) {
   const plain = (text) => el("div", { class: "body" }, textBlock(text));
   if (turtle !== undefined) return ["a graph", turtle ? plain(turtle) : empty("No triples.")];
   if (boolean !== undefined) return ["yes or no", plain(String(boolean))];

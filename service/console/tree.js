@@ -37,7 +37,7 @@ export class Tree {
     new ResizeObserver(() => requestAnimationFrame(() => this.#draw())).observe(this.element);
   }
 
-  /** `kept` is the set of nodes to show. */
+  /** Draws the tree of `nodes`, with only those in the set `kept`. */
   show(nodes, kept) {
     this.#nodes = nodes;
     this.#kept = kept;
@@ -50,7 +50,7 @@ export class Tree {
     this.#folded.clear();
   }
 
-  /** Unfolds and scrolls as far as it takes to bring it into sight. */
+  /** Selects a snapshot, and unfolds and scrolls until it is in sight. */
   select(id) {
     this.#selected = id;
     for (const each of ancestors(this.#nodes.get(id))) this.#folded.delete(each.snapshot.id);
@@ -125,7 +125,7 @@ export class Tree {
     );
   }
 
-  /** A live one's area grows with its memory. */
+  /** Builds a snapshot's dot. The area of a live one's grows with its memory. */
   #dot({ snapshot, memory }, cx, cy) {
     const r = snapshot.live ? 4.5 + 4.5 * Math.sqrt(memory / (this.#most.memory || 1)) : 4.5;
     return svg("circle", { class: `dot ${stateOf(snapshot)}`, cx, cy, r });

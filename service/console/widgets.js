@@ -18,19 +18,19 @@ export const button = (label, onclick, kind) =>
 export const chips = (names) =>
   el("span", { class: "chips" }, names.map((name) => el("span", { class: "chip" }, name)));
 
-/** `controls` go in its head, after the title. */
+/** Builds a titled section. `controls` go in its head, after the title. */
 export function card(title, controls, ...content) {
   const head = el("header", {}, el("h2", {}, title), controls);
   return el("section", { class: "card", "aria-label": title }, head, content);
 }
 
-/** For the head of an editor's card: what its shortcut does, and its buttons. */
+/** Builds the head of an editor's card: what Ctrl+Enter does, and its buttons. */
 export function toolbar(shortcut, ...buttons) {
   const hint = el("span", { class: "muted hint" }, `Ctrl+Enter ${shortcut}`);
   return el("div", { class: "actions toolbar" }, hint, buttons);
 }
 
-/** The service puts a command in backticks. */
+/** Builds the paragraph for a refusal's fix, with what is in backticks as code. */
 export function fix(text) {
   const piece = (each, index) => (index % 2 ? el("code", {}, each) : each);
   return text && el("p", { class: "fix" }, text.split(/`([^`]+)`/).map(piece));
@@ -41,7 +41,7 @@ export function meter(share, tone = "") {
   return el("span", { class: `meter ${tone}` }, el("span", { style: { width } }));
 }
 
-/** Pairs of a label and a value. Those with no value are left out. */
+/** Builds a list from pairs of a label and a value. Those with no value are left out. */
 export function facts(pairs) {
   const given = pairs.filter(([, value]) => value || value === 0);
   const items = given.map(([label, value]) => [el("dt", {}, label), el("dd", {}, value)]);
@@ -58,7 +58,7 @@ export function table(headings, rows, kind) {
   );
 }
 
-/** Megabytes of text take seconds to lay out, so the rest waits to be asked for. */
+/** Builds a block of text. Megabytes take seconds to lay out, so a button shows the rest. */
 export function textBlock(text, kind) {
   const block = el("pre", { class: kind, tabindex: 0 }, text.slice(0, SHOWN_AT_FIRST));
   if (text.length <= SHOWN_AT_FIRST) return block;
@@ -69,7 +69,7 @@ export function textBlock(text, kind) {
   return [block, more];
 }
 
-/** A refusal, with its cause and its fix. Any other error is a bug, and is thrown on. */
+/** Builds the box for a Problem. Any other error is a bug, and is thrown on. */
 export function problemBox(problem, ...more) {
   if (!(problem instanceof Problem)) throw problem;
   const evidence = [problem.output, problem.error?.traceback].filter(Boolean).join("\n");
@@ -85,7 +85,7 @@ export function problemBox(problem, ...more) {
 }
 
 /** Does the work, and shows in `place` why it was refused, or else nothing. */
-export async function reporting(place, work) {
+export async function showingProblems(place, work) {
   try {
     await work();
     fill(place);
@@ -94,7 +94,7 @@ export async function reporting(place, work) {
   }
 }
 
-/** Lets one piece of work at a time go on. The buttons are not `disabled`, which drops the focus. */
+/** Returns a function that runs one task at a time. `disabled` would drop the focus. */
 export function oneAtATime(buttons) {
   let busy = false;
   const mark = (state) => {
@@ -113,7 +113,7 @@ export function oneAtATime(buttons) {
 }
 
 /** Resolves to whether the user agreed. The focus starts on Cancel. */
-export function confirmed(question, consequence, verb) {
+export function askToConfirm(question, consequence, verb) {
   const dialog = el(
     "dialog",
     { "aria-labelledby": "question" },
