@@ -1,8 +1,9 @@
 """`warmgraph run FILE` and `run -c CODE`, with no flag, no input and a service on this machine.
 
-Importing typer, httpx and websockets takes twenty times as long as such a run. So this speaks as
-much of the WebSocket protocol as our own server uses. Whatever is amiss before the code is sent is
-left to the full command, which has the words for it.
+The full command takes over eight times as long, to import typer, httpx and websockets, and one with
+websockets alone nearly three times. So this speaks as much of the WebSocket protocol as our own
+server uses. It only carries frames: `outcome` acts on them for both commands. Any fault before the
+code is sent is left to the full command to report.
 """
 
 from __future__ import annotations
