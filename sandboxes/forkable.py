@@ -178,7 +178,9 @@ class ForkableSandbox(Sandbox, Generic[P]):
             raise JobRefused("snapshot_gone", detail, "Branch a workspace again.")
         # A fork cannot widen its view of the files, so a new layer starts from a new process.
         same_layer = [step for step in spec.snapshot.lineage() if step.layer == spec.snapshot.layer]
-        ancestors = same_layer[max(1, len(same_layer) - self.max_chain + 1) :]
+        # The base is the nearest ancestor that keeps the chain of parents within `max_chain`.
+        steps_at_once = max(1, len(same_layer) - self.max_chain + 1)
+        ancestors = same_layer[steps_at_once:]
         if not ancestors:
             return self.watched(await self.warm(spec))
         base_spec = self.warm_spec(ancestors[0], spec.hash_seed)

@@ -156,7 +156,11 @@ class Exchange:
                 self.on_close(link, f"the sandbox sent an unexpected {op!r} frame")
 
     def _give_up_unless_started(self) -> None:
-        """Stop reading. A warden that cannot send `start` does not start, so a retry is safe."""
+        """Stop reading, so that the warden cannot send `start`, and so does not start the job.
+
+        In a virtual machine it may start all the same. That machine is then destroyed, and the
+        service repeats no run that has made a callback.
+        """
         if not self._started:
             self._link.shut_reading()
 

@@ -78,7 +78,10 @@ DEPTH_PROBE = "import sys; sys.setrecursionlimit(1)"
 
 
 def discount_recursion(probe_error: BaseException | None) -> None:
-    """Take the C calls beneath `DEPTH_PROBE` off the recursion depth. For 3.10 and 3.11."""
+    """Take the C calls beneath `DEPTH_PROBE` off the recursion depth. For 3.10 and 3.11.
+
+    `probe_error` is what that script raised. Its message gives the depth.
+    """
     depth = int(str(probe_error).partition("depth ")[2].partition(":")[0])
     for _ in range(depth - 2):  # the script's own frame, and the call that measured
         ctypes.pythonapi.Py_LeaveRecursiveCall()

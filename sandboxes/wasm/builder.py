@@ -1,7 +1,7 @@
 """A program that builds one component. It takes its order on stdin, and ends when that closes.
 
-Each line that it prints is a stage. If it fails, the last is `failed: …`, or `unfit: …` where the
-packages are to blame.
+It prints JSON lines of a `kind` and a `text`: `stage` as it goes, and then `built`, `failed`, or
+`unfit` where the packages are to blame.
 """
 
 from __future__ import annotations
@@ -34,7 +34,16 @@ _COMPONENTIZE = "import sys, componentize_py; sys.exit(componentize_py.script())
 
 
 class BuildFailed(Exception):
-    """The build failed. The message is the last line to print."""
+    """The build failed. `kind` is `unfit` if the packages are to blame, and otherwise `failed`."""
+
+    def __init__(self, reason: str, by_packages: bool) -> None:
+        super().__init__(reason)
+        self.kind = "unfit" if by_packages else "failed"
+
+
+def _report(kind: str, text: str = "") -> None:
+    """Print one line for the service."""
+    print(json.dumps({"kind": kind, "text": text}), flush=True)
 
 
 def build(order: Message) -> None:
@@ -46,14 +55,14 @@ def build(order: Message) -> None:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print("waiting for another service's build", flush=True)
+            _report("stage", "waiting for another service's build")
             fcntl.flock(lock, fcntl.LOCK_EX)
         if cache.find(folder, key):
             return
-        print("step 1 of 2, initialising CPython", flush=True)
+        _report("stage", "step 1 of 2, initialising CPython")
         _lay_out(stage, order)
         _componentize(stage, order)
-        print("step 2 of 2, compiling to native code", flush=True)
+        _report("stage", "step 2 of 2, compiling to native code")
         cache.store(folder, key, engine.compile_component(stage / "rung.wasm"))
         cache.prune(folder, {key, order["root"]})
 
@@ -95,15 +104,17 @@ def _componentize(stage: Path, order: Message) -> None:
         if not is_importing and (is_importing := (stage / "app/importing").exists()):
             deadline = monotonic() + order["timeout_s"]
         if monotonic() > deadline:
-            raise BuildFailed(f"{'unfit' if is_importing else 'failed'}: the imports took too long")
+            raise BuildFailed("the imports took too long", by_packages=is_importing)
         if order["imports"] and _is_over_limits(tool, stage, order["memory_bytes"]):
-            raise BuildFailed("unfit: the imports took too much memory or disk")
+            raise BuildFailed("the imports took too much memory or disk", by_packages=True)
     if code:
         lines = [line.strip() for line in (stage / "log").read_text(errors="replace").splitlines()]
+        for line in lines:  # the tool's log is the only way out of the component that it builds
+            if reason := line.partition("unfit: ")[2]:
+                raise BuildFailed(reason, by_packages=True)
         said = " ".join(filter(None, lines))[-500:]
-        blamed = next((line[line.index("unfit: ") :] for line in lines if "unfit: " in line), None)
-        blame = "unfit" if is_importing or (stage / "app/importing").exists() else "failed"
-        raise BuildFailed(blamed or f"{blame}: componentize-py ended with {code}: {said}")
+        has_imported = is_importing or (stage / "app/importing").exists()
+        raise BuildFailed(f"componentize-py ended with {code}: {said}", by_packages=has_imported)
 
 
 def _wait(tool: psutil.Popen) -> int | None:
@@ -147,11 +158,13 @@ def main() -> None:
     threading.Thread(target=_end_with_the_service, daemon=True).start()
     try:
         build(order)
-        last = "built"
+        kind, text = "built", ""
+    except BuildFailed as failure:
+        kind, text = failure.kind, str(failure)
     except Exception as cause:
-        last = str(cause) if isinstance(cause, BuildFailed) else f"failed: {cause!r}"
+        kind, text = "failed", repr(cause)
     with suppress(OSError):
-        print(last, flush=True)
+        _report(kind, text)
     os.killpg(0, signal.SIGKILL)  # the tool too, if it is still going
 
 

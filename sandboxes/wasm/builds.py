@@ -159,7 +159,7 @@ class Builds:
         assert builder.stdin
         reader = asyncio.StreamReader()
         transport = None
-        last = ""
+        kind, text = "failed", "the builder ended without a word"
         try:
             builder.stdin.write(f"{json.dumps(order)}\n".encode())
             builder.stdin.flush()
@@ -167,10 +167,14 @@ class Builds:
                 lambda: asyncio.StreamReaderProtocol(reader), builder.stdout
             )
             async for line in reader:
-                last = line.decode(errors="replace").strip()
-                if last.startswith(("step ", "waiting ")):
-                    build.stage = last
-                    log.info("building %s: %s", build.name, last)
+                try:
+                    report = json.loads(line)
+                except ValueError:  # the interpreter's own output, if the builder crashes
+                    report = {"kind": "failed", "text": line.decode(errors="replace").strip()}
+                kind, text = report["kind"], report["text"]
+                if kind == "stage":
+                    build.stage = text
+                    log.info("building %s: %s", build.name, text)
         finally:
             processes.kill(builder)
             if transport:
@@ -178,10 +182,10 @@ class Builds:
             with suppress(OSError):
                 builder.stdin.close()
             await asyncio.to_thread(processes.clear_up, builder, stage)
-        if last.startswith("unfit: "):
-            raise Unfit(last.removeprefix("unfit: "))
-        if last != "built":
-            raise NotStarted(f"the builder ended at: {last}".rpartition("failed: ")[2])
+        if kind == "unfit":
+            raise Unfit(text)
+        if kind != "built":
+            raise NotStarted(f"the builder ended at: {text}" if kind == "stage" else text)
 
 
 def _name(baked: BakedImports) -> str:

@@ -128,8 +128,8 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
             raise _Rebuilding(self._builds.progress(baked, begin=True) or str(damage)) from None
         except trial.TrialFailed as fault:
             if not baked.imports:
-                raise NotStarted(f"wasm is not as it should be: {fault}") from None
-            self._builds.mark_failed(baked, reason := f"with its packages baked in, {fault}")
+                raise NotStarted(f"the wasm component failed its trial run: {fault}") from None
+            self._builds.mark_failed(baked, reason := f"with its packages built in, {fault}")
             raise Unfit(reason) from None
         self._damaged.discard(baked)
         return parent

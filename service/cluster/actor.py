@@ -67,7 +67,7 @@ class NodeActor:
             "sample": self._on_sample,
             "execute": self._on_execute,
             "end_parent": self._on_end_parent,
-            "keep": self._on_keep,
+            "keep_warm": self._on_keep_warm,
             "open": self._on_open,
             "resident": self._on_resident,
             "call": self._on_call,
@@ -232,7 +232,8 @@ class NodeActor:
     async def _on_end_parent(self, _: FrontChannel, rung: str, key: str, reason: str) -> None:
         self._rungs.parents.retire_where(lambda each: (each.rung, each.key) == (rung, key), reason)
 
-    async def _on_keep(self, _: FrontChannel, keys: set[str]) -> None:
+    async def _on_keep_warm(self, _: FrontChannel, keys: set[str]) -> None:
+        """Exempt these parents from eviction, and no others."""
         self._rungs.parents.keep_warm_only(keys)
 
     async def _dispatch(self, rung: str, attempt: Callable[[], Awaitable[T]], is_plain: bool) -> T:

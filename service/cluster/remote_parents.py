@@ -67,7 +67,7 @@ class RemoteParents:
         }
         if keys != self._kept.get(host, set()):
             self._kept[host] = keys
-            host.tell("keep", keys)
+            host.tell("keep_warm", keys)
 
 
 def _key(host: Node, facts: ParentFacts) -> str:

@@ -76,7 +76,10 @@ class RemoteRung(WorkspaceSandbox):
             return lease.waited
 
     async def warm_up(self, snapshot: Blueprint) -> bool:
-        """Warm a snapshot on the best node, or with no route on all. Return whether it was cold."""
+        """Warm a snapshot, and return whether it was cold.
+
+        For a routed request that is done on the best node, and otherwise on every node.
+        """
         if not self.max_chain:
             return False
 
@@ -115,7 +118,7 @@ class RemoteRung(WorkspaceSandbox):
 
         async def on(node: Node, key: str | None) -> SandboxResult:
             nonlocal waited_s
-            # Apart from the run, which can then still move if the node is lost meanwhile.
+            # Warming is a call of its own, so that the run can still move if the node is lost.
             lease = key and not seed and self._cluster.parents.registry.lend(self.name, key)
             if self.max_chain and not lease:
                 began = perf_counter()

@@ -48,7 +48,7 @@ class Dispatcher:
         passed_over: list[SandboxFatalError | Unfit] = []
         lost: Counter[tuple[str, str]] = Counter()
         for _ in range(MOST_ATTEMPTS):
-            rung = rungs[len(passed_over)]
+            rung = rungs[len(passed_over)]  # the first that has not been passed over
             try:
                 return await attempt(rung)
             except SnapshotWithdrawn:
@@ -67,8 +67,9 @@ class Dispatcher:
                 self._report(rung, fault, plan, execution)
                 passed_over.append(fault)
             if len(passed_over) == len(rungs):
-                # A failure may pass, and is worth the caller's retry. Being unfit does not.
-                raise next((e for e in passed_over if not isinstance(e, Unfit)), passed_over[0])
+                # Report a failure if there was one, since then the caller's retry may succeed.
+                failures = [each for each in passed_over if not isinstance(each, Unfit)]
+                raise failures[0] if failures else passed_over[0]
         raise NotStarted(f"it had not started after {MOST_ATTEMPTS} attempts")
 
     def _report(

@@ -56,7 +56,7 @@ class RunContext:
         self, settings: Settings, graph: KnowledgeGraph, helpers: Helpers, metrics: Metrics
     ) -> None:
         self.settings, self.graph, self.helpers, self.metrics = settings, graph, helpers, metrics
-        # In a cluster, each node cuts it down to its own.
+        # The front of a cluster sets no bound, since each node applies that of its own memory.
         self._host_memory = capacity.memory_bytes() if settings.ray is None else 1 << 60
 
     def limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
@@ -166,7 +166,8 @@ class Run(Channel):
                 self._withheld = rung, unfit.result
             raise
         except SandboxFatalError as fault:
-            if fault.partial is None and self._controls is None:
+            # A virtual machine can lose `start` on its way, though a callback has got through.
+            if fault.partial is None and self._controls is None and not self._had_effect:
                 raise
             log.warning("%s failed under a run: %s", rung, fault, extra=fields(execution=self.id))
             partial = fault.partial or SandboxResult()

@@ -123,9 +123,9 @@ class Planner:
             if module not in refused and self._can_import(module, layer, rung.name)
         ]
         if not derives(rung):  # no snapshot is warmed or made there for its imports
-            live = request.snapshot is None and self._graph.parents.superset(
-                needs, rung.name, start.layer
-            )
+            if request.snapshot is not None:
+                return Choice(start, needs)
+            live = self._graph.parents.superset(needs, rung.name, start.layer)
             return Choice(self._graph.snapshot(live.snapshot_id) if live else start, needs)
         if request.snapshot is not None:
             return Choice(start, needs, on_top_of(start, needs).missing)
@@ -208,7 +208,7 @@ class Planner:
     ) -> Choice:
         """Return a choice that has the request's `imports`, making the snapshot if need be."""
         if request.snapshot is None:
-            # With those that the code names, or they would be left to every child.
+            # Add the modules that the code imports too, so that no child has to import them.
             root = self._graph.snapshot(choice.snapshot.layer or "base")
             base = base_for(self._graph, choice.needs, rung.name, root)
             parent, imports = self._graph.snapshot(base.snapshot_id), base.missing

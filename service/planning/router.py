@@ -128,7 +128,7 @@ class Router:
         A workspace serves on while its rung is set aside, on what that had `shown` before.
         """
         policy, requires = self._combined(principal, inherited, policy, requires)
-        is_set_aside = pin is not None and self._health.is_sick(pin)
+        is_set_aside = pin is not None and self._health.is_set_aside(pin)
         routing = self._graph.routes.route(
             policy,
             requires,
@@ -201,7 +201,7 @@ class Router:
             cause = f'No rung can serve this request under policy "{policy}".'
         detail = "\n".join([cause, *(f"{rung}: {reason}" for rung, reason in routing.rejected)])
         rejected = [{"rung": rung, "reason": reason} for rung, reason in routing.rejected]
-        if any(self._health.is_sick(rung.name) for rung in routing.capable_if_probed):
+        if any(self._health.is_set_aside(rung.name) for rung in routing.capable_if_probed):
             fix = "Try again: it is probed until it works. The service's log has more."
             return Refusal("rung_sick", detail, fix, rejected=rejected)
         fixes = [f"{rung.name}: {rung.fix}" for rung in routing.capable_if_probed if rung.fix] or [

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _NEWEST_WEIGHT = 0.3
 _AS_GOOD_AS_NEW = 0.95
-_SICK_AFTER = 3
+_SET_ASIDE_AFTER = 3
 _STALL_S = 1.5
 _LONGEST_TIMER_S = 15
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0
@@ -32,7 +32,7 @@ class _RungHealth:
     probe: Probe
     reward: float = 1.0
     failures: int = 0  # since a run last succeeded. A probe does not clear them.
-    is_sick: bool = False
+    is_set_aside: bool = False
     suspicion: str | None = None  # a fault that a guest may have caused
     due: float = 0.0
     probing: asyncio.Task[None] | None = None
@@ -40,7 +40,9 @@ class _RungHealth:
 
     @property
     def needs_probing(self) -> bool:
-        return bool(self.suspicion) or self.is_sick or self.reward < 1 or not self.probe.available
+        return (
+            bool(self.suspicion) or self.is_set_aside or self.reward < 1 or not self.probe.available
+        )
 
 
 class HealthSink(Protocol):
@@ -78,7 +80,7 @@ class Health:
     def update(self, probes: dict[str, Probe]) -> None:
         """Take in the probes of a start, a changed interpreter or a changed cluster."""
         for name, probe in probes.items():
-            if (old := self._states.get(name)) is None or old.probe != probe or old.is_sick:
+            if (old := self._states.get(name)) is None or old.probe != probe or old.is_set_aside:
                 self._reset(name, _RungHealth(probe, due=self._clock() + _LONGEST_WAIT_S))
         for name, seen in self._rungs.glances().items():
             if name in self._states:
@@ -110,18 +112,18 @@ class Health:
     async def probe_unless_up(self, rung: str) -> None:
         """Probe a rung that is unavailable or set aside, and wait for the outcome."""
         state = self._states.get(rung)
-        if state and (state.is_sick or not state.probe.available):
+        if state and (state.is_set_aside or not state.probe.available):
             await asyncio.wait([self._begin_probe(rung, state)])
 
     def possible_capabilities(self, rung: str) -> frozenset[str] | None:
         """Return the most that a rung's first probe could show, or None if it has had one."""
         return self._states[rung].possible_capabilities
 
-    def is_sick(self, rung: str) -> bool:
+    def is_set_aside(self, rung: str) -> bool:
         """Return whether a rung is set aside for failing, or its cluster has no node."""
         if not self._rungs.names:
             return True
-        return rung in self._states and self._states[rung].is_sick
+        return rung in self._states and self._states[rung].is_set_aside
 
     def ran(self, rung: str, result: SandboxResult) -> None:
         """Record a run that has ended: a success for the rung, unless its status is `fault`."""
@@ -140,15 +142,15 @@ class Health:
     def failed(self, rung: str, fault: str) -> None:
         """Record that a rung could not start a run. Three in a row set it aside."""
         state = self._states[rung]
-        if state.is_sick:  # of a run that was already on its way
+        if state.is_set_aside:  # of a run that was already on its way
             return
         if not self._rungs.counts_failures or self._stalled_since(self._clock() - _LONGEST_TIMER_S):
             return self.suspect(rung, fault)
         state.failures += 1
-        if state.failures >= _SICK_AFTER:
+        if state.failures >= _SET_ASIDE_AFTER:
             log.error("rung %s is set aside after %d failures: %s", rung, state.failures, fault)
             detail = f"It failed {state.failures} times in a row, last with: {fault[:500]}."
-            state.is_sick = True
+            state.is_set_aside = True
             state.probe = replace(state.probe, detail=detail)
         self._back_off(state)
         self._reward(rung, 0)
@@ -206,13 +208,13 @@ class Health:
             state.suspicion = suspicion
             return
         if probe.available:
-            if state.is_sick or not was_up:
+            if state.is_set_aside or not was_up:
                 log.info("rung %s is available: %s", rung, probe.detail)
-            state.is_sick = False
+            state.is_set_aside = False
             state.due = self._clock() + _FIRST_WAIT_S
-        elif was_up or state.is_sick:
+        elif was_up or state.is_set_aside:
             log.error("rung %s failed its probe: %s", rung, probe.detail)
-            state.is_sick = True
+            state.is_set_aside = True
             state.failures += 1
             self._back_off(state)
         else:  # it has never been up, as when its extra is not installed
@@ -221,7 +223,7 @@ class Health:
                 log.warning("rung %s: %s. %s", rung, probe.detail.rstrip("."), probe.fix)
         has_other_modules = probe.modules != state.probe.modules
         state.probe, state.possible_capabilities = probe, None
-        self._reward(rung, float(not state.is_sick))
+        self._reward(rung, float(not state.is_set_aside))
         if has_other_modules:
             self._on_modules_changed()
 
@@ -230,7 +232,7 @@ class Health:
         return self._stalled_at >= moment or self._clock() - self._checked_at > _STALL_S
 
     def _back_off(self, state: _RungHealth) -> None:
-        doublings = min(max(state.failures - _SICK_AFTER, 0), 10)
+        doublings = min(max(state.failures - _SET_ASIDE_AFTER, 0), 10)
         state.due = self._clock() + min(_FIRST_WAIT_S * 2**doublings, _LONGEST_WAIT_S)
 
     def _reward(self, rung: str, outcome: float) -> None:
@@ -243,6 +245,6 @@ class Health:
 
     def _publish(self, rung: str) -> None:
         state = self._states[rung]
-        probe, is_up = state.probe, state.probe.available and not state.is_sick
+        probe, is_up = state.probe, state.probe.available and not state.is_set_aside
         self._sink.set_probe(rung, is_up, probe.shown, probe.fix, probe.detail, probe.modules)
         self._sink.set_reward(rung, state.reward)

@@ -68,6 +68,14 @@ async def test_a_rung_that_cannot_start_is_tried_three_times_and_fails_once(scri
     assert scripted.state_of("first").reward == pytest.approx(0.7)
 
 
+async def test_a_run_that_had_an_effect_is_not_repeated_though_its_start_was_lost(scripted):
+    scripted.first.on_run = raising(NotStarted("the machine died"), output=b"once")
+    listener = Listener()
+    reply = await scripted.execute(caller=listener)
+    assert (reply["rung"], reply["status"], listener.heard) == ("first", "fault", b"once")
+    assert (len(scripted.first.jobs), scripted.second.jobs) == (1, [])
+
+
 async def test_a_failure_that_the_caller_may_have_caused_does_not_count(scripted):
     scripted.first.is_wedged = True
     assert (await scripted.execute(env={"A": "b"}))["rung"] == "second"
