@@ -106,9 +106,7 @@ def _as_builtin(value: object) -> object:
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, _BINARY):
         return list(value)
-    raise TypeError(
-        f"A value of type {type(value).__name__} is not JSON. Convert it, or send it in `files`."
-    )
+    raise TypeError(f"A value of type {type(value).__name__} is not JSON. Convert it first.")
 
 
 _to_text = json.JSONEncoder(allow_nan=False, default=_as_builtin, separators=(",", ":")).encode

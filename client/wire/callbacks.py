@@ -124,8 +124,7 @@ def _returned(call: Frame, value: object) -> bytes:
     try:
         text = to_json(value)
     except (TypeError, ValueError, RecursionError) as cause:
-        why = str(cause).partition(". ")[0]
-        return _failure(call, "TypeError", f"what {name} returned is not JSON: {why}")
+        return _failure(call, "TypeError", f"what {name} returned is not JSON: {cause}")
     if len(text) > _LARGEST_ANSWER:
         too_large = f"{name} returned {len(text)} bytes, and the limit is {_LARGEST_ANSWER}"
         return _failure(call, "ValueError", too_large)
