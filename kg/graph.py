@@ -17,7 +17,7 @@ from .core.terms import RUNTIME
 from .routing.routes import Routes
 from .snapshots.forest import Forest, Resolved
 from .snapshots.parents import Parents
-from .snapshots.tree import Tree
+from .snapshots.tree import Save, Tree, keep_in_memory
 from .snapshots.unpreloadable import Unpreloadable
 
 
@@ -73,16 +73,21 @@ class KnowledgeGraph:
         return self.tree.draft(parent_id, recipe, name, policy)[1]
 
     def add_snapshot(
-        self, parent_id: str, recipe: Recipe, name: str | None = None, policy: str | None = None
+        self,
+        parent_id: str,
+        recipe: Recipe,
+        name: str | None = None,
+        policy: str | None = None,
+        save: Save = keep_in_memory,
     ) -> Snapshot:
         """Add a snapshot and return it. One that exists gains the name, and keeps its state."""
         self._check_policy(policy)
-        added = self.snapshot(self.tree.add(parent_id, recipe, name, policy))
+        added = self.snapshot(self.tree.add(parent_id, recipe, name, policy, save))
         return replace(added, name=name) if name else added
 
-    def remove_snapshot(self, ref: str) -> list[str]:
+    def remove_snapshot(self, ref: str, save: Save = keep_in_memory) -> list[str]:
         """Remove an undeclared leaf. Return its id, and those of ancestors kept only for it."""
-        gone = self.tree.remove(ref)
+        gone = self.tree.remove(ref, save)
         self.parents.forget_removed()
         return gone
 

@@ -109,7 +109,9 @@ class Service:
         )
         self.editor = OntologyEditor(settings, file, graph, layers, self.reconciler.after_edit)
         self.sweep = Sweep(scratch, rungs, health)
-        self.operations = Operations(graph, rungs, health, snapshots, workspaces, queue, self.sweep)
+        self.operations = Operations(
+            graph, rungs, health, snapshots, workspaces, queue, self.sweep, state
+        )
 
         # The only calls from a lower part to one that is made after it.
         rungs.registry.listeners.append(ParentRecorder(graph, self.metrics.evicted))
@@ -180,6 +182,7 @@ def _chores(service: Service, embedded: bool) -> dict[Chore, float]:
         service.workspaces.reap_branch_points: 1,
         service.health.probe_due: 0.25,
         service.snapshots.prune: 60,
+        service.state.save_deferred: 1,
     }
     if not embedded:
         chores |= {

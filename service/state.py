@@ -1,42 +1,89 @@
-"""The state directory: plain files, each written whole and synced before it is acknowledged."""
+"""The state directory: plain files, and the one way in which the service changes them.
+
+A change is first made durable with `State.commit`, and only then applied in memory, so a refusal
+means that nothing changed. A change that must hold whatever the disk does, such as a revocation,
+is applied first and then given to `State.commit_or_defer`.
+"""
 
 import fcntl
+import logging
 import os
 import secrets
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ..client.discovery import TOKEN_FILE, URL_FILE
 from ..sandboxes.host.syncing import sync_directory
 from ..sandboxes.protocol import SetupError
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1
 ONTOLOGY_FILE = "ontology_capability.ttl"
 _DRAFT = ".draft-"
 
 
+Files = Mapping[str, bytes | None]
+"""New contents by name in the state directory. None deletes a file."""
+
+
+class NotSaved(OSError):
+    """The state directory could not be written, and is as it was."""
+
+
 def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
-    """Replace a file so that a crash leaves either the old content or the new.
+    """Replace a file so that a crash leaves the old content or the new, and an error the old.
 
     A link is followed, and a file that exists keeps its mode.
     """
-    path = path.resolve()
-    with suppress(FileNotFoundError):
-        mode = path.stat().st_mode & 0o777
-    fd, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
-    try:
-        with open(fd, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fchmod(fd, mode)
-            os.fsync(fd)
-        os.replace(draft, path)
-    except BaseException:
-        os.unlink(draft)
-        raise
-    sync_directory(path.parent)
+    _change_all({path.resolve(): content}, mode)
+
+
+def _change_all(contents: Mapping[Path, bytes | None], mode: int = 0o600) -> None:
+    """Write and delete files durably. If any step fails, undo the others and raise OSError.
+
+    All that needs space is done first, so that both the change and its undoing are only renames.
+    """
+    with ExitStack() as drafts, ExitStack() as undo:
+
+        def draft_beside(path: Path, content: bytes | None = None) -> Path:
+            draft = path.with_name(_DRAFT + secrets.token_hex(8))
+            drafts.callback(_discard, draft)
+            if content is not None:
+                _write_synced(draft, content, path.stat().st_mode if path.exists() else mode)
+            return draft
+
+        renames = []  # each with the rename that undoes it
+        for path, content in contents.items():
+            if content is not None:
+                new = draft_beside(path, content)
+                back = (
+                    (draft_beside(path, path.read_bytes()), path) if path.exists() else (path, new)
+                )
+                renames.append(((new, path), back))
+            elif path.exists():
+                aside = draft_beside(path)
+                renames.append(((path, aside), (aside, path)))
+        for forward, back in renames:
+            os.replace(*forward)
+            undo.callback(os.replace, *back)
+        for folder in {source.parent for (source, _), _ in renames}:
+            sync_directory(folder)
+        undo.pop_all()
+
+
+def _write_synced(path: Path, content: bytes, mode: int) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fchmod(file.fileno(), mode & 0o777)
+        os.fsync(file.fileno())
+
+
+def _discard(draft: Path) -> None:
+    with suppress(OSError):  # one that stays is deleted at the next start
+        draft.unlink()
 
 
 @contextmanager
@@ -92,6 +139,7 @@ class State:
         self.is_read_only = overlay is not None
         self._written = overlay or path
         self._lock: int | None = None
+        self._deferred: dict[str, bytes | None] = {}
         try:
             self._check_format()
             self._written.mkdir(0o700, parents=True, exist_ok=True)
@@ -105,9 +153,12 @@ class State:
             ) from None
 
     def close(self) -> None:
-        """Remove the service's address, and release the lock."""
+        """Try once more to save what was deferred, remove the address, and release the lock."""
+        self._commit_deferred()
+        if self._deferred:
+            log.error("changes to these files were never saved: %s", ", ".join(self.unsaved()))
         if self._lock is not None:
-            (self.path / URL_FILE).unlink(missing_ok=True)
+            _discard(self.path / URL_FILE)
             os.close(self._lock)
             self._lock = None
 
@@ -123,19 +174,60 @@ class State:
             sync_directory(self._written)
         return path
 
+    def commit(self, files: Files) -> None:
+        """Write and delete files durably, all or none. Raises NotSaved.
+
+        What was deferred for one of these files is dropped, since the new content includes it.
+        """
+        contents: dict[Path, bytes | None] = {}
+        try:
+            for name, content in files.items():
+                path = self._written / name if content is None else self.place_for(name).resolve()
+                contents[path] = content
+            _change_all(contents)
+        except OSError as cause:
+            raise NotSaved(cause.errno, cause.strerror, ", ".join(files)) from cause
+        for name in files:
+            self._deferred.pop(name, None)
+
+    def commit_or_defer(self, files: Files) -> bool:
+        """Commit a change that already holds in memory. Return whether it is on disk.
+
+        If it is not, `save_deferred` tries again until it is.
+        """
+        try:
+            self.commit(files)
+        except NotSaved as cause:
+            log.error("a change holds only until a restart, unless it can yet be saved: %s", cause)
+            self._deferred |= files
+            return False
+        return True
+
+    async def save_deferred(self) -> None:
+        """Try again to commit the changes that were deferred. The service does so every second."""
+        self._commit_deferred()
+
+    def unsaved(self) -> list[str]:
+        """Return the names of the files that have a deferred change."""
+        return sorted(self._deferred)
+
     def write(self, name: str, content: bytes) -> None:
-        """Write a file, whole and synced."""
-        write_atomically(self.place_for(name), content)
+        """Commit one file."""
+        self.commit({name: content})
 
     def delete(self, name: str) -> None:
-        """Delete a file durably, if it exists."""
-        with suppress(FileNotFoundError):
-            (self._written / name).unlink()
-            sync_directory((self._written / name).parent)
+        """Commit the deletion of one file, if it exists."""
+        self.commit({name: None})
 
     def listing(self, folder: str) -> list[Path]:
         """Return the paths in a folder, without hidden files and drafts."""
         return [path for path in (self.path / folder).glob("*") if not path.name.startswith(".")]
+
+    def _commit_deferred(self) -> None:
+        for name, content in list(self._deferred.items()):
+            with suppress(NotSaved):
+                self.commit({name: content})
+                log.info("%s is now saved", name)
 
     def _check_format(self) -> None:
         with suppress(FileNotFoundError):

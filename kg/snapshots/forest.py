@@ -137,12 +137,16 @@ class Forest:
         if declared_as and id not in self.declared:
             self._revoked_and_dropped[id] = declared_as
 
-    def reinstate(self, ids: list[str]) -> list[str]:
-        """Undo the revocations of these and of their predecessors. Return those that had one."""
+    def revoked_among(self, ids: list[str]) -> list[str]:
+        """Return those of these snapshots, and of their predecessors, that were revoked."""
         predecessors = [old for id in ids for old in self.predecessors(id)]
-        for id in predecessors:
+        return [id for id in dict.fromkeys((*ids, *predecessors)) if id in self._revoked]
+
+    def reinstate(self, ids: list[str]) -> None:
+        """Undo the revocations of these snapshots."""
+        for id in ids:
+            del self._revoked[id]
             self._revoked_and_dropped.pop(id, None)
-        return [id for id in (*ids, *predecessors) if self._revoked.pop(id, None) is not None]
 
     def set_unavailable(self, id: str, reason: str | None) -> bool:
         """Mark a snapshot unavailable, or with None clear the mark. Return whether that is news."""

@@ -5,7 +5,7 @@ whatever has since become of the ontology.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pyoxigraph import RdfFormat, parse
@@ -29,23 +29,26 @@ class SnapshotFile:
     revoked: str | None
 
 
-def snapshot_turtle(forest: Forest, snapshot: Snapshot) -> str:
-    """Return the text of a snapshot's file, with its ancestors' recipes."""
+def snapshot_turtle(
+    forest: Forest, content: Content, names: Sequence[str] | None, revocation: str | None
+) -> str:
+    """Return the text of a snapshot's file, with its ancestors' recipes.
+
+    `names` is None unless it was made at run time. `revocation` is the reason for its own: a ban's
+    or an ancestor's ends when its cause does.
+    """
     statements = [_PREFIX]
-    for id in reversed(list(forest.chain(snapshot.id))):
-        content = forest.contents[id]
-        parent = SNAPSHOT_NS + content.parent if content.parent else None
-        facts = _content_facts(content, parent)
-        if id == snapshot.id:
-            facts += [(":name", literal(name)) for name in forest.made.get(id, ())]
-            facts += [(":madeAtRunTime", "true")] if id in forest.made else []
-            # Only its own revocation: a ban's or an ancestor's ends when its cause does.
-            reason = forest.revocation(id)
-            facts += [(":reason", literal(reason))] if reason else []
-            # Last, and only here, so that a file cut short is seen to be damaged.
-            facts.append((":state", literal("ready" if reason is None else "revoked")))
-        statements.append(_statement(SNAPSHOT_NS + id, facts))
-    return "\n".join(statements)
+    for id in reversed(list(forest.chain(content.parent))):
+        statements.append(_statement(SNAPSHOT_NS + id, _stored_facts(forest.contents[id])))
+    facts = _stored_facts(content)
+    if names is not None:
+        facts += [(":name", literal(name)) for name in names]
+        facts.append((":madeAtRunTime", "true"))
+    if revocation:
+        facts.append((":reason", literal(revocation)))
+    # Last, and only here, so that a file cut short is seen to be damaged.
+    facts.append((":state", literal("ready" if revocation is None else "revoked")))
+    return "\n".join([*statements, _statement(SNAPSHOT_NS + content.id, facts)])
 
 
 def read_snapshot(text: str | bytes) -> SnapshotFile:
@@ -109,6 +112,10 @@ def _free_iri(id: str, written: set[str]) -> str:
     while iri in written:
         iri += "-again"
     return iri
+
+
+def _stored_facts(content: Content) -> list[tuple[str, object]]:
+    return _content_facts(content, content.parent and SNAPSHOT_NS + content.parent)
 
 
 def _content_facts(content: Content, parent_iri: str | None) -> list[tuple[str, object]]:

@@ -1,7 +1,7 @@
 """Adding, removing and marking snapshots, with the store kept in step."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from pyoxigraph import NamedNode, Quad
@@ -17,6 +17,16 @@ from .describe import distribution_quads, snapshot_quads
 from .forest import Content, Forest, Resolved
 
 MAX_NAME = 200
+
+Save = Callable[[Mapping[str, str | None]], object]
+"""Stores the files that a change calls for, by id, with None for one that is no longer needed.
+
+It is called once the change has been checked. If it raises, the change is not made.
+"""
+
+
+def keep_in_memory(files: Mapping[str, str | None]) -> None:
+    """Store nothing. This is the `Save` of a graph that has no state directory."""
 
 
 class Tree:
@@ -81,25 +91,33 @@ class Tree:
             raise NameTaken(name, str(holder))
         return content, replace(snapshot, name=name)
 
-    def add(self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None) -> str:
+    def add(
+        self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None, save: Save
+    ) -> str:
         """Add a snapshot made at run time, and return its id."""
         content, snapshot = self.draft(parent_ref, recipe, name, policy)
+        names = self._forest.made.get(snapshot.id, ())
+        if name is not None and name not in names:
+            names = (*names, name)
+        save({snapshot.id: self._turtle(content, names)})
         self._forest.add(snapshot.id, {snapshot.id: content}, () if name is None else (name,))
         self._refresh([snapshot.id])
         return snapshot.id
 
-    def remove_name(self, ref: str, asker: Principal = ADMIN) -> bool:
+    def remove_name(self, ref: str, asker: Principal = ADMIN, save: Save = keep_in_memory) -> bool:
         """Drop a name given at run time, unless it is the only one. Return whether it did."""
         snapshot = self.find(ref, asker)
         declared = self._forest.declared.get(snapshot.id)
         is_given = ref in self._forest.made.get(snapshot.id, ()) and ref in snapshot.names
         if not is_given or (ref in declared.names if declared else len(snapshot.names) == 1):
             return False
+        others = [name for name in self._forest.made[snapshot.id] if name != ref]
+        save({snapshot.id: self._turtle(self._forest.contents[snapshot.id], others)})
         self._forest.remove_name(snapshot.id, ref)
         self._refresh([snapshot.id])
         return True
 
-    def remove(self, ref: str) -> list[str]:
+    def remove(self, ref: str, save: Save) -> list[str]:
         """Remove an undeclared leaf. Return its id, and those of ancestors kept only for it."""
         snapshot = self.find(ref)
         called = snapshot.name or snapshot.id
@@ -114,6 +132,7 @@ class Tree:
         if len(snapshot.names) > 1:
             detail = f"Snapshot {snapshot.id} has several names: {', '.join(snapshot.names)}."
             raise SnapshotRefused("snapshot_shared", detail, "Delete each by its name.")
+        save({snapshot.id: None})
         gone = self._forest.remove_leaf(snapshot.id)
         for id in gone:
             self._store.change(self._quads(id), ())
@@ -136,7 +155,7 @@ class Tree:
             self._forest.revoke(id, reason)
         return self._refresh(self._forest.subtree(id))
 
-    def reinstate(self, ref: str) -> list[str]:
+    def reinstate(self, ref: str, save: Save = keep_in_memory) -> list[str]:
         """Undo the revocations of a snapshot and its descendants. Return those that had one."""
         subtree = self._forest.subtree(self.find(ref).id)
         for id in subtree:
@@ -145,7 +164,13 @@ class Tree:
                 raise SnapshotRefused("snapshot_declared", detail, "Remove that from it first.")
         # A predecessor's revocation may also have held for snapshots outside the subtree.
         affected = list(self.views) if any(map(self._forest.predecessors, subtree)) else subtree
-        undone = self._forest.reinstate(subtree)
+        undone = self._forest.revoked_among(subtree)
+        files: dict[str, str | None] = dict.fromkeys(undone)
+        for id in files.keys() & self._forest.made.keys():
+            content, names = self._forest.contents[id], self._forest.made[id]
+            files[id] = persistence.snapshot_turtle(self._forest, content, names, None)
+        save(files)
+        self._forest.reinstate(undone)
         self._refresh(affected)
         return undone
 
@@ -173,7 +198,8 @@ class Tree:
 
     def snapshot_turtle(self, ref: str) -> str:
         """Return the file for a run-time snapshot, or for the revocation of a declared one."""
-        return persistence.snapshot_turtle(self._forest, self.find(ref))
+        id = self.find(ref).id
+        return self._turtle(self._forest.contents[id], self._forest.made.get(id))
 
     def load_snapshots(self, texts: Mapping[str, str | bytes]) -> dict[str, str]:
         """Load files, given by name. Return the names of the damaged ones, with what is wrong."""
@@ -242,6 +268,11 @@ class Tree:
         self._write(before, [quad for id in fresh for quad in self._quads(id)])
         self._count_holders(held, [holding for id in fresh for holding in views[id].holds])
         self._publish_interpreter()
+
+    def _turtle(self, content: Content, names: Sequence[str] | None) -> str:
+        """Return a snapshot's file as it would be with these names."""
+        revocation = self._forest.revocation(content.id)
+        return persistence.snapshot_turtle(self._forest, content, names, revocation)
 
     def _holder(self, name: str, owner: str) -> str | None:
         """Return the snapshot that keeps this owner from using a name, or None.

@@ -11,6 +11,16 @@ def print_json(content: object) -> None:
     print(json.dumps(content, indent=2))
 
 
+def warn_unless_saved(reply: dict[str, object]) -> None:
+    """Warn on stderr if a revocation's reply says that it is not yet on disk."""
+    if not reply["saved"]:
+        print(
+            "The revocation holds, but the state directory cannot be written. The service saves "
+            "it as soon as it can. A restart before then would undo it.",
+            file=sys.stderr,
+        )
+
+
 def printable(text: str) -> str:
     """Escape control characters, so that a name cannot move the cursor or recolour a terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

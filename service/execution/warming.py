@@ -49,7 +49,13 @@ class Warmer:
         async def create(rung: Rung) -> tuple[Snapshot, bool]:
             base, recipe = await self._recipes.complete(rung, parent, wanted)
             return await self._snapshots.create(
-                rung, base, recipe, files=files, name=request.name, policy=request.policy
+                rung,
+                base,
+                recipe,
+                files=files,
+                name=request.name,
+                policy=request.policy,
+                must_save=True,
             )
 
         with ExitStack() as stack:

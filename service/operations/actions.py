@@ -15,6 +15,7 @@ from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from ..schema.requests import OperationRequest
 from ..snapshots.manager import Snapshots, require_usable
+from ..state import State
 from ..workspaces.manager import Workspaces
 from .sweep import Sweep
 
@@ -35,6 +36,7 @@ class Operations:
         workspaces: Workspaces,
         queue: Queue,
         sweep: Sweep,
+        state: State,
     ) -> None:
         self._graph = graph
         self._rungs = rungs
@@ -43,6 +45,7 @@ class Operations:
         self._workspaces = workspaces
         self._queue = queue
         self._sweep = sweep
+        self._state = state
 
     async def perform(self, request: OperationRequest, principal: Principal) -> dict[str, Any]:
         """Perform one action, and return its outcome with the status as it is afterwards."""
@@ -88,6 +91,7 @@ class Operations:
             "workspaces": len(self._workspaces.all()),
             "running": self._queue.running,
             "waiting": self._queue.waiting,
+            "unsaved": self._state.unsaved(),
             "memory": {"held_bytes": registry.held_bytes(), "budget_bytes": registry.memory_bytes},
         }
 

@@ -110,6 +110,7 @@ CODES = {
     "query_worker_lost": Code(503, "The process that answers queries stopped."),
     "rung_full": Code(503, "The rung has no room for another machine."),
     "rung_sick": Code(503, "The rungs that could serve it are set aside for now."),
+    "state_not_writable": Code(503, "The state directory cannot be written."),
     "stopping": Code(503, "The service is shutting down."),
     "shed": Code(504, "/run_code got no turn in time, or no rung is up."),
 }

@@ -8,6 +8,7 @@ from ...kg import GraphError, OntologyError
 from ...sandboxes.protocol import JobRefused, NoRoom, NoSpace, SandboxFatalError, Unfit, WarmFailed
 from ...sandboxes.registry import Draining
 from .. import audit
+from ..state import NotSaved
 from .codes import CODES
 
 log = logging.getLogger(__name__)
@@ -76,6 +77,9 @@ def as_refusal(error: Exception) -> Refusal | None:
         case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM):
             detail = f"The service has run short of descriptors or memory: {error}."
             return Refusal("overloaded", detail, "Send fewer at once, or raise its limits.")
+        case NotSaved():
+            detail = f"The state directory cannot be written, and nothing was changed: {error}."
+            return Refusal("state_not_writable", detail, "Have the operator check its disk.")
         case SandboxFatalError():
             detail = f"No rung could start the snippet: {error}."
             return Refusal("not_started", detail, "Try again. The service's log has more.")

@@ -129,6 +129,13 @@ class SnapshotReply(TypedDict):
     parents: list[LiveParent]
 
 
+class Revocation(SnapshotReply):
+    """A snapshot that has just been revoked, with the ids of all that were revoked with it."""
+
+    revoked: list[str]
+    saved: bool
+
+
 class Lineage(TypedDict):
     """A snapshot's ancestors and descendants, nearest first."""
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 from ...kg import KnowledgeGraph
 from ..schema.refusals import Refusal
-from ..state import State
+from ..state import Files, NotSaved, State
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +34,20 @@ class Archive:
         # What a crash left between storing a snapshot's files and storing the snapshot.
         self.drop_unused([path.name for path in self._state.listing("files")])
 
-    def save(self, id: str) -> None:
-        """Write a snapshot's file. No thread is used, so that changes reach the disk in order."""
-        if id not in self._graph.tree.views:  # its file held only a revocation, now undone
-            return self.delete(id)
-        self._state.write(f"snapshots/{id}.ttl", self._graph.tree.snapshot_turtle(id).encode())
+    def save(self, texts: Mapping[str, str | None]) -> None:
+        """Write or delete snapshots' files, given by id, or raise NotSaved.
 
-    def delete(self, id: str) -> None:
-        """Delete a snapshot's Turtle file."""
-        self._state.delete(f"snapshots/{id}.ttl")
+        No thread is used, so that changes reach the disk in order.
+        """
+        self._state.commit(_as_files(texts))
+
+    def save_or_defer(self, texts: Mapping[str, str | None]) -> bool:
+        """Save snapshots' files now, or else as soon as can be. Return whether it was now."""
+        return self._state.commit_or_defer(_as_files(texts))
+
+    def is_saved(self, id: str) -> bool:
+        """Return whether no change to a snapshot is waiting to be saved."""
+        return _file_of(id) not in self._state.unsaved()
 
     def path_of(self, digest: str, name: str) -> str:
         """Return the path of the stored file with this digest. `name` is for the refusal."""
@@ -73,4 +78,13 @@ class Archive:
         if digests and not self._has_damage:  # a damaged snapshot may yet be repaired
             used = {digest for each in self._graph.snapshots() for _, digest in each.recipe.files}
             for digest in set(digests) - used - self._in_use.keys():
-                self._state.delete(f"files/{digest}")
+                with suppress(NotSaved):  # the next start deletes it
+                    self._state.delete(f"files/{digest}")
+
+
+def _file_of(id: str) -> str:
+    return f"snapshots/{id}.ttl"
+
+
+def _as_files(texts: Mapping[str, str | None]) -> Files:
+    return {_file_of(id): None if text is None else text.encode() for id, text in texts.items()}

@@ -153,6 +153,7 @@ class Snapshots:
         files: Mapping[str, bytes] | None = None,
         name: str | None = None,
         policy: str | None = None,
+        must_save: bool = False,
     ) -> tuple[Snapshot, bool]:
         """Warm a snapshot on `rung`, and keep it if that works. Return it and whether it is new."""
         async with self._archive.holding(files or {}) as digests:
@@ -164,26 +165,32 @@ class Snapshots:
                     audit.record("setup_run", snapshot=draft.id, code_sha256=digest)
                 await self._try_out(rung, draft)
                 is_new = self.find(draft.id) is None
-                return self.adopt(parent.id, recipe, name, policy), is_new
+                return self.adopt(parent.id, recipe, name, policy, must_save), is_new
             finally:
                 self.retire_unless_usable(draft.id, "its snapshot was not kept")
 
     def adopt(
-        self, parent_id: str, recipe: Recipe, name: str | None = None, policy: str | None = None
+        self,
+        parent_id: str,
+        recipe: Recipe,
+        name: str | None = None,
+        policy: str | None = None,
+        must_save: bool = False,
     ) -> Snapshot:
-        """Add a draft that has been warmed to the graph and the disk, and return it."""
+        """Add a draft that has been warmed to the disk and the graph, and return it.
+
+        `must_save` is for one that a caller asked to have kept. One that is made only for a run or
+        a branch serves even while it cannot be saved.
+        """
         self.refuse_banned(recipe.resolved)  # by an edit that came while it was warming
         draft = require_usable(self._graph.draft_snapshot(parent_id, recipe, name, policy))
         before = self.find(draft.id)
         if before and (name is None or name in before.names):
+            if must_save and not self._archive.is_saved(draft.id):
+                self._archive.save({draft.id: self._graph.tree.snapshot_turtle(draft.id)})
             return replace(before, name=draft.name)
-        self._graph.add_snapshot(parent_id, recipe, name, policy)
-        try:
-            self._archive.save(draft.id)
-        except OSError:
-            if not before:
-                self._graph.remove_snapshot(draft.id)
-            raise
+        save = self._archive.save if must_save else self._archive.save_or_defer
+        self._graph.add_snapshot(parent_id, recipe, name, policy, save)
         for parent in self._rungs.parents:
             if parent.snapshot.id == draft.id:
                 announce(self._graph, parent)
@@ -206,14 +213,16 @@ class Snapshots:
         with await rung.borrow_parent(await self.blueprint(snapshot)) as parent:
             return parent.modules
 
-    def revoke(self, id: str) -> list[str]:
-        """Revoke a snapshot and its descendants, end what uses them, and return their ids."""
+    def revoke(self, id: str) -> tuple[list[str], bool]:
+        """Revoke a snapshot and its descendants, and end what uses them, whatever the disk does.
+
+        Return their ids, and whether the revocation is saved yet.
+        """
         revoked = self._graph.tree.revoke(id, "It was revoked by an operator.")
         self._rungs.parents.retire(set(revoked), "its snapshot was revoked")
         self._workspaces.review()
         audit.record("snapshot_revoked", snapshot=id, revoked=revoked)
-        self._archive.save(id)
-        return revoked
+        return revoked, self._archive.save_or_defer({id: self._graph.tree.snapshot_turtle(id)})
 
     def reinstate(self, snapshot: Snapshot) -> None:
         """Undo the revocation of a snapshot and its descendants, unless a ban holds it."""
@@ -222,8 +231,7 @@ class Snapshots:
         self.refuse_banned(
             tuple(self._graph.tree.holds(snapshot.id).items()), "Lift the ban first."
         )
-        for id in self._graph.tree.reinstate(snapshot.id):
-            self._archive.save(id)
+        self._graph.tree.reinstate(snapshot.id, self._archive.save)
         audit.record("snapshot_reinstated", snapshot=snapshot.id)
 
     def delete(self, ref: str, principal: Principal = ADMIN) -> None:
@@ -231,16 +239,15 @@ class Snapshots:
         snapshot = self._graph.snapshot(ref, principal)
         if snapshot.owner is None:
             require(principal, "Administer", to="delete a shared snapshot")
-        if self._graph.tree.remove_name(ref, principal):
+        if self._graph.tree.remove_name(ref, principal, self._archive.save):
             audit.record("snapshot_name_deleted", snapshot=snapshot.id, name=ref)
-            return self._archive.save(snapshot.id)
+            return
         if not snapshot.declared and snapshot.id in self._workspaces.snapshot_ids():
             detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
             raise Refusal("snapshot_in_use", detail, "Delete them first, or revoke it.")
-        for id in self._graph.remove_snapshot(snapshot.id):
+        for id in self._graph.remove_snapshot(snapshot.id, self._archive.save):
             self._rungs.parents.retire([id], "its snapshot was deleted")
             self._blueprints.pop(id, None)
-            self._archive.delete(id)
             audit.record("snapshot_deleted", snapshot=id)
         self._archive.drop_unused([digest for _, digest in snapshot.recipe.files])
 

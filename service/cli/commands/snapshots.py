@@ -9,7 +9,7 @@ from ....client import Client, WarmgraphError
 from ..connect import any_service
 from ..flags import AsJson, Files, Imports, Packages, Policy, StateDir, files_from
 from ..inputs import read_bytes
-from ..printing import print_json, print_table, printable, progress
+from ..printing import print_json, print_table, printable, progress, warn_unless_saved
 
 app = Typer(help="List, make, trace, revoke and delete snapshots.", no_args_is_help=True)
 
@@ -96,7 +96,9 @@ def lineage(ref: Ref, as_json: AsJson = False, state_dir: StateDir = None) -> No
 def revoke(ref: Ref, state_dir: StateDir = None) -> None:
     """Revoke a snapshot and all derived from it."""
     with Client(state_dir=state_dir) as client:
-        revoked = client.revoke(ref)["revoked"]
+        reply = client.revoke(ref)
+        warn_unless_saved(reply)
+        revoked = reply["revoked"]
         _print_list([each for each in client.snapshots() if each["id"] in revoked])
 
 

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from ....kg import Snapshot
 from ...schema.refusals import Refusal
-from ...schema.replies import Lineage, SnapshotReply
+from ...schema.replies import Lineage, Revocation, SnapshotReply
 from ...schema.requests import SnapshotRequest
 from ..bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
@@ -53,13 +53,17 @@ async def warm(request: Request, ref: str) -> Response:
     return await get_snapshot(request, ref)
 
 
-@router.post("/{ref:any_text}/revoke", response_model=SnapshotReply)
+@router.post(
+    "/{ref:any_text}/revoke",
+    response_model=Revocation,
+    responses={202: {"model": Revocation, "description": "It holds, but is not yet on disk."}},
+)
 async def revoke(request: Request, ref: str) -> Response:
     """Revoke a snapshot and its descendants, and end their parents. `revoked` lists their ids."""
-    revoked = service_of(request).snapshots.revoke(_find(request, ref).id)
-    return json_response(
-        {**_describe_visible(request, [_find(request, ref)])[0], "revoked": revoked}
-    )
+    revoked, is_saved = service_of(request).snapshots.revoke(_find(request, ref).id)
+    (snapshot,) = _describe_visible(request, [_find(request, ref)])
+    reply = {**snapshot, "revoked": revoked, "saved": is_saved}
+    return json_response(reply, 200 if is_saved else 202)
 
 
 @router.post("/{ref:any_text}/reinstate", response_model=SnapshotReply)

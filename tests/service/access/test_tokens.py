@@ -28,7 +28,7 @@ async def test_revoking_ends_tokens_and_requests_even_if_the_disk_fails(tmp_path
         await asyncio.sleep(0)
         (tmp_path / "tokens.json").unlink()
         (tmp_path / "tokens.json").mkdir()
-        with pytest.raises(IsADirectoryError):
+        with pytest.raises(OSError, match="Is a directory"):
             tokens.revoke("team", ontology, in_flight)
     assert not tokens.holder(token.encode())
     with pytest.raises(Refusal, match="lost its access"):

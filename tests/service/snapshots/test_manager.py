@@ -36,7 +36,7 @@ async def test_revoking_ends_descendants_parents_and_workspaces(scripted):
     parent = await scripted.snapshot(setup="x = 1")
     child = await scripted.snapshot(parent=parent.id, setup="y = 2")
     workspace = await open_on(scripted, child)
-    assert snapshots.revoke(parent.id) == [parent.id, child.id]
+    assert snapshots.revoke(parent.id) == ([parent.id, child.id], True)
     closed = [each.closed for each in scripted.first.parents]
     assert closed == [None, "its snapshot was revoked", "its snapshot was revoked"]
     assert "revoked" in workspace.ended.reason
