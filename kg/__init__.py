@@ -6,7 +6,7 @@ which are data. Each line below imports only from the lines above it.
     core                   in every process
     checker, query_worker  each a process of its own: only they read a user's Turtle or SPARQL
     routing, snapshots     in the service, as is all that follows
-    changes.py, graph.py
+    changes.py, graph.py, redaction.py
     endpoint
 """
 
@@ -27,6 +27,7 @@ from .core.principals import ADMIN, Permission, Principal
 from .core.requirements import is_plain_requirement
 from .endpoint.service import QueryService
 from .graph import KnowledgeGraph
+from .redaction import ontology_for
 from .routing.answers import Routing, RungInfo
 from .routing.nodes import NodeInfo
 from .snapshots.forest import Resolved
@@ -58,6 +59,7 @@ __all__ = [
     "UnknownName",
     "Variable",
     "is_plain_requirement",
+    "ontology_for",
     "shipped_text",
     "snapshot_id",
 ]

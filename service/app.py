@@ -59,9 +59,8 @@ class Service:
         scratch: Scratch,
     ) -> None:
         self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
-        self.tokens = Tokens(state)
-        self.tokens.keep_only(graph.principals)
         self.in_flight = InFlightRequests()
+        self.tokens = Tokens(state, graph.ontology, self.in_flight)
         self.queries = QueryService(graph)
         self.skills = Skills(settings.skills, rungs.registry)
 

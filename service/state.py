@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ..client.discovery import TOKEN_FILE, URL_FILE
+from ..client.discovery import FORMAT_FILE, LOCK_FILE, TOKEN_FILE, URL_FILE
 from ..sandboxes.host.syncing import sync_directory
 from ..sandboxes.protocol import SetupError
 
@@ -144,7 +144,8 @@ class State:
             self._check_format()
             self._written.mkdir(0o700, parents=True, exist_ok=True)
             if not overlay:
-                self._take_lock()
+                with _locked(path):  # so as not to meet a client that is testing the lock
+                    self._take_lock()
                 self._remove_leftovers()
         except OSError as cause:
             raise SetupError(
@@ -231,7 +232,7 @@ class State:
 
     def _check_format(self) -> None:
         with suppress(FileNotFoundError):
-            found = (self.path / "format").read_bytes().strip().decode(errors="replace")
+            found = (self.path / FORMAT_FILE).read_bytes().strip().decode(errors="replace")
             if found != str(FORMAT):
                 raise SetupError(
                     f"The state directory {self.path} has format {found[:20]!r}, and this release "
@@ -240,7 +241,7 @@ class State:
                 )
 
     def _take_lock(self) -> None:
-        lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        lock = os.open(self.path / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -262,5 +263,5 @@ class State:
                 for draft in self.path.glob(pattern):
                     if draft.is_file():
                         draft.unlink()
-        if not (self.path / "format").exists():
-            self.write("format", b"%d\n" % FORMAT)
+        if not (self.path / FORMAT_FILE).exists():
+            self.write(FORMAT_FILE, b"%d\n" % FORMAT)

@@ -83,10 +83,20 @@ def whoami() -> Call[Json]:
     return Call("GET", "/whoami", _json)
 
 
-def create_token(principal: str) -> Call[str]:
+def tokens() -> Call[list[Json]]:
+    """List the principals' tokens, each with its `id`, `principal`, `state` and `expires`."""
+    return Call("GET", "/tokens", _json)
+
+
+def create_token(principal: str, expires_in_s: float | None = None) -> Call[str]:
     """Make a new token for a declared principal. It cannot be read again."""
-    body = encode({"principal": principal})
+    body = encode({"principal": principal, "expires_in_s": expires_in_s})
     return Call("POST", "/tokens", lambda response: response.json()["token"], body, _JSON_BODY)
+
+
+def revoke_token(principal: str, id: str) -> Call[Json]:
+    """Revoke one of a principal's tokens, by the id that `tokens` or its own `whoami` gives."""
+    return Call("DELETE", f"/tokens/{_segment(principal)}/{_segment(id)}", _json)
 
 
 def revoke_tokens(principal: str) -> Call[int]:

@@ -10,7 +10,7 @@ from pyoxigraph import NamedNode, Quad
 from .store import QuadStore
 from .terms import TYPE, literal, local_name, minted, term
 
-Permission = Literal["Execute", "CreateSnapshot", "Query", "Administer"]
+Permission = Literal["Execute", "CreateSnapshot", "Query", "ReadMetrics", "Administer"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,8 @@ class Principal:
     max_memory_mb: int | None = None
     max_timeout_s: float | None = None
     max_workspaces: int | None = None
+    token: str = ""
+    """The id of the token that a request came with. The admin's has none."""
 
     @property
     def team(self) -> str:
@@ -36,6 +38,14 @@ class Principal:
     def sees(self, owner: str | None) -> bool:
         """Return whether it may see something that belongs to `owner`. None means shared."""
         return owner in (None, self.name) or "Administer" in self.may
+
+    def reads_setup(self, owner: str | None) -> bool:
+        """Return whether it may read a snapshot's setup code. A shared one's is the operator's."""
+        return "Administer" in self.may if owner is None else self.sees(owner)
+
+    def lists(self, token: str) -> bool:
+        """Return whether its listings show a workspace or branch point that `token` opened."""
+        return token == self.token or "Administer" in self.may
 
 
 ADMIN = Principal("admin", frozenset(get_args(Permission)))

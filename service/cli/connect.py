@@ -3,12 +3,14 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from ...client import Client, Unreachable, discovery
+
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def given(flags: dict[str, Any]) -> dict[str, Any]:
@@ -20,25 +22,22 @@ def given(flags: dict[str, Any]) -> dict[str, Any]:
 def running_service(state_dir: Path | None) -> Iterator[Client | None]:
     """Yield a client of the running service, or None if there is none.
 
-    It raises instead if the service is on another machine, or the token is a principal's: an
-    embedded service would give that principal the admin's rights.
+    It raises instead if `WARMGRAPH_URL` names the service, or the token is a principal's. To go on
+    without that service would go round its bans and its log, with the admin's rights.
     """
-    is_principal = (discovery.find_token(state_dir=state_dir) or "").startswith(
-        discovery.PRINCIPALS_PREFIX
-    )
-    announced = (discovery.state_dir(state_dir) / discovery.URL_FILE).exists()
-    if announced or any(map(os.environ.get, ("WARMGRAPH_URL", "WARMGRAPH_TOKEN"))):
-        with Client(state_dir=state_dir) as client:
+    token = discovery.find_token(state_dir=state_dir) or ""
+    must_reach = discovery.url_variable() or token.startswith(discovery.PRINCIPALS_PREFIX)
+    with ExitStack() as stack:
+        client = None
+        if must_reach or discovery.is_announced(state_dir) or os.environ.get("WARMGRAPH_TOKEN"):
             try:
+                client = stack.enter_context(Client(state_dir=state_dir))
                 client.health()
             except Unreachable:
-                host = urlsplit(discovery.find_url(state_dir=state_dir)).hostname
-                if is_principal or host not in ("127.0.0.1", "localhost", "::1"):
+                if must_reach or (client and urlsplit(client.url).hostname not in _LOOPBACK):
                     raise
-            else:
-                yield client
-                return
-    yield None
+                client = None
+        yield client
 
 
 @contextmanager
@@ -50,6 +49,9 @@ def any_service(state_dir: Path | None, caveat: str = "", **settings: Any) -> It
             return
     from ..embedded import embedded_client
 
+    # Where no service has ever run there is nothing to go round, and stderr is the script's alone.
+    if not caveat and (discovery.state_dir(state_dir) / discovery.FORMAT_FILE).exists():
+        caveat = "this uses an embedded one, with the last ontology and advisories"
     if caveat:
         print(f"warmgraph: No service is running, so {caveat}.", file=sys.stderr)
     with embedded_client(state_dir=state_dir, **given(settings)) as client:

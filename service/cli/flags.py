@@ -13,7 +13,8 @@ from ...client import WarmgraphError
 from .inputs import read_bytes
 
 
-def _finite(seconds: float | None) -> float | None:
+def finite(seconds: float | None) -> float | None:
+    """Return a flag's number of seconds, or refuse an infinity or a NaN."""
     if seconds is not None and not math.isfinite(seconds):
         raise BadParameter("give a number of seconds")
     return seconds
@@ -41,10 +42,10 @@ Inputs = Annotated[list[str] | None, Option("--input", "--inputs", help="A globa
 Env = Annotated[list[str] | None, Option(help="A variable, as NAME=VALUE.")]
 Labels = Annotated[list[str] | None, Option("--label", "--labels", help="NAME=VALUE.")]
 Timeout = Annotated[
-    float | None, Option("--timeout-s", "--timeout", callback=_finite, help="Default: 30.")
+    float | None, Option("--timeout-s", "--timeout", callback=finite, help="Default: 30.")
 ]
 CpuLimit = Annotated[
-    float | None, Option("--cpu-limit-s", "--cpu-limit", callback=_finite, help="CPU time.")
+    float | None, Option("--cpu-limit-s", "--cpu-limit", callback=finite, help="CPU time.")
 ]
 MemoryMb = Annotated[int | None, Option("--memory-mb", help="Default: 1024.")]
 

@@ -61,13 +61,11 @@ def run(arguments: list[str]) -> int | None:
 
 def _upgrade(connection: socket.socket, incoming: BufferedReader) -> bool:
     """Open a WebSocket to the service on this machine, and return whether that worked."""
+    if not (discovery.url_variable() or discovery.is_announced()):
+        return False  # the address would be only a guess, at which another program may listen
     local = re.fullmatch(r"http://127\.0\.0\.1:(\d{1,5})", discovery.find_url())
     token = discovery.find_token() or ""
-    # With no state directory the address is only a guess, at which another program may listen.
-    is_known = (
-        os.environ.get("WARMGRAPH_URL") or (discovery.state_dir() / discovery.URL_FILE).exists()
-    )
-    if not (local and is_known and token.isascii() and token.isprintable()):
+    if not (local and token.isascii() and token.isprintable()):
         return False
     try:
         connection.settimeout(10)
@@ -121,4 +119,4 @@ def _relay(messages: Iterator[bytes]) -> int:
             report(frame)
             return exit_code(frame)
     fix = "The run may have taken effect, so it was not sent again. See the service's log."
-    raise ConnectionLost(f"The service at {discovery.find_url()} gave no answer.", fix)
+    raise ConnectionLost("The service gave no answer.", fix)

@@ -10,7 +10,7 @@ from mcp import MCPError
 from mcp.server.lowlevel import Server
 from pydantic import Field
 
-from ...kg import Permission, Principal
+from ...kg import Permission, Principal, ontology_for
 from ..access.permissions import allows, require
 from ..app import Service
 from ..schema.reading import validate
@@ -131,7 +131,7 @@ class McpHandlers:
                 detail = f"The service has no tool {params.name[:200]!r}, or has it turned off."
                 raise Refusal("unknown_tool", detail, f"It has {', '.join(self._tools)}.")
             require(self._principal, *tool.needs, to=f"use {params.name}")
-            with self._service.in_flight.track(self._principal.name, tool.needs):
+            with self._service.in_flight.track(self._principal, tool.needs):
                 return await tool.call(validate(params.arguments or {}, tool.takes))
         except Exception as error:
             refusal = refusal_for(error, f"MCP {params.name}")
@@ -211,7 +211,8 @@ class McpHandlers:
     def _resources(self) -> list[tuple[types.Resource, str]]:
         """Return the ontology and each named query as a resource, with its text."""
         about = "The rungs, policies, principals and declared snapshots, and the vocabulary."
-        ontology = _ONTOLOGY, "ontology", about, "text/turtle", self._service.graph.ontology.text
+        turtle = ontology_for(self._service.graph, self._principal)
+        ontology = _ONTOLOGY, "ontology", about, "text/turtle", turtle
         queries = (
             (_QUERIES + each.name, each.name, each.question, "application/sparql-query", each.text)
             for each in self._service.queries.library()

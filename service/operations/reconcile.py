@@ -41,10 +41,10 @@ class Reconciler:
     def after_edit(self, changes: Changes) -> None:
         """End what an edit of the ontology has taken away, and start what it has added."""
         known = self.graph.principals
+        self.tokens.follow(self.graph.ontology)
         self.in_flight.cancel(
-            lambda name, needs: name not in known or not allows(known[name], needs)
+            lambda who, needs: who.name not in known or not allows(known[who.name], needs)
         )
-        self.tokens.keep_only(known)
         self.queue.advance()
         self.rungs.parents.retire(changes.removed_ids, "its snapshot was changed or dropped")
         self.snapshots.review()

@@ -4,6 +4,7 @@ import hmac
 import ipaddress
 from base64 import b64decode
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect
@@ -11,15 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...kg import ADMIN, Principal
 from .. import audit
+from ..access.tokens import GET_A_TOKEN
 from ..app import Service
 from ..schema.refusals import Refusal, refusal_for
 from .bodies import refusal_response
 from .route_permissions import admit, is_open
-
-_GET_A_TOKEN = (
-    "Send `Authorization: Bearer TOKEN`. `warmgraph token` prints the admin's, and "
-    "`warmgraph token create NAME` makes a principal's."
-)
 
 
 def is_loopback(host: str) -> bool:
@@ -59,7 +56,7 @@ class Gate:
                 audit.actor.set(principal.name)
             if principal is None or principal is ADMIN:
                 return await self._app(scope, receive, send_and_note)
-            with self._service.in_flight.track(principal.name, admit(principal, method, path)):
+            with self._service.in_flight.track(principal, admit(principal, method, path)):
                 await self._app(scope, receive, send_and_note)
         except ClientDisconnect:
             pass
@@ -95,11 +92,9 @@ class Gate:
         if self._token is None or hmac.compare_digest(secret, self._token):
             return ADMIN
         if not credentials:
-            raise Refusal("missing_token", "The request has no token.", _GET_A_TOKEN)
-        if principal := self._service.graph.principals.get(self._service.tokens.holder(secret)):
-            return principal
-        detail = "The token is not this service's, or is no longer."
-        raise Refusal("wrong_token", detail, _GET_A_TOKEN)
+            raise Refusal("missing_token", "The request has no token.", GET_A_TOKEN)
+        token = self._service.tokens.require_active(secret)
+        return replace(self._service.graph.principals[token.principal], token=token.id)
 
 
 def _token_in(scheme: bytes, credentials: bytes) -> bytes:

@@ -124,6 +124,7 @@ class SnapshotReply(TypedDict):
     policy: str | None
     owner: str | None
     has_setup: bool
+    setup: NotRequired[str]
     captured: bool
     resolved: dict[str, str]
     parents: list[LiveParent]

@@ -304,6 +304,9 @@ class TokenRequest(Message):
     """The principal for which to make a token."""
 
     principal: Name = Field(description="The name of one that the ontology declares.")
+    expires_in_s: float | None = Field(
+        None, gt=0, le=1e10, description="How long it works. Unless given, until it is revoked."
+    )
 
 
 class SnapshotRequest(Message):

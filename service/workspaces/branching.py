@@ -111,6 +111,7 @@ class Branching:
             raise _refusal(str(obstacle), obstacle.fix) from None
         workspace.resident = None
         workspace.blueprint = point
+        self._workspaces.add_branch_point(point.id, workspace)
         workspace.holds |= workspace.added
         workspace.added = {}
         workspace.has_changed = False

@@ -56,6 +56,7 @@ class WorkspaceExecutor:
             blueprint = await self._planner.blueprint(plan, rung, choice)
             terms = Terms(
                 principal=principal.name,
+                token=principal.token,
                 rung=rung.name,
                 shown=shown[rung.name],
                 policy=request.policy if "policy" in request.model_fields_set else None,

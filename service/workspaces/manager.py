@@ -8,7 +8,7 @@ from math import ceil
 
 from cachetools import FIFOCache
 
-from ...kg import ADMIN, KnowledgeGraph, Principal
+from ...kg import ADMIN, KnowledgeGraph, Principal, Snapshot
 from ...sandboxes.protocol import MIB
 from ..access.permissions import over_quota
 from ..rungs.protocol import Rungs
@@ -37,11 +37,25 @@ class Workspaces:
         self._registry, self._parents = rungs.registry, rungs.parents
         self._open: dict[str, Workspace] = {}
         self._ended: FIFOCache[str, Workspace] = FIFOCache(_REMEMBERED)
+        self._point_tokens: FIFOCache[str, str] = FIFOCache(_REMEMBERED)
         self._reservations: set[_Reservation] = set()
 
     def all(self, principal: Principal = ADMIN) -> list[Workspace]:
-        """Return the open workspaces that a principal may see."""
-        return [each for each in self._open.values() if principal.sees(each.terms.principal)]
+        """Return the open workspaces that a caller's token opened. An administrator gets all."""
+        return [each for each in self._open.values() if principal.lists(each.terms.token)]
+
+    def is_listed(self, snapshot: Snapshot, principal: Principal) -> bool:
+        """Return whether a caller's listings show a snapshot.
+
+        A branch point holds a workspace's state, so it is listed as that workspace is.
+        """
+        if snapshot.recipe.captured:
+            return principal.lists(self._point_tokens.get(snapshot.id, ""))
+        return principal.sees(snapshot.owner)
+
+    def add_branch_point(self, id: str, workspace: Workspace) -> None:
+        """Record which token opened the workspace that a branch point was made from."""
+        self._point_tokens[id] = workspace.terms.token
 
     def get(self, id: str, principal: Principal) -> Workspace:
         """Return an open workspace, or refuse with why it has ended or is unknown."""

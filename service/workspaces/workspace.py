@@ -27,6 +27,7 @@ class Terms:
     """The owner, route and limits under which a workspace was opened. Its branches inherit them."""
 
     principal: str
+    token: str  # the id of the one that opened it
     rung: str
     shown: frozenset[str]  # the rung's capabilities as it was opened
     policy: str | None  # as it was asked for

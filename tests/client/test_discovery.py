@@ -1,10 +1,11 @@
 """How the client finds the service and its token."""
 
+import shutil
 import subprocess
 import sys
 
 import pytest
-from warmgraph.client import AsyncClient, Client
+from warmgraph.client import AsyncClient, Client, Unreachable, discovery
 from warmgraph.client.discovery import find_token, find_url, state_dir
 
 
@@ -26,12 +27,14 @@ def test_empty_or_relative_xdg_home_is_ignored(xdg_home, monkeypatch, tmp_path):
     assert state_dir() == tmp_path / ".local/state/warmgraph"
 
 
-def test_url_prefers_argument_then_variable_then_file_then_default(monkeypatch, tmp_path):
+def test_url_prefers_arguments_then_variable_then_file_then_default(monkeypatch, tmp_path):
     assert find_url(state_dir=tmp_path) == "http://127.0.0.1:8765"
     (tmp_path / "url").write_text("http://file.invalid\n")
     assert find_url(state_dir=tmp_path) == "http://file.invalid"
     monkeypatch.setenv("WARMGRAPH_URL", "http://variable.invalid/")
-    assert find_url(state_dir=tmp_path) == "http://variable.invalid"
+    assert find_url(state_dir=tmp_path) == "http://file.invalid"
+    monkeypatch.setenv("WARMGRAPH_STATE_DIR", str(tmp_path))
+    assert find_url() == "http://variable.invalid"
     assert find_url("http://argument.invalid", tmp_path) == "http://argument.invalid"
 
 
@@ -67,6 +70,23 @@ def test_state_directory_alone_leads_to_the_service(service, monkeypatch):
     assert find_url() == service.url
     with Client() as wg:
         assert wg.execute("print('found')").stdout == "found\n"
+
+
+@pytest.mark.parametrize("left_out", ["nothing", "lock", "url"])
+def test_a_copy_of_the_state_directory_does_not_lead_to_the_service(
+    service, left_out, monkeypatch, tmp_path
+):
+    copy = tmp_path / "copy"
+    copy.mkdir()
+    for name in {"format", "lock", "token", "url"} - {left_out}:
+        shutil.copy(service.state_dir / name, copy)
+    monkeypatch.setattr(discovery, "DEFAULT_URL", service.url)
+    monkeypatch.setenv("WARMGRAPH_STATE_DIR", str(copy))
+    with pytest.raises(Unreachable, match="state directory"):
+        Client()
+    monkeypatch.setenv("WARMGRAPH_URL", service.url)
+    with pytest.raises(Unreachable, match="state directory"):
+        Client(state_dir=copy)
 
 
 async def test_proxy_variables_do_not_divert_loopback_calls(service, dead_url, monkeypatch):

@@ -4,8 +4,10 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Request, Response
 
+from ....kg import ontology_for
+from ...access.permissions import require
 from ...operations.ontology_file import summary
-from ..bodies import REFUSALS, json_response, read_body, service_of
+from ..bodies import REFUSALS, json_response, principal_of, read_body, service_of
 
 router = APIRouter(prefix="/ontology", tags=["graph"], responses=REFUSALS)
 
@@ -17,7 +19,11 @@ async def get_ontology(request: Request, include: Literal["snapshots"] | None = 
     """Give the operator's Turtle as written, optionally with the snapshots made at run time."""
     service = service_of(request)
     await service.editor.reload_if_changed()
-    text = service.graph.tree.export(include_snapshots=include is not None)
+    if include:
+        require(principal_of(request), "Administer", to="export every snapshot's setup code")
+        text = service.graph.tree.export(include_snapshots=True)
+    else:
+        text = ontology_for(service.graph, principal_of(request))
     return Response(text, headers={"ETag": _etag(request)}, media_type="text/turtle")
 
 

@@ -61,8 +61,7 @@ async def warm(request: Request, ref: str) -> Response:
 async def revoke(request: Request, ref: str) -> Response:
     """Revoke a snapshot and its descendants, and end their parents. `revoked` lists their ids."""
     revoked, is_saved = service_of(request).snapshots.revoke(_find(request, ref).id)
-    (snapshot,) = _describe_visible(request, [_find(request, ref)])
-    reply = {**snapshot, "revoked": revoked, "saved": is_saved}
+    reply = {**_describe(request, ref), "revoked": revoked, "saved": is_saved}
     return json_response(reply, 200 if is_saved else 202)
 
 
@@ -75,8 +74,12 @@ async def reinstate(request: Request, ref: str) -> Response:
 
 @router.get("/{ref:any_text}", response_model=SnapshotReply)
 async def get_snapshot(request: Request, ref: str) -> Response:
-    """Describe a snapshot."""
-    return json_response(_describe_visible(request, [_find(request, ref)])[0])
+    """Describe a snapshot. Its owner and an administrator also get its `setup` code."""
+    described = _describe(request, ref)
+    snapshot = _find(request, ref)
+    if principal_of(request).reads_setup(snapshot.owner):
+        described["setup"] = snapshot.recipe.setup
+    return json_response(described)
 
 
 @router.delete("/{ref:any_text}", status_code=204)
@@ -90,5 +93,10 @@ def _find(request: Request, ref: str) -> Snapshot:
 
 
 def _describe_visible(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
-    seen = [each for each in snapshots if principal_of(request).sees(each.owner)]
-    return service_of(request).snapshots.describe(seen)
+    service = service_of(request)
+    seen = [each for each in snapshots if service.workspaces.is_listed(each, principal_of(request))]
+    return service.snapshots.describe(seen)
+
+
+def _describe(request: Request, ref: str) -> SnapshotReply:
+    return service_of(request).snapshots.describe([_find(request, ref)])[0]

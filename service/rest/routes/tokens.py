@@ -16,6 +16,7 @@ async def whoami(request: Request) -> Response:
     return json_response(
         {
             "name": principal.name,
+            "token": principal.token or None,
             "may": sorted(principal.may),
             "policies": sorted(principal.policies or policies),
             "default_policy": principal.default_policy,
@@ -31,19 +32,37 @@ async def whoami(request: Request) -> Response:
     )
 
 
+@router.get("/tokens")
+async def list_tokens(request: Request) -> Response:
+    """List the principals' tokens, each with its id, times and state, and never its secret."""
+    return json_response(service_of(request).tokens.listing())
+
+
 @router.post("/tokens", status_code=201, openapi_extra=takes(TokenRequest))
 async def create_token(request: Request) -> Response:
     """Make a token for a declared principal. Only its hash is kept, so it is shown only now."""
-    name = (await read_message(request, TokenRequest)).principal
+    message = await read_message(request, TokenRequest)
     service = service_of(request)
     await service.editor.reload_if_changed()
-    reply = {"principal": name, "token": service.tokens.create(name, service.graph.ontology)}
+    secret, token = service.tokens.create(message.principal, message.expires_in_s)
+    reply = {**service.tokens.describe(token), "token": secret}
     return json_response(reply, 201, **{"Cache-Control": "no-store"})
+
+
+@router.delete("/tokens/{name:any_text}/{id}")
+async def revoke_token(request: Request, name: str, id: str) -> Response:
+    """End one token, and the requests that it has under way."""
+    if service_of(request).tokens.knows(f"{name}/{id}"):  # a name with a slash in it
+        return await revoke_tokens(request, f"{name}/{id}")
+    return _revoke(request, name, id)
 
 
 @router.delete("/tokens/{name:any_text}")
 async def revoke_tokens(request: Request, name: str) -> Response:
     """End all of a principal's tokens, and the requests that it has under way."""
-    service = service_of(request)
-    count = service.tokens.revoke(name, service.graph.ontology, service.in_flight)
+    return _revoke(request, name, None)
+
+
+def _revoke(request: Request, name: str, id: str | None) -> Response:
+    count = service_of(request).tokens.revoke(name, id)
     return json_response({"principal": name, "revoked": count})

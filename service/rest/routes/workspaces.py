@@ -39,7 +39,7 @@ async def open_workspace(request: Request) -> Response:
 
 @router.get("", response_model=list[WorkspaceReply])
 async def list_workspaces(request: Request) -> Response:
-    """List the open workspaces that the caller may see."""
+    """List the open workspaces that the caller's token opened. An administrator gets all."""
     workspaces = service_of(request).workspaces.all(principal_of(request))
     return json_response([each.describe() for each in workspaces])
 

@@ -21,6 +21,9 @@ EXAMPLE = example("research-principal")
 LEAVER = ':leaver a :Principal ; :name "leaver" ; :may :Execute .\n'
 ONTOLOGY = f"""{shipped_text()}{EXAMPLE}{LEAVER}
 :sales a :Principal ; :name "sales" ; :may :Execute, :CreateSnapshot .
+:scraper a :Principal ; :name "scraper" ; :may :ReadMetrics .
+:curious a :Principal ; :name "curious" ; :may :Query, :CreateSnapshot .
+:euOps a :Principal ; :name "eu/ops" .
 :analyst a :Principal ; :name "analyst" ; :may :Query .
 :nobody a :Principal ; :name "no \\"body\\" }}" .
 :lightly a :Principal ; :name "lightly" ; :may :Execute ; :allowedPolicy :light .
@@ -111,6 +114,67 @@ def test_a_querier_sees_the_status_and_cannot_reap_or_run(teams):
     assert "forkserver" in analyst.status()["rungs"]
     denied = (refusal(analyst.reap), refusal(analyst.warm, "local"), refusal(analyst.execute, ""))
     assert codes(*denied) == {(403, "forbidden")}
+
+
+def test_a_scraper_reads_the_metrics_and_nothing_else(teams):
+    assert "warmgraph_" in teams.request("scraper", "GET", "/metrics").raise_for_status().text
+    allowed = [route for needs, each in NEEDS.items() if "ReadMetrics" in needs for route in each]
+    assert allowed == ["GET /metrics"]
+
+
+def test_setup_code_is_shown_only_to_its_owner_and_the_admin(teams):
+    curious = teams["curious"]
+    curious.create_snapshot("mine", setup="OWN = 'own secret'")
+    theirs = teams["sales"].create_snapshot(setup="KEY = 'team secret'")["id"]
+    assert curious.snapshot("mine")["setup"] == "OWN = 'own secret'"
+    assert teams.admin.snapshot(theirs)["setup"] == "KEY = 'team secret'"
+    assert teams.admin.snapshot("rates")["setup"] == "RATE = 19"
+    assert "team secret" in teams.admin.ontology(include_snapshots=True).text
+    assert refusal(curious.ontology, include_snapshots=True).code == "forbidden"
+
+    redacted = curious.ontology().text
+    assert ":setup :hidden" in redacted and '"rates"' in redacted
+    assert refusal(teams.admin.apply_ontology, redacted, dry_run=True).code == "invalid_ontology"
+    seen = [redacted, curious.snapshot("rates"), curious.snapshots(), curious.lineage("base")]
+    assert "RATE = 19" not in str(seen) and "team secret" not in str(seen)
+
+
+def test_a_token_lists_only_the_workspaces_and_branch_points_that_it_opened(teams):
+    first = teams["sales"]
+    with (
+        Client(teams.service.url, teams.admin.create_token("sales")) as second,
+        first.workspace() as workspace,
+        workspace.branch(1) as (branch,),
+    ):
+        assert {each["id"] for each in first.workspaces()} == {workspace.id, branch.id}
+        point = first.workspaces()[0]["snapshot"]
+        assert point in str(first.snapshots()) and point in str(teams.admin.snapshots())
+        assert second.workspaces() == []
+        assert point not in str([second.snapshots(), second.lineage("base")])
+        assert second.attach(workspace.id).execute("1").result == "1"  # once it is told the id
+
+
+def test_tokens_are_listed_without_their_secrets_and_revoked_singly(teams):
+    kept = teams["research"]
+    secret = printed(teams.service, "token", "create", "research", "--expires-in-s", "900").strip()
+    with Client(teams.service.url, secret) as other:
+        id = other.whoami()["token"]
+        (listed,) = (each for each in teams.admin.tokens() if each["id"] == id)
+        assert listed["state"] == "active" and listed["expires"] > listed["made"]
+        shown = printed(teams.service, "token", "list")
+        assert id in shown and secret not in shown + str(teams.admin.tokens())
+        assert refusal(teams.admin.revoke_token, "sales", id).code == "unknown_token"
+        teams.admin.revoke_token("research", id)
+        assert refusal(other.whoami).code == "wrong_token"
+    assert kept.whoami()["name"] == "research"
+    assert teams.audited("tokens_revoked", holder="research", ids=[id])
+
+
+def test_a_name_with_a_slash_is_not_taken_for_a_token_id(teams):
+    assert teams["eu/ops"]
+    assert teams.admin.revoke_token("eu/ops", teams["eu/ops"].whoami()["token"])["revoked"] == 1
+    teams.admin.create_token("eu/ops")
+    assert teams.admin.revoke_tokens("eu/ops") == 1
 
 
 def test_a_policy_that_was_not_given_is_refused_however_it_is_reached(teams):
@@ -288,7 +352,7 @@ def test_revoking_ends_every_token_and_the_runs_under_way(teams):
     assert "Declare one" in teams.service.cli("token", "create", "agnet").stderr.decode()
 
 
-def test_removing_a_principal_ends_its_access_at_once_and_for_good(teams):
+def test_removing_a_principal_ends_its_access_at_once_and_until_it_is_back(teams):
     leaver = teams["leaver"]
     workspace = leaver.workspace()
     with ThreadPoolExecutor(1) as pool, leaver.stream("import time; time.sleep(25)") as events:
@@ -300,7 +364,7 @@ def test_removing_a_principal_ends_its_access_at_once_and_for_good(teams):
     assert refusal(leaver.execute, "").status == 401
     assert "principal was removed" in refusal(teams.admin.attach, workspace.id).detail
     teams.admin.apply_ontology(ONTOLOGY)
-    assert refusal(leaver.execute, "").status == 401
+    assert leaver.execute("").ok
     assert len(teams.audited("ontology_applied", principal="admin")) == 2
 
 

@@ -133,6 +133,14 @@ def test_embedded_run_makes_no_state_directory(warmgraph, state):
     assert not state.exists()
 
 
+def test_run_never_goes_round_the_service_that_the_variable_names(warmgraph):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        done = warmgraph("run", "-c", "print(1)", WARMGRAPH_URL=url)
+    assert_refused(done, "No warmgraph service answers", url)
+
+
 @pytest.mark.slow
 def test_embedded_runs_at_once_read_the_state_directory_and_leave_it_alone(new_service, warmgraph):
     service = new_service()
@@ -146,7 +154,9 @@ def test_embedded_runs_at_once_read_the_state_directory_and_leave_it_alone(new_s
         return done.stdout, done.stderr
 
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(run, range(6))) == [(f"{10 * n}\n", "") for n in range(6)]
+        outputs, notes = zip(*pool.map(run, range(6)), strict=True)
+    assert outputs == tuple(f"{10 * n}\n" for n in range(6))
+    assert all(note.startswith("warmgraph: No service is running") for note in notes)
     assert contents(service.state_dir) == before
 
 
