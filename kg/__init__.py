@@ -11,6 +11,7 @@ which are data. Each line below imports only from the lines above it.
 """
 
 from .changes import Changes, RouteChange
+from .core.advisories import Advisories, Advisory
 from .core.code_rules import CodeRule
 from .core.errors import (
     GraphError,
@@ -21,7 +22,7 @@ from .core.errors import (
     UnknownName,
 )
 from .core.library import NamedQuery, Variable
-from .core.model import Match, Recipe, Snapshot, State, snapshot_id
+from .core.model import Match, Recipe, Snapshot, State, distribution_name, snapshot_id
 from .core.ontology import Ontology, shipped_text
 from .core.principals import ADMIN, Permission, Principal
 from .core.requirements import is_plain_requirement
@@ -34,6 +35,8 @@ from .snapshots.forest import Resolved
 
 __all__ = [
     "ADMIN",
+    "Advisories",
+    "Advisory",
     "Changes",
     "CodeRule",
     "GraphError",
@@ -58,6 +61,7 @@ __all__ = [
     "State",
     "UnknownName",
     "Variable",
+    "distribution_name",
     "is_plain_requirement",
     "ontology_for",
     "shipped_text",

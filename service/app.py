@@ -10,6 +10,7 @@ from ..sandboxes.tasks import unattended
 from . import audit
 from .access.in_flight import InFlightRequests
 from .access.tokens import Tokens
+from .advisories.manager import AdvisoryManager
 from .callbacks.helpers import Helpers
 from .callbacks.skills import Skills
 from .execution.dispatch import Dispatcher
@@ -107,6 +108,9 @@ class Service:
             probes_all=settings.prebuild and not state.is_read_only,
         )
         self.editor = OntologyEditor(settings, file, graph, layers, self.reconciler.after_edit)
+        self.advisories = AdvisoryManager(
+            state, graph, self.queries, workspaces, self.reconciler.after_bans
+        )
         self.sweep = Sweep(scratch, rungs, health)
         self.operations = Operations(
             graph, rungs, health, snapshots, workspaces, queue, self.sweep, state

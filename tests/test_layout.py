@@ -28,7 +28,8 @@ ORDERS = {
         f"service.{name}"
         for name in (
             *("schema", "access", "rungs", "callbacks", "snapshots", "planning", "execution"),
-            *("workspaces", "operations", "cluster", "app", "console", "mcp", "rest", "cli"),
+            *("workspaces", "advisories", "operations", "cluster", "app"),
+            *("console", "mcp", "rest", "cli"),
         )
     ],
     "kg": [

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import httpx
 
-from ..bodies import RunFields, SnapshotFields, WorkspaceFields, encode
+from ..bodies import RunFields, SnapshotFields, WorkspaceFields, encode, to_json
 from ..results import Ontology, Result
 
 T = TypeVar("T")
@@ -179,6 +179,11 @@ def lineage(ref: str) -> Call[Json]:
     return Call("GET", f"/snapshots/{_segment(ref)}/lineage", _json)
 
 
+def sbom(ref: str) -> Call[Json]:
+    """List every distribution that a run on a snapshot could import, as a CycloneDX document."""
+    return Call("GET", f"/snapshots/{_segment(ref)}/sbom", _json)
+
+
 def warm_snapshot(ref: str) -> Call[Json]:
     """Start a warm parent for the snapshot with this name or id, if it has none."""
     return Call("POST", f"/snapshots/{_segment(ref)}/warm", _json, open_ended=True)
@@ -230,6 +235,25 @@ def apply_ontology(text: str, etag: str | None = None, dry_run: bool = False) ->
     headers = {"Content-Type": "text/turtle", **({"If-Match": etag} if etag else {})}
     params = {"dry_run": True} if dry_run else {}
     return Call("PUT", "/ontology", _json, text.encode(), headers, params)
+
+
+def advisories() -> Call[list[Json]]:
+    """List the advisories that have been applied, each with its `bans`."""
+    return Call("GET", "/advisories", _json)
+
+
+def apply_advisories(records: Json | list[Json], dry_run: bool = False) -> Call[Json]:
+    """Ban what one OSV record, or a list of them, says is affected.
+
+    The reply has the `bans`, the snapshots `revoked`, the `workspaces` ended, and `exposed_runs`.
+    """
+    params = {"dry_run": True} if dry_run else {}
+    return Call("POST", "/advisories", _json, to_json(records), _JSON_BODY, params, open_ended=True)
+
+
+def delete_advisory(id: str) -> Call[Json]:
+    """Forget an advisory, which lifts its bans, and list the snapshots `reinstated`."""
+    return Call("DELETE", f"/advisories/{_segment(id)}", _json)
 
 
 def _operation(**fields: Any) -> Call[Json]:

@@ -6,10 +6,11 @@ drops a declared ancestor: the old ancestor stays, without its name.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 
+from ..core.advisories import Advisories
 from ..core.model import Distributions, Recipe, Snapshot, State, snapshot_id, with_prefixes
 from ..core.ontology import Ontology
 from ..core.principals import ADMIN
@@ -57,6 +58,7 @@ class Forest:
         self.ontology = ontology
         self.interpreter = interpreter
         """What the guests' interpreter has installed, which every root holds."""
+        self.advisories = Advisories()
         self._resolved = resolved
         self._contents: dict[str, Content] = {}
         self._children: dict[str, set[str]] = {}
@@ -83,6 +85,7 @@ class Forest:
     def under(self, ontology: Ontology, resolved: Resolved) -> "Forest":
         """Return a new forest: what `ontology` declares, and what was made at run time here."""
         forest = Forest(ontology, {**self._resolved, **resolved}, self.interpreter)
+        forest.advisories = self.advisories
         forest._revoked = forest._revoked | self._revoked
         forest._alive = set(self._alive)
         forest._endings = dict(self._endings)
@@ -172,9 +175,18 @@ class Forest:
         """Return why this snapshot itself was revoked, or None. Bans and ancestors do not count."""
         return self._revoked.get(id)
 
+    @property
+    def has_bans(self) -> bool:
+        """Whether the ontology or an advisory bans anything."""
+        return bool(self.ontology.bans or self.advisories)
+
+    def ban_on(self, distributions: Collection[tuple[str, str]]) -> str | None:
+        """Return a sentence on the ontology's ban or the advisory that matches one, or None."""
+        return self.ontology.ban_on(distributions) or self.advisories.ban_on(distributions)
+
     def revoked_views(self) -> dict[str, Snapshot]:
         """Return every snapshot whose state is revoked, for whatever cause."""
-        views = self.views() if self.ontology.bans or self._revoked else {}
+        views = self.views() if self.has_bans or self._revoked else {}
         return {id: view for id, view in views.items() if view.state == "revoked"}
 
     def predecessors(self, id: str) -> list[str]:
@@ -254,7 +266,7 @@ class Forest:
         for each in (id, *self.predecessors(id)):
             if each in self._revoked:
                 return "revoked", self._revoked[each]
-        if ban := self.ontology.ban_on(recipe.resolved if parent else self.interpreter):
+        if ban := self.ban_on(recipe.resolved if parent else self.interpreter):
             return "revoked", ban
         if recipe.captured and not (parent and parent.state == "revoked"):
             why = self._endings.get(id, "the service was restarted")

@@ -1,11 +1,12 @@
 """Adding, removing and marking snapshots, with the store kept in step."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from pyoxigraph import NamedNode, Quad
 
+from ..core.advisories import Advisories
 from ..core.errors import NameTaken, SnapshotRefused, UnknownName
 from ..core.model import ID_PATTERN, MAX_DEPTH, Recipe, Snapshot, State
 from ..core.ontology import Ontology
@@ -189,12 +190,37 @@ class Tree:
             self._count_holders(self._forest.interpreter, installed)
             self._forest.interpreter = installed
             self._publish_interpreter()
-            if self._forest.ontology.bans:
+            if self._forest.has_bans:
                 self._refresh(list(self.views))
 
     def holds(self, ref: str) -> Mapping[str, str]:
         """Return the version of each distribution that a snapshot sees. A layer's comes first."""
         return dict(self._forest.interpreter) | dict(self.find(ref).holds)
+
+    def ban_on(self, distributions: Collection[tuple[str, str]]) -> str | None:
+        """Return a sentence on the ontology's ban or the advisory that matches one, or None."""
+        return self._forest.ban_on(distributions)
+
+    @property
+    def advisories(self) -> Advisories:
+        """The advisories in force."""
+        return self._forest.advisories
+
+    def set_advisories(self, advisories: Advisories) -> None:
+        """Replace the advisories, which revoke snapshots as the ontology's bans do."""
+        old, new = self.advisories.by_id, advisories.by_id
+        removed = [q for id, each in old.items() if new.get(id) is not each for q in each.quads()]
+        added = [q for id, each in new.items() if old.get(id) is not each for q in each.quads()]
+        self._write(removed, added)
+        self._forest.advisories = advisories
+        if removed or added:
+            self._refresh(list(self.views))
+
+    def revoked_under(self, advisories: Advisories) -> dict[str, Snapshot]:
+        """Return the snapshots that would be revoked, for whatever cause, with these advisories."""
+        forest = self._forest.under(self._forest.ontology, {})
+        forest.advisories = advisories
+        return forest.revoked_views()
 
     def snapshot_turtle(self, ref: str) -> str:
         """Return the file for a run-time snapshot, or for the revocation of a declared one."""

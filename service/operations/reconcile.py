@@ -51,6 +51,11 @@ class Reconciler:
         self.keep_warm.review()
         self.probe_slow_rungs()
 
+    def after_bans(self) -> None:
+        """End the parents and workspaces that a change of the advisories has banned."""
+        self.snapshots.review()
+        self.keep_warm.review()
+
     async def follow_interpreter(self) -> None:
         """Probe and warm afresh if the guests' interpreter or its packages have changed."""
         if self.python.has_changed():

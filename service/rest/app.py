@@ -18,6 +18,7 @@ from .express import Express
 from .gate import Gate
 from .route_permissions import DOCS_FILES
 from .routes import (
+    advisories,
     console,
     fusion,
     mcp,
@@ -48,7 +49,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    for routes in (*_ROUTES, mcp, console):
+    for routes in (*_ROUTES, advisories, mcp, console):
         app.include_router(routes.router)
     app.add_middleware(Express)
     app.add_middleware(Gate, service=service, token=token)

@@ -200,9 +200,9 @@ class Snapshots:
         return replace(self._graph.snapshot(draft.id), name=draft.name)
 
     def refuse_banned(self, pins: Pins, fix: str = "") -> None:
-        """Raise a refusal if the ontology bans any of these versions."""
+        """Raise a refusal if the ontology or an advisory bans any of these versions."""
         for name, version in pins:
-            if ban := self._graph.ontology.ban_on([(name, version)]):
+            if ban := self._graph.tree.ban_on([(name, version)]):
                 other = f'Ask for another version, also of a dependency: add "{name}!={version}".'
                 raise Refusal("package_banned", ban, fix or other)
 

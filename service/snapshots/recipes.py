@@ -34,7 +34,7 @@ class Recipes:
         if not recipe.packages:
             return parent, recipe
         pins = self._layers.already_resolved(self.requirements(parent, recipe.packages))
-        if pins is None or self._graph.ontology.ban_on(pins):
+        if pins is None or self._graph.tree.ban_on(pins):
             return None
         return self._placed(parent, recipe, pins)
 

@@ -169,5 +169,5 @@ class Workspaces:
             self.end(workspace, "its principal was removed from the ontology")
         elif snapshot and snapshot.state == "revoked":
             self.end(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
-        elif ban := self._graph.ontology.ban_on((workspace.holds | workspace.added).items()):
+        elif ban := self._graph.tree.ban_on((workspace.holds | workspace.added).items()):
             self.end(workspace, ban.rstrip("."))

@@ -93,6 +93,13 @@ def lineage(ref: Ref, as_json: AsJson = False, state_dir: StateDir = None) -> No
 
 
 @app.command()
+def sbom(ref: Ref, state_dir: StateDir = None) -> None:
+    """Print a snapshot's bill of materials, as CycloneDX JSON."""
+    with any_service(state_dir) as client:
+        print_json(client.sbom(ref))
+
+
+@app.command()
 def revoke(ref: Ref, state_dir: StateDir = None) -> None:
     """Revoke a snapshot and all derived from it."""
     with Client(state_dir=state_dir) as client:

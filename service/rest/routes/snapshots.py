@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from ....kg import Snapshot
+from ...advisories import sbom
 from ...schema.refusals import Refusal
 from ...schema.replies import Lineage, Revocation, SnapshotReply
 from ...schema.requests import SnapshotRequest
@@ -44,6 +45,15 @@ async def lineage(request: Request, ref: str) -> Response:
     id = _find(request, ref).id
     related = {"ancestors": graph.ancestors(id), "descendants": graph.descendants(id)}
     return json_response({key: _describe_visible(request, each) for key, each in related.items()})
+
+
+@router.get("/{ref:any_text}/sbom", responses={200: {"content": {sbom.MEDIA_TYPE: {}}}})
+async def bill_of_materials(request: Request, ref: str) -> Response:
+    """List every distribution that a run on the snapshot could import, as CycloneDX JSON."""
+    if not request.scope["raw_path"].endswith(b"/sbom"):  # an escaped slash, in a name
+        return await get_snapshot(request, f"{ref}/sbom")
+    document = sbom.bill_of_materials(service_of(request).graph, _find(request, ref))
+    return json_response(document, 200, **{"Content-Type": sbom.MEDIA_TYPE})
 
 
 @router.post("/{ref:any_text}/warm", response_model=SnapshotReply)
