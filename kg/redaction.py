@@ -1,11 +1,13 @@
 """The ontology as one principal may read it. Setup code often holds passwords."""
 
-from pyoxigraph import RdfFormat, Triple, serialize
+from pyoxigraph import NamedNode, RdfFormat, Triple, serialize
 
 from .core.principals import Principal
-from .core.terms import DECLARED, PREFIXES, term
+from .core.terms import DECLARED, NS, PREFIXES, term
 from .graph import KnowledgeGraph
 
+# No term of the vocabulary, so that a text which has it is refused.
+_HIDDEN = NamedNode(f"{NS}hidden")
 _NOTE = (
     "# This is not the operator's text, which has setup code that only :Administer may read.\n"
     "# It has the same statements, with :hidden in place of that code, so it cannot be applied.\n"
@@ -18,7 +20,7 @@ def ontology_for(graph: KnowledgeGraph, reader: Principal) -> str:
     if reader.reads_setup(None) or not has_setup:
         return graph.ontology.text
     triples = [
-        Triple(subject, prop, term(":hidden") if prop == term(":setup") else value)
+        Triple(subject, prop, _HIDDEN if prop == term(":setup") else value)
         for subject, prop, value, _ in graph.store.engine.quads_for_pattern(
             None, None, None, DECLARED
         )

@@ -154,6 +154,7 @@ def test_a_token_lists_only_the_workspaces_and_branch_points_that_it_opened(team
         assert second.attach(workspace.id).execute("1").result == "1"  # once it is told the id
 
 
+@pytest.mark.slow
 def test_tokens_are_listed_without_their_secrets_and_revoked_singly(teams):
     kept = teams["research"]
     secret = printed(teams.service, "token", "create", "research", "--expires-in-s", "900").strip()

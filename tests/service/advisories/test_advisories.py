@@ -74,6 +74,7 @@ def test_a_record_revokes_snapshots_ends_workspaces_and_keeps_the_version_out(wg
     assert refusal(wg.delete_advisory, "x_TEST-1").code == "unknown_advisory"
 
 
+@pytest.mark.slow
 def test_the_latest_modification_of_a_record_is_the_one_in_force(wg):
     narrower = record(affected("leftpad", versions=["0.9"]), modified="2026-01-02T00:00:00.5Z")
     withdrawn = record(LEFTPAD, modified="2026-01-03T00:00:00Z", withdrawn="2026-01-03T00:00:00Z")
@@ -90,6 +91,7 @@ def test_the_latest_modification_of_a_record_is_the_one_in_force(wg):
     assert outcome(wg, BAD) == ("outdated", "ready")
 
 
+@pytest.mark.slow
 def test_a_list_with_one_bad_record_changes_nothing(wg, running):
     denied = refusal(wg.apply_advisories, [BAD, {"id": "x_TEST-2", "modified": "Monday"}])
     assert denied.code == "invalid_request" and "1.modified" in denied.detail
@@ -97,6 +99,7 @@ def test_a_list_with_one_bad_record_changes_nothing(wg, running):
     assert wg.advisories() == []
 
 
+@pytest.mark.slow
 def test_a_record_on_the_interpreters_package_says_that_it_stops_everything(wg):
     report = wg.apply_advisories(record(affected("own_tool", versions=["1!2"])))
     assert "base" in names(report["revoked"]) and "nothing can run" in report["warnings"][-1]
