@@ -1,5 +1,6 @@
 """Each route of the service, described once and without I/O. Both clients send these."""
 
+import warnings
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, Unpack
@@ -95,14 +96,19 @@ def create_token(principal: str, expires_in_s: float | None = None) -> Call[str]
 
 
 def revoke_token(principal: str, id: str) -> Call[Json]:
-    """Revoke one of a principal's tokens, by the id that `tokens` or its own `whoami` gives."""
+    """Revoke one of a principal's tokens, by the id that `tokens` or its own `whoami` gives.
+
+    `saved` is false in the reply if the revocation holds, but is not yet on disk.
+    """
     return Call("DELETE", f"/tokens/{_segment(principal)}/{_segment(id)}", _json)
 
 
 def revoke_tokens(principal: str) -> Call[int]:
-    """Revoke all of a principal's tokens, and return how many there were."""
-    path = f"/tokens/{_segment(principal)}"
-    return Call("DELETE", path, lambda response: response.json()["revoked"])
+    """Revoke all of a principal's tokens, and return how many there were.
+
+    Gives a RuntimeWarning if the revocation holds, but the service could not yet save it.
+    """
+    return Call("DELETE", f"/tokens/{_segment(principal)}", _revoked_count)
 
 
 def skills() -> Call[Json]:
@@ -288,6 +294,13 @@ def _json(response: httpx.Response) -> Any:
 def _json_or_text(response: httpx.Response) -> Any:
     media_type = response.headers.get("Content-Type", "").partition(";")[0].strip()
     return response.json() if media_type.endswith(("/json", "+json")) else response.text
+
+
+def _revoked_count(response: httpx.Response) -> int:
+    if response.status_code == httpx.codes.ACCEPTED:
+        note = "The revocation holds, but is not yet on disk. A restart now would undo it."
+        warnings.warn(note, RuntimeWarning, stacklevel=5)
+    return response.json()["revoked"]
 
 
 def _result(response: httpx.Response) -> Result:

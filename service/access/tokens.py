@@ -6,7 +6,6 @@ is suspended, so a passing state of the file destroys nothing and a namesake inh
 
 import hashlib
 import json
-import logging
 import secrets
 import time
 from collections import Counter
@@ -23,8 +22,6 @@ from ..logs import timestamp
 from ..schema.refusals import Refusal
 from ..state import State
 from .in_flight import InFlightRequests
-
-log = logging.getLogger(__name__)
 
 GET_A_TOKEN = (
     "Send `Authorization: Bearer TOKEN`. `warmgraph token` prints the admin's, and "
@@ -139,10 +136,10 @@ class Tokens:
         audit.record("token_created", holder=name, id=token.id, expires=expires)
         return secret, token
 
-    def revoke(self, name: str, id: str | None = None) -> int:
-        """Delete one of a principal's tokens, or all, and end their requests. Return how many.
+    def revoke(self, name: str, id: str | None = None) -> tuple[int, bool]:
+        """Delete one of a principal's tokens, or all, and end their requests.
 
-        They end before the disk is written, so that they end even if that fails.
+        Return how many, and whether that is on disk. They end even if it is not.
         """
         if not self.knows(name):
             self._require_declared(name)
@@ -154,8 +151,7 @@ class Tokens:
         self._by_hash = {key: each for key, each in self._by_hash.items() if each.id not in ids}
         self._in_flight.cancel(lambda principal, _: principal.token in ids)
         audit.record("tokens_revoked", holder=name, count=len(ids), ids=ids)
-        self._save_revocation()
-        return len(ids)
+        return len(ids), self._save_or_defer()
 
     def follow(self, ontology: Ontology) -> None:
         """Suspend the tokens whose principal an ontology lacks, and resume those that it has."""
@@ -188,13 +184,10 @@ class Tokens:
         }
         if bound:
             self._by_hash |= bound
-            try:
-                self._state.write(_FILE, _encode(self._by_hash))
-            except OSError as cause:  # the next start binds them again
-                log.error("%s could not be brought up to date: %s", _FILE, cause)
+            self._save_or_defer()
 
-    def _save_revocation(self) -> None:
-        self._state.write(_FILE, _encode(self._by_hash))
+    def _save_or_defer(self) -> bool:
+        return self._state.commit_or_defer({_FILE: _encode(self._by_hash)})
 
     def _require_declared(self, name: str) -> None:
         if name == ADMIN.name:

@@ -1,5 +1,6 @@
 """`warmgraph token …`."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -7,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option, Typer
 
-from ....client import WarmgraphError, discovery
+from ....client import Client, WarmgraphError, discovery
 from ..connect import running_service
 from ..flags import AsJson, StateDir, finite
-from ..printing import print_json, print_table, printable
+from ..printing import print_json, print_table, printable, warn_unless_saved
 
 if TYPE_CHECKING:
     from ...access.tokens import Tokens
@@ -92,14 +93,26 @@ def revoke(
     """End one of a principal's tokens, or all of them."""
     state_dir = state_dir or context.obj
     with running_service(state_dir) as client:
-        if client and id is not None:
-            count = client.revoke_token(name, id)["revoked"]
-        elif client:
-            count = client.revoke_tokens(name)
+        if client:
+            count = _revoke_through(client, name, id)
         else:
             with _tokens_on_disk(state_dir, ontology, audit_log) as tokens:
-                count = tokens.revoke(name, id)
+                count, is_saved = tokens.revoke(name, id)
+            if not is_saved:
+                detail = "The state directory cannot be written, so nothing was revoked."
+                raise WarmgraphError(detail, "Correct that before you start the service.")
     print(f"Revoked {count} {'token' if count == 1 else 'tokens'} of {printable(name)}.")
+
+
+def _revoke_through(client: Client, name: str, id: str | None) -> int:
+    """Have the service revoke tokens, warn if it could not save that, and return how many."""
+    if id is not None:
+        reply = client.revoke_token(name, id)
+    else:
+        with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as seen:
+            reply = {"revoked": client.revoke_tokens(name), "saved": not seen}
+    warn_unless_saved(reply)
+    return reply["revoked"]
 
 
 @contextmanager

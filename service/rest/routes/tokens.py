@@ -1,11 +1,17 @@
 """Routes for principals' tokens."""
 
+from typing import Any
+
 from fastapi import APIRouter, Request, Response
 
 from ...schema.requests import TokenRequest
 from ..bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
 
 router = APIRouter(tags=["principals"], responses=REFUSALS)
+
+_UNSAVED: dict[int | str, dict[str, Any]] = {
+    202: {"description": "It holds, but is not yet on disk."}
+}
 
 
 @router.get("/whoami")
@@ -49,7 +55,7 @@ async def create_token(request: Request) -> Response:
     return json_response(reply, 201, **{"Cache-Control": "no-store"})
 
 
-@router.delete("/tokens/{name:any_text}/{id}")
+@router.delete("/tokens/{name:any_text}/{id}", responses=_UNSAVED)
 async def revoke_token(request: Request, name: str, id: str) -> Response:
     """End one token, and the requests that it has under way."""
     if service_of(request).tokens.knows(f"{name}/{id}"):  # a name with a slash in it
@@ -57,12 +63,13 @@ async def revoke_token(request: Request, name: str, id: str) -> Response:
     return _revoke(request, name, id)
 
 
-@router.delete("/tokens/{name:any_text}")
+@router.delete("/tokens/{name:any_text}", responses=_UNSAVED)
 async def revoke_tokens(request: Request, name: str) -> Response:
     """End all of a principal's tokens, and the requests that it has under way."""
     return _revoke(request, name, None)
 
 
 def _revoke(request: Request, name: str, id: str | None) -> Response:
-    count = service_of(request).tokens.revoke(name, id)
-    return json_response({"principal": name, "revoked": count})
+    count, is_saved = service_of(request).tokens.revoke(name, id)
+    reply = {"principal": name, "revoked": count, "saved": is_saved}
+    return json_response(reply, 200 if is_saved else 202)

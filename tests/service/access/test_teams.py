@@ -171,6 +171,22 @@ def test_tokens_are_listed_without_their_secrets_and_revoked_singly(teams):
     assert teams.audited("tokens_revoked", holder="research", ids=[id])
 
 
+@pytest.mark.slow
+def test_a_revocation_that_is_not_on_disk_says_so(teams):
+    file = teams.service.state_dir / "tokens.json"
+    teams.admin.create_token("eu/ops")
+    file.unlink()
+    file.mkdir()
+    try:
+        done = teams.service.cli("token", "revoke", "eu/ops")
+        assert b"Revoked 1 token" in done.stdout and b"revocation holds" in done.stderr
+        with pytest.warns(RuntimeWarning, match="not yet on disk"):
+            teams.admin.revoke_tokens("eu/ops")
+    finally:
+        file.rmdir()
+    wait_for(file.is_file, "the revocation to be saved")
+
+
 def test_a_name_with_a_slash_is_not_taken_for_a_token_id(teams):
     assert teams["eu/ops"]
     assert teams.admin.revoke_token("eu/ops", teams["eu/ops"].whoami()["token"])["revoked"] == 1

@@ -80,7 +80,7 @@ def test_a_namesakes_tokens_are_its_own(state):
 
 def test_a_suspended_token_can_be_revoked_for_good(state):
     secret, _ = start(state).create("team")
-    assert start(state, declaring()).revoke("team") == 1
+    assert start(state, declaring()).revoke("team") == (1, True)
     assert "no longer" in verdict(start(state), secret)
 
 
@@ -122,3 +122,19 @@ async def test_revoking_or_suspending_a_token_ends_its_requests_alone(state):
     tokens.follow(NAMESAKE)
     with pytest.raises(Refusal, match="lost its access"):
         await spared
+
+
+async def test_a_revocation_that_cannot_be_saved_holds_and_is_saved_later(state):
+    tokens = start(state)
+    secret, _ = tokens.create("team")
+    file = state.path / "tokens.json"
+    kept = file.rename(state.path / "kept")
+    file.mkdir()
+    with pytest.raises(OSError, match="Is a directory"):
+        tokens.create("team")
+    assert tokens.revoke("team") == (1, False)
+    assert "no longer" in verdict(tokens, secret)
+    file.rmdir()
+    kept.rename(file)
+    await state.save_deferred()
+    assert "no longer" in verdict(start(state), secret)
