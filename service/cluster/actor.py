@@ -155,7 +155,7 @@ class NodeActor:
             fingerprint=interpreter.likeness(),
             release=tuple(interpreter.release),
             cpus=capacity.cpus(),
-            most_awake=rungs.turns().most_awake,
+            most_busy=rungs.turns().most_busy,
             most_running=rungs.turns().most_running,
             most_parents=registry.capacity,
             memory_bytes=registry.memory_bytes,

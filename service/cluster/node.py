@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from ...sandboxes.agent.callbacks import as_answer, as_host_error
 from ...sandboxes.protocol import Channel, NotStarted, SandboxFatalError, SandboxResult, Unfit
 from ...sandboxes.tasks import unattended
+from ..execution.queue import most_quick
 from . import wire
 from .events import THE_NODE
 from .transfers import FileSender
@@ -124,7 +125,7 @@ class Node:
     @property
     def is_full(self) -> bool:
         """Whether another run would have to wait."""
-        most_awake = self.facts.most_awake + self.facts.cpus
+        most_awake = most_quick(self.facts.most_busy)
         return self.running - self.asleep >= most_awake or self.running >= self.facts.most_running
 
     def available_rungs(self) -> list[str]:

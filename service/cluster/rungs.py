@@ -118,9 +118,9 @@ class ClusterRungs(Rungs):
     def turns(self) -> Turns:
         """Return the sum over the nodes. With none, a request still needs a turn to be told so."""
         facts = [node.facts for node in self._nodes.values()]
-        most_awake = sum(each.most_awake for each in facts)
+        most_busy = sum(each.most_busy for each in facts)
         most_running = sum(each.most_running for each in facts)
-        return Turns(max(most_awake, 1), max(most_running, 1))
+        return Turns(max(most_busy, 1), max(most_running, 1))
 
     def nodes(self) -> dict[str, dict[str, Any]] | None:
         return {

@@ -18,7 +18,7 @@ class NodeFacts(NamedTuple):
     fingerprint: str
     release: tuple[int, ...]
     cpus: int
-    most_awake: int
+    most_busy: int
     most_running: int
     most_parents: int
     memory_bytes: int

@@ -1,15 +1,28 @@
-"""The queue of runs. Principals share the turns, and a run that sleeps makes room for another."""
+"""The queue of runs. Principals share the turns, and a run that sleeps makes room for another.
+
+About one run for each core is awake at a time, so that runs do not slow each other. A quick run
+spends much of its turn in passing between processes, which would leave cores idle. So while there
+is a line and runs prove quick, more are let in.
+"""
 
 import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from math import ceil
+from time import monotonic
 
 from ...kg import ADMIN, Principal
 from ..access.permissions import over_quota
 from ..schema.refusals import Refusal
 
 _SEND_FEWER = "Wait for Retry-After, or send fewer at once."
+# A run is quick if it ends or falls asleep within this time.
+QUICK_S = 0.1
+
+
+def most_quick(most_busy: int) -> int:
+    """Return how many quick runs may be awake: about four for each core."""
+    return 4 * most_busy - 3
 
 
 class Queue:
@@ -17,23 +30,26 @@ class Queue:
 
     def __init__(
         self,
-        most_awake: int,
+        most_busy: int,
         most_running: int,
         most_waiting: int,
         quotas_of: Callable[[str], Principal] = lambda _: ADMIN,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
-        """`most_awake` keeps the cores from being so shared that right programs time out."""
+        self.clock = clock
         self.most_waiting = most_waiting
         self.awake = 0
+        self._extra = 0  # how many may be awake beyond `most_busy`
         self.running_of: Counter[str] = Counter()
         self.waiting_of: Counter[str] = Counter()  # for a turn, or for a warm-up before it
         self._quotas_of = quotas_of
         self._lines: OrderedDict[str, OrderedDict[Ticket, asyncio.Future[None]]] = OrderedDict()
-        self.resize(most_awake, most_running)
+        self.resize(most_busy, most_running)
 
-    def resize(self, most_awake: int, most_running: int) -> None:
-        """Set how many runs may be awake and under way, and start those that now fit."""
-        self.most_awake, self.most_running = min(most_awake, most_running), most_running
+    def resize(self, most_busy: int, most_running: int) -> None:
+        """Set how many runs may keep a core busy and be under way, and start those that now fit."""
+        self.most_busy = most_busy
+        self.most_running = most_running
         self.advance()
 
     @property
@@ -99,13 +115,23 @@ class Queue:
                 ticket.begin()
                 turn.set_result(None)
 
+    def free_core(self, awake_s: float) -> None:
+        """Count a run as no longer awake, and let more or fewer in by how long it was."""
+        self.awake -= 1
+        if awake_s > QUICK_S:
+            self._extra //= 2
+        elif self._lines:
+            self._extra = min(self._extra + 1, most_quick(self.most_busy) - self.most_busy)
+        elif not self.awake:  # the next crowd may be of another kind
+            self._extra = 0
+
     def _room(self, principal: str) -> int:
         """Return how many runs a principal could start now. Its first need not wait for a core."""
         own, quotas = self.running_of[principal], self._quotas_of(principal)
         # Runs can sleep for minutes, so a team that has any leaves the last few turns to others.
         kept = ceil(self.most_running / 8) if own and quotas.team else 0
         free = self.most_running - kept - self.running
-        room = min(max(self.most_awake - self.awake, 0 if own else 1), free)
+        room = min(max(self.most_busy + self._extra - self.awake, 0 if own else 1), free)
         return max(0, min(room, (quotas.max_concurrent or self.most_running) - own))
 
 
@@ -116,7 +142,7 @@ class Ticket:
         self.principal = principal
         self._queue = queue
         self._has_turn = False
-        self._is_awake = False
+        self._awake_since: float | None = None
         queue.waiting_of[principal] += 1
 
     async def turn(self) -> None:
@@ -126,17 +152,24 @@ class Ticket:
 
     def begin(self) -> None:
         """Count the request as running. The queue calls this as it gives the turn."""
-        self._has_turn = self._is_awake = True
+        self._has_turn = True
         self._queue.waiting_of[self.principal] -= 1
         self._queue.running_of[self.principal] += 1
-        self._queue.awake += 1
+        self._set_awake(True)
 
     def sleeping(self, asleep: bool) -> None:
         """Free the run's core for another while it sleeps, or take it back."""
-        if self._has_turn and self._is_awake == asleep:
-            self._is_awake = not asleep
-            self._queue.awake += -1 if asleep else 1
+        if self._has_turn:
+            self._set_awake(not asleep)
             self._queue.advance()
+
+    def _set_awake(self, is_awake: bool) -> None:
+        if is_awake and self._awake_since is None:
+            self._awake_since = self._queue.clock()
+            self._queue.awake += 1
+        elif not is_awake and self._awake_since is not None:
+            self._queue.free_core(self._queue.clock() - self._awake_since)
+            self._awake_since = None
 
     def __enter__(self) -> "Ticket":
         return self
@@ -144,7 +177,7 @@ class Ticket:
     def __exit__(self, *_: object) -> None:
         if self._has_turn:
             self._queue.running_of[self.principal] -= 1
-            self._queue.awake -= self._is_awake
+            self._set_awake(False)
             self._has_turn = False
             self._queue.advance()
         else:

@@ -14,7 +14,6 @@ from .protocol import Turns
 
 # What a run or a parent is taken to need, in working out how many fit.
 _TYPICAL_BYTES = 256 * MIB
-_AWAKE_A_CORE = 4
 
 
 def local_rungs(settings: Settings, scratch: Scratch, owns_state: bool) -> LocalRungs:
@@ -27,7 +26,8 @@ def _turns(settings: Settings) -> Turns:
     cpus = capacity.cpus()
     fitting = min(32 * cpus, capacity.memory_bytes() // _TYPICAL_BYTES)
     running = settings.max_running or max(fitting, 4)
-    return Turns(min(_AWAKE_A_CORE * cpus, running), running)
+    # The one more keeps the cores in use between runs, and lets a short run past long ones.
+    return Turns(cpus + 1, running)
 
 
 def allow_more_descriptors() -> None:

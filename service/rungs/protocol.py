@@ -37,9 +37,9 @@ class ForkingRung(Rung, Protocol):
 
 
 class Turns(NamedTuple):
-    """How many runs may use a core at once, and how many may be under way."""
+    """How many runs may keep a core busy at once, and how many may be under way."""
 
-    most_awake: int
+    most_busy: int
     most_running: int
 
 

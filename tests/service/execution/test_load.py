@@ -9,7 +9,7 @@ from support.services import Pause, RunningService, in_background, is_alive, wai
 from warmgraph.client import AsyncClient, Refused
 from warmgraph.sandboxes.host import capacity
 
-AWAKE = 4 * capacity.cpus()
+BUSY = capacity.cpus() + 1
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +115,7 @@ def test_hanging_up_during_a_warm_up_does_not_fail_others_who_wait_for_it(servic
 
 @pytest.mark.slow
 def test_sleepers_do_not_block_a_short_run(new_service):
-    count = min(AWAKE + 4, 100)
+    count = min(4 * BUSY, 100)
     service = new_service(max_running=count + 1)
     sleepers = [service.hold() for _ in range(count)]
     assert service.execute("print(1)").stdout == "1\n"
@@ -129,7 +129,7 @@ def test_the_service_answers_before_snippets_that_use_every_core_have_ended(serv
     with ExitStack() as stack:
         spinners = [
             stack.enter_context(service.client.stream("print(1); sum(range(10**12))", timeout_s=60))
-            for _ in range(min(AWAKE, 64))
+            for _ in range(min(BUSY, 64))
         ]
         for spinner in spinners:
             next(spinner)

@@ -1,6 +1,7 @@
 """Whose turn it is, with no service around the queue."""
 
 import asyncio
+from itertools import count
 
 import pytest
 from hypothesis import given
@@ -70,7 +71,7 @@ async def test_giving_up_does_not_cost_a_principal_its_turn():
 
 
 async def test_a_principal_with_no_run_starts_at_once_and_then_has_the_next_turn():
-    callers = await arrive(Queue(3, 9, 10), "aaaaabb")
+    callers = await arrive(Queue(3, 9, 10, clock=count().__next__), "aaaaabb")
     assert running(callers) == [0, 1, 2, 5]
     await callers[0].leave()
     await callers[5].leave()
@@ -106,6 +107,30 @@ async def test_a_sleeper_that_wakes_counts_again():
     await settle()
     await callers[1].leave()
     assert running(callers) == [0]
+
+
+async def awake_after_each_end(queue, callers, ends):
+    seen = []
+    for _ in range(ends):
+        await callers[running(callers)[0]].leave()
+        seen.append(queue.awake)
+    return seen
+
+
+async def test_more_are_let_in_while_runs_are_quick_and_fewer_once_they_are_not():
+    now = 0
+    queue = Queue(3, 64, 100, clock=lambda: now)
+    callers = await arrive(queue, "a" * 60)
+    assert queue.awake == 3
+    assert await awake_after_each_end(queue, callers, 8) == [4, 5, 6, 7, 8, 9, 9, 9]
+    now = 1
+    assert await awake_after_each_end(queue, callers, 8) == [8, 7, 6, 5, 4, 3, 3, 3]
+
+
+async def test_a_crowd_of_quick_runs_that_has_gone_does_not_let_the_next_crowd_in():
+    queue = Queue(3, 64, 100, clock=lambda: 0)
+    await order_of_turns(await arrive(queue, "a" * 20))
+    assert running(await arrive(queue, "a" * 20)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("most_waiting", [0, 2])
