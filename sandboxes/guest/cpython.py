@@ -6,6 +6,7 @@ order in which CPython does two things, and `wasm.inside` on the one version tha
 
 from __future__ import annotations
 
+import _signal  # pyright: ignore[reportMissingImports]
 import _thread
 import atexit
 import ctypes
@@ -25,6 +26,8 @@ from typing import Any
 FileBase = io.IOBase.__mro__[1]
 # Returns the number of running threads other than the main one, however they were started.
 other_threads = _thread._count
+# Returns a signal's handler, as `signal.getsignal` does, but runs no Python code.
+signal_handler = _signal.getsignal
 # Runs the `atexit` handlers, and clears them.
 run_exit_handlers = atexit._run_exitfuncs
 # Runs an object's `__del__` as freeing it would: at most once, with errors printed and ignored.

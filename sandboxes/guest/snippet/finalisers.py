@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from gc import get_referents
 from sys import modules
 from types import FunctionType, GeneratorType, MethodDescriptorType, ModuleType
@@ -10,6 +9,7 @@ from typing import Any
 from weakref import ref
 
 from ..cpython import FileBase
+from .native_handles import sqlite_objects
 
 
 class FrozenObjects:
@@ -19,6 +19,8 @@ class FrozenObjects:
         self.spared: list[object] = []  # held, so that they are not freed at exit
         self.exempt: list[object] = []  # the agent's own, which are never finalised
         self._acting: list[ref[Any]] = []
+        self._databases: list[Any] = []  # SQLite's connections take no weak reference
+        self._has_main = False
         self._data_ids: frozenset[int] = frozenset()
         self._is_only_data = True
 
@@ -28,8 +30,11 @@ class FrozenObjects:
         exempt = set(map(id, self.exempt))
         acting = [each for each in acting_when_freed(objects) if id(each) not in exempt]
         for each in acting:
-            with suppress(TypeError):
+            try:
                 self._acting.append(ref(each))
+            except TypeError:
+                self._databases += sqlite_objects([each], {type(each)})
+        self._has_main = True
         if self._is_only_data and acting:  # those of a library, which most have, do not count
             self._is_only_data = _unreachable_ids(values, objects).issuperset(map(id, acting))
         self._data_ids = frozenset(map(id, values) if self._is_only_data else ())
@@ -45,7 +50,12 @@ class FrozenObjects:
 
     def with_finalisers(self) -> list[Any]:
         """Return the recorded objects that act when freed, and are still alive."""
-        return [each for reference in self._acting if (each := reference()) is not None]
+        alive = [each for reference in self._acting if (each := reference()) is not None]
+        return alive + self._databases
+
+    def main_globals(self) -> dict[str, Any]:
+        """Return the namespace of `__main__` if it is frozen, since no collection will free it."""
+        return getattr(modules.get("__main__"), "__dict__", {}) if self._has_main else {}
 
 
 def _main_globals() -> list[Any]:

@@ -9,13 +9,14 @@ import sys
 from contextlib import suppress
 from gc import collect, get_objects
 from io import RawIOBase
-from sys import modules
+from sys import getrefcount, modules
+from types import ModuleType
 from typing import Any
 
 from ...jail.kernel import libc
 from .. import cpython
 from ..cpython import FileBase
-from . import frameless
+from . import frameless, native_handles
 from .finalisers import (
     FrozenObjects,
     acting_when_freed,
@@ -24,6 +25,7 @@ from .finalisers import (
     is_open_for_writing,
 )
 from .frameless import Steps
+from .output_streams import standard_streams
 
 # The exit code that Python gives when it cannot write what is left of its output.
 FLUSH_FAILED = 120
@@ -39,8 +41,9 @@ def join_threads_and_run_handlers() -> Steps[None]:
     yield from frameless.call(cpython.run_exit_handlers)
 
 
-def flush_standard_streams() -> bool:
+def flush_standard_streams(reports_failure: bool = True) -> bool:
     """Flush stdout and stderr, and return whether both succeeded."""
+    standard_streams.stop_buffering()
     flushed = True
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name, None)
@@ -49,7 +52,7 @@ def flush_standard_streams() -> bool:
                 stream.flush()
         except Exception as error:
             flushed = False
-            if name == "stdout":
+            if name == "stdout" and reports_failure:
                 with suppress(Exception):
                     sys.stderr.write(f"Exception ignored in: {stream!r}\n")
                     sys.stderr.write(f"{type(error).__name__}: {error}\n")
@@ -74,8 +77,11 @@ def release_objects(inherited_files: list[Any], has_threads: bool, frozen: Froze
         setattr(sys, name, getattr(sys, f"__{name}__", None))
     if not has_threads:
         frozen.spare_data()
+    main_globals = frozen.main_globals()
     modules.pop("__mp_main__", None)
     modules.pop("__main__", None)
+    if getrefcount(main_globals) == cpython.SOLE_REFERENCE:
+        main_globals = {}
     # By now Python can import nothing, so the traceback of a failed finaliser has no source lines.
     hidden = {name: modules.get(name) for name in _BLOCKED_IMPORTS}
     modules.update(_BLOCKED_IMPORTS)
@@ -85,20 +91,30 @@ def release_objects(inherited_files: list[Any], has_threads: bool, frozen: Froze
         collect()
     # Python leaves alone what a daemon thread can still reach, and here those are still running.
     if not has_threads:
-        _finalise_survivors(frozen.with_finalisers() + get_objects())
+        _finalise_survivors(frozen.with_finalisers() + get_objects(), main_globals)
     modules.update({name: module for name, module in hidden.items() if module})
     if inherited_files:
         flush_files(inherited_files)
-    flush_standard_streams()
+    flush_standard_streams(reports_failure=False)  # the program may have detached the first ones
     _flush_c_streams(None)
 
 
-def _finalise_survivors(objects: list[Any]) -> None:
-    """Run the finalisers of those `objects` that have one, without freeing them."""
-    kinds = {kind for kind in set(map(type, objects)) if has_finaliser(kind)}
+def _finalise_survivors(objects: list[Any], main_globals: dict[str, Any]) -> None:
+    """Do for `objects` what freeing them would do: run their finalisers, and close databases."""
+    all_kinds = set(map(type, objects))
+    databases = native_handles.sqlite_objects(objects, all_kinds)
+    kinds = {kind for kind in all_kinds if has_finaliser(kind)} - set(map(type, databases))
     survivors = [each for each in objects if type(each) in kinds and not can_skip_finaliser(each)]
     flush_files(survivors)
     # Files go last, since other finalisers write to them, and the raw ones beneath last of all.
     survivors.sort(key=lambda each: (isinstance(each, RawIOBase), isinstance(each, FileBase)))
     for each in survivors:
         cpython.call_finaliser(each)
+    namespaces = [main_globals]
+    if ModuleType in all_kinds:  # those that this run imported
+        namespaces += [vars(each) for each in objects if type(each) is ModuleType]
+    native_handles.close_sqlite(databases)
+    objects.clear()
+    databases.clear()
+    if sum(map(native_handles.drop_from, namespaces)):
+        collect()

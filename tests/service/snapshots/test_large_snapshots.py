@@ -33,7 +33,30 @@ def test_a_runs_own_objects_are_finalised_even_inside_its_snapshots(service, lar
 
 
 ZIP = "import zipfile\nout = {'z': zipfile.ZipFile('a.zip', 'w')}"
+WAL = "executescript('pragma journal_mode=wal; create table t(a); insert into t values (1), (2)')"
+DATABASE = f"import sqlite3\nc = sqlite3.connect('a.db')\nc.{WAL}\n"
 ENDINGS = {
+    "a database beside a function": ("X = 1", f"{DATABASE}def f(): pass"),
+    "a database with unread rows": (
+        "def f(): pass",
+        f"{DATABASE}rows = c.execute('select * from t')",
+    ),
+    "a database behind the final value": ("X = 1", f"{DATABASE}c.execute('select * from t')"),
+    "a database that a library holds": ("X = 1", f"{DATABASE}import os; os.kept = c"),
+    "a change that is not committed": (
+        "def f(): pass",
+        "import sqlite3\nc = sqlite3.connect('a.db')\nc.execute('create table t(a)')\n"
+        "c.execute('insert into t values (1)')\npass",
+    ),
+    "a database from a thread": (
+        "import sqlite3, threading\ndef f():\n    global c\n"
+        f"    c = sqlite3.connect('a.db'); c.{WAL}",
+        "threading.Thread(target=f).start()",
+    ),
+    "a database that a finaliser uses": (
+        "class Last:\n    def __del__(self): print(c.execute('select count(*) from t').fetchall())",
+        f"last = Last()\n{DATABASE}pass",
+    ),
     "an archive in a dict": (ZIP, "out['z'].writestr('x', 'hi')"),
     "the same, beside a function": (f"{ZIP}\ndef f(): pass", "out['z'].writestr('x', 'hi')"),
     "a temporary file": ("import tempfile\nt = [tempfile.NamedTemporaryFile(dir='.')]", ""),
