@@ -7,6 +7,7 @@ from time import perf_counter
 
 from .agent.parent import AgentParent
 from .forkable import WarmSpec, hash_seed_of
+from .guest.system.core_waits import longest_wait_s
 from .processes.agents import HostAgents, HostJail
 from .protocol import (
     NATIVE,
@@ -51,7 +52,8 @@ class LocalSandbox(Sandbox):
             snapshot = replace(snapshot, parent=None, imports=())
         began = perf_counter()
         first = self._agents.start(HostJail(), hash_seed=hash_seed_of(job))
-        spec, life_s = WarmSpec("", snapshot), job.limits.timeout_s + 60
+        spec = WarmSpec("", snapshot)
+        life_s = job.limits.timeout_s + longest_wait_s(job.limits.timeout_s) + 60
         parent = await AgentParent.first(spec, first, self.settings.warming, life_s, spare=0)
         warm_ms = (perf_counter() - began) * 1000
         try:

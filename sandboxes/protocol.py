@@ -68,6 +68,7 @@ class Limits:
     output_bytes: int = 4 * MIB
     fetch_bytes: int = 64 * MIB
     calls: int = 100_000
+    has_large_stack: bool = False  # whether the stack may grow to `memory_bytes`
 
     def for_warming(self, snapshot: Blueprint) -> Limits:
         """Return these limits, lowered to the quotas of the snapshot's owner."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar, cast
 
+from ..guest.system.core_waits import longest_wait_s
 from ..guest.system.frames import encode, from_json
 from ..guest.system.messages import AnswerFrame, FromWarden, ResultFrame
 from ..protocol import Channel, Job, Limits, NotStarted, SandboxFatalError, SandboxResult
@@ -21,7 +22,7 @@ from .warden_pool import not_started
 Answer = TypeVar("Answer", bound=AnswerFrame)
 
 # A warden enforces the timeout. This is for one that has itself been stopped.
-_GRACE_S = 45
+_GRACE_S = 20
 _START_S = 15
 _SLOWEST_BYTES_A_SECOND = 1 << 18  # well below an emulated serial port's
 _CANCEL = encode({"op": "cancel"})
@@ -49,7 +50,8 @@ class Exchange:
         self._started = 0.0
         self._bytes_left = 3 * limits.output_bytes + 2 * limits.fetch_bytes + (64 << 20)
         self._done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._is_over = self._streams = self._is_cancelled = False
+        self._is_over = self._streams = False
+        self._may_pause = True
         self._resuming: asyncio.TimerHandle | None = None
         link.listener = self
 
@@ -65,7 +67,8 @@ class Exchange:
         loop = asyncio.get_running_loop()
         self._expected = [op for kind in answers for op in validation.ops_of(kind)]
         sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
-        wait_s = self._limits.timeout_s + _GRACE_S + sending_s
+        timeout_s = self._limits.timeout_s
+        wait_s = timeout_s + longest_wait_s(timeout_s) + _GRACE_S + sending_s
         timers = [
             loop.call_later(wait_s, self.on_close, self._link, "the sandbox stopped answering")
         ]
@@ -89,11 +92,16 @@ class Exchange:
 
     def pause(self) -> None:
         """Stop reading output until `resume` or the timeout, after which it is bounded anyway."""
-        left_s = self._started + self._limits.timeout_s - perf_counter()
-        if not self._is_over and not self._is_cancelled and left_s > 0:
+        if self._may_pause:
             self._link.pause()
             if self._resuming is None:
-                self._resuming = asyncio.get_running_loop().call_later(left_s, self.resume)
+                left_s = self._started + self._limits.timeout_s - perf_counter()
+                self._resuming = asyncio.get_running_loop().call_later(left_s, self._read_to_end)
+
+    def _read_to_end(self) -> None:
+        """Read output again, and ignore any later `pause`."""
+        self._may_pause = False
+        self.resume()
 
     def resume(self) -> None:
         """Read output again."""
@@ -104,8 +112,7 @@ class Exchange:
         """Ask the warden to end the job. Its result still comes."""
         if not self._is_over:
             self._link.send(_CANCEL)
-            self._is_cancelled = True
-            self.resume()
+            self._read_to_end()
 
     def on_frame(self, link: Link, message: Any, blob: bytes) -> None:
         """Check a frame's size and fields, and act on it. A bad one fails the exchange."""
@@ -139,11 +146,15 @@ class Exchange:
             case "output":
                 if isinstance(bundle := _parse_value(blob), dict):
                     self.result.outputs.append(bundle)
+                else:
+                    self.result.truncated = True
             case "file":
                 self.result.files.setdefault(_printable(message["path"]), bytearray()).extend(blob)
             case "var":
                 if (value := _parse_value(blob)) is not _NOT_JSON:
                     self.result.vars[_printable(message["name"])] = value
+                else:
+                    self.result.truncated = True
             case "asleep" | "awake" as op:
                 self._channel.sleeping(op == "asleep")
             case "fault" if self._started:
@@ -192,7 +203,7 @@ class Exchange:
 
     def _end(self) -> None:
         """Mark the exchange as over, leaving the link unpaused."""
-        self.resume()
+        self._read_to_end()
         self._is_over = True
         if self._resuming:
             self._resuming.cancel()
@@ -207,7 +218,7 @@ class Exchange:
             result.error = limit or cast("dict[str, str] | None", message["error"])
         result.result = message["result"]
         result.completed = message["completed"]
-        result.truncated = message["truncated"]
+        result.truncated |= message["truncated"]
         result.files_omitted = {_printable(k): v for k, v in message["omitted"].items()}
         result.cpu_ms = message["cpu_ms"]
         result.peak_memory_bytes = message["peak_memory_bytes"]

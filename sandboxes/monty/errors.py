@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..guest.system.frames import clip
 from ..protocol import Limits, SandboxResult
 from ..verdicts import judge
 from .program import MontyProgram
@@ -12,7 +13,6 @@ from .subset.prelude import PREFIX
 if TYPE_CHECKING:
     from pydantic_monty import MontyRuntimeError, MontySyntaxError
 
-_LONGEST_MESSAGE = 100_000
 _MOST_FRAMES = 50
 
 
@@ -32,9 +32,9 @@ def describe(
 ) -> dict[str, str]:
     """Return an exception's type, message and traceback, with the source's own lines."""
     error = failure.exception()
-    kind, message = type(error).__name__, failure.display("msg")[:_LONGEST_MESSAGE]
+    kind, message = type(error).__name__, clip(failure.display("msg"))
     if kind == "KeyError":
-        message = str(error)[:_LONGEST_MESSAGE]
+        message = clip(str(error))
     if from_callback and (from_callback[0], str(from_callback[1])) == (kind, message):
         kind = type(from_callback[1]).__name__
     frames = failure.traceback()

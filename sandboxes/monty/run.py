@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import psutil
 import pydantic_monty as monty
 
+from ..guest.system.core_waits import CoreWaits, cores_wanted, longest_wait_s
 from ..protocol import Channel, Job, NotStarted, SandboxResult, Unfit
 from . import errors, output_checks
 from .calls import HostCalls
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from pydantic_monty import AsyncMontySession, ResourceLimits
 
 _START_S = 3
-_CPU_TICK_S = 0.02
+_TICK_S = 0.02
 # A worker that has run for longer may hold on to much memory, and costs little to replace.
 _RETIRE_AFTER_S = 0.25
 _SCAN_ON_THE_LOOP = 16 * 1024
@@ -86,22 +87,26 @@ class MontyRun:
 
     def _limits(self) -> ResourceLimits:
         """Return the job's limits as Monty takes them."""
+        timeout_s = self._job.limits.timeout_s
         may_have_effects = self._job.stream or self._job.callbacks
         return {
             "max_memory": self._job.limits.memory_bytes,
             "max_recursion_depth": _LAST_DEPTH if may_have_effects else _DEPTH,
             "max_suspensions": 2**31 - 1,
             # The deadline is ours to keep. This is for a worker that has lost us.
-            "max_feed_duration_secs": self._job.limits.timeout_s + _START_S,
+            "max_feed_duration_secs": timeout_s + longest_wait_s(timeout_s) + _START_S,
         }
 
     def _begin(self, deadline: asyncio.Timeout, pid: int) -> None:
         """Start the run's clock and its limits on time, and tell the channel."""
-        if self._job.limits.cpu_s:
-            self._watch_cpu(pid, _cpu_s(pid) + self._job.limits.cpu_s)
+        timeout_s = self._job.limits.timeout_s
         self._deadline = deadline
         self._began = perf_counter()
-        _reschedule(deadline, self._job.limits.timeout_s)
+        _reschedule(deadline, timeout_s + longest_wait_s(timeout_s))
+        waits = CoreWaits(timeout_s, self._began)
+        self._ticking = asyncio.get_running_loop().call_later(
+            min(_TICK_S, timeout_s), self._tick, pid, _cpu_s(pid), waits
+        )
         self._channel.started(self)
 
     def _finish(self) -> None:
@@ -118,12 +123,17 @@ class MontyRun:
             self._ending = ending
             _reschedule(self._deadline, 0)
 
-    def _watch_cpu(self, pid: int, most_s: float) -> None:
-        """Stop the run once its worker has used `most_s` of CPU, checking at intervals."""
-        if _cpu_s(pid) > most_s:
+    def _tick(self, pid: int, cpu_before_s: float, waits: CoreWaits) -> None:
+        """Stop the run if it has passed a limit on time, and otherwise look again soon."""
+        limits = self._job.limits
+        now = perf_counter()
+        waits.sample(now, _cpu_s(pid) - cpu_before_s, min(cores_wanted([pid]), 1))
+        if limits.cpu_s and waits.cpu_s > limits.cpu_s:
             return self._stop("cpu")
+        if now - self._began - waits.waited_s >= limits.timeout_s:
+            return self._stop("time")
         loop = asyncio.get_running_loop()
-        self._ticking = loop.call_later(_CPU_TICK_S, self._watch_cpu, pid, most_s)
+        self._ticking = loop.call_later(_TICK_S, self._tick, pid, cpu_before_s, waits)
 
     async def _follow(self, session: AsyncMontySession) -> None:
         """Feed the code to the session, and answer its calls until it ends."""

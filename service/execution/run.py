@@ -40,6 +40,7 @@ class Caller(Channel):
     """Whoever is waiting for a run. This one only waits; a stream also listens and serves calls."""
 
     streams = False
+    has_large_stack = False  # whether its run's stack may grow to the limit on memory
 
     def serves(self, name: str, has_helper: bool) -> bool | None:
         """Return whether the caller's callback of this name is async, or None if it has none."""
@@ -130,6 +131,9 @@ class Run(Channel):
     def job(self, snapshot: Blueprint, sets_env: frozenset[str] = frozenset()) -> Job:
         """Return the job that runs this request on a snapshot."""
         request = self._request
+        limits = self._context.limits(request.memory_mb, request.timeout_s, request.cpu_limit_s)
+        if self._caller.has_large_stack:
+            limits = replace(limits, has_large_stack=True)
         return Job(
             self._code,
             snapshot,
@@ -138,7 +142,7 @@ class Run(Channel):
             env=request.env,
             files={path: file.content for path, file in request.files.items()},
             fetch=tuple(request.fetch),
-            limits=self._context.limits(request.memory_mb, request.timeout_s, request.cpu_limit_s),
+            limits=limits,
             callbacks=self._callbacks,
             stream=self._caller.streams,
             sets_env=sets_env,

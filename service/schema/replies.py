@@ -5,6 +5,7 @@ from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from ...sandboxes.guest.system.frames import is_clipped
 from ...sandboxes.protocol import SandboxResult, Status
 
 
@@ -163,7 +164,7 @@ def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -
         "exit_code": result.exit_code,
         "stdout": stdout,
         "stderr": stderr,
-        "truncated": result.truncated,
+        "truncated": result.truncated or _has_clipped_text(result),
         "result": result.result,
         "error": result.error,
         "vars": result.vars,
@@ -187,6 +188,12 @@ def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -
     if result.files_omitted:
         reply["files_omitted"] = result.files_omitted
     return reply
+
+
+def _has_clipped_text(result: SandboxResult) -> bool:
+    """Return whether the final value, the error or a displayed value was cut in the middle."""
+    shown = [bundle.get("text/plain") for bundle in result.outputs]
+    return any(map(is_clipped, [result.result, *(result.error or {}).values(), *shown]))
 
 
 def _as_text(output: bytearray) -> tuple[str, str | None]:

@@ -223,7 +223,7 @@ class CallRequest(Message):
     )
     imports: Imports = Field(default_factory=list, description="Modules to have warm.")
     packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
-    timeout_s: float = Field(30, gt=0, le=600, description="Wall clock, from the code's start.")
+    timeout_s: float = Field(30, gt=0, le=600, description="Seconds, less any wait for a core.")
     cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
     memory_mb: MemoryMb = 1024
     callbacks: list[Callback] = Field(

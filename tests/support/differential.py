@@ -49,7 +49,7 @@ def in_service(service, case, **fields):
 
 
 def in_python(case, python=sys.executable):
-    """As `python -u main.py < file`, since a guest's output is unbuffered and its input a file."""
+    """As `python -u main.py < file`, since a guest writes at once and its input is a file."""
     with tempfile.TemporaryDirectory(prefix="wg-") as home:
         work, stdin = Path(home, "work"), Path(home, "stdin")
         for name, text in {"main.py": case["code"], **case.get("files", {})}.items():

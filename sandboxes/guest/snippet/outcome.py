@@ -10,21 +10,14 @@ from traceback import TracebackException
 from typing import TYPE_CHECKING, Any
 
 from ..cpython import other_threads
+from ..system.frames import LONGEST_TEXT, clip
 
 if TYPE_CHECKING:
     from ..system.messages import ErrorText
 
-_LONGEST_TEXT = 100_000
 _PLAIN_VALUES = (int, float, complex, bool, str, bytes, range, type(None))
 _PLAIN_CONTAINERS = (list, tuple, set, frozenset)
 _MOST_PLAIN_ITEMS = 2000
-
-
-def clip(text: str) -> str:
-    """Return text cut in the middle to fit a frame, with lone surrogates escaped."""
-    if len(text) > _LONGEST_TEXT:
-        text = f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
 
 
 def describe_error(error: BaseException) -> ErrorText:
@@ -52,7 +45,7 @@ def is_plain(value: object) -> bool:
             if item.bit_length() > 4096:
                 return False
         elif kind in (str, bytes, dict, *_PLAIN_CONTAINERS):
-            if len(item) > (_LONGEST_TEXT if item is value else _MOST_PLAIN_ITEMS):
+            if len(item) > (LONGEST_TEXT if item is value else _MOST_PLAIN_ITEMS):
                 return False
             if kind not in (str, bytes):
                 waiting += item.items() if kind is dict else item

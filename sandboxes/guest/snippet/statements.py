@@ -12,7 +12,7 @@ from types import CodeType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from .. import cpython
-from ..system.frames import encode
+from ..system.frames import clip, encode
 from . import frameless, interrupts, outcome, rich_output
 from .compiling import FINAL_VALUE, CompiledScript
 from .finalisers import has_finaliser
@@ -101,16 +101,20 @@ class CodeRun:
         if value is not None:
             # With no frame beneath, so that a workspace can be interrupted in it.
             yield from frameless.call(texts.extend, map(repr, [value]))
-        result = texts[-1] and outcome.clip(texts[-1])
+        result = texts[-1] and clip(texts[-1])
         self._warden.send({"op": "described", "result": result})
+        too_large = False
         with suppress(BaseException):
             if rich_output.is_figure(value):
                 self._figures.append(value)
             elif value is not None and len(bundle := rich_output.bundle_of(value, result)) > 1:
-                self._warden.show(bundle)
+                try:
+                    self._warden.show(bundle)
+                except ValueError:
+                    too_large = True
         for figure in self._figures:
             rich_output.show_figure(figure)
-        self._warden.send({"op": "rested"})
+        self._warden.send({"op": "rested", "too_large": too_large})
 
 
 def _in_a_new_loop(code: object) -> Steps[BaseException | None]:

@@ -20,6 +20,7 @@ CHUNK = 1 << 20
 # What a guest may send in one frame. The service is trusted with any size.
 GUEST_LIMIT = 8 << 20
 NO_LIMIT = 1 << 33
+LONGEST_TEXT = 100_000  # characters of a repr, an error's message or a traceback
 
 
 class FrameError(ValueError):
@@ -42,6 +43,21 @@ def encode(message: AnyMessage, blob: bytes = b"") -> bytes:
     """Return a message and its blob as the bytes of one frame."""
     text = "".join(json_chunks(message, 0)).encode("ascii")
     return _HEADER.pack(len(text), len(blob)) + text + blob
+
+
+def clip(text: str) -> str:
+    """Return text cut in the middle to fit a frame, with lone surrogates escaped."""
+    return _cut(_cut(text).encode(errors="backslashreplace").decode())
+
+
+def _cut(text: str) -> str:
+    half = LONGEST_TEXT // 2
+    return f"{text[:half]} … {text[-half:]}" if len(text) > LONGEST_TEXT else text
+
+
+def is_clipped(text: object) -> bool:
+    """Return whether `clip` has cut this text. The mark of the cut puts it over the limit."""
+    return isinstance(text, str) and len(text) > LONGEST_TEXT
 
 
 class Decoder:

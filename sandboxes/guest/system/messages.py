@@ -34,6 +34,7 @@ class JobLimits(TypedDict):
     output_bytes: int
     fetch_bytes: int
     calls: int
+    has_large_stack: bool
 
 
 class ErrorText(TypedDict):
@@ -372,7 +373,11 @@ class WarmedFrame(TypedDict):
     import_ms: dict[str, float]
 
 
-class NoticeFrame(TypedDict):
+class _LeftOut(TypedDict, total=False):
+    too_large: bool  # the final value's rich forms did not fit in a frame
+
+
+class NoticeFrame(_LeftOut):
     """`describe` has been answered; or, to the launcher, the seccomp listener is passed."""
 
     op: Literal["rested", "listener"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import resource
 import tempfile
 from contextlib import suppress
 from signal import SIGKILL
@@ -104,10 +105,19 @@ class ChildProcess:
 
     def start_job(self, job: JobFrame, blob: bytes, service: Wire) -> None:
         """Send `start` to the service, and then the job to the child, with any socket passed."""
+        if job["limits"]["has_large_stack"]:
+            self._allow_stack(job["limits"]["memory_bytes"])
         # From here on the job may have had an effect, so the service must not send it again.
         service.send({"op": "start"})
         with suppress(OSError):  # the watch will find out why
             self.channel.send(job, blob, service.fds)
+
+    def _allow_stack(self, size: int) -> None:
+        """Let the child's stack grow to `size`, or as near as the host's hard limit allows."""
+        if hasattr(resource, "prlimit"):
+            _, hard = resource.prlimit(self.pid, resource.RLIMIT_STACK)
+            soft = size if hard == resource.RLIM_INFINITY else min(size, hard)
+            resource.prlimit(self.pid, resource.RLIMIT_STACK, (soft, hard))
 
     def amend_result(self, result: ResultFrame, exit: Message | None, limits: JobLimits) -> None:
         """Add to `result` what only this kind of child puts in its `exit` frame."""

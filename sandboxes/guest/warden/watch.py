@@ -11,7 +11,7 @@ from socket import SHUT_RDWR
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from ..system import procfs
+from ..system.core_waits import CoreWaits, cores_wanted
 from ..system.frames import FrameError, Message
 from ..system.signals import INTERRUPT
 from ..system.sockets import Wire, is_readable
@@ -54,10 +54,10 @@ class Watch:
         self.relay = OutputRelay(link, self._limits)
         self.ending = ""
         self.said: dict[str, Message] = {}  # the child's last frame of each kind, unchecked
-        self._deadline = 0.0
+        self._deadline = 0.0  # by `_own_time`
         self._keeps_output = True
         self._asleep = False
-        self._window = (monotonic(), 0.0)
+        self._waits = CoreWaits(self._limits["timeout_s"], monotonic())
         self._pipes = {child.stdout: "stdout", child.stderr: "stderr"}
         self._poller = select.poll()
         self._handlers: dict[int, Callable[[int], object]] = {
@@ -95,29 +95,49 @@ class Watch:
         self._cpu_limit_s = None
         with suppress(OSError):
             self._child.channel.send({"op": "describe"})
-        return self._watch_for(_REPR_S)
+        if self._watch_for(_REPR_S) != "rested" or self.said["rested"].get("too_large"):
+            self.relay.truncated = True
+        return self.ending
 
     def _watch_for(self, within_s: float) -> str:
         """Relay output and check limits until there is an ending, which is returned."""
         self.ending = ""
-        self._deadline = monotonic() + within_s
+        self._deadline = self._own_time() + within_s
         tick_s = _TICK_WITH_CGROUP_S if self._child.cell.cgroup else _TICK_S
         next_tick = monotonic() + tick_s
         self._take_cancels()
         while not self.ending:
-            wait_s = max(min(next_tick, self._deadline) - monotonic(), 0)
+            wait_s = max(min(next_tick - monotonic(), self._deadline - self._own_time()), 0)
             for fd, events in self._poller.poll(wait_s * 1000):
                 if fd in self._handlers and events != POLLOUT:
                     self._handlers[fd](fd)
             if self._streams_live:
                 self._apply_backpressure()
-            now = monotonic()
-            if not self.ending and now >= self._deadline:
+            if not self.ending and self._is_out_of_time():
                 self.ending = "time"
-            elif not self.ending and now >= next_tick:
-                self.ending = self._tick(now) or ""
+            elif not self.ending and monotonic() >= next_tick:
+                self.ending = self._tick() or ""
                 next_tick = monotonic() + (_TICK_ASLEEP_S if self._asleep else tick_s)
         return self.ending
+
+    def _own_time(self) -> float:
+        """Return a clock that leaves out the run's waits for a core."""
+        return monotonic() - self._waits.waited_s
+
+    def _is_out_of_time(self) -> bool:
+        """Return whether the deadline has passed, even with the latest wait left out."""
+        if self._own_time() < self._deadline:
+            return False
+        self._sample(self._meter.cpu_s())
+        return self._own_time() >= self._deadline
+
+    def _sample(self, cpu_s: float) -> int:
+        """Bring the run's waits up to date. Returns how many cores it wants now."""
+        now = monotonic()
+        cell = self._child.cell
+        wanted = cores_wanted(cell.members() if cell.has_forked() else [self._child.pid])
+        self._waits.sample(now, cpu_s, wanted)
+        return wanted
 
     def _apply_backpressure(self) -> None:
         """Send what the service will take, and stop reading the pipes while it is behind."""
@@ -126,15 +146,14 @@ class Watch:
         for fd in self._pipes:
             self._poller.modify(fd, 0 if self.relay.is_behind else POLLIN)
 
-    def _tick(self, now: float) -> str | None:
+    def _tick(self) -> str | None:
         """Tell the service if the run has slept or woken. Returns any limit that it has passed."""
         self._meter.add_orphan(self._child.reap_orphans())
         cpu_s = self._meter.cpu_s()
-        since, cpu_then = self._window
-        if now - since >= _ASLEEP_AFTER_S:
-            self._window = (now, cpu_s)
-            idle = cpu_s - cpu_then < _ASLEEP_SHARE * (now - since)
-            asleep = idle and not procfs.Stat(self._child.pid).runnable
+        window_s = monotonic() - self._waits.sampled_at
+        if window_s >= _ASLEEP_AFTER_S:
+            idle = cpu_s - self._waits.cpu_s < _ASLEEP_SHARE * window_s
+            asleep = not self._sample(cpu_s) and idle
             if asleep != self._asleep:
                 self._asleep = asleep
                 self.relay.queue({"op": "asleep" if asleep else "awake"})
@@ -183,7 +202,7 @@ class Watch:
             self.relay.queue_display(blob)
         elif op in ("ended", "importing", "described", *_FINAL_OPS):
             if op == "described" and op not in self.said and not self._keeps_output:
-                self._deadline = monotonic() + _PICTURES_S
+                self._deadline = self._own_time() + _PICTURES_S
             self.said[op] = message
             if op in _FINAL_OPS:
                 self.ending = op

@@ -49,8 +49,10 @@ class RunCodeRequest(BaseModel):
     fetch_files: list[str] = Field(default_factory=list, max_length=100)
 
 
-class _QueueDeadline(Caller):
+class _FusionCaller(Caller):
     """A caller whose deadline is lifted once its run leaves the queue."""
+
+    has_large_stack = True  # SandboxFusion sets the stack's limit to the memory's
 
     def __init__(self, deadline: asyncio.Timeout) -> None:
         self._deadline = deadline
@@ -125,7 +127,7 @@ async def _execute_when_free(
         async with asyncio.timeout(min(wait_s, 3600)) as deadline:
             while True:
                 try:
-                    return await service.executor.execute(run, principal, _QueueDeadline(deadline))
+                    return await service.executor.execute(run, principal, _FusionCaller(deadline))
                 except Exception as error:
                     if not (refusal := as_refusal(error)) or refusal.status not in (429, 503):
                         if isinstance(error, Refusal):

@@ -108,6 +108,22 @@ async def test_an_error_in_handling_a_frame_is_a_fault_at_once(wardens):
         await run_against(wardens, START + encode({"op": "asleep"}) + encode(RESULT), Broken())
 
 
+async def test_a_pause_ends_for_good_at_the_timeout_even_if_its_timer_is_early(
+    wardens, monkeypatch
+):
+    monkeypatch.setattr("warmgraph.sandboxes.agent.exchange.perf_counter", lambda: 1.0)
+    pool, started = wardens
+    exchange = Exchange(await pool.take(), Limits(timeout_s=0.01), Channel(), pool.give_back)
+    running = asyncio.create_task(exchange.run(encode({"op": "run"}), ResultFrame))
+    await answer(far := await started.get(), START + encode({"op": "stdout"}, b"a"))
+    for length, then in [(1, encode({"op": "stdout"}, b"b")), (2, encode(RESULT))]:
+        while len(exchange.result.stdout) < length:
+            await asyncio.sleep(0.001)
+        exchange.pause()
+        far.sendall(then)
+    await asyncio.wait_for(running, SOON_S)
+
+
 async def test_a_failed_warm_up_does_not_close_the_link_of_the_next(wardens):
     pool, started = wardens
     spec = WarmSpec.of(Blueprint("broken", imports=("broken",)), "test", "", None)

@@ -7,7 +7,7 @@ from warmgraph.client import Refused
 
 
 @in_modes(JAILS)
-def test_output_is_unbuffered_and_input_is_a_file(jailed):
+def test_output_is_written_at_once_and_input_is_a_file(jailed):
     code = "import os, sys; print('a'); os.write(1, b'b'); print(sys.stdin.seekable())"
     assert jailed.output(code) == "a\nbTrue\n"
 

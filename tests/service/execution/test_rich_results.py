@@ -101,3 +101,21 @@ def test_rich_results_change_neither_output_nor_status(host, code, tmp_path_fact
     cache = tmp_path_factory.getbasetemp() / "matplotlib"
     plain = in_python({"code": code, "env": {"MPLCONFIGDIR": str(cache)}})
     assert in_service(host.service, {"code": code}) == plain
+
+
+@pytest.mark.parametrize(
+    ("code", "is_cut"),
+    [
+        ("'a' * 99_998", False),
+        ("'a' * 99_999", True),
+        ("list(range(50_000))", True),
+        ("display('a' * 200_000)", True),
+        ("raise ValueError('a' * 200_000)", True),
+        ("class Big:\n    def _repr_html_(self): return 'a' * (9 << 20)\nBig()", True),
+        ("import os\nclass Fatal:\n    def __repr__(self): os._exit(0)\nFatal()", True),
+    ],
+)
+def test_a_value_that_is_cut_or_left_out_sets_truncated(service, code, is_cut):
+    assert service.execute(code).truncated is is_cut
+    with service.client.workspace() as workspace:
+        assert workspace.execute(code).truncated is is_cut

@@ -50,6 +50,19 @@ def test_each_ending_has_the_protocols_status(endpoint, code, outcome):
     assert (reply.compile_result, reply.message) == (None, "") and result.execution_time > 0
 
 
+def test_the_stack_may_grow_to_the_limit_on_memory(service, endpoint):
+    limit = "import resource; print(resource.getrlimit(resource.RLIMIT_STACK)[0] >> 20)"
+    code = f"""{limit}
+import functools, sys
+sys.setrecursionlimit(10**6)
+depth = functools.lru_cache(None)(lambda n: n and 1 + depth(n - 1))
+print(depth(100_000))
+"""
+    usual = service.execute(limit).stdout
+    assert as_verl(endpoint, code).json()["run_result"]["stdout"] == "1024\n100000\n"
+    assert service.execute(limit).stdout == usual != "1024\n"
+
+
 async def test_files_go_in_and_come_back_under_the_names_that_were_asked_for(endpoint):
     request = fusion.RunCodeRequest(
         code="import lib.x, os\nopen('a[1].txt', 'w').write(lib.x.Y); print(os.listdir('lib'))",
