@@ -54,5 +54,8 @@ class ForkserverSandbox(AgentSandbox):
         first = self._agents.start(self._jail, also=spec.snapshot.layer, hash_seed=spec.hash_seed)
         return await AgentParent.first(spec, first, self.settings.warming, self.registry.max_age_s)
 
+    async def sweep(self) -> list[str]:
+        return await self._agents.sweep()
+
     async def close(self) -> None:
         await self._agents.close()

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from .protocol import MIB, Limits, Status
 
+HOST_OUT_OF_MEMORY = "HostOutOfMemory"
+_HOST_RAN_OUT = "the host ran out of memory, and the kernel killed it within its own limit"
+
 
 def limit_causes(limits: Limits) -> dict[str, str]:
     """Return, by error type, the words for passing the time or the memory limit."""
@@ -28,6 +31,7 @@ def judge(ending: str, code: int | None, limits: Limits) -> tuple[Status, dict[s
             f"it used over {limits.cpu_s or 0:g} s of CPU (cpu_limit_s)",
         ),
         "memory": ("memory", "MemoryLimit", f"{causes['MemoryLimit']} (memory_mb)"),
+        "host_memory": ("fault", HOST_OUT_OF_MEMORY, _HOST_RAN_OUT),
         "processes": (
             "killed",
             "ProcessLimit",

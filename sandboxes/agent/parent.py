@@ -18,6 +18,7 @@ from ..protocol import (
     Channel,
     Job,
     Limits,
+    NoRoom,
     NotStarted,
     SandboxResult,
     WarmFailed,
@@ -109,6 +110,8 @@ class AgentParent(ParentHandle):
             parent = cls(spec, link, warmed, spare)
             parent.container_started_at = base and base.container_started_at
             return parent
+        if last["ending"] == "host_memory":  # which says nothing against the snapshot
+            raise NoRoom("the host ran out of memory in a warm-up", "Send fewer at once.")
         raise _failure(steps, last["importing"], exchange.result, limits)
 
     def suits(self, job: Job) -> bool:

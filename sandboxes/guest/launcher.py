@@ -17,7 +17,7 @@ from .child.main import JobLoop, resume
 from .snippet import frameless
 from .system import command, folders, procfs, sockets
 from .system.sockets import Wire
-from .warden import spawner
+from .warden import priority, spawner
 from .warden.child_process import ChildProcess
 from .warden.main import Warden
 
@@ -49,6 +49,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         from_guest.close()
         if plan.namespaces:
             kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+            priority.open_host_proc()
         cell = first_cell(plan)
         cell.renew()
         child = ChildProcess(cell, sealed=False)
@@ -91,8 +92,7 @@ def _make_directories(plan: Plan) -> None:
     """Make the tree's directory and its control groups."""
     os.mkdir(plan.directory, 0o700)
     os.mkdir(f"{plan.directory}/marks")
-    for directory in set(plan.cgroups.values()):
-        os.mkdir(directory)
+    cgroups.make_tree(plan.cgroups)
 
 
 def _serve_as_broker(plan: Plan, warden: int, from_guest: Wire) -> NoReturn:

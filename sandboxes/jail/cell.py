@@ -24,7 +24,7 @@ class Cell:
         self.plan = plan
         self.depth = depth
         self.tree_cgroups = tree_cgroups
-        self.cgroup = cgroups.Group(tree_cgroups) if tree_cgroups else None
+        self.cgroup = cgroups.new_group(tree_cgroups) if tree_cgroups else None
         self.folder = -1  # `home`, held open
         self.guest = 0  # its process id
         self.touched_bytes = 0  # its guest's copies of the parent's pages, made ahead of the run
@@ -197,7 +197,9 @@ class DirectoryCell(Cell):
     A child's directory lies inside its parent's, because its rights can only be a part of those.
     """
 
-    def __init__(self, plan: Plan, tree_cgroups: dict[str, int], outer: Cell | None = None) -> None:
+    def __init__(
+        self, plan: Plan, tree_cgroups: dict[str, int], outer: DirectoryCell | None = None
+    ) -> None:
         readable = plan.readable + [f"/proc/{name}" for name in view.PROC_FILES]
         super().__init__(plan, tree_cgroups, outer.depth + 1 if outer else 0, readable)
         # Short, because the path of a Unix socket in here has to fit in 107 bytes.
@@ -205,6 +207,8 @@ class DirectoryCell(Cell):
         self._outer = os.dup(outer.folder) if outer else os.open(plan.directory, os.O_RDONLY)
         self.home = f"{outer.home if outer else plan.directory}/{self._name}"
         self._mark = 0
+        # Orphans go to the launcher, unless setup code has made a parent their reaper.
+        self._adopters: list[int] = [outer.guest, *outer._adopters] if outer else [os.getppid()]
         self._proc_rules: list[landlock.Rule] = []
 
     def renew(self) -> None:
@@ -238,7 +242,7 @@ class DirectoryCell(Cell):
 
     def members(self) -> list[int]:
         """Return the ids of the processes that carry the guest's mark."""
-        return marks.pids_with(self._mark) if self._mark else []
+        return marks.descendants_with(self._mark, self.guest, self._adopters) if self._mark else []
 
     def has_forked(self) -> bool:
         """Return whether /proc shows that the guest has had a child."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import resource
-from contextlib import suppress
 
 from . import kernel, landlock, namespaces, seccomp, syscall_policy
 from .plan import Plan
@@ -21,9 +20,6 @@ def begin_tree(plan: Plan) -> None:
 
 def lock_first_guest(plan: Plan) -> int | None:
     """Install the seccomp filter that all later guests inherit. Returns the broker's listener."""
-    # When the host runs out of memory, it should be a guest that goes.
-    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
-        file.write("800")
     os.setpgid(0, 0)  # now, since the broker would refuse it to a process that has no mark yet
     if not plan.confined:
         return None

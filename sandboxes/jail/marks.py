@@ -16,6 +16,7 @@ from ..guest.system import procfs
 
 RLIMIT = 10  # RLIMIT_LOCKS
 SUPPORTED = hasattr(resource, "prlimit")
+_LOOKS = 5
 
 
 def new() -> int:
@@ -39,6 +40,28 @@ def read(pid: int) -> int:
 def pids_with(mark: int) -> list[int]:
     """Return the ids of the processes that carry `mark`, zombies included."""
     return [pid for pid in procfs.pids() if read(pid) == mark]
+
+
+def descendants_with(mark: int, guest: int, adopters: list[int]) -> list[int]:
+    """Return what `pids_with` does, at a cost that does not grow with the host's processes.
+
+    `adopters` are the guest's ancestors that could be left its orphans, the launcher last.
+    """
+    roots = [guest, *adopters]
+    for _ in range(_LOOKS):
+        lists = [procfs.listed_children(pid) for pid in roots]
+        if not lists[-1]:  # the launcher has been killed, or this kernel has no such lists
+            break
+        found = {guest} if read(guest) == mark else set()
+        unvisited = [pid for children in lists for pid in children]
+        while unvisited:
+            if (pid := unvisited.pop()) not in found and read(pid) == mark:
+                found.add(pid)
+                unvisited += procfs.listed_children(pid)
+        # If the lists are as they were, none skipped a process, and no orphan moved unseen.
+        if lists == [procfs.listed_children(pid) for pid in roots]:
+            return list(found)
+    return pids_with(mark)
 
 
 def link_path(tree_directory: str, mark: int) -> str:

@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     landlock: int  # the ABI version to use, or 0 for none
     directory: str  # the tree's own, made and removed by its launcher
     readable: list[str]  # host paths that guests may read and execute
-    cgroups: dict[str, str]  # controller -> the tree's own directory in that hierarchy
+    cgroups: dict[str, str]  # the tree's own directories, by the keys of `own_directories`
     disk_bytes: int
 
     @property

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from ..guest.warden import priority
 from ..host import orphans
 from ..host.capacity import cpus
 
@@ -101,6 +102,7 @@ class MontyWorkers:
     def _track(self, pid: int) -> None:
         """Record a new worker, and start the shell that kills workers if the service dies."""
         self._pids = set(filter(_is_our_child, (*self._pids, pid)))
+        priority.set_oom_score(pid, priority.RUN_OOM_SCORE)
         if self._reaper is None or self._reaper.poll() is not None:
             self._reaper = subprocess.Popen(
                 ["/bin/sh", "-c", _REAPER_SCRIPT],

@@ -65,6 +65,7 @@ class HostAgents:
     def __init__(self, settings: RungSettings) -> None:
         self._settings = settings
         self._running: dict[subprocess.Popen[bytes], asyncio.Future[None]] = {}
+        self._plans: dict[subprocess.Popen[bytes], Plan] = {}  # while their groups may exist
         for private in (*settings.private, settings.scratch):
             for path in self._readable:
                 if private.resolve().is_relative_to(os.path.realpath(path)):
@@ -104,6 +105,21 @@ class HostAgents:
         order = encode({"op": "launch", "plan": plan._asdict()})
         return WardenPool(lambda far: self._launch(far, plan, env), spare=0, greeting=order)
 
+    async def sweep(self) -> list[str]:
+        """Reap killed launchers, and remove and name the groups that killed processes left."""
+        for launcher in self._running:
+            launcher.poll()  # its wardens may hold its output open for an hour yet
+        removed: list[str] = []
+        for launcher, plan in list(self._plans.items()):
+            directories = set(plan.cgroups.values())
+            for directory in directories:
+                removed += await asyncio.to_thread(cgroups.remove_abandoned, directory)
+            if launcher not in self._running:
+                await asyncio.to_thread(_clean_up, plan)
+                if not any(map(os.path.exists, directories)):
+                    self._plans.pop(launcher, None)
+        return [f"control group {path}" for path in removed]
+
     async def close(self) -> None:
         """Wait for the launchers, whose links are closed by now, and terminate any that linger."""
         for _ in range(2):
@@ -130,6 +146,8 @@ class HostAgents:
                 )
         finally:
             os.close(script)
+        if plan.cgroups:
+            self._plans[launcher] = plan
         self._running[launcher] = asyncio.ensure_future(self._await_end(launcher, plan))
 
     async def _await_end(self, launcher: subprocess.Popen[bytes], plan: Plan) -> None:

@@ -127,10 +127,30 @@ def jail_checks(jail: HostJail, failures: dict[str, str], settings: RungSettings
             jail.cgroups,
             "Control groups hold each run to its limits.",
             "A watchdog enforces limits, which a run can overshoot for some milliseconds",
-            "For exact limits, run as root on version 1 control groups, and "
-            "`unset WARMGRAPH_CGROUPS`.",
+            _cgroups_fix(settings),
         ),
     ]
+
+
+def _cgroups_fix(settings: RungSettings) -> str:
+    """Return the step that would give the service control groups on this host."""
+    if not settings.cgroups:
+        return "Run `unset WARMGRAPH_CGROUPS`."
+    if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
+        return (
+            "Limit the container's memory, and on cgroup v2 give it a writable group of its own. "
+            "See Control groups in docs/operating/deployment.md."
+        )
+    if not os.path.exists("/sys/fs/cgroup/cgroup.controllers"):
+        return (
+            "This host has cgroup v1, which only root can use. To have v2, boot it with "
+            "`systemd.unified_cgroup_hierarchy=1`. Until then, limit the service's memory."
+        )
+    scope = "--scope" if os.geteuid() == 0 else "--user --scope"
+    return (
+        f"Start it with `systemd-run {scope} -p Delegate=yes warmgraph serve`, or from "
+        "deploy/warmgraph.service."
+    )
 
 
 def _candidates(settings: RungSettings, failures: dict[str, str]) -> Iterator[tuple[str, HostJail]]:

@@ -48,19 +48,20 @@ def build(tools: Tools, interpreter: Interpreter) -> bytes:
         variables=shlex.join(f"{name}={value}" for name, value in interpreter.env.items()),
         agent=shlex.join(command.start_agent(interpreter.executable, 3, "vm_init", 4)),
     )
-    files = {
-        "init": script.encode(),
-        "busybox": tools.busybox.read_bytes(),
-        "agent": bundle.script(),
-    }
-    for number, module in enumerate(_modules(tools.modules).values()):
+    return archive(tools, _DRIVERS, {"init": script.encode(), "agent": bundle.script()})
+
+
+def archive(tools: Tools, drivers: tuple[str, ...], programs: dict[str, bytes]) -> bytes:
+    """Return a cpio archive of busybox, these programs, and the drivers in their loading order."""
+    files = {**programs, "busybox": tools.busybox.read_bytes()}
+    for number, module in enumerate(_modules(tools.modules, drivers).values()):
         files[f"modules/{number:02}.ko"] = module
     entries = [_entry(name, stat.S_IFDIR, b"") for name in ("dev", "new", "modules")]
     entries += [_entry(name, stat.S_IFREG, content) for name, content in files.items()]
     return b"".join([*entries, _entry("TRAILER!!!", 0, b"")])
 
 
-def _modules(folder: Path | None) -> dict[str, bytes]:
+def _modules(folder: Path | None, drivers: tuple[str, ...]) -> dict[str, bytes]:
     """Return the kernel modules that a guest needs, by name, each after its dependencies.
 
     One that is not in `folder` is taken to be built in.
@@ -77,7 +78,7 @@ def _modules(folder: Path | None) -> dict[str, bytes]:
                 add(each)
             ordered[name] = content
 
-    for name in _DRIVERS:
+    for name in drivers:
         add(name)
     return ordered
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from ..guest.system import command
+from ..guest.warden import priority
 from ..host import orphans
 from ..host.streams import read_until_closed
 from ..jail import seccomp
@@ -98,6 +99,7 @@ class QemuProcess:
             self.port.close()
             self.monitor.close()
             raise NotStarted(f"QEMU could not be started: {cause}") from None
+        priority.set_oom_score(self._child.pid, priority.workspace_oom_score())  # it may hold one
         self.ended = asyncio.ensure_future(self._await_end(on_end))
 
     def kill(self) -> None:

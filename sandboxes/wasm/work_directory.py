@@ -70,10 +70,6 @@ class WasmMeter(Meter):
         self._peak = max(self._peak, held - self._anonymous)
         return self._peak
 
-    def breach(self) -> str | None:
-        """Return the limit that the instance is over now: memory or disk."""
-        return "memory" if self.out_of_memory() else self._disk_breach()
-
-    def out_of_memory(self) -> bool:
-        """Return whether the instance has passed its memory limit."""
-        return (self.peak_bytes() or 0) > self._limits["memory_bytes"]
+    def memory_ending(self) -> str | None:
+        """Return "memory" if the instance has passed its memory limit."""
+        return "memory" if (self.peak_bytes() or 0) > self._limits["memory_bytes"] else None

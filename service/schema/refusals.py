@@ -71,9 +71,7 @@ def as_refusal(error: Exception) -> Refusal | None:
         case NoRoom():
             return Refusal("rung_full", f"Nothing was run: {error}.", error.fix)
         case NoSpace() | OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            detail = f"A disk is full, and nothing was run or changed: {error}."
-            fix = "Free some space under the state directory and TMPDIR, or send smaller files."
-            return Refusal("disk_full", detail, fix)
+            return disk_full(error)
         case OSError(errno=errno.EMFILE | errno.ENFILE | errno.ENOMEM):
             detail = f"The service has run short of descriptors or memory: {error}."
             return Refusal("overloaded", detail, "Send fewer at once, or raise its limits.")
@@ -100,6 +98,13 @@ def refusal_for(error: Exception, what: str) -> Refusal:
         "refused", request=what[:300], status=refusal.status, code=refusal.code, quota=quota
     )
     return refusal
+
+
+def disk_full(cause: Exception) -> Refusal:
+    """Return the refusal for a full disk of the host's."""
+    detail = f"A disk is full, and nothing was run or changed: {cause}."
+    fix = "Free some space under the state directory and TMPDIR, or send smaller files."
+    return Refusal("disk_full", detail, fix)
 
 
 def _warm_failure(failure: WarmFailed) -> Refusal:

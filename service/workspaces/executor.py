@@ -1,5 +1,6 @@
 """Opening a workspace, and running calls in it."""
 
+import errno
 import time
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from ..planning.planner import Planner
 from ..planning.router import Router
 from ..rungs.health import Health
 from ..rungs.protocol import Rung, Rungs, with_workspaces
-from ..schema.refusals import Refusal
+from ..schema.refusals import Refusal, disk_full
 from ..schema.replies import ExecuteReply
 from ..schema.requests import CallRequest, WorkspaceRequest
 from .manager import Workspaces
@@ -139,6 +140,8 @@ class WorkspaceExecutor:
 
 
 def _call_declined(cause: Declined) -> Refusal:
+    if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+        return disk_full(cause)
     detail = f"The workspace is unchanged, and did not start the call: {cause}."
     fix = "Check `files` against what it holds, and `memory_mb` against what it uses."
     return Refusal("call_declined", detail, fix)

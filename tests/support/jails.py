@@ -126,8 +126,8 @@ class Jails(ExitStack):
             pytest.skip("the tests do not run as root")
         if mode.limits == "cgroups" and not cgroups.own_directories():
             if not IS_ROOT:
-                pytest.skip("control groups need root, and the tests do not run as root")
-            lacking("no version 1 control groups can be made here")
+                pytest.skip("control groups need root, or a delegated group of version 2")
+            lacking("no control groups can be made here")
         key = mode.service_key
         if key not in self.started:
             self.started[key] = Jailed(self.enter_context(self._service(mode)), mode)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 
 # Places in /proc/PID/stat, counted from the field after the command's name.
 _STATE, _PARENT, _GROUP, _CHILD_FAULTS, _THREADS = 0, 1, 2, 8, 17
+_SESSION, _FAULTS, _NICE, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 20, 21
 _OWN_TIMES, _CHILD_TIMES = slice(11, 13), slice(13, 15)
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
@@ -24,6 +27,15 @@ def read(path: str) -> bytes:
         os.close(fd)
 
 
+def read_all(path: str) -> bytes:
+    """Return the whole of a file, or nothing if it cannot be read."""
+    try:
+        with open(path, "rb", 0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
 def boot_id() -> str:
     """Return the kernel's boot id, which is the same in every namespace."""
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
@@ -38,10 +50,11 @@ def names_in(path: str) -> list[str]:
 
 
 class Stat:
-    """The fields of /proc/PID/stat that the agent uses."""
+    """The fields of /proc/PID/stat that the agent uses, for a process or for one of its threads."""
 
-    def __init__(self, pid: int) -> None:
-        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split() or [b"X"] + [b"0"] * 20
+    def __init__(self, pid: int, thread: int = 0) -> None:
+        text = read(f"/proc/{pid}/task/{thread}/stat" if thread else f"/proc/{pid}/stat")
+        self._fields = fields = text.rpartition(b")")[2].split() or [b"X"] + [b"0"] * _RESIDENT
         self.threads = int(fields[_THREADS])
         # A leader that has exited is a zombie while its other threads still run.
         self.alive = fields[_STATE] not in b"ZX" or self.threads > 1
@@ -51,6 +64,21 @@ class Stat:
         self.has_reaped = fields[_CHILD_FAULTS] != b"0"
         self.own_cpu_s = sum(map(int, fields[_OWN_TIMES])) * _TICK_S
         self.reaped_cpu_s = sum(map(int, fields[_CHILD_TIMES])) * _TICK_S
+
+    @property
+    def session(self) -> int:
+        """The id of its session."""
+        return int(self._fields[_SESSION])
+
+    @property
+    def nice(self) -> int:
+        """Its nice value."""
+        return int(self._fields[_NICE])
+
+    @property
+    def memory_activity(self) -> tuple[int, ...]:
+        """Figures of which at least one changes whenever it maps, touches or frees memory."""
+        return tuple(int(self._fields[place]) for place in (_FAULTS, _VIRTUAL_SIZE, _RESIDENT))
 
 
 def is_running(pid: int) -> bool:
@@ -73,6 +101,20 @@ def children_of(parent: int) -> list[int]:
     return [pid for pid in pids() if Stat(pid).parent == parent]
 
 
+def threads_of(pid: int) -> list[int]:
+    """Return the ids of a process's threads."""
+    return [int(name) for name in names_in(f"/proc/{pid}/task")]
+
+
+def listed_children(pid: int) -> list[int]:
+    """Return a process's children from the kernel's own list, with no look at other processes.
+
+    Some kernels have no such list, and it may skip a child while another is being reaped.
+    """
+    lists = [read_all(f"/proc/{pid}/task/{thread}/children") for thread in threads_of(pid)]
+    return [int(child) for child in b" ".join(lists).split()]
+
+
 def has_had_children(pid: int) -> bool:
     """Return False only if it is sure that a process has never forked and has one thread."""
     stat = Stat(pid)
@@ -84,7 +126,33 @@ def has_had_children(pid: int) -> bool:
 
 def sizes(pid: int, file: str, *names: bytes) -> list[int]:
     """Return the named figures, in bytes, from a /proc/PID file of `Name: 12 kB` lines."""
-    text = read(f"/proc/{pid}/{file}")
+    return _sizes_in(read(f"/proc/{pid}/{file}"), *names)
+
+
+def host_shared_bytes() -> int:
+    """Return the host's shared memory, with its files in memory."""
+    return _sizes_in(read("/proc/meminfo"), b"Shmem")[0]
+
+
+def host_oom_kills() -> int:
+    """Return how many processes the kernel has killed for memory, for any limit."""
+    return int(read_all("/proc/vmstat").partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
+
+
+def deleted_files(pids: Iterable[int], are_memfds: bool) -> dict[int, int]:
+    """Return by inode the sizes of the memfds, or the other deleted files, that are held open."""
+    found: dict[int, int] = {}
+    for pid in pids:
+        for fd in names_in(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                name = os.readlink(f"/proc/{pid}/fd/{fd}")
+                if name.endswith("(deleted)") and name.startswith("/memfd:") == are_memfds:
+                    status = os.stat(f"/proc/{pid}/fd/{fd}")
+                    found[status.st_ino] = status.st_blocks * 512
+    return found
+
+
+def _sizes_in(text: bytes, *names: bytes) -> list[int]:
     rests = [text.partition(b"\n" + name + b":")[2] for name in names]
     return [int(rest.split(None, 1)[0]) * 1024 if rest else 0 for rest in rests]
 

@@ -15,7 +15,8 @@ from ...jail.cell import Cell
 from ..system import folders, sockets
 from ..system.frames import GUEST_LIMIT, Message
 from ..system.sockets import Wire, is_readable
-from .meter import CgroupMeter, Meter
+from . import priority
+from .meter import CgroupMeter, Meter, WatchdogMeter
 
 if TYPE_CHECKING:
     from ..system.messages import ForkFrame, JobFrame, JobLimits, ResultFrame
@@ -40,6 +41,7 @@ class ChildProcess:
         self.pidfd = -1
         self.status_socket = -1  # to the parent, which alone can collect the exit status
         self.exit_code: int | None = None
+        self.oom_score: int | None = None  # None if it is the service's
         self.stdout, out = os.pipe()
         self.stderr, err = os.pipe()
         os.set_blocking(self.stdout, False)
@@ -92,7 +94,13 @@ class ChildProcess:
 
     def new_meter(self) -> Meter:
         """Return a meter that counts from what the child uses now."""
-        return CgroupMeter(self.cell) if self.cell.cgroup else Meter(self.cell)
+        return CgroupMeter(self.cell) if self.cell.cgroup else WatchdogMeter(self.cell, self.stdin)
+
+    def set_oom_score(self, score: int) -> None:
+        """Set how soon the kernel kills the child if the host runs out of memory."""
+        if score != self.oom_score:
+            priority.set_oom_score(self.pid, score)
+            self.oom_score = score
 
     def write_stdin(self, data: bytes) -> None:
         """Put the job's input in the file that is the child's stdin."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from signal import SIGKILL
 from typing import TYPE_CHECKING
 
 from ..system import folders
@@ -83,6 +84,10 @@ class Jobs:
         self.child.reap_orphans()
         return bool(self.cell.strays())
 
+    def died_for_host_memory(self) -> bool:
+        """Return whether the child, which has died, seems to have gone for the host's memory."""
+        return self.child.end() in (-SIGKILL, None) and self.meter.host_has_just_killed()
+
     def conclude(self, job: JobFrame, watch: Watch, is_workspace: bool = False) -> bool:
         """Send the fetched files and the result. True if the child is alive and waiting."""
         ending = watch.ending
@@ -93,13 +98,15 @@ class Jobs:
         has_forked = self.cell.has_forked()
         cpu_s = self.meter.cpu_s()
         peak_bytes = self.meter.peak_bytes()
-        if self.meter.out_of_memory():
-            ending = "memory"
+        if memory_ending := self.meter.memory_ending():
+            ending = memory_ending
             is_waiting = False
         exit_code = watch.said.get("exit", {}).get("code")
         if not is_waiting:
             self.cell.kill()
             exit_code = self.child.end()
+        if ending == "died" and self.died_for_host_memory():
+            ending = "host_memory"
         watch.collect_output()
         omitted = self._send_fetched(job, watch)
         ended = watch.said.get("ended", {})
@@ -161,6 +168,7 @@ class Jobs:
             folders.fill(fd, data)
         finally:
             os.close(fd)
+        self.meter.add_given_file(len(data))
         if path.endswith(".py") and path != MAIN:
             with suppress(OSError), folders.opened(parts[:-1], self.cell.folder) as folder:
                 folders.remove("__pycache__", folder)

@@ -13,7 +13,7 @@ from ...jail.plan import SCRATCH
 from ..forking.working_set import WorkingSet
 from ..system import copying, folders
 from ..system.sockets import Wire
-from . import spawner, workspace_calls
+from . import priority, spawner, workspace_calls
 from .child_process import PEER_TIMEOUT_S, ChildProcess, NoChild
 from .jobs import Jobs
 from .watch import StopServing, Watch
@@ -73,6 +73,7 @@ class Warden:
             self._become_spawner(child, watch, life_s, has_files=True)
         if order["op"] != "run" and order["op"] != "warm":
             raise OSError(f"a {order['op']!r} frame is only for a workspace")
+        child.set_oom_score(priority.RUN_OOM_SCORE)
         watch = jobs.run(order, code)
         if watch.ending == "warmed" and order["op"] == "warm" and not jobs.has_strays():
             self._become_spawner(child, watch, order["max_age_s"], order["has_files"])
@@ -128,6 +129,7 @@ class ForkingWarden(Warden):
             for name in SCRATCH:
                 self._copy_from_parent(name)
         child = ChildProcess(cell, self._parent.sealed)
+        child.oom_score = self._parent.oom_score
         pages, cell.touched_bytes = self._working_set.next_plan()
         if pages and cell.cgroup:  # which still has the limit of the run before
             cell.cgroup.allow_at_least(cell.touched_bytes + _START_UP_BYTES)

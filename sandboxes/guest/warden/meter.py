@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-import os
-import stat
 import time
-from contextlib import suppress
+from collections import deque
 from typing import TYPE_CHECKING
 
 from ...jail.cell import Cell
-from ...jail.plan import MAX_FILES
-from ..system import folders, procfs
+from ..system import procfs
+from .disk_use import DiskUse
+from .memory_use import MemoryUse
+from .priority import CpuShare
 
 if TYPE_CHECKING:
     from ..system.messages import JobLimits
 
-_DISK_EVERY_S = 0.05
+_HOST_KILLS_EVERY_S = 1.0
+_PAGE_BYTES = 4096
 
 
 class Meter:
-    """Measures a cell by sampling /proc. A run can overshoot a limit between two samples."""
+    """Measures a cell's CPU time, its files, and the memory of its guest alone."""
 
     _limits: JobLimits  # from `start` on
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
+        self._disk = None if cell.plan.namespaces else DiskUse(cell)  # a tmpfs limits itself
         self._has_started = False
         self._cpu_base = 0.0
-        self._disk_due = 0.0
         self._peak = self._old_high_water = 0
         self._cpu_s = self._last_cpu_s = 0.0
         self._checked_cpu_s = -1.0
         self._own_cpu_s: dict[int, float] = {}
         self._orphans_cpu_s = 0.0
+        self._given_bytes = 0  # in files that the warden wrote, which are not the guest's memory
+        self._host_kills: deque[int] = deque(maxlen=2)
+        self._host_kills_due = 0.0
         self._resident, self._anonymous = procfs.sizes(cell.guest, "status", b"VmRSS", b"RssAnon")
 
     def start(self, limits: JobLimits) -> None:
@@ -48,27 +52,66 @@ class Meter:
         """Count the CPU time of processes that the warden has collected."""
         self._orphans_cpu_s += cpu_s
 
+    def add_given_file(self, size: int) -> None:
+        """Note a file that the warden has written, which does not count as the guest's memory."""
+        self._given_bytes += size + -size % _PAGE_BYTES
+
+    def has_disk_room(self, new_bytes: int) -> bool:
+        """Return whether the files are within their limit, now that the warden has added these."""
+        return not self._disk or self._disk.has_room(new_bytes)
+
     def cpu_s(self) -> float:
         """Return the CPU time used since `start`."""
         self._last_cpu_s = self._total_cpu_s()
         return self._last_cpu_s - self._cpu_base
 
     def breach_if_busy(self) -> str | None:
-        """Return `breach`, unless `cpu_s` has just shown that nothing ran, and so nothing grew."""
-        is_idle = self._checked_cpu_s == self._last_cpu_s
+        """Return the limit that the cell is over now, if any.
+
+        It looks at little if `cpu_s` has just shown that nothing ran, and so nothing grew.
+        """
+        if not self._cell.cgroup and time.monotonic() >= self._host_kills_due:
+            self._host_kills_due = time.monotonic() + _HOST_KILLS_EVERY_S
+            self._host_kills.append(procfs.host_oom_kills())
+        is_busy = self._checked_cpu_s != self._last_cpu_s or self._cell.has_forked()
         self._checked_cpu_s = self._last_cpu_s
-        return None if is_idle and not self._cell.has_forked() else self.breach()
+        if is_busy and (limit := self.breach()):
+            return limit
+        return "disk" if self._disk and self._disk.is_over_limit(is_busy) else None
+
+    def breach(self) -> str | None:
+        """Return the ending that the cell's memory or processes call for now, if any."""
+        return self.memory_ending()
+
+    def memory_ending(self) -> str | None:
+        """Return "memory" if the job has passed its limit, even between two samples."""
+        high_water, files = self._high_water()
+        most = max(self._peak, high_water - files - self._anonymous)
+        return "memory" if most > self._limits["memory_bytes"] else None
+
+    def host_has_just_killed(self) -> bool:
+        """Return whether the kernel has killed some process for memory in the last second or two.
+
+        With no cgroup, that is the only sign of why a guest has died of SIGKILL.
+        """
+        return bool(self._host_kills) and procfs.host_oom_kills() > self._host_kills[0]
 
     def held_bytes(self) -> int:
         """Return the memory that a workspace holds beyond its parent, with its files in memory."""
         resident = sum(procfs.sizes(self._cell.guest, "status", b"RssAnon"))
         return max(resident - self._anonymous, 0) + self._cell.scratch_bytes()
 
+    def peak_bytes(self) -> int | None:
+        """Return the most memory that the job has used, or None on a host with no /proc."""
+        if not self._resident:
+            return None
+        return max(self._peak, self._high_water()[0] - self._resident)
+
     def _total_cpu_s(self) -> float:
         """Return the CPU time of all the cell's processes, past and present."""
         total = self._guest_cpu_s()
         if self._cell.has_forked():
-            stats = {pid: procfs.Stat(pid) for pid in self._cell.members()}
+            stats = self._member_stats()
             reaped = sum(each.reaped_cpu_s for each in stats.values()) + self._orphans_cpu_s
             others = {pid: s.own_cpu_s for pid, s in stats.items() if pid != self._cell.guest}
             # Children that nobody waits for are added to no one, so keep what was last seen.
@@ -77,24 +120,8 @@ class Meter:
         self._cpu_s = max(self._cpu_s, total)
         return self._cpu_s
 
-    def peak_bytes(self) -> int | None:
-        """Return the most memory that the job has used, or None on a host with no /proc."""
-        if not self._resident:
-            return None
-        return max(self._peak, self._high_water()[0] - self._resident)
-
-    def out_of_memory(self) -> bool:
-        """Return whether the job has passed its memory limit, even between two samples."""
-        high_water, files = self._high_water()
-        return max(self._peak, high_water - files - self._anonymous) > self._limits["memory_bytes"]
-
-    def breach(self) -> str | None:
-        """Return the limit that the cell is over now: processes, memory or disk."""
-        members = self._cell.members()
-        if sum(procfs.Stat(pid).threads for pid in members) > self._limits["processes"]:
-            return "processes"
-        self._peak = max(self._peak, self._memory(members))
-        return "memory" if self._peak > self._limits["memory_bytes"] else self._disk_breach()
+    def _member_stats(self) -> dict[int, procfs.Stat]:
+        return {pid: procfs.Stat(pid) for pid in self._cell.members()}
 
     def _high_water(self) -> tuple[int, int]:
         """Return the child's largest resident size in this job, and its file pages now."""
@@ -107,47 +134,49 @@ class Meter:
         except OSError:
             return 0.0
 
-    def _memory(self, members: list[int]) -> int:
-        """Return the largest of three measures of memory, none of which counts the parent's."""
-        private = shares = largest = 0
-        for pid in members:
-            largest = max(largest, sum(procfs.sizes(pid, "status", b"RssAnon", b"RssShmem")))
-            dirty, *parts = procfs.sizes(
-                pid, "smaps_rollup", b"Private_Dirty", b"Pss_Anon", b"Pss_Shmem"
-            )
-            private += dirty - self._cell.touched_bytes if pid == self._cell.guest else dirty
-            shares += sum(parts)
-        unmapped = self._nameless_bytes(members, in_memory=True)
-        return max(private, max(shares, largest) - self._anonymous, unmapped)
 
-    def _nameless_bytes(self, members: list[int], in_memory: bool) -> int:
-        """Return the size of open files that no directory lists: memfds, or deleted files."""
-        found: dict[tuple[int, int], int] = {}
-        for pid in members:
-            for fd in procfs.names_in(f"/proc/{pid}/fd"):
-                with suppress(OSError):
-                    name = os.readlink(f"/proc/{pid}/fd/{fd}")
-                    if name.endswith("(deleted)") and name.startswith("/memfd:") == in_memory:
-                        status = os.stat(f"/proc/{pid}/fd/{fd}")
-                        found[status.st_dev, status.st_ino] = status.st_blocks * 512
-        return sum(found.values())
+class WatchdogMeter(Meter):
+    """Measures all of a cell by sampling /proc. A run can overshoot a limit between two samples."""
 
-    def _disk_breach(self) -> str | None:
-        """Return "disk" if the cell's files are over their limits. A sized tmpfs needs no check."""
-        started = time.monotonic()
-        if self._cell.plan.namespaces:
-            return None
-        if started < self._disk_due:
-            self._checked_cpu_s = -1.0  # so as to look again, even if the guest sleeps meanwhile
-            return None
-        used = self._nameless_bytes(self._cell.members(), in_memory=False)
-        for count, (parts, _, status) in enumerate(folders.walk(self._cell.folder)):
-            links = 1 if stat.S_ISDIR(status.st_mode) else max(status.st_nlink, 1)
-            used += status.st_blocks * 512 // links
-            if count > MAX_FILES or len(parts) > folders.MAX_DEPTH:
-                return "disk"
-        self._disk_due = time.monotonic() + max(_DISK_EVERY_S, time.monotonic() - started)
-        return "disk" if used > self._cell.plan.disk_bytes else None
+    def __init__(self, cell: Cell, stdin: int) -> None:
+        super().__init__(cell)
+        self._memory = MemoryUse(cell, self._anonymous, stdin)
+        self._memory.follow_host()
+        self._cpu_share = CpuShare(cell.guest)
+        self._sampled_bytes = 0
+        self._given_bytes = self._file_bytes(afresh=True)  # the snapshot's
+
+    def breach(self) -> str | None:
+        members = self._member_stats()
+        if sum(each.threads for each in members.values()) > self._limits["processes"]:
+            return "processes"
+        self._cpu_share.enforce(members)
+        held = self._sample(members, afresh=False)
+        if held > self._limits["memory_bytes"]:  # perhaps by files that have since been removed
+            held = self._sample(members, afresh=True)
+        self._peak = max(self._peak, held)
+        return "memory" if self._peak > self._limits["memory_bytes"] else None
+
+    def held_bytes(self) -> int:
+        """Return what a workspace holds, with its other processes if it has started any."""
+        if not self._cell.has_forked():
+            return super().held_bytes()
+        return max(self._sampled_bytes, super().held_bytes())
+
+    def _sample(self, members: dict[int, procfs.Stat], afresh: bool) -> int:
+        """Return the memory that the guest has taken, in processes and in files."""
+        file_bytes = self._file_bytes(afresh)
+        if afresh or not self._disk:
+            self._given_bytes = min(self._given_bytes, file_bytes)
+        own_file_bytes = max(file_bytes - self._given_bytes, 0)
+        self._sampled_bytes = self._memory.total_bytes(members, own_file_bytes)
+        return self._sampled_bytes
+
+    def _file_bytes(self, afresh: bool) -> int:
+        """Return the size of the cell's files if they are in memory, and otherwise 0."""
+        if self._disk and self._disk.is_in_memory():
+            return self._disk.measure() if afresh else self._disk.used_bytes
+        return self._cell.scratch_bytes()
 
 
 class CgroupMeter(Meter):
@@ -157,29 +186,42 @@ class CgroupMeter(Meter):
         super().__init__(cell)
         assert cell.cgroup
         self._group = cell.cgroup
-        self._group.reset_peak()
-        self._memory_base = self._group.peak_bytes()
+        self._memory_base = self._group.reset_peak()
         self._oom_kills = self._group.oom_kills()
+        self._cpu_share = CpuShare(cell.guest)
 
     def start(self, limits: JobLimits) -> None:
         self._group.limit(limits["memory_bytes"] + self._cell.touched_bytes, limits["processes"])
         if self._has_started:
             self._group.reset_peak()
+            if not self._group.has_exact_peak:
+                (self._old_high_water,) = procfs.sizes(self._cell.guest, "status", b"VmHWM")
         self._has_started = True
         self._limits = limits
         self._cpu_base = self._total_cpu_s()
 
+    def breach(self) -> str | None:
+        if not self._group.has_exact_peak:
+            self._group.peak_bytes()  # which takes a sample
+        if not self._group.shares_cpu:
+            self._cpu_share.enforce(self._member_stats())
+        return self.memory_ending()
+
+    def memory_ending(self) -> str | None:
+        """Return "memory" or "host_memory" if the kernel has killed a member for one of those."""
+        if self._group.oom_kills() == self._oom_kills:
+            return None
+        return "memory" if self._group.reached_memory_limit() else "host_memory"
+
     def held_bytes(self) -> int:
         return max(self._group.usage_bytes() - self._memory_base, super().held_bytes())
 
+    def peak_bytes(self) -> int:
+        peak = self._group.peak_bytes() - self._memory_base
+        if self._group.has_exact_peak:
+            return peak
+        high_water, files = self._high_water()
+        return max(peak, high_water - files - self._anonymous)
+
     def _total_cpu_s(self) -> float:
         return self._group.cpu_s()
-
-    def peak_bytes(self) -> int:
-        return self._group.peak_bytes() - self._memory_base
-
-    def out_of_memory(self) -> bool:
-        return self._group.oom_kills() > self._oom_kills
-
-    def breach(self) -> str | None:
-        return "memory" if self.out_of_memory() else self._disk_breach()

@@ -29,6 +29,7 @@ class ForkSource(NamedTuple):
     wire: Wire
     folder: int  # the parent's files, of which each child gets a copy, or -1
     sealed: bool  # the children can never become parents
+    oom_score: int | None  # which the children inherit
 
 
 def serve(
@@ -67,7 +68,7 @@ def serve(
                 link.close()
                 parent.close()
                 folder = os.dup(cell.folder) if has_files else -1
-                source = ForkSource(to_parent, folder, order["sealed"])
+                source = ForkSource(to_parent, folder, order["sealed"], parent.oom_score)
                 return new_link, _nested_cell(cell, new_link), source
     link.close()
     os.close(still_here)

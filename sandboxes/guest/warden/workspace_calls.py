@@ -13,6 +13,7 @@ from ...jail.cell import Cell
 from ..system import copying, folders
 from ..system.frames import CHUNK, Message
 from ..system.sockets import Wire
+from . import priority
 from .jobs import Jobs
 from .watch import StopServing, Watch
 
@@ -34,6 +35,7 @@ _HAS_STRAYS: RefusedFrame = {
 def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
     """Serve a workspace. Returns only if it becomes a parent: with its last watch and time left."""
     link = jobs.link
+    jobs.child.set_oom_score(priority.workspace_oom_score())
     jobs.meter.start(opening["limits"])
     jobs.child.channel.send(opening)
     link.send({"op": "done", "file_bytes": jobs.cell.scratch_bytes()})
@@ -46,7 +48,7 @@ def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
             raise StopServing from None
         except OSError as cause:
             message = cause.strerror or str(cause)
-            link.send({"op": "refused", "message": message, "errno": cause.errno})
+            link.send({"op": "refused", "message": message, "errno": _errno_of(cause, jobs.cell)})
             continue
         if not started:
             continue
@@ -74,7 +76,10 @@ def _wait_for_order(jobs: Jobs, expiry: float) -> None:
             return
         jobs.child.reap_orphans()
         jobs.meter.cpu_s()
-        if limit := jobs.meter.breach_if_busy():
+        limit = (jobs.meter.memory_ending() if ready else None) or jobs.meter.breach_if_busy()
+        if limit == "host_memory" or (ready and not limit and jobs.died_for_host_memory()):
+            raise OSError("the host ran out of memory, and the kernel killed it between calls")
+        if limit:
             raise OSError(f"it passed its limit on {limit} between calls")
         if ready:
             raise OSError("its process ended between calls")
@@ -90,10 +95,11 @@ def _start_or_answer(jobs: Jobs) -> tuple[JobFrame, Watch] | None:
         return _send_chunk(cell, order["path"], order["offset"], link)
     if order["op"] == "append":
         _append_to_upload(cell, order["offset"], blob)
+        jobs.meter.add_given_file(len(blob))
     elif order["op"] == "place":
-        _place_upload(cell, order["path"])
+        _place_upload(jobs, order["path"])
     elif order["op"] == "layer":
-        _copy_layer(cell, order["name"], link.take_fds()[0])
+        _copy_layer(jobs, order["name"], link.take_fds()[0])
     elif order["op"] == "open":
         raise OSError("it is open already")
     elif order["op"] == "freeze" and jobs.has_strays():
@@ -101,6 +107,11 @@ def _start_or_answer(jobs: Jobs) -> tuple[JobFrame, Watch] | None:
     else:
         return order, jobs.start(order, blob)
     return link.send({"op": "done", "file_bytes": cell.scratch_bytes()})
+
+
+def _errno_of(cause: OSError, cell: Cell) -> int | None:
+    """Return an error's number, with EFBIG for the cell's own limit and ENOSPC for the host's."""
+    return errno.EFBIG if cause.errno == errno.ENOSPC and cell.plan.namespaces else cause.errno
 
 
 def _checked_refusal(said: Message) -> RefusedFrame:
@@ -142,11 +153,12 @@ def _append_to_upload(cell: Cell, offset: int, data: bytes) -> None:
         file.write(data)
 
 
-def _place_upload(cell: Cell, path: str | None) -> None:
+def _place_upload(jobs: Jobs, path: str | None) -> None:
     """Move the upload to `path` in the work directory, or drop it if there is no path."""
+    cell = jobs.cell
     try:
         if path:
-            _check_disk_limit(cell)
+            _check_disk_limit(jobs, os.lstat(_UPLOAD, dir_fd=cell.folder).st_size)
             *above, name = ["work", *path.split("/")]
             with folders.opened(above, cell.folder, create=True) as folder:
                 os.rename(_UPLOAD, name, src_dir_fd=cell.folder, dst_dir_fd=folder)
@@ -155,24 +167,24 @@ def _place_upload(cell: Cell, path: str | None) -> None:
             os.unlink(_UPLOAD, dir_fd=cell.folder)
 
 
-def _copy_layer(cell: Cell, name: str, layer: int) -> None:
+def _copy_layer(jobs: Jobs, name: str, layer: int) -> None:
     """Copy a directory of packages into the workspace, which cannot be shown more of the host."""
     with ExitStack() as stack:
         stack.callback(os.close, layer)
-        home = stack.enter_context(folders.opened(["home"], cell.folder, create=True))
+        home = stack.enter_context(folders.opened(["home"], jobs.cell.folder, create=True))
         folders.remove(name, home)
         target = stack.enter_context(folders.opened([name], home, create=True))
         try:
             copying.copy(layer, target)
-            _check_disk_limit(cell)
+            size = sum(status.st_blocks * 512 for _, _, status in folders.walk(target))
+            jobs.meter.add_given_file(size)
+            _check_disk_limit(jobs, size)
         except OSError:
             folders.remove(name, home)
             raise
 
 
-def _check_disk_limit(cell: Cell) -> None:
-    """Raise ENOSPC as a sized tmpfs would. With none, the watchdog would end the workspace."""
-    if not cell.plan.namespaces:
-        blocks = {status.st_ino: status.st_blocks for _, _, status in folders.walk(cell.folder)}
-        if sum(blocks.values()) * 512 > cell.plan.disk_bytes:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+def _check_disk_limit(jobs: Jobs, new_bytes: int) -> None:
+    """Raise EFBIG if the files are now over their limit, before the watchdog ends the workspace."""
+    if not jobs.meter.has_disk_room(new_bytes):
+        raise OSError(errno.EFBIG, "the workspace's disk is full")

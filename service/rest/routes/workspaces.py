@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from ....sandboxes.workspaces import Declined, Stamp
-from ...schema.refusals import Refusal
+from ...schema.refusals import Refusal, disk_full
 from ...schema.replies import BranchReply, ExecuteReply, WorkspaceReply
 from ...schema.requests import BranchRequest, CallRequest, WorkspaceRequest, relative_path
 from ...workspaces.workspace import Workspace
@@ -134,7 +134,9 @@ def _checked_path(path: str) -> str:
 def _file_refusal(path: str, cause: Declined) -> Refusal:
     if cause.errno == errno.ENOENT:
         return Refusal("no_such_file", f"There is no file {path!r}.", "Check the path.")
-    if cause.errno in (errno.ENOSPC, errno.EFBIG):
+    if cause.errno in (errno.ENOSPC, errno.EDQUOT):
+        return disk_full(cause)
+    if cause.errno == errno.EFBIG:
         detail = f"{path!r} does not fit in the workspace's disk."
         return Refusal("file_too_large", detail, "Delete other files, or --mount large data.")
     fix = "Only regular files are read or replaced, and never through a link."

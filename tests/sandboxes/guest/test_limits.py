@@ -1,6 +1,8 @@
 """Every limit has a named outcome. Each program would end by itself if its limit did not hold."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,10 +16,27 @@ from support.jails import (
     running,
     unique_sleep,
 )
+from warmgraph.client import Refused
 
 pytestmark = in_modes([*LIMITED, CONTAINER])
 
 SPIN = "import time\nend = time.monotonic() + 20\nwhile time.monotonic() < end: pass"
+
+
+# Each worker fills a slice of the buffer and exits, so no process ever has much of it resident.
+FILLED_BY_WORKERS = """
+import mmap, multiprocessing, time
+SLICE = 8 * 2**20
+buffer = mmap.mmap(-1, 40 * SLICE)
+def fill(start):
+    buffer[start : start + SLICE] = b"x" * SLICE
+for start in range(0, len(buffer), SLICE):
+    worker = multiprocessing.get_context("fork").Process(target=fill, args=(start,))
+    worker.start()
+    worker.join()
+time.sleep(10)
+"""
+MEMFD = "import ctypes, mmap, os, time\nfd = ctypes.CDLL(None).memfd_create(b'm', 0)\n"
 
 
 def verdict(result):
@@ -82,8 +101,14 @@ def test_sleeping_is_not_cpu_time(jailed):
         "import ctypes, os, time\n"
         "for _ in range(16): os.write(ctypes.CDLL(None).memfd_create(b'm', 0), b'x' * 2**24)\n"
         "time.sleep(10)",
+        FILLED_BY_WORKERS,
+        f"{MEMFD}for _ in range(90): os.write(fd, b'x' * 2**20)\n"
+        "held = b'x' * 90 * 2**20; time.sleep(10)",
     ],
-    ids=["at once", "spread over processes", "shared mapping", "memory files"],
+    ids=[
+        *("at once", "spread over processes", "shared mapping", "memory files"),
+        *("filled by workers", "memory file and heap"),
+    ],
 )
 def test_passing_the_memory_budget_ends_in_memory(jailed, code):
     result = jailed.execute(f"print('before')\n{code}", memory_mb=128)
@@ -91,6 +116,91 @@ def test_passing_the_memory_budget_ends_in_memory(jailed, code):
     assert result.stdout == "before\n"
     assert result.usage["peak_memory_bytes"] > 100 * MIB
     assert jailed.execute("held = b'x' * 200 * 2**20").ok
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import mmap, time\nm = mmap.mmap(-1, 2**31); m[:5] = b'small'",
+        f"{MEMFD}os.ftruncate(fd, 24 * 2**20); m = mmap.mmap(fd, 0)\n"
+        "for _ in range(24): m.write(b'x' * 2**20)\nheld = b'x' * 22 * 2**20",
+        "import mmap, os, time\nm = mmap.mmap(-1, 40 * 2**20)\n"
+        "for _ in range(40): m.write(b'x' * 2**20)\nos.fork(); m.find(b'y', 0)",
+    ],
+    ids=["never touched", "mapped memory file", "mapped by two"],
+)
+def test_shared_memory_counts_once_and_only_as_far_as_it_is_used(jailed, code):
+    assert verdict(jailed.execute(f"{code}\ntime.sleep(0.15)", memory_mb=64)) == ("ok", None)
+
+
+def test_files_in_memory_count_if_the_run_wrote_them(jailed, mode):
+    hold = "import time\nheld = b'x' * 16 * 2**20; time.sleep(0.3)"
+    given = {"files": {"given": bytes(24 * MIB)}, "stdin": bytes(20 * MIB)}
+    assert verdict(jailed.execute(hold, memory_mb=32, **given)) == ("ok", None)
+    write = "for _ in range(24): open('own', 'ab', 0).write(b'x' * 2**20)\n"
+    if mode.jail == "namespaces":
+        assert verdict(jailed.execute(write + hold, memory_mb=32)) == ("memory", "MemoryLimit")
+
+
+def test_runs_go_before_workspaces_when_the_host_is_out_of_memory(jailed, mode):
+    score = "print(open('/proc/self/oom_score_adj').read().strip())"
+    own = int(Path(f"/proc/{jailed.service.process.pid}/oom_score_adj").read_text())
+    assert jailed.output(score) == "1000\n"
+    with jailed.service.client.workspace() as workspace:
+        assert int(workspace.execute(score).stdout) == (own + 1000) // 2
+        if mode.jail == "namespaces":
+            (branch,) = workspace.branch(1)
+            assert int(branch.execute(score).stdout) == (own + 1000) // 2
+            point = branch.info()["snapshot"]
+            assert jailed.output(score, snapshot=point) == "1000\n"
+            branch.close()
+
+
+def test_a_run_that_spreads_is_held_to_a_share_of_the_cpu(jailed, mode):
+    code = """
+import os, time
+workers, end = [], time.monotonic() + 10
+for _ in range(8):
+    if not (pid := os.fork()):
+        while time.monotonic() < end: pass
+        os._exit(0)
+    workers.append(pid)
+def least_nice():
+    return min(os.getpriority(os.PRIO_PROCESS, pid) for pid in workers)
+while least_nice() < 10 and time.monotonic() < end - 10 + patience_s:
+    time.sleep(0.02)
+print(least_nice() >= 10, os.nice(0))
+"""
+    is_watched = mode.limits == "watchdog"
+    said = jailed.output(code, inputs={"patience_s": 9 if is_watched else 0.2})
+    assert said == f"{is_watched} {os.nice(0)}\n"
+
+
+def test_orphans_count_though_setup_made_the_parent_their_reaper(jailed):
+    snapshot = jailed.snapshot("import ctypes; assert ctypes.CDLL(None).prctl(36, 1) == 0")
+    code = """
+import os, time
+if not os.fork():
+    if not os.fork():
+        time.sleep(0.1)
+        held = b"x" * 200 * 2**20
+        time.sleep(10)
+    os._exit(0)
+time.sleep(10)
+"""
+    result = jailed.execute(code, snapshot=snapshot, memory_mb=64)
+    assert verdict(result) == ("memory", "MemoryLimit")
+
+
+def test_a_workspace_outlives_a_call_whose_limit_the_kernel_cannot_meet(jailed, mode):
+    with jailed.service.client.workspace() as workspace:
+        assert workspace.execute("held = b'x' * 60 * 2**20").usage["peak_memory_bytes"] > 50 * MIB
+        usage = workspace.execute("len(b'x' * 40 * 2**20)").usage
+        assert usage["peak_memory_bytes"] > 90 * MIB
+        if mode.limits == "cgroups":
+            with pytest.raises(Refused, match="memory_mb"):
+                workspace.execute("pass", memory_mb=32)
+            assert workspace.execute("len(held) >> 20").result == "60"
 
 
 def test_the_memory_budget_is_on_top_of_preloaded_imports(jailed):
