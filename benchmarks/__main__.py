@@ -17,6 +17,7 @@ BENCHMARKS = {
     "cli": ("usage.cli", "`warmgraph run` beside `python`"),
     "idle": ("usage.idle", "the CPU time of an idle service"),
     "teams": ("usage.teams", "one principal while another keeps 500 runs queued"),
+    "neighbours": ("usage.neighbours", "a small run beside one that spins in 24 processes"),
     "cluster": ("usage.cluster", "the hop through Ray, and the front's ceiling (as root)"),
     "rungs": ("rungs.light", "the wasm and monty rungs beside their bare engines"),
     "container": ("rungs.container", "the container rung beside docker exec and docker run"),

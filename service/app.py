@@ -83,7 +83,7 @@ class Service:
             *rungs.turns(), settings.max_waiting, lambda name: graph.principals.get(name, ADMIN)
         )
         self.metrics = Metrics(graph, rungs, queue, lambda: len(workspaces.all()))
-        context = RunContext(settings, graph, helpers, self.metrics)
+        context = RunContext(settings, graph, helpers, self.metrics, workspaces.memory_quotas)
         dispatcher = Dispatcher(planner, health)
         self.executor = Executor(context, planner, dispatcher, health, snapshots, growth, queue)
         self.warmer = Warmer(graph, router, rungs, dispatcher, snapshots, recipes, queue)
@@ -183,6 +183,7 @@ def _chores(service: Service, embedded: bool) -> dict[Chore, float]:
         **dict.fromkeys(service.rungs.chores(), 1),
         service.workspaces.reap: 1,
         service.workspaces.reap_branch_points: 1,
+        service.workspaces.trim_to_quotas: 1,
         service.health.probe_due: 0.25,
         service.snapshots.prune: 60,
         service.state.save_deferred: 1,

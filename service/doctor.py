@@ -8,8 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from ..client.discovery import TOKEN_FILE
 from ..kg import RungInfo, shipped_text
 from ..sandboxes.host import capacity
@@ -128,8 +126,7 @@ def _check_memory(service: Service) -> Check:
     registry = service.rungs.registry
     held = registry.held_bytes()
     budget = registry.memory_bytes
-    here = held if service.rungs.nodes() is None else 0
-    free = min(psutil.virtual_memory().available, capacity.memory_bytes() - here)
+    free = capacity.available_bytes()
     detail = (
         f"{free // MIB} MiB is available. Parents and workspaces hold {held // MIB} MiB "
         f"of a budget of {budget // MIB}."

@@ -27,6 +27,7 @@ class Principal:
     max_memory_mb: int | None = None
     max_timeout_s: float | None = None
     max_workspaces: int | None = None
+    max_total_memory_mb: int | None = None
     token: str = ""
     """The id of the token that a request came with. The admin's has none."""
 
@@ -88,4 +89,5 @@ def _principal(name: str, facts: defaultdict[str, list[str]]) -> Principal:
         count("maxMemoryMb"),
         next(map(float, facts["maxTimeoutS"]), None),
         count("maxWorkspaces"),
+        count("maxTotalMemoryMb"),
     )

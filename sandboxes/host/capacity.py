@@ -15,12 +15,38 @@ _ROOT = Path("/sys/fs/cgroup")
 
 def memory_bytes() -> int:
     """Return the machine's memory, or the lowest control-group limit if that is less."""
-    limits = [psutil.virtual_memory().total]
+    return min([psutil.virtual_memory().total, *_memory_limits().values()])
+
+
+def available_bytes() -> int:
+    """Return how much more memory could be used now, on the machine and in our control groups."""
+    machine = psutil.virtual_memory()
+    available = [machine.available]
+    for group, limit in _memory_limits().items():
+        if limit < machine.total:
+            with suppress(OSError):
+                available.append(limit - _used_bytes(group))
+    return max(min(available), 0)
+
+
+def _memory_limits() -> dict[Path, int]:
+    """Return the limit of each control group that we are in and that has one."""
+    limits = {}
     for group in _groups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int((group / name).read_text()))
-    return min(limits)
+                limits[group] = int((group / name).read_text())
+    return limits
+
+
+def _used_bytes(group: Path) -> int:
+    """Return a control group's memory, less the cached files that the kernel would drop."""
+    stat = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    if "total_cache" in stat:  # version 1
+        usage, cached = "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    else:
+        usage, cached = "memory.current", ("active_file", "inactive_file")
+    return int((group / usage).read_text()) - sum(int(stat[kind]) for kind in cached)
 
 
 def cpus() -> int:

@@ -67,6 +67,7 @@ def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
     changes: dict[str, Any] = {}
     for field, quota, most in (
         ("memory_mb", "maxMemoryMb", principal.max_memory_mb),
+        ("memory_mb", "maxTotalMemoryMb", principal.max_total_memory_mb),
         ("timeout_s", "maxTimeoutS", principal.max_timeout_s),
     ):
         if most is not None and getattr(request, field, 0) > most:
@@ -74,9 +75,16 @@ def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
                 fact = f"`{field}` is above that"
                 fix = f"Ask for less, or leave `{field}` out."
                 raise over_quota(principal.name, quota, most, fact, fix)
-            changes[field] = most
+            changes[field] = min(most, changes.get(field, most))
     if (ref := getattr(request, "snapshot", None)) is not None:
         snapshot = graph.snapshot(ref, principal)
         if snapshot.owner:  # a shared name stays, and follows an edit while the request waits
             changes["snapshot"] = snapshot.id
-    return request.model_copy(update=changes) if changes else request
+    return with_defaults(request, **changes) if changes else request
+
+
+def with_defaults(request: M, **changes: Any) -> M:
+    """Return a copy of a request with these values, which do not count as named by its caller."""
+    changed = request.model_copy(update=changes)
+    changed.model_fields_set.intersection_update(request.model_fields_set)
+    return changed

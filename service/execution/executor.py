@@ -41,7 +41,8 @@ class Executor:
         request = admitted(self._context.graph, principal, request)
         run = Run(self._context, request, principal, caller)
         plan = await self._planner.plan(request, principal)
-        with self._queue.join(principal.name) as ticket:
+        with self._queue.join(principal.name) as ticket, run.memory:
+            await run.wait_for_quota()
             attempt = partial(self._attempt, run, plan, ticket)
             try:
                 rung, result = await self._dispatcher.dispatch(plan.rungs, attempt, plan, run.id)

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Awaitable
 from dataclasses import replace
+from math import inf
 from time import perf_counter
 from typing import Any
 
@@ -23,6 +24,7 @@ from ...sandboxes.protocol import (
     Unfit,
 )
 from .. import audit
+from ..access.memory_quota import MemoryQuotas
 from ..access.permissions import require_callback
 from ..callbacks.helpers import Helpers
 from ..logs import fields
@@ -30,6 +32,7 @@ from ..schema.refusals import Refusal
 from ..schema.replies import ExecuteReply, Timings, execute_reply
 from ..schema.requests import CallRequest, source_bytes
 from ..settings import Settings
+from .memory import MemoryBudget, MemoryClaim
 from .metrics import Metrics
 from .queue import Ticket
 
@@ -54,11 +57,20 @@ class RunContext:
     """The settings and services that all runs share."""
 
     def __init__(
-        self, settings: Settings, graph: KnowledgeGraph, helpers: Helpers, metrics: Metrics
+        self,
+        settings: Settings,
+        graph: KnowledgeGraph,
+        helpers: Helpers,
+        metrics: Metrics,
+        quotas: MemoryQuotas,
     ) -> None:
         self.settings, self.graph, self.helpers, self.metrics = settings, graph, helpers, metrics
-        # The front of a cluster sets no bound, since each node applies that of its own memory.
-        self._host_memory = capacity.memory_bytes() if settings.ray is None else 1 << 60
+        if settings.ray is None:
+            self._host_memory = capacity.memory_bytes()
+            self.memory = MemoryBudget(capacity.available_bytes, quotas)
+        else:  # runs use the nodes' memory, and each node cuts a limit down to its own
+            self._host_memory = 1 << 60
+            self.memory = MemoryBudget(lambda: inf, quotas)
 
     def limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
         """Return a run's limits: these, and the operator's."""
@@ -112,6 +124,7 @@ class Run(Channel):
         self._streamed = {"stdout": 0, "stderr": 0}
         self._withheld: tuple[str, SandboxResult] | None = None
         self._code = context.checked_source(request)
+        self.memory = MemoryClaim(context.memory, principal, request)
         self._callers_own: set[str] = set()
         self._callbacks = {
             name: self._is_awaited(name) for name in request.callbacks if name != "FINAL_VAR"
@@ -121,17 +134,24 @@ class Run(Channel):
         """Add the time since the last charge to one phase of the reply's timings."""
         self._spent[phase] += self._lap_ms()
 
+    async def wait_for_quota(self, held_bytes: int = 0) -> None:
+        """Wait until the run fits its principal's total of memory. Call it before `job`."""
+        self.charge("plan_ms")
+        await self.memory.wait_for_quota(held_bytes)
+        self.charge("queue_ms")
+
     async def take_turn(self, ticket: Ticket) -> None:
-        """Wait for a turn in the queue, unless the ticket has one already."""
+        """Wait for a turn in the queue and for memory, unless the run has them already."""
         self._ticket = ticket
         await ticket.turn()
+        await self.memory.wait_for_host()
         self._caller.took_turn()
         self.charge("queue_ms")
 
     def job(self, snapshot: Blueprint, sets_env: frozenset[str] = frozenset()) -> Job:
         """Return the job that runs this request on a snapshot."""
         request = self._request
-        limits = self._context.limits(request.memory_mb, request.timeout_s, request.cpu_limit_s)
+        limits = self._context.limits(self.memory.limit_mb, request.timeout_s, request.cpu_limit_s)
         if self._caller.has_large_stack:
             limits = replace(limits, has_large_stack=True)
         return Job(

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Protocol
 
 from ...sandboxes.protocol import Probe, SandboxResult
+from ...sandboxes.verdicts import HOST_OUT_OF_MEMORY
 from .protocol import Rungs
 
 log = logging.getLogger(__name__)
@@ -127,10 +128,10 @@ class Health:
 
     def ran(self, rung: str, result: SandboxResult) -> None:
         """Record a run that has ended: a success for the rung, unless its status is `fault`."""
-        if result.status == "fault":
-            self.suspect(rung, result.error["message"] if result.error else "a fault")
-        else:
+        if result.status != "fault":
             self.succeeded(rung)
+        elif not result.error or result.error["type"] != HOST_OUT_OF_MEMORY:
+            self.suspect(rung, result.error["message"] if result.error else "a fault")
 
     def succeeded(self, rung: str) -> None:
         """Record that a rung saw a run through, however the snippet itself ended."""

@@ -70,6 +70,15 @@ class LiveParents:
             self._registry.discard(entry, reason)
         return len(idle)
 
+    def discard_one_idle(self, is_chosen: Callable[[str], bool], reason: str) -> bool:
+        """Close the longest idle parent of a chosen snapshot. Return False if there is none."""
+        parents = self._by_entry()
+        for entry in self._registry.idle(0):
+            if entry in parents and is_chosen(parents[entry].snapshot.id):
+                self._registry.discard(entry, reason)
+                return True
+        return False
+
     def reap_branch_points(
         self, needed: Collection[str], owner_of: Callable[[str], Hashable]
     ) -> None:

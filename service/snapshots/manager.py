@@ -134,7 +134,7 @@ class Snapshots:
             layer,
             captured=bool(recipe.captured),
             most_s=owner.max_timeout_s or inf,
-            most_bytes=(owner.max_memory_mb or inf) * MIB,
+            most_bytes=min(owner.max_memory_mb or inf, owner.max_total_memory_mb or inf) * MIB,
         )
         if self.find(snapshot.id):  # a draft's files may yet be dropped
             self._blueprints[snapshot.id] = found

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...kg import Principal
 from ...sandboxes.protocol import Job
 from ...sandboxes.workspaces import Declined
-from ..access.permissions import admitted, current
+from ..access.permissions import admitted, current, with_defaults
 from ..execution.dispatch import Dispatcher
 from ..execution.queue import Queue
 from ..execution.run import Caller, Run, RunContext
@@ -105,15 +105,15 @@ class WorkspaceExecutor:
         workspace = self._workspaces.get(id, principal)
         terms = workspace.terms
         if "memory_mb" not in request.model_fields_set:
-            memory_mb = min(terms.memory_mb, principal.max_memory_mb or terms.memory_mb)
-            request = request.model_copy(update={"memory_mb": memory_mb})
+            request = with_defaults(request, memory_mb=terms.memory_mb)
         request = admitted(self._graph, principal, request)
         run = Run(self._context, request, principal, caller, workspace=id)
         self.check_route(workspace, principal, ["HostCallbacks"] if request.callbacks else [])
         run.charge("plan_ms")
-        with self._queue.join(principal.name) as ticket:
+        with self._queue.join(principal.name) as ticket, run.memory:
             async with workspace.turn() as resident:
                 run.charge("queue_ms")
+                await run.wait_for_quota(resident.memory_bytes)
                 workspace.has_changed = True
                 try:
                     if request.packages:

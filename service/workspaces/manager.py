@@ -10,6 +10,7 @@ from cachetools import FIFOCache
 
 from ...kg import ADMIN, KnowledgeGraph, Principal, Snapshot
 from ...sandboxes.protocol import MIB
+from ..access.memory_quota import MemoryQuotas
 from ..access.permissions import over_quota
 from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
@@ -39,6 +40,7 @@ class Workspaces:
         self._ended: FIFOCache[str, Workspace] = FIFOCache(_REMEMBERED)
         self._point_tokens: FIFOCache[str, str] = FIFOCache(_REMEMBERED)
         self._reservations: set[_Reservation] = set()
+        self.memory_quotas = MemoryQuotas(self._memory_held_by, self._evict_parent_of)
 
     def all(self, principal: Principal = ADMIN) -> list[Workspace]:
         """Return the open workspaces that a caller's token opened. An administrator gets all."""
@@ -98,12 +100,12 @@ class Workspaces:
 
     async def reap_branch_points(self) -> None:
         """Close old branch points from which no workspace descends. A search leaves many."""
+        self._parents.reap_branch_points(self.needed_snapshots(), self._owner_of)
 
-        def owner_of(id: str) -> str | None:
-            snapshot = find_snapshot(self._graph, id)
-            return snapshot and snapshot.owner
-
-        self._parents.reap_branch_points(self.needed_snapshots(), owner_of)
+    async def trim_to_quotas(self) -> None:
+        """Close idle parents of the principals that a warm-up has taken past their total."""
+        for principal in self._graph.principals.values():
+            self.memory_quotas.trim(principal)
 
     async def reap(self) -> None:
         """End the workspaces that have died, expired or been idle for too long."""
@@ -152,6 +154,7 @@ class Workspaces:
             detail = f"{len(self._open)} workspaces are open, and the limit is {most}."
             raise Refusal("too_many_workspaces", detail, fix)
         size = count * (_SMALLEST_BYTES + file_bytes)
+        self.memory_quotas.require_room(principal, size)
         if not self._registry.make_room(size):
             detail = f"There is no room for {size // MIB} MiB more in the service's memory budget."
             raise Refusal("memory_budget_full", detail, fix)
@@ -162,6 +165,27 @@ class Workspaces:
         finally:
             self._reservations.remove(reservation)
             self._registry.release(reservation)
+
+    def _memory_held_by(self, owner: str) -> int:
+        """Return the memory of a principal's workspaces, and of its own snapshots' parents."""
+        holders = [
+            *(each for each in self._open.values() if each.terms.principal == owner),
+            *(each for each in self._reservations if each.owner == owner),
+            *(each.handle for each in self._parents if self._owner_of(each.snapshot.id) == owner),
+        ]
+        return sum(each.memory_bytes for each in holders)
+
+    def _evict_parent_of(self, owner: str) -> bool:
+        """Close one idle parent of a principal's that no workspace needs. False if it has none."""
+        needed = self.needed_snapshots()
+        return self._parents.discard_one_idle(
+            lambda id: id not in needed and self._owner_of(id) == owner,
+            "its memory was needed (its owner's :maxTotalMemoryMb)",
+        )
+
+    def _owner_of(self, id: str) -> str | None:
+        snapshot = find_snapshot(self._graph, id)
+        return snapshot and snapshot.owner
 
     def _end_unless_allowed(self, workspace: Workspace) -> None:
         snapshot = find_snapshot(self._graph, workspace.snapshot)

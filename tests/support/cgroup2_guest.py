@@ -63,7 +63,7 @@ as_user() {{
 """
 
 
-def run(script, cores=1, timeout_s=600, show=False):
+def run(script, timeout_s=600, show=False):
     """Run a bash script in a new guest, and return its exit code and its output."""
     found = tools.find(RungSettings(sys.executable, Path()))
     places = (Path("/usr/libexec/virtiofsd"), Path("/usr/lib/qemu/virtiofsd"))
@@ -85,7 +85,7 @@ def run(script, cores=1, timeout_s=600, show=False):
         while not (folder / "socket").exists():
             assert sharing.poll() is None, sharing.stderr.read()
             time.sleep(0.02)
-        command = ["timeout", str(timeout_s), *_qemu_command(found, folder, cores)]
+        command = ["timeout", str(timeout_s), *_qemu_command(found, folder)]
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "errors": "replace"}
         guest = stack.enter_context(subprocess.Popen(command, **options))
         stack.callback(guest.terminate)
@@ -98,6 +98,13 @@ def run(script, cores=1, timeout_s=600, show=False):
     return int(code or 1), output
 
 
+def pytest_command(arguments):
+    """The command for pytest in a guest, where importing plugins would take many seconds."""
+    options = ["--disable-plugin-autoload", "-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin"]
+    options += ["-p", "pytest_timeout", "--timeout=0", "-o", "markers=slow\nxdist_group"]
+    return shlex.join([sys.executable, "-m", "pytest", *options, "-q", "--color=no", *arguments])
+
+
 def _share_root(virtiofsd, folder):
     """Start serving a read-only view of `/`, without the file systems that are mounted in it."""
     serve = [virtiofsd, f"--socket-path={folder}/socket", "-o", f"source={folder}/root"]
@@ -107,11 +114,11 @@ def _share_root(virtiofsd, folder):
     return subprocess.Popen(command, stderr=subprocess.PIPE)
 
 
-def _qemu_command(found, folder, cores):
+def _qemu_command(found, folder):
     return [
         found.qemu,
         *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
-        *("-accel", "tcg", "-cpu", "Nehalem,+rdrand", "-smp", str(cores), "-m", _MEMORY),
+        *("-accel", "tcg", "-cpu", "Nehalem,+rdrand", "-m", _MEMORY),
         *("-object", f"memory-backend-memfd,id=ram,size={_MEMORY},share=on"),
         *("-machine", "pc,memory-backend=ram"),
         *("-chardev", f"socket,id=files,path={folder}/socket"),
@@ -127,5 +134,4 @@ if __name__ == "__main__":
     if arguments[:1] == ["--root"]:
         starter = "in_group"
         del arguments[0]
-    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--timeout=0", *arguments]
-    sys.exit(run(f"{starter} tests {shlex.join(pytest)}", timeout_s=4 * 3600, show=True)[0])
+    sys.exit(run(f"{starter} tests {pytest_command(arguments)}", timeout_s=4 * 3600, show=True)[0])

@@ -68,10 +68,8 @@ class CpuShare:
                 if stat.nice < nice:
                     os.setpriority(os.PRIO_PROCESS, tid, nice)
                 # With autogroups each session has a share of its own, whatever its threads' nice.
-                if (
-                    stat.session != own_session
-                    and self._nice_of_session.get(stat.session, 0) < nice
-                ):
+                is_nice_enough = self._nice_of_session.get(stat.session, 0) >= nice
+                if stat.session != own_session and not is_nice_enough:
                     _write_setting(tid, "autogroup", nice)  # the kernel allows ten a second
                     self._nice_of_session[stat.session] = nice
 

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from ....kg import Principal
+from ...access.permissions import with_defaults
 from ...app import Service
 from ...execution.run import Caller
 from ...schema.reading import validate
@@ -100,14 +101,12 @@ def _as_execute_request(
     body: RunCodeRequest, principal: Principal, fetch: list[str]
 ) -> ExecuteRequest:
     """Translate a request, with its defaults held to the principal's quotas."""
-    most_mb = min(_NO_LIMIT_MB, principal.max_memory_mb or _NO_LIMIT_MB)
     is_given = "run_timeout" in body.model_fields_set
     most_s = principal.max_timeout_s or 600
     fields = {
         "code": body.code,
         "stdin": body.stdin or "",
         "timeout_s": body.run_timeout if is_given else min(body.run_timeout, most_s),
-        "memory_mb": max(body.memory_limit_MB, 8) if body.memory_limit_MB > 0 else most_mb,
         "fetch": list(map(glob.escape, fetch)),
         "files": {
             path: {"base64": content}
@@ -115,7 +114,9 @@ def _as_execute_request(
             if content is not None and _LEFT_OUT not in path
         },
     }
-    return validate(fields, ExecuteRequest)
+    if body.memory_limit_MB > 0:
+        return validate(fields | {"memory_mb": max(body.memory_limit_MB, 8)}, ExecuteRequest)
+    return with_defaults(validate(fields, ExecuteRequest), memory_mb=_NO_LIMIT_MB)
 
 
 async def _execute_when_free(

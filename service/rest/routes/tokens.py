@@ -31,6 +31,7 @@ async def whoami(request: Request) -> Response:
                 "maxConcurrent": principal.max_concurrent,
                 "maxQueued": principal.max_queued,
                 "maxMemoryMb": principal.max_memory_mb,
+                "maxTotalMemoryMb": principal.max_total_memory_mb,
                 "maxTimeoutS": principal.max_timeout_s,
                 "maxWorkspaces": principal.max_workspaces,
             },

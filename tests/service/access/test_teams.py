@@ -30,6 +30,7 @@ ONTOLOGY = f"""{shipped_text()}{EXAMPLE}{LEAVER}
 :walled a :Principal ; :name "walled" ; :may :Execute, :CreateSnapshot ; :allowedPolicy :strict .
 :small a :Principal ; :name "small" ; :may :Execute, :CreateSnapshot ;
     :maxConcurrent 1 ; :maxQueued 1 ; :maxMemoryMb 64 ; :maxTimeoutS 50.5 ; :maxWorkspaces 2 .
+:capped a :Principal ; :name "capped" ; :may :Execute, :CreateSnapshot ; :maxTotalMemoryMb 160 .
 :brief a :Principal ; :name "brief" ; :may :Execute, :CreateSnapshot ; :maxTimeoutS 0.5 .
 :rates a :WarmSnapshot ; :name "rates" ; :derivedFrom :base ; :setup "RATE = 19" .
 :loose a :WarmSnapshot ; :name "loose" ; :derivedFrom :base ; :policy :trusted .
@@ -316,6 +317,23 @@ def test_branching_does_not_get_round_the_quota_on_memory(teams):
             pass
         assert workspace.execute("b = b'x' * (40 << 20)").ok
         assert refusal(workspace.branch, 1).problem["quota"] == "maxMemoryMb"
+
+
+def test_the_total_of_memory_covers_workspaces_runs_and_snapshots(teams):
+    capped, hold = teams["capped"], "held = b'x' * (90 << 20)"
+    assert refusal(capped.execute, "", memory_mb=161).status == 403
+    assert capped.execute(hold).ok
+    with capped.workspace() as first, capped.workspace() as second:
+        assert first.execute(hold).ok
+        denied = refusal(capped.execute, "", memory_mb=100)
+        assert (denied.status, denied.problem["quota"]) == (429, "maxTotalMemoryMb")
+        assert capped.execute(hold).status == "memory"
+        assert second.execute(hold).status == "memory"
+        assert first.execute("len(held) >> 20").result == "90"
+        assert ":maxTotalMemoryMb" in refusal(first.branch, 30).detail
+    made = [capped.create_snapshot(setup=f"{hold}; n = {n}")["id"] for n in range(2)]
+    wait_for(lambda: not capped.snapshot(made[0])["live"], "the older parent to be evicted")
+    assert capped.execute("print(n)", snapshot=made[1]).stdout == "1\n"
 
 
 def test_a_principal_with_no_quota_leaves_workspaces_to_the_others(teams):

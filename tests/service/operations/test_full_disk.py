@@ -67,6 +67,26 @@ def test_run_is_refused_until_there_is_room_for_its_files(new_service):
 
 
 @pytest.mark.slow
+def test_upload_that_the_hosts_disk_refuses_is_not_blamed_on_the_workspace(new_service):
+    service = new_service(command=with_small_disk("tmp"), jail="landlock")
+    with service.client.workspace() as workspace:
+        filler = fill(service, service.tmp_dir)
+        assert_disk_full(workspace.upload, "small", bytes(10_000))
+        assert_disk_full(workspace.execute, "", files={"small": bytes(10_000)})
+        filler.unlink()
+        workspace.upload("small", bytes(10_000))
+
+
+@pytest.mark.slow
+def test_files_under_a_tmpdir_in_memory_count_as_a_runs_memory(new_service):
+    service = new_service(command=with_small_disk("tmp"), jail="landlock", cgroups=0)
+    code = "import time; held = b'x' * 6 * 2**20; time.sleep(0.3)"
+    assert service.execute(code, memory_mb=9).ok
+    writing = "for _ in range(56): open('own', 'ab', 0).write(b'x' * 2**16)\n"
+    assert service.execute(writing + code, memory_mb=9).status == "memory"
+
+
+@pytest.mark.slow
 def test_snapshot_that_cannot_be_stored_is_not_made(new_service):
     service = new_service(command=with_small_disk("state/snapshots"))
     filler = fill(service, service.state_dir / "snapshots")
