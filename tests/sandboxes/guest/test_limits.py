@@ -102,7 +102,8 @@ def test_sleeping_is_not_cpu_time(jailed):
         "for _ in range(16): os.write(ctypes.CDLL(None).memfd_create(b'm', 0), b'x' * 2**24)\n"
         "time.sleep(10)",
         FILLED_BY_WORKERS,
-        f"{MEMFD}for _ in range(90): os.write(fd, b'x' * 2**20)\n"
+        "import ctypes, os, time\n"
+        "for _ in range(6): os.write(ctypes.CDLL(None).memfd_create(b'm', 0), b'x' * 2**24)\n"
         "held = b'x' * 90 * 2**20; time.sleep(10)",
     ],
     ids=[
@@ -135,7 +136,7 @@ def test_shared_memory_counts_once_and_only_as_far_as_it_is_used(jailed, code):
 
 def test_files_in_memory_count_if_the_run_wrote_them(jailed, mode):
     hold = "import time\nheld = b'x' * 16 * 2**20; time.sleep(0.3)"
-    given = {"files": {"given": bytes(24 * MIB)}, "stdin": bytes(20 * MIB)}
+    given = {"files": {"given": bytes(24 * MIB)}, "stdin": "x" * 20 * MIB}
     assert verdict(jailed.execute(hold, memory_mb=32, **given)) == ("ok", None)
     write = "for _ in range(24): open('own', 'ab', 0).write(b'x' * 2**20)\n"
     if mode.jail == "namespaces":
