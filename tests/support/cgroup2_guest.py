@@ -22,7 +22,7 @@ from warmgraph.sandboxes.qemu import initramfs, tools
 CHECKOUT = Path(__file__).parents[2]
 _MEMORY = "3G"
 _DRIVERS = ("virtio_pci", "virtiofs", "overlay")
-_ENDED = "the guest's script ended with "
+_ENDED = "the script ended with "
 _INIT = """#!/busybox sh
 set -e
 for module in /modules/*.ko; do /busybox insmod $module; done

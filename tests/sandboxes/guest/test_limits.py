@@ -130,10 +130,12 @@ def test_passing_the_memory_budget_ends_in_memory(jailed, code):
     ],
     ids=["never touched", "mapped memory file", "mapped by two"],
 )
+@pytest.mark.slow
 def test_shared_memory_counts_once_and_only_as_far_as_it_is_used(jailed, code):
     assert verdict(jailed.execute(f"{code}\ntime.sleep(0.15)", memory_mb=64)) == ("ok", None)
 
 
+@pytest.mark.slow
 def test_files_in_memory_count_if_the_run_wrote_them(jailed, mode):
     hold = "import time\nheld = b'x' * 16 * 2**20; time.sleep(0.3)"
     given = {"files": {"given": bytes(24 * MIB)}, "stdin": "x" * 20 * MIB}
@@ -157,6 +159,7 @@ def test_runs_go_before_workspaces_when_the_host_is_out_of_memory(jailed, mode):
             branch.close()
 
 
+@pytest.mark.slow
 def test_a_run_that_spreads_is_held_to_a_share_of_the_cpu(jailed, mode):
     code = """
 import os, time
@@ -177,6 +180,7 @@ print(least_nice() >= 10, os.nice(0))
     assert said == f"{is_watched} {os.nice(0)}\n"
 
 
+@pytest.mark.slow
 def test_orphans_count_though_setup_made_the_parent_their_reaper(jailed):
     snapshot = jailed.snapshot("import ctypes; assert ctypes.CDLL(None).prctl(36, 1) == 0")
     code = """
@@ -193,6 +197,7 @@ time.sleep(10)
     assert verdict(result) == ("memory", "MemoryLimit")
 
 
+@pytest.mark.slow
 def test_a_workspace_outlives_a_call_whose_limit_the_kernel_cannot_meet(jailed, mode):
     with jailed.service.client.workspace() as workspace:
         assert workspace.execute("held = b'x' * 60 * 2**20").usage["peak_memory_bytes"] > 50 * MIB

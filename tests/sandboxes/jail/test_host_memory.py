@@ -68,13 +68,10 @@ def test_the_run_goes_before_a_larger_workspace_and_is_told_why(small_host, byst
 
 
 def test_a_workspace_goes_before_the_service_and_is_told_why(small_host, bystander):
-    def has_ended():
-        other.execute("more.append(b'x' * (20 << 20))")
-        return len(small_host.client.workspaces()) == 1
-
-    with small_host.client.workspace() as other:
-        other.execute("more = []")
-        wait_for(has_ended, "the kernel to end the larger workspace")
+    with small_host.client.workspace() as first, small_host.client.workspace() as second:
+        assert first.execute(taking(150)).ok
+        assert second.execute(taking(180)).ok
+        wait_for(lambda: len(small_host.client.workspaces()) == 2, "the largest to be ended")
         with pytest.raises(Refused, match="the host ran out of memory"):
             bystander.execute("")
     assert small_host.execute("print(1)").stdout == "1\n"

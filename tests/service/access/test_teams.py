@@ -319,6 +319,7 @@ def test_branching_does_not_get_round_the_quota_on_memory(teams):
         assert refusal(workspace.branch, 1).problem["quota"] == "maxMemoryMb"
 
 
+@pytest.mark.slow
 def test_the_total_of_memory_covers_workspaces_runs_and_snapshots(teams):
     capped, hold = teams["capped"], "held = b'x' * (90 << 20)"
     assert refusal(capped.execute, "", memory_mb=161).status == 403
