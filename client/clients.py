@@ -177,6 +177,10 @@ class Client:
     query = _blocking(calls.query)
     ontology = _blocking(calls.ontology)
     apply_ontology = _blocking(calls.apply_ontology)
+    ontology_versions = _blocking(calls.ontology_versions)
+    ontology_version = _blocking(calls.ontology_version)
+    ontology_changes = _blocking(calls.ontology_changes)
+    restore_ontology = _blocking(calls.restore_ontology)
 
     def close(self) -> None:
         """Close the connections. Workspaces stay open in the service."""
@@ -275,6 +279,10 @@ class AsyncClient:
     query = _awaitable(calls.query)
     ontology = _awaitable(calls.ontology)
     apply_ontology = _awaitable(calls.apply_ontology)
+    ontology_versions = _awaitable(calls.ontology_versions)
+    ontology_version = _awaitable(calls.ontology_version)
+    ontology_changes = _awaitable(calls.ontology_changes)
+    restore_ontology = _awaitable(calls.restore_ontology)
 
     async def aclose(self) -> None:
         """Close the connections. Workspaces stay open in the service."""

@@ -10,7 +10,7 @@ which are data. Each line below imports only from the lines above it.
     endpoint
 """
 
-from .changes import Changes, RouteChange
+from .changes import Changes, Difference, RouteChange, differences
 from .core.advisories import Advisories, Advisory
 from .core.code_rules import CodeRule
 from .core.errors import (
@@ -21,11 +21,12 @@ from .core.errors import (
     SnapshotRefused,
     UnknownName,
 )
+from .core.formats import FORMAT_OF_SUFFIX, TURTLE, format_of
 from .core.library import NamedQuery, Variable
 from .core.model import Match, Recipe, Snapshot, State, distribution_name, snapshot_id
-from .core.ontology import Ontology, shipped_text
+from .core.ontology import MAX_ONTOLOGY_BYTES, Ontology, convert, shipped_text
 from .core.principals import ADMIN, Permission, Principal
-from .core.requirements import is_plain_requirement
+from .core.requirements import banned, is_plain_requirement
 from .endpoint.service import QueryService
 from .graph import KnowledgeGraph
 from .redaction import ontology_for
@@ -35,10 +36,14 @@ from .snapshots.forest import Resolved
 
 __all__ = [
     "ADMIN",
+    "FORMAT_OF_SUFFIX",
+    "MAX_ONTOLOGY_BYTES",
+    "TURTLE",
     "Advisories",
     "Advisory",
     "Changes",
     "CodeRule",
+    "Difference",
     "GraphError",
     "KnowledgeGraph",
     "Match",
@@ -61,7 +66,11 @@ __all__ = [
     "State",
     "UnknownName",
     "Variable",
+    "banned",
+    "convert",
+    "differences",
     "distribution_name",
+    "format_of",
     "is_plain_requirement",
     "ontology_for",
     "shipped_text",

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from .core.errors import OntologyError
 from .core.model import Snapshot
+from .core.ontology import Ontology
+from .core.requirements import banned
 from .snapshots.forest import SNAPSHOT_NS, Forest
 
 
@@ -17,9 +19,20 @@ class RouteChange:
 
 
 @dataclass(frozen=True, slots=True)
+class Difference:
+    """A subject's values for one property in two ontologies, all as Turtle writes them."""
+
+    subject: str
+    property: str
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Changes:
     """What an edit of the ontology changes."""
 
+    differences: tuple[Difference, ...]
     routes: dict[str, RouteChange]
     """For every policy, changed or not."""
     added: tuple[str, ...]
@@ -33,8 +46,24 @@ class Changes:
     """Those that a lifted ban gives back."""
     removed_ids: tuple[str, ...]
     """Ids that no longer exist, whose parents can be closed."""
-    principals_added: tuple[str, ...] = ()
-    principals_removed: tuple[str, ...] = ()
+    revoked_ids: dict[str, str]
+    """Every snapshot that is revoked afterwards, with the reason."""
+    ban_matches: dict[str, tuple[str, ...]]
+    """For each ban of either ontology, the snapshots that hold a version that it covers."""
+    principals_added: tuple[str, ...]
+    """By name. One that keeps its name and changes its IRI is both removed and added."""
+    principals_removed: tuple[str, ...]
+
+
+def differences(before: Ontology, after: Ontology) -> tuple[Difference, ...]:
+    """Return every change of meaning between two ontologies."""
+    found = []
+    for subject in sorted({*before.facts, *after.facts}):
+        old, new = before.facts.get(subject, {}), after.facts.get(subject, {})
+        for prop in sorted({*old, *new}, key=lambda prop: (prop != "rdf:type", prop)):
+            if old.get(prop) != new.get(prop):
+                found.append(Difference(subject, prop, old.get(prop, ()), new.get(prop, ())))
+    return tuple(found)
 
 
 def compare(
@@ -47,6 +76,7 @@ def compare(
     was, now = _declared_ids(old), _declared_ids(new)
     revoked_before, revoked_after = old.revoked_views(), new.revoked_views()
     return Changes(
+        differences=differences(old.ontology, new.ontology),
         routes={
             policy: RouteChange(before.get(policy), after.get(policy))
             for policy in sorted({*before, *after})
@@ -69,12 +99,10 @@ def compare(
             and now_id not in revoked_after
         ),
         removed_ids=tuple(id for id in old.contents if id not in new.contents),
-        principals_added=tuple(
-            sorted(new.ontology.principals.keys() - old.ontology.principals.keys())
-        ),
-        principals_removed=tuple(
-            sorted(old.ontology.principals.keys() - new.ontology.principals.keys())
-        ),
+        revoked_ids={id: view.reason for id, view in revoked_after.items()},
+        ban_matches=_ban_matches(new, sorted({*old.ontology.bans, *new.ontology.bans})),
+        principals_added=_principals_only_in(new.ontology, old.ontology),
+        principals_removed=_principals_only_in(old.ontology, new.ontology),
     )
 
 
@@ -105,6 +133,21 @@ def check_policies(old: Forest, new: Forest) -> None:
                 f'"{content.policy}", which this edit drops.',
                 "Keep the policy, or delete that snapshot first.",
             )
+
+
+def _principals_only_in(one: Ontology, other: Ontology) -> tuple[str, ...]:
+    return tuple(sorted(name for name, _ in one.principals.items() - other.principals.items()))
+
+
+def _ban_matches(forest: Forest, bans: list[str]) -> dict[str, tuple[str, ...]]:
+    """Return the snapshots whose own packages each ban covers. A root's are the interpreter's."""
+    views = forest.views().values() if bans else ()
+    holders = [
+        (_shared_name(view) or view.id, held)
+        for view in views
+        if (held := view.recipe.resolved if view.parent else forest.interpreter)
+    ]
+    return {ban: tuple(name for name, held in holders if banned([ban], held)) for ban in bans}
 
 
 def _shared_name(view: Snapshot) -> str | None:

@@ -37,6 +37,8 @@ class KnowledgeGraph:
         self.history = History()
         self.principals: Mapping[str, Principal] = {}
         """By name, the admin among them."""
+        self.owners: Mapping[str, Principal] = {}
+        """The same by `key`, which is what a snapshot or a workspace has as its owner."""
         self._live_copies = LRUCache[str, tuple[Snapshot, Snapshot]](1000)
         self.store.put("admin", stand_in_quads(ADMIN.name, RUNTIME))
         self._install(ontology)
@@ -140,5 +142,6 @@ class KnowledgeGraph:
         self.ontology = ontology
         self.store.put("ontology", ontology.quads())
         self.routes.follow(ontology)
-        self.principals = {**read_principals(self.store), ADMIN.name: ADMIN}
+        self.principals = {**read_principals(self.store, ontology.owner_key), ADMIN.name: ADMIN}
+        self.owners = {each.key: each for each in self.principals.values()}
         self.parents.follow(ontology.rungs)

@@ -18,7 +18,7 @@ def ontology_for(graph: KnowledgeGraph, reader: Principal) -> str:
     """Return the ontology's text, or its statements alone if it has setup code to hide."""
     has_setup = any(each.recipe.setup for each in graph.ontology.snapshots)
     if reader.reads_setup(None) or not has_setup:
-        return graph.ontology.text
+        return graph.ontology.turtle
     triples = [
         Triple(subject, prop, _HIDDEN if prop == term(":setup") else value)
         for subject, prop, value, _ in graph.store.engine.quads_for_pattern(

@@ -21,7 +21,8 @@ from .execution.run import RunContext
 from .execution.warming import Warmer
 from .operations.actions import Operations
 from .operations.maintenance import Chore, KeepWarm, give_back_memory, repeating
-from .operations.ontology_file import OntologyEditor, OntologyFile, resolve_declared
+from .operations.ontology_editor import OntologyEditor, resolve_declared
+from .operations.ontology_file import OntologyFile
 from .operations.reconcile import Reconciler
 from .operations.sweep import Sweep
 from .planning.growth import Growth
@@ -107,13 +108,21 @@ class Service:
             self.in_flight,
             probes_all=settings.prebuild and not state.is_read_only,
         )
-        self.editor = OntologyEditor(settings, file, graph, layers, self.reconciler.after_edit)
         self.advisories = AdvisoryManager(
             state, graph, self.queries, workspaces, self.reconciler.after_bans
+        )
+        self.editor = OntologyEditor(
+            settings, file, graph, layers, workspaces, self.tokens, self.reconciler.after_edit
         )
         self.sweep = Sweep(scratch, rungs, health)
         self.operations = Operations(
             graph, rungs, health, snapshots, workspaces, queue, self.sweep, state
+        )
+
+        self.metrics.add_gauge(
+            "ontology_refused",
+            "Whether the saved ontology is refused, and an earlier version is serving.",
+            lambda: file.fault is not None,
         )
 
         # The only calls from a lower part to one that is made after it.
@@ -147,6 +156,8 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         stack.push_async_callback(rungs.close)
         probes = await rungs.probe()
         graph = await loading
+        if not embedded:
+            await asyncio.to_thread(file.record_start, graph.ontology)
         service = Service(settings, state, graph, file, rungs, guests, layers, helpers, scratch)
         service.reconciler.after_probes(probes)
         stack.push_async_callback(service.queries.close)
@@ -192,7 +203,7 @@ def _chores(service: Service, embedded: bool) -> dict[Chore, float]:
         chores |= {
             service.sweep.everything: max(service.rungs.registry.max_age_s / 60, 1),
             give_back_memory: 5,
-            service.editor.reload_if_changed: 0.5,
+            service.editor.follow_file: 0.5,
             service.reconciler.follow_interpreter: 0.5,
             service.keep_warm.top_up: 0.5,
         }

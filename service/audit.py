@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..sandboxes.protocol import SetupError
-from .logs import timestamp
+from .logs import CHANGES, fields, timestamp
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,13 @@ def is_on() -> bool:
 
 
 def record(event: str, **facts: Any) -> None:
-    """Write one event, with the time and the acting principal."""
+    """Write one event, with the time and the acting principal.
+
+    A change goes to the service's own log as well, so that it is on record with no audit log.
+    """
+    if event not in ("run", "refused"):
+        named = fields(**{"principal": actor.get()} | facts)
+        logging.getLogger(CHANGES).info(event.replace("_", " "), extra=named)
     for file in _files:
         head = {"time": timestamp(time.time()), "event": event, "principal": actor.get()}
         file.write(json.dumps(head | facts))

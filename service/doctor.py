@@ -81,28 +81,32 @@ def _check_rung(rung: RungInfo) -> Check:
 
 
 def _check_ontology(service: Service) -> Check:
-    path = service.editor.path
+    path = service.editor.file.path
     ontology = service.graph.ontology
     quoted = shlex.quote(str(path))
-    if fault := service.editor.fault_on_disk:
+    if fault := service.editor.file.fault:
         detail = f"{path} is refused, and the last good one is serving. {fault}"
         return Check("ontology", "fail", detail, f"Run `warmgraph ontology check {quoted}`.")
     if unnamed := [name for name in service.rungs.names if name not in ontology.rungs]:
         detail = f"{path} does not name {', '.join(unnamed)}, and what it does not name stays off."
         fix = "\n".join(["Add these lines to it:", *_turtle_declaring(unnamed)])
         return Check("ontology", "warn", detail, fix)
+    if ontology.warnings:
+        return Check("ontology", "warn", " ".join(ontology.warnings), f"Correct {path}.")
     counts = f"{len(ontology.rungs)} rungs, {len(ontology.policies)} policies"
     return Check("ontology", "ok", f"Valid: {counts}, {len(ontology.snapshots)} snapshots.")
 
 
 def _check_ontology_additions(service: Service) -> Check:
-    """List what the release supplies because the ontology was written for an earlier one."""
+    """List what the release supplies to an older ontology, and what the ontology goes without."""
     detail = "The ontology takes nothing from a later release."
     if additions := service.graph.ontology.additions:
         detail = (
             f"Added since the release that the ontology was written for: {', '.join(additions)}. "
             "`:thisFile :withholds` leaves one out."
         )
+    if omissions := service.graph.ontology.omissions:
+        detail += f" The shipped ontology has these, and yours does not: {', '.join(omissions)}."
     return Check("ontology_additions", "ok", detail)
 
 

@@ -8,6 +8,9 @@ from typing import Any, Literal
 Format = Literal["text", "json"]
 Level = Literal["debug", "info", "warning", "error"]
 
+CHANGES = "warmgraph.changes"
+"""The logger for changes to the ontology, tokens and snapshots, which no level turns off."""
+
 
 def fields(**named: Any) -> dict[str, Any]:
     """Return the `extra` argument that adds named fields to a log line."""
@@ -56,4 +59,5 @@ def configure(format: Format, level: Level) -> None:
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     # Not the libraries' own, which at lower levels would print URLs and headers.
     logging.getLogger(__name__.partition(".")[0]).setLevel(level.upper())
+    logging.getLogger(CHANGES).setLevel(logging.INFO)
     logging.captureWarnings(True)

@@ -37,10 +37,10 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o600) -> None:
 
     A link is followed, and a file that exists keeps its mode.
     """
-    _change_all({path.resolve(): content}, mode)
+    change_files({path.resolve(): content}, mode)
 
 
-def _change_all(contents: Mapping[Path, bytes | None], mode: int = 0o600) -> None:
+def change_files(contents: Mapping[Path, bytes | None], mode: int = 0o600) -> None:
     """Write and delete files durably. If any step fails, undo the others and raise OSError.
 
     All that needs space is done first, so that both the change and its undoing are only renames.
@@ -185,7 +185,7 @@ class State:
             for name, content in files.items():
                 path = self._written / name if content is None else self.place_for(name).resolve()
                 contents[path] = content
-            _change_all(contents)
+            change_files(contents)
         except OSError as cause:
             raise NotSaved(cause.errno, cause.strerror, ", ".join(files)) from cause
         for name in files:

@@ -262,9 +262,38 @@ def delete_advisory(id: str) -> Call[Json]:
     return Call("DELETE", f"/advisories/{_segment(id)}", _json)
 
 
+def ontology_versions() -> Call[list[Json]]:
+    """List who applied which version of the ontology and when, newest first."""
+    return Call("GET", "/ontology/versions", lambda response: response.json()["versions"])
+
+
+def ontology_version(tag: str, file: str | None = None) -> Call[Ontology]:
+    """Fetch a version's text as it was written, or that of a `file` that it imported."""
+    return Call("GET", _version(tag), _ontology, params={"file": file} if file else {})
+
+
+def ontology_changes(tag: str, since: str | None = None) -> Call[list[Json]]:
+    """List what changes from the version `since`, by default the serving one, to this one."""
+    params = {"since": since.strip('"')} if since else {}
+    path = f"{_version(tag)}/changes"
+    return Call("GET", path, lambda response: response.json()["changes"], params=params)
+
+
+def restore_ontology(tag: str, etag: str | None = None, dry_run: bool = False) -> Call[Json]:
+    """Apply an earlier version again. The rest is as for `apply_ontology`."""
+    headers = {"If-Match": etag} if etag else {}
+    params = {"dry_run": True} if dry_run else {}
+    return Call("POST", f"{_version(tag)}/restore", _json, headers=headers, params=params)
+
+
 def _operation(**fields: Any) -> Call[Json]:
     """Describe a request to the operations route, whose `action` field says what to do."""
     return Call("POST", "/graph/sandbox", _json, encode(fields), _JSON_BODY, open_ended=True)
+
+
+def _version(tag: str) -> str:
+    """Return a version's path. Its tag may be in quotes, as an `etag` is."""
+    return "/ontology/versions/" + _segment(tag.strip('"'))
 
 
 def _workspace(id: str) -> str:

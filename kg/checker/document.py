@@ -1,14 +1,17 @@
-"""Parses a user's Turtle, and points at places in it."""
+"""An ontology's files as one graph, and errors that point at places in them."""
 
 import re
 from collections.abc import Iterator
+from urllib.parse import urljoin
 
 import rdflib
-from pyoxigraph import BlankNode, Literal, NamedNode, RdfFormat, Store, parse
+from rdflib import XSD
 from rdflib.term import Node
 
 from ..core.errors import OntologyError
-from ..core.terms import NS, PREFIXES
+from ..core.formats import TURTLE, format_of
+from ..core.terms import NS, PREFIXES, with_line_feeds
+from . import syntax
 
 WG = rdflib.Namespace(NS)
 
@@ -22,33 +25,21 @@ _TOKEN = re.compile(
 )
 
 
-class Document:
-    """A Turtle text and its graph. Making one raises OntologyError for bad syntax."""
+class _File:
+    """One text and its graph. Its name is "" for the ontology's own file."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text.removeprefix("\ufeff")
-        self.graph = rdflib.Graph()
-        # pyoxigraph is the stricter parser and reports positions. Its store puts literals in the
-        # form in which the service will see them.
-        parser = parse(self.text, RdfFormat.TURTLE)
-        store = Store()
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        # A checkout's line ends would otherwise reach setup code, and so a snapshot's id.
+        self._text = with_line_feeds(text.removeprefix("\ufeff"))
         try:
-            store.extend(parser)
-        except SyntaxError as error:
-            cause = re.sub(r"^Parser error [^:]*: ", "", error.msg)[:300].rstrip(".")
-            raise OntologyError(
-                f"The ontology is not valid Turtle: {cause}.",
-                "Correct the syntax there. A missing `;` or `.` shows up on the line after it.",
-                error.lineno,
-                error.offset,
-            ) from None
-        self._prefixes = parser.prefixes
-        for quad in store:
-            self.graph.add((_node(quad.subject), _node(quad.predicate), _node(quad.object)))
+            self.graph, self._prefixes = syntax.read(self._text, name)
+        except OntologyError as error:
+            raise error.in_file(name) from None
 
-    def refuse(self, detail: str, fix: str, subject: Node, *then: Node | None) -> OntologyError:
-        """Build an error that points at `subject`, or at the terms `then` if they follow it."""
-        tokens = list(self._tokens())
+    def place(self, subject: Node, *then: Node | None) -> tuple[int, int] | tuple[None, None]:
+        """Return the line and column of `subject`, or of the terms `then` if they follow it."""
+        tokens = list(self._tokens()) if format_of(self._text) == TURTLE else []
         mine = [(iri, at) for about, iri, at in tokens if about == str(subject)]
         mine = mine or [(iri, at) for _, iri, at in tokens]
         offset = None
@@ -56,48 +47,64 @@ class Document:
             later = (at for iri, at in mine if iri == str(wanted) and at >= (offset or 0))
             offset = next(later, offset)
         if offset is None:
-            return OntologyError(detail, fix)
-        line = self.text.count("\n", 0, offset) + 1
-        return OntologyError(detail, fix, line, offset - self.text.rfind("\n", 0, offset))
+            return None, None
+        return self._text.count("\n", 0, offset) + 1, offset - self._text.rfind("\n", 0, offset)
 
     def _tokens(self) -> Iterator[tuple[str, str, int]]:
         """Yield each IRI outside strings and comments, between its subject and its offset."""
         subject = None
-        for token in _TOKEN.finditer(self.text):
-            if token["stop"] or token["iri"] in self._prefixes.values():
+        for token in _TOKEN.finditer(self._text):
+            if token["iri"] is not None:
+                iri = token["iri"]
+                if ":" not in iri:
+                    iri = urljoin(syntax.base_of(self.name), iri)
+            elif token["prefix"] is not None:
+                iri = self._prefixes.get(token["prefix"], "") + (token["local"] or "")
+            else:
+                subject = None if token["stop"] else subject
+                continue
+            if token["iri"] and iri in self._prefixes.values():
                 subject = None  # A PREFIX line has no full stop.
-            elif token["iri"] is not None or token["prefix"] is not None:
-                iri = token["iri"] or self._prefixes.get(token["prefix"], "") + (
-                    token["local"] or ""
-                )
-                subject = subject or iri
-                yield subject, iri, token.start()
+            else:
+                subject = subject or syntax.absolute(iri)
+                yield subject, syntax.absolute(iri), token.start()
 
 
-def show(node: Node) -> str:
-    """Return a term as its author would write it."""
+class Document:
+    """An ontology's text and the files that it imports. Bad syntax raises OntologyError."""
+
+    def __init__(self, text: str) -> None:
+        self.graph = rdflib.Graph()
+        self._files: list[_File] = []
+        self.include("", text)
+
+    def include(self, name: str, text: str) -> None:
+        """Add the statements of an imported file."""
+        self._files.append(_File(name, text))
+        self.graph += self._files[-1].graph
+
+    def refuse(self, detail: str, fix: str, subject: Node, *then: Node | None) -> OntologyError:
+        """Build an error that points at `subject`, or at the terms `then` if they follow it."""
+
+        def relevance(file: _File) -> int:
+            said = {node for pair in file.graph.predicate_objects(subject) for node in pair}
+            return bool(said) + len(said.intersection(then))
+
+        file = max(self._files, key=relevance)
+        return OntologyError(detail, fix, *file.place(subject, *then)).in_file(file.name)
+
+
+def show(node: Node, most: int | None = 80) -> str:
+    """Return a term as its author would write it, with at most `most` characters of a literal."""
     if isinstance(node, rdflib.BNode):
         return "A blank node"
     if isinstance(node, rdflib.Literal):
-        return f'"{node[:80]}"' if node.datatype is None else str(node)[:80]
+        if node.datatype in (XSD.integer, XSD.decimal, XSD.boolean) and not node.ill_typed:
+            return node[:most]
+        if node.datatype:
+            return f'"{node[:most]}"^^{show(node.datatype)}'
+        return f'"{node[:most]}"' + (f"@{node.language}" if node.language else "")
     for prefix, namespace in PREFIXES.items():
         if str(node).startswith(namespace):
             return f"{prefix}:{str(node).removeprefix(namespace)}"
-    return f"<{node}>"
-
-
-def _node(term: object) -> Node:
-    """Convert a pyoxigraph term to an rdflib one."""
-    if isinstance(term, NamedNode):
-        return rdflib.URIRef(term.value)
-    if isinstance(term, BlankNode):
-        return rdflib.BNode("b" + term.value.encode().hex())
-    if isinstance(term, Literal):
-        if term.language or term.datatype.value == str(rdflib.XSD.string):
-            return rdflib.Literal(term.value, lang=term.language)
-        return rdflib.Literal(term.value, datatype=term.datatype.value, normalize=False)
-    # Nested deeply enough, these crash whichever process loads them.
-    raise OntologyError(
-        "The ontology has a triple term (<< ... >>), which warmgraph does not take.",
-        "State the fact as plain triples.",
-    )
+    return f"<{str(node).removeprefix(syntax.RELATIVE)}>"

@@ -1,27 +1,36 @@
-"""The process that checks an ontology: Turtle on stdin, a verdict and JSON on stdout."""
+"""The process that checks an ontology: a request on stdin and a report on stdout, as JSON."""
 
 import json
 import logging
 import sys
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from rdflib import BNode, Graph, URIRef
 
 from ..core.errors import OntologyError
+from ..core.formats import TURTLE, format_of
 from ..core.ontology import shipped_text
 from ..core.workers import limit_self
-from . import rules, upgrade
+from . import imports, rules, slips, syntax, upgrade
 from .declarations import read_snapshots, strip_snapshots
 from .document import WG, Document
+from .facts import facts
 from .reasoning import definitions, infer
 
 MEMORY_BYTES = 1536 << 20
 
 
-def check(text: str) -> dict[str, Any]:
-    """Validate an ontology and return the fields of an Ontology, or raise OntologyError."""
+def check(text: str, imported: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """Validate an ontology and return the fields of an Ontology, or raise OntologyError.
+
+    If it imports files that `imported` lacks, return only their names, as `needs`.
+    """
     document = Document(text)
+    converted = "" if format_of(text) == TURTLE else syntax.write(document.graph, TURTLE)
+    if needs := imports.include_imports(document, imported or {}):
+        return {"needs": needs}
     if not document.graph:
         raise OntologyError(
             "The ontology is empty.",
@@ -29,10 +38,11 @@ def check(text: str) -> dict[str, Any]:
         )
     release = Document(shipped_text()).graph
     shapes = Document(shipped_text("shapes.ttl")).graph
+    warnings = slips.borrowed_terms(document, release)
     added = upgrade.additions(document, release, upgrade.earlier_release(document, release), shapes)
-    document.graph += definitions(release, document.graph)
     added -= document.graph
     document.graph += added
+    document.graph += definitions(release, document.graph)
 
     rules.check_terms(document, release)
     rules.check_kinds(document)
@@ -45,7 +55,7 @@ def check(text: str) -> dict[str, Any]:
             'Add `:default a :Policy ; :name "default" ; :requires :Confined, :NativeRuntime .`',
         )
     rules.check_default_policies(document)
-    report = {
+    report: dict[str, Any] = {
         "policies": policies,
         "rungs": rules.names(document, WG.Rung),
         "capabilities": rules.names(document, WG.Capability),
@@ -53,6 +63,15 @@ def check(text: str) -> dict[str, Any]:
         "bans": rules.bans(document),
     }
     snapshots = read_snapshots(document, rules.names(document, WG.WarmSnapshot))
+    faults = [*imports.remote_imports(document), *slips.empty_bans(document)]
+    report |= {
+        "converted": converted,
+        "facts": facts(document.graph, release),
+        "omissions": upgrade.omissions(document.graph, release),
+        "faults": [_fields(fault) for fault in faults],
+        "setup_faults": [_fields(fault) for fault in slips.broken_setups(document)],
+        "warnings": [str(each) for each in (*warnings, *slips.versions_in_names(document))],
+    }
     strip_snapshots(document)
     return report | {
         "snapshots": [asdict(snapshot) for snapshot in snapshots],
@@ -72,16 +91,31 @@ def _n_triples(graph: Graph) -> str:
     return named.serialize(format="nt")
 
 
+def _fields(error: OntologyError) -> list[object]:
+    return [error.detail, error.fix, error.line, error.column]
+
+
+def _forbid_network(event: str, _: object) -> None:
+    """Stop a parser from fetching anything that `syntax` has failed to refuse."""
+    if event in ("socket.connect", "socket.getaddrinfo", "urllib.Request"):
+        raise PermissionError("an ontology is read with no network")
+
+
 def main() -> None:
-    """Check the Turtle on stdin, and write the verdict and its report to stdout."""
+    """Check the text on stdin, or with `to` convert it. Write the report to stdout."""
     # The caller kills this process at its deadline. The extra second is for a caller that died.
     limit_self(float(sys.argv[1]) + 1, MEMORY_BYTES)
+    sys.addaudithook(_forbid_network)
     logging.disable()  # rdflib logs a traceback for each ill-typed literal.
+    request = json.load(sys.stdin.buffer)
     try:
-        verdict, report = "accepted", check(sys.stdin.buffer.read().decode())
+        if "to" in request:
+            report = {"text": syntax.write(Document(request["text"]).graph, request["to"])}
+        else:
+            report = check(request["text"], request["imported"])
     except OntologyError as error:
-        verdict, report = "refused", [error.detail, error.fix, error.line, error.column]
-    sys.stdout.write(f"{verdict}\n{json.dumps(report)}")
+        report = {"refused": _fields(error)}
+    json.dump(report, sys.stdout)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from rdflib.term import Node
 from ..core.code_rules import any_of
 from ..core.errors import OntologyError, closest
 from ..core.model import ID_PATTERN
-from ..core.requirements import is_plain_requirement
+from ..core.requirements import is_plain_requirement, meant_requirement
 from ..core.terms import NS, local_name
 from .document import WG, Document, show
 
@@ -168,9 +168,10 @@ def bans(document: Document) -> list[str]:
     """Return the banned requirements. Refuse one that is not a name with versions."""
     for subject, requirement in document.graph.subject_objects(WG.requirement):
         if not is_plain_requirement(str(requirement)):
+            example = meant_requirement(str(requirement)) or "foo<1.2"
             raise document.refuse(
                 f"{show(subject)} has :requirement {show(requirement)}, which is not a plain one.",
-                'Write a name and version specifiers, such as "foo<1.2".',
+                f'Write a name and version specifiers, such as "{example}".',
                 subject,
                 WG.requirement,
             )

@@ -9,11 +9,15 @@ from rdflib.term import Node
 
 from ..core.ontology import shipped_text
 from .document import WG, Document, show
+from .imports import imports_the_release
 from .reasoning import VOCABULARY
 
 
 def earlier_release(document: Document, release: Graph) -> Graph:
-    """Return the statements of the release that the file was written for: by default the first."""
+    """Return the statements of the release that the file was written for: by default the first.
+
+    For a file that imports the release there are none, so that it gets every statement.
+    """
     current = int(str(release.value(WG.thisFile, WG.writtenFor)))
     claims = list(document.graph.subject_objects(WG.writtenFor))
     subject, number = claims[0] if claims else (WG.thisFile, Literal(1))
@@ -24,6 +28,8 @@ def earlier_release(document: Document, release: Graph) -> Graph:
             subject,
             WG.writtenFor,
         )
+    if imports_the_release(document):
+        return Graph()
     if number == Literal(current):
         return release
     return Document(shipped_text(f"release_{number}.ttl")).graph
@@ -64,6 +70,18 @@ def summary(added: Graph) -> list[str]:
     new_terms = set(added.subjects(RDF.type))
     others = (" ".join(map(show, triple)) for triple in added if triple[0] not in new_terms)
     return [*sorted(map(show, new_terms)), *sorted(others)]
+
+
+def omissions(graph: Graph, release: Graph) -> list[str]:
+    """Return the release's terms that an ontology lacks, and the capabilities that its rungs do."""
+    terms = set(release.subjects(RDF.type)) - {WG.thisFile}
+    missing = terms - set(graph.subjects(RDF.type))
+    capabilities = (
+        " ".join(map(show, triple))
+        for triple in release.triples((None, WG.hasCapability, None))
+        if triple not in graph and triple[0] not in missing
+    )
+    return [*sorted(map(show, missing)), *sorted(capabilities)]
 
 
 def _withheld(document: Document, release: Graph) -> tuple[set[Node], Graph]:

@@ -47,6 +47,19 @@ class OntologyError(GraphError):
         place = f"Line {self.line}, column {self.column}: " if self.line else ""
         return place + super().__str__()
 
+    def in_file(self, name: str) -> "OntologyError":
+        """Return the error for an imported file. `line` is only ever one of the ontology's own."""
+        if not name:
+            return self
+        place = f", line {self.line}, column {self.column}" if self.line else ""
+        return OntologyError(f"In {name}{place}: {self.detail}", self.fix)
+
+
+class CheckerLost(GraphError):
+    """The process that checks an ontology was killed, so there is no verdict."""
+
+    code = "checker_lost"
+
 
 class UnknownName(GraphError):
     """No policy, capability, rung, snapshot, principal or query (the `kind`) has this name."""

@@ -33,7 +33,7 @@ class Recipe:
     captured: str = ""
     """Set for a branch point, whose state no recipe describes: a token that stands for it."""
     owner: str = ""
-    """The declared principal whose state this is, or is built on. Never the admin."""
+    """The key of the declared principal whose state this is, or is built on. Never the admin."""
 
     @property
     def has_state(self) -> bool:
@@ -84,7 +84,7 @@ class Snapshot:
     superseded: bool = False
     """Its root is an earlier `base`, so it is never picked automatically."""
     owner: str | None = None
-    """The name of the principal to which it belongs, or None if it is shared."""
+    """The key of the principal to which it belongs, or None if it is shared."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """Who may call, as principals.rq has it. The admin is built in, so no edit can lock it out."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -28,6 +28,8 @@ class Principal:
     max_timeout_s: float | None = None
     max_workspaces: int | None = None
     max_total_memory_mb: int | None = None
+    key: str = ""
+    """What marks the snapshots and workspaces that it owns. See `Ontology.owner_key`."""
     token: str = ""
     """The id of the token that a request came with. The admin's has none."""
 
@@ -38,7 +40,7 @@ class Principal:
 
     def sees(self, owner: str | None) -> bool:
         """Return whether it may see something that belongs to `owner`. None means shared."""
-        return owner in (None, self.name) or "Administer" in self.may
+        return owner in (None, self.key) or "Administer" in self.may
 
     def reads_setup(self, owner: str | None) -> bool:
         """Return whether it may read a snapshot's setup code. A shared one's is the operator's."""
@@ -49,15 +51,15 @@ class Principal:
         return token == self.token or "Administer" in self.may
 
 
-ADMIN = Principal("admin", frozenset(get_args(Permission)))
+ADMIN = Principal("admin", frozenset(get_args(Permission)), key="admin")
 
 
-def read_principals(store: QuadStore) -> dict[str, Principal]:
+def read_principals(store: QuadStore, key_of: Callable[[str], str]) -> dict[str, Principal]:
     """Return the declared principals, by name."""
     facts: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for row in store.select("principals"):
         facts[row["principal"].value][local_name(row["property"].value)].append(row["value"].value)
-    return {name: _principal(name, own) for name, own in facts.items()}
+    return {name: _principal(name, key_of(name), own) for name, own in facts.items()}
 
 
 def principal_node(declared: Mapping[str, str], name: str) -> NamedNode:
@@ -72,7 +74,7 @@ def stand_in_quads(name: str, graph: NamedNode) -> Iterable[Quad]:
     yield Quad(node, term(":name"), literal(name), graph)
 
 
-def _principal(name: str, facts: defaultdict[str, list[str]]) -> Principal:
+def _principal(name: str, key: str, facts: defaultdict[str, list[str]]) -> Principal:
     """Build a Principal from its values in principals.rq, by property."""
 
     def count(prop: str) -> int | None:
@@ -90,4 +92,5 @@ def _principal(name: str, facts: defaultdict[str, list[str]]) -> Principal:
         next(map(float, facts["maxTimeoutS"]), None),
         count("maxWorkspaces"),
         count("maxTotalMemoryMb"),
+        key=key,
     )

@@ -12,6 +12,7 @@ from .model import distribution_name
 _PLAIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*(\[[A-Za-z0-9._, -]*\])?[A-Za-z0-9.*+!<>=~, _-]*")
 # These are valid names, but an installer takes them for files.
 _ARCHIVES = (".whl", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".tbz", ".xz", ".txz", ".zst")
+_VERSION_IN_NAME = re.compile(r"([\w.-]*?[A-Za-z]\d*?)(?:[-_ @=]v?)?(\d+(?:\.\d+)+\w*)([-.].*)?")
 
 
 def is_plain_requirement(text: str, extras: bool = False) -> bool:
@@ -23,6 +24,12 @@ def is_plain_requirement(text: str, extras: bool = False) -> bool:
     except InvalidRequirement:
         return False
     return (extras or not requirement.extras) and not requirement.name.lower().endswith(_ARCHIVES)
+
+
+def meant_requirement(text: str) -> str | None:
+    """Return "foo==1.2" for a text such as "foo-1.2" or the name of its wheel, or else None."""
+    found = _VERSION_IN_NAME.fullmatch(text)
+    return f"{found[1]}=={found[2]}" if found else None
 
 
 def banned(bans: Iterable[str], distributions: Iterable[tuple[str, str]]) -> str | None:

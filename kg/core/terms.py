@@ -37,6 +37,11 @@ def encodable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def with_line_feeds(text: str) -> str:
+    """Return `text` with each CRLF or CR as LF, which is how Python reads source code."""
+    return re.sub(r"\r\n?", "\n", text)
+
+
 def literal(value: str | int | bool) -> Literal:
     """Return a Python value as an RDF literal."""
     return Literal(encodable(value) if isinstance(value, str) else value)

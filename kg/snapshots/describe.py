@@ -73,7 +73,7 @@ def snapshot_quads(snapshot: Snapshot, views: Mapping[str, Snapshot], forest: Fo
     if snapshot.policy:
         say(":policyName", literal(snapshot.policy))
     if snapshot.owner:
-        say(":owner", principal_node(forest.ontology.principals, snapshot.owner))
+        say(":owner", principal_node(forest.ontology.owners, snapshot.owner))
     if snapshot.superseded:
         say(":superseded", literal(True))
     say(":id", literal(snapshot.id))

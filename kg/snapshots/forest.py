@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
+from typing import NamedTuple
 
 from ..core.advisories import Advisories
 from ..core.model import Distributions, Recipe, Snapshot, State, snapshot_id, with_prefixes
 from ..core.ontology import Ontology
 from ..core.principals import ADMIN
-from ..core.terms import NS
+from ..core.terms import NS, with_line_feeds
 
 Resolved = Mapping[tuple[str, ...], Distributions]
 
@@ -34,6 +35,13 @@ class Content:
     def id(self) -> str:
         """The id of the snapshot that has this content."""
         return snapshot_id(self.parent, self.recipe, self.policy)
+
+
+class Alias(NamedTuple):
+    """A name that one principal has given to a shared snapshot. It is listed for no other."""
+
+    owner: str
+    name: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +73,7 @@ class Forest:
         self._made: dict[str, tuple[str, ...]] = {}
         # By owner, and then by name. The owner of shared snapshots and of the admin's is "".
         self._names: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self._aliases: dict[str, tuple[Alias, ...]] = {}
         # Reasons. A revocation outlasts its snapshot's absence from the ontology. A ban revokes
         # only for as long as it stands, so it leaves nothing here.
         self._revoked: dict[str, str] = {}
@@ -92,6 +101,7 @@ class Forest:
         for id in self._contents:
             if id in self._made:
                 forest.add(id, self._contents, self._made[id])
+                forest.set_aliases(id, self.aliases(id))
         were_declared = {id: self._contents[id] for id in self._revoked if id in self.declared}
         for id, content in (self._revoked_and_dropped | were_declared).items():
             if id not in forest.declared:
@@ -116,8 +126,28 @@ class Forest:
         self._made[id] = tuple(each for each in self._made[id] if each != name)
         del self._names_beside(id)[name]
 
+    def aliases(self, id: str) -> tuple[Alias, ...]:
+        """Return the names that principals have given to a shared snapshot."""
+        return self._aliases.get(id, ())
+
+    def aliased(self, name: str) -> str | None:
+        """Return the snapshot that has this alias, or None unless exactly one has."""
+        ids = [id for id, aliases in self._aliases.items() if any(a.name == name for a in aliases)]
+        return ids[0] if len(ids) == 1 else None
+
+    def set_aliases(self, id: str, aliases: tuple[Alias, ...]) -> None:
+        """Replace the names that principals have given to a shared snapshot."""
+        for owner, name in self._aliases.pop(id, ()):
+            if self._names[owner].get(name) == id:
+                del self._names[owner][name]
+        if aliases:
+            self._aliases[id] = aliases
+        for owner, name in aliases:
+            self._names[owner].setdefault(name, id)
+
     def remove_leaf(self, id: str) -> list[str]:
         """Remove a leaf, and the ancestors that were kept only for it. Return their ids."""
+        self.set_aliases(id, ())
         for name in self._made.pop(id, ()):
             if self._names_beside(id).get(name) == id:
                 del self._names_beside(id)[name]
@@ -193,9 +223,9 @@ class Forest:
         """Return the revoked snapshots that this declared one replaced when an ancestor changed."""
         if not self._revoked_and_dropped or id not in self.declared:
             return []
-        own = replace(self._contents[id], parent=None)
+        own = _own_part(self._contents[id])
         dropped = self._revoked_and_dropped.items()
-        return [old for old, content in dropped if replace(content, parent=None) == own]
+        return [old for old, content in dropped if _own_part(content) == own]
 
     def names(self, owner: str = "") -> Mapping[str, str]:
         """Return the id for each name of a principal's own snapshots, or else of shared ones."""
@@ -322,3 +352,9 @@ class Forest:
             if node.revoked:
                 self.revoke(id, "It was revoked when it was exported.")
         return declared
+
+
+def _own_part(content: Content) -> Content:
+    """Return a content less its parent, and less the CRLFs that the first release kept in setup."""
+    recipe = replace(content.recipe, setup=with_line_feeds(content.recipe.setup))
+    return Content(None, recipe, content.policy)

@@ -4,6 +4,7 @@ A file carries the recipes of the snapshot's ancestors too, so it loads alone, i
 whatever has since become of the ontology.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from pyoxigraph import RdfFormat, parse
 from ..core.model import MAX_DEPTH, Recipe, Snapshot
 from ..core.terms import NS, literal
 from .describe import recipe_facts
-from .forest import SNAPSHOT_NS, Content, Forest
+from .forest import SNAPSHOT_NS, Alias, Content, Forest
 
 _PREFIX = f"@prefix : <{NS}> .\n"
 
@@ -27,10 +28,15 @@ class SnapshotFile:
     made: bool
     names: tuple[str, ...]
     revoked: str | None
+    aliases: tuple[Alias, ...]
 
 
 def snapshot_turtle(
-    forest: Forest, content: Content, names: Sequence[str] | None, revocation: str | None
+    forest: Forest,
+    content: Content,
+    names: Sequence[str] | None,
+    revocation: str | None,
+    aliases: Sequence[Alias],
 ) -> str:
     """Return the text of a snapshot's file, with its ancestors' recipes.
 
@@ -44,6 +50,7 @@ def snapshot_turtle(
     if names is not None:
         facts += [(":name", literal(name)) for name in names]
         facts.append((":madeAtRunTime", "true"))
+    facts += [(":alias", literal(json.dumps(alias))) for alias in aliases]
     if revocation:
         facts.append((":reason", literal(revocation)))
     # Last, and only here, so that a file cut short is seen to be damaged.
@@ -75,14 +82,18 @@ def read_snapshot(text: str | bytes) -> SnapshotFile:
             raise ValueError(f"The parent of snapshot {id} is missing.")
     facts = nodes[leaves[0]]
     revoked = "".join(facts["reason"]) if facts["state"] == ["revoked"] else None
+    try:
+        aliases = tuple(Alias(*map(str, json.loads(alias))) for alias in facts["alias"])
+    except TypeError:
+        raise ValueError("An :alias is not an owner and a name.") from None
     return SnapshotFile(
-        leaves[0], contents, "madeAtRunTime" in facts, tuple(facts["name"]), revoked
+        leaves[0], contents, "madeAtRunTime" in facts, tuple(facts["name"]), revoked, aliases
     )
 
 
 def export(forest: Forest, views: Mapping[str, Snapshot]) -> str:
     """Return the operator's text, and after it the snapshots that it could declare and does not."""
-    text = forest.ontology.text
+    text = forest.ontology.turtle
     written = {node.iri for node in forest.ontology.snapshots}
     statements: list[str] = []
     for id, snapshot in views.items():

@@ -15,7 +15,7 @@ from ..core.store import QuadStore
 from ..core.terms import RUNTIME, encodable, minted, term
 from . import persistence
 from .describe import distribution_quads, snapshot_quads
-from .forest import Content, Forest, Resolved
+from .forest import Alias, Content, Forest, Resolved
 
 MAX_NAME = 200
 
@@ -45,11 +45,14 @@ class Tree:
     def find(self, ref: str, asker: Principal = ADMIN) -> Snapshot:
         """Return the snapshot of this name or id, or raise UnknownName.
 
-        The asker's own names come first. A snapshot that it may not see counts as unknown.
+        The asker's own names come first, and others' aliases last. A snapshot that it may not see
+        counts as unknown.
         """
-        own = self._forest.names(asker.name)
+        own = self._forest.names(asker.key)
         shared = self._forest.names()
         found = self.views.get(ref) or self.views.get(own.get(ref) or shared.get(ref, ""))
+        if not found or not asker.sees(found.owner):
+            found = self.views.get(self._forest.aliased(ref) or "")
         if not found or not asker.sees(found.owner):
             known = [name for name, id in shared.items() if asker.sees(self.views[id].owner)]
             raise UnknownName("snapshot", ref, {*known, *own})
@@ -75,6 +78,7 @@ class Tree:
         if parent.depth >= MAX_DEPTH:
             detail = f"A snapshot can have at most {MAX_DEPTH} ancestors."
             raise SnapshotRefused("too_deep", detail, "Derive from one nearer the root.")
+        maker = recipe.owner
         if not recipe.has_state:  # imports and packages belong to whoever has what is under them
             recipe = replace(recipe, owner=parent.recipe.owner)
         content = Content(parent.id, recipe.canonical(), None if parent.policy else policy)
@@ -88,29 +92,60 @@ class Tree:
                 f"{name[:MAX_NAME]!r} cannot be a snapshot's name.",
                 f"Use 1 to {MAX_NAME} characters that do not look like an id (16 hex digits).",
             )
-        if (holder := self._holder(name, recipe.owner)) not in (None, id):
+        if (holder := self._holder(name, maker or recipe.owner)) not in (None, id):
             raise NameTaken(name, str(holder))
         return content, replace(snapshot, name=name)
 
     def add(
         self, parent_ref: str, recipe: Recipe, name: str | None, policy: str | None, save: Save
     ) -> str:
-        """Add a snapshot made at run time, and return its id."""
+        """Add a snapshot made at run time, and return its id.
+
+        A principal's name for one that is shared is an alias, so that it takes no shared name.
+        """
         content, snapshot = self.draft(parent_ref, recipe, name, policy)
         names = self._forest.made.get(snapshot.id, ())
-        if name is not None and name not in names:
+        aliases = self._forest.aliases(snapshot.id)
+        if name is not None and recipe.owner and not content.recipe.owner:
+            aliases = tuple(dict.fromkeys((*aliases, Alias(recipe.owner, name))))
+        elif name is not None and name not in names:
             names = (*names, name)
-        save({snapshot.id: self._turtle(content, names)})
-        self._forest.add(snapshot.id, {snapshot.id: content}, () if name is None else (name,))
+        save({snapshot.id: self._turtle(content, names, aliases)})
+        self._forest.add(snapshot.id, {snapshot.id: content}, names)
+        self._forest.set_aliases(snapshot.id, aliases)
         self._refresh([snapshot.id])
         return snapshot.id
+
+    def named_for(self, snapshot: Snapshot, asker: Principal) -> Snapshot:
+        """Return a snapshot with the aliases that the asker may see among its names."""
+        own = [name for owner, name in self._forest.aliases(snapshot.id) if asker.sees(owner)]
+        if not own:
+            return snapshot
+        names = tuple(dict.fromkeys((*snapshot.names, *own)))
+        return replace(snapshot, name=snapshot.name or own[0], names=names)
+
+    def remove_alias(self, name: str, asker: Principal, save: Save) -> bool:
+        """Drop an alias that the asker may see, if `name` is one. Return whether it did.
+
+        An administrator who gives a snapshot's only name means the snapshot, so that one stays.
+        """
+        snapshot = self.find(name, asker)
+        id, aliases = snapshot.id, self._forest.aliases(snapshot.id)
+        others = tuple(each for each in aliases if each.name != name or not asker.sees(each.owner))
+        is_only_name = not (others or snapshot.names or snapshot.declared)
+        if others == aliases or (is_only_name and "Administer" in asker.may):
+            return False
+        save({id: self._turtle(self._forest.contents[id], self._forest.made[id], others)})
+        self._forest.set_aliases(id, others)
+        return True
 
     def remove_name(self, ref: str, asker: Principal = ADMIN, save: Save = keep_in_memory) -> bool:
         """Drop a name given at run time, unless it is the only one. Return whether it did."""
         snapshot = self.find(ref, asker)
         declared = self._forest.declared.get(snapshot.id)
         is_given = ref in self._forest.made.get(snapshot.id, ()) and ref in snapshot.names
-        if not is_given or (ref in declared.names if declared else len(snapshot.names) == 1):
+        is_only_name = len(snapshot.names) == 1 and not self._forest.aliases(snapshot.id)
+        if not is_given or (ref in declared.names if declared else is_only_name):
             return False
         others = [name for name in self._forest.made[snapshot.id] if name != ref]
         save({snapshot.id: self._turtle(self._forest.contents[snapshot.id], others)})
@@ -169,7 +204,9 @@ class Tree:
         files: dict[str, str | None] = dict.fromkeys(undone)
         for id in files.keys() & self._forest.made.keys():
             content, names = self._forest.contents[id], self._forest.made[id]
-            files[id] = persistence.snapshot_turtle(self._forest, content, names, None)
+            files[id] = persistence.snapshot_turtle(
+                self._forest, content, names, None, self._forest.aliases(id)
+            )
         save(files)
         self._forest.reinstate(undone)
         self._refresh(affected)
@@ -239,6 +276,7 @@ class Tree:
                 continue
             if stored.made:
                 forest.add(stored.id, stored.contents, stored.names)
+                forest.set_aliases(stored.id, stored.aliases)
             if stored.revoked is not None:
                 declared_as = None if stored.made else stored.contents[stored.id]
                 forest.revoke(stored.id, stored.revoked, declared_as)
@@ -249,7 +287,7 @@ class Tree:
         """Return the ontology's text, followed if asked by the snapshots made at run time."""
         if include_snapshots:
             return persistence.export(self._forest, self.views)
-        return self._forest.ontology.text
+        return self._forest.ontology.turtle
 
     def before_and_after(self, ontology: Ontology, resolved: Resolved) -> tuple[Forest, Forest]:
         """Return today's forest and the one that `ontology` would give, for `adopt`."""
@@ -280,7 +318,7 @@ class Tree:
             if new is None or new.iri != old.iri or old.parent in moved:
                 moved.add(id)
             was, now = (
-                (each.declared.get(id), each.ontology.principals.get(old.owner or ""))
+                (each.declared.get(id), each.ontology.owners.get(old.owner or ""))
                 for each in (self._forest, forest)
             )
             if id in moved or new != old or was != now:
@@ -295,10 +333,14 @@ class Tree:
         self._count_holders(held, [holding for id in fresh for holding in views[id].holds])
         self._publish_interpreter()
 
-    def _turtle(self, content: Content, names: Sequence[str] | None) -> str:
-        """Return a snapshot's file as it would be with these names."""
+    def _turtle(
+        self, content: Content, names: Sequence[str] | None, aliases: Sequence[Alias] | None = None
+    ) -> str:
+        """Return a snapshot's file as it would be with these names, and any change of aliases."""
         revocation = self._forest.revocation(content.id)
-        return persistence.snapshot_turtle(self._forest, content, names, revocation)
+        if aliases is None:
+            aliases = self._forest.aliases(content.id)
+        return persistence.snapshot_turtle(self._forest, content, names, revocation, aliases)
 
     def _holder(self, name: str, owner: str) -> str | None:
         """Return the snapshot that keeps this owner from using a name, or None.

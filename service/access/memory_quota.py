@@ -57,15 +57,15 @@ class MemoryQuotas:
     def trim(self, principal: Principal) -> None:
         """Evict idle parents of a principal's snapshots, while it holds more than its quota."""
         if (quota_mb := principal.max_total_memory_mb) is not None:
-            while self._held_by(principal.name) > quota_mb * MIB:
-                if not self._evict_one(principal.name):
+            while self._held_by(principal.key) > quota_mb * MIB:
+                if not self._evict_one(principal.key):
                     break
 
     def _make_room(self, principal: Principal, size: int) -> int:
         """Return the bytes left beside what a principal holds. Evicts, or refuses, if too few."""
         quota_mb = principal.max_total_memory_mb or 0
-        while (left := quota_mb * MIB - self._held_by(principal.name)) < size:
-            if not self._evict_one(principal.name):
+        while (left := quota_mb * MIB - self._held_by(principal.key)) < size:
+            if not self._evict_one(principal.key):
                 raise _refusal(principal.name, quota_mb, left, size)
         return left
 

@@ -78,7 +78,8 @@ def admitted(graph: KnowledgeGraph, principal: Principal, request: M) -> M:
             changes[field] = min(most, changes.get(field, most))
     if (ref := getattr(request, "snapshot", None)) is not None:
         snapshot = graph.snapshot(ref, principal)
-        if snapshot.owner:  # a shared name stays, and follows an edit while the request waits
+        # A shared name stays, and follows an edit while the request waits.
+        if snapshot.owner or ref not in snapshot.names:
             changes["snapshot"] = snapshot.id
     return with_defaults(request, **changes) if changes else request
 

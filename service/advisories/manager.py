@@ -113,7 +113,7 @@ class AdvisoryManager:
         return {
             "revoked": [_named(after[id]) for id in after if id not in before],
             "reinstated": [_named(before[id]) for id in before if id not in after],
-            "workspaces": [{"id": each.id, "owner": each.terms.principal} for each in ended],
+            "workspaces": [{"id": each.id, "owner": each.terms.owner} for each in ended],
         }
 
     async def _exposure(self, advisories: Advisories) -> dict[str, Any]:

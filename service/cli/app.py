@@ -4,7 +4,18 @@ from typing import Annotated
 
 import typer
 
-from .commands import advisories, batch, graph, mcp, operations, runs, serve, snapshots, tokens
+from .commands import (
+    advisories,
+    batch,
+    graph,
+    mcp,
+    ontology,
+    operations,
+    runs,
+    serve,
+    snapshots,
+    tokens,
+)
 
 app = typer.Typer(
     help="Run code in jailed children of warm snapshots, routed by a knowledge graph.",
@@ -19,7 +30,7 @@ for command in (operations.status, operations.warm, operations.reap, operations.
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(tokens.app, name="token")
 app.add_typer(advisories.app, name="advisory")
-app.add_typer(graph.ontology_app, name="ontology")
+app.add_typer(ontology.app, name="ontology")
 
 
 def _print_version(asked: bool) -> None:

@@ -4,7 +4,8 @@ import { el } from "./dom.js";
 import { chips, facts, table, textBlock } from "./widgets.js";
 
 /** Builds the report of an edit from the reply of `PUT /ontology`. */
-export function effects({ routes, snapshots, principals = {}, reasons }) {
+export function effects(report) {
+  const { changes, routes, snapshots, reasons, principals, bans, tokens, workspaces } = report;
   const chain = (rungs) => (rungs === null ? "no such policy" : rungs.join(" → ") || "no rung");
   const all = Object.entries(routes).map(([policy, { before, after }]) => [
     policy,
@@ -13,11 +14,42 @@ export function effects({ routes, snapshots, principals = {}, reasons }) {
   ]);
   const changed = all.filter(([, before, after]) => before !== after);
   const why = Object.entries(reasons).map(([name, reason]) => `${name}: ${reason}`);
+  const banRows = bans
+    .filter(({ change }) => change !== "kept")
+    .map(({ requirement, change, matches }) => [
+      requirement,
+      change,
+      matches.length ? chips(matches) : "nothing that the service holds",
+    ]);
+  const tokenCounts = mapValues(tokens, (counts) =>
+    Object.entries(counts).map(([name, count]) => `${count} of ${name}`),
+  );
+  const workspaceIds = mapValues(workspaces, (found) =>
+    found.map(({ id, owner }) => `${id} of ${owner}`),
+  );
+  const notes = (texts) => texts.map((text) => el("p", { class: "note" }, text));
+  const ifAny = (title, content) => content && section(title, content);
   return [
+    ifAny("Warnings", report.warnings.length > 0 && notes(report.warnings)),
+    section("Statements", changeTable(changes)),
     section("Routes", changed.length > 0 && table(["Policy", "Before", "After"], changed)),
-    section("Snapshots", lists(snapshots), why.map((text) => el("p", { class: "note" }, text))),
-    section("Principals", lists(principals)),
+    ifAny("Bans", banRows.length > 0 && table(["Ban", "Change", "Matches"], banRows)),
+    section("Snapshots", lists(snapshots), notes(why)),
+    ifAny("Principals", lists(principals)),
+    ifAny("Tokens", lists(tokenCounts)),
+    ifAny("Workspaces", lists(workspaceIds)),
   ];
+}
+
+/** Builds a table of `changes`, with the values that each takes away and adds. False for none. */
+export function changeTable(changes) {
+  const only = (values, others) => values.filter((value) => !others.includes(value)).join(", ");
+  const rows = changes.map(({ subject, property, before, after }) => [
+    `${subject} ${property}`,
+    only(before, after),
+    only(after, before),
+  ]);
+  return rows.length > 0 && table(["Of", "Removed", "Added"], rows, "statements");
 }
 
 /** Builds a block of the lines that only one of two texts has. */
@@ -35,6 +67,10 @@ function section(title, content, ...more) {
   const none = el("p", { class: "muted" }, "No change.");
   const attributes = { class: "part", role: "group", "aria-label": title };
   return el("div", attributes, el("h4", {}, title), content || none, more);
+}
+
+function mapValues(object, change) {
+  return Object.fromEntries(Object.entries(object).map(([key, value]) => [key, change(value)]));
 }
 
 function lists(byChange) {

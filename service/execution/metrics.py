@@ -3,7 +3,7 @@
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from ...kg import KnowledgeGraph
@@ -44,6 +44,10 @@ class Metrics:
         self._all = self._all_warm = 0
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
+
+    def add_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        """Add a gauge that is read when Prometheus asks."""
+        Gauge(name, meaning, namespace="warmgraph", registry=self.registry).set_function(read)
 
     def ran(self, reply: ExecuteReply) -> None:
         """Count a run that has ended, with its timings."""

@@ -36,14 +36,12 @@ class Warmer:
         """Make and warm a snapshot. Return it, and whether it is new."""
         ref = "base" if request.parent is None else request.parent
         parent = require_usable(self._graph.snapshot(ref, principal))
-        is_shared = not (request.setup or request.files or parent.owner)
-        if request.name and principal.team and is_shared:
-            self._snapshots.check_shared_name(request.name, principal)
         # A policy that cannot apply is refused before anything is routed or installed.
         self._graph.draft_snapshot(parent.id, Recipe(), policy=request.policy)
         rungs = await self._route(parent, request.policy, principal)
         imports, packages = tuple(request.imports), tuple(request.packages)
-        wanted = Recipe(imports, packages, setup=request.setup, owner=principal.team)
+        maker = principal.key if principal.team else ""
+        wanted = Recipe(imports, packages, setup=request.setup, owner=maker)
         files = {path: file.content for path, file in request.files.items()}
 
         async def create(rung: Rung) -> tuple[Snapshot, bool]:
@@ -65,7 +63,7 @@ class Warmer:
 
     async def warm_snapshot(self, snapshot: Snapshot, principal: Principal) -> None:
         """Give a snapshot a parent, under its owner's policy, which may be the stricter one."""
-        owner = self._graph.principals.get(snapshot.owner or principal.name, principal)
+        owner = self._graph.owners.get(snapshot.owner or principal.key, principal)
         rungs = await self._route(require_usable(snapshot), None, owner)
         blueprint = await self._snapshots.blueprint(snapshot)
         await self._dispatcher.dispatch(rungs, lambda rung: rung.warm_up(blueprint))

@@ -48,6 +48,10 @@ NEEDS: dict[tuple[Permission, ...], tuple[str, ...]] = {
     ("ReadMetrics", "Query", "Administer"): ("GET /metrics",),
     ("Administer",): (
         "PUT /ontology",
+        "GET /ontology/versions",
+        "GET /ontology/versions/{tag}",
+        "GET /ontology/versions/{tag}/changes",
+        "POST /ontology/versions/{tag}/restore",
         "GET /doctor",
         "POST /advisories",
         "DELETE /advisories/{id:any_text}",

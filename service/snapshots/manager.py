@@ -1,14 +1,13 @@
 """The life of snapshots: made, warmed, revoked, deleted; in the graph, on disk and on the rungs."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from typing import Protocol
 
 from cachetools import LRUCache
 
-from ...kg import ADMIN, KnowledgeGraph, NameTaken, Principal, Recipe, Snapshot, UnknownName
+from ...kg import ADMIN, KnowledgeGraph, Principal, Recipe, Snapshot, UnknownName
 from ...sandboxes.protocol import MIB, Blueprint, Channel, Job, SandboxFatalError
 from .. import audit
 from ..access.permissions import require
@@ -95,16 +94,6 @@ class Snapshots:
         lineage = (self._graph.snapshot(id), *self._graph.ancestors(id))
         return sum(held.get(each.id, 0) for each in lineage if each.owner)
 
-    def check_shared_name(self, name: str, principal: Principal) -> None:
-        """Refuse a name for a shared snapshot if the principal's or the admin's own has it.
-
-        The owned snapshot would hide the new one. The refusal does not give the admin's id.
-        """
-        for asker in (principal, ADMIN):
-            with suppress(UnknownName):
-                if (found := self._graph.snapshot(name, asker)).owner:
-                    raise NameTaken(name, found.id if asker is principal else "of the admin's")
-
     def layer_directory(self, snapshot: Snapshot) -> str | None:
         """Return the directory of a snapshot's packages, if it has any and they are installed."""
         if snapshot.layer is None:
@@ -124,7 +113,7 @@ class Snapshots:
         # The root serves every request, so it goes without an import that cannot be done ahead.
         refused = () if parent else self._graph.unpreloadable.of()
         imports = tuple(module for module in recipe.imports if module not in refused)
-        owner = self._graph.principals.get(recipe.owner, ADMIN)
+        owner = self._graph.owners.get(recipe.owner, ADMIN)
         found = Blueprint(
             snapshot.id,
             parent or None,
@@ -237,9 +226,10 @@ class Snapshots:
     def delete(self, ref: str, principal: Principal = ADMIN) -> None:
         """Delete a name, or the snapshot itself if nothing else keeps it."""
         snapshot = self._graph.snapshot(ref, principal)
-        if snapshot.owner is None:
+        was_alias = self._graph.tree.remove_alias(ref, principal, self._archive.save)
+        if snapshot.owner is None and not was_alias:
             require(principal, "Administer", to="delete a shared snapshot")
-        if self._graph.tree.remove_name(ref, principal, self._archive.save):
+        if was_alias or self._graph.tree.remove_name(ref, principal, self._archive.save):
             audit.record("snapshot_name_deleted", snapshot=snapshot.id, name=ref)
             return
         if not snapshot.declared and snapshot.id in self._workspaces.snapshot_ids():

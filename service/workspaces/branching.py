@@ -69,7 +69,7 @@ class Branching:
         """Freeze the workspace if it has changed, open the branches, and set `answer`."""
         try:
             async with workspace.turn() as resident:
-                owner = workspace.terms.principal
+                owner = workspace.terms.owner
                 with self._workspaces.room_for(owner, count, resident.file_bytes):
                     lease = None
                     if workspace.has_changed or not self._snapshots.is_usable(workspace.snapshot):
@@ -98,7 +98,7 @@ class Branching:
         recipe = Recipe(
             captured=os.urandom(12).hex(),
             resolved=tuple(workspace.added.items()),
-            owner="" if terms.principal == ADMIN.name else terms.principal,
+            owner="" if terms.owner == ADMIN.name else terms.owner,
         )
         parent = workspace.snapshot
         policy = None if terms.snapshot_policy else terms.policy
@@ -127,7 +127,7 @@ class Branching:
 
         Its memory is counted afresh after each branch, which would otherwise get round the quota.
         """
-        owner = self._graph.principals.get(workspace.terms.principal, ADMIN)
+        owner = self._graph.owners.get(workspace.terms.owner, ADMIN)
         if (quota := owner.max_memory_mb) is not None:
             held = resident.memory_bytes + self._snapshots.held_by_owned(workspace.snapshot)
             if held > quota * MIB:

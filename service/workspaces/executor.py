@@ -57,6 +57,7 @@ class WorkspaceExecutor:
             blueprint = await self._planner.blueprint(plan, rung, choice)
             terms = Terms(
                 principal=principal.name,
+                owner=principal.key,
                 token=principal.token,
                 rung=rung.name,
                 shown=shown[rung.name],
@@ -71,7 +72,7 @@ class WorkspaceExecutor:
             self._health.succeeded(rung.name)
             return workspace
 
-        with self._workspaces.room_for(principal.name, 1, 0):
+        with self._workspaces.room_for(principal.key, 1, 0):
             return await self._dispatcher.dispatch(plan.rungs, attempt, plan)
 
     async def start(self, terms: Terms, rung: Rung, job: Job) -> Workspace:

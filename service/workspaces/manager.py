@@ -62,7 +62,7 @@ class Workspaces:
     def get(self, id: str, principal: Principal) -> Workspace:
         """Return an open workspace, or refuse with why it has ended or is unknown."""
         found = self._open.get(id) or self._ended.get(id)
-        if found and principal.sees(found.terms.principal):
+        if found and principal.sees(found.terms.owner):
             if id in self._ended:
                 raise found.gone()
             return found
@@ -142,14 +142,14 @@ class Workspaces:
         """Reserve room while `count` workspaces are opened, or refuse by the limit in the way."""
         most = self._most_open
         fix = "Delete workspaces that are no longer needed, or wait for idle ones to end."
-        if (principal := self._graph.principals.get(owner, ADMIN)).team:
+        if (principal := self._graph.owners.get(owner, ADMIN)).team:
             # With no quota, it still leaves half to the others.
             quota = ceil(most / 2) if principal.max_workspaces is None else principal.max_workspaces
-            own = sum(each.terms.principal == owner for each in self.all())
+            own = sum(each.terms.owner == owner for each in self.all())
             own += sum(each.count for each in self._reservations if each.owner == owner)
             if own + count > quota:
                 fact = f"has {own} open"
-                raise over_quota(owner, "maxWorkspaces", quota, fact, fix, temporary=True)
+                raise over_quota(principal.name, "maxWorkspaces", quota, fact, fix, temporary=True)
         if len(self._open) + sum(each.count for each in self._reservations) + count > most:
             detail = f"{len(self._open)} workspaces are open, and the limit is {most}."
             raise Refusal("too_many_workspaces", detail, fix)
@@ -169,7 +169,7 @@ class Workspaces:
     def _memory_held_by(self, owner: str) -> int:
         """Return the memory of a principal's workspaces, and of its own snapshots' parents."""
         holders = [
-            *(each for each in self._open.values() if each.terms.principal == owner),
+            *(each for each in self._open.values() if each.terms.owner == owner),
             *(each for each in self._reservations if each.owner == owner),
             *(each.handle for each in self._parents if self._owner_of(each.snapshot.id) == owner),
         ]
@@ -189,9 +189,7 @@ class Workspaces:
 
     def _end_unless_allowed(self, workspace: Workspace) -> None:
         snapshot = find_snapshot(self._graph, workspace.snapshot)
-        if workspace.terms.principal not in self._graph.principals:
-            self.end(workspace, "its principal was removed from the ontology")
-        elif snapshot and snapshot.state == "revoked":
+        if snapshot and snapshot.state == "revoked":
             self.end(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
         elif ban := self._graph.tree.ban_on((workspace.holds | workspace.added).items()):
             self.end(workspace, ban.rstrip("."))

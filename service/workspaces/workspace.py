@@ -27,6 +27,7 @@ class Terms:
     """The owner, route and limits under which a workspace was opened. Its branches inherit them."""
 
     principal: str
+    owner: str  # that principal's key
     token: str  # the id of the one that opened it
     rung: str
     shown: frozenset[str]  # the rung's capabilities as it was opened
@@ -92,7 +93,7 @@ class Workspace:
         """Return the API's description of the workspace."""
         described: WorkspaceReply = {
             "id": self.id,
-            "owner": self.terms.principal,
+            "owner": self.terms.owner,
             "rung": self.terms.rung,
             "snapshot": self.snapshot,
             "expires_at": _timestamp(self.expires_at),

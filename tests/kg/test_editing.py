@@ -179,3 +179,12 @@ def test_an_export_can_be_edited_applied_and_exported_again(graph):
     assert graph.snapshot(old).name is None
     graph.add_snapshot("mine", Recipe(imports=("os",)), "below")
     assert summary(KnowledgeGraph(Ontology.parse(graph.tree.export(True)))) == summary(graph)
+
+
+@pytest.mark.slow
+def test_a_snapshot_that_was_revoked_with_crlf_in_its_setup_stays_revoked(graph, edited):
+    declared = ':x a :WarmSnapshot ; :name "x" ; :derivedFrom :base ; :setup """a = 1{}b = 2""" .'
+    graph.apply(edited(declared.format(r"\r\n")))  # as the first release read a real CRLF
+    (old,) = graph.tree.revoke("x", "It leaks.")
+    graph.apply(edited(declared.format("\r\n")))
+    assert graph.snapshot("x").id != old and graph.snapshot("x").state == "revoked"

@@ -1,4 +1,4 @@
-"""`warmgraph query` and `warmgraph ontology …`."""
+"""`warmgraph query`."""
 
 import os
 import re
@@ -6,17 +6,13 @@ import sys
 from enum import StrEnum
 from typing import Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
-from ....client import Client, WarmgraphError
+from ....client import WarmgraphError
 from ..connect import any_service
-from ..flags import AsJson, StateDir, pairs
-from ..inputs import read_bytes, read_text
-from ..printing import print_json, print_table, printable
-
-ontology_app = Typer(help="Show, check and apply the ontology.", no_args_is_help=True)
-
-TurtleFile = Annotated[str, Argument(metavar="FILE", help="Turtle, or - for standard input.")]
+from ..flags import StateDir, pairs
+from ..inputs import read_text
+from ..printing import print_json, print_table
 
 
 class Format(StrEnum):
@@ -68,64 +64,6 @@ def query(
         print_table(
             names, ([_cell(row.get(n)) for n in names] for row in answer["results"]["bindings"])
         )
-
-
-@ontology_app.command()
-def show(
-    snapshots: Annotated[
-        bool, Option("--snapshots", help="Add those that were made at run time.")
-    ] = False,
-    etag: Annotated[bool, Option("--etag", help="Print only its tag, for --if-match.")] = False,
-    state_dir: StateDir = None,
-) -> None:
-    """Print the ontology that is serving."""
-    with any_service(state_dir) as client:
-        serving = client.ontology(snapshots)
-    sys.stdout.buffer.write(f"{serving.etag}\n".encode() if etag else serving.text.encode())
-
-
-@ontology_app.command()
-def check(file: TurtleFile) -> None:
-    """Validate a file. It needs no service."""
-    from ....kg import Ontology, OntologyError
-
-    try:
-        ontology = Ontology.parse(read_bytes(file))
-    except OntologyError as fault:
-        raise WarmgraphError(f"{file}: {fault}") from None
-    counts = f"{len(ontology.rungs)} rungs, {len(ontology.policies)} policies"
-    print(f"{file} is valid: {counts}, {len(ontology.snapshots)} snapshots.")
-
-
-@ontology_app.command()
-def apply(
-    file: TurtleFile,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would change.")] = False,
-    if_match: Annotated[str | None, Option(help="Refuse unless this is still the ETag.")] = None,
-    as_json: AsJson = False,
-    state_dir: StateDir = None,
-) -> None:
-    """Replace the running service's ontology, whole or not at all."""
-    with Client(state_dir=state_dir) as client:
-        report = client.apply_ontology(read_text(file), if_match, dry_run)
-    if as_json:
-        return print_json(report)
-    for policy, route in report["routes"].items():
-        before, after = route["before"], route["after"]
-        if before != after:
-            print(printable(f"policy {policy}: {_rungs(before)} -> {_rungs(after)}"))
-    for change, names in report["snapshots"].items():
-        for name in names:
-            reason = report["reasons"][name] if change == "revoked" else ""
-            print(printable(f"snapshot {name}: {change}" + (reason and f". {reason}")))
-    for change, names in report["principals"].items():
-        for name in names:
-            print(printable(f"principal {name}: {change}"))
-    print("Nothing was changed: this is a dry run." if dry_run else "Applied.")
-
-
-def _rungs(route: list[str] | None) -> str:
-    return "absent" if route is None else ", ".join(route) or "no rung"
 
 
 def _cell(term: dict[str, Any] | None) -> str:

@@ -33,7 +33,7 @@ async def create_snapshot(request: Request) -> Response:
         detail = f"The setup code has more than {service.settings.max_code_bytes} bytes."
         raise Refusal("code_too_large", detail, "Send data in `files`.")
     snapshot, is_new = await service.warmer.create_snapshot(message, principal_of(request))
-    return json_response(service.snapshots.describe([snapshot])[0], 201 if is_new else 200)
+    return json_response(_described(request, [snapshot])[0], 201 if is_new else 200)
 
 
 @router.get("/{ref:any_text}/lineage", response_model=Lineage)
@@ -105,8 +105,14 @@ def _find(request: Request, ref: str) -> Snapshot:
 def _describe_visible(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
     service = service_of(request)
     seen = [each for each in snapshots if service.workspaces.is_listed(each, principal_of(request))]
-    return service.snapshots.describe(seen)
+    return _described(request, seen)
 
 
 def _describe(request: Request, ref: str) -> SnapshotReply:
-    return service_of(request).snapshots.describe([_find(request, ref)])[0]
+    return _described(request, [_find(request, ref)])[0]
+
+
+def _described(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
+    service = service_of(request)
+    named = [service.graph.tree.named_for(each, principal_of(request)) for each in snapshots]
+    return service.snapshots.describe(named)

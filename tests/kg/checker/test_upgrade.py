@@ -52,6 +52,12 @@ def test_the_first_releases_file_has_todays_rules_in_a_graph_of_their_own(shippe
     assert added and added.isdisjoint(others)
 
 
+def test_new_permissions_are_listed_and_so_is_what_the_file_goes_without():
+    report = check(FIRST.replace(":Workspaces, :Branching ;", ":Workspaces ;", 1))
+    assert ":ReadMetrics" in report["additions"]
+    assert report["omissions"] == [":forkserver :hasCapability :Branching"]
+
+
 def test_a_rule_that_is_withheld_or_deleted_from_a_current_file_stays_out():
     report = check(FIRST + ":thisFile :withholds :hostPaths .")
     assert ":hostPaths" not in report["additions"] and ":threadModules" in report["additions"]
