@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -14,6 +15,12 @@ from uv import find_uv_bin
 ROOT = Path(__file__).parents[1]
 UV = find_uv_bin()
 LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+AT_THE_BOUNDS = (
+    "kg/endpoint/test_query_service.py::test_bad_queries_are_refused_by_name",
+    "service/rest/test_connections.py",
+    "service/rest/test_large_requests.py::test_every_way_in_gives_the_same_values",
+    "service/snapshots/test_indexes.py::test_the_index_outranks_the_extra_ones",
+)
 
 # The first run downloads every dependency.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -25,7 +32,8 @@ def run(*command, cwd, **extra_env):
     done = subprocess.run(
         command, cwd=cwd, env=env | extra_env, stdin=subprocess.DEVNULL, capture_output=True
     )
-    assert done.returncode == 0, f"{command} failed:\n{done.stderr.decode(errors='replace')}"
+    said = (done.stdout[-5000:] + done.stderr).decode(errors="replace")
+    assert done.returncode == 0, f"{command} failed:\n{said}"
     return done
 
 
@@ -79,6 +87,20 @@ def test_installed_command_runs_a_snippet(origin, request, state_dir, tmp_path):
     done = run(*command, cwd=tmp_path, WARMGRAPH_STATE_DIR=str(state_dir))
 
     assert (done.stdout, done.stderr) == (b"1\n", b"")
+
+
+def test_the_oldest_allowed_dependencies_work(wheel, source, tmp_path):
+    """The tests that lean hardest on each library, with every direct dependency at its bound."""
+    python = tmp_path / "venv/bin/python"
+    run(UV, "venv", "--python", sys.executable, python.parents[1], cwd=tmp_path)
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    install = (UV, "pip", "install", "--python", python)
+    run(*install, "--resolution", "lowest-direct", wheel, *needed, cwd=tmp_path)
+    run(*install, "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist", cwd=tmp_path)
+    for arguments in (["--help"], ["snapshot", "create", "--help"]):
+        run(python.with_name("warmgraph"), *arguments, cwd=tmp_path)
+    chosen = [f"tests/{name}" for name in AT_THE_BOUNDS]
+    run(python, "-m", "pytest", "-q", "-x", "-m", "not slow", *chosen, cwd=source)
 
 
 def test_wheel_holds_every_file_of_every_part_and_no_other(source, wheel):

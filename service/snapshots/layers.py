@@ -38,7 +38,7 @@ class Layers:
 
     def __init__(self, settings: Settings, state: State, guests: GuestPython) -> None:
         self._settings, self._state, self._guests = settings, state, guests
-        self._resolved: dict[tuple[str, ...], Pins] = {}
+        self._resolved: dict[str, Pins] = {}
         self._under_way: dict[str, asyncio.Task[Any]] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
         if not state.is_read_only:
@@ -64,11 +64,14 @@ class Layers:
     def already_resolved(self, requirements: Iterable[str]) -> Pins | None:
         """Return the stored resolution of these requirements, if there is one."""
         key = tuple(sorted(set(requirements)))
-        if key not in self._resolved and (stored := self._state.find(_resolution_file(key))):
-            with suppress(ValueError, KeyError, TypeError):
-                pins = json.loads(stored.read_bytes())["resolved"]
-                self._resolved[key] = tuple((name, version) for name, version in pins)
-        return self._resolved.get(key)
+        name = self._resolution_file(key)
+        if name not in self._resolved:
+            stored = self._state.find(name)
+            if record := stored.read_bytes() if stored else self._claim_older_resolution(key):
+                with suppress(ValueError, KeyError, TypeError):
+                    pins = json.loads(record)["resolved"]
+                    self._resolved[name] = tuple((package, version) for package, version in pins)
+        return self._resolved.get(name)
 
     async def resolve(self, requirements: Iterable[str], afresh: bool = False) -> Pins:
         """Return versions that meet these requirements.
@@ -78,15 +81,16 @@ class Layers:
         key = tuple(sorted(set(requirements)))
         if not afresh and (pins := self.already_resolved(key)) is not None:
             return pins
+        name = self._resolution_file(key)
 
         async def work() -> Pins:
             pins = await installer.resolve(self._guests.interpreter.executable, key)
             record = json.dumps({"requirements": key, "resolved": pins}).encode()
-            await asyncio.to_thread(self._state.write, _resolution_file(key), record)
-            self._resolved[key] = pins
+            await asyncio.to_thread(self._state.write, name, record)
+            self._resolved[name] = pins
             return pins
 
-        return await self._once(_resolution_file(key), work)
+        return await self._once(name, work)
 
     def installed(self, pins: Pins) -> str | None:
         """Return the directory of the layer with these versions, if it is installed."""
@@ -129,7 +133,23 @@ class Layers:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _directory_name(self, pins: Pins) -> str:
-        return f"layers/{_digest([pins, self._guests.interpreter.release, os.uname().machine])}"
+        return f"layers/{_digest([pins, *self._platform()])}"
+
+    def _resolution_file(self, requirements: tuple[str, ...]) -> str:
+        return f"resolutions/{_digest([requirements, *self._platform()])}.json"
+
+    def _platform(self) -> list[object]:
+        """Return what, besides the requirements, decides which dependencies and wheels fit."""
+        return [self._guests.interpreter.release, os.uname().machine]
+
+    def _claim_older_resolution(self, requirements: tuple[str, ...]) -> bytes:
+        """Return any resolution from release 0.1.0, which names no Python, and make it today's."""
+        older = f"resolutions/{_digest(requirements)}.json"
+        if not (found := self._state.find(older)):
+            return b""
+        record = found.read_bytes()
+        self._state.commit_or_defer({self._resolution_file(requirements): record, older: None})
+        return record
 
     async def _once(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
         """Return the result of `work`, shared by all who ask for this key meanwhile."""
@@ -160,7 +180,3 @@ def _seal(draft: Path, final: Path) -> None:
 
 def _digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:24]
-
-
-def _resolution_file(requirements: tuple[str, ...]) -> str:
-    return f"resolutions/{_digest(requirements)}.json"

@@ -2,14 +2,11 @@
 
 import os
 import tarfile
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.answers import add_turtle, column, output, refusal, rows
 from support.services import RunningService, clean_environment, in_background, wait_for
-from support.wheels import build_wheel, no_index_settings, only_from
+from support.wheels import build_wheel, only_from
 
 VERSION = "import leaf; print(leaf.VERSION)"
 
@@ -183,38 +180,3 @@ def test_the_operator_can_allow_some_packages_or_none(new_service, wheels):
     off = new_service(env=only_from(wheels), packages="false")
     assert refusal(off.execute, "", packages=["app"]).code == "packages_off"
     assert refusal(off.client.create_snapshot, packages=["app"]).code == "packages_off"
-
-
-@pytest.fixture
-def index(tmp_path):
-    """Two indexes on loopback: `/1.0` has only leaf 1.0, and `/2.0` only leaf 2.0."""
-    for version in ("1.0", "2.0"):
-        build_wheel(tmp_path / "index" / version / "leaf", "leaf", version)
-    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "index")
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("variables", "files"),
-    [
-        ({"PIP_INDEX_URL": "{}/1.0"}, {"uv/uv.toml": "concurrent-downloads = 2"}),
-        ({"PIP_CONFIG_FILE": ""}, {"pip/pip.conf": "[install]\nindex-url = {}/1.0"}),
-        ({"PIP_INDEX_URL": "{}/2.0", "UV_DEFAULT_INDEX": "{}/1.0"}, {}),
-        ({"PIP_INDEX_URL": "{}/2.0"}, {"uv/uv.toml": '[[index]]\nurl = "{}/1.0"\ndefault = true'}),
-    ],
-    ids=["pip's variable", "pip's file", "uv's variable", "uv's file"],
-)
-@pytest.mark.slow
-def test_the_operators_index_is_used(new_service, index, tmp_path, variables, files):
-    for name, text in files.items():
-        (path := tmp_path / "config" / name).parent.mkdir(parents=True)
-        path.write_text(text.format(index))
-    given = {name: value.format(index) for name, value in variables.items()}
-    # So that a service that ignored the setting could reach nothing but this listener.
-    fenced = {"HTTPS_PROXY": index, "https_proxy": index, "no_proxy": "127.0.0.1"}
-    fenced["NO_PROXY"] = "127.0.0.1"
-    service = new_service(env=no_index_settings(tmp_path) | fenced | given)
-    assert output(service, VERSION, packages=["leaf"]) == "1.0"
