@@ -19,20 +19,31 @@ log = logging.getLogger(__name__)
 
 KIND = "skills_toolset"
 _MANIFEST = "SKILL.md"
+_MANIFESTS = (_MANIFEST, "skill.md")
 _LARGEST_MANIFEST = 1 << 20
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
+# A line such as `description: Use when: ...`, which is not YAML, and is often written.
+_VALUE_WITH_COLON = re.compile(
+    r"""^([\w-]+:[ \t]+)([^\s"'\[{|>&*!].*:(?:[ \t].*)?)$""", re.MULTILINE
+)
 
 # Each skill's folder, with the path, size and time of every file in it.
 Listing = dict[Path, list[tuple[str, int, int]]]
 
 
-class _NoAliases(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):
     """A YAML loader that refuses aliases, since a few lines of them can expand to gigabytes."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
             raise yaml.YAMLError("aliases are not taken")
         return super().compose_node(parent, index)
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        """Return a node's value, but as text if a number would change it, as with 1.10 or 010."""
+        value = super().construct_object(node, deep)
+        is_changed = type(value) in (int, float) and str(value) != node.value
+        return node.value if is_changed else value
 
 
 class Toolset:
@@ -97,10 +108,10 @@ def _list_skill_files(directories: tuple[Path, ...]) -> Listing:
         for top, folders, names in os.walk(directory):
             folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
             if skill is None or not Path(top).is_relative_to(skill):
-                skill = Path(top) if _MANIFEST in names else None
+                skill = Path(top) if set(names) & set(_MANIFESTS) else None
             if skill is None:
                 for path in (Path(top, name) for name in folders):
-                    if os.path.islink(path) and os.path.exists(path / _MANIFEST):
+                    if os.path.islink(path) and os.path.exists(_manifest_of(path)):
                         listing[path] = []  # so that it is reported as skipped
                 continue
             for path in (Path(top, name) for name in sorted(names)):
@@ -125,18 +136,35 @@ def _content_key(listing: Listing) -> str:
     return digest.hexdigest()[:24]
 
 
+def _manifest_of(folder: Path) -> Path:
+    """Return the path of a skill's manifest, by either spelling."""
+    paths = [folder / name for name in _MANIFESTS]
+    return next(filter(os.path.lexists, paths), paths[0])
+
+
+def _parse_front_matter(text: str) -> Any:
+    """Parse YAML. If that fails, try again with quotes round each value that has a colon."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError:
+        quoted = _VALUE_WITH_COLON.sub(
+            lambda line: line[1] + json.dumps(line[2].strip(), ensure_ascii=False), text
+        )
+        return yaml.load(quoted, _Loader)
+
+
 def _read_skill(folder: Path, files: list[str]) -> dict[str, Any]:
     """Parse a skill's manifest into its entry in the reply, or raise an error that says why not."""
     if not files:
         raise ValueError("it is a link, which guests may not follow. Give its target to --skills")
-    manifest = folder / _MANIFEST
+    manifest = _manifest_of(folder)
     if not manifest.is_file() or manifest.stat().st_size > _LARGEST_MANIFEST:
         raise ValueError(f"{_MANIFEST} is not a file of at most {_LARGEST_MANIFEST} bytes")
     is_wide = manifest.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = manifest.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
     if not (found := _FRONT_MATTER.match(text)):
         raise ValueError(f"{_MANIFEST} does not begin with YAML between two lines of ---")
-    front = yaml.load(found[1], _NoAliases)
+    front = _parse_front_matter(found[1])
     for field in ("name", "description"):
         if not isinstance(front, dict) or not isinstance(front.get(field), str) or not front[field]:
             raise ValueError(f"the front matter of {_MANIFEST} has no {field} as text")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import mcp_types as types
 from mcp import MCPError
+from mcp.server import ServerRequestContext
 from mcp.server.lowlevel import Server
 from pydantic import Field
 
@@ -29,6 +30,8 @@ from . import digest
 
 _ONTOLOGY = "warmgraph://ontology"
 _QUERIES = "warmgraph://queries/"
+_RESOURCE_NOT_FOUND = -32002
+_WITHOUT_NOT_FOUND = "2026-07-28"  # the first version of MCP that has no such code
 _NEW = "new"
 _GONE = ("unknown_workspace", "workspace_ended")
 _READING: tuple[Permission, ...] = ("Query", "Administer")
@@ -106,6 +109,7 @@ class McpHandlers:
             on_list_tools=self._list_tools,
             on_call_tool=self._call_tool,
             on_list_resources=self._list_resources,
+            on_list_resource_templates=self._list_resource_templates,
             on_read_resource=self._read_resource,
         )
 
@@ -193,8 +197,11 @@ class McpHandlers:
         readable = self._resources() if allows(self._principal, _READING) else []
         return types.ListResourcesResult(resources=[resource for resource, _ in readable])
 
+    async def _list_resource_templates(self, *_: object) -> types.ListResourceTemplatesResult:
+        return types.ListResourceTemplatesResult(resource_templates=[])
+
     async def _read_resource(
-        self, _: object, params: types.ReadResourceRequestParams
+        self, context: ServerRequestContext[Any], params: types.ReadResourceRequestParams
     ) -> types.ReadResourceResult:
         try:
             require(self._principal, *_READING, to="read resources")
@@ -206,7 +213,9 @@ class McpHandlers:
                     uri=each.uri, mime_type=each.mime_type, text=text
                 )
                 return types.ReadResourceResult(contents=[found])
-        raise MCPError(types.INVALID_PARAMS, f"There is no resource {params.uri[:200]!r}.")
+        is_older = context.protocol_version < _WITHOUT_NOT_FOUND
+        code = _RESOURCE_NOT_FOUND if is_older else types.INVALID_PARAMS
+        raise MCPError(code, f"There is no resource {params.uri[:200]!r}.")
 
     def _resources(self) -> list[tuple[types.Resource, str]]:
         """Return the ontology and each named query as a resource, with its text."""

@@ -202,6 +202,15 @@ def test_sandbox_fusion_example_is_all_that_its_client_needs(service, tmp_path):
     assert shell(script, tmp_path, service) == "42\n"
 
 
+def test_netrc_example_lets_in_a_caller_that_uses_requests(service, tmp_path):
+    code = "import requests; print(requests.post('http://127.0.0.1:8765/run_code', "
+    code += "json={'code': ''}).json()['status'])"
+    script = f"export HOME=$PWD\n{example('sandbox-fusion-netrc')}"
+    assert (
+        shell(script + shlex.join([sys.executable, "-c", code]), tmp_path, service) == "Success\n"
+    )
+
+
 def test_remote_callers_example_runs_without_its_proxy(service, tmp_path):
     script = example("remote-caller").replace("https://warmgraph.example.com", service.url)
     script = script.replace("=...", f"={service.client.create_token('agent')}")

@@ -81,9 +81,9 @@ async def test_a_manifest_reads_the_same_however_an_editor_saved_it(skills, fold
         "no front matter",
         "---\nname: a\n---\n",
         "---\n- a list\n---\n",
-        "---\nname: a\ndescription: use: when\n---\n",
+        "---\nname: a\ndescription: [b\n---\n",
         "---\nname: &a a\ndescription: *a\n---\n",
-        "---\nname: a\ndescription: b\nc: .nan\n---\n",
+        "---\nname: a\ndescription: b\nc: nan\n2024-01-02: d\n---\n",
         "---\nname: a\ndescription: b\nc: !!bool perhaps\n---\n",
         "---\nname: a\ndescription: !!python/name:os.getcwd\n---\n",
         b"---\nname: \xff\n---\n",
@@ -95,6 +95,14 @@ async def test_a_malformed_skill_is_named_and_skipped(skills, folder, manifest):
     found = await listed(skills)
     assert [each["name"] for each in found["skills"]] == ["greet"]
     assert [each["path"] for each in found["skipped"] if each["reason"]] == [str(folder / "wrong")]
+
+
+async def test_front_matter_is_read_as_its_author_meant_it(skills, folder):
+    front = 'name: a\ndescription: Use when: it is "é"\nversion: 1.10\nsteps: 3\nodd: .nan'
+    write(folder / "a/skill.md", f"---\n{front}\n---\n")
+    found = (await listed(skills))["skills"][0]
+    assert found["description"] == 'Use when: it is "é"'
+    assert found["metadata"] == {"version": "1.10", "steps": 3, "odd": ".nan"}
 
 
 async def test_a_link_to_a_skill_is_named_and_skipped(skills, folder, tmp_path):

@@ -58,6 +58,7 @@ async def test_each_tool_and_resource_works(service, way):
         assert {"warmgraph://ontology", "warmgraph://queries/ancestors"} <= uris
         (ontology,) = (await client.read_resource("warmgraph://ontology")).contents
         assert ontology.text == service.client.ontology().text
+        assert (await client.list_resource_templates()).resource_templates == []
         with pytest.raises(MCPError, match="no resource"):
             await client.read_resource("warmgraph://nothing")
 
