@@ -20,7 +20,9 @@ from .protocol import (
     NotStarted,
     ParentLost,
     Sandbox,
+    SandboxFatalError,
     SandboxResult,
+    Unavailable,
 )
 from .registry import Lease
 
@@ -182,12 +184,21 @@ class ForkableSandbox(Sandbox, Generic[P]):
         steps_at_once = max(1, len(same_layer) - self.max_chain + 1)
         ancestors = same_layer[steps_at_once:]
         if not ancestors:
-            return self.watched(await self.warm(spec))
+            return self.watched(await self._warm_afresh(spec))
         base_spec = self.warm_spec(ancestors[0], spec.hash_seed)
         hold_s = self.registry.max_age_s / 2 if self.shares_its_bases_age else _MARGIN_S
         lease = await self.borrow(base_spec, hold_s)
         with lease:
             return self.watched(await self._use_or_discard(lease, partial(self.warm, spec)))
+
+    async def _warm_afresh(self, spec: WarmSpec) -> P:
+        """Warm a parent in a new process. If that process is lost, another is worth a try."""
+        try:
+            return await self.warm(spec)
+        except (NoSpace, Unavailable):
+            raise
+        except SandboxFatalError as fault:
+            raise ParentLost(str(fault), spec.snapshot.id) from fault
 
     def importable(self, spec: WarmSpec) -> WarmSpec:
         """Return the spec without the imports that this rung lacks.

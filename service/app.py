@@ -8,6 +8,7 @@ from ..kg import ADMIN, KnowledgeGraph, QueryService
 from ..sandboxes.host.scratch import Scratch
 from ..sandboxes.tasks import unattended
 from . import audit
+from .access.buffers import Buffers
 from .access.in_flight import InFlightRequests
 from .access.tokens import Tokens
 from .advisories.manager import AdvisoryManager
@@ -33,6 +34,7 @@ from .rungs.health import Health
 from .rungs.interpreter import GuestPython
 from .rungs.parents import ParentRecorder
 from .rungs.protocol import Rungs
+from .schema.parsing import Parser
 from .settings import Settings
 from .snapshots.archive import Archive
 from .snapshots.layers import Layers
@@ -63,6 +65,8 @@ class Service:
         self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
         self.in_flight = InFlightRequests()
         self.tokens = Tokens(state, graph.ontology, self.in_flight)
+        self.buffers = Buffers(settings.max_buffered_bytes)
+        self.parser = Parser(settings.max_code_bytes)
         self.queries = QueryService(graph)
         self.skills = Skills(settings.skills, rungs.registry)
 
@@ -161,6 +165,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         service = Service(settings, state, graph, file, rungs, guests, layers, helpers, scratch)
         service.reconciler.after_probes(probes)
         stack.push_async_callback(service.queries.close)
+        stack.callback(service.parser.close)
         stack.push_async_callback(service.growth.close)
         stack.push_async_callback(service.health.close)
         stack.callback(service.workspaces.close)

@@ -5,17 +5,19 @@ import errno
 import logging
 import signal
 import socket
+import time
 from collections.abc import Generator
 from contextlib import contextmanager
+from typing import cast
 
 import uvicorn
 import uvloop
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from ..client.discovery import URL_FILE
 from ..sandboxes.protocol import SetupError
 from .app import Service, open_service
 from .rest.app import create_app
+from .rest.connections import Connection, HttpConnection, StallWatch, WebSocketConnection
 from .rest.gate import is_loopback
 from .settings import Settings, unknown_variables
 from .state import admin_token
@@ -25,15 +27,6 @@ log = logging.getLogger(__name__)
 _BACKLOG = 4096
 # Longer than clients keep an idle connection, so that it is never closed under a request.
 _KEEP_ALIVE_S = 75
-_STALLED_S = 3
-
-
-class _DrainingWebSocket(WebSocketsSansIOProtocol):
-    """uvicorn's WebSocket, but left open at shutdown so that its run can finish."""
-
-    def shutdown(self) -> None:
-        if not self.handshake_complete:
-            super().shutdown()
 
 
 class Server(uvicorn.Server):
@@ -42,8 +35,8 @@ class Server(uvicorn.Server):
     def __init__(self, service: Service, token: str | None) -> None:
         config = uvicorn.Config(
             create_app(service, token),
-            http="httptools",
-            ws=_DrainingWebSocket,
+            http=HttpConnection,
+            ws=WebSocketConnection,
             ws_ping_timeout=None,  # a caller that reads slowly answers late, and is no fault
             ws_max_size=service.settings.max_request_bytes,
             ws_per_message_deflate=False,
@@ -57,6 +50,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_S,
         )
         super().__init__(config)
+        self.stalls = StallWatch(service.buffers)
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:
@@ -71,31 +65,19 @@ class Server(uvicorn.Server):
                 connection.transport.abort()
         self.should_exit = True
 
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Wait for the requests under way, and drop the connections that have stalled."""
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        """Serve until stopped, and then until the requests under way have ended or stalled."""
         dropping = asyncio.create_task(self._drop_stalled_callers())
         try:
-            await super().shutdown(sockets)
+            await super().serve(sockets)
         finally:
             dropping.cancel()
 
     async def _drop_stalled_callers(self) -> None:
-        """Abort each connection that makes no progress between two looks.
-
-        Half a request, or a reply that is never read, would keep the service up for ever.
-        """
-        before = set()
         while True:
-            now = {
-                (connection, unsent)
-                for connection in self.server_state.connections
-                if (unsent := connection.transport.get_write_buffer_size())
-                or getattr(getattr(connection, "cycle", None), "more_body", False)
-            }
-            for connection, _ in now & before:
-                connection.transport.abort()
-            before = now
-            await asyncio.sleep(_STALLED_S)
+            connections = cast(set[Connection], self.server_state.connections)
+            self.stalls.look(connections, time.monotonic(), self.should_exit)
+            await asyncio.sleep(1)
 
 
 def listen(host: str, port: int) -> socket.socket:

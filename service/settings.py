@@ -82,6 +82,7 @@ class Settings(BaseModel):
 
     max_code_bytes: PositiveInt = 1 << 20
     max_request_bytes: PositiveInt = 64 << 20
+    max_buffered_bytes: PositiveInt = 256 << 20
     max_output_bytes: PositiveInt = 4 << 20
     max_fetch_bytes: PositiveInt = 64 << 20
     max_disk_bytes: PositiveInt = 512 << 20

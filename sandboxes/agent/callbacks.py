@@ -7,6 +7,7 @@ import json
 import socket
 from typing import Any
 
+from ..encoded import EncodedAnswer
 from ..guest.snippet.values import LARGEST_VALUE
 from ..guest.system.frames import encode, from_json
 from ..guest.system.messages import CallbackFrame
@@ -33,12 +34,16 @@ def as_host_error(error: BaseException) -> HostError:
 
 def as_answer(name: str, value: object) -> str:
     """Return a callback's value as JSON. Raises if it is not JSON, or is too large."""
-    try:
-        text = _to_json(value)
-    except (TypeError, ValueError, RecursionError) as cause:
-        raise TypeError(f"what {name} returned is not JSON: {cause}") from None
-    if len(text) > LARGEST_VALUE:
-        raise ValueError(f"{name} returned {len(text)} bytes, and the limit is {LARGEST_VALUE}")
+    if isinstance(value, EncodedAnswer):
+        text, size = value
+    else:
+        try:
+            text = _to_json(value)
+        except (TypeError, ValueError, RecursionError) as cause:
+            raise TypeError(f"what {name} returned is not JSON: {cause}") from None
+        size = len(text)
+    if size > LARGEST_VALUE:
+        raise ValueError(f"{name} returned {size} bytes, and the limit is {LARGEST_VALUE}")
     return text
 
 

@@ -12,7 +12,15 @@ from typing import Any, TypeVar, cast
 from ..guest.system.core_waits import longest_wait_s
 from ..guest.system.frames import encode, from_json
 from ..guest.system.messages import AnswerFrame, FromWarden, ResultFrame
-from ..protocol import Channel, Job, Limits, NotStarted, SandboxFatalError, SandboxResult
+from ..protocol import (
+    Channel,
+    Job,
+    JobRefused,
+    Limits,
+    NotStarted,
+    SandboxFatalError,
+    SandboxResult,
+)
 from ..verdicts import judge
 from . import validation
 from .callbacks import CallbackServer
@@ -159,6 +167,10 @@ class Exchange:
                 self._channel.sleeping(op == "asleep")
             case "fault" if self._started:
                 self.on_close(link, message["message"])
+            case "fault" if "path" in message:
+                detail = f"A file cannot be placed: {_printable(message['message'])[:500]}."
+                fix = "Choose a path at which the snapshot has no directory, nor a file above it."
+                self._fail(JobRefused("invalid_path", detail, fix))
             case "fault":
                 self._fail(not_started(message["message"], message["errno"]))
             case "result" | "warmed" | "done" | "chunk" | "refused" as op if op in self._expected:

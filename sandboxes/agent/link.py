@@ -92,10 +92,10 @@ class Link:
                 self._drop_unsent()
                 break
             _close_all(fds)
-            if sent < len(data):
+            if sent < len(data):  # even if it would take more by now: others get their turn
                 self._unsent[0] = (data[sent:], ())
-            else:
-                self._unsent.popleft()
+                return self._watch_writable(True)
+            self._unsent.popleft()
         self._watch_writable(False)
 
     def _watch_writable(self, wanted: bool) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
-from ..guest.system.frames import encode
-from ..guest.system.messages import JobLimits, RunFrame, SnippetFields
-from ..protocol import Job, Limits
+from ..encoded import EncodedInputs
+from ..guest.system.frames import encode, header
+from ..guest.system.messages import CallFrame, JobLimits, OpenFrame, RunFrame, SnippetFields
+from ..protocol import MIB, Job, Limits
 
 
 def limits_field(limits: Limits) -> JobLimits:
@@ -17,9 +20,10 @@ def limits_field(limits: Limits) -> JobLimits:
 
 def snippet_fields(job: Job, may_show: bool) -> SnippetFields:
     """Return the fields that a job's `run` or `call` frame has in either case."""
+    is_encoded = isinstance(job.inputs, EncodedInputs)  # then `frames_for` puts them in
     return {
         "env": dict(job.env),
-        "inputs": json.dumps(job.inputs) if job.inputs else "",
+        "inputs": json.dumps(job.inputs) if job.inputs and not is_encoded else "",
         "callbacks": dict(job.callbacks),
         "stream": job.stream,
         "fetch": list(job.fetch),
@@ -28,15 +32,57 @@ def snippet_fields(job: Job, may_show: bool) -> SnippetFields:
     }
 
 
-def file_frames(job: Job) -> bytes:
-    """Return the frames that put a job's files in its work directory."""
-    return b"".join(encode({"op": "file", "path": path}, data) for path, data in job.files.items())
+async def frames_for(job: Job, order: RunFrame | CallFrame | OpenFrame) -> bytes:
+    """Return the frames that carry a job: its files, its input, and the order with its code.
+
+    A large job's are joined in a thread, by steps that each let the event loop run.
+    """
+    if _is_large(job):
+        return await asyncio.to_thread(lambda: b"".join(_pieces(job, order, is_large=True)))
+    return b"".join(_pieces(job, order, is_large=False))
 
 
-def run_frames(job: Job, order: RunFrame) -> bytes:
-    """Return all the frames of a run: its files, its input, and the order with its code."""
-    stdin = encode({"op": "stdin"}, job.stdin) if job.stdin else b""
-    return file_frames(job) + stdin + encode(order, job.code)
+def _is_large(job: Job) -> bool:
+    size = len(job.stdin)
+    if isinstance(job.inputs, EncodedInputs):
+        size += job.inputs.size
+    if job.files or job.env:
+        size += sum(map(len, job.files.values())) + 1000 * len(job.files)
+        size += sum(map(len, job.env)) + sum(map(len, job.env.values()))
+    return size > MIB
+
+
+def _pieces(job: Job, order: RunFrame | CallFrame | OpenFrame, is_large: bool) -> list[bytes]:
+    """Return a job's frames in pieces, with nothing large copied."""
+    pieces: list[bytes] = []
+    for path, data in job.files.items():
+        pieces += _frame([json.dumps({"op": "file", "path": path}).encode()], [data])
+    blob = [job.code]
+    if job.stdin and order["op"] == "call":
+        blob.append(job.stdin)
+    elif job.stdin:
+        pieces += _frame([b'{"op": "stdin"}'], [job.stdin])
+    if is_large or isinstance(job.inputs, EncodedInputs):
+        return pieces + _frame(_order_text(job, order), blob)
+    return [*pieces, encode(order, b"".join(blob))]
+
+
+def _order_text(job: Job, order: Mapping[str, Any]) -> list[bytes]:
+    """Return an order's JSON in pieces: one for encoded inputs, and one for each variable."""
+    fields = dict(order)
+    text = [b'{"env": {']
+    for index, (name, value) in enumerate(fields.pop("env").items()):
+        comma = "," if index else ""
+        text.append(f"{comma}{json.dumps(name)}: {json.dumps(value)}".encode())
+    text.append(b"}, ")
+    if isinstance(job.inputs, EncodedInputs):
+        del fields["inputs"]
+        text += [b'"inputs": ', job.inputs.quoted, b", "]
+    return [*text, json.dumps(fields).removeprefix("{").encode()]
+
+
+def _frame(text: list[bytes], blob: list[bytes]) -> list[bytes]:
+    return [header(sum(map(len, text)), sum(map(len, blob))), *text, *blob]
 
 
 def module_names(job: Job) -> list[str]:

@@ -134,7 +134,7 @@ class AgentParent(ParentHandle):
             "shadowed": self._preloaded.shadowed(job),
             "restart": bool(job.env and environment.needs_new_interpreter(job)),
         }
-        frames = orders.run_frames(job, order)
+        frames = await orders.frames_for(job, order)
         link = await self._sealed_pool.take()
         exchange = Exchange(link, job.limits, channel, self._sealed_pool.give_back)
         exchange.result.snapshot = self.spec.snapshot.id

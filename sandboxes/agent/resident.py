@@ -14,6 +14,7 @@ from ..guest.system.messages import (
     CallFrame,
     ChunkFrame,
     DoneFrame,
+    OpenFrame,
     RefusedFrame,
     ResultFrame,
 )
@@ -58,15 +59,16 @@ class AgentResident(Resident):
     async def open(self, job: Job, life_s: float) -> None:
         """Make the warden's waiting child a workspace, with the job's variables and limits."""
         limits = orders.limits_field(job.limits)
-        order = encode({"op": "open", "env": dict(job.env), "limits": limits, "max_age_s": life_s})
-        await self._change_files(order)
+        env = dict(job.env)
+        order: OpenFrame = {"op": "open", "env": env, "limits": limits, "max_age_s": life_s}
+        await self._change_files(await orders.frames_for(job, order))
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         """Run one call, and note how much memory the workspace then holds."""
         environment.refuse_if_too_late(job, seed_is_set=False)
         fields = orders.snippet_fields(job, may_show=True)
         order: CallFrame = {"op": "call", **fields, "code_bytes": len(job.code)}
-        frames = orders.file_frames(job) + encode(order, job.code + job.stdin)
+        frames = await orders.frames_for(job, order)
         answer, exchange = await self._ask(frames, ResultFrame, job=job, channel=channel)
         if answer["held_bytes"] is not None:
             self.memory_bytes = _SMALLEST_BYTES + answer["held_bytes"]

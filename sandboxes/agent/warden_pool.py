@@ -14,7 +14,8 @@ from .link import Link
 
 SPARE = 2
 _TRIM_AFTER_S = 5.0
-_READY_WITHIN_S = 45
+_READY_WITHIN_S = 45  # or within that time of a warden's last word that it is copying files
+_LONGEST_COPY_S = 600
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -37,6 +38,7 @@ class WardenPool:
         self._ready: deque[Link] = deque()
         self._busy = 0
         self._waiters: deque[asyncio.Future[Link]] = deque()
+        self._deadlines: dict[asyncio.Timeout, float] = {}  # each with its latest time
         self._closed: str | None = None
         self._fewest_ready = 0
         self._trimming: asyncio.TimerHandle | None = None
@@ -110,7 +112,9 @@ class WardenPool:
         self._fail_waiters(NotStarted(f"the parent has ended: {reason}"))
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
-        """Hand a warden that says "ready" to a waiter, or keep it. Any other frame is a fault."""
+        """Hand a warden that says "ready" to a waiter, or keep it. Most others are faults."""
+        if message["op"] == "copying":
+            return self._wait_longer()
         if message["op"] != "ready":
             link.close()
             return self._lose(link, not_started(message.get("message"), message.get("errno")))
@@ -131,8 +135,10 @@ class WardenPool:
         self._waiters.append(waiter)
         self._fewest_ready = 0
         self._top_up()
+        deadline = asyncio.timeout(_READY_WITHIN_S)
+        self._deadlines[deadline] = waiter.get_loop().time() + _LONGEST_COPY_S
         try:
-            async with asyncio.timeout(_READY_WITHIN_S):
+            async with deadline:
                 return await waiter
         except (asyncio.CancelledError, TimeoutError) as cause:
             if waiter in self._waiters:
@@ -143,6 +149,15 @@ class WardenPool:
             if isinstance(cause, TimeoutError):
                 raise NotStarted(f"no child was ready in {_READY_WITHIN_S} s") from None
             raise
+        finally:
+            del self._deadlines[deadline]
+
+    def _wait_longer(self) -> None:
+        """Start the waiters' time afresh, since a child of a parent with many files is slow."""
+        later = asyncio.get_running_loop().time() + _READY_WITHIN_S
+        for deadline, latest in self._deadlines.items():
+            if not deadline.expired():
+                deadline.reschedule(min(later, latest))
 
     def _lose(self, link: Link, fault: NotStarted) -> None:
         """Forget a warden. Only a `take` replaces it, to spare a parent that cannot fork."""

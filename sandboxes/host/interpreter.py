@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 
 from ..guest.system import surroundings
@@ -119,9 +119,20 @@ def _modified(path: str) -> int:
         return 0
 
 
-@cache
-def inspect(python: str) -> Interpreter:
-    """Run `python` once to learn about it. Raises SetupError if guests cannot use it."""
+_inspected: dict[str, Interpreter] = {}
+
+
+def inspect(python: str, afresh: bool = False) -> Interpreter:
+    """Run `python` once to learn about it. Raises SetupError if guests cannot use it.
+
+    While one thread asks `afresh`, others get the old answer and need not wait.
+    """
+    if afresh or python not in _inspected:
+        _inspected[python] = _ask(python)
+    return _inspected[python]
+
+
+def _ask(python: str) -> Interpreter:
     fix = "Give --python the path of a CPython, 3.10 or later."
     program = shutil.which(python)
     if program is None:

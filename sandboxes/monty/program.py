@@ -8,6 +8,7 @@ import warnings
 from dataclasses import dataclass
 from importlib.util import decode_source
 
+from ..encoded import EncodedInputs
 from ..parsing import parse
 from ..protocol import MIB, Job, Unfit
 from .subset.names import Misfit
@@ -83,8 +84,11 @@ def _beyond_the_code(job: Job) -> str | None:
         return "configures the interpreter"
     if len(job.code) > _LONGEST_CODE:
         return f"has more than {_LONGEST_CODE} bytes of code"
+    if isinstance(job.inputs, EncodedInputs) and job.inputs.size > _LARGEST_INPUTS:
+        return f"has more than {_LARGEST_INPUTS} bytes of inputs"
     try:
-        text = json.dumps(job.inputs, allow_nan=False, ensure_ascii=False) if job.inputs else ""
+        inputs = dict(job.inputs)
+        text = json.dumps(inputs, allow_nan=False, ensure_ascii=False) if inputs else ""
         if len(text.encode()) > _LARGEST_INPUTS:
             return f"has more than {_LARGEST_INPUTS} bytes of inputs"
     except (TypeError, ValueError, RecursionError):

@@ -96,7 +96,7 @@ class WasmWorkers:
     async def run(self, job: Job, channel: Channel) -> tuple[SandboxResult, ResultFrame]:
         """Run a job on a worker. Returns the result, and the frame that has wasm's doubts of it."""
         assert self._pool
-        frames = orders.run_frames(job, run_order(job))
+        frames = await orders.frames_for(job, run_order(job))
         sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
         start_s = _TO_START_S + sending_s + len(job.files) / _SLOWEST_FILES_A_SECOND
         self._runs += 1

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import os
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
@@ -190,7 +189,7 @@ class NodeActor:
         return swept.removed
 
     async def _follow_interpreter(self) -> None:
-        if self._guests.has_changed():
+        if await self._guests.has_changed():
             self._health.update(await self._rungs.start_afresh())
             self._events.tell("interpreter", self._guests.interpreter.likeness())
 
@@ -243,6 +242,7 @@ class NodeActor:
         A failure counts at once only if `is_plain`: nothing of a caller's can have caused it.
         """
         lost: Counter[str] = Counter()
+        began = monotonic()
         for _ in range(MOST_ATTEMPTS):
             try:
                 return await attempt()
@@ -253,7 +253,7 @@ class NodeActor:
                     lost[fault.snapshot] += 1
                     continue
                 if is_plain and isinstance(fault, NotStarted):
-                    self._health.failed(rung, str(fault))
+                    self._health.failed(rung, str(fault), monotonic() - began)
                 else:
                     self._health.suspect(rung, str(fault))
                 raise
@@ -291,7 +291,6 @@ class NodeActor:
         """Unpack a job, with this node's paths and no more memory than this node has."""
         job = sent.job
         channel.streams = job.stream
-        job.inputs = json.loads(sent.inputs or "{}")
         if job.limits.memory_bytes > self._memory_bytes:
             job.limits = replace(job.limits, memory_bytes=self._memory_bytes)
         if sent.snapshot:

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from ...sandboxes.encoded import EncodedInputs
 from ...sandboxes.protocol import Blueprint, Check, Job, Probe, SandboxResult
 
 
@@ -76,11 +77,10 @@ class Failure(NamedTuple):
 
 
 class PackedJob(NamedTuple):
-    """A job whose snapshot is only an id, with the pickled blueprint and its inputs as JSON."""
+    """A job whose snapshot is only an id, and whose inputs are JSON, with the pickled blueprint."""
 
     job: Job
     snapshot: bytes | None
-    inputs: str
 
 
 class PackedResult(NamedTuple):
@@ -92,8 +92,10 @@ class PackedResult(NamedTuple):
 
 def pack_job(job: Job, snapshot: bytes | None) -> PackedJob:
     """Pack a job with its pickled blueprint, which a call in a workspace does without."""
-    inputs = json.dumps(job.inputs) if job.inputs else ""
-    return PackedJob(replace(job, snapshot=Blueprint(job.snapshot.id), inputs={}), snapshot, inputs)
+    inputs = job.inputs
+    if inputs and not isinstance(inputs, EncodedInputs):
+        inputs = EncodedInputs(inputs)
+    return PackedJob(replace(job, snapshot=Blueprint(job.snapshot.id), inputs=inputs), snapshot)
 
 
 def packed(result: SandboxResult) -> PackedResult:

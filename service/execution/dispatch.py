@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
 from typing import TypeVar
 
 from ...sandboxes.protocol import (
@@ -47,6 +48,7 @@ class Dispatcher:
         """
         passed_over: list[SandboxFatalError | Unfit] = []
         lost: Counter[tuple[str, str]] = Counter()
+        began = monotonic()
         for _ in range(MOST_ATTEMPTS):
             rung = rungs[len(passed_over)]  # the first that has not been passed over
             try:
@@ -64,7 +66,7 @@ class Dispatcher:
                     lost[rung.name, fault.snapshot] += 1
                     if lost[rung.name, fault.snapshot] <= ParentLost.RETRIES:
                         continue  # with a new parent
-                self._report(rung, fault, plan, execution)
+                self._report(rung, fault, plan, execution, monotonic() - began)
                 passed_over.append(fault)
             if len(passed_over) == len(rungs):
                 # Report a failure if there was one, since then the caller's retry may succeed.
@@ -73,12 +75,17 @@ class Dispatcher:
         raise NotStarted(f"it had not started after {MOST_ATTEMPTS} attempts")
 
     def _report(
-        self, rung: Rung, fault: Exception, plan: RunPlan | None, execution: str | None
+        self,
+        rung: Rung,
+        fault: Exception,
+        plan: RunPlan | None,
+        execution: str | None,
+        took_s: float,
     ) -> None:
         """Count a failed start against the rung. If the caller may be at fault, only suspect it."""
         extra = fields(execution=execution) if execution else None
         log.warning("%s could not start a run: %s", rung.name, fault, extra=extra)
         if plan and plan.is_plain:
-            self._health.failed(rung.name, str(fault))
+            self._health.failed(rung.name, str(fault), took_s)
         else:
             self._health.suspect(rung.name, str(fault))

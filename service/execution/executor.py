@@ -9,7 +9,7 @@ from ..planning.growth import Growth
 from ..planning.planner import Planner, RunPlan, SnapshotWithdrawn
 from ..rungs.health import Health
 from ..rungs.protocol import Rung
-from ..schema.replies import ExecuteReply, PlanReply
+from ..schema.replies import ExecuteReply, PlanReply, add_files
 from ..schema.requests import ExecuteRequest
 from ..snapshots.manager import Snapshots
 from .dispatch import Dispatcher
@@ -50,7 +50,10 @@ class Executor:
                 if not (withheld := run.release_withheld()):
                     raise
                 rung, result = withheld  # an unfit rung's answer is better than none
-            return run.record(rung, result)
+            reply = run.record(rung, result)
+        if result.files:
+            await add_files(reply, result.files)
+        return reply
 
     async def plan(self, request: ExecuteRequest, principal: Principal = ADMIN) -> PlanReply:
         """Return the reply of `POST /plan`: where `execute` would run the request just now."""

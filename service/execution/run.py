@@ -28,6 +28,7 @@ from ..access.memory_quota import MemoryQuotas
 from ..access.permissions import require_callback
 from ..callbacks.helpers import Helpers
 from ..logs import fields
+from ..schema.reading import refuse_large_code
 from ..schema.refusals import Refusal
 from ..schema.replies import ExecuteReply, Timings, execute_reply
 from ..schema.requests import CallRequest, source_bytes
@@ -87,11 +88,7 @@ class RunContext:
     def checked_source(self, request: CallRequest) -> bytes:
         """Return the bytes of main.py, or refuse a request whose code or files are too large."""
         source, settings = source_bytes(request.code), self.settings
-        if len(source) > settings.max_code_bytes:
-            detail = (
-                f"The code has {len(source)} bytes, and the limit is {settings.max_code_bytes}."
-            )
-            raise Refusal("code_too_large", detail, "Send data in `files` or `stdin`.")
+        refuse_large_code(len(source), settings.max_code_bytes)
         if sum(len(file.content) for file in request.files.values()) > settings.max_disk_bytes:
             detail = f"The files do not fit in a run's {settings.max_disk_bytes} bytes of disk."
             raise Refusal("files_too_large", detail, "Have the operator --mount them.")

@@ -58,7 +58,7 @@ class Reconciler:
 
     async def follow_interpreter(self) -> None:
         """Probe and warm afresh if the guests' interpreter or its packages have changed."""
-        if self.python.has_changed():
+        if await self.python.has_changed():
             probes = await self.rungs.start_afresh()
             self.graph.unpreloadable.clear()
             self.after_probes(probes)

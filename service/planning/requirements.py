@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 
 from ...kg import CodeRule
+from ...sandboxes.encoded import EncodedInputs
 from ...sandboxes.parsing import parse
 from ...sandboxes.protocol import Sandbox
 from ..schema.requests import ExecuteRequest, source_bytes
@@ -86,6 +87,8 @@ def read_requirements(
         _add_import(module.partition(".")[0], own, rules, found)
     if sum(map(len, sources.values())) > _MAX_BYTES or len(sources) > _MAX_FILES:
         return found.add(NATIVE_RUNTIME, "the code is too long to be read ahead")
+    if isinstance(request.inputs, EncodedInputs) and not request.inputs.has_names_at_hand:
+        return found.add(NATIVE_RUNTIME, "its inputs are too many to be read ahead")
     warnings.filterwarnings("error", module=_FILE)
     for path, source in sources.items():
         try:

@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from pydantic import TypeAdapter
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from ..app import Service
 from ..schema.reading import invalid_request
@@ -59,7 +60,8 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         code = "method_not_allowed" if error.status_code == 405 else "no_such_route"
         detail = f"There is no route {request.method} {request.url.path[:200]}."
         response = refusal_response(Refusal(code, detail, "/docs lists them."))
-        response.headers.update(error.headers or {})
+        if error.status_code == 405:  # Starlette names only the methods of the first route
+            response.headers["Allow"] = _methods_for(request.url.path) or "GET, HEAD"
         return response
 
     @app.exception_handler(RequestValidationError)
@@ -69,6 +71,16 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     generate = app.openapi
     app.openapi = lambda: app.openapi_schema or _complete_openapi(generate())
     return app
+
+
+def _methods_for(path: str) -> str:
+    """Return every method that some route takes at a path, as `Allow` lists them."""
+    methods: set[str] = set()
+    for module in (*_ROUTES, mcp, console):
+        for route in module.router.routes:
+            if isinstance(route, Route) and route.path_regex.fullmatch(path):
+                methods |= route.methods or set()
+    return ", ".join(sorted(methods))
 
 
 def _complete_openapi(document: dict[str, Any]) -> dict[str, Any]:

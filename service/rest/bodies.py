@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from pydantic import BaseModel
 from starlette.convertors import PathConvertor, register_url_convertor
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection
 
 from ...kg import Principal
+from ..access.buffers import UNCOUNTED_BYTES, Holding
 from ..app import Service
-from ..schema.reading import validate
+from ..schema.parsing import LARGE_BODY
+from ..schema.reading import read_json
 from ..schema.refusals import Refusal
 from ..schema.replies import Problem
 
@@ -20,7 +22,10 @@ M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
 
 PROBLEM = "application/problem+json"
-_SEND_AN_OBJECT = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
+# Keys of a request's scope, which `connections` reads. The second is a function that returns
+# whether another request is waiting for this one's body.
+HOLDING = "warmgraph.holding"
+IS_IN_THE_WAY = "warmgraph.is_in_the_way"
 # Every model that was given to `takes`, for the OpenAPI document.
 BODY_MODELS: list[type[BaseModel]] = []
 # For a route's `responses`.
@@ -40,11 +45,6 @@ class _AnyText(PathConvertor):
 register_url_convertor("any_text", _AnyText())
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON value")
-
-
-_from_json = json.JSONDecoder(parse_constant=_refuse_constant).decode
 to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
@@ -58,7 +58,7 @@ def principal_of(connection: HTTPConnection) -> Principal:
     return connection.scope["principal"]
 
 
-def takes(model: type[BaseModel]) -> dict[str, Any]:
+def takes(model: type[BaseModel], may_be_empty: bool = False) -> dict[str, Any]:
     """Return the `openapi_extra` of a route that reads a body of this model with `read_message`.
 
     FastAPI's own parsing has no limit on size, accepts NaN, and does not read JSON that comes under
@@ -66,7 +66,8 @@ def takes(model: type[BaseModel]) -> dict[str, Any]:
     """
     BODY_MODELS.append(model)
     schema = {"$ref": f"#/components/schemas/{model.__name__}"}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    content = {"application/json": {"schema": schema}}
+    return {"requestBody": {"required": not may_be_empty, "content": content}}
 
 
 def json_response(content: object, status: int = 200, **headers: str) -> Response:
@@ -80,45 +81,70 @@ def refusal_response(refusal: Refusal) -> Response:
     return Response(to_json(refusal.problem()), refusal.status, headers, PROBLEM)
 
 
-async def read_body(request: Request) -> bytes:
-    """Return the whole body, or raise a Refusal if it is over `max_request_bytes`."""
-    limit = service_of(request).settings.max_request_bytes
-    chunks = []
+def charge(connection: HTTPConnection, size: int) -> None:
+    """Count bytes in the service's budget until the request ends, or give some back."""
+    holding = _holding_of(connection)
+    service_of(connection).buffers.charge(holding, max(size, -holding.size))
+
+
+def _holding_of(connection: HTTPConnection) -> Holding:
+    if HOLDING not in connection.scope:
+        buffers = service_of(connection).buffers
+        holding = connection.scope[HOLDING] = Holding(principal_of(connection).name)
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(lambda _: buffers.release(holding))
+    return connection.scope[HOLDING]
+
+
+async def read_body(request: Request, most: int | None = None) -> bytes:
+    """Return the whole body, or raise a Refusal if it is over `most` or `max_request_bytes`.
+
+    A large one is read only once the service's budget has room for it.
+    """
+    service = service_of(request)
+    limit = service.settings.max_request_bytes
+    if most:
+        limit = min(limit, most)
+    declared = next((int(v) for k, v in request.scope["headers"] if k == b"content-length"), 0)
+    if declared > limit:
+        raise _too_large(limit)
+    reserved = await _reserve(request, declared) if declared > UNCOUNTED_BYTES else 0
+    chunks: list[bytes] = []
     size = 0
-    async for chunk in request.stream():
-        size += len(chunk)
-        if size <= limit:
-            chunks.append(chunk)
-        elif size > 4 * limit:  # up to here it is read and dropped, or the sender sees no reply
+    while True:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunks.append(message.get("body", b""))
+        size += len(chunks[-1])
+        if size > limit:
+            raise _too_large(limit)
+        if not message.get("more_body"):
             break
-    if size > limit:
-        detail = f"The request is larger than {limit} bytes."
-        raise Refusal("request_too_large", detail, "Have the operator --mount large data.")
-    return b"".join(chunks)
+        if size > UNCOUNTED_BYTES and not reserved:  # it is chunked, so its size is not known
+            reserved = await _reserve(request, limit)
+    if reserved > size:
+        charge(request, size - reserved)
+    return b"".join(chunks) if size < LARGE_BODY else await asyncio.to_thread(b"".join, chunks)
+
+
+async def _reserve(request: Request, size: int) -> int:
+    await service_of(request).buffers.reserve(_holding_of(request), size, principal_of(request))
+    return size
+
+
+def _too_large(limit: int) -> Refusal:
+    detail = f"The request is larger than {limit} bytes."
+    return Refusal("request_too_large", detail, "Have the operator --mount large data.")
 
 
 async def read_message(request: Request, model: type[M], may_be_empty: bool = False) -> M:
     """Return the JSON body as an instance of `model`, or raise a Refusal."""
     body = await read_body(request)
-    return validate({} if may_be_empty and not body else parse_json(body), model)
-
-
-def parse_json(body: bytes, what: str = "The body") -> dict[str, Any]:
-    """Return the JSON object in `body`, or raise a Refusal that calls it `what`."""
-    try:
-        content = _from_json(body.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as cause:
-        why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
-        detail = f"{what} is not JSON: {why}."
-        raise Refusal("malformed_json", detail, _SEND_AN_OBJECT) from None
-    return as_object(content, what)
-
-
-def as_object(content: object, what: str) -> dict[str, Any]:
-    """Return `content` if it is a JSON object, or raise a Refusal that calls it `what`."""
-    if not isinstance(content, dict):
-        raise Refusal("invalid_request", f"{what} is not a JSON object.", _SEND_AN_OBJECT)
-    return content
+    if may_be_empty and not body:
+        body = b"{}"
+    return await service_of(request).parser.parse(read_json, body, model)
 
 
 async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:

@@ -33,6 +33,7 @@ class _RungHealth:
     probe: Probe
     reward: float = 1.0
     failures: int = 0  # since a run last succeeded. A probe does not clear them.
+    failed_at: float = -inf
     is_set_aside: bool = False
     suspicion: str | None = None  # a fault that a guest may have caused
     due: float = 0.0
@@ -140,14 +141,18 @@ class Health:
         if state.reward < 1:
             self._reward(rung, 1)
 
-    def failed(self, rung: str, fault: str) -> None:
-        """Record that a rung could not start a run. Three in a row set it aside."""
+    def failed(self, rung: str, fault: str, took_s: float = 0) -> None:
+        """Record that a run could not start, after `took_s`. Three in a row set the rung aside.
+
+        Runs that were under way together count once, since one dead process fails them all.
+        """
         state = self._states[rung]
-        if state.is_set_aside:  # of a run that was already on its way
+        if state.is_set_aside or self._clock() - took_s < state.failed_at:
             return
         if not self._rungs.counts_failures or self._stalled_since(self._clock() - _LONGEST_TIMER_S):
             return self.suspect(rung, fault)
         state.failures += 1
+        state.failed_at = self._clock()
         if state.failures >= _SET_ASIDE_AFTER:
             log.error("rung %s is set aside after %d failures: %s", rung, state.failures, fault)
             detail = f"It failed {state.failures} times in a row, last with: {fault[:500]}."

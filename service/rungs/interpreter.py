@@ -1,5 +1,6 @@
 """What the guests' interpreter can import, and noticing when that changes."""
 
+import asyncio
 import logging
 from functools import lru_cache
 
@@ -14,27 +15,32 @@ class GuestPython:
 
     def __init__(self, python: str) -> None:
         self._python = python
-        self._inspect()
+        self._take(*_inspect(python))
 
-    def has_changed(self) -> bool:
+    async def has_changed(self) -> bool:
         """Return True once for each change of the interpreter or its packages."""
         stamp = self.interpreter.stamp()
         if stamp == self._stamp:
             return False
         self._stamp = stamp
         self.has_module.cache_clear()
-        if self.interpreter.fingerprint() == self._fingerprint:
+        if await asyncio.to_thread(self.interpreter.fingerprint) == self._fingerprint:
             return False
-        interpreter.inspect.cache_clear()
         try:
-            self._inspect()
+            self._take(*await asyncio.to_thread(_inspect, self._python, afresh=True))
         except SetupError as fault:  # perhaps it is being replaced, which changes the stamp again
             log.error("%s", fault)
             return False
         return True
 
-    def _inspect(self) -> None:
-        self.interpreter = interpreter.inspect(self._python)
-        self._stamp = self.interpreter.stamp()
-        self._fingerprint = self.interpreter.fingerprint()
-        self.has_module = lru_cache(maxsize=20_000)(self.interpreter.has_module)
+    def _take(self, found: interpreter.Interpreter, stamp: list[int], fingerprint: str) -> None:
+        self.interpreter = found
+        self._stamp = stamp
+        self._fingerprint = fingerprint
+        self.has_module = lru_cache(maxsize=20_000)(found.has_module)
+
+
+def _inspect(python: str, afresh: bool = False) -> tuple[interpreter.Interpreter, list[int], str]:
+    """Return an interpreter's description, stamp and fingerprint. This may run it, and wait."""
+    found = interpreter.inspect(python, afresh)
+    return found, found.stamp(), found.fingerprint()

@@ -1,12 +1,16 @@
 """What callers get back. The same types give the OpenAPI document."""
 
+import asyncio
 from base64 import b64encode
+from collections.abc import Mapping
 from typing import Any, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from ...sandboxes.guest.system.frames import is_clipped
 from ...sandboxes.protocol import SandboxResult, Status
+
+_BASE64_PIECE = 3 << 18
 
 
 class Usage(TypedDict):
@@ -155,7 +159,7 @@ class Problem(TypedDict):
 
 
 def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -> ExecuteReply:
-    """Return the reply for a rung's result."""
+    """Return the reply for a rung's result, but for its files, which `add_files` adds."""
     stdout, raw_stdout = _as_text(result.stdout)
     stderr, raw_stderr = _as_text(result.stderr)
     reply: ExecuteReply = {
@@ -169,9 +173,7 @@ def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -
         "error": result.error,
         "vars": result.vars,
         "outputs": result.outputs,
-        "files": {
-            path: {"base64": b64encode(data).decode()} for path, data in result.files.items()
-        },
+        "files": {},
         "completed": result.completed,
         "usage": {"cpu_ms": result.cpu_ms, "peak_memory_bytes": result.peak_memory_bytes},
         "rung": rung,
@@ -194,6 +196,29 @@ def _has_clipped_text(result: SandboxResult) -> bool:
     """Return whether the final value, the error or a displayed value was cut in the middle."""
     shown = [bundle.get("text/plain") for bundle in result.outputs]
     return any(map(is_clipped, [result.result, *(result.error or {}).values(), *shown]))
+
+
+async def add_files(reply: ExecuteReply, files: Mapping[str, bytearray]) -> None:
+    """Add fetched files to a reply, letting other tasks run between the pieces of a large one."""
+    unbroken = 0
+    for path, data in files.items():
+        text = ""
+        for start in range(0, len(data), _BASE64_PIECE):
+            piece = data[start : start + _BASE64_PIECE]
+            text += b64encode(piece).decode()  # in place, where a join would copy it all at once
+            unbroken += len(piece)
+            if unbroken >= _BASE64_PIECE:
+                unbroken = 0
+                await asyncio.sleep(0)
+        reply["files"][path] = {"base64": text}
+
+
+def bulk_of(reply: Mapping[str, Any]) -> int:
+    """Return roughly how many characters a run's output, rich results and files have."""
+    size = len(reply["stdout"]) + len(reply["stderr"])
+    for bundle in (*reply["files"].values(), *reply["outputs"]):
+        size += sum(len(value) for value in bundle.values() if isinstance(value, str))
+    return size
 
 
 def _as_text(output: bytearray) -> tuple[str, str | None]:

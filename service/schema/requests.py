@@ -5,6 +5,7 @@ import json
 import keyword
 import re
 from base64 import b64decode
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
@@ -15,13 +16,16 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     PrivateAttr,
     model_validator,
 )
 
 from ...kg import is_plain_requirement
+from ...sandboxes.encoded import EncodedInputs
 
 A_FILE = 'a file is {"text": …} or {"base64": …}'
+ONE_STDIN = "give stdin or stdin_base64, not both"
 
 _MOST_FILES = 10_000
 _LONGEST_NAME = 255
@@ -131,6 +135,10 @@ class Message(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    def compacted(self) -> Self:
+        """Return an equivalent request that holds what is large in it only as bytes."""
+        return self
+
 
 class File(Message):
     """A file's content, as either `text` or `base64`."""
@@ -151,6 +159,13 @@ class File(Message):
     @property
     def content(self) -> bytes:
         return self._content
+
+    def compacted(self) -> Self:
+        return self.model_copy(update={"text": None, "base64": None})
+
+
+def _compacted_files(files: dict[str, File]) -> dict[str, File]:
+    return {path: file.compacted() for path, file in files.items()}
 
 
 def _check_file_paths(files: dict[str, File]) -> dict[str, File]:
@@ -182,8 +197,14 @@ def _at_most(entries: int) -> BeforeValidator:
     return BeforeValidator(count)
 
 
+def _read_as(kind: Any) -> GetPydanticSchema:
+    """Mark a field that is checked as `kind`, and may hold another type once it is compacted."""
+    return GetPydanticSchema(lambda _, handler: handler(kind))
+
+
 Text = Annotated[str, AfterValidator(_check_text)]
-Base64 = Annotated[str, AfterValidator(_check_base64)]
+Base64 = Annotated[str | bytes, _read_as(str), AfterValidator(_check_base64)]
+Inputs = Annotated[Mapping[str, Any], _read_as(dict[str, Any]), AfterValidator(_check_json_depth)]
 Name = Annotated[str, Field(max_length=1000)]
 Variable = Annotated[str, AfterValidator(_check_system_text)]
 Files = Annotated[dict[str, File], _at_most(_MOST_FILES), AfterValidator(_check_file_paths)]
@@ -211,11 +232,9 @@ class CallRequest(Message):
     """Code to run in a workspace, with its input and limits."""
 
     code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
-    stdin: str = ""
+    stdin: Annotated[str | bytes, _read_as(str)] = ""
     stdin_base64: Base64 | None = Field(None, description="In place of `stdin`, for bytes.")
-    inputs: Annotated[dict[str, Any], AfterValidator(_check_json_depth)] = Field(
-        default_factory=dict, description="Set as globals."
-    )
+    inputs: Inputs = Field(default_factory=dict, description="Set as globals.")
     env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
     files: Files = Field(default_factory=dict, description="Placed in the work directory.")
     fetch: list[Annotated[str, AfterValidator(relative_path)]] = Field(
@@ -234,15 +253,26 @@ class CallRequest(Message):
     @model_validator(mode="after")
     def _check_one_stdin(self) -> Self:
         if self.stdin and self.stdin_base64 is not None:
-            raise ValueError("give stdin or stdin_base64, not both")
+            raise ValueError(ONE_STDIN)
         return self
 
     @property
     def stdin_bytes(self) -> bytes:
         """The standard input, from whichever field has it."""
-        return (
-            to_bytes(self.stdin) if self.stdin_base64 is None else _decode_base64(self.stdin_base64)
-        )
+        given = self.stdin if self.stdin_base64 is None else self.stdin_base64
+        if isinstance(given, bytes):
+            return given
+        return to_bytes(given) if self.stdin_base64 is None else _decode_base64(given)
+
+    def compacted(self) -> Self:
+        changes: dict[str, Any] = {}
+        if self.stdin or self.stdin_base64:
+            changes["stdin" if self.stdin else "stdin_base64"] = self.stdin_bytes
+        if self.inputs and not isinstance(self.inputs, EncodedInputs):
+            changes["inputs"] = EncodedInputs(self.inputs)
+        if self.files:
+            changes["files"] = _compacted_files(self.files)
+        return self.model_copy(update=changes)
 
 
 class ExecuteRequest(Placement, CallRequest):
@@ -319,3 +349,6 @@ class SnapshotRequest(Message):
     setup: Text = Field("", description="Run once for each parent. Children have its globals.")
     files: Files = Field(default_factory=dict)
     policy: Name | None = None
+
+    def compacted(self) -> Self:
+        return self.model_copy(update={"files": _compacted_files(self.files)})

@@ -62,7 +62,7 @@ class Archive:
     @asynccontextmanager
     async def holding(self, files: Mapping[str, bytes]) -> AsyncIterator[dict[str, str]]:
         """Store files, and yield their digests. They stay only if a snapshot then has them."""
-        digests = {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
+        digests = await asyncio.to_thread(_digests, files) if files else {}
         self._in_use.update(digests.values())
         try:
             for path, digest in digests.items():
@@ -80,6 +80,10 @@ class Archive:
             for digest in set(digests) - used - self._in_use.keys():
                 with suppress(NotSaved):  # the next start deletes it
                     self._state.delete(f"files/{digest}")
+
+
+def _digests(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
 
 
 def _file_of(id: str) -> str:

@@ -16,7 +16,7 @@ from ..planning.router import Router
 from ..rungs.health import Health
 from ..rungs.protocol import Rung, Rungs, with_workspaces
 from ..schema.refusals import Refusal, disk_full
-from ..schema.replies import ExecuteReply
+from ..schema.replies import ExecuteReply, add_files
 from ..schema.requests import CallRequest, WorkspaceRequest
 from .manager import Workspaces
 from .packages import PackageAdder
@@ -127,7 +127,9 @@ class WorkspaceExecutor:
                     raise _call_declined(cause) from None
                 reply = run.record(terms.rung, replace(result, snapshot=workspace.snapshot))
                 reply["state_lost"] = resident.ended is not None
-                return reply
+        if result.files:
+            await add_files(reply, result.files)
+        return reply
 
     def check_route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Rung:
         """Return a workspace's rung, or refuse if it lacks `also` or is no longer allowed."""

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from . import folders
+
+_REPORT_EVERY = 1000
 
 
 class _Copier:
     """One copy of a tree, which remembers each file's first name so as to keep hard links."""
 
-    def __init__(self, target: int) -> None:
+    def __init__(self, target: int, on_progress: Callable[[], object] | None) -> None:
         self._top = target
+        self._on_progress = on_progress
+        self._count = 0
         self._first_names: dict[int, tuple[str, ...]] = {}
 
     def copy(self, source: int, target: int, above: tuple[str, ...] = ()) -> None:
@@ -21,6 +26,9 @@ class _Copier:
         device = os.fstat(source).st_dev
         for name in os.listdir(source):
             status = os.stat(name, dir_fd=source, follow_symlinks=False)
+            self._count += 1
+            if self._on_progress and self._count % _REPORT_EVERY == 0:
+                self._on_progress()
             # What is there already is the place of something that the operator mounts.
             with suppress(FileExistsError):
                 if status.st_dev == device or not stat.S_ISDIR(status.st_mode):
@@ -58,9 +66,12 @@ class _Copier:
             os.fchmod(new, mode & 0o777)
 
 
-def copy(source: int, target: int) -> None:
-    """Copy all but sockets between two open directories, with modes, times and hard links."""
-    _Copier(target).copy(source, target)
+def copy(source: int, target: int, on_progress: Callable[[], object] | None = None) -> None:
+    """Copy all but sockets between two open directories, with modes, times and hard links.
+
+    `on_progress` is called after every thousand entries.
+    """
+    _Copier(target, on_progress).copy(source, target)
 
 
 def _copy_data(source: int, target: int, size: int) -> None:

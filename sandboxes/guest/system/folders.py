@@ -16,6 +16,12 @@ MAX_DEPTH = 200
 Found = tuple[tuple[str, ...], int, os.stat_result]
 
 
+class PathInTheWay(OSError):
+    """A file cannot be made at the path in `filename`, because of what is there or above it."""
+
+    ERRNOS = (errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM)
+
+
 def enter(name: str, parent: int, needs: int = 0o500) -> int:
     """Open a directory, even if its guest has taken the owner's permissions away."""
     mode = os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode

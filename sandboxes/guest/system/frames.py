@@ -39,6 +39,11 @@ def from_json(text: str) -> Any:
     return value
 
 
+def header(text_size: int, blob_size: int) -> bytes:
+    """Return the start of a frame, for a sender that has the rest in pieces."""
+    return _HEADER.pack(text_size, blob_size)
+
+
 def encode(message: AnyMessage, blob: bytes = b"") -> bytes:
     """Return a message and its blob as the bytes of one frame."""
     text = "".join(json_chunks(message, 0)).encode("ascii")

@@ -192,9 +192,9 @@ ToWarden = OrderFrame | FileFrame | StdinFrame | CancelFrame
 
 
 class StatusFrame(TypedDict):
-    """A child is waiting; its job may have begun; it has stopped or resumed using a core."""
+    """A child is being given its files, or is waiting; its job may have begun; it sleeps or not."""
 
-    op: Literal["ready", "start", "asleep", "awake"]
+    op: Literal["copying", "ready", "start", "asleep", "awake"]
 
 
 class DataFrame(TypedDict):
@@ -272,7 +272,11 @@ class RefusedFrame(_RefusalDetails):
     message: str
 
 
-class FaultFrame(TypedDict):
+class _FaultDetails(TypedDict, total=False):
+    path: str  # of the job's file that could not be placed, if that is the cause
+
+
+class FaultFrame(_FaultDetails):
     """The sender can serve no more."""
 
     op: Literal["fault"]

@@ -163,7 +163,12 @@ class Jobs:
         Old bytecode would pass for the new file's, if that has the old one's size and second.
         """
         parts = ["work", *path.split("/")]
-        fd = folders.create(parts, self.cell.folder)
+        try:
+            fd = folders.create(parts, self.cell.folder)
+        except OSError as cause:
+            if cause.errno in folders.PathInTheWay.ERRNOS:
+                raise folders.PathInTheWay(cause.errno, cause.strerror, path) from None
+            raise
         try:
             folders.fill(fd, data)
         finally:

@@ -140,7 +140,7 @@ class ForkingWarden(Warden):
         """Copy one of the parent's scratch directories into the cell."""
         source = folders.enter(name, self._parent.folder)
         target = folders.enter(name, self._cell.folder)
-        copying.copy(source, target)
+        copying.copy(source, target, lambda: self._link.send({"op": "copying"}))
         os.close(source)
         os.close(target)
 

@@ -14,13 +14,13 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ...jail.cell import Cell
-from ..system import sockets
+from ..system import folders, sockets
 from ..system.frames import CHUNK, Message
 from ..system.sockets import Wire
 from .child_process import PEER_TIMEOUT_S, ChildProcess
 
 if TYPE_CHECKING:
-    from ..system.messages import NewCellFrame
+    from ..system.messages import FaultFrame, NewCellFrame
 
 
 class ForkSource(NamedTuple):
@@ -78,8 +78,11 @@ def serve(
 def report(link: Wire, cause: Exception) -> None:
     """Tell the service why this process can serve no more."""
     number = cause.errno if isinstance(cause, OSError) else None
+    fault: FaultFrame = {"op": "fault", "message": str(cause) or repr(cause), "errno": number}
+    if isinstance(cause, folders.PathInTheWay):
+        fault["path"] = cause.filename
     with suppress(OSError):
-        link.send({"op": "fault", "message": str(cause) or repr(cause), "errno": number})
+        link.send(fault)
 
 
 def _fork_warden(cell: Cell, link: Wire) -> bool:

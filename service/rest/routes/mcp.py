@@ -13,6 +13,9 @@ from ..bodies import principal_of, read_body, service_of, unless_hung_up
 
 router = APIRouter(include_in_schema=False)
 
+# The SDK parses a message on the event loop.
+_LARGEST_BESIDES_CODE = 4 << 20
+
 
 @cache
 def _load_sdk() -> None:
@@ -31,8 +34,9 @@ async def serve(request: Request) -> Response:
     from ...mcp.server import McpHandlers
 
     service = service_of(request)
+    most = service.settings.max_code_bytes + _LARGEST_BESIDES_CODE
     unread: asyncio.Queue[Message] = asyncio.Queue()
-    unread.put_nowait({"type": "http.request", "body": await read_body(request)})
+    unread.put_nowait({"type": "http.request", "body": await read_body(request, most)})
     response = Response()
 
     async def collect(message: Message) -> None:

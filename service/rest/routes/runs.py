@@ -2,26 +2,25 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from ...execution.batch import run_batch
-from ...schema.reading import validate
-from ...schema.replies import ExecuteReply, PlanReply
+from ...schema.batches import read_batch, read_item, with_defaults
+from ...schema.replies import ExecuteReply, PlanReply, bulk_of
 from ...schema.requests import BatchRequest, ExecuteRequest
 from ..bodies import (
     REFUSALS,
-    as_object,
     json_response,
     principal_of,
+    read_body,
     read_message,
     service_of,
     takes,
-    to_json,
     unless_hung_up,
 )
+from ..large_replies import json_pieces, run_response
 
 router = APIRouter(tags=["runs"], responses=REFUSALS)
 
@@ -33,7 +32,8 @@ async def execute(request: Request) -> Response:
     """Run a snippet in a fresh, jailed child. The reply is 200 whenever the snippet was started."""
     message = await read_message(request, ExecuteRequest)
     work = service_of(request).executor.execute(message, principal_of(request))
-    return json_response(await unless_hung_up(request, work))
+    reply = await unless_hung_up(request, work)
+    return run_response(request, reply, bulk_of(reply))
 
 
 @router.post(
@@ -44,19 +44,19 @@ async def execute(request: Request) -> Response:
 )
 async def execute_batch(request: Request) -> Response:
     """Run many snippets. Each reply is a line, sent as its run ends, with the item's `index`."""
-    batch = await read_message(request, BatchRequest)
     service = service_of(request)
-    principal = principal_of(request)
-    validate({"code": "", **batch.defaults}, ExecuteRequest)
+    defaults, items = await service.parser.parse(read_batch, await read_body(request))
 
-    def read(item: Any) -> ExecuteRequest:
-        return validate(batch.defaults | as_object(item, "The item"), ExecuteRequest)
+    async def read(line: bytes) -> ExecuteRequest:
+        return with_defaults(await service.parser.parse(read_item, line), defaults)
 
     async def lines() -> AsyncIterator[str]:
-        replies = run_batch(service.executor, service.queue, batch.items, read, principal)
+        replies = run_batch(service.executor, service.queue, items, read, principal_of(request))
         async with aclosing(replies):
             async for reply in replies:
-                yield f"{to_json(reply)}\n"
+                size = 0 if "problem" in reply else bulk_of(reply)
+                async for piece in json_pieces(request, reply, size, end="\n"):
+                    yield piece
 
     return StreamingResponse(lines(), media_type=_NDJSON)
 

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from ....kg import Snapshot
 from ...advisories import sbom
-from ...schema.refusals import Refusal
+from ...schema.reading import refuse_large_code
 from ...schema.replies import Lineage, Revocation, SnapshotReply
 from ...schema.requests import SnapshotRequest
 from ..bodies import REFUSALS, json_response, principal_of, read_message, service_of, takes
@@ -29,9 +29,7 @@ async def create_snapshot(request: Request) -> Response:
     """Make a snapshot and warm it. One whose setup fails is not kept."""
     service = service_of(request)
     message = await read_message(request, SnapshotRequest)
-    if len(message.setup.encode()) > service.settings.max_code_bytes:
-        detail = f"The setup code has more than {service.settings.max_code_bytes} bytes."
-        raise Refusal("code_too_large", detail, "Send data in `files`.")
+    refuse_large_code(len(message.setup.encode()), service.settings.max_code_bytes)
     snapshot, is_new = await service.warmer.create_snapshot(message, principal_of(request))
     return json_response(_described(request, [snapshot])[0], 201 if is_new else 200)
 

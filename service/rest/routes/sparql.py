@@ -1,5 +1,6 @@
 """The SPARQL 1.1 Protocol, for queries only, and the library of named queries."""
 
+import asyncio
 from dataclasses import asdict
 from typing import Any
 from urllib.parse import parse_qs
@@ -11,6 +12,7 @@ from ..bodies import REFUSALS, json_response, principal_of, read_body, service_o
 
 router = APIRouter(tags=["graph"], responses=REFUSALS)
 
+_LARGEST_BODY = 13 << 20  # the longest query, with each character as four escaped bytes
 _FORM = "application/x-www-form-urlencoded"
 _DIRECT = "application/sparql-query"
 _ANSWER: dict[int | str, dict[str, Any]] = {
@@ -33,9 +35,9 @@ async def query_by_post(request: Request) -> Response:
     """Ask the graph, with the query as a form field or as the whole body."""
     parameters = _parameters(request.scope["query_string"])
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    body = await read_body(request)
+    body = await read_body(request, _LARGEST_BODY)
     if kind == _FORM:
-        for name, values in _parameters(body).items():
+        for name, values in (await asyncio.to_thread(_parameters, body)).items():
             parameters.setdefault(name, []).extend(values)
     elif kind in (_DIRECT, "application/sparql-update"):
         parameters["query" if kind == _DIRECT else "update"] = [_text(body)]

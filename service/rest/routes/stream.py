@@ -10,19 +10,19 @@ from typing import Any
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from ....sandboxes.protocol import Controls, HostError
+from ...access.buffers import UNCOUNTED_BYTES
 from ...app import Service
 from ...execution.run import Caller
-from ...schema.reading import validate
 from ...schema.refusals import Refusal, refusal_for
-from ...schema.requests import CallRequest, ExecuteRequest, StreamOptions
-from ..bodies import parse_json, principal_of, service_of, to_json
+from ...schema.requests import ExecuteRequest
+from ...schema.streams import VALID_FRAMES, Returned, read_first_frame, read_later_frame
+from ..bodies import charge, principal_of, service_of, to_json
 
 router = APIRouter()
 
 _FIRST_FRAME_S = 30
 # With this much output unsent, the run is made to wait for the caller.
 _BACKLOG = 1 << 18
-_VALID_FRAMES = 'Send {"type": "return", "id": …, "value": …} or {"type": "cancel"}.'
 
 
 class _StreamCaller(Caller):
@@ -92,19 +92,22 @@ class _StreamCaller(Caller):
     async def _run(self, service: Service) -> dict[str, Any]:
         """Read the first frame, run it while listening for more, and return the reply."""
         try:
-            body = await asyncio.wait_for(self._receive(), _FIRST_FRAME_S)
+            frame = await asyncio.wait_for(self._receive(), _FIRST_FRAME_S)
         except TimeoutError:
             detail = f"No frame came within {_FIRST_FRAME_S} s."
             raise Refusal("no_request", detail, "Send the body of /execute first.") from None
-        taken = {name: body.pop(name) for name in StreamOptions.model_fields if name in body}
-        options = validate(taken, StreamOptions)
-        self._callers_functions = dict(options.serves) if "serves" in taken else None
+        if len(frame) > UNCOUNTED_BYTES:
+            charge(self._socket, len(frame))
+        options, request = await service.parser.parse(read_first_frame, frame)
+        del frame
+        if "serves" in options.model_fields_set:
+            self._callers_functions = dict(options.serves)
         principal = principal_of(self._socket)
         if options.workspace is None:
-            work = service.executor.execute(validate(body, ExecuteRequest), principal, self)
+            assert isinstance(request, ExecuteRequest)
+            work = service.executor.execute(request, principal, self)
         else:
-            call = validate(body, CallRequest)
-            work = service.workspace_executor.execute(options.workspace, call, principal, self)
+            work = service.workspace_executor.execute(options.workspace, request, principal, self)
         running = asyncio.create_task(work)
         listening = asyncio.create_task(self._listen(running))
         try:
@@ -122,39 +125,32 @@ class _StreamCaller(Caller):
 
     async def _listen(self, running: asyncio.Task[Any]) -> None:
         """Take answers until a cancel, a bad frame or a hang-up, and then end the run."""
+        parser = service_of(self._socket).parser
         try:
-            while (frame := await self._receive()).get("type") != "cancel":
-                self._take_answer(frame)
+            while returned := await parser.parse(read_later_frame, await self._receive()):
+                self._take_answer(returned)
         except Refusal as fault:
-            self._fault = Refusal(fault.code, fault.detail, _VALID_FRAMES)
+            self._fault = Refusal(fault.code, fault.detail, VALID_FRAMES)
         if self._controls:
             self._controls.cancel()
         else:
             running.cancel()
 
-    def _take_answer(self, frame: dict[str, Any]) -> None:
+    def _take_answer(self, returned: Returned) -> None:
         """Hand the value or error in a `return` frame to the call that waits for it."""
-        id = frame.get("id")
-        error = frame.get("error")
-        if frame.get("type") != "return" or frame.keys() - {"type", "id", "value", "error"}:
-            raise Refusal("bad_frame", "A frame is neither an answer nor a cancel.", _VALID_FRAMES)
-        if type(id) is not int or not 0 < id <= self._last_id:
-            raise Refusal("bad_frame", "An answer's id is that of no call.", _VALID_FRAMES)
-        if (answer := self._calls.get(id)) and not answer.done():
-            if error is None:
-                answer.set_result(frame.get("value"))
-            elif isinstance(error, dict):
-                answer.set_exception(
-                    HostError(str(error.get("type", "")), str(error.get("message")))
-                )
+        if not 0 < returned.id <= self._last_id:
+            raise Refusal("bad_frame", "An answer's id is that of no call.", VALID_FRAMES)
+        if (answer := self._calls.get(returned.id)) and not answer.done():
+            if returned.error:
+                answer.set_exception(HostError(*returned.error))
             else:
-                answer.set_exception(HostError("", str(error)))
+                answer.set_result(returned.value)
 
-    async def _receive(self) -> dict[str, Any]:
+    async def _receive(self) -> bytes:
         event = await self._socket.receive()
         if event["type"] == "websocket.disconnect":
             raise Refusal("hung_up", "The caller has gone.", "No one reads this.")
-        return parse_json(event.get("bytes") or (event.get("text") or "").encode(), "A frame")
+        return event.get("bytes") or (event.get("text") or "").encode()
 
     def _queue_output(self, stream: str, text: str) -> None:
         if text:

@@ -8,10 +8,11 @@ from fastapi.responses import StreamingResponse
 
 from ....sandboxes.workspaces import Declined, Stamp
 from ...schema.refusals import Refusal, disk_full
-from ...schema.replies import BranchReply, ExecuteReply, WorkspaceReply
+from ...schema.replies import BranchReply, ExecuteReply, WorkspaceReply, bulk_of
 from ...schema.requests import BranchRequest, CallRequest, WorkspaceRequest, relative_path
 from ...workspaces.workspace import Workspace
 from ..bodies import (
+    IS_IN_THE_WAY,
     REFUSALS,
     json_response,
     principal_of,
@@ -20,6 +21,7 @@ from ..bodies import (
     takes,
     unless_hung_up,
 )
+from ..large_replies import run_response
 
 router = APIRouter(prefix="/workspaces", tags=["workspaces"], responses=REFUSALS)
 
@@ -28,7 +30,10 @@ _FILE = "/{id}/files/{path:path}"
 
 
 @router.post(
-    "", status_code=201, response_model=WorkspaceReply, openapi_extra=takes(WorkspaceRequest)
+    "",
+    status_code=201,
+    response_model=WorkspaceReply,
+    openapi_extra=takes(WorkspaceRequest, may_be_empty=True),
 )
 async def open_workspace(request: Request) -> Response:
     """Open a workspace. It ends when it has been idle for `idle_timeout_s`, or at `expires_at`."""
@@ -61,10 +66,15 @@ async def call(request: Request, id: str) -> Response:
     """Run code in a workspace, after earlier calls. `state_lost` says if the workspace ended."""
     message = await read_message(request, CallRequest)
     work = service_of(request).workspace_executor.execute(id, message, principal_of(request))
-    return json_response(await unless_hung_up(request, work))
+    reply = await unless_hung_up(request, work)
+    return run_response(request, reply, bulk_of(reply))
 
 
-@router.post("/{id}/branch", response_model=BranchReply, openapi_extra=takes(BranchRequest))
+@router.post(
+    "/{id}/branch",
+    response_model=BranchReply,
+    openapi_extra=takes(BranchRequest, may_be_empty=True),
+)
 async def branch(request: Request, id: str) -> Response:
     """Fork a workspace, memory and files, into `count` independent ones. It goes on too."""
     message = await read_message(request, BranchRequest, may_be_empty=True)
@@ -105,6 +115,7 @@ async def upload(request: Request, id: str, path: str) -> None:
     path = _checked_path(path)
     async with workspace.turn() as resident:
         workspace.has_changed = True
+        request.scope[IS_IN_THE_WAY] = lambda: workspace.users > 1
         try:
             await resident.write(path, request.stream())
         except Declined as declined:

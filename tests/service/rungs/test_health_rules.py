@@ -4,8 +4,11 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
-from warmgraph.sandboxes.protocol import Probe
+from warmgraph.sandboxes.protocol import NotStarted, Probe, SandboxFatalError
+from warmgraph.service.execution.batch import run_batch
 from warmgraph.service.rungs.health import Health
+from warmgraph.service.schema.batches import Items
+from warmgraph.service.schema.requests import ExecuteRequest
 
 
 @pytest.fixture
@@ -36,6 +39,49 @@ async def test_three_failures_set_it_aside_until_a_probe_passes(scripted, timed)
     assert not scripted.state_of("first").available
     await timed.wait(1)
     assert (await scripted.execute())["rung"] == "first"
+
+
+async def test_a_warm_up_that_dies_is_done_again_for_all_who_waited(scripted, monkeypatch):
+    warm = scripted.first.warm
+
+    async def die_once(*arguments):
+        monkeypatch.setattr(scripted.first, "warm", warm)
+        await asyncio.sleep(0)
+        raise SandboxFatalError("its process was killed")
+
+    monkeypatch.setattr(scripted.first, "warm", die_once)
+    replies = await asyncio.gather(*(scripted.execute() for _ in range(6)))
+    assert {reply["rung"] for reply in replies} == {"first"}
+
+
+async def test_runs_that_fail_together_count_as_one_failure(scripted, monkeypatch):
+    async def die(*_):
+        await asyncio.sleep(0.01)
+        raise NotStarted("its process was killed")
+
+    monkeypatch.setattr(scripted.first, "warm", die)
+    await asyncio.gather(*(scripted.execute() for _ in range(6)))
+    state = scripted.state_of("first")
+    assert (state.available, state.reward) == (True, pytest.approx(0.7))
+
+
+async def test_a_batch_waits_for_its_rung_to_recover(scripted):
+    service = scripted.service
+    scripted.first.is_wedged = True
+
+    async def read(_):
+        return ExecuteRequest(code="", rung="first")
+
+    async def statuses():
+        replies = run_batch(service.executor, service.queue, Items(20, b"\n" * 20), read)
+        return [reply["status"] async for reply in replies]
+
+    running = asyncio.create_task(statuses())
+    while scripted.state_of("first").available:
+        await asyncio.sleep(0.01)
+    scripted.first.is_wedged = False
+    await service.health.probe_unless_up("first")
+    assert await running == ["ok"] * 20
 
 
 async def test_a_success_ends_a_row_of_failures(scripted, timed):

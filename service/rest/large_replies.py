@@ -1,0 +1,60 @@
+"""Replies that are written a piece at a time, so that other requests are served in between."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from .bodies import charge, json_response, to_json
+
+_LARGE_REPLY = 1 << 20
+_PIECE = 1 << 18
+
+
+def run_response(request: Request, reply: Mapping[str, Any], size: int) -> Response:
+    """Return a run's reply as JSON. `size` is roughly that of its output and files."""
+    if size < _LARGE_REPLY:
+        return json_response(reply)
+    return StreamingResponse(json_pieces(request, reply, size), media_type="application/json")
+
+
+async def json_pieces(
+    request: Request, reply: Mapping[str, Any], size: int, end: str = ""
+) -> AsyncIterator[str]:
+    """Yield a reply's JSON and then `end`. A large one counts in the budget until it is sent."""
+    if size < _LARGE_REPLY:
+        yield to_json(reply) + end
+        return
+    charge(request, size)
+    try:
+        unsent = ""
+        for piece in _pieces(reply, depth=3):  # as deep as a file's content
+            unsent += piece
+            if len(unsent) >= _PIECE:
+                yield unsent
+                unsent = ""
+                await asyncio.sleep(0)
+        yield unsent + end
+    finally:
+        charge(request, -size)
+
+
+def _pieces(value: object, depth: int) -> Iterator[str]:
+    """Yield a value's JSON, with each long string in its first `depth` levels cut into pieces."""
+    if isinstance(value, str) and len(value) > _PIECE:
+        yield '"'
+        for start in range(0, len(value), _PIECE):
+            yield to_json(value[start : start + _PIECE])[1:-1]
+        yield '"'
+    elif depth and value and isinstance(value, (dict, list)):
+        is_object = isinstance(value, dict)
+        before = "{" if is_object else "["
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield f"{before}{to_json(key)}:" if is_object else before
+            yield from _pieces(each, depth - 1)
+            before = ","
+        yield "}" if is_object else "]"
+    else:
+        yield to_json(value)

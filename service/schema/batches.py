@@ -1,0 +1,54 @@
+"""A batch's body, held so that each item is parsed only when its turn comes."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .reading import parse_json, read_json, validate
+from .refusals import Refusal
+from .requests import ONE_STDIN, BatchRequest, ExecuteRequest
+
+
+class Items(NamedTuple):
+    """A batch's items, unchecked, as lines of JSON."""
+
+    total: int
+    lines: bytes
+
+    def each(self) -> Iterator[bytes]:
+        """Yield each item's JSON."""
+        start = 0
+        for _ in range(self.total):
+            end = self.lines.index(b"\n", start)
+            yield self.lines[start:end]
+            start = end + 1
+
+
+def read_batch(body: bytes) -> tuple[ExecuteRequest, Items]:
+    """Return a batch's defaults, checked and encoded once for all its items, and the items."""
+    batch = read_json(body, BatchRequest)
+    lines = "".join(f"{json.dumps(item)}\n" for item in batch.items).encode()
+    return _some_fields(batch.defaults).compacted(), Items(len(batch.items), lines)
+
+
+def read_item(line: bytes) -> ExecuteRequest:
+    """Return the fields that one item gives, for `with_defaults`."""
+    return _some_fields(parse_json(line, "The item"))
+
+
+def with_defaults(item: ExecuteRequest, defaults: ExecuteRequest) -> ExecuteRequest:
+    """Return an item's whole request, or raise a Refusal if the two do not make one."""
+    given = {name: getattr(item, name) for name in item.model_fields_set}
+    request = defaults.model_copy(update=given)
+    if "code" not in request.model_fields_set:
+        raise Refusal("invalid_request", "code: Field required.", "Give it here or in `defaults`.")
+    if request.stdin and request.stdin_base64 is not None:
+        raise Refusal("invalid_request", f"The item: {ONE_STDIN}.", "Check `defaults` too.")
+    return request
+
+
+def _some_fields(fields: dict[str, object]) -> ExecuteRequest:
+    """Check some of a request's fields. Those that are not given, even `code`, count as unset."""
+    request = validate({"code": "", **fields}, ExecuteRequest)
+    request.model_fields_set.intersection_update(fields)
+    return request

@@ -1,0 +1,122 @@
+"""A request that is parsed in the worker process, or answered in pieces, gives the same result."""
+
+import asyncio
+import json
+import os
+from base64 import b64decode, b64encode
+
+import pytest
+from support.agents import refused, strict_json, taken, value_of
+from warmgraph.service.schema.parsing import LARGE_BODY, Parser
+from warmgraph.service.schema.reading import read_json
+from warmgraph.service.schema.refusals import Refusal
+from warmgraph.service.schema.requests import ExecuteRequest
+
+PADDING = b" " * LARGE_BODY
+ODD = 'é😀"\\\n\udc80'
+SHOW = """import os, sys
+a, os.environ["V"], sys.stdin.buffer.read(), open("d/f", "rb").read(), open("g", "rb").read()"""
+FIELDS = {
+    "code": SHOW,
+    "inputs": {"a": [ODD, 2**70, 1.5, None, {"k": [True]}]},
+    "env": {"V": 'é"', "W": ""},
+    "stdin": ODD,
+    "files": {"./d/f": {"text": ODD}, "g": {"base64": "AP8="}},
+}
+ODD_BYTES = ODD.encode(errors="surrogateescape")
+SHOWN = (FIELDS["inputs"]["a"], 'é"', ODD_BYTES, ODD_BYTES, b"\0\xff")
+
+
+def post_large(host, path, fields):
+    return host.http.post(path, content=json.dumps(fields).encode() + PADDING)
+
+
+def test_every_way_in_gives_the_same_values(host):
+    assert value_of(taken(host.http.post("/execute", content=json.dumps(FIELDS)))) == SHOWN
+    assert value_of(taken(post_large(host, "/execute", FIELDS))) == SHOWN
+    call = f"/workspaces/{host.open().id}/execute"
+    assert value_of(taken(post_large(host, call, FIELDS))) == SHOWN
+    for batch in ({"items": [FIELDS]}, {"items": [{}], "defaults": FIELDS}):
+        assert value_of(taken(post_large(host, "/execute/batch", batch))) == SHOWN
+    with host.stream(**FIELDS | {"inputs": FIELDS["inputs"] | {"b": "x" * (2 << 20)}}) as stream:
+        assert value_of(stream.until("result")) == SHOWN
+
+
+def test_very_many_inputs_and_large_variables_arrive(host):
+    inputs = {f"v{number}": number for number in range(50_000)}
+    assert host.value("v49999", inputs=inputs) == 49_999
+    env = {f"V{number}": "é" * 60_000 for number in range(20)}
+    code = "import os; [len(os.environ[f'V{number}']) for number in range(20)]"
+    assert host.value(code, env=env) == host.open(env=env).value(code) == [60_000] * 20
+
+
+def test_a_large_snapshot_has_its_files(host):
+    made = taken(post_large(host, "/snapshots", {"files": FIELDS["files"]}))
+    assert host.value("open('d/f', 'rb').read()", snapshot=made["id"]) == ODD_BYTES
+
+
+def test_a_large_request_is_refused_as_a_small_one_is(host):
+    for fields in ({"cod": ""}, {"code": 1}, {"code": "", "files": {"..": {"text": ""}}}, []):
+        assert post_large(host, "/execute", fields).json() == (
+            host.http.post("/execute", json=fields).json()
+        )
+    refused(host.http.post("/execute", content=b"{" + PADDING), 400, "malformed_json")
+    refused(host.post("#" * (2 << 20)), 413, "code_too_large")
+
+
+def test_an_item_and_the_defaults_must_make_one_request(host):
+    batch = {"items": [{}, {"code": "", "stdin_base64": ""}], "defaults": {"stdin": "a"}}
+    lines = host.http.post("/execute/batch", json=batch).text.splitlines()
+    assert [strict_json(line)["problem"]["code"] for line in lines] == ["invalid_request"] * 2
+
+
+def test_a_large_reply_is_whole(host):
+    data = os.urandom(3_000_001)
+    code = "import sys; print('é😀\\\\' * 400_000); sys.stderr.buffer.write(open('f', 'rb').read())"
+    fields = {"code": code, "files": {"f": {"base64": b64encode(data).decode()}}, "fetch": ["f"]}
+    for path, body in (("/execute", fields), ("/execute/batch", {"items": [fields]})):
+        reply = taken(host.http.post(path, json=body))
+        assert reply["stdout"] == "é😀\\" * 400_000 + "\n"
+        assert b64decode(reply["stderr_base64"]) == b64decode(reply["files"]["f"]["base64"]) == data
+
+
+def test_a_callbacks_large_answer_arrives_unless_it_is_too_large(host):
+    code = "got = len(ask())\ntry: ask()\nexcept ValueError as error: got = got, str(error)\ngot"
+    with host.stream(code, callbacks=["ask"]) as stream:
+        for size in (1 << 20, 5 << 20):
+            stream.send(type="return", id=stream.until("call")["id"], value="x" * size)
+        size, error = value_of(stream.until("result"))
+    assert size == 1 << 20 and "the limit is" in error
+
+
+def test_a_file_where_the_snapshot_has_a_directory_is_refused_and_the_parent_stays(host):
+    setup = "import os; os.mkdir('data'); open('plain', 'w'); os.symlink('.', 'link')\n"
+    setup += "N = os.urandom(8)"
+    snapshot = host.snapshot(setup)
+    before = host.value("N", snapshot=snapshot)
+    for path in ("data", "plain/inner", "link/inner"):
+        files = {path: {"text": ""}}
+        assert (
+            path
+            in refused(host.post("", snapshot=snapshot, files=files), 422, "invalid_path")["detail"]
+        )
+        derived = host.http.post("/snapshots", json={"parent": snapshot, "files": files})
+        refused(derived, 422, "invalid_path")
+    assert host.value("N", snapshot=snapshot) == before
+
+
+def test_allow_names_every_method_of_a_path(host):
+    assert host.http.patch("/snapshots").headers["allow"] == "GET, POST"
+    assert host.http.patch("/workspaces/a/files/b").headers["allow"] == "GET, PUT"
+
+
+async def test_a_worker_that_dies_or_is_abandoned_is_replaced():
+    parser = Parser(100)
+    body = b'{"code": "1"}' + PADDING
+    with pytest.raises(Refusal) as lost:
+        await parser.parse(exec, b"import os; os._exit(1)" + PADDING)
+    assert (lost.value.status, lost.value.code) == (503, "overloaded")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(parser.parse(exec, b"import time; time.sleep(50)" + PADDING), 0.1)
+    assert (await parser.parse(read_json, body, ExecuteRequest)).code == "1"
+    parser.close()
