@@ -31,7 +31,7 @@ help:
 	@echo "make lint         check style and types"
 	@echo "make bench        compare latency and throughput with a bare fork and others"
 	@echo "make bench-NAME   run another benchmark; make bench-list names them"
-	@echo "make soak         send 10,000 runs amid faults, then look for leaks"
+	@echo "make soak         send 10,000 runs and other work amid faults, then look for leaks"
 	@echo "make dev          only install what test, lint, bench and soak need"
 
 demo: $(DEMO_READY)

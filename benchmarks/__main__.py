@@ -16,6 +16,7 @@ BENCHMARKS = {
     "memory": ("usage.memory", "many live children beside a few interpreters"),
     "cli": ("usage.cli", "`warmgraph run` beside `python`"),
     "idle": ("usage.idle", "the CPU time of an idle service"),
+    "large": ("usage.large", "the wait of /healthz while a 60 MiB request is served"),
     "teams": ("usage.teams", "one principal while another keeps 500 runs queued"),
     "neighbours": ("usage.neighbours", "a small run beside one that spins in 24 processes"),
     "cluster": ("usage.cluster", "the hop through Ray, and the front's ceiling (as root)"),
@@ -23,7 +24,10 @@ BENCHMARKS = {
     "container": ("rungs.container", "the container rung beside docker exec and docker run"),
     "qemu": ("rungs.qemu", "restored QEMU children beside booted guests"),
     "graph": ("graph.main", "planning and start-up at scale, and the self-growing tree"),
-    "soak": ("soak.main", "10,000 runs amid faults, then a search for leaks"),
+    "soak": (
+        "soak.main",
+        "runs, workspaces, streams and edits amid faults, then a search for leaks",
+    ),
 }
 
 

@@ -1,6 +1,7 @@
 """Starts a service that belongs to one benchmark, and takes it away afterwards."""
 
 import os
+import pwd
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from .light_client import LightClient
 
 _START_S = 300.0
 _STOP_S = 30.0
+_SYSTEM_PYTHON = "/usr/bin/python3"
 _THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
 
 
@@ -47,30 +49,40 @@ def fair_environment() -> dict[str, str]:
 
 
 @contextmanager
-def running_service(**settings: str) -> Iterator[Service]:
+def running_service(user: str | None = None, **settings: str) -> Iterator[Service]:
     """Run a service on a temporary state directory, with settings as for `serving`."""
     with (
         tempfile.TemporaryDirectory(prefix="wg-bench-") as scratch,
-        serving(Path(scratch, "state"), **settings) as service,
+        serving(Path(scratch, "state"), user, **settings) as service,
     ):
         yield service
 
 
 @contextmanager
-def serving(state: Path, **settings: str) -> Iterator[Service]:
-    """Run `warmgraph serve` on `state`. A setting like `grow="false"` is WARMGRAPH_GROW=false."""
+def serving(state: Path, user: str | None = None, **settings: str) -> Iterator[Service]:
+    """Run `warmgraph serve` on `state`. A setting like `grow="false"` is WARMGRAPH_GROW=false.
+
+    Root may name another `user` to run it as.
+    """
     tmp_dir, log, announced = state.with_name("tmp"), state.with_name("log"), state / "url"
     tmp_dir.mkdir(exist_ok=True)
     settings = {"prebuild": "false"} | settings  # a build would share the cores with what is timed
     variables = {f"WARMGRAPH_{name.upper()}": value for name, value in settings.items()}
-    program = Path(sys.executable).with_name("warmgraph")
+    variables["TMPDIR"] = str(tmp_dir)
+    program: list[str | Path] = [Path(sys.executable).with_name("warmgraph")]
+    identity: dict[str, Any] = {}
+    if user:
+        identity = _hand_over(state.parent, user)
+        program = [_SYSTEM_PYTHON, "-c", "from warmgraph.service.cli import main; main()"]
+        variables["HOME"] = str(state.parent)
     with log.open("wb") as output:
         process = subprocess.Popen(
-            [program, "serve", "--port", "0", "--state-dir", state],
-            env=fair_environment() | variables | {"TMPDIR": str(tmp_dir)},
+            [*program, "serve", "--port", "0", "--state-dir", state],
+            env=fair_environment() | variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            **identity,
         )
     try:
         deadline = time.monotonic() + _START_S
@@ -94,6 +106,19 @@ def execute(client: LightClient, code: str, at: str = "", **fields: object) -> d
     if status != 200 or reply["status"] != "ok":
         raise BenchmarkError(f"{code!r} did not succeed: {reply}")
     return reply
+
+
+def _hand_over(home: Path, user: str) -> dict[str, Any]:
+    """Make a directory a user's home, and return the arguments that start a process as that user.
+
+    Our interpreter may lie where only root can go. So the system's is used, which must be of the
+    same version, with our environment's libraries as the user's own.
+    """
+    account = pwd.getpwnam(user)
+    (home / ".local").symlink_to(sys.prefix)
+    for path in (home, home / "tmp"):
+        os.chown(path, account.pw_uid, account.pw_gid)
+    return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": [], "cwd": home}
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

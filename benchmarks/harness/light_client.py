@@ -22,7 +22,7 @@ class Reply(NamedTuple):
 
 
 class LightClient:
-    """One connection, for one thread. Reads only JSON replies that state their length."""
+    """One connection, for one thread."""
 
     def __init__(self, port: int, token: str) -> None:
         self._port = port
@@ -42,6 +42,10 @@ class LightClient:
         """Send a POST request with a JSON body."""
         return self._call("POST", path, json.dumps(body).encode())
 
+    def put(self, path: str, body: bytes) -> Reply:
+        """Send a PUT request."""
+        return self._call("PUT", path, body)
+
     def delete(self, path: str) -> Reply:
         """Send a DELETE request."""
         return self._call("DELETE", path, b"")
@@ -59,6 +63,12 @@ class LightClient:
         self.close()
 
     def _call(self, method: str, path: str, body: bytes) -> Reply:
+        status, headers, content = self.send(method, path, body)
+        is_json = content and headers.get("content-type", "").endswith(("/json", "+json"))
+        return Reply(status, headers, json.loads(content) if is_json else content)
+
+    def send(self, method: str, path: str, body: bytes) -> Reply:
+        """Send any request, and leave the reply's body as bytes."""
         head = f"{method} {path} HTTP/1.1\r\n{self._headers}Content-Length: {len(body)}\r\n\r\n"
         try:
             connection = self._connection()
@@ -90,8 +100,23 @@ def _read_reply(connection: socket.socket) -> Reply:
     headers = dict(line.split(": ", 1) for line in lines)
     while len(body) < int(headers.get("content-length", 0)):
         body += _more(connection)
-    is_json = body and "json" in headers.get("content-type", "")
-    return Reply(int(status_line.split()[1]), headers, json.loads(body) if is_json else bytes(body))
+    if headers.get("transfer-encoding") == "chunked":
+        body = _read_chunks(connection, body)
+    return Reply(int(status_line.split()[1]), headers, bytes(body))
+
+
+def _read_chunks(connection: socket.socket, unread: bytearray) -> bytearray:
+    body = bytearray()
+    while True:
+        while (start := unread.find(b"\r\n") + 2) == 1:
+            unread += _more(connection)
+        size = int(unread[:start], 16)
+        while len(unread) < start + size + 2:
+            unread += _more(connection)
+        if not size:
+            return body
+        body += unread[start : start + size]
+        del unread[: start + size + 2]
 
 
 def _more(connection: socket.socket) -> bytes:

@@ -27,8 +27,7 @@ class Parents:
 
     def live(self) -> dict[str, list[int]]:
         """Return the pids of each live snapshot's parents, by its id."""
-        live = [each["id"] for each in self._get("/snapshots") if each["live"]]
-        parents = {ref: self._get(f"/snapshots/{ref}")["parents"] for ref in live}
+        parents = {each["id"]: each["parents"] for each in self._get("/snapshots")}
         return {ref: [each["pid"] for each in found] for ref, found in parents.items() if found}
 
     @contextmanager

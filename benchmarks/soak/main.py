@@ -1,7 +1,10 @@
 """Sends many runs at once while snippets misbehave and parents are killed, then looks for leaks.
 
-Each run echoes its own number. No answer may be crossed or missing, and only a run whose parent
-was killed may answer `fault`. Afterwards the service's descriptors, processes and directories
+Among the runs are workspaces, branches, streams, batches, new snapshots, failing warm-ups and edits
+of the ontology. Each echoes its own number. No answer may be crossed, missing or a 500, and only
+work whose parent was killed may end in a fault.
+
+Afterwards the service's descriptors, processes and directories
 must be back at their baseline, and its memory within 20% of what it was after the first tenth
 of the runs. Any failure makes the exit status 1.
 """
@@ -14,6 +17,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from websockets import WebSocketException
+
 from .. import BenchmarkError
 from ..harness import census
 from ..harness.launch import Service, running_service
@@ -21,6 +26,7 @@ from ..harness.light_client import LightClient
 from ..harness.parents import Parents
 from ..harness.report import figure, machine, render
 from .runs import WELL_BEHAVED, kind_of
+from .tasks import FREQUENT, Flaw, Interrupted, Task, edit, task_of
 
 MEMORY_GROWTH = 0.20
 _QUEUE_TIMEOUT_S = 120.0
@@ -28,7 +34,7 @@ _KILL_SLACK_S = 1.0  # A kill and its record are not one instant, nor is its dis
 
 
 class Answer(NamedTuple):
-    """How one run was answered. `flaw` says what was wrong with that, if anything."""
+    """How one run or task was answered. `flaw` says what was wrong with that, if anything."""
 
     number: int
     sent: float
@@ -37,6 +43,7 @@ class Answer(NamedTuple):
     status: str
     snapshot: str | None = None
     flaw: str | None = None
+    task: str | None = None
 
 
 def main(parser: argparse.ArgumentParser) -> None:
@@ -45,14 +52,18 @@ def main(parser: argparse.ArgumentParser) -> None:
     runs, width = options.runs, options.concurrency
     early, calm = runs // 10, runs - runs // 20
     census.adopt_orphans()
-    with running_service() as service:
+    with running_service(options.user) as service:
         parents = Parents(service)
+        with service.connect() as client:  # so that what they load counts in the baseline
+            answers = [_perform(task, service, client, runs) for task in (*FREQUENT, edit)]
+        parents.keep_only([])
         _warm(service)
         snapshots = list(parents.live())
         baseline = census.when_idle(service)
 
+        began = time.monotonic()
         with parents.dying():
-            answers = _send_all(service, range(early), width)
+            answers += _send_all(service, range(early), width)
         census.when_idle(service)
         early_memory = census.memory_bytes(service)
         with parents.dying():
@@ -63,6 +74,7 @@ def main(parser: argparse.ArgumentParser) -> None:
         parents.keep_only([])
         _warm(service)
         answers += _send_all(service, range(calm, runs), width)
+        print(f"{runs:,} runs in {time.monotonic() - began:.0f} s, with pauses", file=sys.stderr)
         parents.keep_only(snapshots)
         final = census.when_idle(service)
         final_memory = census.memory_bytes(service)
@@ -99,6 +111,8 @@ def _send_all(service: Service, numbers: range, width: int) -> list[Answer]:
         with service.connect() as client:
             while not stop.is_set() and (number := next(waiting, None)) is not None:
                 answers.append(_send(client, number))
+                if answers[-1].status != "missing" and (task := task_of(number)):
+                    answers.append(_perform(task, service, client, number))
                 if answers[-1].status == "missing":
                     break  # A service that hangs would otherwise cost a timeout for every run.
         return answers
@@ -109,8 +123,8 @@ def _send_all(service: Service, numbers: range, width: int) -> list[Answer]:
             answers = [answer for client in clients for answer in client.result()]
         finally:
             stop.set()
-    if len(answers) < len(numbers):
-        raise BenchmarkError(f"The service stopped answering: {answers[-1].flaw}")
+    if missing := [answer for answer in answers if answer.status == "missing"]:
+        raise BenchmarkError(f"The service stopped answering: {missing[0]}")
     return answers
 
 
@@ -136,19 +150,37 @@ def _send(client: LightClient, number: int) -> Answer:
     return Answer(number, sent, time.monotonic(), retries, *outcome)
 
 
+def _perform(task: Task, service: Service, client: LightClient, number: int) -> Answer:
+    """Perform one task, and return how it went."""
+    sent = time.monotonic()
+    status, flaw = "ok", None
+    try:
+        task(service, client, number)
+    except Interrupted as cause:
+        status = "fault"
+        print(f"{task.__name__} {number} was interrupted: {cause}", file=sys.stderr)
+    except Flaw as cause:
+        status, flaw = "wrong", str(cause)
+    except (OSError, WebSocketException) as cause:
+        status, flaw = "missing", repr(cause)
+    return Answer(number, sent, time.monotonic(), 0, status, flaw=flaw, task=task.__name__)
+
+
 def _wrong_answers(answers: list[Answer], kills: list[tuple[float, str]]) -> list[str]:
     """Describe each flawed answer, and each fault that no kill accounts for."""
     wrong = []
     for answer in answers:
         flaw = answer.flaw
         if answer.status == "fault" and not any(
-            snapshot == answer.snapshot
+            (answer.task or snapshot == answer.snapshot)
             and answer.sent - _KILL_SLACK_S <= when <= answer.received + _KILL_SLACK_S
             for when, snapshot in kills
         ):
             flaw = "a fault, though its parent was not killed"
         if flaw:
-            wrong.append(f"Run {answer.number} ({kind_of(answer.number).name}): {flaw}")
+            wrong.append(
+                f"Run {answer.number} ({answer.task or kind_of(answer.number).name}): {flaw}"
+            )
     return wrong
 
 
@@ -168,10 +200,13 @@ def _report(
     memory: tuple[int, int],
 ) -> None:
     statuses = Counter({"fault": 0})
-    statuses.update(answer.status for answer in answers)
+    statuses.update(answer.status for answer in answers if not answer.task)
+    tasks = Counter(f"{answer.task}, {answer.status}" for answer in answers if answer.task)
     counts = [
-        ("runs", len(answers)),
+        ("runs", statuses.total()),
         *((f"  {status}", count) for status, count in statuses.most_common()),
+        ("other tasks", tasks.total()),
+        *((f"  {outcome}", count) for outcome, count in sorted(tasks.items())),
         ("retries after 429", sum(answer.retries for answer in answers)),
         ("parents killed", kills),
     ]
@@ -191,6 +226,7 @@ def _report(
 def _options(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--runs", type=int, default=10_000)
     parser.add_argument("--concurrency", type=int, default=128, help="runs in flight at a time")
+    parser.add_argument("--user", help="run the service as this user, such as nobody (as root)")
     options = parser.parse_args()
     if min(options.runs, options.concurrency) < 1:
         parser.error("--runs and --concurrency must be at least 1")
