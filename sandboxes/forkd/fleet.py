@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 # A request that makes something is seen to its end, though its caller has given up.
 _CREATE_TIMEOUT_S = 180
-_LARGEST_BATCH = 16
 _RETRY_PAUSES_S = (0.2, 0.5, 1.0)
 _CLOSE_S = 10
 _FOR_ROOM = (
@@ -41,20 +40,15 @@ class Fleet:
         # The controller picks a spawn's namespaces from those that it sees in use, and it does not
         # see those of another spawn, nor of a sandbox that is being branched.
         self._one_at_a_time = asyncio.Lock()
-        self._spawn_requests: dict[str, list[asyncio.Future[str]]] = {}
         self._wanted: set[str] = set()  # ids and tags. Any other of ours is to be swept up.
         self._branching: dict[str, asyncio.Task[Any]] = {}  # by sandbox
         self._numbers = itertools.count()
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def spawn(self, tag: str) -> str:
-        """Start a sandbox from a snapshot, and return its id.
-
-        Callers for one tag share a request.
-        """
+        """Start a sandbox from a snapshot, and return its id."""
         answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._spawn_requests.setdefault(tag, []).append(answer)
-        self.in_background(self._spawn_waiting(tag))
+        self.in_background(self._spawn_in_turn(tag, answer))
         try:
             if self._branching:  # it is in line behind these, and a branch can take a minute
                 await asyncio.wait(self._branching.values())
@@ -152,54 +146,44 @@ class Fleet:
             raise NoSpace(f"the journal of forkd's sandboxes cannot be kept: {cause}") from None
         return self._journal
 
-    async def _spawn_waiting(self, tag: str) -> None:
-        """Serve the next batch of callers who wait for a sandbox of `tag`."""
+    async def _spawn_in_turn(self, tag: str, answer: asyncio.Future[str]) -> None:
+        """Give `answer` a sandbox of `tag` or a failure, unless its caller has given up."""
         async with self._one_at_a_time:
-            waiting = [each for each in self._spawn_requests.pop(tag, []) if not each.done()]
-            batch, rest = waiting[:_LARGEST_BATCH], waiting[_LARGEST_BATCH:]
-            if rest:  # each has a task of its own in line
-                self._spawn_requests[tag] = rest
-            if batch:
-                await self._spawn_for(tag, batch)
-
-    async def _spawn_for(self, tag: str, batch: list[asyncio.Future[str]]) -> None:
-        """Give each future in `batch` a sandbox or a failure, halving a batch that does not fit."""
-        try:
-            ids = await self._spawn_many(tag, len(batch))
-        except Exception as failure:
-            # A spawn is all or nothing, and there may be network namespaces for fewer.
-            if isinstance(failure, ControllerError) and failure.status == 500:
-                if half := len(batch) // 2:
-                    await self._spawn_for(tag, batch[:half])
-                    return await self._spawn_for(tag, batch[half:])
-                if self._own_journal().ids():  # with none of ours alive, it is a fault
+            if answer.done():
+                return
+            try:
+                id = await self._spawn_one(tag)
+            except Exception as failure:
+                # A 500 with none of ours alive is a fault, and not a lack of network namespaces.
+                is_500 = isinstance(failure, ControllerError) and failure.status == 500
+                if is_500 and self._own_journal().ids():
                     failure = NoRoom(str(failure), _FOR_ROOM)
-            for answer in batch:
                 if not answer.done():
                     answer.set_exception(failure)
-            return
-        for answer, id in zip(batch, ids, strict=True):
-            if answer.done():  # its caller has given up
-                self.discard("sandboxes", id)
-            else:
-                answer.set_result(id)
+                return
+        if answer.done():
+            self.discard("sandboxes", id)
+        else:
+            answer.set_result(id)
 
-    async def _spawn_many(self, tag: str, count: int) -> list[str]:
-        """Spawn `count` sandboxes in one request, record them, and return their ids."""
+    async def _spawn_one(self, tag: str) -> str:
+        """Spawn a sandbox, record it, and return its id.
+
+        Never several in one request: they would share a directory, which forkd empties for a later
+        spawn once the first of them has gone. The others could then not be branched.
+        """
         journal = self._own_journal()
-        order = {"snapshot_tag": tag, "n": count, "per_child_netns": True}
-        made = await self._post_retrying("/v1/sandboxes", order)
-        ids = [str(each.get("id")) for each in _objects(made)]
-        if len(ids) != count or not all(map(TAG.fullmatch, ids)):
-            raise NotStarted("the forkd controller did not name the sandboxes that it spawned")
-        self._wanted.update(ids)
+        order = {"snapshot_tag": tag, "n": 1, "per_child_netns": True}
+        made = _objects(await self._post_retrying("/v1/sandboxes", order))
+        if len(made) != 1 or not TAG.fullmatch(id := str(made[0].get("id"))):
+            raise NotStarted("the forkd controller did not name the sandbox that it spawned")
+        self._wanted.add(id)
         try:
-            await asyncio.to_thread(journal.add, ids)
+            await asyncio.to_thread(journal.add, [id])
         except OSError as cause:
-            for id in ids:
-                self.discard("sandboxes", id)
+            self.discard("sandboxes", id)
             raise NoSpace(f"the journal of forkd's sandboxes cannot be kept: {cause}") from None
-        return ids
+        return id
 
     async def _branch(self, id: str, tag: str) -> None:
         async with self._one_at_a_time:

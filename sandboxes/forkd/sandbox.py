@@ -23,11 +23,13 @@ class FirecrackerSandbox(MachineSandbox):
 
     name = "firecracker"
     probe_s = 600
+    memory_setting = "forkd's --mem-size-mib"
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         super().__init__(settings, registry)
         self._fleet: Fleet | None = None
         self._is_jailed = False
+        self._free_tmp_mb = 0
         try:
             places = [each / "forkd" for each in settings.journals or [settings.scratch]]
             self._fleet = Fleet(Controller(), places, registry.max_age_s)
@@ -50,7 +52,8 @@ class FirecrackerSandbox(MachineSandbox):
             return unavailable.as_probe()
         except (SandboxFatalError, WarmFailed) as fault:
             return Probe(False, detail=str(fault), fix="Read the controller's log.")
-        detail = f"forkd {version}; in its guests, {self._jail}"
+        room = f"{self._memory_mb} MiB of memory, {self._free_tmp_mb} MiB for packages"
+        detail = f"forkd {version}; in its guests, {room}, {self._jail}"
         fixes = []
         # Firecracker runs on nothing but KVM.
         if "SeparateKernel" in shown:
@@ -111,6 +114,7 @@ class FirecrackerSandbox(MachineSandbox):
         guest.close("it has been looked at")
         assert self._fleet
         self.own_modules = frozenset(facts["modules"])
+        self._free_tmp_mb = facts["free_tmp_mb"]
         self.own_release = facts["release"]
         self._fingerprint = f"{self._fleet.controller.tag} {facts['release']} {facts['installed']}"
         choice = self.settings.jail

@@ -34,9 +34,11 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
     """The base of the virtual-machine rungs. A subclass supplies `boot` and `probe`."""
 
     max_chain = MAX_DEPTH - 1
+    memory_setting: str  # what sets a machine's memory, for messages
     # These are set by the probe.
     _fingerprint = ""
     _jail = MachineJail(namespaces=False, landlock=False)
+    _memory_mb = 0  # as the machine's kernel counts it
     _can_restore = True
     _empty_template: tuple[WarmSpec, Template] | None = None  # spares a root its boot
 
@@ -76,10 +78,15 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
         guest = await self._making_room(parent.take)
         try:
             async with guest.explaining_faults():
-                return await guest.parent.run(job, channel)
+                result = await guest.parent.run(job, channel)
         finally:
             guest.close("its run is over")
             parent.top_up()
+        used = result.peak_memory_bytes or 0
+        if result.status == "memory" and result.error and used < 0.9 * job.limits.memory_bytes:
+            size = f"{self._memory_mb} MiB ({self.memory_setting})"
+            result.error["message"] = f"it filled its machine, which has {size}"
+        return result
 
     async def open_workspace(self, job: Job, life_s: float) -> Resident:
         """Open a workspace in a machine of its own, which ends with it."""
@@ -114,17 +121,18 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
         """Return the capabilities that a child in this machine shows, and close the machine."""
         try:
             async with guest.explaining_faults():
-                boot_id = (await guest.tunnel.ask({"op": "facts"})).get("boot_id")
+                facts = await guest.tunnel.ask({"op": "facts"})
                 escapes = await trial.escapes(guest.parent, attempting=self._jail.confines)
         finally:
             guest.close("the probe is over")
+        self._memory_mb = facts["memory_mb"]
         # Under Landlock alone a child is the machine's root, with no capability left.
         shown = set(AGENT)
         if self._jail.confines and set(escapes) <= {trial.AS_ROOT}:
             shown.add("Confined")
         if self._may_branch:
             shown.add("Branching")
-        if boot_id and boot_id != procfs.boot_id():
+        if facts["boot_id"] and facts["boot_id"] != procfs.boot_id():
             shown.add("SeparateKernel")
         return shown
 

@@ -25,23 +25,25 @@ from .tools import Tools
 _KERNEL_FLAGS = "console=ttyS0 quiet panic=-1 no_timer_check cryptomgr.notests random.trust_cpu=on"
 # An emulated processor does not speculate, and its clock is as steady as the host's.
 _EMULATED_FLAGS = "mitigations=off tsc=reliable"
-# Between the service and QEMU, since neither step is safe between a threaded fork and its exec.
-# 1. The signal makes `timeout` kill QEMU when the service dies.
+# Run before `timeout` and before QEMU, since neither step is safe between a threaded fork and its
+# exec.
+# 1. Each is killed when its parent dies. Not every `timeout` would pass a signal on.
 # 2. QEMU gives a ballooned page back by punching a hole in the RAM's file, even if that is mapped
 #    privately, which would damage the template for all. With that call made to do nothing, it drops
 #    only the child's own copy.
 _PREPARE = """
 import ctypes, os, signal, struct, sys
-prctl, (service, code) = ctypes.CDLL(None).prctl, sys.argv[1:3]
+prctl, code = ctypes.CDLL(None).prctl, sys.argv[1]
 prctl.argtypes = (ctypes.c_int, *[ctypes.c_void_p] * 4)
-failed = prctl(1, signal.SIGALRM, 0, 0, 0) or os.getppid() != int(service)
+failed = prctl(1, signal.SIGKILL, 0, 0, 0) or os.getppid() != int(os.environ["PARENT"])
+os.environ["PARENT"] = str(os.getpid())
 if code:
     held = ctypes.create_string_buffer(bytes.fromhex(code))
     program = struct.pack("HP", len(code) // 16, ctypes.addressof(held))
     failed = failed or prctl(38, 1, 0, 0, 0) or prctl(22, 2, program, 0, 0)
 if failed:
     sys.exit("QEMU could not be tied to the service")
-os.execvp(sys.argv[3], sys.argv[3:])
+os.execvp(sys.argv[2], sys.argv[2:])
 """
 _NO_HOLES = seccomp.assemble({"fallocate": seccomp.DO_NOTHING}, otherwise=seccomp.ALLOW).hex()
 _KEPT_OUTPUT_BYTES = 1500
@@ -81,13 +83,17 @@ class QemuProcess:
             files.append(hardware.initramfs)
         if ram:
             files.append(ram)
-        prepare = [sys.executable, "-I", "-S", "-c", _PREPARE, str(os.getpid())]
-        prepare.append(_NO_HOLES if ram and not shares_ram else "")
+        prepare = [sys.executable, "-I", "-S", "-c", _PREPARE]
+        argv = [*prepare, _NO_HOLES if ram and not shares_ram else "", *argv]
         try:
             with port, monitor:
                 self._child = subprocess.Popen(
-                    [*prepare, *command.expiring(argv, max_age_s)],
-                    env={"PATH": os.defpath, **orphans.label(max_age_s)},
+                    [*prepare, "", *command.expiring(argv, max_age_s)],
+                    env={
+                        "PATH": os.defpath,
+                        "PARENT": str(os.getpid()),
+                        **orphans.label(max_age_s),
+                    },
                     cwd="/",
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
@@ -150,7 +156,7 @@ def _command(
         ("-device", "virtserialport,chardev=port"),
         ("-device", "virtio-balloon-pci,free-page-reporting=on"),
         ("-chardev", f"socket,id=monitor,fd={monitor}"),
-        ("-mon", "chardev=monitor,mode=control"),
+        ("-qmp", "chardev:monitor"),
         ("-nic", "none"),
         ("-display", "none"),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),

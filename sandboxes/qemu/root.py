@@ -42,13 +42,17 @@ tar --create --null --no-recursion --hard-dereference --ignore-failed-read --fil
 
 
 def key(interpreter: Interpreter, mounts: Sequence[Path]) -> str:
-    """Return a hash that changes whenever the root has to be built again. It blocks."""
+    """Return `SOURCE-CONTENT`: hashes of the paths that the root is made from, and of their state.
+
+    It blocks.
+    """
+    source = hashlib.sha256(os.fsencode(f"{interpreter.executable} {mounts}"))
     digest = hashlib.sha256(f"{interpreter.fingerprint()} {_PROGRAMS} {_DATA}".encode())
     for path in _walk([*map(os.path.realpath, mounts)]):
         with suppress(OSError):
             status = os.lstat(path)
             digest.update(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns}\0"))
-    return digest.hexdigest()[:24]
+    return f"{source.hexdigest()[:8]}-{digest.hexdigest()[:24]}"
 
 
 async def build(tools: Tools, interpreter: Interpreter, mounts: Sequence[Path], to: Path) -> None:

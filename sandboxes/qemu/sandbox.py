@@ -7,23 +7,21 @@ import hashlib
 import logging
 import subprocess
 import tempfile
-from functools import partial
+from pathlib import Path
+from time import monotonic
 
 from ..forkable import WarmSpec
 from ..host.interpreter import Interpreter, inspect
 from ..machines.guest import MachineJail
 from ..machines.machine import Machine, Template
-from ..machines.parent import MachineParent
 from ..machines.sandbox import ALL_CAPABILITIES, EMPTY, MachineSandbox
 from ..protocol import (
-    Channel,
+    Blueprint,
     Check,
-    Job,
     NoSpace,
     Probe,
     RungSettings,
     SandboxFatalError,
-    SandboxResult,
     Unavailable,
     WarmFailed,
 )
@@ -44,6 +42,8 @@ class QemuSandbox(MachineSandbox):
 
     name = "qemu"
     probe_s = 900
+    probe_builds = True
+    memory_setting = "WARMGRAPH_QEMU_MEMORY_MB"
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         super().__init__(settings, registry)
@@ -51,6 +51,8 @@ class QemuSandbox(MachineSandbox):
         self._host: Hypervisor | None = None
         self._running: set[asyncio.Future[None]] = set()
         self._why_no_restore = ""
+        self._stage: str | None = None  # of the probe's long work
+        self._probe_began = 0.0
 
     def glance(self) -> Probe:
         """Check that QEMU, a kernel and the build tools are installed, without running them."""
@@ -68,17 +70,29 @@ class QemuSandbox(MachineSandbox):
         """Build what a guest needs, and report what a child in one shows."""
         if not (glance := self.glance()).available:
             return glance
+        self._probe_began = monotonic()
         try:
             await self.equip(tools.find(self.settings), inspect(self.settings.python))
+            if self._can_restore and not self._empty_template:
+                self._begin_stage("step 2 of 2, booting a guest or loading a saved one")
             shown = await self._probe_a_guest()
         except Unavailable as unavailable:
             return unavailable.as_probe()
         except (SandboxFatalError, WarmFailed, OSError, subprocess.SubprocessError) as fault:
             return Probe(False, detail=str(fault), fix=_UPGRADE)
+        finally:
+            self._stage = None
         # QEMU is given one accelerator, and does not start without it.
         if self.settings.kvm and "SeparateKernel" in shown:
             shown.add("HardwareIsolation")
         return Probe(True, frozenset(shown), glance.detail, glance.fix)
+
+    def build_status(self, snapshot: Blueprint) -> str | None:
+        """Describe what a probe is building, or return None if it is building nothing."""
+        if self._stage is None:
+            return None
+        elapsed_s = monotonic() - self._probe_began
+        return f"the QEMU guest is being built ({self._stage}; {elapsed_s:.0f} s)"
 
     def checks(self) -> list[Check]:
         """Tell `doctor` whether guests are restored, or have to be booted in full."""
@@ -88,16 +102,6 @@ class QemuSandbox(MachineSandbox):
         if self._empty_template:
             return [Check("qemu_restore", "ok", "Children share a template's RAM.")]
         return []
-
-    async def run_forked(self, parent: MachineParent, job: Job, channel: Channel) -> SandboxResult:
-        """Run a job, and say so if it was the machine's memory that ran out and not its limit."""
-        result = await super().run_forked(parent, job, channel)
-        own_mb = self.settings.qemu_memory_mb
-        used = result.peak_memory_bytes or 0
-        if result.status == "memory" and result.error and used < 0.9 * job.limits.memory_bytes:
-            said = f"it filled its machine, which has {own_mb} MiB (WARMGRAPH_QEMU_MEMORY_MB)"
-            result.error["message"] = said
-        return result
 
     async def boot(self) -> Machine:
         """Boot a machine, with its RAM in a file if it is going to be saved."""
@@ -126,9 +130,12 @@ class QemuSandbox(MachineSandbox):
         """Find or build the root and the initramfs, and fingerprint all that a template needs."""
         settings, mounts = self.settings, self.settings.mounts
         key = await asyncio.to_thread(root.key, interpreter, mounts)
-        image, edition = await self._store.root(
-            key, partial(root.build, found, interpreter, mounts)
-        )
+
+        async def build_root(to: Path) -> None:
+            self._begin_stage("step 1 of 2, copying the interpreter and its packages")
+            await root.build(found, interpreter, mounts, to)
+
+        image, edition = await self._store.root(key, build_root)
         archive = await asyncio.to_thread(initramfs.build, found, interpreter)
         size = f"{settings.qemu_cpus} cpus {settings.qemu_memory_mb} MiB kvm={settings.kvm}"
         software = await asyncio.to_thread(_software_digest, found, archive, settings.kvm)
@@ -174,6 +181,10 @@ class QemuSandbox(MachineSandbox):
             log.warning("qemu: guests are booted in full, since %s", reason)
         self._why_no_restore = reason
         return shown
+
+    def _begin_stage(self, stage: str) -> None:
+        self._stage = stage
+        log.info("building the QEMU guest: %s", stage)
 
     def _release_empty_template(self) -> None:
         if self._empty_template:

@@ -6,6 +6,7 @@ and a manifest with their checksums and the edge to that parent. All but `root` 
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import json
 import logging
@@ -28,7 +29,7 @@ _MANIFEST = "manifest.json"
 _DRAFT = ".draft-"
 _UNUSED_S = 7 * 86400
 _DRAFT_S = 3600
-_TEMPLATES_BYTES = 4 << 30
+MOST_BYTES = 4 << 30
 
 
 @dataclass
@@ -51,11 +52,16 @@ class TemplateStore:
 
     def __init__(self, folder: Path, scratch: Path) -> None:
         self._folder, self._scratch = folder, scratch
+        self._own_root = ""
 
     async def root(
         self, key: str, build: Callable[[Path], Awaitable[None]]
     ) -> tuple[IO[bytes], str]:
-        """Return the root image for `key`, built if need be, and a stamp of this build of it."""
+        """Return the root image for `key`, built if need be, and a stamp of this build of it.
+
+        The key is `SOURCE-CONTENT`. A new root replaces the older ones of the same source.
+        """
+        self._own_root = f"root-{key}"
         for _ in range(2):
             with _Reading(self._folder / f"root-{key}") as (folder, manifest):
                 image = (folder / "image").open("rb")
@@ -63,10 +69,13 @@ class TemplateStore:
                     image.close()
                     raise _Unusable("damaged: its image has changed since it was made")
                 return image, f"{key} {manifest['stamp']}"
-            log.info("qemu: making the guests' root file system, once")
+            for outdated in self._folder.glob(f"root-{key.partition('-')[0]}-*"):
+                if outdated.name != self._own_root:
+                    await asyncio.to_thread(shutil.rmtree, outdated, ignore_errors=True)
             with self._drafting(f"root-{key}") as (draft, manifest):
                 await build(draft / "image")
                 manifest["stamp"] = _stamp((draft / "image").stat())
+            await asyncio.to_thread(self.sweep)
         raise OSError(f"what is written to {self._folder} does not stay there")
 
     def load(self, key: str, base: SavedMachine | None, size: int) -> SavedMachine | None:
@@ -101,22 +110,33 @@ class TemplateStore:
                 manifest["checksum"] = saved.checksum
         except OSError as cause:
             log.warning("qemu: template %s serves, but could not be stored: %s", saved.key, cause)
+        self.sweep()
 
-    def sweep(self) -> list[str]:
-        """Remove and name what has gone unused, and the oldest templates over the size budget."""
+    def sweep(self, most_bytes: int = MOST_BYTES) -> list[str]:
+        """Remove and name what has gone unused, and the least recently used past `most_bytes`.
+
+        This service's own root always stays, and counts.
+        """
         removed = []
-        room = _TEMPLATES_BYTES
+        room = most_bytes
         ages = {}
         with suppress(OSError):  # there is none yet, or it is another user's
             for path in self._folder.iterdir():
                 with suppress(OSError):
-                    ages[path] = time.time() - path.stat().st_mtime
+                    if path.name == self._own_root:
+                        os.utime(path)  # or another service would take it for unused
+                        room -= _size(path)
+                    else:
+                        ages[path] = time.time() - path.stat().st_mtime
         for path in sorted(ages, key=ages.__getitem__):
             with suppress(OSError):
-                is_draft = path.name.startswith(_DRAFT)
-                size = 0 if is_draft else sum(each.stat().st_size for each in path.glob("pages"))
-                room -= size
-                if ages[path] > (_DRAFT_S if is_draft else _UNUSED_S) or (size and room < 0):
+                if path.name.startswith(_DRAFT):
+                    is_surplus = ages[path] > _DRAFT_S
+                else:
+                    size = _size(path)
+                    is_surplus = ages[path] > _UNUSED_S or size > room
+                    room -= 0 if is_surplus else size
+                if is_surplus:
                     shutil.rmtree(path)
                     removed.append(f"directory {path}")
         return removed
@@ -162,6 +182,10 @@ class _Reading:
             log.warning("qemu: %s is %s. It is being made again.", self._folder, why)
             shutil.rmtree(self._folder, ignore_errors=True)
         return True
+
+
+def _size(folder: Path) -> int:
+    return sum(each.stat().st_size for each in folder.iterdir())
 
 
 def _stamp(status: os.stat_result) -> list[int]:

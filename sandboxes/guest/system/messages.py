@@ -499,7 +499,7 @@ class ReidentifyFrame(TypedDict):
 
 
 class VmPromptFrame(TypedDict):
-    """Describe the machine; take part of an archive; unpack the parts; get ready to be saved."""
+    """Describe the machine; unpack part of an archive; end the archive; get ready to be saved."""
 
     op: Literal["facts", "parcel_part", "unpack", "rest"]
 
@@ -508,6 +508,8 @@ class _VmAnswerDetails(TypedDict, total=False):
     failure: str
     path: str  # for `unpack`. The rest are for `facts`.
     boot_id: str
+    memory_mb: int
+    free_tmp_mb: int
     landlock: int
     release: list[int]
     installed: list[str]

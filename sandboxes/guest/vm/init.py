@@ -11,11 +11,10 @@ import selectors
 import socket
 import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from contextlib import suppress
-from typing import IO, TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ...jail import cgroups, landlock
 from ...jail.plan import Plan
@@ -23,6 +22,7 @@ from ..system import command, procfs, surroundings
 from ..system.frames import encode
 from . import identity
 from .multiplexer import Multiplexer, SerialPort
+from .unpacker import Unpacker
 
 if TYPE_CHECKING:
     from ..system.messages import ReidentifyFrame, ToVm, VmAnswerFrame, VmLaunchFrame
@@ -55,7 +55,7 @@ class VmInit(Multiplexer):
         super().__init__(carrier, selectors.PollSelector())
         self._state = state
         self._newest_spawner = 0
-        self._archive: IO[bytes] | None = None
+        self._unpacker: Unpacker | None = None
         self.is_at_rest = False
         if state.spawner:
             self.attach(0, state.spawner)
@@ -68,8 +68,8 @@ class VmInit(Multiplexer):
                 case "facts":
                     answer = _facts()
                 case "parcel_part":
-                    self._archive = self._archive or tempfile.TemporaryFile()  # noqa: SIM115
-                    self._archive.write(blob)
+                    self._unpacker = self._unpacker or Unpacker()
+                    self._unpacker.write(blob)
                 case "unpack":
                     answer["path"] = self._unpack()
                 case "launch":
@@ -105,16 +105,11 @@ class VmInit(Multiplexer):
         return far.detach()
 
     def _unpack(self) -> str:
-        """Unpack the archive of packages that the service has sent, and return its directory."""
-        file = self._archive
-        self._archive = None
-        assert file
-        file.seek(0)
-        path = tempfile.mkdtemp(prefix="packages-")
-        with file, tarfile.open(fileobj=file) as archive:
-            archive.extraction_filter = lambda member, _: member
-            archive.extractall(path)
-        return path
+        """End the archive of packages that the service has sent, and return its directory."""
+        unpacker = self._unpacker
+        self._unpacker = None
+        assert unpacker
+        return unpacker.finish()
 
     def _launch(self, order: VmLaunchFrame) -> None:
         """Start the launcher of a tree, with its link to the service on a new line."""
@@ -168,8 +163,11 @@ def _facts() -> VmAnswerFrame:
     """Describe this machine's kernel and interpreter."""
     folders = [folder for folder in sys.path if os.path.isdir(folder)]
     names = {*sys.builtin_module_names, *(name for each in folders for name in os.listdir(each))}
+    tmp = os.statvfs(tempfile.gettempdir())
     return {
         "op": "answer",
+        "memory_mb": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20,
+        "free_tmp_mb": tmp.f_bavail * tmp.f_frsize >> 20,
         "boot_id": procfs.boot_id(),
         "landlock": _landlock_version(),
         "release": [sys.version_info.major, sys.version_info.minor],

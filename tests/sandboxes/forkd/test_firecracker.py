@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
+import psutil
 import pytest
 from support.answers import column, refusal
 from support.differential import cases, request_fields
@@ -76,14 +77,13 @@ def test_a_run_may_outlast_the_controllers_limit_on_an_evaluation(shared):
     assert shared[0].execute("import time; time.sleep(13); 1", **THERE).result == "1"
 
 
-def test_spawns_are_batched_and_each_machine_is_deleted_after_its_run(shared):
+def test_each_machine_is_deleted_after_its_run(shared):
     service, forkd = shared
     forkd.fault("slow", on="spawn", seconds=0.3)
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(lambda n: service.execute(str(n), **THERE).result, range(6)))
     forkd.heal()
     assert results == list("012345")
-    assert max(order["n"] for order in sent(forkd, "/sandboxes")) > 1
     wait_for(lambda: not forkd.sandboxes(), "the machines to be deleted")
 
 
@@ -94,6 +94,12 @@ def test_a_derived_snapshot_is_a_flat_branch_whose_tag_is_in_the_graph(shared):
     query = f'SELECT ?tag {{ ?p :template ?tag ; :ofSnapshot/:id "{result.snapshot}" }}'
     (tag,) = column(service.client.sparql(query), "tag")
     assert tag in forkd.snapshots() and {"tag": tag, "mode": "full"} in sent(forkd, "/branch")
+
+
+def test_the_probe_says_how_much_room_a_guest_has(shared):
+    detail = shared[0].client.warm("firecracker")["rungs"]["firecracker"]["detail"]
+    assert f"{psutil.virtual_memory().total >> 20} MiB of memory" in detail  # the stand-in's
+    assert "MiB for packages" in detail
 
 
 def test_the_stand_in_does_not_pass_for_a_virtual_machine(shared):
@@ -180,7 +186,17 @@ async def test_a_spawn_that_is_answered_too_late_is_deleted(forkd, own_fleet, mo
     assert forkd.sandboxes() == []
 
 
-async def test_a_batch_that_does_not_fit_is_spawned_as_far_as_it_does(tmp_path, monkeypatch):
+async def test_a_later_spawn_leaves_machines_that_were_asked_for_together_able_to_branch(
+    forkd, own_fleet
+):
+    first, *others = await asyncio.gather(*(own_fleet.spawn(forkd.tag) for _ in range(3)))
+    await own_fleet.controller.delete("sandboxes", first)
+    await own_fleet.spawn(forkd.tag)
+    tags = [await own_fleet.branch(id) for id in others]
+    assert set(tags) < set(forkd.snapshots())
+
+
+async def test_spawns_that_do_not_all_fit_are_served_as_far_as_they_do(tmp_path, monkeypatch):
     with StandIn(namespaces=3) as forkd:
         for name, value in forkd.env.items():
             monkeypatch.setenv(name, value)

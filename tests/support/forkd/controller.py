@@ -27,6 +27,8 @@ class Sandbox:
     machine: Machine
     info: dict
     live_fork: bool
+    folder: tuple  # of its API socket. A batch has one, named for its tag and its first namespace.
+    has_socket: bool = True
     is_branching: bool = False
     last_branch: Snapshot | None = None
     born: float = field(default_factory=time.monotonic)
@@ -141,6 +143,10 @@ class Controller:
         with self._lock:
             taken = [*places, *(each.info["netns"] for each in self.sandboxes.values())]
             refuse_if(len(set(taken)) < len(taken), 500, "restore_many: Device or resource busy")
+            folder = (snapshot_tag, places[0] or object())
+            for other in self.sandboxes.values():  # a spawn empties its folder
+                if other.folder == folder:
+                    other.has_socket = False
             for machine, netns in zip(machines, places, strict=True):
                 info = {
                     "id": f"sb-{now:x}-{next(self._numbers):04x}",
@@ -154,7 +160,7 @@ class Controller:
                     "last_branch_memory_path": None,
                     "branch_count": 0,
                 }
-                self.sandboxes[info["id"]] = Sandbox(machine, info, live_fork)
+                self.sandboxes[info["id"]] = Sandbox(machine, info, live_fork, folder)
                 batch.append(info)
         return batch
 
@@ -198,6 +204,7 @@ class Controller:
         id, last = sandbox.info["id"], sandbox.last_branch
         with self._checked_out(sandbox), self.conduct.during("diff" if diff else "branch"):
             refuse_if(live and not sandbox.live_fork, 500, "branch: not spawned with live_fork")
+            refuse_if(not sandbox.has_socket, 500, f"{route}: pause: No such file or directory")
             is_lost = last and self.snapshots.table.get(last.info["tag"]) is not last
             self.conduct.note_if(diff and is_lost, "a diff branch followed one that was deleted")
             began = time.monotonic()
