@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import socket
 import time
 from collections.abc import Callable
@@ -21,6 +22,9 @@ from .plan import Plan
 from .syscall_policy import SIGNALS, TUNING
 
 _SHM = "/dev/shm/"
+_PROC_FILE = re.compile(
+    r"/proc/(self|[0-9]{1,9})/(cgroup|cmdline|comm|io|limits|maps|smaps_rollup|stat|statm|status)"
+)
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 # call -> the indexes of its arguments: directory or descriptor, path, first value, flags
 _METADATA: dict[str, tuple[int | None, int | None, int, int | None]] = {
@@ -55,7 +59,9 @@ class Broker:
             **dict.fromkeys(("setsid", "setpgid"), self._change_group),
             "setpriority": self._set_priority,
             "connect": self._connect,
+            "listen": self._listen,
         }
+        self._may_copy_descriptors = _may_copy_descriptors()
 
     def serve_one(self) -> None:
         """Take one waiting system call from the listener, and answer it."""
@@ -118,19 +124,23 @@ class Broker:
             raise os_error(errno.EPERM)
         name = self._path_if_own(call, call.locate(path))
         flags = procfs.descriptor_flags(call.pid, call.integer(0))
-        with socket.socket(socket.AF_UNIX) as connection:
-            # Never blocking: other guests are waiting for the broker.
-            connection.setblocking(False)
-            failure = 0
-            for _ in range(20):
-                failure = connection.connect_ex(name)
-                if failure != errno.EAGAIN:
-                    break
-                time.sleep(0.002)
-            if failure:
-                raise os_error(failure)
+        with _connected_to(name) as connection:
             connection.setblocking(not flags & os.O_NONBLOCK)
             call.send_fd(connection.fileno(), bool(flags & os.O_CLOEXEC), replacing=call.integer(0))
+        return 0
+
+    def _listen(self, call: Notification) -> int | None:
+        """Make the caller's socket listen, unless it has an abstract name, open to the host."""
+        if not self._may_copy_descriptors:
+            return None
+        listener = socket.socket(fileno=call.descriptor(0))
+        call.callback(listener.detach)
+        name = listener.getsockname()
+        if not name:  # checked here, since another thread could bind it before the kernel looks
+            raise os_error(errno.EINVAL)
+        if not isinstance(name, str):
+            raise os_error(errno.EPERM)
+        listener.listen(call.integer(1))
         return 0
 
     def _shm_name(self, call: Notification, index: int) -> str | None:
@@ -149,15 +159,28 @@ class Broker:
         return fd
 
     def _open(self, call: Notification) -> int | None:
-        """Open a file of /dev/shm in the cell's directory. Other paths are left to Landlock."""
+        """Open a file of the cell's /dev/shm or processes. Other paths are left to Landlock."""
         path_at = 1 if call.name == "openat" else 0
+        flags, mode = call.integer(path_at + 1), call.args[path_at + 2] & 0o777
+        if not flags & (os.O_EXCL | os.O_NOFOLLOW):
+            return self._open_in_proc(call, path_at)
         name = self._shm_name(call, path_at)
         if name is None:
             return None
-        flags, mode = call.integer(path_at + 1), call.args[path_at + 2] & 0o777
         os.umask(procfs.umask_of(call.pid))  # the broker makes no file but a guest's
         fd = call.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, self._shm_folder(call))
         return call.send_fd(fd, bool(flags & os.O_CLOEXEC))
+
+    def _open_in_proc(self, call: Notification, path_at: int) -> int | None:
+        """Open for reading a file of /proc that describes a process of the caller's cell."""
+        with suppress(OSError):
+            if found := _PROC_FILE.fullmatch(call.path(path_at)):
+                pid = call.process_id() if found[1] == "self" else int(found[1])
+                # First, so that the file cannot be that of a later process with the same id.
+                folder = call.open(f"/proc/{pid}", os.O_PATH)
+                self._require_same_cell(call, pid)
+                return call.send_fd(call.open(found[2], os.O_RDONLY, dir_fd=folder), True)
+        return None
 
     def _link(self, call: Notification) -> int | None:
         """Make a hard link within the cell's /dev/shm. Other paths are left to Landlock."""
@@ -203,3 +226,33 @@ class Broker:
         self._home(call)  # refused once the cell is being emptied
         if call.name == "setpgid":
             self._require_same_cell(call, call.integer(1))
+
+
+def _connected_to(path: str) -> socket.socket:
+    """Return a new socket of the listener's type. It never blocks: others wait for the broker."""
+    kind = socket.SOCK_STREAM
+    failure = errno.EAGAIN
+    for _ in range(20):
+        connection = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+        if not (failure := connection.connect_ex(path)):
+            return connection
+        connection.close()
+        if failure == errno.EPROTOTYPE and kind == socket.SOCK_STREAM:
+            kind = socket.SOCK_SEQPACKET
+        elif failure == errno.EAGAIN:
+            time.sleep(0.002)
+        else:
+            break
+    raise os_error(failure)
+
+
+def _may_copy_descriptors() -> bool:
+    """Return whether pidfd_getfd is allowed. Docker's default seccomp profile refuses it."""
+    own = kernel.pidfd_open(os.getpid())
+    try:
+        os.close(kernel.call("pidfd_getfd", own, own, 0))
+    except kernel.JailError:
+        return False
+    finally:
+        os.close(own)
+    return True

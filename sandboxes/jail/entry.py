@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import resource
 
+from ..guest.system import procfs
 from . import kernel, landlock, namespaces, seccomp, syscall_policy
 from .plan import Plan
+
+_CGROUPS = "/sys/fs/cgroup"
+# By the controller whose hierarchy has them. Version 2 has one hierarchy, with no name.
+_LIMIT_FILES = {
+    "": ("cpu.max", "memory.max"),
+    "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us"),
+    "memory": ("memory.limit_in_bytes",),
+}
+LISTENER_TAKEN = "the service runs under another program's seccomp listener"
 
 
 def begin_tree(plan: Plan) -> None:
@@ -27,7 +38,18 @@ def lock_first_guest(plan: Plan) -> int | None:
     if plan.namespaces:
         # Joining a mount namespace takes both. The filter leaves them no other use.
         kernel.keep_capabilities(kernel.CAP_SYS_ADMIN, kernel.CAP_SYS_CHROOT)
-    return seccomp.install(syscall_policy.rules(plan))
+        if plan.landlock >= landlock.ABI_UNIX_SOCKETS:
+            landlock.deny_outside_sockets()
+    rules = syscall_policy.rules(plan)
+    try:
+        return seccomp.install(rules)
+    except kernel.JailError as refusal:
+        if refusal.errno != errno.EBUSY:
+            raise
+        if not plan.namespaces:
+            raise kernel.JailError(errno.EBUSY, LISTENER_TAKEN) from None
+    # A process can have one listener. In namespaces only `connect` needs it, so that is given up.
+    return seccomp.install(rules | {"connect": seccomp.fail(errno.EACCES)})
 
 
 def fork_next_into(fds: dict[str, int]) -> None:
@@ -52,7 +74,24 @@ def enter(plan: Plan, fds: dict[str, int], sealed: bool) -> None:
         kernel.keep_capabilities()
     if "landlock" in fds:
         if not plan.namespaces:
-            for rule in landlock.rules_for(plan.landlock, ["/proc/self"], landlock.READ):
+            # A parent needs every control group in order to hand each child its own.
+            own = ["/proc/self", *(_limit_files() if sealed else [_CGROUPS])]
+            for rule in landlock.rules_for(plan.landlock, own, landlock.READ):
                 rule.add_to(fds["landlock"])
                 os.close(rule.fd)
         landlock.restrict(fds["landlock"])
+
+
+def _limit_files() -> list[str]:
+    """Return the files in which libraries look up this process's limits on CPU and memory.
+
+    Landlock cannot hide a file, and DuckDB and joblib fail on one that exists and cannot be read.
+    """
+    paths = []
+    for line in procfs.read("/proc/self/cgroup").decode().splitlines():
+        _, controllers, group = line.split(":", 2)
+        for controller in controllers.split(","):
+            top = f"{_CGROUPS}/{controller}"
+            for name in _LIMIT_FILES.get(controller, ()):
+                paths += [f"{top}/{name}", f"{top}{group}/{name}"]
+    return paths

@@ -10,10 +10,13 @@ from collections.abc import Iterable
 from . import kernel
 
 ABI_REFER, ABI_TRUNCATE, ABI_NETWORK, ABI_SCOPES = 2, 3, 4, 6
+ABI_UNIX_SOCKETS = 9
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 2, 4, 8
 _MAKE_DEVICES = (1 << 6) | (1 << 11)
 _REFER, _TRUNCATE = 1 << 13, 1 << 14
+# Connecting to a Unix socket that was made outside the Landlock domain. No rule grants it.
+_RESOLVE_UNIX = 1 << 16
 _APPLY_TO_A_FILE = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _TCP_BIND_AND_CONNECT = 3
 _ABSTRACT_SOCKETS_AND_SIGNALS = 3
@@ -37,6 +40,8 @@ def _known_rights(abi: int) -> int:
         rights |= _REFER
     if abi >= ABI_TRUNCATE:
         rights |= _TRUNCATE
+    if abi >= ABI_UNIX_SOCKETS:
+        rights |= _RESOLVE_UNIX
     return rights
 
 
@@ -73,3 +78,15 @@ def ruleset(abi: int, rules: Iterable[Rule]) -> int:
 def restrict(fd: int) -> None:
     """Apply a ruleset to this process for good. Rulesets only intersect, so none adds a right."""
     kernel.call("landlock_restrict_self", fd)
+
+
+def deny_outside_sockets() -> None:
+    """Let this process and its descendants connect only to the Unix sockets that they make."""
+    attributes = struct.pack("Q", _RESOLVE_UNIX | _REFER)
+    fd = kernel.call("landlock_create_ruleset", attributes, len(attributes))
+    # Any ruleset denies moving a file to another directory, unless a rule allows that.
+    (moving,) = rules_for(ABI_UNIX_SOCKETS, ["/"], _REFER)
+    moving.add_to(fd)
+    restrict(fd)
+    os.close(moving.fd)
+    os.close(fd)

@@ -8,6 +8,7 @@ from . import kernel
 
 _NEW_MOUNT, _NEW_UTS, _NEW_IPC = 0x20000, 0x4000000, 0x8000000
 _NEW_USER, _NEW_PID, _NEW_NET = 0x10000000, 0x20000000, 0x40000000
+KINDS_MADE = _NEW_MOUNT | _NEW_UTS | _NEW_IPC | _NEW_USER | _NEW_PID | _NEW_NET
 
 # Not 0, so that an exec inside gives no capabilities.
 GUEST_ID = 1000

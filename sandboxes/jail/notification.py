@@ -8,6 +8,8 @@ import struct
 from contextlib import ExitStack, suppress
 from fcntl import ioctl
 
+from ..guest.system import procfs
+from . import kernel
 from .syscall_numbers import NUMBERS
 
 _RECEIVE, _SEND, _IS_VALID, _ADD_FD = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
@@ -47,9 +49,15 @@ class Notification(ExitStack):
         """
         fd = self.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
         try:
-            return os.pread(fd, size, self.args[index])
+            content = os.pread(fd, size, self.args[index])
         except (OSError, OverflowError):
             raise os_error(errno.EFAULT) from None
+        self.require_waiting()
+        return content
+
+    def require_waiting(self) -> None:
+        """Raise OSError unless the caller still waits, so that its id has not passed to another."""
+        ioctl(self._listener, _IS_VALID, struct.pack("Q", self._id))
 
     def path(self, index: int) -> str:
         """Return the path that an argument points to."""
@@ -75,8 +83,21 @@ class Notification(ExitStack):
             target = f"{proc}/cwd" if start == AT_FDCWD else f"{proc}/fd/{start}"
             target += f"/{path}" if path else ""
         fd = self.open(target, os.O_PATH | (0 if follow or not path else os.O_NOFOLLOW))
-        # The caller is still waiting, so its process id has not passed to another.
-        ioctl(self._listener, _IS_VALID, struct.pack("Q", self._id))
+        self.require_waiting()
+        return fd
+
+    def process_id(self) -> int:
+        """Return the id of the caller's process. `pid` is that of its thread."""
+        status = procfs.read(f"/proc/{self.pid}/status")
+        return int(status.partition(b"\nTgid:")[2].partition(b"\n")[0])
+
+    def descriptor(self, index: int) -> int:
+        """Return a copy of the caller's descriptor that an argument names."""
+        process = kernel.pidfd_open(self.process_id())
+        self.callback(os.close, process)
+        self.require_waiting()
+        fd = kernel.call("pidfd_getfd", process, self.integer(index), 0)
+        self.callback(os.close, fd)
         return fd
 
     def send_fd(self, fd: int, close_on_exec: bool, replacing: int | None = None) -> int:

@@ -13,7 +13,8 @@ from .syscall_numbers import AUDIT_ARCH, NUMBERS
 Instructions = list[bytes]
 
 _LOAD, _AND, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x54, 0x15, 0x45, 0x06
-_NUMBER_AT, _ARCH_AT, _ARGUMENTS_AT = 0, 4, 16
+_IF_AT_LEAST = 0x35
+_NUMBER_AT, _ARCH_AT, _ADDRESS_AT, _ARGUMENTS_AT = 0, 4, 8, 16
 _SET_MODE_FILTER = 1
 _SPEC_ALLOW = 4  # or older kernels switch on speculation defences that halve the speed of Python
 NEW_LISTENER = 8
@@ -65,6 +66,19 @@ def if_any_bit(
     return [_load(argument), _instruction(_IF_ANY_BIT, bits, len(otherwise)), *otherwise, *then]
 
 
+def if_called_from(code: range, then: Instructions, otherwise: Instructions) -> Instructions:
+    """Return instructions that branch on whether the calling instruction lies within `code`."""
+    return [
+        _instruction(_LOAD, _ADDRESS_AT + 4),
+        _instruction(_IF_EQUAL, code.start >> 32, 0, 3 + len(then)),
+        _instruction(_LOAD, _ADDRESS_AT),
+        _instruction(_IF_AT_LEAST, code.start, 0, 1 + len(then)),
+        _instruction(_IF_AT_LEAST, code.stop, len(then)),
+        *then,
+        *otherwise,
+    ]
+
+
 def assemble(rules: Mapping[str, Instructions], otherwise: Instructions | None = None) -> bytes:
     """Return the BPF filter for `rules`. By default any other call fails with ENOSYS."""
     unknown = fail(errno.ENOSYS)
@@ -76,11 +90,17 @@ def assemble(rules: Mapping[str, Instructions], otherwise: Instructions | None =
     return b"".join(program + (otherwise or unknown))
 
 
-def install(rules: Mapping[str, Instructions]) -> int:
-    """Filter this process and all its descendants for good. Returns the broker's descriptor."""
+def install(rules: Mapping[str, Instructions]) -> int | None:
+    """Filter this process and all its descendants for good.
+
+    Returns the broker's descriptor, or None if no rule asks the broker.
+    """
     code = assemble(rules)
     buffer = ctypes.create_string_buffer(code)
     header = struct.pack("HP", len(code) // 8, ctypes.addressof(buffer))
+    if not any(ASK_BROKER[0] in rule for rule in rules.values()):
+        kernel.call("seccomp", _SET_MODE_FILTER, _SPEC_ALLOW, header, on="filter")
+        return None
     flags = NEW_LISTENER | _SPEC_ALLOW
     try:
         # From Linux 5.19 a signal need not interrupt a call that the broker has begun.

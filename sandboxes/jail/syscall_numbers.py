@@ -31,6 +31,7 @@ _TABLE = """
     mlock:149:228 mlock2:325:284 mlockall:151:230 mmap:9:222 mount:165:40 mount_setattr:442:442
     mprotect:10:226 mremap:25:216 msync:26:227 munlock:150:229 munlockall:152:231 munmap:11:215
     nanosleep:35:101 newfstatat:262:79 open:2: openat:257:56 pause:34: pidfd_open:434:434
+    pidfd_getfd:438:438
     pidfd_send_signal:424:424 pipe:22: pipe2:293:59 pivot_root:155:41 poll:7: ppoll:271:73
     prctl:157:167 pread64:17:67 preadv:295:69 preadv2:327:286 prlimit64:302:261 pselect6:270:72
     pwrite64:18:68 pwritev:296:70 pwritev2:328:287 read:0:63 readahead:187:213 readlink:89:
@@ -63,3 +64,5 @@ _native = sys.platform == "linux" and sys.maxsize > 2**32
 _column, AUDIT_ARCH = _MACHINES.get(os.uname().machine if _native else "", (0, 0))
 _rows = [entry.split(":") for entry in _TABLE.split()] if _column else []
 NUMBERS = {row[0]: int(row[_column]) for row in _rows if row[_column]}
+# The same on every platform, for a container engine's profile.
+NAMES = [entry.partition(":")[0] for entry in _TABLE.split()]

@@ -17,6 +17,7 @@ from .seccomp import (
     fail,
     if_among,
     if_any_bit,
+    if_called_from,
 )
 
 # These act on the caller alone, on its descriptors, or on paths that the view or Landlock governs.
@@ -45,7 +46,7 @@ _HARMLESS = """
     sched_yield sched_getaffinity sched_getparam sched_getscheduler sched_getattr
     sched_get_priority_max sched_get_priority_min sched_rr_get_interval getcpu getpriority
     getrlimit getrusage getrandom uname sysinfo
-    bind listen accept accept4 shutdown getsockname getpeername getsockopt setsockopt
+    bind accept accept4 shutdown getsockname getpeername getsockopt setsockopt
     sendto sendmsg sendmmsg recvfrom recvmsg recvmmsg
     landlock_create_ruleset landlock_add_rule landlock_restrict_self
 """
@@ -58,13 +59,15 @@ SIGNALS = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo"
 TUNING = "sched_setaffinity sched_setparam sched_setscheduler sched_setattr"
 
 _CLONE_PARENT = 0x8000
-_CLONE_NEW_ANYTHING = 0x7E020000
+CLONE_NEW_ANYTHING = 0x7E020000
 # TCGETS, TCGETS2, TIOCGPGRP, TIOCGWINSZ, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX. Others can change
 # the flags of a file that is only open for reading.
 _IOCTLS = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
 _AT_FDCWD = -100
 _WARDEN = 1
+# Python opens a file for reading with O_CLOEXEC alone of these. Most other programs do without it.
+_READING_MASK = os.O_CLOEXEC | os.O_WRONLY | os.O_RDWR | os.O_CREAT
 
 _REFUSE = fail(EPERM)
 
@@ -81,8 +84,8 @@ def rules(plan: Plan) -> dict[str, Instructions]:
         **_each("sync syncfs", DO_NOTHING),
         **_each("socket socketpair", local_stream),
         # Even a read-only mount lets a process connect to a socket in it.
-        "connect": ASK_BROKER,
-        "clone": if_any_bit(0, _CLONE_NEW_ANYTHING | _CLONE_PARENT, _REFUSE, ALLOW),
+        "connect": ALLOW if plan.landlock >= landlock.ABI_UNIX_SOCKETS else ASK_BROKER,
+        "clone": if_any_bit(0, CLONE_NEW_ANYTHING | _CLONE_PARENT, _REFUSE, ALLOW),
         "ioctl": if_among(1, _IOCTLS, ALLOW, fail(ENOTTY)),
         # A guest stays readable to its warden and to the broker.
         "prctl": if_among(0, [kernel.PR_SET_DUMPABLE], DO_NOTHING, ALLOW),
@@ -98,6 +101,7 @@ def _in_namespaces() -> dict[str, Instructions]:
     processes = "setsid setpgid setpriority setrlimit pidfd_send_signal"
     return {
         **_each(f"{paths} {processes} {_METADATA} {_ATTRIBUTES} {_WATCHES}", ALLOW),
+        "listen": ALLOW,
         # A parent moves its children into their cells. A child has no capability to use this.
         "setns": ALLOW,
         # The warden is the one process in sight that is not the guest's own.
@@ -113,10 +117,17 @@ def _under_landlock(abi: int) -> dict[str, Instructions]:
     itself_or_ask = if_among(0, [0], ALLOW, ASK_BROKER)
     refused_commands = [_F_SETLEASE, _F_NOTIFY, *([] if scoped else [_F_SETOWN, _F_SETOWN_EX])]
 
+    # Landlock lets only a cell's first process read its own part of /proc, so the broker opens
+    # that for the programs that it starts. They have their C library at another address.
+    in_a_new_program = ASK_BROKER
+    for code in _c_library_code():
+        in_a_new_program = if_called_from(code, ALLOW, in_a_new_program)
+
     def opening(flags: int) -> Instructions:
         """Return the rule for open or openat, whose flags are argument number `flags`."""
+        rule = if_among(flags, [os.O_CLOEXEC], in_a_new_program, ALLOW, mask=_READING_MASK)
         # The C library opens semaphores and shared memory in /dev/shm with one of these flags.
-        rule = if_any_bit(flags, os.O_EXCL | os.O_NOFOLLOW, ASK_BROKER, ALLOW)
+        rule = if_any_bit(flags, os.O_EXCL | os.O_NOFOLLOW, ASK_BROKER, rule)
         rule = if_any_bit(flags, os.O_DIRECTORY, ALLOW, rule)
         if truncates:
             return rule
@@ -124,7 +135,7 @@ def _under_landlock(abi: int) -> dict[str, Instructions]:
         return if_among(flags, without_write, fail(EACCES), rule, mask=os.O_TRUNC | os.O_ACCMODE)
 
     return {
-        **_each(f"{_METADATA} link linkat unlink setsid setpgid setpriority", ASK_BROKER),
+        **_each(f"{_METADATA} link linkat unlink setsid setpgid setpriority listen", ASK_BROKER),
         **_each(_ATTRIBUTES, fail(ENOTSUP)),
         **_each(SIGNALS, ALLOW if scoped else ASK_BROKER),
         **_each(TUNING, itself_or_ask),
@@ -137,6 +148,18 @@ def _under_landlock(abi: int) -> dict[str, Instructions]:
         "setrlimit": if_among(0, [marks.RLIMIT], _REFUSE, ALLOW),
         "prlimit64": if_among(1, [marks.RLIMIT], _REFUSE, itself_or_ask),
     }
+
+
+def _c_library_code() -> list[range]:
+    """Return the addresses of the code of this process's C library and dynamic loader."""
+    found = []
+    with open("/proc/self/maps") as maps:
+        for line in maps:
+            span, permissions, *_, path = line.split()
+            if "x" in permissions and os.path.basename(path).startswith(("libc.", "libc-", "ld-")):
+                start, end = span.split("-")
+                found.append(range(int(start, 16), int(end, 16)))
+    return found
 
 
 def _each(names: str, rule: Instructions) -> dict[str, Instructions]:

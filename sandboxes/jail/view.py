@@ -51,6 +51,8 @@ def build(root: str, readable: list[str]) -> None:
     for path in targets:
         _bind(path, root + path)
         _add_mount_flags(root + path, _NOSUID | _NODEV)
+    if "/etc" in targets:  # as a container image's is
+        _cover_identity_files(root)
     for path in DEVICES:
         _bind(path, root + path)
     _mount_proc(root + "/proc", root)
@@ -59,6 +61,15 @@ def build(root: str, readable: list[str]) -> None:
     kernel.call("pivot_root", b".", b".", on=root)
     _unmount(".")
     os.chdir("/")
+
+
+def _cover_identity_files(root: str) -> None:
+    """Mount the files that name the guest over those of an /etc that has been mounted."""
+    for path, text in _WRITTEN.items():
+        if os.path.isfile(root + path):
+            with open(f"{root}{HOME}/{os.path.basename(path)}", "w") as file:
+                file.write(text)
+            _bind(file.name, root + path)
 
 
 def replace_proc() -> None:

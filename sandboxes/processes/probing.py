@@ -13,7 +13,7 @@ from pathlib import Path
 from ..agent.parent import AgentParent
 from ..forkable import WarmSpec
 from ..host.streams import unix_listener
-from ..jail import cgroups, landlock
+from ..jail import cgroups, entry, landlock
 from ..jail.syscall_numbers import NUMBERS
 from ..protocol import (
     Blueprint,
@@ -97,6 +97,8 @@ def jail_checks(jail: HostJail, failures: dict[str, str], settings: RungSettings
         why = failures.get(name) or failures.get("jail")
         if settings.jail != "auto" and name != "cgroups":
             why, fix = why or f"WARMGRAPH_JAIL is {settings.jail}", "Run `unset WARMGRAPH_JAIL`."
+        if why and entry.LISTENER_TAKEN in why:
+            fix = "Allow user namespaces, which need no listener. Or, on WSL2, use NAT networking."
         return Check(f"jail_{name.lower()}", "warn", f"{lack} ({why})." if why else f"{lack}.", fix)
 
     return [
@@ -105,8 +107,9 @@ def jail_checks(jail: HostJail, failures: dict[str, str], settings: RungSettings
             jail.namespaces,
             "Each child has its own user, mount, PID, network and IPC namespaces.",
             "Children get no namespaces, so workspaces cannot branch in a jail",
-            "Outside a container, run `sudo sysctl user.max_user_namespaces=15000`, and on Ubuntu "
-            "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`.",
+            "In Docker, use compose.yaml. On Ubuntu, load the AppArmor profile "
+            "deploy/apparmor/warmgraph. Elsewhere, run "
+            "`sudo sysctl user.max_user_namespaces=15000`.",
         ),
         check(
             "Landlock",

@@ -21,7 +21,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from ...jail import entry, kernel
+from ...jail import entry, kernel, retries
 from ...jail.plan import Plan
 from ..forking import fork_loop, rehearsal, warmup, working_set
 from ..forking.inherited_state import InheritedState
@@ -52,6 +52,7 @@ class JobLoop:
         channel = Wire(os.dup2(fds["channel"], CHANNEL_FD))
         warden = WardenClient(channel)
         workspace = WorkspaceLoop(warden, self._inherited)
+        retries.install(self._plan)
         script.new_main()
         is_first = True
         while True:
@@ -95,7 +96,9 @@ class JobLoop:
 
         Python reads some environment variables only while it starts.
         """
-        state = json.dumps({"job": job, "callback_fd": callback_fd, "home": home})
+        state = json.dumps(
+            {"job": job, "callback_fd": callback_fd, "home": home, "plan": self._plan._asdict()}
+        )
         script_fd = command.nameless_copy(self._agent_script)
         state_fd = command.nameless_copy(state.encode())
         _keep_sockets_on_exec(callback_fd, True)
@@ -110,6 +113,7 @@ def resume(state_fd: int) -> Steps[None]:
     _keep_sockets_on_exec(state["callback_fd"], False)
     script.set_work_directory(f"{state['home']}/work")
     warden = WardenClient(Wire(CHANNEL_FD))
+    retries.install(Plan(**state["plan"]))
     gc.freeze()  # or the agent's objects would be finalised with the snippet's
     script.new_main()
     with open(script.main_path(), "rb") as file:

@@ -9,9 +9,13 @@ from collections.abc import Sequence
 _SYSTEM = (
     *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/nix/store", "/sys/devices/system/cpu"),
     *(f"/etc/{name}" for name in ("alternatives", "fonts", "ld.so.cache", "localtime")),
-    *(f"/etc/{name}" for name in ("mime.types", "os-release", "ssl/certs", "matplotlibrc")),
+    *(f"/etc/{name}" for name in ("mime.types", "os-release", "matplotlibrc")),
+    *(f"/etc/{name}" for name in ("ssl/certs", "ssl/openssl.cnf")),
 )
-_UNDER_A_PREFIX = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "share", "pyvenv.cfg")
+_UNDER_A_PREFIX = (
+    *("bin", "sbin", "lib", "lib32", "lib64", "libexec"),
+    *("include", "share", "pyvenv.cfg"),
+)
 
 
 def readable(prefixes: Sequence[str], release: Sequence[int], others: Sequence[str]) -> list[str]:
