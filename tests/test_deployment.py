@@ -1,4 +1,4 @@
-"""The real Dockerfile, run with Docker's default settings, and the systemd unit."""
+"""The real Dockerfile, run by Compose and with Docker's defaults, and the files in deploy/."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from contextlib import ExitStack, suppress
 
@@ -152,6 +153,65 @@ def test_it_stops_cleanly_and_its_volume_serves_the_next_container(image):
         with Deployed(image, "--volumes-from", first.id) as second:
             assert second.start().token == first.token
             assert second.client.execute("print(1)").stdout == "1\n"
+
+
+@pytest.fixture(scope="module")
+def compose(image, tmp_path_factory):
+    """Runs Compose on the real file, with only the image and the host's port changed."""
+    command = compose_command()
+    override = tmp_path_factory.mktemp("compose") / "override.yaml"
+    override.write_text(
+        f"services:\n  warmgraph:\n    image: {image}\n    ports: !override ['127.0.0.1::8765']\n"
+    )
+    command += ["--project-name", image, "--file", CHECKOUT / "compose.yaml", "--file", override]
+
+    def call(*arguments):
+        return run(*command, *arguments, env=os.environ | with_engine())
+
+    yield call
+    call("down", "--volumes", "--timeout", "20")
+
+
+def compose_command():
+    for command in (["docker", "compose"], [str(CHECKOUT / ".venv/compose/bin/docker-compose")]):
+        with suppress(OSError):
+            if subprocess.run([*command, "version"], capture_output=True).returncode == 0:
+                return command
+    lacking("Docker Compose 2 or later is not installed")
+
+
+def test_under_compose_the_jail_is_whole_and_a_workspace_branches(compose):
+    compose("up", "--detach", "--no-build", "--wait")
+    url = f"http://{compose('port', 'warmgraph', '8765')}"
+    with Client(url, compose("exec", "-T", "warmgraph", "warmgraph", "token")) as client:
+        assert "namespaces, Landlock" in client.status()["rungs"]["forkserver"]["detail"]
+        with client.workspace() as workspace:
+            workspace.execute("x = [1]; open('/tmp/kept', 'w').close()")
+            first, second = workspace.branch(2)
+            first.execute("x.append(2)")
+            assert second.execute("open('/tmp/kept').close(); x").result == "[1]"
+    status = compose("exec", "-T", "warmgraph", "cat", "/proc/self/status")
+    assert f"CapBnd:\t{0:016}" in status
+
+
+def test_the_limit_and_confinement_suites_pass_under_compose(compose, tmp_path):
+    """They run inside the container, as its user. pytest and pandas come from our own packages."""
+    (tmp_path / "ours.pth").write_text("/libraries\n")
+    site = "/opt/warmgraph/lib/python{}.{}/site-packages".format(*sys.version_info)
+    mounts = {
+        CHECKOUT / "tests": "/src/tests",
+        CHECKOUT / "pyproject.toml": "/src/pyproject.toml",
+        sysconfig.get_path("purelib"): "/libraries",
+        tmp_path / "ours.pth": f"{site}/ours.pth",
+    }
+    options = [f"--volume={source}:{target}:ro" for source, target in mounts.items()]
+    options += ["--rm", "-T", "--workdir", "/src", "--env", "CI=true"]
+    suites = ("tests/sandboxes/jail", "tests/sandboxes/guest/test_limits.py")
+    modes = "(auto-ordinary or namespaces-watchdog) and not container_fork"
+    pytest_there = ("python3", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", modes, *suites)
+    summary = compose("run", *options, "warmgraph", *pytest_there).splitlines()[-1]
+    assert "skipped" not in summary
+    assert int(re.search(r"(\d+) passed", summary)[1]) > 70
 
 
 def test_systemd_finds_no_fault_in_the_unit(tmp_path):

@@ -1,6 +1,7 @@
 """The `container_fork` rung: the guest agent in a warm container, and a fork of it for each run.
 
-Start with `sandbox`. This package imports `agent`, `host` and `jail`, and no other rung.
+Start with `sandbox`. This package imports `agent`, `host`, `jail` and `processes`, and no other
+rung.
 """
 
 from .sandbox import ContainerSandbox

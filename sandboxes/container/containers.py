@@ -22,10 +22,12 @@ from ..host import capacity
 from ..host.streams import log_until_closed, unix_listener
 from ..jail.namespaces import HOSTNAME
 from ..jail.plan import Plan
+from ..processes.agents import HostJail
 from ..protocol import MIB, RungSettings, Unavailable
 from ..registry import WarmParentRegistry
+from . import seccomp_profile
 from .engine import ContainerEngine, NotInEngine
-from .images import Image, guest_user
+from .images import IDENTITY_FILES, Image, guest_user
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 
 RUNG = "container_fork"
 LABEL = "warmgraph"
+APPARMOR_PROFILE = "warmgraph-container"
 _JAIL_DIRECTORY = "/sandbox/0"
 _HANDOVER_SOCKET = "/run/warmgraph.sock"
 # The engine cannot hand a container a descriptor, so the container comes to fetch them.
@@ -78,16 +81,16 @@ class Containers:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(
-        self, image: Image, landlock: int, layer: str | None, hash_seed: str | None
+        self, image: Image, jail: HostJail, layer: str | None, hash_seed: str | None
     ) -> WardenPool:
         """Start the agent in a new container, which ends with it, and return its first warden."""
         began = time.monotonic()
         also = [layer] if layer else []
         plan = Plan(
-            False,
-            landlock,
+            jail.namespaces,
+            jail.landlock,
             _JAIL_DIRECTORY,
-            [*image.readable, *also],
+            [*image.readable, *also, *([] if jail.namespaces else IDENTITY_FILES)],
             {},
             self._settings.disk_bytes,
         )
@@ -101,7 +104,7 @@ class Containers:
             listener.setblocking(False)
             undo.callback(self._remove, name)
             mounts = {each: each for each in (*image.mounts, *also)} | {_HANDOVER_SOCKET: str(path)}
-            await self._create_and_start(name, image, argv, env, mounts)
+            await self._create_and_start(name, image, argv, env, mounts, jail.namespaces)
             connection = await self._accept(name, listener)
             undo.pop_all()
         output, written = os.pipe()
@@ -166,6 +169,7 @@ class Containers:
         argv: Sequence[str],
         env: Mapping[str, str],
         mounts: Mapping[str, str],
+        namespaces: bool = False,
     ) -> None:
         max_age_s = self._registry.max_age_s
         labels = {"rung": RUNG, "max-age-s": f"{max_age_s:g}", "owner": self._settings.scratch.name}
@@ -179,7 +183,7 @@ class Containers:
             "WorkingDir": "/",
             "Healthcheck": {"Test": ["NONE"]},
             "Labels": {f"{LABEL}.{key}": value for key, value in labels.items()},
-            "HostConfig": self._host_config(mounts),
+            "HostConfig": self._host_config(mounts, namespaces),
         }
 
         def create_and_start(api: APIClient) -> None:
@@ -196,20 +200,20 @@ class Containers:
                 )
             raise
 
-    def _host_config(self, mounts: Mapping[str, str]) -> dict[str, Any]:
+    def _host_config(self, mounts: Mapping[str, str], namespaces: bool) -> dict[str, Any]:
         """Return the engine's settings that confine a container and limit its resources."""
         settings = self._settings
         memory = settings.container_memory_bytes or self._registry.memory_bytes
-        return {
+        config: dict[str, Any] = {
             "NetworkMode": "none",
             "IpcMode": "private",
             "ReadonlyRootfs": True,
             "CapDrop": ["ALL"],
-            "SecurityOpt": ["no-new-privileges"],
+            # SELinux would deny a labelled container the service's socket and interpreter.
+            "SecurityOpt": ["no-new-privileges", "label=disable"],
             "Init": False,
             "Memory": memory,
             "MemorySwap": memory,
-            "NanoCpus": int(min(settings.container_cpus or 1e6, capacity.cpus()) * 1e9),
             "PidsLimit": settings.container_processes,
             "Tmpfs": {
                 os.path.dirname(_JAIL_DIRECTORY): f"rw,exec,nosuid,nodev,mode=1777,size={memory}"
@@ -221,6 +225,15 @@ class Containers:
             # Only what is printed before the agent starts goes there.
             "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
         }
+        # Only when there is a limit, since a rootless engine may lack the CPU controller.
+        cpus = min(settings.container_cpus or capacity.cpus(), capacity.cpus())
+        if cpus < (os.cpu_count() or 1):
+            config["NanoCpus"] = int(cpus * 1e9)
+        if namespaces:  # compose.yaml gives the reason for each of these
+            config["SecurityOpt"].append(f"seccomp={seccomp_profile.text()}")
+            config["SecurityOpt"].append(f"apparmor={APPARMOR_PROFILE}")
+            config |= {"MaskedPaths": [], "ReadonlyPaths": []}
+        return config
 
     async def _accept(self, name: str, listener: socket.socket) -> socket.socket:
         """Return the connection that a new container makes. Raises Unavailable if none comes."""

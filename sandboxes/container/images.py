@@ -21,19 +21,25 @@ if TYPE_CHECKING:
 
 _NOBODY = 65534
 _REPOSITORY = "warmgraph-host"
-_IDENTITY_FILES = ["/etc/passwd", "/etc/group", "/etc/hosts"]
+# In namespaces the jail writes its own.
+IDENTITY_FILES = ["/etc/passwd", "/etc/group", "/etc/hosts"]
 _DESCRIBE_SELF = """
-import importlib.metadata, json, os, sys
+import glob, importlib.metadata, json, os, sys
 names = {*sys.builtin_module_names}
 for folder in filter(os.path.isdir, sys.path):
     names |= {name.partition(".")[0] for name in os.listdir(folder)}
 print(json.dumps({
-    "python": sys.executable, "release": sys.version_info[:2], "top": os.listdir("/"),
+    "python": sys.executable, "release": sys.version_info[:2],
+    "top": glob.glob("/*") + glob.glob("/var/*"),
     "modules": sorted(filter(str.isidentifier, names)),
     "installed": sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions()),
 }))
 """
-_RUNTIME_FOLDERS = ("proc", "sys", "dev", "run", "tmp", "sandbox")
+# The jail has its own of these, or none.
+_RUNTIME_FOLDERS = (
+    *("/proc", "/sys", "/dev", "/run", "/tmp", "/sandbox"),
+    *("/var", "/var/empty", "/var/lock", "/var/run", "/var/tmp"),
+)
 _IMAGE_FIX = (
     "Give --container-image one with CPython 3.10 or later as `python3`, and with `timeout`."
 )
@@ -77,7 +83,7 @@ async def of_host(engine: ContainerEngine, interpreter: Interpreter, shown: Sequ
         interpreter.executable,
         interpreter.release,
         mounts,
-        [*readable, *_IDENTITY_FILES],
+        readable,
         interpreter.env,
         f"{name} {interpreter.fingerprint()} {shown}",
     )
@@ -104,7 +110,7 @@ async def of_operator(
         raise Unavailable(detail, _IMAGE_FIX) from None
     if release < OLDEST:
         raise Unavailable("the image {} has Python {}.{}".format(name, *release), _IMAGE_FIX)
-    top = [f"/{each}" for each in found["top"] if each not in _RUNTIME_FOLDERS]
+    top = [each for each in found["top"] if each not in _RUNTIME_FOLDERS]
     return Image(
         digest,
         found["python"],

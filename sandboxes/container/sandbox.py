@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from time import monotonic
 
 from ..agent import trial
@@ -10,8 +11,10 @@ from ..agent.sandbox import AGENT, AgentSandbox
 from ..forkable import WarmSpec
 from ..host.interpreter import inspect
 from ..jail import landlock
+from ..processes.agents import HostJail
 from ..protocol import (
     Blueprint,
+    Check,
     Probe,
     RungSettings,
     SandboxFatalError,
@@ -20,17 +23,21 @@ from ..protocol import (
 )
 from ..registry import WarmParentRegistry
 from . import images
-from .containers import RUNG, Containers
+from .containers import APPARMOR_PROFILE, RUNG, Containers
 from .engine import ContainerEngine, socket_path
 from .images import Image
 
-# Not Branching, for which the jail needs namespaces that such a container may not make.
 _CAPABILITIES = AGENT | {"Confined", "ContainerIsolation"}
-_NEEDS_LANDLOCK = "Use Linux 5.13 or later with Landlock on, and Docker 20.10.18 or later."
+_FOR_A_JAIL = (
+    "Use Linux 5.13 or later with user namespaces or Landlock, and Docker 20.10.18 or later."
+)
+_FOR_NAMESPACES = (
+    f"Allow user namespaces. On a host with AppArmor, load deploy/apparmor/{APPARMOR_PROFILE}."
+)
 
 
 class ContainerSandbox(AgentSandbox):
-    """Forks runs inside warm containers. Landlock and seccomp keep apart runs that share one."""
+    """Forks runs inside warm containers. The jail keeps apart the runs that share one."""
 
     name = RUNG
     shares_its_bases_age = True
@@ -40,39 +47,43 @@ class ContainerSandbox(AgentSandbox):
         self._engine = ContainerEngine()
         self._containers = Containers(self._engine, settings, registry)
         self._image: Image | None = None
+        self._jail: HostJail | None = None
+        self._why_no_namespaces = ""
 
     def glance(self) -> Probe:
-        """Check for Landlock and an engine's socket, without starting anything."""
+        """Check for an engine's socket, without starting anything."""
         try:
-            self._landlock_abi()
-            return Probe(True, _CAPABILITIES, f"a container engine is at {socket_path()}")
+            detail = f"a container engine is at {socket_path()}"
         except Unavailable as unavailable:
             return unavailable.as_probe()
+        return Probe(True, _CAPABILITIES | {"Branching"}, detail)
 
     async def probe(self) -> Probe:
-        """Start a container, and check that a child in it cannot leave its jail."""
+        """Start a container, and find the strongest jail that holds a child in it."""
         if not (glance := self.glance()).available:
             return glance
         try:
             image = await self._find_image()
-            parent = await self._warm_in(image, WarmSpec("probe", Blueprint("probe")), spare=0)
-            try:
-                escapes = await trial.escapes(parent)
-            finally:
-                parent.close("the probe is over")
+            jail = await self._strongest_jail(image)
         except Unavailable as unavailable:
             return unavailable.as_probe()
-        except (SandboxFatalError, WarmFailed) as fault:
-            return Probe(False, detail=f"in its container, {fault}", fix=_NEEDS_LANDLOCK)
-        if escapes:
-            return Probe(False, detail=f"a child could {escapes[0]}", fix=_NEEDS_LANDLOCK)
         self._image = image
-        self._fingerprint = image.fingerprint
+        self._jail = jail
+        self._may_branch = jail.lets_workspaces_branch
+        self._fingerprint = f"{image.fingerprint} {jail}"
         self.own_modules = image.modules
         self.own_release = image.release
         source = self.settings.container_image or "the host's interpreter"
-        detail = f"a container of {source}; inside it, Landlock {self._landlock_abi()} and seccomp"
-        return Probe(True, _CAPABILITIES, detail, modules=image.modules)
+        shown = _CAPABILITIES | {"Branching"} if self._may_branch else _CAPABILITIES
+        detail = f"a container of {source}; inside it, {jail}"
+        return Probe(True, shown, detail, modules=image.modules)
+
+    def checks(self) -> list[Check]:
+        """Tell `doctor` if the jail in a container has had to do without namespaces."""
+        if not self._jail or self._jail.namespaces or not self._why_no_namespaces:
+            return []
+        detail = f"Runs in a container get no namespaces ({self._why_no_namespaces})."
+        return [Check("container_namespaces", "warn", detail, _FOR_NAMESPACES)]
 
     async def warm(self, spec: WarmSpec, base: AgentParent | None = None) -> AgentParent:
         """Warm a parent for `spec`, leaving out the imports that the image lacks."""
@@ -82,10 +93,10 @@ class ContainerSandbox(AgentSandbox):
 
     async def warm_root(self, spec: WarmSpec) -> AgentParent:
         """Warm a parent in a new container."""
-        if self._image is None:
+        if self._image is None or self._jail is None:
             raise SandboxFatalError("the container rung has not been probed")
         self.refuse_foreign_packages(spec)
-        return await self._warm_in(self._image, spec)
+        return await self._warm_in(self._image, self._jail, spec)
 
     async def sweep(self) -> list[str]:
         """Remove and name expired containers, if there is an engine."""
@@ -102,20 +113,54 @@ class ContainerSandbox(AgentSandbox):
             return await images.of_operator(self._engine, self._containers, name, shown)
         return await images.of_host(self._engine, inspect(self.settings.python), shown)
 
-    async def _warm_in(self, image: Image, spec: WarmSpec, **options: int) -> AgentParent:
+    async def _strongest_jail(self, image: Image) -> HostJail:
+        """Return the strongest jail that holds a child, or raise Unavailable.
+
+        Once a jail has worked it is that or nothing: a passing fault must not leave a weaker one.
+        """
+        failure = Unavailable("this kernel has no Landlock", _FOR_A_JAIL)
+        for jail in [self._jail] if self._jail else self._candidates():
+            try:
+                await self._try_jail(image, jail)
+                return jail
+            except Unavailable as unavailable:
+                failure = unavailable
+                if jail.namespaces:
+                    self._why_no_namespaces = str(failure)
+        raise failure
+
+    def _candidates(self) -> list[HostJail]:
+        """Return the jails that the settings and the kernel leave to try, strongest first."""
+        abi = 0
+        if self.settings.jail != "namespaces":
+            with suppress(OSError):
+                abi = min(landlock.abi_version(), self.settings.landlock_abi or 1000)
+        jails = [] if self.settings.jail == "landlock" else [HostJail(True, abi)]
+        return [*jails, HostJail(False, abi)] if abi else jails
+
+    async def _try_jail(self, image: Image, jail: HostJail) -> None:
+        """Raise Unavailable unless a child runs in `jail`, and cannot leave it."""
+        spec = WarmSpec("probe", Blueprint("probe"))
+        try:
+            parent = await self._warm_in(image, jail, spec, spare=0)
+            try:
+                escapes = await trial.escapes(parent)
+            finally:
+                parent.close("the probe is over")
+        except Unavailable:
+            raise
+        except (SandboxFatalError, WarmFailed) as fault:
+            raise Unavailable(f"in its container, {fault}", _FOR_A_JAIL) from None
+        if escapes:
+            raise Unavailable(f"a child could {escapes[0]}", _FOR_A_JAIL)
+
+    async def _warm_in(
+        self, image: Image, jail: HostJail, spec: WarmSpec, **options: int
+    ) -> AgentParent:
         """Start a container of `image`, and warm its first parent."""
         began = monotonic()
-        abi = self._landlock_abi()
-        first = await self._containers.start(image, abi, spec.snapshot.layer, spec.hash_seed)
+        first = await self._containers.start(image, jail, spec.snapshot.layer, spec.hash_seed)
         max_age_s = self.registry.max_age_s
         parent = await AgentParent.first(spec, first, self.settings.warming, max_age_s, **options)
         parent.container_started_at = began
         return parent
-
-    def _landlock_abi(self) -> int:
-        """Return the Landlock version to use. Raises Unavailable if the kernel has none."""
-        try:
-            return min(landlock.abi_version(), self.settings.landlock_abi or 1000)
-        except OSError:
-            detail = "this kernel has no Landlock, which keeps runs in one container apart"
-            raise Unavailable(detail, _NEEDS_LANDLOCK) from None

@@ -47,7 +47,8 @@ def remove(container):
 
 
 class Proxy(ExitStack):
-    """Its `mode` is "pass", "hang" (it says nothing) or "gone" (it hangs up)."""
+    """Its `mode` is "pass", "hang" (it says nothing), "gone" (it hangs up) or "garble" (it spoils
+    a container's seccomp profile)."""
 
     def __init__(self, mode="pass"):
         super().__init__()
@@ -77,6 +78,8 @@ class Proxy(ExitStack):
             while (data := source.recv(1 << 16)) and self.mode != "gone":
                 if self.mode == "pass":
                     target.sendall(data)
+                elif self.mode == "garble":
+                    target.sendall(data.replace(b"SCMP_ACT_ALLOW", b"SCMP_ACT_WRONG"))
         _hang_up(source)
         _hang_up(target)
 

@@ -67,7 +67,7 @@ class Mode(NamedTuple):
 
 JAILS = [Mode("auto"), Mode("namespaces"), Mode("landlock")]
 UNJAILED = Mode("none")
-CONTAINER = Mode("landlock", limits="watchdog", rung="container_fork")
+CONTAINER = Mode("auto", limits="watchdog", rung="container_fork")
 # The user who runs the tests comes first.
 USERS = ("root", "ordinary") if IS_ROOT else ("ordinary", "root")
 OWN_USER = USERS[0]

@@ -11,12 +11,15 @@ from support.jails import CONTAINER, IS_ROOT
 from support.manual import example, shell
 from support.services import in_background, wait_for
 from warmgraph.client import Refused
+from warmgraph.sandboxes.container import seccomp_profile
 from warmgraph.sandboxes.container.engine import socket_path
+from warmgraph.sandboxes.host import capacity
 from warmgraph.sandboxes.protocol import Unavailable
 
 pytestmark = pytest.mark.slow
 
 BOXED = {"rung": "container_fork"}
+UNDER_LANDLOCK = CONTAINER._replace(jail="landlock")
 WAITING = "import os, time\nopen('private', 'w').close()\nprint((os.getpid(), os.getcwd()))\n"
 WAITING += "time.sleep(40)"
 
@@ -49,7 +52,8 @@ def test_the_container_is_locked_down(new_service, tmp_path):
         True,
         False,
     )
-    assert (host["CapDrop"], host["SecurityOpt"]) == (["ALL"], ["no-new-privileges"])
+    assert (host["CapDrop"], host["CapAdd"]) == (["ALL"], None)
+    assert {"no-new-privileges", f"seccomp={seccomp_profile.text()}"} <= {*host["SecurityOpt"]}
     assert (host["Memory"], host["NanoCpus"], host["PidsLimit"]) == (900 << 20, 750_000_000, 300)
     assert not any(mount["RW"] for mount in found["Mounts"])
     assert service.token not in str(found)
@@ -60,20 +64,30 @@ def test_the_container_is_locked_down(new_service, tmp_path):
 
 def test_a_run_is_a_fork_in_the_container_of_its_ancestors(jails):
     jailed = jails[CONTAINER]
-    code = "import sys, os; print('numpy' in sys.modules, os.stat('/proc/self/ns/pid').st_ino)"
+    code = "import sys, os; print('numpy' in sys.modules, os.stat('/proc/self/ns/user').st_ino)"
     derived = jailed.output(code, imports=["numpy"]).split()
     base = jailed.output(code, snapshot="base").split()
     assert (base[0], derived[0]) == ("False", "True")
-    assert base[1] == derived[1] != str(os.stat("/proc/self/ns/pid").st_ino)
+    assert base[1] == derived[1] != str(os.stat("/proc/self/ns/user").st_ino)
 
 
 def test_the_manuals_example_runs(jails, tmp_path):
     uid = shell(example("container-run"), tmp_path, jails[CONTAINER].service)
-    assert int(uid) == (os.geteuid() or 65534)
+    assert int(uid) == 1000
 
 
-def test_runs_in_one_container_cannot_reach_each_other(jails):
-    jailed = jails[CONTAINER]
+def test_a_run_has_a_tmp_of_its_own(jails):
+    code = "import os; print(os.listdir('/tmp').count('mine')); open('/tmp/mine', 'w').close()"
+    assert [jails[CONTAINER].output(code) for _ in range(4)] == ["0\n"] * 4
+
+
+def test_no_cpu_limit_is_sent_unless_there_is_one(jails):
+    found = engine().inspect_container(containers_of(jails[CONTAINER].service)[0])
+    assert bool(found["HostConfig"]["NanoCpus"]) == (capacity.cpus() < os.cpu_count())
+
+
+def test_under_landlock_alone_runs_in_one_container_cannot_reach_each_other(jails):
+    jailed = jails[UNDER_LANDLOCK]
     with jailed.service.client.stream(WAITING) as other:
         said = ""
         while not said.endswith("\n"):
@@ -95,8 +109,17 @@ for attempt in (
         assert jailed.output(code, inputs={"pid": pid, "work": work}) == "denied\n" * 7
 
 
-def test_a_workspace_there_says_that_it_cannot_branch(jails):
+def test_a_workspace_branches(jails):
     with jails[CONTAINER].service.client.workspace() as workspace:
+        workspace.execute("x = [1]")
+        first, second = workspace.branch(2)
+        first.execute("x.append(2)")
+        result = second.execute("x")
+        assert (result.rung, result.result) == ("container_fork", "[1]")
+
+
+def test_under_landlock_alone_a_workspace_says_that_it_cannot_branch(jails):
+    with jails[UNDER_LANDLOCK].service.client.workspace() as workspace:
         with pytest.raises(Refused, match="Branching"):
             workspace.branch(1)
         assert workspace.execute("1").rung == "container_fork"
@@ -117,8 +140,9 @@ def test_a_container_killed_under_a_run_is_a_fault_and_is_replaced(new_service):
 
 def test_the_operators_image_is_used_with_what_it_has(new_service):
     service = new_service("--container-image", debian_image(), env=with_engine())
-    code = "import sys, sqlite3; print(sys.executable)"
-    assert service.execute(code, imports=["sqlite3"], **BOXED).stdout == "/usr/bin/python3\n"
+    code = "import os, pwd, sys, sqlite3; print(sys.executable, pwd.getpwuid(os.getuid()).pw_dir)"
+    printed = service.execute(code, imports=["sqlite3"], **BOXED).stdout
+    assert printed == "/usr/bin/python3 /sandbox/home\n"
     digest = engine().inspect_image(debian_image())["Id"]
     assert {each["ImageID"] for each in containers_of(service)} == {digest}
     # The host has numpy and the image does not, which must not count against the host's.
@@ -183,6 +207,15 @@ def test_an_image_without_python_is_named(new_service, tmp_path, lacked):
         engine().remove_image(name, force=True)
     assert "Python did not run in the image" in state["detail"]
     assert lacked in state["detail"]
+
+
+def test_an_engine_that_refuses_the_profile_leaves_landlock_and_a_warning(new_service):
+    with Proxy("garble") as proxy:
+        service = new_service(env=proxy.env)
+        state = service.client.warm("container_fork")["rungs"]["container_fork"]
+        assert "Confined" in state["capabilities"] and "Branching" not in state["capabilities"]
+        assert "container_namespaces" in service.cli("doctor", "--json").stdout.decode()
+        service.stop()
 
 
 def test_an_engine_that_hangs_holds_up_no_other_rung(new_service):

@@ -292,7 +292,7 @@ else:
     time.sleep(10)
 """
     result = jailed.execute(code)
-    if mode.jail == "namespaces":
+    if mode.jail != "landlock":
         assert result.stdout == "ENOSPC\n"
     else:
         assert result.stdout == "EFBIG\n" or verdict(result) == ("killed", "DiskLimit")
