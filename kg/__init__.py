@@ -4,6 +4,7 @@ Start at `graph.KnowledgeGraph`. Of warmgraph, this part imports only `ontology`
 which are data. Each line below imports only from the lines above it.
 
     core                   in every process
+    history                the journal, in the service; and its index, in a process of its own
     checker, query_worker  each a process of its own: only they read a user's Turtle or SPARQL
     routing, snapshots     in the service, as is all that follows
     changes.py, graph.py, redaction.py
@@ -27,8 +28,10 @@ from .core.model import Match, Recipe, Snapshot, State, distribution_name, snaps
 from .core.ontology import MAX_ONTOLOGY_BYTES, Ontology, convert, shipped_text
 from .core.principals import ADMIN, Permission, Principal
 from .core.requirements import banned, is_plain_requirement
-from .endpoint.service import QueryService
+from .endpoint.service import Answer, QueryService
 from .graph import KnowledgeGraph
+from .history.journal import Journal
+from .history.records import Ancestry, Decision, Environment, Execution, OpenWorkspace, Source
 from .redaction import ontology_for
 from .routing.answers import Routing, RungInfo
 from .routing.nodes import NodeInfo
@@ -41,10 +44,16 @@ __all__ = [
     "TURTLE",
     "Advisories",
     "Advisory",
+    "Ancestry",
+    "Answer",
     "Changes",
     "CodeRule",
+    "Decision",
     "Difference",
+    "Environment",
+    "Execution",
     "GraphError",
+    "Journal",
     "KnowledgeGraph",
     "Match",
     "NameTaken",
@@ -52,6 +61,7 @@ __all__ = [
     "NodeInfo",
     "Ontology",
     "OntologyError",
+    "OpenWorkspace",
     "Permission",
     "Principal",
     "QueryError",
@@ -63,6 +73,7 @@ __all__ = [
     "RungInfo",
     "Snapshot",
     "SnapshotRefused",
+    "Source",
     "State",
     "UnknownName",
     "Variable",

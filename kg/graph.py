@@ -8,7 +8,6 @@ from cachetools import LRUCache
 from . import changes
 from .changes import Changes
 from .core.errors import UnknownName
-from .core.history import History
 from .core.model import Recipe, Snapshot
 from .core.ontology import Ontology
 from .core.principals import ADMIN, Principal, read_principals, stand_in_quads
@@ -34,7 +33,6 @@ class KnowledgeGraph:
         self.tree = Tree(self.store, Forest(ontology, resolved or {}))
         self.parents = Parents(self.store, self.tree)
         self.unpreloadable = Unpreloadable(self.store)
-        self.history = History()
         self.principals: Mapping[str, Principal] = {}
         """By name, the admin among them."""
         self.owners: Mapping[str, Principal] = {}

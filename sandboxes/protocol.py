@@ -322,6 +322,8 @@ class Sandbox(ABC):
     probe_s: ClassVar[float] = 60  # the longest that a probe may take
     # The top-level modules that it has, if its interpreter is a native one other than the guests'.
     own_modules: frozenset[str] | None = None
+    # The names and versions of the distributions that such an interpreter has.
+    own_distributions: frozenset[tuple[str, str]] | None = None
 
     def __init__(self, settings: RungSettings, registry: WarmParentRegistry) -> None:
         self.settings = settings

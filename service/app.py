@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from ..kg import ADMIN, KnowledgeGraph, QueryService
+from ..kg import ADMIN, Journal, KnowledgeGraph, OpenWorkspace, QueryService
 from ..sandboxes.host.scratch import Scratch
 from ..sandboxes.tasks import unattended
 from . import audit
@@ -15,9 +15,11 @@ from .advisories.manager import AdvisoryManager
 from .callbacks.helpers import Helpers
 from .callbacks.skills import Skills
 from .execution.dispatch import Dispatcher
+from .execution.environments import Environments
 from .execution.executor import Executor
 from .execution.metrics import Metrics
 from .execution.queue import Queue
+from .execution.recorder import Recorder
 from .execution.run import RunContext
 from .execution.warming import Warmer
 from .operations.actions import Operations
@@ -40,7 +42,7 @@ from .snapshots.archive import Archive
 from .snapshots.layers import Layers
 from .snapshots.manager import Snapshots
 from .snapshots.recipes import Recipes
-from .state import State
+from .state import HISTORY_FOLDER, State
 from .workspaces.branching import Branching
 from .workspaces.executor import WorkspaceExecutor
 from .workspaces.manager import Workspaces
@@ -61,13 +63,15 @@ class Service:
         layers: Layers,
         helpers: Helpers,
         scratch: Scratch,
+        journal: Journal,
     ) -> None:
         self.settings, self.state, self.graph, self.rungs = settings, state, graph, rungs
         self.in_flight = InFlightRequests()
         self.tokens = Tokens(state, graph.ontology, self.in_flight)
         self.buffers = Buffers(settings.max_buffered_bytes)
         self.parser = Parser(settings.max_code_bytes)
-        self.queries = QueryService(graph)
+        self.journal = journal
+        self.queries = QueryService(graph, journal, self._open_workspaces)
         self.skills = Skills(settings.skills, rungs.registry)
 
         # What exists.
@@ -87,8 +91,11 @@ class Service:
         self.queue = queue = Queue(
             *rungs.turns(), settings.max_waiting, lambda name: graph.principals.get(name, ADMIN)
         )
-        self.metrics = Metrics(graph, rungs, queue, lambda: len(workspaces.all()))
-        context = RunContext(settings, graph, helpers, self.metrics, workspaces.memory_quotas)
+        self.metrics = Metrics(graph, rungs, queue, journal, self._open_workspaces)
+        recorder = Recorder(graph, journal, Environments(graph, rungs, guests))
+        context = RunContext(
+            settings, graph, helpers, self.metrics, workspaces.memory_quotas, recorder
+        )
         dispatcher = Dispatcher(planner, health)
         self.executor = Executor(context, planner, dispatcher, health, snapshots, growth, queue)
         self.warmer = Warmer(graph, router, rungs, dispatcher, snapshots, recipes, queue)
@@ -133,6 +140,9 @@ class Service:
         rungs.registry.listeners.append(ParentRecorder(graph, self.metrics.evicted))
         rungs.listeners.append(self.reconciler.after_probes)
 
+    def _open_workspaces(self) -> list[OpenWorkspace]:
+        return self.workspace_executor.for_the_graph()
+
 
 @asynccontextmanager
 async def open_service(settings: Settings, embedded: bool = False) -> AsyncIterator[Service]:
@@ -149,6 +159,8 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         stack.callback(scratch.close)
         state = State(settings.state_dir, scratch.path / "state" if embedded else None)
         stack.callback(state.close)
+        journal = _open_journal(settings, state)
+        stack.callback(journal.close)
         file = OntologyFile(settings, state)
         guests = GuestPython(settings.python)
         layers = Layers(settings, state, guests)
@@ -162,7 +174,9 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         graph = await loading
         if not embedded:
             await asyncio.to_thread(file.record_start, graph.ontology)
-        service = Service(settings, state, graph, file, rungs, guests, layers, helpers, scratch)
+        service = Service(
+            settings, state, graph, file, rungs, guests, layers, helpers, scratch, journal
+        )
         service.reconciler.after_probes(probes)
         stack.push_async_callback(service.queries.close)
         stack.callback(service.parser.close)
@@ -176,6 +190,16 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         await asyncio.gather(*service.reconciler.probe_slow_rungs())
         await stack.enter_async_context(repeating(_chores(service, embedded)))
         yield service
+
+
+def _open_journal(settings: Settings, state: State) -> Journal:
+    return Journal(
+        state.place_for(HISTORY_FOLDER),
+        settings.history_days,
+        settings.history_mb << 20,
+        inherited=state.path / HISTORY_FOLDER if state.is_read_only else None,
+        had_runs=state.predates_history(),
+    )
 
 
 async def _load_graph(file: OntologyFile, layers: Layers) -> KnowledgeGraph:
@@ -202,6 +226,9 @@ def _chores(service: Service, embedded: bool) -> dict[Chore, float]:
         service.workspaces.trim_to_quotas: 1,
         service.health.probe_due: 0.25,
         service.snapshots.prune: 60,
+        service.journal.write_queued: 0.25,
+        service.journal.sync: 0.5,
+        service.queries.history.maintain: 2,
         service.state.save_deferred: 1,
     }
     if not embedded:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 ONTOLOGY_FILE = "ontology_capability.ttl"
+HISTORY_FOLDER = "history"
 _DRAFT = ".draft-"
 
 
@@ -163,6 +164,10 @@ class State:
             os.close(self._lock)
             self._lock = None
 
+    def predates_history(self) -> bool:
+        """Return whether a release that kept no history has used the directory."""
+        return (self.path / FORMAT_FILE).exists() and not (self.path / HISTORY_FOLDER).exists()
+
     def find(self, name: str) -> Path | None:
         """Return the path from which to read a file, or None if it does not exist."""
         return next((p for p in (self._written / name, self.path / name) if p.exists()), None)
@@ -264,4 +269,5 @@ class State:
                     if draft.is_file():
                         draft.unlink()
         if not (self.path / FORMAT_FILE).exists():
+            (self.path / HISTORY_FOLDER).mkdir(0o700, exist_ok=True)
             self.write(FORMAT_FILE, b"%d\n" % FORMAT)

@@ -34,6 +34,7 @@ ORDERS = {
     ],
     "kg": [
         "kg.core",
+        "kg.history",
         "kg.checker",
         "kg.query_worker",
         "kg.routing",

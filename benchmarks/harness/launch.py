@@ -59,10 +59,12 @@ def running_service(user: str | None = None, **settings: str) -> Iterator[Servic
 
 
 @contextmanager
-def serving(state: Path, user: str | None = None, **settings: str) -> Iterator[Service]:
+def serving(
+    state: Path, user: str | None = None, code: str | None = None, **settings: str
+) -> Iterator[Service]:
     """Run `warmgraph serve` on `state`. A setting like `grow="false"` is WARMGRAPH_GROW=false.
 
-    Root may name another `user` to run it as.
+    Root may name another `user` to run it as. `code` is Python to run in place of the command.
     """
     tmp_dir, log, announced = state.with_name("tmp"), state.with_name("log"), state / "url"
     tmp_dir.mkdir(exist_ok=True)
@@ -70,6 +72,8 @@ def serving(state: Path, user: str | None = None, **settings: str) -> Iterator[S
     variables = {f"WARMGRAPH_{name.upper()}": value for name, value in settings.items()}
     variables["TMPDIR"] = str(tmp_dir)
     program: list[str | Path] = [Path(sys.executable).with_name("warmgraph")]
+    if code:
+        program = [sys.executable, "-P", "-c", code]
     identity: dict[str, Any] = {}
     if user:
         identity = _hand_over(state.parent, user)

@@ -210,10 +210,15 @@ def delete_snapshot(ref: str) -> Call[None]:
     return Call("DELETE", f"/snapshots/{_segment(ref)}", _nothing)
 
 
-def sparql(query: str, accept: str = _ANY_ANSWER) -> Call[Any]:
-    """Run a read-only SPARQL query. An answer in JSON comes back parsed, and others as text."""
+def sparql(query: str, accept: str = _ANY_ANSWER, **values: str | int | float | bool) -> Call[Any]:
+    """Run a read-only SPARQL query, with `values` for its `$` variables.
+
+    An answer in JSON comes back parsed, and others as text. If it may not be the whole truth, it
+    has `warnings`: a key of the JSON, or an attribute of the text.
+    """
     headers = {"Content-Type": "application/sparql-query", "Accept": accept}
-    return Call("POST", "/sparql", _json_or_text, query.encode(), headers)
+    params = {f"${name}": value for name, value in values.items()}
+    return Call("POST", "/sparql", _json_or_text, query.encode(), headers, params)
 
 
 def queries() -> Call[Any]:
@@ -320,9 +325,19 @@ def _json(response: httpx.Response) -> Any:
     return response.json()
 
 
+class _Text(str):
+    """A query's answer as text, with the service's warnings about it."""
+
+    warnings: list[str]
+
+
 def _json_or_text(response: httpx.Response) -> Any:
     media_type = response.headers.get("Content-Type", "").partition(";")[0].strip()
-    return response.json() if media_type.endswith(("/json", "+json")) else response.text
+    if media_type.endswith(("/json", "+json")):
+        return response.json()
+    text = _Text(response.text)
+    text.warnings = response.headers.get_list("Warmgraph-Warning")
+    return text
 
 
 def _revoked_count(response: httpx.Response) -> int:

@@ -1,88 +1,42 @@
 """A user's SPARQL, answered by a worker process so that no query can harm the service."""
 
 import asyncio
-import contextlib
-import itertools
 import json
-import os
-import signal
-import subprocess
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import QueryError, UnknownName
 from ..core.library import NamedQuery, library, named_query
-from ..core.model import ID_PATTERN
-from ..core.principals import ADMIN, Principal
+from ..core.model import ID_PATTERN, Snapshot
+from ..core.principals import ADMIN, Principal, principal_node
 from ..core.terms import encodable
-from ..core.workers import LENGTHS, frame_head, worker_command, worker_environment
+from ..core.times import parse_time, timestamp
+from ..core.workers import worker_command
 from ..graph import KnowledgeGraph
-from .feed import WorkerFeed
+from ..history.journal import Journal
+from ..history.records import Gap, OpenWorkspace
+from .feed import Frame
+from .history import Checkpoint, HistorySource
+from .worker import Worker
 
 MAX_QUERY_CHARACTERS = 1 << 20
 # The deadline starts when the worker forks. It may first have a large graph to load.
 _LOADING_SECONDS = 120
-_SLICE = 1 << 18
-
-Reply = tuple[dict[str, Any], bytes]
+_JSON_TABLE = "application/sparql-results+json"
 
 
-class _WorkerConnection:
-    """One worker process, and the queries that wait for it."""
+class Answer(NamedTuple):
+    """A query's answer, and the reasons not to take it for the whole truth."""
 
-    def __init__(self, process: asyncio.subprocess.Process, graph: KnowledgeGraph) -> None:
-        assert process.stdin and process.stdout
-        self.process = process
-        self.feed = WorkerFeed(graph)
-        self.waiting: dict[int, asyncio.Future[Reply | None]] = {}
-        self._stdin = process.stdin
-        self.reading = asyncio.create_task(self._read(process.stdout))
-
-    async def send(self, header: dict[str, Any], body: bytes = b"") -> None:
-        """Write one frame to the worker, in slices. Raise BrokenPipeError if it has ended."""
-        if self.reading.done() or self._stdin.is_closing():
-            raise BrokenPipeError
-        self._stdin.write(frame_head(header, len(body)))
-        for start in range(0, len(body), _SLICE):
-            self._stdin.write(body[start : start + _SLICE])
-            await self._stdin.drain()
-            await asyncio.sleep(0)  # drain() does not yield while the pipe has room.
-
-    async def close(self) -> None:
-        """Kill the worker and its children, and wait for it."""
-        self._kill()
-        await self.reading
-
-    def _kill(self) -> None:
-        # The group has the worker's children in it too. Its number is free once it has ended.
-        if not self.reading.done():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-
-    async def _read(self, stdout: asyncio.StreamReader) -> None:
-        """Give each reply to the query that waits for it, until the worker ends."""
-        try:
-            with contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
-                while True:
-                    lengths = LENGTHS.unpack(await stdout.readexactly(LENGTHS.size))
-                    header = json.loads(await stdout.readexactly(lengths[0]))
-                    body = await stdout.readexactly(lengths[1])
-                    waiter = self.waiting.pop(header["id"], None)
-                    if waiter and not waiter.done():
-                        waiter.set_result((header, body))
-        finally:
-            self._kill()
-            self._stdin.close()
-            self.feed.close()
-            await self.process.wait()
-            for waiter in self.waiting.values():
-                if not waiter.done():
-                    waiter.set_result(None)
+    media_type: str
+    body: bytes
+    warnings: list[str]
 
 
 class QueryService:
-    """Answers users' queries, each of which sees every change made before it.
+    """Answers users' queries, each of which sees every change and run that came before it.
 
     Its worker starts at the first query.
     """
@@ -90,21 +44,22 @@ class QueryService:
     def __init__(
         self,
         graph: KnowledgeGraph,
+        journal: Journal,
+        workspaces: Callable[[], Iterable[OpenWorkspace]] = tuple,
         deadline_s: float = 10.0,
         memory_bytes: int = 512 << 20,
         max_result_bytes: int = 32 << 20,
         concurrency: int = 4,
     ) -> None:
         self._graph = graph
+        self._journal = journal
+        self.history = HistorySource(graph, journal, workspaces)
+        self._worker = Worker(worker_command("query_worker"), graph)
         self._limits = {"seconds": deadline_s, "memory_bytes": memory_bytes}
         self._timeout_s = deadline_s + _LOADING_SECONDS
         self._max_result_bytes = max_result_bytes
         self._slots = asyncio.Semaphore(concurrency)
-        self._sending = asyncio.Lock()
-        self._ids = itertools.count()
-        self._connection: _WorkerConnection | None = None
-        self._tasks: set[asyncio.Task[Reply | None]] = set()
-        self._closed = False
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def library(self) -> list[NamedQuery]:
         """Return the named queries."""
@@ -116,22 +71,27 @@ class QueryService:
         values: Mapping[str, str],
         accept: str | None = None,
         asker: Principal = ADMIN,
-    ) -> tuple[str, bytes]:
+    ) -> Answer:
         """Run a file of `queries/`. Raises UnknownName for a query, snapshot or policy."""
         query = named_query(name)
-        query.check(values)
-        bound = dict(values)
+        values = query.checked(values)
         policies = self._graph.ontology.policies
         for variable in query.variables:
             value = values.get(variable.name, "")
-            may_be_gone = variable.kind == "snapshotEver" and ID_PATTERN.fullmatch(value)
-            if variable.kind.startswith("snapshot") and not may_be_gone:
-                # A query sees the whole graph. Only the names are the asker's own.
-                seeing_all = replace(asker, may=ADMIN.may)
-                bound[variable.name] = self._graph.snapshot(value, seeing_all).id
+            if variable.kind == "snapshot":
+                values[variable.name] = self._snapshot(value, asker).id
+            elif variable.kind == "snapshotEver" and not ID_PATTERN.fullmatch(value):
+                snapshot = self._snapshot(value, asker)
+                owner = snapshot.recipe.owner
+                values[variable.name] = f"{snapshot.id} || {owner}/{value}"
             elif variable.kind == "policy" and value not in policies:
                 raise UnknownName("policy", value, policies)
-        return await self.query(query.bind(bound), accept)
+        request = self._request(query.text, values, accept)
+        answer, gaps = await self._answer(request, asker, query.reads_history)
+        kinds = {variable.kind: values.get(variable.name, "") for variable in query.variables}
+        if "since" in kinds:
+            answer.warnings[:0] = self._reaching_past(gaps, kinds["since"], kinds.get("until", ""))
+        return _with_warnings(answer)
 
     async def query(
         self,
@@ -139,26 +99,87 @@ class QueryService:
         accept: str | None = None,
         default_graphs: Sequence[str] = (),
         named_graphs: Sequence[str] = (),
-    ) -> tuple[str, bytes]:
-        """Run SPARQL. Return the answer's media type and body, or raise QueryError."""
+        values: Mapping[str, str] = {},
+        asker: Principal = ADMIN,
+    ) -> Answer:
+        """Run SPARQL, with `values` for its `$` variables, or raise QueryError."""
         if len(text) > MAX_QUERY_CHARACTERS:
             detail = f"The query is longer than {MAX_QUERY_CHARACTERS:,} characters."
             raise QueryError("query_too_large", detail, "Split it up.")
+        request = self._request(text, values or None, accept, default_graphs, named_graphs)
+        answer, gaps = await self._answer(request, asker, reads_history=True)
+        answer.warnings.extend(_sentence(gap) for gap in gaps if gap not in self._journal.gaps())
+        return _with_warnings(answer)
+
+    async def count_exposed(self, package: str, version: str = "") -> int:
+        """Return how many runs on record could import these versions of a package."""
+        answer = await self.named("exposure_summary", {"package": package, "version": version})
+        rows = json.loads(answer.body)["results"]["bindings"]
+        return sum(int(row["runs"]["value"]) for row in rows)
+
+    async def close(self) -> None:
+        """Stop the workers, and wait for the queries under way to end."""
+        await self._worker.close()
+        await self.history.close()
+        await asyncio.gather(*self._tasks)
+
+    def _snapshot(self, ref: str, asker: Principal) -> Snapshot:
+        """Return the snapshot that the asker knows by this name, or else the one that has it."""
+        try:  # A query sees the whole graph. Only the names are the asker's own.
+            return self._graph.snapshot(ref, replace(asker, may=ADMIN.may))
+        except UnknownName:
+            found = [each for each in self._graph.tree.views.values() if ref in each.names]
+            if not found:
+                raise
+        if len(found) > 1:
+            choices = ", ".join(f"{each.id} ({each.owner})" for each in found[:20])
+            detail = f'Several principals have a snapshot named "{ref}".'
+            raise QueryError("invalid_variable", detail, f"Give one of their ids: {choices}.")
+        return found[0]
+
+    def _reaching_past(self, gaps: Sequence[Gap], since: str, until: str) -> list[str]:
+        """Return the warnings for a query about this span, in which runs may be missing."""
+        start = parse_time(since) if since else 0
+        end = parse_time(until) if until else float("inf")
+        met = [gap for gap in gaps if gap.end > start and gap.start <= end]
+        complete_since = self._journal.complete_since(gaps)
+        if not met and not (since and start < self._journal.complete_since(())):
+            return []
+        summary = f"The history is complete only since {timestamp(complete_since)}."
+        return [" ".join([summary, *map(_sentence, met[-3:])])]
+
+    def _request(
+        self,
+        text: str,
+        values: Mapping[str, str] | None,
+        accept: str | None,
+        default_graphs: Sequence[str] = (),
+        named_graphs: Sequence[str] = (),
+    ) -> dict[str, Any]:
         query = {
             "text": encodable(text),
+            "values": values,
             "accept": accept,
             "default_graphs": list(default_graphs),
             "named_graphs": list(named_graphs),
             "max_bytes": self._max_result_bytes,
         }
+        return {"type": "query", "query": query} | self._limits
+
+    async def _answer(
+        self, request: dict[str, Any], asker: Principal, reads_history: bool
+    ) -> tuple[Answer, list[Gap]]:
+        """Return the answer to a request, and the gaps in the history that it was given."""
+        viewer = principal_node(self._graph.ontology.owners, asker.key).value
+        request["viewer"] = None if "Administer" in asker.may else viewer
         await self._slots.acquire()
         # In a task of its own, so that a caller who gives up cannot leave half a frame behind.
         abandoned = asyncio.get_running_loop().create_future()
-        task = asyncio.create_task(self._ask(query, abandoned))
+        task = asyncio.create_task(self._ask(request, reads_history, abandoned))
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         try:
-            reply = await asyncio.shield(task)
+            reply, gaps = await asyncio.shield(task)
         finally:
             abandoned.set_result(None)
         if reply is None:
@@ -166,59 +187,58 @@ class QueryService:
         header, body = reply
         if "error" in header:
             raise QueryError(*header["error"])
-        return header["media_type"], body
+        self.history.note_damage(header["damaged"])
+        gaps = sorted({*gaps, *self._journal.gaps()}, key=lambda gap: gap.end)
+        return Answer(header["media_type"], body, header["warnings"]), gaps
 
-    async def close(self) -> None:
-        """Stop the worker, and wait for the queries under way to end."""
-        self._closed = True
-        if self._connection:
-            await self._connection.close()
-        await asyncio.gather(*self._tasks)
-
-    def _finished(self, task: asyncio.Task[Reply | None]) -> None:
+    def _finished(self, task: asyncio.Task[Any]) -> None:
         """Free the slot of a query that has ended."""
         self._tasks.discard(task)
         self._slots.release()
 
-    async def _ask(self, query: dict[str, Any], abandoned: asyncio.Future[None]) -> Reply | None:
-        """Send a query and return the reply, or None if the worker was lost."""
-        id = next(self._ids)
+    async def _ask(
+        self, request: dict[str, Any], reads_history: bool, abandoned: asyncio.Future[None]
+    ) -> tuple[Frame | None, list[Gap]]:
+        """Send a query. Return the reply, or None if the worker was lost, and any passing gaps."""
+        checkpoint = Checkpoint()
+        if reads_history:
+            checkpoint = await self.history.checkpoint(request["viewer"])
         connection = None
-        answer: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
+        unwritten = b""
+        gaps: list[Gap] = []
         try:
             async with asyncio.timeout(self._timeout_s):
-                async with self._sending:
-                    connection = await self._connect()
-                    connection.waiting[id] = answer
-                    async for header, body in connection.feed.catch_up():
-                        await connection.send(header, body)
-                    await connection.send(
-                        {"type": "query", "id": id, "query": query} | self._limits
-                    )
-                await asyncio.wait([answer, abandoned], return_when=asyncio.FIRST_COMPLETED)
-                if not answer.done():
-                    async with self._sending:
+                async with self._worker.turn() as connection:
+                    if checkpoint.path:
+                        request["checkpoint"] = checkpoint.path
+                    elif reads_history:
+                        sent = await self.history.send_recent(connection, checkpoint.failure)
+                        request["journal"], unwritten, gaps = sent
+                    else:
+                        await self.history.send_present(connection)
+                    id, reply = await connection.request(request, unwritten)
+                await asyncio.wait([reply, abandoned], return_when=asyncio.FIRST_COMPLETED)
+                if not reply.done():
+                    async with self._worker.turn():
                         await connection.send({"type": "cancel", "id": id})
-                return await answer
+                return await reply, gaps
         except OSError:  # A timeout is one too. The next query starts a new worker.
             if connection:
                 await connection.close()
-            return None
+            return None, gaps
+        finally:
+            if checkpoint.path:
+                await asyncio.to_thread(shutil.rmtree, checkpoint.path, ignore_errors=True)
 
-    async def _connect(self) -> _WorkerConnection:
-        """Return the connection to the worker, starting one if none is alive."""
-        if not self._closed and (not self._connection or self._connection.reading.done()):
-            process = await asyncio.create_subprocess_exec(
-                *worker_command("query_worker"),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env=worker_environment(),
-                start_new_session=True,
-            )
-            self._connection = _WorkerConnection(process, self._graph)
-        if self._closed or not self._connection:
-            if self._connection:
-                await self._connection.close()
-            raise BrokenPipeError
-        return self._connection
+
+def _sentence(gap: Gap) -> str:
+    span = f"from {timestamp(gap.start)} to" if gap.start else "before"
+    return f"Runs {span} {timestamp(gap.end)} may be missing: {gap.reason}."
+
+
+def _with_warnings(answer: Answer) -> Answer:
+    """Return the answer with its warnings in the body too, if that is a table in JSON."""
+    if not answer.warnings or answer.media_type != _JSON_TABLE:
+        return answer
+    member = f',"warnings":{json.dumps(answer.warnings)}}}'.encode()
+    return answer._replace(body=answer.body.rstrip().removesuffix(b"}") + member)

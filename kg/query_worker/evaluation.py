@@ -2,17 +2,33 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pyoxigraph import NamedNode, QueryResultsFormat, QueryTriples, RdfFormat, Store
+from pyoxigraph import (
+    Literal,
+    NamedNode,
+    QueryResultsFormat,
+    QueryTriples,
+    RdfFormat,
+    Store,
+    parse_query_results,
+)
 
 from ..core.errors import QueryError
-from ..core.terms import NS, PREFIXES
+from ..core.library import NamedQuery
+from ..core.terms import NS, PREFIXES, term
+from ..core.versions import is_among
+from ..core.workers import no_new_descriptors
 from .negotiation import SOLUTIONS, TRIPLES, negotiate
+from .slips import likely_slips
 
 # What rdflib sends to mean the default graph. Taken at its word, it would select an empty one.
 _RDFLIB_DEFAULT = "urn:x-rdflib:default"
+FUNCTIONS: dict[NamedNode, Any] = {
+    term(":versionIn"): lambda version, wanted: Literal(is_among(version.value, wanted.value))
+}
+_LIMIT_REACHED = "There may be more rows than these {:,}. Raise `limit`, or go on with `until`."
 
 
 class _CappedBuffer(io.BytesIO):
@@ -36,13 +52,52 @@ class _CappedBuffer(io.BytesIO):
 def evaluate(
     store: Store,
     text: str,
+    values: Mapping[str, str] | None,
     accept: str | None,
     default_graphs: Sequence[str],
     named_graphs: Sequence[str],
     max_bytes: int,
-) -> tuple[str, bytes]:
-    """Run a query. Return the answer's media type and body, or raise QueryError."""
+) -> tuple[str, bytes, list[str]]:
+    """Run a query. Return the answer's media type, its body and warnings, or raise QueryError.
+
+    With `values`, the text is read as a file of `queries/` is.
+    """
     text = text.removeprefix("\ufeff")
+    limit = None
+    if values is not None:
+        query = NamedQuery.read("your own", text, given=values)
+        values = query.checked(values)
+        text = query.bind(values)
+        limit = query.row_limit(values)
+    with no_new_descriptors():  # since parsing a query also runs it
+        _check(text)
+        dataset = _dataset(text, default_graphs, named_graphs)
+    buffer = _CappedBuffer(max_bytes)
+    warnings = likely_slips(store, text)
+    try:
+        result = store.query(
+            text, base_iri=NS, prefixes=PREFIXES, custom_functions=FUNCTIONS, **dataset
+        )
+        if isinstance(result, QueryTriples):
+            media_type = negotiate(accept, TRIPLES)
+            result.serialize(buffer, RdfFormat.from_media_type(media_type))
+        else:
+            media_type = negotiate(accept, SOLUTIONS)
+            if limit is not None:  # rows can be read only once, so they are counted as lines
+                table = _CappedBuffer(max_bytes)
+                result.serialize(table, QueryResultsFormat.TSV)
+                if table.getvalue().count(b"\n") > limit:
+                    warnings.append(_LIMIT_REACHED.format(limit))
+                result = parse_query_results(table.getvalue(), QueryResultsFormat.TSV)
+            result.serialize(buffer, QueryResultsFormat.from_media_type(media_type))
+    except (OSError, RuntimeError, ValueError) as failure:
+        detail = f"The query failed: {str(failure)[:300]}."
+        raise QueryError("query_failed", detail, "Keep to SPARQL 1.1's own functions.") from None
+    return media_type, buffer.getvalue(), warnings
+
+
+def _check(text: str) -> None:
+    """Refuse text that is not a query, or that uses SERVICE."""
     if error := _syntax_error(text):
         raise _refusal(text, error)
     if _uses_keyword(text, "service"):
@@ -51,20 +106,6 @@ def evaluate(
             "SERVICE is not allowed: a query cannot reach the network.",
             "Query the other endpoint from your own client.",
         )
-    dataset = _dataset(text, default_graphs, named_graphs)
-    buffer = _CappedBuffer(max_bytes)
-    try:
-        result = store.query(text, base_iri=NS, prefixes=PREFIXES, **dataset)
-        if isinstance(result, QueryTriples):
-            media_type = negotiate(accept, TRIPLES)
-            result.serialize(buffer, RdfFormat.from_media_type(media_type))
-        else:
-            media_type = negotiate(accept, SOLUTIONS)
-            result.serialize(buffer, QueryResultsFormat.from_media_type(media_type))
-    except (OSError, RuntimeError, ValueError) as failure:
-        detail = f"The query failed: {str(failure)[:300]}."
-        raise QueryError("query_failed", detail, "Keep to SPARQL 1.1's own functions.") from None
-    return media_type, buffer.getvalue()
 
 
 def _syntax_error(text: str) -> SyntaxError | None:

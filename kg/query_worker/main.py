@@ -2,24 +2,28 @@
 
 It never reads a query itself, so a crash, a deadline or a memory limit costs only that child, and
 the copy stays warm. It has one thread, which makes the fork safe. It ends when its stdin closes.
+A child adds a short history to its copy, and for a long one opens the indexer's checkpoint instead.
 """
 
-import json
 import os
 import selectors
 import signal
 import sys
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from pyoxigraph import Quad, RdfFormat, Store, parse
+from pyoxigraph import RdfFormat, Store, parse
 
 from ..core.errors import QueryError
-from ..core.history import KEPT, Execution, execution_quads
-from ..core.principals import ADMIN, stand_in_quads
-from ..core.terms import HISTORY, minted
-from ..core.workers import LENGTHS, forbid_new_descriptors, frame_head, limit_self
+from ..core.privacy import hide_private
+from ..core.workers import (
+    forbid_new_descriptors,
+    forbid_sockets,
+    frame_head,
+    limit_self,
+    read_frame,
+)
+from ..history.reader import Progress, Reader
 from .evaluation import evaluate
 
 Header = dict[str, Any]
@@ -39,7 +43,6 @@ class QueryWorker:
 
     def __init__(self) -> None:
         self._store = Store()
-        self._executions: deque[list[Quad]] = deque()
         self._children: dict[int, _QueryProcess] = {}
         self._selector = selectors.DefaultSelector()
 
@@ -50,8 +53,7 @@ class QueryWorker:
             while True:
                 for key, _ in self._selector.select():
                     if key.fd == 0:
-                        header_length, body_length = LENGTHS.unpack(_read(LENGTHS.size))
-                        self._handle(json.loads(_read(header_length)), _read(body_length))
+                        self._handle(*read_frame())
                     else:
                         self._collect(key.fd)
         except (EOFError, BrokenPipeError):
@@ -64,56 +66,40 @@ class QueryWorker:
         match header["type"]:
             case "reset":
                 self._store = Store()
-                self._executions.clear()
+                self._store.load(body, RdfFormat.N_QUADS)
             case "add":
                 self._store.load(body, RdfFormat.N_QUADS)
             case "remove":
                 for quad in parse(body, RdfFormat.N_QUADS):
                     self._store.remove(quad)
-            case "executions":
-                self._record(json.loads(body))
             case "query":
-                self._fork(header)
+                self._fork(header, body)
             case "cancel":
                 for child in self._children.values():
                     if child.request["id"] == header["id"]:
                         os.kill(child.pid, signal.SIGKILL)
 
-    def _record(self, rows: list[list[Any]]) -> None:
-        """Add executions to the copy, and drop the oldest ones."""
-        while len(self._executions) + len(rows) > KEPT:
-            for quad in self._executions.popleft():
-                self._store.remove(quad)
-        for fields, snapshot, rung, principal in rows:
-            execution = Execution(*fields)
-            self._executions.append(list(execution_quads(execution, snapshot, rung, principal)))
-            self._store.extend(self._executions[-1])
-            name = execution.principal
-            if name != ADMIN.name and principal == minted("principal", name).value:
-                self._store.extend(stand_in_quads(name, HISTORY))  # it has since been removed
-
-    def _fork(self, request: Header) -> None:
+    def _fork(self, request: Header, unwritten: bytes) -> None:
         """Start a child that answers a query."""
         reader, writer = os.pipe()
         pid = os.fork()
         if pid == 0:
-            self._answer(request, writer)
+            self._answer(request, unwritten, writer)
         os.close(writer)
         self._children[reader] = _QueryProcess(pid, request)
         self._selector.register(reader, selectors.EVENT_READ)
 
-    def _answer(self, request: Header, writer: int) -> NoReturn:
+    def _answer(self, request: Header, unwritten: bytes, writer: int) -> NoReturn:
         """In the child: run the query under its limits, write the reply frame and exit."""
         status = 1
         try:
             for descriptor in (0, 1, *self._children):
                 os.close(descriptor)
             os.nice(10)  # Executes come first.
-            limit_self(request["seconds"], request["memory_bytes"])
-            forbid_new_descriptors()
+            store, damaged = self._prepare(request, unwritten)
             try:
-                media_type, body = evaluate(self._store, **request["query"])
-                reply: Header = {"media_type": media_type}
+                media_type, body, warnings = evaluate(store, **request["query"])
+                reply: Header = {"media_type": media_type, "warnings": warnings, "damaged": damaged}
             except QueryError as error:
                 reply, body = {"error": [error.code, error.detail, error.fix]}, b""
             except MemoryError:
@@ -124,6 +110,21 @@ class QueryWorker:
             status = 0
         finally:
             os._exit(status)
+
+    def _prepare(self, request: Header, unwritten: bytes) -> tuple[Store, list[str]]:
+        """In the child: set its limits. Return the store to ask, and the damaged segments met."""
+        if checkpoint := request.get("checkpoint"):
+            store = Store.read_only(checkpoint)  # first, since its threads reserve much memory
+            limit_self(request["seconds"], request["memory_bytes"])
+            forbid_sockets()
+            return store, []
+        limit_self(request["seconds"], request["memory_bytes"])
+        hide_private(self._store, request["viewer"])
+        reader = Reader(Progress())
+        if journal := request.get("journal"):
+            reader.load_all(self._store, unwritten, **journal)
+        forbid_new_descriptors()
+        return self._store, reader.progress.damaged
 
     def _collect(self, reader: int) -> None:
         """Read a child's output. At its end, pass on its reply or the reason that it died."""
@@ -154,17 +155,6 @@ def _exit_error(code: int, request: Header) -> tuple[str, str, str]:
         detail = "The query is too long or too deeply nested for the engine."
         return "query_too_complex", detail, "Use fewer brackets, terms and UNIONs."
     return "query_failed", f"The query's process ended with status {code}.", "Try it again."
-
-
-def _read(length: int) -> bytes:
-    """Read exactly `length` bytes of stdin, unbuffered so that the selector sees every frame."""
-    chunks: list[bytes] = []
-    while length:
-        chunks.append(os.read(0, min(length, 1 << 20)))
-        if not chunks[-1]:
-            raise EOFError
-        length -= len(chunks[-1])
-    return b"".join(chunks)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ class Routes:
         self._policies: dict[str, tuple[str, ...]] = {}
         self._code_rules: list[CodeRule] = []
         self._ignoring_code: set[str] = set()
+        self.edition = 0
+        """Counts the changes of the probes and of the ontology."""
 
     def route(
         self,
@@ -93,6 +95,10 @@ class Routes:
     def capabilities(self) -> list[str]:
         """Return the local names of all capabilities."""
         return sorted({local_name(iri) for iri in self._ontology.capabilities.values()})
+
+    def shown(self, rung: str) -> frozenset[str]:
+        """Return the capabilities that a rung's last probe showed, whatever the ontology says."""
+        return self._shown.get(rung, frozenset())
 
     def code_rules(self, policy: str) -> list[CodeRule] | None:
         """Return the rules to read code by, or None if no code can change the policy's route."""
@@ -165,6 +171,7 @@ class Routes:
 
     def _write_probes(self) -> None:
         """Write each rung's probe, and then the :offers that offers.rq infers from it."""
+        self.edition += 1
         self._store.put("probes", self._probe_quads())
         rows = self._store.select("offers")
         offers = (Quad(row["rung"], term(":offers"), row["capability"], INFERRED) for row in rows)

@@ -8,7 +8,7 @@ from pyoxigraph import NamedNode, Quad
 
 from ..core.advisories import Advisories
 from ..core.errors import NameTaken, SnapshotRefused, UnknownName
-from ..core.model import ID_PATTERN, MAX_DEPTH, Recipe, Snapshot, State
+from ..core.model import ID_PATTERN, MAX_DEPTH, Distributions, Recipe, Snapshot, State
 from ..core.ontology import Ontology
 from ..core.principals import ADMIN, Principal
 from ..core.store import QuadStore
@@ -229,6 +229,11 @@ class Tree:
             self._publish_interpreter()
             if self._forest.has_bans:
                 self._refresh(list(self.views))
+
+    @property
+    def interpreter(self) -> Distributions:
+        """What the guests' interpreter had installed when that was last recorded."""
+        return self._forest.interpreter
 
     def holds(self, ref: str) -> Mapping[str, str]:
         """Return the version of each distribution that a snapshot sees. A layer's comes first."""

@@ -32,7 +32,7 @@ print(json.dumps({
     "python": sys.executable, "release": sys.version_info[:2],
     "top": glob.glob("/*") + glob.glob("/var/*"),
     "modules": sorted(filter(str.isidentifier, names)),
-    "installed": sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions()),
+    "installed": sorted([str(d.name), str(d.version)] for d in importlib.metadata.distributions()),
 }))
 """
 # The jail has its own of these, or none.
@@ -57,6 +57,7 @@ class Image:
     env: Mapping[str, str] = field(default_factory=dict)
     fingerprint: str = ""
     modules: frozenset[str] | None = None  # None for the host interpreter's
+    distributions: frozenset[tuple[str, str]] | None = None
 
 
 def guest_user() -> tuple[int, int]:
@@ -119,6 +120,7 @@ async def of_operator(
         [*top, "/sys/devices/system/cpu", *shown],
         fingerprint=f"{digest} {found['installed']} {shown}",
         modules=frozenset(found["modules"]),
+        distributions=frozenset((name, version) for name, version in found["installed"]),
     )
 
 

@@ -72,6 +72,7 @@ class ContainerSandbox(AgentSandbox):
         self._may_branch = jail.lets_workspaces_branch
         self._fingerprint = f"{image.fingerprint} {jail}"
         self.own_modules = image.modules
+        self.own_distributions = image.distributions
         self.own_release = image.release
         source = self.settings.container_image or "the host's interpreter"
         shown = _CAPABILITIES | {"Branching"} if self._may_branch else _CAPABILITIES

@@ -115,6 +115,8 @@ class FirecrackerSandbox(MachineSandbox):
         assert self._fleet
         self.own_modules = frozenset(facts["modules"])
         self._free_tmp_mb = facts["free_tmp_mb"]
+        stems = (str(each).removesuffix(".dist-info").partition("-") for each in facts["installed"])
+        self.own_distributions = frozenset((name, version) for name, _, version in stems)
         self.own_release = facts["release"]
         self._fingerprint = f"{self._fleet.controller.tag} {facts['release']} {facts['installed']}"
         choice = self.settings.jail

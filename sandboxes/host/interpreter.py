@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import Distribution
 from pathlib import Path
 
 from ..guest.system import surroundings
@@ -82,6 +83,14 @@ class Interpreter:
         """Return modification times that change whenever the fingerprint may, and cost less."""
         return [_modified(path) for path in (self.executable, *self.path)]
 
+    def package_stamp(self) -> list[int]:
+        """Return the part of the stamp that an installer changes, cheaply enough for each run."""
+        return [_modified(folder) for folder in self._package_folders]
+
+    @cached_property
+    def _package_folders(self) -> list[str]:
+        return [each for each in self.path if each.endswith("-packages") or distributions_in(each)]
+
     def has_module(self, name: str, layer: str | None = None) -> bool:
         """Say whether a module is installed, from file names alone: only guests import."""
         if name in self.built_in:
@@ -106,6 +115,8 @@ def distributions_in(directory: str) -> dict[str, str]:
     for entry in os.listdir(directory) if os.path.isdir(directory) else ():
         stem, _, kind = entry.rpartition(".")
         name, _, version = stem.partition("-")
+        if kind == "egg-info" and not version:  # as `setup.py develop` and some of Debian's have
+            version = str(Distribution.at(Path(directory, entry)).metadata.json.get("version", ""))
         if kind in ("dist-info", "egg-info") and version:
             found[name.lower().replace("_", "-").replace(".", "-")] = version.partition("-")[0]
     return found

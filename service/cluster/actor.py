@@ -108,6 +108,7 @@ class NodeActor:
             self._health.possible_capabilities(rung),
             sandbox.max_chain if sandbox else 0,
             sandbox and sandbox.own_modules,
+            sandbox and sandbox.own_distributions,
             tuple(sandbox.checks() if sandbox else ()),
         )
         if self._told.get(rung) != state:
@@ -152,6 +153,7 @@ class NodeActor:
         interpreter = self._guests.interpreter
         return NodeFacts(
             fingerprint=interpreter.likeness(),
+            distributions=frozenset(interpreter.distributions().items()),
             release=tuple(interpreter.release),
             cpus=capacity.cpus(),
             most_busy=rungs.turns().most_busy,
@@ -191,7 +193,9 @@ class NodeActor:
     async def _follow_interpreter(self) -> None:
         if await self._guests.has_changed():
             self._health.update(await self._rungs.start_afresh())
-            self._events.tell("interpreter", self._guests.interpreter.likeness())
+            interpreter = self._guests.interpreter
+            distributions = frozenset(interpreter.distributions().items())
+            self._events.tell("interpreter", interpreter.likeness(), distributions)
 
     # Parents and runs
 

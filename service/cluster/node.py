@@ -262,8 +262,10 @@ class Node:
             case "rung", [name, state]:
                 self.rungs[name] = state
                 self._on_event(self, "changed")
-            case "interpreter", [fingerprint]:
-                self.facts = self.facts._replace(fingerprint=fingerprint)
+            case "interpreter", [fingerprint, distributions]:
+                self.facts = self.facts._replace(
+                    fingerprint=fingerprint, distributions=distributions
+                )
                 self._on_event(self, "changed")
             case _:
                 self._on_event(self, kind, *facts)

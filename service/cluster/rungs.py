@@ -14,7 +14,7 @@ from ...sandboxes.host.interpreter import inspect
 from ...sandboxes.protocol import Check, Probe, Unfit
 from ...sandboxes.registry import WarmParentRegistry
 from ..rungs.parents import LiveParents
-from ..rungs.protocol import Rung, Rungs, Turns
+from ..rungs.protocol import Installed, Rung, Rungs, Turns
 from ..settings import Settings
 from . import members
 from .node import Node
@@ -111,6 +111,13 @@ class ClusterRungs(Rungs):
         states = (each for name in ([rung] if rung else self.names) for each in self._states(name))
         own = [each.own_modules for each in states if each.own_modules is not None]
         return any(module.partition(".")[0] in modules for modules in own) if own else None
+
+    def own_distributions(self, rung: str, node: str | None) -> Installed | None:
+        host = self._nodes.get(node or "")
+        states = [host.rungs[rung]] if host and rung in host.rungs else self._states(rung)
+        if states and states[0].own_distributions is not None:
+            return Installed("image", states[0].own_distributions)
+        return Installed("interpreter", host.facts.distributions) if host else None
 
     def sweeps(self) -> dict[str, Callable[[], Awaitable[list[str]]]]:
         return {name: partial(node.ask, "sweep") for name, node in self._nodes.items()}

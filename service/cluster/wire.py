@@ -17,6 +17,7 @@ class NodeFacts(NamedTuple):
     """A node's interpreter and size, which it reports as it starts."""
 
     fingerprint: str
+    distributions: frozenset[tuple[str, str]]
     release: tuple[int, ...]
     cpus: int
     most_busy: int
@@ -32,6 +33,7 @@ class RungState(NamedTuple):
     possible_capabilities: frozenset[str] | None  # until its first probe
     max_chain: int  # 0 for a rung that keeps no parents
     own_modules: frozenset[str] | None
+    own_distributions: frozenset[tuple[str, str]] | None
     checks: tuple[Check, ...]
 
 

@@ -41,7 +41,7 @@ class Executor:
         request = admitted(self._context.graph, principal, request)
         run = Run(self._context, request, principal, caller)
         plan = await self._planner.plan(request, principal)
-        with self._queue.join(principal.name) as ticket, run.memory:
+        with self._queue.join(principal.name) as ticket, run.memory, run:
             await run.wait_for_quota()
             attempt = partial(self._attempt, run, plan, ticket)
             try:
@@ -78,8 +78,10 @@ class Executor:
             await run.take_turn(ticket)
             if self._snapshots.retire_unless_usable(job.snapshot.id):
                 raise SnapshotWithdrawn
+            run.place(plan.routing, rung.name, job.snapshot.id)
             result = await run.outcome(rung.name, job.snapshot.id, rung.execute(job, run))
         except Exception as failure:
+            run.pass_over(rung.name, failure)
             run.charge("warm_ms" if isinstance(failure, WarmFailed) else "queue_ms")
             raise
         self._health.ran(rung.name, result)

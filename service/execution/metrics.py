@@ -1,12 +1,12 @@
 """The service's figures for Prometheus. Every label has few values, and none is a caller's text."""
 
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from ...kg import KnowledgeGraph
+from ...kg import Journal, KnowledgeGraph, OpenWorkspace
 from ..rungs.protocol import Rungs
 from ..schema.replies import ExecuteReply
 from .queue import Queue
@@ -30,10 +30,16 @@ class Metrics:
     """Counts runs and evictions, and reads the gauges when Prometheus asks."""
 
     def __init__(
-        self, graph: KnowledgeGraph, rungs: Rungs, queue: Queue, count_workspaces: Callable[[], int]
+        self,
+        graph: KnowledgeGraph,
+        rungs: Rungs,
+        queue: Queue,
+        journal: Journal,
+        workspaces: Callable[[], Sequence[OpenWorkspace]],
     ) -> None:
         self._graph, self._rungs, self._queue = graph, rungs, queue
-        self._count_workspaces = count_workspaces
+        self._journal = journal
+        self._workspaces = workspaces
         self.registry = CollectorRegistry()
         ours = {"namespace": "warmgraph", "registry": self.registry}
         self._runs = Counter("runs", "Runs that have ended.", ("rung", "status"), **ours)
@@ -64,14 +70,30 @@ class Metrics:
         self._evictions.labels(rung, next(kinds, "fault")).inc()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Yield the gauges of the queue, the rungs and the nodes."""
+        """Yield the gauges of the queue, the workspaces, the history, the rungs and the nodes."""
+        workspaces = self._workspaces()
+        journal = self._journal
         for name, meaning, value in (
             ("warm_hit_ratio", "Of all runs since the start.", self._all_warm / (self._all or 1)),
             ("queue_depth", "Requests that wait for a turn or a warm-up.", self._queue.waiting),
             ("running", "Runs under way.", self._queue.running),
-            ("workspaces", "Open workspaces.", self._count_workspaces()),
+            ("workspaces", "Open workspaces.", len(workspaces)),
+            ("history_unwritten_bytes", "What the disk has refused.", len(journal.unwritten)),
+            (
+                "history_complete_since_seconds",
+                "In Unix time.",
+                journal.complete_since(journal.gaps()),
+            ),
         ):
             yield GaugeMetricFamily(f"warmgraph_{name}", meaning, value)
+        for name, meaning, of in (
+            ("principal_workspaces", "A principal's open workspaces.", lambda each: 1),
+            ("workspace_memory_bytes", "What they hold.", lambda each: each.memory_bytes),
+        ):
+            family = GaugeMetricFamily(f"warmgraph_{name}", meaning, labels=["principal"])
+            for key, owner in self._graph.owners.items():
+                family.add_metric([owner.name], sum(of(w) for w in workspaces if w.owner == key))
+            yield family
         rungs = self._graph.routes.rungs()
         count, held = Tally[str](), Tally[str]()
         for parent in self._rungs.parents:

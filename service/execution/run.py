@@ -10,7 +10,7 @@ from math import inf
 from time import perf_counter
 from typing import Any
 
-from ...kg import KnowledgeGraph, Principal
+from ...kg import Environment, Execution, KnowledgeGraph, Principal, Routing
 from ...sandboxes.host import capacity
 from ...sandboxes.protocol import (
     MIB,
@@ -36,6 +36,7 @@ from ..settings import Settings
 from .memory import MemoryBudget, MemoryClaim
 from .metrics import Metrics
 from .queue import Ticket
+from .recorder import Recorder, reason_for
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +65,10 @@ class RunContext:
         helpers: Helpers,
         metrics: Metrics,
         quotas: MemoryQuotas,
+        recorder: Recorder,
     ) -> None:
         self.settings, self.graph, self.helpers, self.metrics = settings, graph, helpers, metrics
+        self.recorder = recorder
         if settings.ray is None:
             self._host_memory = capacity.memory_bytes()
             self.memory = MemoryBudget(capacity.available_bytes, quotas)
@@ -120,12 +123,43 @@ class Run(Channel):
         self._has_started = self._had_effect = self._is_cancelled = False
         self._streamed = {"stdout": 0, "stderr": 0}
         self._withheld: tuple[str, SandboxResult] | None = None
+        self._records: dict[str, Execution] = {}  # by rung, in the order of their attempts
+        self._failures: dict[str, str] = {}
         self._code = context.checked_source(request)
         self.memory = MemoryClaim(context.memory, principal, request)
         self._callers_own: set[str] = set()
         self._callbacks = {
             name: self._is_awaited(name) for name in request.callbacks if name != "FINAL_VAR"
         }
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Record a run that started on some rung, even if the request then failed."""
+        if execution := self._context.recorder.journal.under_way.get(self.id):
+            self._context.recorder.end(execution, SandboxResult(snapshot=execution.ancestry.id))
+
+    def place(
+        self, routing: Routing, rung: str, snapshot: str, environment: Environment | None = None
+    ) -> None:
+        """Begin the record of an attempt. A workspace gives its own environment."""
+        recorder = self._context.recorder
+        self._records.pop(rung, None)
+        self._records[rung] = Execution(
+            self.id,
+            self._started_at,
+            environment or recorder.environments.of(snapshot, rung),
+            recorder.ancestry(snapshot),
+            recorder.decision(routing, self._principal.name, rung, self._failures),
+            self._request.labels,
+            self._workspace,
+        )
+
+    def pass_over(self, rung: str, failure: Exception) -> None:
+        """Note for the record why a rung did not serve, if the failure was the rung's."""
+        if isinstance(failure, Unfit | SandboxFatalError):
+            self._failures[rung] = reason_for(failure)
 
     def charge(self, phase: str) -> None:
         """Add the time since the last charge to one phase of the reply's timings."""
@@ -214,9 +248,7 @@ class Run(Channel):
         id, labels = self.id, self._request.labels
         timings = self._timings(result)
         principal, node = self._principal.name, result.node
-        self._context.graph.history.record(
-            id, result.snapshot, rung, result.status, self._started_at, labels, principal, node
-        )
+        self._context.recorder.end(self._records[rung], result)
         if result.error:
             self._context.helpers.explain(result.error, self._request.code)
         how = {"rung": rung, "snapshot": result.snapshot, "status": result.status}
@@ -241,6 +273,7 @@ class Run(Channel):
     def started(self, controls: Controls) -> None:
         """Take a rung's controls. The caller hears of one start, however many rungs try."""
         self._controls = controls
+        self._context.recorder.journal.started(next(reversed(self._records.values())))
         if self._is_cancelled:
             controls.cancel()
         elif not self._has_started:

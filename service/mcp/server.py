@@ -147,8 +147,10 @@ class McpHandlers:
         return types.CallToolResult(content=content, structured_content=reply)
 
     async def _sparql(self, params: Sparql) -> types.CallToolResult:
-        _, body = await self._service.queries.query(params.query, "text/csv, text/turtle;q=0.9")
-        return _text_result(body.decode())
+        accept = "text/csv, text/turtle;q=0.9"
+        answer = await self._service.queries.query(params.query, accept, asker=self._principal)
+        warnings = "".join(f"Warning: {each}\n" for each in answer.warnings)
+        return _text_result(warnings + answer.body.decode())
 
     async def _run_python(self, params: RunPython) -> types.CallToolResult:
         fields = params.model_dump(exclude_unset=True, exclude={"workspace", "close"})

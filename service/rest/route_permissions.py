@@ -43,7 +43,16 @@ NEEDS: dict[tuple[Permission, ...], tuple[str, ...]] = {
     ),
     ("CreateSnapshot",): ("POST /snapshots",),
     ("CreateSnapshot", "Administer"): ("DELETE /snapshots/{ref:any_text}",),
-    ("Query",): ("GET /sparql", "POST /sparql", "GET /queries", "GET /queries/{name}"),
+    ("Query",): (
+        "GET /sparql",
+        "HEAD /sparql",
+        "POST /sparql",
+        "GET /sparql/",
+        "HEAD /sparql/",
+        "POST /sparql/",
+        "GET /queries",
+        "GET /queries/{name}",
+    ),
     ("Query", "Administer"): ("GET /ontology", "POST /graph/sandbox", "GET /advisories"),
     ("ReadMetrics", "Query", "Administer"): ("GET /metrics",),
     ("Administer",): (

@@ -8,7 +8,7 @@ from ...kg import Routing
 from ...sandboxes.protocol import Check, Probe, RungSettings, Sandbox, SetupError
 from ...sandboxes.registry import WarmParentRegistry
 from .parents import LiveParents
-from .protocol import Rung, Rungs, Turns
+from .protocol import Installed, Rung, Rungs, Turns
 
 
 class LocalRungs(Rungs):
@@ -71,6 +71,10 @@ class LocalRungs(Rungs):
         sandboxes = self._sandboxes.values() if rung is None else [self[rung]]
         own = [each.own_modules for each in sandboxes if each.own_modules is not None]
         return any(module.partition(".")[0] in modules for modules in own) if own else None
+
+    def own_distributions(self, rung: str, node: str | None) -> Installed | None:
+        pins = self[rung].own_distributions
+        return None if pins is None else Installed("image", pins)
 
     def turns(self) -> Turns:
         return self._turns

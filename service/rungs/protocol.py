@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
-from ...kg import Routing
+from ...kg import Routing, Source
 from ...sandboxes.forkable import ParentHandle
 from ...sandboxes.protocol import Blueprint, Channel, Check, Job, Probe, SandboxResult
 from ...sandboxes.registry import Lease, WarmParentRegistry
@@ -34,6 +34,13 @@ class ForkingRung(Rung, Protocol):
     async def borrow_parent(self, snapshot: Blueprint) -> Lease[ParentHandle]: ...
 
     async def sample(self, snapshot: Blueprint) -> ParentHandle: ...
+
+
+class Installed(NamedTuple):
+    """The names and versions of the distributions of an image, or of a node's interpreter."""
+
+    source: Source
+    pins: frozenset[tuple[str, str]]
 
 
 class Turns(NamedTuple):
@@ -90,6 +97,9 @@ class Rungs(Protocol):
 
         None if there is no interpreter but the guests'.
         """
+
+    def own_distributions(self, rung: str, node: str | None) -> Installed | None:
+        """Return what a rung's interpreter has on a node, unless it is this machine's guests'."""
 
     def turns(self) -> Turns:
         """Return the size for the queue."""

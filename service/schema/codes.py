@@ -83,6 +83,7 @@ CODES = {
     "invalid_ontology": Code(422, "The edited ontology was refused."),
     "invalid_path": Code(422, "A file's path is not allowed."),
     "invalid_request": Code(422, "A field's value is wrong."),
+    "invalid_variable": Code(422, "A query's value is malformed, ambiguous, or can match nothing."),
     "missing_variable": Code(422, "A named query lacks a value."),
     "no_rung": Code(422, "No rung meets the needs."),
     "packages_failed": Code(422, "The requirements could not be resolved or installed."),

@@ -112,6 +112,7 @@ class Branching:
         workspace.resident = None
         workspace.blueprint = point
         self._workspaces.add_branch_point(point.id, workspace)
+        self._context.recorder.environments.capture(point.id, workspace.environment)
         workspace.holds |= workspace.added
         workspace.added = {}
         workspace.has_changed = False

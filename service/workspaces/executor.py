@@ -4,7 +4,7 @@ import errno
 import time
 from dataclasses import replace
 
-from ...kg import Principal
+from ...kg import Environment, OpenWorkspace, Principal, Routing
 from ...sandboxes.protocol import Job
 from ...sandboxes.workspaces import Declined
 from ..access.permissions import admitted, current, with_defaults
@@ -79,8 +79,12 @@ class WorkspaceExecutor:
         """Fork a new workspace from the job's snapshot, and add it to the open ones."""
         expires_at = time.time() + self._rungs.registry.max_age_s - _SELF_EXPIRY_LAG_S
         holds = dict(self._graph.tree.holds(job.snapshot.id))
-        workspace = Workspace(terms, job.snapshot, None, expires_at, holds)
+        environments = self._context.recorder.environments
+        environment = environments.of(job.snapshot.id, rung.name)
+        workspace = Workspace(terms, job.snapshot, None, expires_at, holds, environment)
         await self.attach_process(workspace, rung, job)
+        if workspace.node and job.snapshot.id in self._graph.tree.views:
+            workspace.environment = environments.of(job.snapshot.id, rung.name, workspace.node)
         self._workspaces.add(workspace)
         return workspace
 
@@ -109,9 +113,10 @@ class WorkspaceExecutor:
             request = with_defaults(request, memory_mb=terms.memory_mb)
         request = admitted(self._graph, principal, request)
         run = Run(self._context, request, principal, caller, workspace=id)
-        self.check_route(workspace, principal, ["HostCallbacks"] if request.callbacks else [])
+        routing = self._route(workspace, principal, ["HostCallbacks"] if request.callbacks else [])
+        self._rungs.capable(routing)
         run.charge("plan_ms")
-        with self._queue.join(principal.name) as ticket, run.memory:
+        with self._queue.join(principal.name) as ticket, run.memory, run:
             async with workspace.turn() as resident:
                 run.charge("queue_ms")
                 await run.wait_for_quota(resident.memory_bytes)
@@ -121,6 +126,8 @@ class WorkspaceExecutor:
                         await self._packages.add(workspace, resident, request.packages)
                         run.charge("warm_ms")
                     await run.take_turn(ticket)
+                    environment = self.environment_of(workspace)
+                    run.place(routing, terms.rung, workspace.snapshot, environment)
                     running = resident.execute(run.job(workspace.blueprint), run)
                     result = await run.outcome(terms.rung, workspace.snapshot, running)
                 except Declined as cause:
@@ -131,15 +138,40 @@ class WorkspaceExecutor:
             await add_files(reply, result.files)
         return reply
 
+    def environment_of(self, workspace: Workspace) -> Environment:
+        """Return what a workspace could import by now, and keep that as its environment."""
+        workspace.environment = self._context.recorder.environments.refreshed(
+            workspace.environment, workspace.terms.rung, workspace.node
+        )
+        return workspace.environment
+
+    def for_the_graph(self) -> list[OpenWorkspace]:
+        """Return what the graph says of each open workspace."""
+        return [
+            OpenWorkspace(
+                id=each.id,
+                owner=each.terms.owner,
+                snapshot_id=each.snapshot,
+                rung=each.terms.rung,
+                state="running",
+                memory_bytes=each.memory_bytes,
+                environment=self.environment_of(each),
+            )
+            for each in self._workspaces.all()
+        ]
+
     def check_route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Rung:
         """Return a workspace's rung, or refuse if it lacks `also` or is no longer allowed."""
+        return self._rungs.capable(self._route(workspace, principal, also))[0]
+
+    def _route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
         terms = workspace.terms
         requires = [*terms.requires, *also]
         routing = self._router.route_under(
             principal, terms.snapshot_policy, terms.policy, requires, terms.rung, terms.shown
         )
         self._rungs.check_node(routing, terms.rung, workspace.node)
-        return self._rungs.capable(routing)[0]
+        return routing
 
 
 def _call_declined(cause: Declined) -> Refusal:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from packaging.requirements import Requirement
 
 from ...sandboxes.workspaces import Resident
+from ..execution.environments import with_added
 from ..schema.refusals import Refusal
 from ..snapshots.installer import Pins
 from ..snapshots.layers import Layers, name_of
@@ -46,6 +47,7 @@ class PackageAdder:
                     )
         await resident.add_layer(os.fspath(directory))
         workspace.added |= new
+        workspace.environment = with_added(workspace.environment, new)
 
     async def _lacking(self, packages: Sequence[str], held: Mapping[str, str]) -> Pins:
         """Return the versions to add.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from ...kg import Environment
 from ...sandboxes.protocol import Blueprint
 from ...sandboxes.workspaces import Ended, Resident
 from ..schema.refusals import Refusal
@@ -47,6 +48,7 @@ class Workspace:
     resident: Resident | None  # None only while it is being forked again, after a branch
     expires_at: float
     holds: dict[str, str]  # that snapshot's distributions, which outlast an edit that drops it
+    environment: Environment  # all that it could have imported so far
     id: str = field(default_factory=lambda: os.urandom(12).hex())
     added: dict[str, str] = field(default_factory=dict)  # distributions, since `snapshot`
     has_changed: bool = True  # since it was a branch point

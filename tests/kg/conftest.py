@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from warmgraph.kg import KnowledgeGraph, Ontology, QueryService, shipped_text
+from warmgraph.kg import Journal, KnowledgeGraph, Ontology, QueryService, shipped_text
 
 
 @pytest.fixture(scope="session")
@@ -38,8 +38,13 @@ def graph(shipped):
 
 
 @pytest.fixture
-async def queries(graph):
-    service = QueryService(graph)
+def journal(tmp_path):
+    return Journal(tmp_path / "history")
+
+
+@pytest.fixture
+async def queries(graph, journal):
+    service = QueryService(graph, journal)
     yield service
     await service.close()
 
@@ -50,10 +55,10 @@ def ask(queries):
 
     async def ask(query, **values):
         if " " in query:
-            _, body = await queries.query(query, **values)
+            answer = await queries.query(query, **values)
         else:
-            _, body = await queries.named(query, values)
-        rows = json.loads(body)["results"]["bindings"]
+            answer = await queries.named(query, values)
+        rows = json.loads(answer.body)["results"]["bindings"]
         return [{name: cell["value"] for name, cell in row.items()} for row in rows]
 
     return ask

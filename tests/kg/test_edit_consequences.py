@@ -59,16 +59,6 @@ def test_one_of_two_names_is_removed_alone(graph):
     assert not graph.tree.remove_name("kept")
 
 
-async def test_runs_are_found_by_the_id_that_a_rebuilt_snapshot_had(graph, edited, ask):
-    old = graph.snapshot("numpy").id
-    graph.history.record("run", old, "forkserver", "ok", 1.0, {"a": "b"}, "admin")
-    before = await ask("executions", snapshot=old)
-    assert [(row["execution"], row["labels"]) for row in before] == [("run", "a=b")]
-    graph.apply(edited(NEW_ROOT))
-    assert await ask("executions", snapshot=old) == before
-    assert await ask("executions", snapshot="numpy") == []
-
-
 @pytest.mark.parametrize(
     ("held", "asked", "is_found"),
     [
@@ -77,6 +67,13 @@ async def test_runs_are_found_by_the_id_that_a_rebuilt_snapshot_had(graph, edite
         ("2.1.0+cpu", "2.1", True),
         ("1.10", "1.1", False),
         ("1.16.1", "1.16", False),
+        ("4.9.0", "<4.10", True),
+        ("4.10.0", "<4.10", False),
+        ("2.0rc1", ">=1.9", True),
+        ("1.1", "1.0,1.1", True),
+        ("3.0", "==1.0 || >=2,<4", True),
+        ("2020d", "2020d", True),
+        ("2020d", "<1", True),
     ],
 )
 async def test_holders_compares_versions_and_not_their_spelling(graph, ask, held, asked, is_found):

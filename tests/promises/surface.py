@@ -55,7 +55,7 @@ _IMPORTS = {
 _USERS_QUERIES = {
     *("ancestors", "descendants", "lineage", "common_ancestor", "supersets", "holders"),
     *("executions", "live_parents", "policy_rungs", "rungs", "policies", "nodes", "principals"),
-    "unpreloadable",
+    *("unpreloadable", "exposure", "exposure_summary", "recent", "why", "workspaces", "memory"),
 }
 
 

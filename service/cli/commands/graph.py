@@ -8,11 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ....client import WarmgraphError
 from ..connect import any_service
 from ..flags import StateDir, pairs
 from ..inputs import read_text
-from ..printing import print_json, print_table
+from ..printing import print_json, print_table, printable
 
 
 class Format(StrEnum):
@@ -28,7 +27,7 @@ def query(
         str | None, Argument(metavar="NAME|FILE|TEXT", help="Leave it out to list the library.")
     ] = None,
     values: Annotated[
-        list[str] | None, Argument(metavar="VARIABLE=VALUE...", help="For a named query.")
+        list[str] | None, Argument(metavar="VARIABLE=VALUE...", help="For its $variables.")
     ] = None,
     more_values: Annotated[list[str] | None, Option("--var", hidden=True)] = None,
     format: Annotated[Format, Option(help="A graph is always printed as Turtle.")] = Format.table,
@@ -43,16 +42,16 @@ def query(
         what == "-" or os.path.isfile(what or "") or re.fullmatch(r"\S+\.(rq|sparql)", what or "")
     )
     text = read_text(what) if what and is_file and not is_name else what
-    if bound and not is_name:
-        raise WarmgraphError("Only a named query takes values.", "Write them into the query.")
-    asks_about_activity = re.search(r"(?i)execution|prov:used|live.parents|WarmParent", text or "")
-    caveat = "the graph has no executions or live parents" if asks_about_activity else ""
+    asks_about_activity = re.search(r"(?i)live.parents|WarmParent|workspace|memory", text or "")
+    caveat = "the graph has no workspaces or live parents" if asks_about_activity else ""
     with any_service(state_dir, caveat) as client:
         if text is None:
             return _print_library(client.queries())
         if is_name and os.path.isfile(text) and all(q["name"] != text for q in client.queries()):
             text, is_name = read_text(text), False
-        answer = client.query(text, accept, **bound) if is_name else client.sparql(text, accept)
+        answer = (client.query if is_name else client.sparql)(text, accept, **bound)
+    for warning in answer.get("warnings", ()) if isinstance(answer, dict) else answer.warnings:
+        print(printable(f"warmgraph: {warning}"), file=sys.stderr)
     if isinstance(answer, str):
         sys.stdout.write(answer)
     elif format is Format.json:

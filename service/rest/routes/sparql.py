@@ -7,6 +7,7 @@ from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Request, Response
 
+from ....kg import Answer
 from ...schema.refusals import Refusal
 from ..bodies import REFUSALS, json_response, principal_of, read_body, service_of, unless_hung_up
 
@@ -24,12 +25,15 @@ _AS_FORM = {"type": "object", "required": ["query"], "properties": {"query": _QU
 _IN_BODY = {"requestBody": {"content": {_DIRECT: {"schema": _QUERY}, _FORM: {"schema": _AS_FORM}}}}
 
 
+@router.head("/sparql", include_in_schema=False)
+@router.api_route("/sparql/", methods=["GET", "HEAD"], include_in_schema=False)
 @router.get("/sparql", responses=_ANSWER, response_class=Response, openapi_extra=_IN_URL)
 async def query_by_url(request: Request) -> Response:
     """Ask the graph. The prefixes `:`, rdf, rdfs, owl, xsd and prov are predeclared."""
     return await _answer(request, _parameters(request.scope["query_string"]))
 
 
+@router.post("/sparql/", include_in_schema=False)
 @router.post("/sparql", responses=_ANSWER, response_class=Response, openapi_extra=_IN_BODY)
 async def query_by_post(request: Request) -> Response:
     """Ask the graph, with the query as a form field or as the whole body."""
@@ -58,6 +62,7 @@ async def list_queries(request: Request) -> Response:
                 "question": query.question,
                 "variables": [asdict(variable) for variable in query.variables],
                 "text": query.text,
+                "internal": query.is_internal,
             }
             for query in library
         ]
@@ -72,7 +77,7 @@ async def named_query(request: Request, name: str) -> Response:
     }
     accept = request.headers.get("accept")
     work = service_of(request).queries.named(name, values, accept, principal_of(request))
-    return _as_response(*await unless_hung_up(request, work))
+    return _as_response(await unless_hung_up(request, work))
 
 
 async def _answer(request: Request, parameters: dict[str, list[str]]) -> Response:
@@ -86,14 +91,19 @@ async def _answer(request: Request, parameters: dict[str, list[str]]) -> Respons
     work = service_of(request).queries.query(
         queries[0],
         request.headers.get("accept"),
-        parameters.get("default-graph-uri", ()),
-        parameters.get("named-graph-uri", ()),
+        [iri for iri in parameters.get("default-graph-uri", ()) if iri],
+        [iri for iri in parameters.get("named-graph-uri", ()) if iri],
+        {key[1:]: ",".join(each) for key, each in parameters.items() if key.startswith("$")},
+        principal_of(request),
     )
-    return _as_response(*await unless_hung_up(request, work))
+    return _as_response(await unless_hung_up(request, work))
 
 
-def _as_response(media_type: str, body: bytes) -> Response:
-    return Response(body, headers={"Vary": "Accept"}, media_type=media_type)
+def _as_response(answer: Answer) -> Response:
+    headers = {"Vary": "Accept"}
+    if answer.warnings:
+        headers["Warmgraph-Warning"] = " ".join(answer.warnings).encode("unicode_escape").decode()
+    return Response(answer.body, headers=headers, media_type=answer.media_type)
 
 
 def _parameters(encoded: bytes) -> dict[str, list[str]]:

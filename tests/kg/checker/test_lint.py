@@ -12,6 +12,7 @@ from warmgraph import kg
 from warmgraph.kg import shipped_text
 from warmgraph.kg.core.library import library
 from warmgraph.kg.core.terms import NS
+from warmgraph.kg.query_worker.evaluation import FUNCTIONS
 
 RELEASE = Graph().parse(data=shipped_text(), format="turtle")
 TERMS = {str(subject).removeprefix(NS) for subject in RELEASE.subjects(RDF.type)}
@@ -40,7 +41,7 @@ def test_the_code_writes_only_defined_terms():
 @pytest.mark.parametrize("query", library().values(), ids=lambda query: query.name)
 def test_a_query_file_asks_a_question_and_runs_as_it_stands(query):
     assert "?" in query.question
-    Store().query(query.text)
+    Store().query(query.text, custom_functions=FUNCTIONS)
     assert set(re.findall(r"\$(\w+)", query.text)) == {v.name for v in query.variables}
     assert set(re.findall(r"(?<=[\s|]):(\w+)", query.text)) <= TERMS | GRAPHS
 

@@ -64,20 +64,6 @@ async def test_rungs_for_a_policy(ask):
     assert column(rows, "rung") == ["forkserver", "local"]
 
 
-async def test_executions_on_a_snapshot_and_its_descendants(graph, ask, edited):
-    for second, name in enumerate(["base", "numpy", "plotting"]):
-        id = graph.snapshot(name).id
-        graph.history.record(name, id, "forkserver", "ok", second, {"job": HOSTILE}, "admin")
-    graph.history.record("cold", None, "local", "error", 9, {}, "admin")
-    rows = await ask("executions", snapshot="numpy")
-    assert column(rows, "execution", "startedAt", "rung", "principal", "labels") == [
-        ("plotting", "1970-01-01T00:00:02Z", "forkserver", "admin", f"job={HOSTILE}"),
-        ("numpy", "1970-01-01T00:00:01Z", "forkserver", "admin", f"job={HOSTILE}"),
-    ]
-    graph.apply(edited("", (':imports "bisect", ', ":imports ")))
-    assert await ask("executions", snapshot="numpy") == []
-
-
 async def test_a_wrong_name_or_value_is_refused(queries):
     with pytest.raises(UnknownName, match='Did you mean "ancestors"'):
         await queries.named("ancestor", {})

@@ -69,15 +69,6 @@ async def test_the_union_has_no_duplicates_and_graphs_can_be_chosen(ask):
     assert graphs == [{"g": declared[0]}]
 
 
-async def test_history_holds_the_last_ten_thousand(graph, ask):
-    query = """SELECT (COUNT(*) AS ?n) (MIN(xsd:integer(?id)) AS ?oldest)
-               { GRAPH :history { ?e a prov:Activity ; :id ?id } }"""
-    for batch, oldest in [(range(10_005), "5"), (range(10_005, 10_010), "10")]:
-        for number in batch:
-            graph.history.record(str(number), None, "local", "ok", number, {}, "admin")
-        assert await ask(query) == [{"n": "10000", "oldest": oldest}]
-
-
 async def test_formats_are_negotiated_for_each_query_form(queries):
     for accept, expected, start in [
         (None, JSON, b"{"),
@@ -87,7 +78,7 @@ async def test_formats_are_negotiated_for_each_query_form(queries):
         ("text/csv;q=0, text/*", "text/tab-separated-values", b"?n\n"),
         (f"{JSON};q=0.5, {XML};q=0.9", XML, b"<?xml"),
     ]:
-        media_type, body = await queries.query("SELECT ?n { :base :name ?n }", accept)
+        media_type, body, _ = await queries.query("SELECT ?n { :base :name ?n }", accept)
         assert (media_type, body[: len(start)]) == (expected, start)
     for accept, expected in [
         ("*/*", "text/turtle"),
@@ -96,7 +87,7 @@ async def test_formats_are_negotiated_for_each_query_form(queries):
         ("application/n-triples", "application/n-triples"),
         ("application/ld+json", "application/ld+json"),
     ]:
-        media_type, body = await queries.query(CONSTRUCT, accept)
+        media_type, body, _ = await queries.query(CONSTRUCT, accept)
         assert (media_type, len(Graph().parse(data=body, format=media_type))) == (expected, 2)
     assert await code_of(queries, CONSTRUCT, accept="text/csv") == "not_acceptable"
 
@@ -146,8 +137,10 @@ async def test_no_query_reaches_the_network(queries, ask):
     ],
     ids=["time", "result", "memory"],
 )
-async def test_a_cross_product_meets_a_limit_and_the_next_query_works(graph, limit, text, code):
-    queries = QueryService(graph, **limit)
+async def test_a_cross_product_meets_a_limit_and_the_next_query_works(
+    graph, journal, limit, text, code
+):
+    queries = QueryService(graph, journal, **limit)
     try:
         assert await code_of(queries, text) == code
         assert b"true" in (await queries.query("ASK { :base ?p ?o }"))[1]
@@ -155,8 +148,8 @@ async def test_a_cross_product_meets_a_limit_and_the_next_query_works(graph, lim
         await queries.close()
 
 
-async def test_a_slow_query_blocks_no_other_and_ends_when_abandoned(graph):
-    queries = QueryService(graph, deadline_s=50)
+async def test_a_slow_query_blocks_no_other_and_ends_when_abandoned(graph, journal):
+    queries = QueryService(graph, journal, deadline_s=50)
     try:
         slow = asyncio.create_task(queries.query(ENDLESS))
         await asyncio.sleep(0)
@@ -181,12 +174,13 @@ async def test_a_killed_worker_is_replaced(queries):
     assert b"true" in (await queries.query("ASK { :base ?p ?o }"))[1]
 
 
-async def test_the_worker_and_its_queries_die_with_the_service():
+async def test_the_worker_and_its_queries_die_with_the_service(tmp_path):
     program = f"""if True:
-        import asyncio
+        import asyncio, pathlib
         from warmgraph.kg import *
         async def main():
-            queries = QueryService(KnowledgeGraph(Ontology.parse(shipped_text())), deadline_s=50)
+            graph = KnowledgeGraph(Ontology.parse(shipped_text()))
+            queries = QueryService(graph, Journal(pathlib.Path({str(tmp_path)!r})), deadline_s=50)
             slow = asyncio.create_task(queries.query({ENDLESS!r}))
             await asyncio.sleep(0)
             await queries.query("ASK {{}}")

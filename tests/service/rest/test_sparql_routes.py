@@ -168,7 +168,7 @@ def test_an_execution_is_a_prov_activity_without_its_code(service):
 def test_every_query_of_the_library_answers(service):
     values = {"snapshot": "numpy", "policy": "default", "rung": "forkserver", "package": "numpy"}
     values |= {"first": "numpy", "second": "pandas", "imports": "numpy,json", "pin": "forkserver"}
-    service.execute("import numpy")
+    values["execution"] = service.execute("import numpy").id
     empty = []
     for query in service.client.queries():
         given = {v["name"]: values[v["name"]] for v in query["variables"] if not v["optional"]}
@@ -176,7 +176,12 @@ def test_every_query_of_the_library_answers(service):
             given["shown"] = "Confined,NativeRuntime"
         if not rows(service.client.query(query["name"], **given)):
             empty.append(query["name"])
-    assert empty == ["nodes", "place", "unpreloadable"]  # the first two are for a cluster
+    assert empty == [
+        "nodes",
+        "place",
+        "unpreloadable",
+        "workspaces",
+    ]  # the first two are for a cluster
 
 
 def test_a_named_query_refuses_wrong_names(service):

@@ -1,0 +1,119 @@
+"""Working out every distribution that a run or a workspace could import."""
+
+import sys
+import time
+from collections.abc import Iterable
+
+from cachetools import LRUCache
+
+from ...kg import Environment, KnowledgeGraph, Snapshot, Source
+from ...kg.core.model import distribution_name
+from ..rungs.interpreter import GuestPython
+from ..rungs.protocol import Rungs
+
+Held = tuple[str, str, Source]
+
+_NOTHING = Environment(())
+# A folder's time has a coarse grain, so a listing made this soon after a change may miss the next.
+_SETTLING_NS = 1_000_000_000
+
+
+class Environments:
+    """Gives runs and workspaces their environments. Where it cannot be sure, it lists too much."""
+
+    def __init__(self, graph: KnowledgeGraph, rungs: Rungs, guests: GuestPython) -> None:
+        self._graph = graph
+        self._rungs = rungs
+        self._guests = guests
+        self._known = LRUCache[tuple[object, ...], Environment](1024)
+        self._captured = LRUCache[str, Environment](10_000)
+        self._stamp: list[int] | None = None
+        self._installed = _NOTHING
+        self._noticed = graph.tree.interpreter
+
+    def of(self, snapshot_id: str, rung: str, node: str | None = None) -> Environment:
+        """Return the environment of a child of a snapshot, on a rung."""
+        if captured := self._captured.get(snapshot_id):
+            return self.refreshed(captured, rung, node)
+        installed = self._interpreters(rung, node)
+        if self._graph.tree.interpreter is not self._noticed:
+            self._noticed = self._graph.tree.interpreter
+            self._known.clear()
+        key = (snapshot_id, rung, installed, self._graph.routes.edition)
+        if (found := self._known.get(key)) is None:
+            snapshot = self._graph.tree.find(snapshot_id)
+            found = self._known[key] = self._of_snapshot(snapshot, rung, installed)
+        return found
+
+    def refreshed(self, environment: Environment, rung: str, node: str | None) -> Environment:
+        """Return a running process's environment, with what the interpreter has gained since.
+
+        It keeps the versions that have been replaced, since it may have imported them.
+        """
+        if environment is _NOTHING and not self._can_import_libraries(rung):
+            return environment
+        installed = self._interpreters(rung, node)
+        key = (environment, installed)
+        if (found := self._known.get(key)) is None:
+            found = _combined(environment.held, installed.held)
+            if found.held == environment.held:
+                found = environment
+            self._known[key] = found
+        return found
+
+    def capture(self, snapshot_id: str, environment: Environment) -> None:
+        """Note that a branch point is a process that had this environment."""
+        self._captured[snapshot_id] = environment
+
+    def _of_snapshot(self, snapshot: Snapshot, rung: str, installed: Environment) -> Environment:
+        tops = {module.partition(".")[0] for module in snapshot.provides}
+        has_libraries = not tops <= sys.stdlib_module_names
+        if not self._can_import_libraries(rung) and not (
+            has_libraries and "PurePythonLibraries" in self._graph.routes.shown(rung)
+        ):
+            return _NOTHING
+        below = list(installed.held)
+        if installed is self._installed and (has_libraries or snapshot.has_state):
+            # Until the service has noticed an upgrade, the parent has the old version in memory.
+            below += _from("interpreter", self._noticed)
+        return _combined(_from("layer", snapshot.holds), below)
+
+    def _can_import_libraries(self, rung: str) -> bool:
+        shown = self._graph.routes.shown(rung)
+        return not shown or "ThirdPartyLibraries" in shown
+
+    def _interpreters(self, rung: str, node: str | None) -> Environment:
+        """Return what a rung's interpreter has now: the same object, until that changes."""
+        if own := self._rungs.own_distributions(rung, node):
+            if (found := self._known.get(own)) is None:
+                found = self._known[own] = Environment(tuple(sorted(_from(*own))))
+            return found
+        interpreter = self._guests.interpreter
+        stamp = interpreter.package_stamp()
+        if stamp != self._stamp:
+            held = tuple(sorted(_from("interpreter", interpreter.distributions().items())))
+            if held != self._installed.held:
+                self._installed = Environment(held)
+            is_settled = abs(time.time_ns() - max(stamp, default=0)) > _SETTLING_NS
+            self._stamp = stamp if is_settled else None
+        return self._installed
+
+
+def with_added(environment: Environment, pins: Iterable[tuple[str, str]]) -> Environment:
+    """Return a workspace's environment after these packages have replaced any that it had."""
+    added = _from("workspace", pins)
+    names = {name for name, _, _ in added}
+    kept = [each for each in environment.held if each[0] not in names]
+    return Environment(tuple(sorted([*added, *kept])))
+
+
+def _combined(first: Iterable[Held], below: Iterable[Held]) -> Environment:
+    """Return all of `first`, and those from `below` that no layer or workspace hides."""
+    held = set(first)
+    hidden = {name for name, _, source in held if source in ("layer", "workspace")}
+    held.update(each for each in below if each[0] not in hidden)
+    return Environment(tuple(sorted(held)))
+
+
+def _from(source: Source, pins: Iterable[tuple[str, str]]) -> list[Held]:
+    return [(distribution_name(name), version, source) for name, version in pins]
