@@ -16,6 +16,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from warmgraph.kg import Ontology, shipped_text
 from warmgraph.sandboxes.protocol import RungSettings, Unavailable
 from warmgraph.sandboxes.qemu import initramfs, tools
 
@@ -39,13 +40,15 @@ for module in /modules/*.ko; do /busybox insmod $module; done
 /busybox mount -t sysfs sys /new/sys
 /busybox mount -t cgroup2 -o nsdelegate groups /new/sys/fs/cgroup
 /busybox ip link set lo up
-/busybox cp /script /busybox /new/dev
+/busybox cp /script /busybox /ontology-* /new/dev
 exec /busybox switch_root /new /bin/bash -c \\
     'bash -e /dev/script 2>&1 | cat; echo "{ended}${{PIPESTATUS[0]}}"; /dev/busybox poweroff -f'
 """
 # `in_group NAME COMMAND...` runs a command in a group, and `as_user` also delegates that to nobody.
 _PRELUDE = """
-export PATH=/usr/bin:/usr/sbin:/bin:/sbin HOME=/dev/shm LANG=C.UTF-8 CI=true
+export PATH=/usr/bin:/usr/sbin:/bin:/sbin HOME=/dev/shm LANG=C.UTF-8 CI=true TESTS_SLOWDOWN=20
+cache=$HOME/.cache/warmgraph-tests/warmgraph
+mkdir -p $cache && mv /dev/ontology-* $cache && chown -R nobody $HOME/.cache
 chmod a+x {folders}
 cd {checkout}
 echo +memory +pids +cpu >/sys/fs/cgroup/cgroup.subtree_control
@@ -78,6 +81,8 @@ def run(script, timeout_s=600, show=False):
     programs = {"init": _INIT.format(ended=_ENDED).encode(), "script": (prelude + script).encode()}
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="wg-")))
+        Ontology.parse(shipped_text(), folder / "cache")  # which takes 20 s in the guest
+        programs |= {path.name: path.read_bytes() for path in folder.glob("cache/ontology-*")}
         (folder / "initramfs").write_bytes(initramfs.archive(found, _DRIVERS, programs))
         (folder / "root").mkdir()
         sharing = stack.enter_context(_share_root(virtiofsd, folder))

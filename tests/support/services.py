@@ -22,11 +22,12 @@ import psutil
 from warmgraph.client import Client
 
 WARMGRAPH = str(Path(sys.executable).with_name("warmgraph"))
+_SLOWDOWN = int(os.environ.get("TESTS_SLOWDOWN", 1))  # more in an emulated guest
 
 
 def wait_for(condition, what, within_s=30):
     """The first true value of `condition()`. The bound is only there to end a hang."""
-    deadline = time.monotonic() + within_s
+    deadline = time.monotonic() + within_s * _SLOWDOWN
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
