@@ -14,6 +14,7 @@ BENCHMARKS = {
     "agents": ("usage.agents", "workspace calls, callbacks and branches"),
     "humaneval": ("usage.humaneval", "HumanEval as one batch, beside cold interpreters"),
     "memory": ("usage.memory", "many live children beside a few interpreters"),
+    "printing": ("usage.printing", "the CPU time of 200,000 prints beside `python`"),
     "cli": ("usage.cli", "`warmgraph run` beside `python`"),
     "idle": ("usage.idle", "the CPU time of an idle service"),
     "large": ("usage.large", "the wait of /healthz while a 60 MiB request is served"),

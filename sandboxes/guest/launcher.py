@@ -15,6 +15,7 @@ from ..jail.cell import first_cell
 from ..jail.plan import Plan
 from .child.main import JobLoop, resume
 from .snippet import frameless
+from .snippet.output_streams import standard_streams
 from .system import command, folders, procfs, sockets
 from .system.sockets import Wire
 from .warden import priority, spawner
@@ -24,6 +25,7 @@ from .warden.main import Warden
 
 def main(script: bytes, role: str, fd: int) -> BaseException:
     """Start a tree or resume a run. Returns only in a child, with the exception that runs it."""
+    standard_streams.install()
     return frameless.launch(resume(fd) if role == "resume" else _launch(Wire(fd), script))
 
 
