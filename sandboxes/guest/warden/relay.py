@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # With this much unsent, a streaming snippet's pipes are left to fill, and it waits.
 _BACKLOG = 1 << 17
+_SMALL_READ = 1 << 14
+_MANY_READS = 32
 
 
 class OutputRelay:
@@ -30,6 +32,7 @@ class OutputRelay:
         self._unframed = {"stdout": bytearray(), "stderr": bytearray()}
         self._vars: dict[str, bytes] = {}  # held until the result, since only the last one counts
         self._outbox = bytearray()
+        self._small_reads = 0  # in a row
 
     @property
     def has_unsent(self) -> bool:
@@ -41,12 +44,18 @@ class OutputRelay:
         """Whether so much is queued that a streaming snippet should wait."""
         return len(self._outbox) > _BACKLOG
 
+    @property
+    def is_in_small_pieces(self) -> bool:
+        """Whether output has long been coming in pieces far smaller than a pipe holds."""
+        return self._small_reads > _MANY_READS
+
     def read(self, fd: int, stream: str, keep: bool = True) -> bool:
         """Take what a pipe holds, up to one chunk. Returns False at the pipe's end."""
         try:
             data = os.read(fd, CHUNK)
         except BlockingIOError:
             return True
+        self._small_reads = self._small_reads + 1 if len(data) < _SMALL_READ else 0
         if keep:
             kept = data[: self._allowance[stream]]
             self._allowance[stream] -= len(kept)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from select import POLLIN, POLLOUT
 from socket import SHUT_RDWR
-from time import monotonic
+from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 from ..system.core_waits import CoreWaits, cores_wanted
@@ -28,6 +28,8 @@ _TICK_ASLEEP_S = 0.05
 # A run that has used less than this share of a core over this long gives up its turn in the queue.
 _ASLEEP_SHARE = 0.05
 _ASLEEP_AFTER_S = 0.03
+# Letting small writes gather in the pipe halves a warden's CPU time in a flood of prints.
+_GATHER_S = 0.001
 _REPR_S = 2.0
 _PICTURES_S = 10.0
 # A signal that comes before the code has begun is lost. The child heeds only one of the others.
@@ -87,7 +89,7 @@ class Watch:
     def collect_output(self) -> None:
         """Read what is left in the child's stdout and stderr."""
         for fd in list(self._pipes):
-            self._on_output(fd)
+            self._read_output(fd)
 
     def describe(self) -> str:
         """Ask for the final value and the figures, now that the answer can change nothing."""
@@ -177,6 +179,11 @@ class Watch:
             self.ending = self.ending or "cancelled"
 
     def _on_output(self, fd: int) -> None:
+        if self.relay.is_in_small_pieces:
+            sleep(_GATHER_S)
+        self._read_output(fd)
+
+    def _read_output(self, fd: int) -> None:
         if not self.relay.read(fd, self._pipes[fd], self._keeps_output):
             self._stop_listening(fd)
 
