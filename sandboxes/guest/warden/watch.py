@@ -28,7 +28,7 @@ _TICK_ASLEEP_S = 0.05
 # A run that has used less than this share of a core over this long gives up its turn in the queue.
 _ASLEEP_SHARE = 0.05
 _ASLEEP_AFTER_S = 0.03
-# Letting small writes gather in the pipe halves a warden's CPU time in a flood of prints.
+# Letting small writes gather in the pipe spares a warden a wake-up for each of them.
 _GATHER_S = 0.001
 _REPR_S = 2.0
 _PICTURES_S = 10.0
