@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from urllib.parse import urljoin
 
 import rdflib
-from rdflib import XSD
+from rdflib import XSD, BNode
 from rdflib.term import Node
 
 from ..core.errors import OntologyError
@@ -39,16 +40,27 @@ class _File:
 
     def place(self, subject: Node, *then: Node | None) -> tuple[int, int] | tuple[None, None]:
         """Return the line and column of `subject`, or of the terms `then` if they follow it."""
-        tokens = list(self._tokens()) if format_of(self._text) == TURTLE else []
-        mine = [(iri, at) for about, iri, at in tokens if about == str(subject)]
-        mine = mine or [(iri, at) for _, iri, at in tokens]
-        offset = None
-        for wanted in (subject, *then):
-            later = (at for iri, at in mine if iri == str(wanted) and at >= (offset or 0))
-            offset = next(later, offset)
+        offset = self._offset_of_value(subject, *then) if isinstance(subject, BNode) else None
+        if offset is None and format_of(self._text) == TURTLE:
+            mine = [(iri, at) for about, iri, at in self._places if about == str(subject)]
+            mine = mine or [(iri, at) for _, iri, at in self._places]
+            for wanted in (subject, *then):
+                later = (at for iri, at in mine if iri == str(wanted) and at >= (offset or 0))
+                offset = next(later, offset)
         if offset is None:
             return None, None
         return self._text.count("\n", 0, offset) + 1, offset - self._text.rfind("\n", 0, offset)
+
+    def _offset_of_value(self, blank: Node, *then: Node | None) -> int | None:
+        """Return where a blank node's string for one of these properties is. It has no name."""
+        strings = (value for prop, value in self.graph.predicate_objects(blank) if prop in then)
+        offsets = [self._text.find(f'"{value}"') for value in strings]
+        # With several, which is meant is not known, but they are side by side.
+        return min((offset for offset in offsets if offset >= 0), default=None)
+
+    @cached_property
+    def _places(self) -> list[tuple[str, str, int]]:
+        return list(self._tokens())
 
     def _tokens(self) -> Iterator[tuple[str, str, int]]:
         """Yield each IRI outside strings and comments, between its subject and its offset."""
@@ -96,7 +108,7 @@ class Document:
 
 def show(node: Node, most: int | None = 80) -> str:
     """Return a term as its author would write it, with at most `most` characters of a literal."""
-    if isinstance(node, rdflib.BNode):
+    if isinstance(node, BNode):
         return "A blank node"
     if isinstance(node, rdflib.Literal):
         if node.datatype in (XSD.integer, XSD.decimal, XSD.boolean) and not node.ill_typed:

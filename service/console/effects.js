@@ -31,25 +31,26 @@ export function effects(report) {
   const ifAny = (title, content) => content && section(title, content);
   return [
     ifAny("Warnings", report.warnings.length > 0 && notes(report.warnings)),
-    section("Statements", changeTable(changes)),
     section("Routes", changed.length > 0 && table(["Policy", "Before", "After"], changed)),
     ifAny("Bans", banRows.length > 0 && table(["Ban", "Change", "Matches"], banRows)),
     section("Snapshots", lists(snapshots), notes(why)),
     ifAny("Principals", lists(principals)),
     ifAny("Tokens", lists(tokenCounts)),
     ifAny("Workspaces", lists(workspaceIds)),
+    section("Statements", changeTable(changes)),
   ];
 }
 
-/** Builds a table of `changes`, with the values that each takes away and adds. False for none. */
+/** Builds a table of the statements that `changes` remove and add. False if there are none. */
 export function changeTable(changes) {
-  const only = (values, others) => values.filter((value) => !others.includes(value)).join(", ");
-  const rows = changes.map(({ subject, property, before, after }) => [
-    `${subject} ${property}`,
-    only(before, after),
-    only(after, before),
-  ]);
-  return rows.length > 0 && table(["Of", "Removed", "Added"], rows, "statements");
+  const rows = changes.flatMap(({ subject, property, before, after }) => {
+    const row = (change, values, others) => {
+      const only = values.filter((value) => !others.includes(value));
+      return only.length ? [[change, `${subject} ${property} ${only.join(", ")}`]] : [];
+    };
+    return [...row("removed", before, after), ...row("added", after, before)];
+  });
+  return rows.length > 0 && table(["Change", "Statement"], rows, "statements");
 }
 
 /** Builds a block of the lines that only one of two texts has. */

@@ -90,8 +90,9 @@ def test_an_omission_is_refused_by_name(text, message):
         (':x a :Policy\n  :name "x" .', 2, 3),
         ("# :derivedfrom\n:x a :WarmSnapshot ;\n   :derivedfrom :base .", 3, 4),
         (':x a :Rung ; :name ":rank. " ;\n :rank "high" .', 2, 2),
+        ('[] a :PackageBan ;\n :requirement "-r x" .', 2, 15),
     ],
-    ids=["syntax", "misspelling", "shape"],
+    ids=["syntax", "misspelling", "shape", "blank node"],
 )
 @pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=["lf", "crlf"])
 def test_a_refusal_gives_the_place(added, line, column, newline):

@@ -239,6 +239,7 @@ def test_ontology_editor_marks_an_error_shows_effects_and_applies(page, enter, e
 
     submit(page, "Turtle", text + added)
     expect(part(page, "Snapshots")).to_contain_text("reports")
+    expect(part(page, "Statements")).to_contain_text(":boxed :requires :Confined, :NativeRuntime")
     expect(part(page, "Routes").get_by_role("row", name="boxed")).to_be_visible()
     assert service.http.get("/ontology").text == text
     press(page, "Apply")
