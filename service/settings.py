@@ -51,7 +51,7 @@ class Settings(BaseModel):
     log_level: logs.Level = "info"
     audit_log: Path | None = None
     history_days: PositiveFloat = 90
-    history_mb: int = Field(4096, ge=16)
+    history_mb: int = Field(10_240, ge=16)
 
     ray: str | None = None
     ray_label: str | None = Field(None, pattern=r"^[^=]+=")

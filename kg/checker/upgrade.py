@@ -65,6 +65,17 @@ def additions(document: Document, release: Graph, earlier: Graph, shapes: Graph)
     return added
 
 
+def yield_own_terms(document: Document, release: Graph) -> None:
+    """Take from the release each term of the history that the file has defined for its own use.
+
+    The first release let a file define any term that was free, such as :source.
+    """
+    stated = document.graph
+    for term in list(release.subjects(RDFS.isDefinedBy, WG.history)):
+        if (term, RDF.type, None) in stated and (term, WG.computed, None) not in stated:
+            release.remove((term, None, None))
+
+
 def summary(added: Graph) -> list[str]:
     """Return each new term's name, and in full each statement about another term."""
     new_terms = set(added.subjects(RDF.type))

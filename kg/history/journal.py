@@ -56,7 +56,7 @@ class Journal:
         self,
         directory: Path,
         days: float = 90,
-        most_bytes: int = 4 << 30,
+        most_bytes: int = 10 << 30,
         inherited: Path | None = None,
         had_runs: bool = False,
     ) -> None:

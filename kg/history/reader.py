@@ -87,7 +87,7 @@ class Reader:
             except (ValueError, LookupError, TypeError, AttributeError):
                 if self.progress.segment not in self.progress.damaged:
                     self.progress.damaged.append(self.progress.segment)
-        return "".join(statements)
+        return "".join(dict.fromkeys(statements))
 
     def interrupted(self, running: Collection[str], declared: Mapping[str, str]) -> str:
         """Return the N-Quads for runs that never ended and are not `running`. Read all first."""

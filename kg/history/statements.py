@@ -12,6 +12,7 @@ from .records import RUNNING, Ancestry, Decision, Environment, Execution, Gap, S
 # The span of a cohort. The named queries subtract it: the engine may swap the operands of a sum,
 # and cannot add a time to a duration.
 PERIOD_S = 600
+_DAY_S = 86_400
 
 Facts = Iterable[tuple[str, object]]
 
@@ -82,14 +83,21 @@ def cohort_of(execution: Execution) -> str:
 
 
 def cohort_statements(execution: Execution, graph: str = ":history") -> list[str]:
-    """Return the lines that describe a run's cohort."""
+    """Return the lines that describe a run's cohort, and say when its parts were in use."""
+    period = _time(execution.started_at // PERIOD_S * PERIOD_S)
+    day = int(execution.started_at // _DAY_S)
     facts = [
-        (":period", _time(execution.started_at // PERIOD_S * PERIOD_S)),
+        (":period", period),
         (":sawEnvironment", part_node(execution.environment)),
         (":ancestry", part_node(execution.ancestry)),
         (":decision", part_node(execution.decision)),
     ]
-    return statements(cohort_of(execution), facts, graph)
+    lines = statements(cohort_of(execution), facts, graph)
+    for part in (execution.environment, execution.ancestry):
+        use = minted("use", execution.id if execution.status == RUNNING else str(day), part.key)
+        lines += statements(part_node(part), [(":usedOn", use)], graph)
+        lines += statements(use, [(":day", _time(day * _DAY_S)), (":usedIn", period)], graph)
+    return lines
 
 
 def execution_statements(

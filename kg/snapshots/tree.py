@@ -334,7 +334,10 @@ class Tree:
         self._forest = forest
         self.views = views
         self.edition += 1
-        self._write(before, [quad for id in fresh for quad in self._quads(id)])
+        self._write(before, [quad for id in fresh if id in stale for quad in self._quads(id)])
+        for id in fresh:  # one at a time, since one huge write costs more for each quad
+            if id not in stale:
+                self._store.change((), self._quads(id))
         self._count_holders(held, [holding for id in fresh for holding in views[id].holds])
         self._publish_interpreter()
 

@@ -1,6 +1,7 @@
 """Snapshots on disk: a Turtle file for each one made at run time, and their files by content."""
 
 import asyncio
+import gc
 import hashlib
 import logging
 from collections import Counter
@@ -28,7 +29,13 @@ class Archive:
         for path in self._state.listing("snapshots"):
             with suppress(FileNotFoundError, IsADirectoryError):
                 texts[str(path)] = path.read_bytes()
-        for file, fault in self._graph.tree.load_snapshots(texts).items():
+        # Each full collection would walk all that has been loaded so far, none of it garbage.
+        gc.disable()
+        try:
+            damaged = self._graph.tree.load_snapshots(texts)
+        finally:
+            gc.enable()
+        for file, fault in damaged.items():
             self._has_damage = True
             log.error("%s is damaged, and its snapshot is left out: %s", file, fault)
         # What a crash left between storing a snapshot's files and storing the snapshot.

@@ -34,4 +34,5 @@ def test_a_state_directory_of_format_1_opens_whole():
         assert refusal(admin.execute, "", snapshot="bad").code == "snapshot_revoked"
         assert research.execute("OWN", snapshot="leaf").result == "1"
         assert research.whoami()["quotas"]["maxConcurrent"] == 8
+        assert "no history was kept then" in admin.query("recent")["warnings"][0]
         assert "damaged" not in service.log()

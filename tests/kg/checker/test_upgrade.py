@@ -130,3 +130,11 @@ def test_taking_confined_from_a_rung_in_an_old_file_still_works():
     graph.routes.set_probe("forkserver", True, frozenset(graph.routes.capabilities()))
     assert graph.routes.route("default").chain == []
     assert graph.routes.route("trusted", allow_unconfined=True).chain == [("forkserver", 10)]
+
+
+@pytest.mark.slow
+def test_an_old_file_keeps_a_term_that_the_history_now_has_too():
+    own = ':source a owl:DatatypeProperty . :numpy :source "git" .'
+    assert '"git"' in Ontology.parse(FIRST + own).stated
+    with pytest.raises(OntologyError, match="only the service writes"):
+        Ontology.parse(FIRST + ':numpy :source "git" .')

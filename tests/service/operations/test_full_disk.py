@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.answers import column
 from support.needs import lacking
 from support.services import WARMGRAPH, clean_environment, wait_for
 from warmgraph.client import Refused
@@ -96,6 +97,22 @@ def test_snapshot_that_cannot_be_stored_is_not_made(new_service):
     assert service.execute("print(1)").stdout == "1\n"
     filler.unlink()
     assert service.client.create_snapshot("rates", setup="RATE = 1")["live"]
+
+
+@pytest.mark.slow
+def test_runs_go_on_when_the_history_cannot_be_written(new_service):
+    service = new_service(command=with_small_disk("state/history"))
+    filler = fill(service, service.state_dir / "history")
+    labels = {f"key{number}": "x" * 200 for number in range(16)}
+    ids = {service.execute("1", labels=labels).id for _ in range(30)}
+    answer = service.client.query("recent")
+    assert set(column(answer, "execution")) == ids
+    assert "only in memory: No space left on device" in answer["warnings"][0]
+    assert service.client.sparql("ASK { :history :gap ?gap }")["boolean"]
+    filler.unlink()
+    answer = service.client.query("recent")  # There is room for the journal, but for no index.
+    assert set(column(answer, "execution")) == ids and "only in memory" not in str(answer)
+    assert "index cannot be used: No space left" in service.log()
 
 
 @pytest.mark.parametrize("arguments", [["serve", "--port", "0"], ["token"]])
