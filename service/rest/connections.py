@@ -16,6 +16,7 @@ from websockets.frames import CloseCode, Frame
 from ..access.buffers import UNCOUNTED_BYTES, Buffers, Holding
 from ..schema.refusals import Refusal
 from .bodies import HOLDING, IS_IN_THE_WAY, refusal_response
+from .fragments import Fragmenter
 
 log = logging.getLogger(__name__)
 
@@ -169,6 +170,7 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
         super().__init__(*arguments, **keywords)
         self._buffers: Buffers = cast(Any, self.config.app).state.service.buffers
         self._holding = Holding()
+        self._fragmenter = Fragmenter()
 
     def data_received(self, data: bytes) -> None:
         if self._closing:
@@ -179,7 +181,7 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
                 self.conn.fail(CloseCode.TRY_AGAIN_LATER, "too many large requests at once")
                 return self.handle_parser_exception()
             self._buffers.charge(self._holding, len(data))
-        super().data_received(data)
+        super().data_received(self._fragmenter.feed(data) if self.handshake_initiated else data)
 
     def handle_text(self, event: Frame) -> None:
         """Pass text on as bytes, so that a large frame is not decoded on the event loop."""

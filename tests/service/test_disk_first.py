@@ -6,13 +6,23 @@ works. After each try, the service is compared with what a new one would read fr
 
 import errno
 import os
+import shutil
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import pytest
 from support.in_process import scripted_service
+from support.osv import affected, record
 from warmgraph.kg import KnowledgeGraph
+from warmgraph.service import app
+from warmgraph.service.access.in_flight import InFlightRequests
+from warmgraph.service.access.tokens import Tokens
+from warmgraph.service.advisories.manager import AdvisoryManager
+from warmgraph.service.operations.ontology_file import OntologyFile
 from warmgraph.service.rest.app import create_app
 from warmgraph.service.snapshots.archive import Archive
 from warmgraph.service.state import State
@@ -56,51 +66,84 @@ def failing(step, number):
         yield failed
 
 
-def snapshots_of(graph):
-    return {each.id: (each.names, each.state == "revoked") for each in graph.snapshots()}
+def held(graph, tokens):
+    """Return all that should outlast a restart."""
+    return {
+        "snapshots": {each.id: (each.names, each.state == "revoked") for each in graph.snapshots()},
+        "tokens": [token["id"] for token in tokens.listing()],
+        "advisories": list(graph.tree.advisories.by_id),
+        "ontology": graph.ontology.etag,
+    }
 
 
 def in_memory(service):
-    return snapshots_of(service.graph)
+    return held(service.graph, service.tokens) | {"version": service.editor.file.versions.latest}
 
 
 def after_restart(service):
-    """Return what a service would hold if it started from the state directory as it is now."""
-    written = service.state.place_for("format").parent
-    with closing(State(written, overlay=written.with_name("restarted"))) as state:
-        graph = KnowledgeGraph(service.graph.ontology)
-        archive = Archive(state, graph)
-        archive.load()
-        for snapshot in graph.snapshots():
-            for name, digest in snapshot.recipe.files:
-                assert os.path.exists(archive.path_of(digest, name))
-        return snapshots_of(graph)
+    """Return what a service would hold if it started from a copy of the state directory."""
+    with TemporaryDirectory() as folder:
+        copy = shutil.copytree(service.state.place_for("format").parent, Path(folder, "state"))
+        with closing(State(copy)) as state:
+            file = OntologyFile(service.settings, state)
+            graph = KnowledgeGraph(file.read_at_start())
+            archive = Archive(state, graph)
+            archive.load()
+            for snapshot in graph.snapshots():
+                for name, digest in snapshot.recipe.files:
+                    assert os.path.exists(archive.path_of(digest, name))
+            AdvisoryManager(state, graph, None, None, None)
+            tokens = Tokens(state, graph.ontology, InFlightRequests())
+            return held(graph, tokens) | {"version": file.versions.latest}
 
 
 @pytest.fixture
-async def served(tmp_path):
+async def served(tmp_path, monkeypatch):
+    monkeypatch.setattr(app, "_chores", lambda *_: {})  # so that only the test saves what is late
     async with scripted_service(tmp_path) as scripted:
         transport = httpx.ASGITransport(create_app(scripted.service, None))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
             yield scripted.service, http
 
 
-@pytest.mark.parametrize("number", REFUSALS)
-async def test_a_change_is_whole_and_lasting_or_refused_and_absent(served, number):
+async def change_despite_failures(served, number, method, path, **body):
+    """Make a change, with each step failing in turn until its reply says that it was made."""
     service, http = served
-    for method, path, body in CHANGES:
-        before = in_memory(service)
-        for step in count():
-            with failing(step, number):
-                reply = await http.request(method, path, json=body)
-            if reply.status_code != 503:
-                break
-            assert reply.json()["code"] == REFUSALS[number]
-            assert in_memory(service) == before == after_restart(service), (path, step)
-        assert reply.is_success, (path, step, reply.text)
-        assert step or reply.status_code == 202, "no failure reached it"
+    before = in_memory(service)
+    for step in count():
+        with failing(step, number):
+            reply = await http.request(method, path, **body)
+        if reply.is_success:
+            break
+        assert reply.json()["code"] in (REFUSALS[number], "ontology_not_writable"), reply.text
+        assert in_memory(service) == before == after_restart(service), (path, step)
+    assert step or reply.status_code == 202, "no failure reached it"
+    if reply.status_code == 202:
+        assert after_restart(service) == before
         await service.state.save_deferred()
-        assert before != in_memory(service) == after_restart(service), (path, step)
+    assert before != in_memory(service) == after_restart(service), (path, step)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSPC, pytest.param(errno.EIO, marks=pytest.mark.slow)])
+async def test_a_change_to_snapshots_is_whole_and_lasting_or_refused_and_absent(served, number):
+    for method, path, body in CHANGES:
+        await change_despite_failures(served, number, method, path, json=body)
+
+
+@pytest.mark.parametrize("number", REFUSALS)
+@pytest.mark.slow
+async def test_so_is_a_change_to_the_ontology_tokens_or_advisories(served, number):
+    service, http = served
+    change = partial(change_despite_failures, served, number)
+    first = service.graph.ontology
+    text = f'{first.text}\n:team a :Principal ; :name "team" ; :may :Execute .'
+    await http.put("/ontology?dry_run=1", content=text)  # so that no failure is the checker's
+    await change("PUT", "/ontology", content=text)
+    await change("POST", "/tokens", json={"principal": "team"})
+    await change("DELETE", "/tokens/team")
+    await change("POST", "/advisories", json=record(affected("leaf", "introduced 0"), id="A-1"))
+    await change("DELETE", "/advisories/A-1")
+    await change("POST", f"/ontology/versions/{first.etag}/restore")
 
 
 async def test_a_revocation_holds_says_if_it_is_unsaved_and_is_saved_later(served):
@@ -139,8 +182,8 @@ async def test_a_run_needs_no_disk_for_its_imports_but_a_promise_to_keep_them_do
     with failing(0, errno.ENOSPC):
         run = await http.post("/execute", json={"code": "1", "imports": ["wave"]})
     assert run.json()["status"] == "ok"
-    assert run.json()["snapshot"] not in after_restart(service)
+    assert run.json()["snapshot"] not in after_restart(service)["snapshots"]
     with failing(0, errno.ENOSPC):
         assert (await http.post("/snapshots", json={"imports": ["wave"]})).status_code == 503
     assert (await http.post("/snapshots", json={"imports": ["wave"]})).status_code == 200
-    assert run.json()["snapshot"] in after_restart(service)
+    assert run.json()["snapshot"] in after_restart(service)["snapshots"]

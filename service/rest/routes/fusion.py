@@ -1,53 +1,33 @@
 """SandboxFusion's protocol, for Python, as verl and the `sandbox-fusion` client speak it."""
 
 import asyncio
-import glob
 from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
 
 from ....kg import Principal
 from ...access.permissions import with_defaults
 from ...app import Service
 from ...execution.run import Caller
-from ...schema.reading import validate
+from ...schema.fusion import NO_LIMIT_MB, RunCodeRequest, Untranslatable, read_run_code
 from ...schema.refusals import Refusal, as_refusal, refusal_for
-from ...schema.replies import ExecuteReply
-from ...schema.requests import ExecuteRequest, relative_path
+from ...schema.replies import ExecuteReply, bulk_of
+from ...schema.requests import ExecuteRequest
 from ..bodies import (
     REFUSALS,
     json_response,
     principal_of,
-    read_message,
+    read_body,
     service_of,
     takes,
     unless_hung_up,
 )
+from ..large_replies import run_response
 
 router = APIRouter(tags=["SandboxFusion"], responses=REFUSALS)
 
-# verl hangs up 10 s after the two timeouts together. A 504 that comes sooner is tried again.
-_GRACE_S = 8
 _POLL_S = 0.05
-_NO_LIMIT_MB = 4096
-_LEFT_OUT = "IGNORE_THIS_FILE"
-
-
-class RunCodeRequest(BaseModel):
-    """SandboxFusion's request. Other fields are ignored."""
-
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    code: str
-    language: str = "python"
-    run_timeout: float = Field(10, gt=0, le=600)
-    compile_timeout: float = Field(10, description=f"It may queue for {_GRACE_S} s more than this.")
-    memory_limit_MB: int = Field(-1, description=f"0 or less gives {_NO_LIMIT_MB}.")
-    stdin: str | None = None
-    files: dict[str, str | None] = Field(default_factory=dict, description="In base64.")
-    fetch_files: list[str] = Field(default_factory=list, max_length=100)
 
 
 class _FusionCaller(Caller):
@@ -72,51 +52,17 @@ async def ping() -> str:
 @router.post("/run_code", responses={504: REFUSALS["4XX"]}, openapi_extra=takes(RunCodeRequest))
 async def run_code(request: Request) -> Response:
     """Run Python. It queues where `/execute` would answer 429, and sheds load only with 504."""
-    body = await read_message(request, RunCodeRequest)
-    if body.language != "python":
-        detail = f"The language {body.language[:100]!r} cannot be run here."
-        raise Refusal("unsupported_language", detail, 'Give `language` as "python".')
+    service = service_of(request)
     principal = principal_of(request)
-    wanted = _normalised_paths(body.fetch_files)
-    try:
-        run = _as_execute_request(body, principal, list(dict.fromkeys(wanted.values())))
-    except Refusal as refusal:
-        return json_response(_reply("SandboxError", str(refusal_for(refusal, "POST /run_code"))))
-    work = _execute_when_free(
-        service_of(request), run, principal, max(body.compile_timeout, 0) + _GRACE_S
-    )
-    return json_response(_as_fusion_reply(await unless_hung_up(request, work), wanted))
-
-
-def _normalised_paths(paths: list[str]) -> dict[str, str]:
-    """Map each path to its normal form. One outside the work directory counts as missing."""
-    found = {}
-    for path in paths:
-        with suppress(ValueError):
-            found[path] = relative_path(path)
-    return found
-
-
-def _as_execute_request(
-    body: RunCodeRequest, principal: Principal, fetch: list[str]
-) -> ExecuteRequest:
-    """Translate a request, with its defaults held to the principal's quotas."""
-    is_given = "run_timeout" in body.model_fields_set
     most_s = principal.max_timeout_s or 600
-    fields = {
-        "code": body.code,
-        "stdin": body.stdin or "",
-        "timeout_s": body.run_timeout if is_given else min(body.run_timeout, most_s),
-        "fetch": list(map(glob.escape, fetch)),
-        "files": {
-            path: {"base64": content}
-            for path, content in body.files.items()
-            if content is not None and _LEFT_OUT not in path
-        },
-    }
-    if body.memory_limit_MB > 0:
-        return validate(fields | {"memory_mb": max(body.memory_limit_MB, 8)}, ExecuteRequest)
-    return with_defaults(validate(fields, ExecuteRequest), memory_mb=_NO_LIMIT_MB)
+    terms, run = await service.parser.parse(read_run_code, await read_body(request), most_s)
+    if isinstance(run, Untranslatable):
+        refusal = refusal_for(Refusal(run.code, run.detail, run.fix), "POST /run_code")
+        return json_response(_reply("SandboxError", str(refusal)))
+    if "memory_mb" not in run.model_fields_set:
+        run = with_defaults(run, memory_mb=NO_LIMIT_MB)
+    reply = await unless_hung_up(request, _execute_when_free(service, run, principal, terms.wait_s))
+    return run_response(request, _as_fusion_reply(reply, terms.wanted), bulk_of(reply))
 
 
 async def _execute_when_free(

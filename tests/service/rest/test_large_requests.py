@@ -50,6 +50,22 @@ def test_very_many_inputs_and_large_variables_arrive(host):
     assert host.value(code, env=env) == host.open(env=env).value(code) == [60_000] * 20
 
 
+def test_a_large_request_to_run_code_is_translated(host):
+    fields = {
+        "code": "print(input())",
+        "stdin": "é",
+        "files": {"f": "AP8="},
+        "fetch_files": ["./f"],
+    }
+    reply = taken(post_large(host, "/run_code", fields))
+    assert (reply["run_result"]["stdout"], reply["files"]) == ("é\n", {"./f": "AP8="})
+    wrong = taken(post_large(host, "/run_code", fields | {"files": {"..": ""}}))
+    assert wrong["status"] == "SandboxError"
+    refused(
+        post_large(host, "/run_code", fields | {"memory_limit_MB": False}), 422, "invalid_request"
+    )
+
+
 def test_a_large_snapshot_has_its_files(host):
     made = taken(post_large(host, "/snapshots", {"files": FIELDS["files"]}))
     assert host.value("open('d/f', 'rb').read()", snapshot=made["id"]) == ODD_BYTES
