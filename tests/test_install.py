@@ -100,7 +100,7 @@ def test_the_oldest_allowed_dependencies_work(wheel, source, tmp_path):
     for arguments in (["--help"], ["snapshot", "create", "--help"]):
         run(python.with_name("warmgraph"), *arguments, cwd=tmp_path)
     chosen = [f"tests/{name}" for name in AT_THE_BOUNDS]
-    run(python, "-m", "pytest", "-q", "-x", "-m", "not slow", *chosen, cwd=source)
+    run(python, "-m", "pytest", "-q", "-x", *chosen, cwd=source)
 
 
 def test_wheel_holds_every_file_of_every_part_and_no_other(source, wheel):

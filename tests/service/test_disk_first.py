@@ -66,18 +66,19 @@ def failing(step, number):
         yield failed
 
 
-def held(graph, tokens):
+def held(graph, tokens, file):
     """Return all that should outlast a restart."""
     return {
         "snapshots": {each.id: (each.names, each.state == "revoked") for each in graph.snapshots()},
         "tokens": [token["id"] for token in tokens.listing()],
         "advisories": list(graph.tree.advisories.by_id),
         "ontology": graph.ontology.etag,
+        "versions": [version.tag for version in file.versions.newest_first()],
     }
 
 
 def in_memory(service):
-    return held(service.graph, service.tokens) | {"version": service.editor.file.versions.latest}
+    return held(service.graph, service.tokens, service.editor.file)
 
 
 def after_restart(service):
@@ -94,7 +95,7 @@ def after_restart(service):
                     assert os.path.exists(archive.path_of(digest, name))
             AdvisoryManager(state, graph, None, None, None)
             tokens = Tokens(state, graph.ontology, InFlightRequests())
-            return held(graph, tokens) | {"version": file.versions.latest}
+            return held(graph, tokens, file)
 
 
 @pytest.fixture

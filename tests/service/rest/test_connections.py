@@ -111,6 +111,7 @@ async def test_an_oversized_length_is_refused_at_once_and_the_refusal_arrives(se
     assert b"request_too_large" in await reader.read()
 
 
+@pytest.mark.slow
 async def test_an_oversized_frame_is_answered_with_1009(served):
     async with served.stream() as socket:
         with pytest.raises(ConnectionClosed) as closed:
@@ -138,6 +139,7 @@ async def test_a_long_run_and_a_body_that_keeps_coming_are_not_dropped(served, m
     assert await served.left_after(10_000) == 1
 
 
+@pytest.mark.slow
 async def test_an_unread_reply_is_dropped(served, monkeypatch):
     async def flood(*_):
         return SandboxResult("ok", 0, stdout=bytearray(b"\1" * 9 * MIB))
@@ -151,6 +153,7 @@ async def test_an_unread_reply_is_dropped(served, monkeypatch):
     assert await served.left_after(61) == 0
 
 
+@pytest.mark.slow
 async def test_a_body_waits_for_room_and_a_stalled_one_soon_gives_way(served):
     await served.send(f"{POST}Content-Length: {9 * MIB}\r\n\r\n")
     assert await served.left_after(10) == 1

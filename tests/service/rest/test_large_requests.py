@@ -42,6 +42,7 @@ def test_every_way_in_gives_the_same_values(host):
         assert value_of(stream.until("result")) == SHOWN
 
 
+@pytest.mark.slow
 def test_very_many_inputs_and_large_variables_arrive(host):
     inputs = {f"v{number}": number for number in range(50_000)}
     assert host.value("v49999", inputs=inputs) == 49_999
@@ -50,6 +51,7 @@ def test_very_many_inputs_and_large_variables_arrive(host):
     assert host.value(code, env=env) == host.open(env=env).value(code) == [60_000] * 20
 
 
+@pytest.mark.slow
 def test_a_large_request_to_run_code_is_translated(host):
     fields = {
         "code": "print(input())",
@@ -66,6 +68,7 @@ def test_a_large_request_to_run_code_is_translated(host):
     )
 
 
+@pytest.mark.slow
 def test_a_large_snapshot_has_its_files(host):
     made = taken(post_large(host, "/snapshots", {"files": FIELDS["files"]}))
     assert host.value("open('d/f', 'rb').read()", snapshot=made["id"]) == ODD_BYTES
@@ -86,6 +89,7 @@ def test_an_item_and_the_defaults_must_make_one_request(host):
     assert [strict_json(line)["problem"]["code"] for line in lines] == ["invalid_request"] * 2
 
 
+@pytest.mark.slow
 def test_a_large_reply_is_whole(host):
     data = os.urandom(3_000_001)
     code = "import sys; print('é😀\\\\' * 400_000); sys.stderr.buffer.write(open('f', 'rb').read())"
@@ -96,6 +100,7 @@ def test_a_large_reply_is_whole(host):
         assert b64decode(reply["stderr_base64"]) == b64decode(reply["files"]["f"]["base64"]) == data
 
 
+@pytest.mark.slow
 def test_a_callbacks_large_answer_arrives_unless_it_is_too_large(host):
     code = "got = len(ask())\ntry: ask()\nexcept ValueError as error: got = got, str(error)\ngot"
     with host.stream(code, callbacks=["ask"]) as stream:
@@ -126,6 +131,7 @@ def test_allow_names_every_method_of_a_path(host):
     assert host.http.patch("/workspaces/a/files/b").headers["allow"] == "GET, PUT"
 
 
+@pytest.mark.slow
 async def test_a_worker_that_dies_or_is_abandoned_is_replaced():
     parser = Parser(100)
     body = b'{"code": "1"}' + PADDING
