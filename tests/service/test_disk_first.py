@@ -144,7 +144,9 @@ async def test_so_is_a_change_to_the_ontology_tokens_or_advisories(served, numbe
     await change("DELETE", "/tokens/team")
     await change("POST", "/advisories", json=record(affected("leaf", "introduced 0"), id="A-1"))
     await change("DELETE", "/advisories/A-1")
-    await change("POST", f"/ontology/versions/{first.etag}/restore")
+    edited = service.graph.ontology.etag
+    await http.put("/ontology", content=first.text)
+    await change("POST", f"/ontology/versions/{edited}/restore")
 
 
 async def test_a_revocation_holds_says_if_it_is_unsaved_and_is_saved_later(served):
