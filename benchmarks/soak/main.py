@@ -21,7 +21,7 @@ from websockets import WebSocketException
 
 from .. import BenchmarkError
 from ..harness import census
-from ..harness.launch import Service, running_service
+from ..harness.launch import Service, execute, running_service
 from ..harness.light_client import LightClient
 from ..harness.parents import Parents
 from ..harness.report import figure, machine, render
@@ -56,6 +56,7 @@ def main(parser: argparse.ArgumentParser) -> None:
         parents = Parents(service)
         with service.connect() as client:  # so that what they load counts in the baseline
             answers = [_perform(task, service, client, runs) for task in (*FREQUENT, edit)]
+            _start_indexer(client)
         parents.keep_only([])
         _warm(service)
         snapshots = list(parents.live())
@@ -90,6 +91,13 @@ def main(parser: argparse.ArgumentParser) -> None:
         if failures:
             raise BenchmarkError("\n".join([f"Failed ({len(failures)}):", *failures[-30:]]))
     print("\nPassed.")
+
+
+def _start_indexer(client: LightClient) -> None:
+    """Write enough history that its indexer starts, which is a process that then stays."""
+    labels = {f"label{number}": "x" * 1000 for number in range(32)}
+    for _ in range(32):
+        execute(client, "pass", labels=labels)
 
 
 def _warm(service: Service) -> None:
