@@ -5,7 +5,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from statistics import median
 from typing import TypeVar
@@ -15,7 +15,7 @@ import psutil
 from warmgraph import kg  # pyright: ignore  # it cannot follow the mapping of folders to packages
 
 from .. import BenchmarkError
-from ..harness.launch import execute, serving
+from ..harness.launch import Service, execute, serving
 from ..harness.light_client import LightClient
 from ..harness.measure import PAUSE_S
 from ..harness.report import figure, render
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _SPAN_S = 80 * 86_400
 _EXPOSED = 100
+_MOST_MB = 1 << 20  # so that no run is dropped
 _TURNS = 9
 _STARTS = 3
 _QUERIES = {
@@ -48,7 +49,8 @@ def history(sizes: tuple[int, int]) -> str:
         indexing = [asyncio.run(_fill(*each)) for each in zip(states, sizes, strict=True)]
         disk = [_disk_bytes(state / "history") for state in states]
         figures = {"start-up ms": _in_turns(states, _time_start, _STARTS)}
-        clients = [stack.enter_context(stack.enter_context(serving(s)).connect()) for s in states]
+        services = [stack.enter_context(_serving(state)) for state in states]
+        clients = [stack.enter_context(service.connect()) for service in services]
         figures["planning ms"] = _in_turns(clients, _time_planning, 100)
         for title, query in _QUERIES.items():
             figures[f"{title}, ms"] = _in_turns(clients, lambda c, q=query: _ask(c, *q), _TURNS)
@@ -60,6 +62,10 @@ def history(sizes: tuple[int, int]) -> str:
     return f"{render(('', *(f'{size:,} runs' for size in sizes), 'x'), rows)}\n\n{LEGEND}"
 
 
+def _serving(state: Path) -> AbstractContextManager[Service]:
+    return serving(state, history_mb=str(_MOST_MB))
+
+
 def _in_turns(subjects: Sequence[T], measure: Callable[[T], float], times: int) -> list[float]:
     """Return the median of a measurement for each subject, after one that is not counted."""
     samples = [[measure(each) for each in subjects] for _ in range(times + 1)]
@@ -68,7 +74,7 @@ def _in_turns(subjects: Sequence[T], measure: Callable[[T], float], times: int) 
 
 def _time_start(state: Path) -> float:
     began = time.perf_counter()
-    with serving(state):
+    with _serving(state):
         return 1000 * (time.perf_counter() - began)
 
 
@@ -115,7 +121,7 @@ async def _fill(state: Path, count: int) -> float:
     ]
     chance = random.Random(0)
     exposed = set(chance.sample(range(count), _EXPOSED))
-    journal = kg.Journal(state / "history")
+    journal = kg.Journal(state / "history", most_bytes=_MOST_MB << 20)
     first = time.time() - _SPAN_S
     for number in range(count):
         at = first + _SPAN_S * number / count
