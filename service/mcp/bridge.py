@@ -40,6 +40,7 @@ async def serve(service: Service) -> None:
             on_list_tools=forward(lambda mcp, _: mcp.list_tools()),
             on_call_tool=forward(lambda mcp, params: mcp.call_tool(params.name, params.arguments)),
             on_list_resources=forward(lambda mcp, _: mcp.list_resources()),
+            on_list_resource_templates=forward(lambda mcp, _: mcp.list_resource_templates()),
             on_read_resource=forward(lambda mcp, params: mcp.read_resource(params.uri)),
         )
         async with stdio_server() as streams:
