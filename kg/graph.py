@@ -65,6 +65,12 @@ class KnowledgeGraph:
         """Return the snapshots that are derived from this one, nearest first."""
         return self._related("descendants", ref)
 
+    def random_sources(self) -> list[dict[str, str]]:
+        """Return the fields of each :RandomSource, by the names that random_sources.rq gives."""
+        fields = ("module", "generators", "system_seeded", "state", "first_state", "reseed")
+        rows = self.store.select("random_sources")
+        return [{name: row[name].value for name in fields} for row in rows]
+
     def draft_snapshot(
         self, parent_id: str, recipe: Recipe, name: str | None = None, policy: str | None = None
     ) -> Snapshot:

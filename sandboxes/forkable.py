@@ -110,8 +110,15 @@ class ForkableSandbox(Sandbox, Generic[P]):
         ...
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        """Run a job in a child of its snapshot's parent, which is warmed if need be."""
+        """Run a job in a child of its snapshot's parent, which is warmed if need be.
+
+        A job that has made a preloaded extension module stale starts again, in a new interpreter.
+        """
         result, waited_s = await self.with_parent(job, lambda p: self.run_forked(p, job, channel))
+        if result.is_stale:
+            channel.did_not_start()
+            cold = replace(job, is_cold=True)
+            result, _ = await self.with_parent(cold, lambda p: self.run_forked(p, cold, channel))
         result.warm_ms = waited_s * 1000
         return result
 

@@ -29,6 +29,18 @@ Status = Literal["ok", "error", "timeout", "memory", "killed", "fault"]
 JailChoice = Literal["auto", "namespaces", "landlock", "none"]
 
 
+@dataclass(frozen=True)
+class RandomSource:
+    """How a child renews one library's random generators. All but `module` is Python."""
+
+    module: str
+    generators: str
+    system_seeded: str
+    state: str
+    first_state: str
+    reseed: str
+
+
 @dataclass(frozen=True, eq=False)
 class Blueprint:
     """The part of a snapshot's description that a rung needs in order to warm it."""
@@ -43,6 +55,7 @@ class Blueprint:
     # Its owner's quotas, where those are below what the service allows a warm-up.
     most_s: float = inf
     most_bytes: float = inf
+    random_sources: tuple[RandomSource, ...] = ()
 
     def lineage(self) -> Iterator[Blueprint]:
         """Yield this snapshot, then its ancestors."""
@@ -92,13 +105,19 @@ class Job:
     limits: Limits = Limits()
     callbacks: Mapping[str, bool] = field(default_factory=dict)  # name -> whether it is awaited
     stream: bool = False  # give output to the channel as it is written
-    # A hint: variables that the code seems to set, perhaps to configure what it imports next.
-    sets_env: frozenset[str] = frozenset()
+    imports: tuple[str, ...] = ()  # of the snapshot that the caller named: done before the code
+    is_cold: bool = False  # it runs in a new interpreter, and takes no preloaded module
 
     @classmethod
-    def for_workspace(cls, snapshot: Blueprint, limits: Limits, env: Mapping[str, str] = {}) -> Job:
+    def for_workspace(
+        cls,
+        snapshot: Blueprint,
+        limits: Limits,
+        env: Mapping[str, str] = {},
+        imports: tuple[str, ...] = (),
+    ) -> Job:
         """Return the argument of `WorkspaceSandbox.open_workspace`, which has no code."""
-        return cls(b"", snapshot, env=env, limits=limits)
+        return cls(b"", snapshot, env=env, limits=limits, imports=imports)
 
 
 @dataclass
@@ -123,6 +142,7 @@ class SandboxResult:
     node: str | None = None  # in a cluster
     warm_ms: float = 0.0  # spent waiting for a parent; 0 if there was one
     run_ms: float = 0.0
+    is_stale: bool = False  # it stopped at an import, and has to be run again cold
 
 
 class Controls(Protocol):

@@ -1,6 +1,6 @@
 """The programs that are timed, each with what it must print."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,11 @@ SNIPPETS = {
         output="cents,site\n448,site0.test\n449,site1.test\n",
     ),
 }
+
+SNIPPETS["filtered"] = replace(
+    SNIPPETS["pandas"],
+    code="import warnings\nwarnings.filterwarnings('ignore')\n" + SNIPPETS["pandas"].code,
+)
 
 _MIXED = (
     SNIPPETS["pandas"],

@@ -28,6 +28,7 @@ x: as a multiple of the bare fork's.
 warmgraph: default policy, every reply warm and from the forkserver rung. It is called through a
   minimal keep-alive HTTP client, since the load generator shares the service's cores.
 A reused kernel keeps its state between calls. Every other row starts each call clean.
+filtered is pandas after warnings.filterwarnings("ignore").
 linalg and merge are held out from tuning.
 In mixed, each client runs {len(WORKLOADS["mixed"])} pandas snippets in rotation."""
 
@@ -129,7 +130,10 @@ def _options(parser: argparse.ArgumentParser) -> argparse.Namespace:
         "snippets; the bare fork is always measured",
     )
     parser.add_argument(
-        "--snippets", nargs="+", choices=WORKLOADS, default=[*WITH_EVERY_ROW, "linalg", "merge"]
+        "--snippets",
+        nargs="+",
+        choices=WORKLOADS,
+        default=[*WITH_EVERY_ROW, "filtered", "linalg", "merge"],
     )
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help=f"draw p50 for {CHARTED}")
     parser.add_argument("--rounds", type=int, default=4, help="each takes 2 s a row and snippet")

@@ -21,7 +21,7 @@ from warmgraph.service.state import cache_directory  # pyright: ignore
 from .. import BenchmarkError
 from ..harness.report import figure, machine, render
 
-_NUMPY = Blueprint("numpy", Blueprint("base"), imports=("numpy", "numpy.random"))
+_NUMPY = Blueprint("numpy", Blueprint("base"), imports=("numpy",))
 _JOB = Job(b"import numpy; print(numpy.arange(1000).reshape(10, -1).sum(axis=1).max())", _NUMPY)
 _OUTPUT = b"94950\n"
 _CHILDREN, _BOOTED = 20, 5

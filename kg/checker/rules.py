@@ -23,6 +23,7 @@ _KINDS = {
     WG.Principal: "principal",
     WG.Permission: "permission",
     WG.CodeRule: "code rule",
+    WG.RandomSource: "random source",
 }
 _RANGES: dict[Node, URIRef] = {
     WG.implies: WG.Capability,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ..forkable import hash_seed_of
 from ..protocol import Job, JobRefused
@@ -22,11 +22,6 @@ ONE_THREAD = dict.fromkeys(
 BASE = {"LANG": "C.UTF-8", "USER": "sandbox", "TOKENIZERS_PARALLELISM": "false", **ONE_THREAD}
 
 _READ_AT_START_UP = ("PYTHON", "LC_", "LD_", "MALLOC_", "GLIBC_", "OPENSSL_")
-# Read by native code as it loads, where the agent cannot see it look.
-_READ_BY_LIBRARIES = (
-    *("OMP_", "GOMP_", "KMP_", "OPENBLAS_", "GOTO", "MKL_", "BLIS_", "VECLIB_", "NPY_"),
-    *("CUDA_", "ARROW_", "RAYON_", "ATEN_", "PYTORCH_", "TF_", "XLA_"),
-)
 
 
 def for_agent(interpreters: Mapping[str, str], hash_seed: str | None) -> dict[str, str]:
@@ -60,11 +55,3 @@ def refuse_if_too_late(job: Job, seed_is_set: bool) -> None:
             "snapshot's or workspace's state is already running.",
             "Leave the variable out, or use a plain run.",
         )
-
-
-def may_configure(names: Iterable[str], libraries: frozenset[str]) -> bool:
-    """Return whether any of these variables may configure one of the loaded libraries."""
-    return bool(libraries) and any(
-        name.startswith(_READ_BY_LIBRARIES) or name.partition("_")[0].lower() in libraries
-        for name in names
-    )

@@ -229,6 +229,7 @@ class Exchange:
         if result.status != "ok":
             result.error = limit or cast("dict[str, str] | None", message["error"])
         result.result = message["result"]
+        result.is_stale = message.get("stale", False)
         result.completed = message["completed"]
         result.truncated |= message["truncated"]
         result.files_omitted = {_printable(k): v for k, v in message["omitted"].items()}

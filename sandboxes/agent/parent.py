@@ -8,11 +8,19 @@ import socket
 from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
+from typing import cast
 
 from ..forkable import ParentHandle, WarmSpec
 from ..guest.system import procfs
 from ..guest.system.frames import Message, encode
-from ..guest.system.messages import BecameParentFrame, ResultFrame, RunFrame, WarmFrame
+from ..guest.system.messages import (
+    BecameParentFrame,
+    RandomSourceFields,
+    ResultFrame,
+    RunFrame,
+    WarmFrame,
+    WarmStep,
+)
 from ..protocol import (
     Blueprint,
     Channel,
@@ -28,7 +36,7 @@ from ..workspaces import Ended
 from . import environment, orders
 from .exchange import Exchange
 from .link import Link
-from .preloaded import Preloaded, strings
+from .preloaded import Preloaded
 from .resident import AgentResident
 from .warden_pool import SPARE, WardenPool
 
@@ -84,7 +92,10 @@ class AgentParent(ParentHandle):
         steps = list(takewhile(lambda step: step.id != done, spec.snapshot.lineage()))[::-1]
         order: WarmFrame = {
             "op": "warm",
-            "steps": [{"id": s.id, "imports": list(s.imports), "setup": s.setup} for s in steps],
+            "steps": [_step_fields(step) for step in steps],
+            "random_sources": [
+                cast(RandomSourceFields, vars(source)) for source in spec.snapshot.random_sources
+            ],
             "layer": None if base else spec.snapshot.layer,
             "has_files": not spec.snapshot.is_pure,
             "max_age_s": max_age_s,
@@ -103,10 +114,7 @@ class AgentParent(ParentHandle):
         exchange = Exchange(link, limits, Channel(), release)
         last = await exchange.run(files + encode(order), BecameParentFrame, ResultFrame)
         if last["op"] == "warmed":
-            consulted = strings(last["report"], "consulted")
-            if base:
-                consulted |= strings(base.warmed, "consulted")
-            warmed = last["report"] | {"depth": last["depth"], "consulted": sorted(consulted)}
+            warmed = last["report"] | {"depth": last["depth"]}
             parent = cls(spec, link, warmed, spare)
             parent.container_started_at = base and base.container_started_at
             return parent
@@ -115,7 +123,7 @@ class AgentParent(ParentHandle):
         raise _failure(steps, last["importing"], exchange.result, limits)
 
     def suits(self, job: Job) -> bool:
-        """Return whether a child of this parent would give the job plain Python's answer."""
+        """Return whether the job's files and variables leave the preloaded modules of use."""
         return self._preloaded.suits(job)
 
     def fork_one_ahead(self) -> None:
@@ -128,17 +136,22 @@ class AgentParent(ParentHandle):
             environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
         # The code that calls `show` may be the setup's, or in one of the files.
         may_show = not self._is_pure or any(path.endswith(".py") for path in job.files)
+        restart = job.is_cold or bool(job.env and environment.needs_new_interpreter(job))
+        may_start_again = self._is_pure and not (restart or job.stream or job.callbacks)
         order: RunFrame = {
             "op": "run",
             **orders.snippet_fields(job, may_show),
-            "shadowed": self._preloaded.shadowed(job),
-            "restart": bool(job.env and environment.needs_new_interpreter(job)),
+            "imports": list(job.imports),
+            "shadowed": [],
+            "restart": restart,
+            "may_start_again": may_start_again,
         }
         frames = await orders.frames_for(job, order)
         link = await self._sealed_pool.take()
         exchange = Exchange(link, job.limits, channel, self._sealed_pool.give_back)
         exchange.result.snapshot = self.spec.snapshot.id
         await exchange.run(frames, ResultFrame, job=job)
+        exchange.result.is_stale &= may_start_again  # any snippet can claim it
         return exchange.result
 
     async def open_workspace(self, job: Job, life_s: float, may_branch: bool) -> AgentResident:
@@ -181,6 +194,16 @@ def _pid_of(pidfd: int) -> int:
         return int(procfs.read(f"/proc/self/fdinfo/{pidfd}").partition(b"\nPid:")[2].split()[0])
     finally:
         os.close(pidfd)
+
+
+def _step_fields(step: Blueprint) -> WarmStep:
+    """Return a step as it is sent. Setup code and files come after their recipe's every import."""
+    is_hidden = not (step.setup or step.files)
+    imports = list(step.imports)
+    if not is_hidden:
+        ancestors = [each for each in step.lineage() if each.parent and each is not step]
+        imports[:0] = [module for each in reversed(ancestors) for module in each.imports]
+    return {"id": step.id, "imports": imports, "setup": step.setup, "is_hidden": is_hidden}
 
 
 def _file_frames(steps: list[Blueprint]) -> bytes:

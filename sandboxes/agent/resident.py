@@ -59,8 +59,13 @@ class AgentResident(Resident):
     async def open(self, job: Job, life_s: float) -> None:
         """Make the warden's waiting child a workspace, with the job's variables and limits."""
         limits = orders.limits_field(job.limits)
-        env = dict(job.env)
-        order: OpenFrame = {"op": "open", "env": env, "limits": limits, "max_age_s": life_s}
+        order: OpenFrame = {
+            "op": "open",
+            "imports": list(job.imports),
+            "env": dict(job.env),
+            "limits": limits,
+            "max_age_s": life_s,
+        }
         await self._change_files(await orders.frames_for(job, order))
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:

@@ -13,12 +13,10 @@ import ctypes
 import io
 import json
 import opcode
-import os
 import sys
 import tempfile
 from _json import encode_basestring_ascii, make_encoder
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from sys import getrefcount, modules
 from typing import Any
 
@@ -118,10 +116,11 @@ def stop_resource_tracker() -> None:
         tracker._resource_tracker._stop()
 
 
-def forget_temporary_names() -> None:
-    """Drop `tempfile`'s generator of names and `multiprocessing`'s temporary directory."""
-    tempfile.__dict__["_name_sequence"] = None
-    if process := modules.get("multiprocessing.process"):
+def forget_temporary_names(find: Callable[[str], list[Any]]) -> None:
+    """Drop what `tempfile` and `multiprocessing` know of temporary files, in every copy of them."""
+    for module in (tempfile, *find("tempfile")):
+        vars(module).update(_name_sequence=None, tempdir=None)
+    for process in find("multiprocessing.process"):
         process.current_process()._config.pop("tempdir", None)
 
 
@@ -129,23 +128,3 @@ def set_multiprocessing_directory(path: str) -> None:
     """Set the directory that `multiprocessing` recorded on import as the one Python started in."""
     if process := modules.get("multiprocessing.process"):
         vars(process)["ORIGINAL_DIR"] = path
-
-
-@contextmanager
-def recording_environment_reads(names: set[str]) -> Iterator[None]:
-    """Add to `names` each variable that is looked up in `os.environ` inside the block."""
-    environ: Any = os.environ
-    encode = environ.encodekey
-
-    def record_and_encode(name: str) -> bytes:
-        encoded = encode(name)  # which refuses a name that is not text
-        # Going through the whole environment, as a copy does, is not looking anything up.
-        if sys._getframe(2).f_code.co_name not in ("__iter__", "copy", "__or__"):
-            names.add(name)
-        return encoded
-
-    environ.encodekey = record_and_encode
-    try:
-        yield
-    finally:
-        environ.encodekey = encode

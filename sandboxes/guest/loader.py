@@ -2,8 +2,8 @@
 
 import sys
 
-# Before anything else is imported.
-AT_START_UP = {name.partition(".")[0] for name in sys.modules}
+# Before anything else is imported. `site` needs `pwd` only because the agent has no HOME yet.
+AT_START_UP = set(sys.modules) - {"pwd"}
 
 PACKAGE = "_warmgraph"
 # The module whose `main` starts each role.
@@ -27,6 +27,11 @@ def start(script: bytes, role: str, fd: int) -> object:
     path = sys.path[:]
     # Not the work directory: its files belong to the snippet.
     sys.path[:] = filter(None, path)
+    import os
+
+    # The agent's copies of `random` and `threading` are private, and need no upkeep after a fork.
+    register_at_fork = os.register_at_fork
+    os.register_at_fork = lambda **_: None
     import builtins
     import marshal
     from importlib import import_module
@@ -61,6 +66,7 @@ def start(script: bytes, role: str, fd: int) -> object:
     importer: Any = Importer()
     sys.meta_path.insert(0, importer)
     first = import_module(f"{PACKAGE}.guest.{_FIRST_MODULES[role]}")
+    os.register_at_fork = register_at_fork
     if script_module := sys.modules.get(f"{PACKAGE}.guest.snippet.script"):
         script_module.AT_START_UP.update(AT_START_UP)
     del sys.meta_path[0]

@@ -170,5 +170,7 @@ def run_order(job: Job) -> RunFrame:
         "op": "run",
         **orders.snippet_fields(job, may_show=False),
         "shadowed": [name for name in orders.module_names(job) if name.isidentifier()],
+        "imports": [],
         "restart": False,
+        "may_start_again": False,
     }

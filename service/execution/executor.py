@@ -67,7 +67,8 @@ class Executor:
         """Choose a snapshot on one rung, warm it, wait for a turn, and run the job."""
         try:
             choice = await self._planner.choose(plan, rung)
-            job = run.job(await self._planner.blueprint(plan, rung, choice), plan.scanned.sets_env)
+            blueprint = await self._planner.blueprint(plan, rung, choice)
+            job = run.job(blueprint, self._planner.named_imports(plan))
             run.charge("warm_ms" if choice.waited else "plan_ms")
             # Warming comes before the turn, so that waiting for it keeps no other run from a core.
             if rung.name not in choice.snapshot.live:

@@ -179,8 +179,8 @@ class Run(Channel):
         self._caller.took_turn()
         self.charge("queue_ms")
 
-    def job(self, snapshot: Blueprint, sets_env: frozenset[str] = frozenset()) -> Job:
-        """Return the job that runs this request on a snapshot."""
+    def job(self, snapshot: Blueprint, imports: tuple[str, ...] = ()) -> Job:
+        """Return the job that runs this request on a snapshot, after `imports`."""
         request = self._request
         limits = self._context.limits(self.memory.limit_mb, request.timeout_s, request.cpu_limit_s)
         if self._caller.has_large_stack:
@@ -196,7 +196,7 @@ class Run(Channel):
             limits=limits,
             callbacks=self._callbacks,
             stream=self._caller.streams,
-            sets_env=sets_env,
+            imports=imports,
         )
 
     async def outcome(

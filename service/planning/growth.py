@@ -78,7 +78,8 @@ class Growth:
             await self._grow_if_it_pays(rung, choice, demand)
         except WarmFailed as failure:
             if failure.module:
-                self._graph.unpreloadable.mark(failure.module, str(failure), choice.snapshot.layer)
+                layer = choice.snapshot.layer
+                self._graph.unpreloadable.mark(failure.module, str(failure), rung.name, layer)
         except (SandboxFatalError, Refusal, Unfit, GraphError, Draining, OSError) as cause:
             log.info("no snapshot was grown for %s: %s", ", ".join(choice.missing), cause)
 

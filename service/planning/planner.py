@@ -16,7 +16,7 @@ from ..snapshots.manager import Snapshots, require_usable
 from ..snapshots.recipes import Recipes
 from .matching import base_for, best_match, on_top_of
 from .router import Router
-from .scan_imports import ScannedImports, scan_imports
+from .scan_imports import scan_imports
 
 
 class SnapshotWithdrawn(Exception):
@@ -28,7 +28,7 @@ class RunPlan:
     """A request with its route. The snapshot is chosen later, since it depends on the rung."""
 
     request: ExecuteRequest | WorkspaceRequest
-    scanned: ScannedImports
+    scanned: list[str]  # the modules that the code seems to import
     routing: Routing
     rungs: list[Rung]
 
@@ -81,9 +81,7 @@ class Planner:
         policy = request.policy if "policy" in request.model_fields_set else None
         requires = [*request.requires, "Workspaces"]
         routing = await self._router.route(principal, named, policy, requires, request.rung)
-        return RunPlan(
-            request, ScannedImports([], frozenset()), routing, self._rungs.capable(routing)
-        )
+        return RunPlan(request, [], routing, self._rungs.capable(routing))
 
     async def explain(self, plan: RunPlan) -> PlanReply:
         """Return where a plan would run just now, with nothing installed, built or warmed."""
@@ -116,11 +114,14 @@ class Planner:
             return None
         if start.recipe.captured:  # nothing can be imported ahead on top of it
             return Choice(start, [])
-        refused = self._graph.unpreloadable.of(_failure_scope(start))
+        unpreloadable, scope = self._graph.unpreloadable, _failure_scope(start)
+        if unpreloadable.lapse():
+            self._snapshots.forget_blueprints()
         needs = [
             module
-            for module in dict.fromkeys([*request.imports, *plan.scanned.imports])
-            if module not in refused and self._can_import(module, layer, rung.name)
+            for module in dict.fromkeys([*request.imports, *plan.scanned])
+            if not unpreloadable.has(module, rung.name, scope)
+            and self._can_import(module, layer, rung.name)
         ]
         if not derives(rung):  # no snapshot is warmed or made there for its imports
             if request.snapshot is not None:
@@ -160,24 +161,42 @@ class Planner:
             raise Unfit(status)
         return blueprint
 
-    def learn(self, plan: RunPlan, failure: WarmFailed) -> bool:
+    def named_imports(self, plan: RunPlan) -> tuple[str, ...]:
+        """Return the imports of the snapshot that the request names, which count as its own.
+
+        Those of the root are the service's choice, and stay out of sight.
+        """
+        if plan.request.snapshot is None:
+            return ()
+        imports: tuple[str, ...] = ()
+        step = self._named(plan.request)
+        while step.parent and not (step.recipe.setup or step.recipe.captured):  # those have run
+            imports = step.recipe.imports + imports
+            step = self._graph.snapshot(step.parent)
+        return imports
+
+    def learn(self, plan: RunPlan, rung: Rung, failure: WarmFailed) -> bool:
         """Record an import that cannot be preloaded. Return whether the request can go without."""
         start = self._start(plan.request)
         module = failure.module
         failed = self._snapshots.find(failure.snapshot)
         if module and failed and not failed.parent:
-            self._graph.unpreloadable.mark(module, str(failure))
+            self._graph.unpreloadable.mark(module, str(failure), rung.name)
             self._snapshots.forget_blueprints()
             return True
         if start is None or module in start.provides:
             return False
         if module:
-            self._graph.unpreloadable.mark(module, str(failure), _failure_scope(start))
-        elif not failed or failed.depth <= start.depth:  # not one that was picked for its imports
+            at_fault = (module,)
+        elif failed and failed.depth > start.depth:  # it was picked for its imports
+            at_fault = failed.recipe.imports
+        else:
             return False
-        if failed:
-            reason = f"Importing {module or ', '.join(failed.recipe.imports)}: {failure}"
-            self._graph.tree.set_state(failed.id, "unavailable", reason)
+        needing = [failed, *self._graph.descendants(failed.id)] if failed else []
+        skipped = [snapshot.id for snapshot in needing]
+        for each in at_fault:
+            scope = _failure_scope(start)
+            self._graph.unpreloadable.mark(each, str(failure), rung.name, scope, skipped)
         return True
 
     def _can_import(self, module: str, layer: str | None, rung: str) -> bool:

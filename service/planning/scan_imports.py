@@ -1,7 +1,6 @@
 """Finds the imports that code seems to make. It is only a hint, so the text is not parsed."""
 
 import re
-from typing import NamedTuple
 
 # Imports come early, and the time spent here is time in which the service does nothing else.
 _SCANNED = 64 * 1024
@@ -19,36 +18,23 @@ _TOKENS = re.compile(
     | "(?:[^\\"\n]++|\\.)*+"?
     | \bfrom[ \t]++(?P<package>[\w.]++)[ \t]++import\b[ \t]*+(?P<names>\([\w\s,]*+|[\w \t,]*+)
     | \bimport[ \t]++(?P<modules>[\w., \t]++)
-    | \b(?:environ\[|environ\.setdefault\(|putenv\()\s*+
-      ["'](?P<variable>\w++)["'][ \t]*+(?:\][ \t]*+\+?=(?!=)|,)
-    | \benviron(?:\.update\(|[ \t]*+\|=)(?P<mapping>[^)}]*+)
     """,
     re.VERBOSE | re.DOTALL,
 )
-_KEYS = re.compile(r"""\b(\w++)["']?[ \t]*+[:=]""")
 
 
-class ScannedImports(NamedTuple):
-    """The modules that code seems to import, and the variables that it seems to set."""
+def scan_imports(code: str) -> list[str]:
+    """Return the imports found near the start of the code.
 
-    imports: list[str]  # `from a import b` gives a.b too, which may be no module
-    sets_env: frozenset[str]
-
-
-def scan_imports(code: str) -> ScannedImports:
-    """Return the imports and the environment variables found near the start of the code."""
+    `from a import b` gives a.b too, which may be no module.
+    """
     if "import" not in code:
-        return ScannedImports([], frozenset())
+        return []
     imports: dict[str, None] = {}
-    variables = set()
     for token in _TOKENS.finditer(code, 0, _SCANNED):
-        if token.lastgroup == "variable":
-            variables.add(token["variable"])
-        elif token.lastgroup == "mapping":
-            variables.update(_KEYS.findall(token["mapping"]))
-        elif token.lastgroup in ("modules", "names") and len(imports) < _MOST_IMPORTS:
+        if token.lastgroup in ("modules", "names") and len(imports) < _MOST_IMPORTS:
             imports.update(dict.fromkeys(filter(_is_module_name, _imported(token))))
-    return ScannedImports(list(imports)[:_MOST_IMPORTS], frozenset(variables))
+    return list(imports)[:_MOST_IMPORTS]
 
 
 def _imported(statement: re.Match[str]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Protocol
 from cachetools import LRUCache
 
 from ...kg import ADMIN, KnowledgeGraph, Principal, Recipe, Snapshot, UnknownName
-from ...sandboxes.protocol import MIB, Blueprint, Channel, Job, SandboxFatalError
+from ...sandboxes.protocol import MIB, Blueprint, Channel, Job, RandomSource, SandboxFatalError
 from .. import audit
 from ..access.permissions import require
 from ..rungs.interpreter import GuestPython
@@ -111,8 +111,8 @@ class Snapshots:
             layer = await self._layers.directory(recipe.resolved)
         files = tuple((path, self._archive.path_of(digest, path)) for path, digest in recipe.files)
         # The root serves every request, so it goes without an import that cannot be done ahead.
-        refused = () if parent else self._graph.unpreloadable.of()
-        imports = tuple(module for module in recipe.imports if module not in refused)
+        is_marked = self._graph.unpreloadable.on_any_rung
+        imports = tuple(module for module in recipe.imports if parent or not is_marked(module))
         owner = self._graph.owners.get(recipe.owner, ADMIN)
         found = Blueprint(
             snapshot.id,
@@ -124,6 +124,7 @@ class Snapshots:
             captured=bool(recipe.captured),
             most_s=owner.max_timeout_s or inf,
             most_bytes=min(owner.max_memory_mb or inf, owner.max_total_memory_mb or inf) * MIB,
+            random_sources=tuple(RandomSource(**each) for each in self._graph.random_sources()),
         )
         if self.find(snapshot.id):  # a draft's files may yet be dropped
             self._blueprints[snapshot.id] = found

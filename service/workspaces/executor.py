@@ -67,7 +67,9 @@ class WorkspaceExecutor:
                 memory_mb=request.memory_mb,
                 idle_timeout_s=request.idle_timeout_s,
             )
-            job = Job.for_workspace(blueprint, self._context.limits(request.memory_mb), request.env)
+            limits = self._context.limits(request.memory_mb)
+            imports = self._planner.named_imports(plan)
+            job = Job.for_workspace(blueprint, limits, request.env, imports)
             workspace = await self.start(terms, rung, job)
             self._health.succeeded(rung.name)
             return workspace

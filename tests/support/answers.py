@@ -36,3 +36,12 @@ def output(service, code, **fields):
 
 def add_turtle(service, added, **options):
     return service.client.apply_ontology(service.client.ontology().text + added, **options)
+
+
+def asking_if_preloaded(module, before=""):
+    """Code that runs `before`, imports a module, and prints whether that ran no module's code."""
+    return (
+        f"{before}\nimport sys\nran = []\n"
+        "sys.addaudithook(lambda event, details: event == 'exec' and ran.append(details))\n"
+        f"import {module}\nprint(not ran)\n"
+    )

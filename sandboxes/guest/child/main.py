@@ -25,6 +25,7 @@ from ...jail import entry, kernel, retries
 from ...jail.plan import Plan
 from ..forking import fork_loop, rehearsal, warmup, working_set
 from ..forking.inherited_state import InheritedState
+from ..preloading.handover import keep_only
 from ..snippet import script
 from ..snippet.frameless import Steps
 from ..snippet.warden_client import WardenClient
@@ -44,6 +45,7 @@ class JobLoop:
     def __init__(self, plan: Plan, agent_script: bytes) -> None:
         self._plan = plan
         self._agent_script = agent_script
+        keep_only(script.AT_START_UP)
         self._inherited = InheritedState()
 
     def run(self, order: ForkFrame, fds: dict[str, int]) -> Steps[None]:
@@ -53,6 +55,7 @@ class JobLoop:
         warden = WardenClient(channel)
         workspace = WorkspaceLoop(warden, self._inherited)
         retries.install(self._plan)
+        warden.install_builtins()
         script.new_main()
         is_first = True
         while True:
@@ -94,7 +97,8 @@ class JobLoop:
     def _restart(self, job: RunFrame, callback_fd: int | None, home: str) -> NoReturn:
         """Replace this process with a new interpreter, in the same jail, that goes on at `resume`.
 
-        Python reads some environment variables only while it starts.
+        Python reads some environment variables only while it starts, and an extension module that
+        was preloaded cannot be imported afresh.
         """
         state = json.dumps(
             {"job": job, "callback_fd": callback_fd, "home": home, "plan": self._plan._asdict()}
@@ -113,6 +117,7 @@ def resume(state_fd: int) -> Steps[None]:
     _keep_sockets_on_exec(state["callback_fd"], False)
     script.set_work_directory(f"{state['home']}/work")
     warden = WardenClient(Wire(CHANNEL_FD))
+    keep_only(script.AT_START_UP)
     retries.install(Plan(**state["plan"]))
     gc.freeze()  # or the agent's objects would be finalised with the snippet's
     script.new_main()

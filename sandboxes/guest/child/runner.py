@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
+from functools import partial
 from os import _exit, execv, getpid, kill
 from signal import SIG_DFL, SIGINT, signal
 from typing import TYPE_CHECKING, NoReturn
 
 from ..cpython import other_threads
 from ..forking.inherited_state import InheritedState
-from ..snippet import outcome, rich_output, script, shutdown
+from ..preloading.handover import Preloads
+from ..snippet import frameless, outcome, rich_output, script, shutdown
 from ..snippet.compiling import CompiledScript, compile_script
 from ..snippet.frameless import Steps
 from ..snippet.statements import DEFAULT_HOOK, CodeRun
 from ..snippet.warden_client import WardenClient
-from ..system.frames import MAIN, from_json
+from ..system.frames import MAIN, encode, from_json
 
 if TYPE_CHECKING:
     from ..system.messages import RunFrame, SnippetFields
@@ -29,9 +31,12 @@ def run(
     inherited: InheritedState,
 ) -> Steps[NoReturn]:
     """Run the snippet, shut down as an interpreter does, report to the warden, and exit."""
-    prepare(job, source, callback_fd, warden)
-    if job["shadowed"]:
-        script.forget_modules(job["shadowed"], all_others=not inherited.has_setup)
+    preloads = inherited.preloads
+    prepare(job, source, callback_fd, warden, preloads)
+    if job["may_start_again"]:
+        preloads.start_again = partial(_start_again, warden)
+    if job["imports"]:
+        yield from import_first(job["imports"])
     code_run = CodeRun(warden)
     compiled, error = _compile(source, warden, may_await=bool(job["callbacks"]))
     yield from code_run.execute(compiled, error, DEFAULT_HOOK)
@@ -42,6 +47,7 @@ def run(
         code_run.exit_code = shutdown.FLUSH_FAILED
     with suppress(Exception):
         shutdown.release_objects(inherited.file_objects, other_threads() > 0, inherited.frozen)
+    preloads.start_again = None
     try:
         if code_run.send_exit():
             while warden.channel.receive():  # "describe", if anything: the warden will end us
@@ -54,7 +60,11 @@ def run(
 
 
 def prepare(
-    job: SnippetFields, source: bytes, callback_fd: int | None, warden: WardenClient
+    job: SnippetFields,
+    source: bytes,
+    callback_fd: int | None,
+    warden: WardenClient,
+    preloads: Preloads,
 ) -> None:
     """Install a job's builtins, environment variables and inputs, and the hook for figures."""
     warden.begin_job(job["callbacks"], callback_fd)
@@ -63,7 +73,20 @@ def prepare(
     if job["inputs"]:
         vars(sys.modules["__main__"]).update(from_json(job["inputs"]))
     if b"show" in source or job["may_show"]:
-        rich_output.hook_show()
+        rich_output.hook_show(preloads.catalogue.find)
+
+
+def import_first(names: list[str]) -> Steps[None]:
+    """Do the imports of a snapshot that the caller has named, as if its recipe ran first."""
+    for name in names:
+        if name not in sys.modules:  # a failure is left for the code's own import to meet
+            yield from frameless.call(__import__, name)
+
+
+def _start_again(warden: WardenClient) -> None:
+    """End the run, for the service to repeat in a new interpreter. Returns in a forked copy."""
+    if warden.send_encoded(encode({"op": "exit", "code": 1, "stale": True})):
+        _exit(1)
 
 
 def _compile(

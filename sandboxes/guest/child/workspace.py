@@ -47,6 +47,9 @@ class WorkspaceLoop:
         self._inherited.has_setup = True
         self._warden.begin_job({}, None)
         script.set_environment(opening["env"])
+        self._inherited.preloads.has_run_code = True
+        self._inherited.randomness.watch()
+        yield from runner.import_first(opening["imports"])
         interrupts.install_handler()
         while True:
             job, blob, callback_fd = receive_job(self._warden.channel)
@@ -66,7 +69,7 @@ class WorkspaceLoop:
         self._set_stdin(blob[job["code_bytes"] :])
         # Python goes by the directory's time, which may not have moved since the last call.
         sys.path_importer_cache.pop(script.work_directory(), None)
-        runner.prepare(job, source, callback_fd, self._warden)
+        runner.prepare(job, source, callback_fd, self._warden, self._inherited.preloads)
         self._call_count += 1
         name = f"<call {self._call_count}>"
         lines = [f"{line}\n" for line in source.decode(errors="replace").split("\n")]
@@ -77,8 +80,7 @@ class WorkspaceLoop:
         except Exception as cause:
             error = cause.with_traceback(None)
         code_run = CodeRun(self._warden, self._event_loop.run)
-        with self._inherited.randomness.watching_for_seed():
-            yield from code_run.execute(compiled, error, print_exception)
+        yield from code_run.execute(compiled, error, print_exception)
         setitimer(ITIMER_REAL, 0)  # an alarm that went off between calls would end the process
         shutdown.flush_standard_streams()
         if getpid() != pid:  # a copy that the code forked has run to the end
@@ -124,7 +126,7 @@ class WorkspaceLoop:
             self._event_loop.suspend()
             self._inherited.frozen.exempt = self._event_loop.objects()
             fork_safety.refuse_open_databases()
-            warmup.become_parent(self._warden.channel, self._inherited, set(), {})
+            warmup.become_parent(self._warden.channel, self._inherited, {})
         except fork_safety.Unforkable as obstacle:
             self._warden.send({"op": "refused", "message": obstacle.cause, "fix": obstacle.fix})
         except Exception as cause:

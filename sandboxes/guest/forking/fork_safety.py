@@ -6,7 +6,6 @@ import ctypes
 import fcntl
 import os
 import sys
-import threading
 import time
 from contextlib import suppress
 from mmap import PROT_EXEC, PROT_READ, PROT_WRITE
@@ -53,13 +52,14 @@ def refuse_threads() -> None:
     while True:
         tasks = procfs.names_in("/proc/self/task")
         names = [procfs.read(f"/proc/self/task/{task}/comm") for task in tasks]
-        count = max(sum(name not in _SAFE_THREADS for name in names), threading.active_count()) - 1
+        count = max(sum(name not in _SAFE_THREADS for name in names) - 1, cpython.other_threads())
         if not count:
             return
         if time.monotonic() > deadline:
             break
         time.sleep(0.005)
-    known = [thread.name for thread in threading.enumerate()[1:]]
+    threading: Any = sys.modules.get("threading")
+    known = [thread.name for thread in threading.enumerate()[1:]] if threading else []
     known = known or [name.decode(errors="replace").strip() for name in names[1:]]
     raise Unforkable(
         f"it left {count} thread(s) running ({', '.join(known[:5])}), and threads do not survive "

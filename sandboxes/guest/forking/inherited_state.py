@@ -10,6 +10,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 from ...jail.plan import SCRATCH
+from ..preloading.handover import Preloads
 from ..snippet.finalisers import FrozenObjects
 from ..system import procfs
 from . import fork_safety
@@ -33,11 +34,13 @@ class _OpenFile(NamedTuple):
 
 
 class InheritedState:
-    """A parent's open files, current directory, random generators and frozen objects."""
+    """A parent's preloads, open files, directory, random generators and frozen objects."""
 
     def __init__(self) -> None:
         self.has_setup = False  # whether a caller's code has run here: setup, or a workspace
-        self.randomness = Randomness()
+        self.preloads = Preloads()
+        self.randomness = Randomness(self.preloads.catalogue)
+        self.preloads.on_random = self.randomness.watch_module
         # Once frozen they are in no list of the collector's, and a child still has to flush them.
         self.file_objects: list[Any] = []
         self.frozen = FrozenObjects()
@@ -92,6 +95,8 @@ class InheritedState:
         def moved(path: str) -> str:
             return home + path.removeprefix(old_home) if path.startswith(old_home + "/") else path
 
+        if home != old_home:
+            self.preloads.catalogue.follow_home()
         if self.has_setup:
             os.chdir(moved(self._directory))
         for file in self._files:

@@ -1,62 +1,197 @@
-"""Fresh randomness in each child, unless the snapshot's setup seeded a generator on purpose."""
+"""Fresh randomness in each child, for every generator that was seeded from the system.
+
+The standard library's generators are handled here. The ontology describes those of other
+libraries, as :RandomSource.
+"""
 
 from __future__ import annotations
 
-import random
+import gc
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from os import urandom
-from sys import modules
-from typing import Any
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
-from .. import cpython
+from ..preloading.catalogue import Catalogue
+from ..preloading.effects import Call
+from ..preloading.spies import Listener, Spy
+from .fork_safety import Unforkable
+
+if TYPE_CHECKING:
+    from ..system.messages import RandomSourceFields
 
 _MERSENNE_WORDS = 624
-# torch draws its own seed from at least 53 bits, so a seed below this was chosen.
-_CHOSEN_SEEDS = 2**32
+_SHORTEST_SEED_BYTES = 16
+_MOST_SEEDS = 100_000
+
+
+class _Seeds:
+    """The numbers that the system's entropy has given. Looking one up accounts for it."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[int, None] = {}
+        self.unexplained: set[int] = set()  # drawn by the import under way
+        self.has_new = False
+
+    def add(self, data: bytes) -> None:
+        if len(data) >= _SHORTEST_SEED_BYTES:
+            self.numbers[int.from_bytes(data, "big")] = None
+            self.has_new = True
+            if len(self.numbers) > _MOST_SEEDS:
+                del self.numbers[next(iter(self.numbers))]
+
+    def __contains__(self, number: object) -> bool:
+        if not isinstance(number, int):
+            return False
+        self.unexplained.discard(number)
+        return number in self.numbers
+
+
+class _Described:
+    """One generator of a :RandomSource, with the names that its expressions can use."""
+
+    def __init__(self, source: RandomSourceFields, names: dict[str, Any]) -> None:
+        self.source = source
+        self.names = names
+        self.was_system_seeded = self.is_system_seeded()
+        self.state = _evaluate(source["first_state"] or source["state"], names)
+
+    def is_system_seeded(self) -> bool:
+        return bool(_evaluate(self.source["system_seeded"], self.names))
+
+    def has_moved(self) -> bool:
+        """Return whether its state has changed since it was made, or since the last call."""
+        before, self.state = self.state, _evaluate(self.source["state"], self.names)
+        return self.was_system_seeded and before != self.state
 
 
 class Randomness:
-    """The steps that reseed a new child's global random generators."""
+    """Finds a parent's generators, and reseeds those of a new child."""
 
-    def __init__(self) -> None:
-        self._random_is_seeded = False
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.sources: list[RandomSourceFields] = []
+        self._catalogue = catalogue
+        self._seeds = _Seeds()
+        self._system_seeded: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._shared: dict[int, Any] = {}  # the generator behind each `random` module's functions
+        self._found: dict[tuple[str, int], _Described] = {}
+        self._spied: list[tuple[Any, str, Spy]] | None = None
+        # While imports are recorded: each system-seeded generator, with its last known state.
+        self._import_states: dict[int, tuple[Any, Any]] | None = None
         self._steps: list[Callable[[], object]] = []
 
+    def watch(self) -> None:
+        """Start noting how each generator is seeded, of which `random` keeps no sign."""
+        if self._spied is None:
+            self._spied = []
+            for module in self._catalogue.find("random"):
+                self.watch_module(module)
+
+    def watch_module(self, module: Any) -> None:
+        """Spy on a `random` module that has just been imported, if seeds are being noted."""
+        shared = getattr(module, "_inst", None)  # which a program's own random.py lacks
+        if self._spied is None or shared is None or type(module.seed) is Spy:
+            return
+        if id(shared) not in self._shared:
+            self._shared[id(shared)] = shared
+            self._note_seeding(shared, is_system=True)
+        listeners: list[tuple[Any, str, Listener]] = [
+            (module.Random, "seed", self._on_seed),
+            (module.Random, "setstate", self._on_setstate),
+            (module, "seed", lambda bound, *a, **k: self._on_seed(bound.__func__, shared, *a, **k)),
+            (module, "setstate", lambda bound, state: shared.setstate(state)),
+            (module, "_urandom", self._on_urandom),
+        ]
+        for holder, name, listener in listeners:
+            spy = Spy(getattr(holder, name))
+            spy.listener = listener
+            setattr(holder, name, spy)
+            self._spied.append((holder, name, spy))
+
+    def stop_watching(self) -> None:
+        """Take the spies out of `random`. One that code has kept goes on noting seeds."""
+        for holder, name, spy in self._spied or ():
+            if vars(holder).get(name) is spy:
+                setattr(holder, name, spy.__wrapped__)
+        self._spied = None
+
     @contextmanager
-    def watching_for_seed(self) -> Iterator[None]:
-        """Record whether the block calls `random.seed`, of which `random` keeps no sign."""
-        seed = random.seed
+    def one_import(self) -> Iterator[None]:
+        """Follow the generators during an import. Raises Unforkable if it seeds another's."""
+        generators = dict(self._system_seeded)
+        self._import_states = {key: (each, each.getstate()) for key, each in generators.items()}
+        for each in self._found.values():
+            each.was_system_seeded = each.is_system_seeded()
+            each.has_moved()
+        chosen_before = self._shared.keys() - generators.keys()
+        yield
+        self._import_states = None
+        is_seeded = self._shared.keys() - self._system_seeded.keys() - chosen_before or any(
+            each.was_system_seeded and not each.is_system_seeded() for each in self._found.values()
+        )
+        if is_seeded:
+            raise Unforkable("it seeds a random generator that other code uses too")
 
-        def record_and_seed(a: Any = None, version: int = 2) -> None:
-            self._random_is_seeded = a is not None
-            seed(a, version)
+    def note_entropy(self, data: bytes) -> None:
+        """Record that the import under way has read the system's entropy."""
+        self._seeds.add(data)
+        self._seeds.unexplained.add(int.from_bytes(data, "big"))
 
-        random.seed = record_and_seed
-        try:
-            yield
-        finally:
-            if random.seed is record_and_seed:
-                random.seed = seed
+    def has_drawn(self, number: int) -> bool:
+        """Return whether a module, which has run since the last call, has made random values.
+
+        A seed does not count if it went into a generator that each child reseeds, and nothing
+        counts that the ontology describes.
+        """
+        has_drawn = False
+        states = self._import_states or {}
+        for key, (generator, before) in states.items():
+            if (now := generator.getstate()) != before:
+                has_drawn = True
+                states[key] = generator, now
+                if key in self._shared:  # so that a program that has seeded it gets what follows
+                    bits = 32 * ((now[1][-1] - before[1][-1]) % _MERSENNE_WORDS)
+                    self._catalogue.add_effect(number, Call(partial(generator.getrandbits, bits)))
+        self.find_generators()
+        used = [each for each in self._found.values() if each.has_moved()]
+        has_drawn |= bool(used or self._seeds.unexplained)
+        self._seeds.unexplained.clear()
+        name = f"{self._catalogue.names[number]}."
+        return has_drawn and not any(name.startswith(f"{each['module']}.") for each in self.sources)
+
+    def find_generators(self) -> None:
+        """Look for the generators that the ontology describes. Frozen objects cannot be found."""
+        for source in self.sources:
+            for module in self._catalogue.find(source["module"]):
+                names = {
+                    "module": module,
+                    "instances": self._instances,
+                    "seeds": self._seeds,
+                    "urandom": urandom,
+                }
+                for generator in _evaluate(source["generators"], names) or ():
+                    key = source["reseed"], id(generator)
+                    if key not in self._found:
+                        self._found[key] = _Described(source, names | {"generator": generator})
+        self._seeds.has_new = False
 
     def prepare(self) -> None:
         """Work out, once in a parent, which generators each child has to reseed."""
-        steps: list[Callable[[], object]] = []
-        if self._random_is_seeded:  # `random` reseeds itself after any fork
-            steps.append(partial(random.setstate, random.getstate()))
-        if _numpy_is_unseeded():
-            steps.append(partial(_reseed_numpy, modules["numpy"]))
-        torch: Any = modules.get("torch")
-        if torch and torch.initial_seed() >= _CHOSEN_SEEDS:
-            seed = torch.default_generator.manual_seed
-            steps.append(lambda: seed(int.from_bytes(urandom(7), "big") + _CHOSEN_SEEDS))
-        # These notice a fork by the process id, which can repeat in another PID namespace.
-        if ssl := modules.get("_ssl"):
-            steps.append(lambda: ssl.RAND_add(urandom(32), 32.0))
-        cpython.forget_temporary_names()
-        if process := modules.get("multiprocessing.process"):
-            steps.append(lambda: setattr(process.current_process(), "authkey", urandom(32)))
+        self.stop_watching()
+        steps: list[Callable[[], object]] = [
+            partial(generator.setstate, generator.getstate())  # `random` reseeds it at any fork
+            for key, generator in self._shared.items()
+            if key not in self._system_seeded
+        ]
+        steps += [each.seed for key, each in self._system_seeded.items() if key not in self._shared]
+        for each in self._found.values():
+            if each.source["reseed"] and each.is_system_seeded():
+                code = compile(each.source["reseed"], "<:reseed>", "exec", dont_inherit=True)
+                steps.append(partial(exec, code, each.names))
         self._steps = steps
 
     def refresh(self) -> None:
@@ -64,16 +199,56 @@ class Randomness:
         for step in self._steps:
             step()
 
+    def _instances(self, kind: type) -> list[Any]:
+        """Return the objects of a class, if a seed has been drawn since the last search."""
+        if not self._seeds.has_new:
+            return []
+        objects = gc.get_objects()
+        kinds = {each for each in set(map(type, objects)) if kind in each.__mro__}
+        return [each for each in objects if type(each) in kinds]
 
-def _numpy_is_unseeded() -> bool:
-    """Return whether numpy's global generator is loaded, and was not seeded on purpose."""
-    mtrand: Any = modules.get("numpy.random.mtrand")
-    generator = mtrand and mtrand._rand._bit_generator
-    # `numpy.random.seed` drops the seed sequence that the generator was made with.
-    return type(generator).__name__ == "MT19937" and generator._seed_seq is not None
+    def _on_seed(self, seed: Any, generator: Any, a: Any = None, version: int = 2) -> None:
+        seed(generator, a, version)
+        self._note_seeding(generator, is_system=a is None)
+
+    def _on_setstate(self, setstate: Any, generator: Any, state: object) -> None:
+        setstate(generator, state)
+        self._note_seeding(generator, is_system=False)
+
+    def _on_urandom(self, read: Any, size: int) -> bytes:
+        data = read(size)
+        self._seeds.add(data)
+        return data
+
+    def _note_seeding(self, generator: Any, is_system: bool) -> None:
+        key = id(generator)
+        states = self._import_states
+        if is_system:
+            self._system_seeded[key] = generator
+            if states is not None and not _is_finding_tmp():
+                states[key] = generator, generator.getstate()
+        else:
+            self._system_seeded.pop(key, None)
+            if states is not None:
+                states.pop(key, None)
 
 
-def _reseed_numpy(numpy: Any) -> None:
-    """Give numpy's global generator a random state. `seed()` would mark it as seeded on purpose."""
-    words = numpy.frombuffer(urandom(4 * _MERSENNE_WORDS), "uint32")
-    numpy.random.set_state(("MT19937", words, _MERSENNE_WORDS))
+@cache
+def _compile(expression: str) -> CodeType:
+    return compile(expression or "None", "<:RandomSource>", "eval", dont_inherit=True)
+
+
+def _evaluate(expression: str, names: dict[str, Any]) -> Any:
+    """Return the value of an expression of the ontology, or None if it does not fit the library."""
+    with suppress(Exception):
+        return eval(_compile(expression), names)
+    return None
+
+
+def _is_finding_tmp() -> bool:
+    """Return whether `tempfile.gettempdir` is running. It keeps none of the names that it draws."""
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "_get_default_tempdir":
+            return True
+    return False

@@ -21,7 +21,7 @@ _TIMES = 10  # Python 3.11 specialises a function on its eighth call
 _SAMPLE = b'''
 """Text."""
 import sys
-from math import pi as name
+from sys import maxsize as name
 class Kind:
     def method(self, a: int = 1, *rest, b=None) -> None:
         assert not a < 0 <= 1 and a == 1 or a != 2 > 1 >= 0, f"{a!r:>2}"

@@ -9,7 +9,7 @@ import site
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import perf_counter
 from typing import TYPE_CHECKING, NoReturn
 
@@ -33,23 +33,20 @@ _FONT_CACHE_NOTICE = b"Matplotlib is building the font cache; this may take a mo
 def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None]:
     """Do a snapshot's imports and setup, and become a parent. On failure, say why and exit."""
     own_fds = (0, 1, 2, channel.fd)
-    consulted: set[str] = set()  # so that a request that sets one of these is not ignored
     import_ms: dict[str, float] = {}
+    preloads, randomness = inherited.preloads, inherited.randomness
+    randomness.sources = job["random_sources"]
     try:
         if job["layer"]:
             add_layer(job["layer"])
+        randomness.watch()
         for step in job["steps"]:
+            if step["is_hidden"]:
+                yield from _preload(step["imports"], channel, inherited, import_ms)
+                continue
+            preloads.has_run_code = True
             for module in step["imports"]:
-                channel.send({"op": "importing", "module": module})
-                with cpython.recording_environment_reads(consulted), _refusing_output():
-                    started = _own_time_s()
-                    # As from a script, since some warnings show only there.
-                    error = yield from frameless.call(
-                        exec, f"__import__({module!r})", {"__name__": "__main__"}
-                    )
-                    import_ms[module] = (_own_time_s() - started) * 1000
-                if error:
-                    _fail(channel, error)
+                yield from _import(module, channel)
                 inherited.capture(own_fds)
             channel.send({"op": "importing", "module": None})
             if step["setup"]:
@@ -57,34 +54,64 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
                     gc.collect()
                     _freeze(inherited, own_fds)
                 inherited.has_setup = True
-                with inherited.randomness.watching_for_seed():
-                    error = yield from _run_setup(step["setup"], f"<setup of {step['id']}>")
-                if error:
+                if error := (yield from _run_setup(step["setup"], f"<setup of {step['id']}>")):
                     _fail(channel, error)
         gc.collect()
         huge_pages.gather()
-        become_parent(channel, inherited, consulted, import_ms)
+        become_parent(channel, inherited, import_ms)
     except Unforkable as obstacle:
         _fail(channel, obstacle.with_traceback(None))
     except Exception as error:  # a module has broken something that the agent relies on
         _fail(channel, error)
 
 
-def become_parent(
-    channel: Wire, inherited: InheritedState, consulted: set[str], import_ms: dict[str, float]
-) -> None:
+def _preload(
+    modules: list[str], channel: Wire, inherited: InheritedState, import_ms: dict[str, float]
+) -> Steps[None]:
+    """Import each module on record, as if it were the only one, and put it out of sight."""
+    catalogue, randomness = inherited.preloads.catalogue, inherited.randomness
+    with inherited.preloads.recording(randomness) as recorder:
+        for module in modules:
+            state = catalogue.state()
+            with randomness.one_import():
+                own_ms = yield from _import(module, channel, recorder.one_import())
+            if not catalogue.given & ~state[0] & catalogue.spoiled:  # or it would save less
+                import_ms[module] = own_ms
+            inherited.capture((0, 1, 2, channel.fd))
+            catalogue.hide_since(state)
+    channel.send({"op": "importing", "module": None})
+
+
+def _import(
+    module: str, channel: Wire, recording: AbstractContextManager[None] | None = None
+) -> Steps[float]:
+    """Import a module, and return the milliseconds that it took. On failure, say why and exit."""
+    channel.send({"op": "importing", "module": module})
+    with _refusing_output(), recording or nullcontext():
+        started = _own_time_s()
+        # As from a script, since some warnings show only there.
+        error = yield from frameless.call(exec, f"__import__({module!r})", {"__name__": "__main__"})
+        if error:
+            _fail(channel, error)
+        return (_own_time_s() - started) * 1000
+
+
+def become_parent(channel: Wire, inherited: InheritedState, import_ms: dict[str, float]) -> None:
     """Get ready to be forked, and send `warmed`. Raises Unforkable, with nothing changed."""
     _freeze(inherited, (0, 1, 2, channel.fd))
     if not inherited.has_setup:
         script.new_main()  # after the freeze, so that a child can collect it as it ends
     script.forget_scratch()
     inherited.randomness.prepare()
+    preloads = inherited.preloads
+    cpython.forget_temporary_names(preloads.catalogue.find)
+    preloads.catalogue.tables.settle()
     channel.send(
         {
             "op": "warmed",
             "modules": [name for name in sys.modules if isinstance(name, str)],
-            "at_start_up": list(script.AT_START_UP),
-            "consulted": sorted(consulted),
+            "hidden": preloads.hidden_names(),
+            "consulted": preloads.consulted(),
             "import_ms": import_ms,
         }
     )
@@ -95,6 +122,7 @@ def _freeze(inherited: InheritedState, own_fds: tuple[int, ...]) -> None:
     if inherited.capture(own_fds):
         inherited.file_objects = shutdown.flush_files(gc.get_objects() + inherited.file_objects)
         inherited.capture(own_fds)
+    inherited.randomness.find_generators()
     if inherited.has_setup:
         inherited.frozen.add(gc.get_objects())
     gc.freeze()

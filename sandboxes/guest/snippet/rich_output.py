@@ -109,11 +109,14 @@ def close_shown() -> None:
             modules["matplotlib._pylab_helpers"].Gcf.destroy_fig(_shown.pop())
 
 
-def hook_show() -> None:
-    """Make matplotlib's `show` send its figures, which may be cleared or closed right after it."""
-    if _MANAGERS in modules:
-        _wrap_show(modules[_MANAGERS])
-    elif _ShowHookFinder not in sys.meta_path:
+def hook_show(find: Callable[[str], list[Any]]) -> None:
+    """Make matplotlib's `show` send its figures, which may be cleared or closed right after it.
+
+    `find` returns the modules of a name that are loaded, in the program's sight or not.
+    """
+    for module in find(_MANAGERS):
+        _wrap_show(module)
+    if _MANAGERS not in modules and _ShowHookFinder not in sys.meta_path:
         finder: Any = _ShowHookFinder
         sys.meta_path.insert(0, finder)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import os
 import sys
-import tempfile
 import time
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
@@ -72,7 +71,6 @@ def forget_scratch() -> None:
     for key in list(sys.path_importer_cache):
         if not key.startswith("/") or key.startswith(own):
             del sys.path_importer_cache[key]
-    tempfile.tempdir = None
 
 
 def set_environment(env: dict[str, str]) -> None:
@@ -82,12 +80,8 @@ def set_environment(env: dict[str, str]) -> None:
         time.tzset()
 
 
-def forget_modules(shadowed: list[str], all_others: bool) -> None:
-    """Unload the `shadowed` modules, so that the request's own files are imported instead.
-
-    With `all_others`, unload every module that a new interpreter would not have.
-    """
+def forget_modules() -> None:
+    """Unload every module that a new interpreter would not have."""
     for name in list(sys.modules):
-        top = name.partition(".")[0]
-        if top not in AT_START_UP and (all_others or top in shadowed):
+        if name.partition(".")[0] not in AT_START_UP:
             del sys.modules[name]

@@ -36,14 +36,18 @@ class WardenClient:
     def begin_job(self, callbacks: dict[str, bool], fd: int | None) -> None:
         """Install a job's builtins. `callbacks` says, for each name, whether it is awaited."""
         self._pid = getpid()
-        for name, function in self._builtins.items():
-            _BUILTINS.setdefault(name, function)
+        self.install_builtins()
         if fd is not None:
             self._callbacks = CallbackClient(fd)
             self._shadowed = {name: _BUILTINS.get(name) for name in callbacks}
             _BUILTINS.setdefault("CallbackError", CallbackError)
             for name, is_async in callbacks.items():
                 _BUILTINS[name] = self._callback_function(name, is_async)
+
+    def install_builtins(self) -> None:
+        """Add FINAL_VAR and display to the builtins, unless code has defined its own."""
+        for name, function in self._builtins.items():
+            _BUILTINS.setdefault(name, function)
 
     def end_job(self) -> None:
         """Remove the job's callbacks from the builtins, and close their socket."""

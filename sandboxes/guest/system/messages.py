@@ -100,8 +100,21 @@ class RunFrame(SnippetFields):
     """Run the blob as main.py, and end."""
 
     op: Literal["run"]
-    shadowed: list[str]  # preloaded modules that one of the job's files replaces
-    restart: bool  # `env` needs a new interpreter
+    imports: list[str]  # those of a named snapshot, which come before the code
+    shadowed: list[str]  # for wasm: modules that one of the job's files would replace
+    restart: bool  # it needs a new interpreter
+    may_start_again: bool  # it can have no effect outside its cell, so it may end as `stale`
+
+
+class RandomSourceFields(TypedDict):
+    """The fields of `protocol.RandomSource`."""
+
+    module: str
+    generators: str
+    system_seeded: str
+    state: str
+    first_state: str
+    reseed: str
 
 
 class WarmStep(TypedDict):
@@ -110,6 +123,7 @@ class WarmStep(TypedDict):
     id: str
     imports: list[str]
     setup: str
+    is_hidden: bool  # its imports stay out of sight until a program asks for them
 
 
 class WarmFrame(TypedDict):
@@ -117,6 +131,7 @@ class WarmFrame(TypedDict):
 
     op: Literal["warm"]
     steps: list[WarmStep]
+    random_sources: list[RandomSourceFields]
     layer: str | None
     has_files: bool
     max_age_s: float
@@ -127,6 +142,7 @@ class OpenFrame(TypedDict):
     """Stay as a workspace. The messages from here to `CopyLayerFrame` are for one."""
 
     op: Literal["open"]
+    imports: list[str]  # as in `run`
     env: dict[str, str]
     max_age_s: float
     limits: JobLimits
@@ -218,7 +234,11 @@ class WasmDoubt(TypedDict, total=False):
     withheld: bool  # the traceback was not printed, in case another rung takes the job
 
 
-class ResultFrame(WasmDoubt):
+class _Stale(TypedDict, total=False):
+    stale: bool  # the run stopped at an import that only a new interpreter can do as Python would
+
+
+class ResultFrame(WasmDoubt, _Stale):
     """How a job ended. `verdicts.judge` turns `ending` and `exit_code` into a status."""
 
     op: Literal["result"]
@@ -348,7 +368,7 @@ class EndedFrame(_Outcome):
     op: Literal["ended"]
 
 
-class _ExitDetails(WasmDoubt, total=False):
+class _ExitDetails(WasmDoubt, _Stale, total=False):
     code: int
     memory: bool  # wasm ran out of it
     trap: str  # why wasmtime stopped the instance
@@ -372,8 +392,8 @@ class WarmedFrame(TypedDict):
 
     op: Literal["warmed"]
     modules: list[str]
-    at_start_up: list[str]  # the modules that a new interpreter has too
-    consulted: list[str]  # the environment variables that its imports read
+    hidden: list[str]  # the modules that it holds out of `sys.modules`
+    consulted: list[str]  # the environment variables that their imports may have read
     import_ms: dict[str, float]
 
 

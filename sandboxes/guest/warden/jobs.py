@@ -138,6 +138,8 @@ class Jobs:
             "held_bytes": self.meter.held_bytes() if stays else None,
             "file_bytes": self.cell.scratch_bytes() if stays else 0,
         }
+        if watch.said.get("exit", {}).get("stale") is True:
+            result["stale"] = True
         self.child.amend_result(result, watch.said.get("exit"), job["limits"])
         watch.relay.queue(result)
         watch.relay.send_all()

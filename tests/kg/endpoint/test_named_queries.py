@@ -45,7 +45,7 @@ async def test_holders_include_heirs_and_respect_a_layers_version(graph, ask):
 async def test_live_parents_and_unpreloadable_imports(graph, ask):
     graph.parents.started("a", graph.snapshot("base").id, "forkserver", [], 10)
     graph.parents.started("b", graph.snapshot("numpy").id, "forkserver", [], 50)
-    graph.unpreloadable.mark("this", "It prints.")
+    graph.unpreloadable.mark("this", "It prints.", "forkserver")
     assert column(await ask("live_parents"), "name", "rung", "memoryBytes") == [
         ("numpy", "forkserver", "50"),
         ("base", "forkserver", "10"),

@@ -156,8 +156,20 @@ def test_a_ban_sees_inherited_and_replaced_versions(graph, edited):
     assert graph.ontology.ban_on([("six", "1.12")]) is None
 
 
-def test_an_unpreloadable_import_is_recorded_for_its_layer(graph):
-    graph.unpreloadable.mark("this", "It prints.")
-    graph.unpreloadable.mark("noisy", "It warns.", layer="abc")
-    assert graph.unpreloadable.of() == {"this": "It prints."}
-    assert graph.unpreloadable.of("abc") == {"noisy": "It warns."}
+def test_an_unpreloadable_import_is_recorded_for_its_rung_and_layer(graph):
+    marks = graph.unpreloadable
+    marks.mark("noisy", "It warns.", "qemu", layer="abc")
+    assert marks.has("noisy", "qemu", "abc")
+    assert not marks.has("noisy", "qemu")
+    assert not marks.has("noisy", "forkserver", "abc")
+
+
+def test_a_mark_lapses_and_each_failure_in_a_row_doubles_its_wait(graph):
+    marks, now = graph.unpreloadable, 0
+    marks.clock = lambda: now
+    for wait_s in (60, 120, 240):
+        marks.mark("this", "It prints.", "qemu")
+        now += wait_s - 1
+        assert (marks.lapse(), marks.has("this", "qemu")) == (False, True)
+        now += 1
+        assert (marks.lapse(), marks.has("this", "qemu")) == (True, False)

@@ -5,6 +5,7 @@ import socket
 import subprocess
 
 import pytest
+from support.answers import asking_if_preloaded
 from support.containers import Proxy, containers_of, engine, remove, state_of, with_engine
 from support.images import debian_image
 from support.jails import CONTAINER, IS_ROOT
@@ -64,7 +65,7 @@ def test_the_container_is_locked_down(new_service, tmp_path):
 
 def test_a_run_is_a_fork_in_the_container_of_its_ancestors(jails):
     jailed = jails[CONTAINER]
-    code = "import sys, os; print('numpy' in sys.modules, os.stat('/proc/self/ns/user').st_ino)"
+    code = asking_if_preloaded("numpy") + "import os; print(os.stat('/proc/self/ns/user').st_ino)"
     derived = jailed.output(code, imports=["numpy"]).split()
     base = jailed.output(code, snapshot="base").split()
     assert (base[0], derived[0]) == ("False", "True")
@@ -149,7 +150,7 @@ def test_the_operators_image_is_used_with_what_it_has(new_service):
     for fields in ({}, {"snapshot": "numpy"}):
         lacked = service.execute("import numpy", **fields, **BOXED)
         assert lacked.error["type"] == "ModuleNotFoundError"
-    assert service.execute("import sys; 'numpy' in sys.modules", imports=["numpy"]).result == "True"
+    assert service.execute(asking_if_preloaded("numpy"), imports=["numpy"]).stdout == "True\n"
 
 
 def test_no_engine_is_named_with_the_fix(service):

@@ -13,12 +13,6 @@ def test_output_is_written_at_once_and_input_is_a_file(jailed):
 
 
 @in_modes(JAILS)
-def test_a_parents_submodules_are_already_imported(jailed):
-    snapshot = jailed.snapshot("", imports=["xml.dom"])
-    assert jailed.output("import xml; print(xml.dom.__name__)", snapshot=snapshot) == "xml.dom\n"
-
-
-@in_modes(JAILS)
 def test_numeric_libraries_are_held_to_one_thread(jailed):
     code = "import os; print(os.environ['OMP_NUM_THREADS'], os.environ['OPENBLAS_NUM_THREADS'])"
     assert jailed.output(code) == "1 1\n"

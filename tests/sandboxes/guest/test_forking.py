@@ -28,6 +28,25 @@ def test_each_child_has_fresh_randomness(jailed, source, used_in_setup):
     assert len({jailed.output(code, snapshot=snapshot) for _ in range(20)}) == 20
 
 
+@pytest.mark.parametrize(
+    ("made", "draw"),
+    [
+        ("random.Random({})", "g.random()"),
+        ("numpy.random.default_rng({})", "g.random()"),
+        ("numpy.random.default_rng({})", "g.spawn(1)[0].random()"),
+        ("numpy.random.RandomState({})", "g.standard_normal()"),
+    ],
+)
+def test_a_generator_of_setups_is_reseeded_unless_its_seed_was_chosen(jailed, made, draw):
+    setup = f"import random, numpy\ngs = [{made.format('')}, {made.format(2**31)}]\n"
+    code = f"print(*[{draw} for g in gs])"
+    snapshot = jailed.snapshot(setup + code, parent="numpy")
+    fresh, kept = zip(
+        *(jailed.output(code, snapshot=snapshot).split() for _ in range(4)), strict=True
+    )
+    assert (len(set(fresh)), len(set(kept))) == (4, 1)
+
+
 def test_a_seed_given_in_setup_is_kept(jailed):
     snapshot = jailed.snapshot("import random, numpy; random.seed(7); numpy.random.seed(7)")
     derived = jailed.snapshot("MORE = 1", parent=snapshot)

@@ -1,6 +1,7 @@
 """The one retry loop: what is tried again, where, and what never is."""
 
 import asyncio
+import time
 
 import pytest
 from warmgraph.kg import ADMIN
@@ -123,7 +124,21 @@ async def test_imports_that_cannot_be_preloaded_are_learned_and_left_to_the_chil
     graph = scripted.service.graph
     assert [job.code for job in scripted.first.jobs] == [b"", b"pass"]  # a trial, then the run
     assert graph.snapshot(reply["snapshot"]).recipe.imports == ("colorsys",)
-    assert set(graph.unpreloadable.of()) == {"wave", "sched"}
+    assert all(graph.unpreloadable.has(module, "first") for module in ("wave", "sched"))
+
+
+async def test_a_failed_warm_up_counts_on_its_own_rung_and_only_for_a_while(scripted):
+    async def provides_numpy(**fields):
+        reply = await scripted.execute("import numpy", **fields)
+        return "numpy" in scripted.service.graph.snapshot(reply["snapshot"]).provides
+
+    scripted.first.bad_imports = {"numpy"}
+    assert not await provides_numpy()
+    assert await provides_numpy(rung="second")
+    scripted.first.bad_imports = set()
+    assert not await provides_numpy()
+    scripted.service.graph.unpreloadable.clock = lambda: time.monotonic() + 60
+    assert await provides_numpy()
 
 
 async def test_a_named_snapshot_that_no_longer_warms_is_the_callers_to_hear_of(scripted):

@@ -5,6 +5,7 @@ import sys
 import venv
 
 import pytest
+from support.answers import asking_if_preloaded
 from support.services import wait_for
 from warmgraph.client import Refused
 
@@ -73,7 +74,7 @@ def test_numpy_call_is_warm_after_a_pandas_call(new_service):
     first = service.execute("import pandas as pd; print(pd.Series([1, 2, 3]).sum())")
     assert (first.stdout, first.warm, first.snapshot) == ("6\n", False, plan["snapshot"])
 
-    second = service.execute("import sys; print('numpy' in sys.modules); import numpy")
+    second = service.execute(asking_if_preloaded("numpy"))
     assert (second.stdout, second.warm, second.timings["warm_ms"]) == ("True\n", True, 0)
     assert "numpy" in service.client.snapshot(second.snapshot)["provides"]
 

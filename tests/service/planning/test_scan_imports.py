@@ -29,8 +29,6 @@ HOSTILE = {
     "one long name": filled("import ", "a."),
     "long package with many names": filled(f"from {'a' * 30_000} import ", "b,"),
     "many imports": "".join(f"import m{n}\n" for n in range(70_000)),
-    "open environ": filled("import os\n", "environ.update("),
-    "long key": filled("import os\nos.environ.update(", "a"),
     "null bytes": filled("import os\n", "\0"),
     "slow codec": "# coding: punycode\n#" + "".join(map(chr, range(0x4E00, 0x9E00))) * 15,
 }
@@ -53,24 +51,7 @@ HOSTILE = {
     ],
 )
 def test_imports_are_found(code, imports):
-    assert scan_imports(code).imports == imports
-
-
-@pytest.mark.parametrize(
-    ("statement", "names"),
-    [
-        ("os.environ['A'] = '1'", {"A"}),
-        ("os.environ['A'] += '1'", {"A"}),
-        ('os.environ.setdefault("A", "1")', {"A"}),
-        ("os.putenv('A', '1')", {"A"}),
-        ("os.environ.update(A='1', B='2')", {"A", "B"}),
-        ("os.environ.update({\n'A': '1',\n'B': '2'})", {"A", "B"}),
-        ("os.environ |= {'A': '1'}", {"A"}),
-        ("os.environ['A'] == os.environ['B']", set()),
-    ],
-)
-def test_variables_that_the_code_sets_are_found(statement, names):
-    assert scan_imports(f"import os\n{statement}\nimport last") == (["os", "last"], names)
+    assert scan_imports(code) == imports
 
 
 PIECES = [
@@ -93,7 +74,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=2)).map("".join))
 def test_any_text_gives_only_names_of_modules(code):
-    for module in scan_imports(code).imports:
+    for module in scan_imports(code):
         assert all(part.isidentifier() for part in module.split("."))
 
 
@@ -102,7 +83,7 @@ def test_hostile_text_costs_little_time_and_memory(kind):
     tracemalloc.start()
     began = time.process_time()
     try:
-        imports = scan_imports(HOSTILE[kind]).imports
+        imports = scan_imports(HOSTILE[kind])
         source_bytes(HOSTILE[kind])
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from support.answers import add_turtle, column, output, refusal, rows
+from support.answers import add_turtle, asking_if_preloaded, column, output, refusal, rows
 from support.services import RunningService, in_background, wait_for
 from support.wheels import Interpreter
 
@@ -40,9 +40,7 @@ def service(python):
 
 
 def is_preloaded(service, module):
-    return (
-        output(service, f"import sys; print({module!r} in sys.modules); import {module}") == "True"
-    )
+    return output(service, asking_if_preloaded(module)) == "True"
 
 
 def grow(service, module):
@@ -95,7 +93,7 @@ def test_an_import_that_starts_a_program_is_preloaded(service):
 def test_a_declared_snapshot_that_cannot_become_a_parent_is_passed_over(service):
     add_turtle(service, ':b a :WarmSnapshot ; :name "b" ; :derivedFrom :base ; :imports "breaks" .')
     assert output(service, "import breaks; print(1)") == "1"
-    assert service.client.snapshot("b")["state"] == "unavailable"
+    assert "breaks" in unpreloadable(service)
 
 
 def test_a_snapshot_with_setup_is_used_only_by_name(service):
@@ -133,7 +131,7 @@ def test_callers_who_ask_for_an_unfit_import_together_all_get_their_run(service)
 def test_a_declared_snapshot_with_an_unfit_import_is_passed_over(service):
     add_turtle(service, ':l a :WarmSnapshot ; :name "l" ; :derivedFrom :base ; :imports "loud" .')
     assert output(service, "import loud") == "loud"
-    assert "Importing loud" in refusal(service.execute, "", snapshot="l").detail
+    assert "loud" in refusal(service.execute, "", snapshot="l").detail
 
 
 def test_setup_that_breaks_an_import_does_not_count_against_it_elsewhere(service):

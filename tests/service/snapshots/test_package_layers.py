@@ -4,7 +4,7 @@ import os
 import tarfile
 
 import pytest
-from support.answers import add_turtle, column, output, refusal, rows
+from support.answers import add_turtle, asking_if_preloaded, column, output, refusal, rows
 from support.services import RunningService, clean_environment, in_background, wait_for
 from support.wheels import build_wheel, only_from
 
@@ -128,7 +128,7 @@ def test_setup_that_imported_a_package_keeps_its_version(service):
 
 def test_the_tree_grows_on_a_layer_for_those_who_ask_for_it(service, wheels):
     build_wheel(wheels, "slow", "1.0", {"slow.py": "import time; time.sleep(0.2)"})
-    code = "import sys; print('slow' in sys.modules); import slow"
+    code = asking_if_preloaded("slow")
     wait_for(lambda: output(service, code, packages=["slow"]) == "True", "a snapshot")
     assert service.execute(code).error["type"] == "ModuleNotFoundError"
 

@@ -1,0 +1,164 @@
+"""The import hook that gives a program a preloaded module, or lets it import one afresh."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from _imp import acquire_lock, release_lock
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from sys import modules
+from typing import Any
+
+from ..snippet import script
+from . import internals, masks, native, staleness
+from .catalogue import Catalogue
+from .effects import current_list
+from .inputs import EntropyWatch
+from .recorder import Recorder
+
+_NO_LOCK = nullcontext()
+_agents_modules: list[Any] = []
+
+
+def keep_only(names: set[str]) -> None:
+    """Leave only these in `sys.modules`. The agent's own imports stay as its private copies."""
+    for name in modules.keys() - names:
+        module = modules.pop(name)
+        _agents_modules.append(module)
+        package, _, attribute = name.rpartition(".")
+        if package in names and getattr(modules[package], attribute, None) is module:
+            delattr(modules[package], attribute)
+
+
+def _share_sources() -> None:
+    """Give the program's `linecache` the agent's cache, which has setup code and earlier calls."""
+    module = modules.get("linecache")
+    if getattr(module, "__file__", None) == linecache.__file__:
+        vars(module)["cache"] = linecache.cache
+
+
+class _FollowedLock:
+    """An import's lock, with functions that are called once the import has ended."""
+
+    def __init__(self, lock: Any, endings: list[Callable[[], object]]) -> None:
+        self._lock = lock
+        self._endings = endings
+
+    def __enter__(self) -> None:
+        self._lock.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.__exit__(*error)
+        for ending in self._endings:
+            ending()
+
+
+class Preloads:
+    """The modules that this process holds out of its program's sight."""
+
+    def __init__(self) -> None:
+        self.catalogue = Catalogue()
+        # Ends the run so that it starts again in a new interpreter. It returns if it cannot.
+        self.start_again: Callable[[], None] | None = None
+        self.on_random: Callable[[Any], None] = lambda _: None
+        self._recorder: Recorder | None = None
+        self.has_run_code = False  # whether a caller's code has, which may have changed anything
+        self._module_lock = internals.replace_module_locks(self._before_import)
+
+    @contextmanager
+    def recording(self, entropy: EntropyWatch) -> Iterator[Recorder]:
+        """Record the imports that the block makes within `Recorder.one_import`."""
+        self._adopt_changes()
+        recorder = Recorder(self.catalogue, entropy)
+        with recorder.spying():
+            self._recorder = recorder
+            try:
+                yield recorder
+            finally:
+                self._recorder = None
+
+    def consulted(self) -> list[str]:
+        """Return the environment variables that the hidden modules may have read."""
+        catalogue = self.catalogue
+        hidden = ~catalogue.given
+        names = [name for name, readers in catalogue.variables.items() if readers & hidden]
+        for readers, words in catalogue.native_words:
+            if readers & hidden:
+                names += [word for word in words.split(b"\0") if b"_" in word]
+        return sorted({name.decode(errors="replace") for name in names})
+
+    def hidden_names(self) -> list[str]:
+        """Return the names of the modules that wait to be imported."""
+        catalogue = self.catalogue
+        return masks.select(catalogue.names, catalogue.loaded & ~catalogue.given)
+
+    def _adopt_changes(self) -> None:
+        """Make the process as it is now the surroundings of further imports.
+
+        Setup code may have run. The hidden modules that it has made stale then stay so.
+        """
+        catalogue = self.catalogue
+        is_first = not catalogue.names
+        if self.has_run_code:
+            for number in masks.members(catalogue.loaded & ~catalogue.given):
+                if staleness.is_stale(catalogue, number):
+                    catalogue.spoiled |= 1 << number
+        for name, module in list(modules.items()):
+            number = catalogue.numbers.get(name)
+            if name != "__main__" and (number is None or catalogue.modules[number] is not module):
+                catalogue.set_loaded(catalogue.add(name), module)
+        if is_first:
+            catalogue.at_start_up = catalogue.given
+            catalogue.filters = current_list("warnings", "filters")[:]
+            catalogue.path = [entry for entry in sys.path if entry != script.work_directory()]
+
+    def _before_import(self, name: str) -> AbstractContextManager[object]:
+        """Hand over the module `name` if that is right, and return the lock for its import.
+
+        importlib looks in `sys.modules` again once it has the lock, and only then searches.
+        """
+        number = self._hidden_number(name)
+        if number is not None and self._hand_over(number):
+            return _NO_LOCK
+        lock = self._module_lock(name)
+        if name in modules:
+            return lock
+        endings: list[Callable[[], object]] = []
+        if name == "linecache":
+            endings.append(_share_sources)
+        if name == "random":
+            endings.append(lambda: self.on_random(modules.get(name)))
+        if self._recorder:
+            self._recorder.begin(name)
+            endings.append(partial(self._recorder.end, name))
+        elif number is not None and self.catalogue.unrepeatable >> number & 1:
+            endings.append(native.load_from_copy(name))
+        return _FollowedLock(lock, endings) if endings else lock
+
+    def _hidden_number(self, name: str) -> int | None:
+        """Return the number of a module that has been preloaded and not yet imported."""
+        catalogue = self.catalogue
+        number = catalogue.numbers.get(name)
+        if number is None or name in modules:
+            return None
+        hidden = catalogue.loaded & ~catalogue.given & ~catalogue.by_products
+        return number if hidden >> number & 1 else None
+
+    def _hand_over(self, number: int) -> bool:
+        """Give the program a hidden module and return True, unless it is stale."""
+        catalogue = self.catalogue
+        if self._recorder:
+            self._recorder.give(number)
+            return True
+        acquire_lock()  # against another thread's import
+        try:
+            if catalogue.given >> number & 1 or not staleness.is_stale(catalogue, number):
+                catalogue.give(number)
+                return True
+        finally:
+            release_lock()
+        if self.start_again and catalogue.unrepeatable >> number & 1:
+            self.start_again()
+        return False

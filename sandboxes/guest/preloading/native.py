@@ -1,0 +1,81 @@
+"""Extension modules: the variables that their C code may read, and loading one a second time."""
+
+from __future__ import annotations
+
+import _imp
+import os
+import re
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from shutil import copyfile
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from . import internals
+
+_ELF_64 = b"\x7fELF\x02\x01"
+_SECTION_TABLE = struct.Struct("<40xQ10xHHH")  # offset, entry size, entries, entry of the names
+_SECTION = struct.Struct("<I20xQQ")  # name, offset, size
+_find_names = re.compile(rb"[A-Z][A-Z0-9_]{2,}\0").findall
+
+
+def loaded_libraries() -> set[bytes]:
+    """Return the paths of the files whose code is mapped into this process."""
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        lines = (line.rstrip().split(None, 5) for line in maps)
+        return {fields[5] for fields in lines if len(fields) == 6 and b"x" in fields[1]}
+    return set()
+
+
+def variable_names(library: bytes) -> bytes:
+    """Return the constants in a library that could name a variable, each ended by a zero byte.
+
+    C code reads the environment unseen, but it must have `getenv` and the variable's name.
+    """
+    with suppress(OSError, KeyError, struct.error), open(library, "rb") as file:
+        sections = _sections(file.fileno())
+        symbols = os.pread(file.fileno(), *sections[b".dynstr"])
+        if b"getenv\0" in symbols:
+            return b"".join(set(_find_names(os.pread(file.fileno(), *sections[b".rodata"]))))
+    return b""
+
+
+def _sections(fd: int) -> dict[bytes, tuple[int, int]]:
+    """Return the size and offset of each section of an ELF file, by name."""
+    header = os.pread(fd, _SECTION_TABLE.size, 0)
+    if not header.startswith(_ELF_64):
+        return {}
+    start, step, entries, names_entry = _SECTION_TABLE.unpack(header)
+    table = os.pread(fd, step * entries, start)
+    _, offset, size = _SECTION.unpack_from(table, step * names_entry)
+    names = os.pread(fd, size, offset)
+    found = (_SECTION.unpack_from(table, step * entry) for entry in range(entries))
+    return {names[at : names.index(0, at)]: (size, offset) for at, offset, size in found}
+
+
+def load_from_copy(name: str) -> Callable[[], None]:
+    """Have the extension module `name` loaded from a copy of its file, until the result is called.
+
+    The copy has static variables of its own, so it starts as if it had never been imported.
+    """
+    create = _imp.create_dynamic
+
+    def create_from_copy(spec: Any, *args: Any) -> Any:
+        if spec.name != name:
+            return create(spec, *args)
+        origin = spec.origin
+        with TemporaryDirectory(dir=os.path.expanduser("~")) as folder:
+            spec.origin = copyfile(origin, os.path.join(folder, os.path.basename(origin)))
+            try:
+                module = create(spec, *args)
+            finally:
+                spec.origin = origin
+        if hasattr(module, "__file__"):
+            module.__file__ = origin
+        return module
+
+    internals.forget_binding_registries()
+    _imp.create_dynamic = create_from_copy
+    return partial(setattr, _imp, "create_dynamic", create)

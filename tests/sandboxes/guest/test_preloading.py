@@ -1,0 +1,172 @@
+"""A preloaded module behaves as if the program had imported it."""
+
+import json
+import random
+import time
+import tomllib
+from pathlib import Path
+
+import pytest
+from support.answers import asking_if_preloaded
+from support.differential import in_python, in_service
+from support.jails import CONTAINER, JAILS, in_modes
+
+PROGRAMS = Path(__file__).parents[1] / "programs"
+CASES = json.loads((PROGRAMS / "warm_state.json").read_text())
+PARTS = tomllib.loads((PROGRAMS / "before_imports.toml").read_text())
+INSTALLED = {"matplotlib", "python-dotenv", "tqdm", "numpy", "pandas"}
+SHARED_STATE = """
+print(sorted(name for name in sys.modules if not name.startswith(('encodings.', '_cython_'))))
+print(getattr(sys.modules.get('warnings'), 'filters', None))
+print(sorted(map(repr, getattr(sys.modules.get('copyreg'), 'dispatch_table', ()))))
+print('logging' in sys.modules and sorted(sys.modules['logging'].root.manager.loggerDict))
+print([type(finder).__name__ for finder in sys.meta_path], sys.getrecursionlimit())
+"""
+slow = pytest.mark.slow
+
+
+def case_parameter(case):
+    return pytest.param(case, id=case["name"], marks=[slow] if case.get("packages") else [])
+
+
+@pytest.mark.parametrize("case", [case_parameter(case) for case in CASES])
+@in_modes(JAILS[:1])
+def test_a_reported_case_gets_pythons_answer(jailed, case):
+    fields = case.get("fields", {})
+    if missing := sorted(set(case.get("packages", ())) - INSTALLED):
+        fields = fields | {"packages": missing}
+    if case["mode"] == "workspace":
+        with jailed.service.client.workspace() as workspace:
+            workspace.execute("", **fields)
+            results = [workspace.execute(code) for code in case["calls"]][-1:]
+    else:
+        (code,) = case["calls"]
+        results = [jailed.execute(code, **fields)]
+        if "logging" in code:
+            time.sleep(0.25)  # for the parent to be older than the program allows
+        results += [
+            jailed.execute(code, **fields)
+            for _ in range(case.get("expect_distinct_over_runs", 2) - 1)
+        ]
+    assert all(result.ok for result in results), results[-1].stderr
+    if "expect_distinct_over_runs" in case:
+        assert len({result.stdout for result in results}) == len(results)
+    else:
+        assert {result.stdout for result in results} == {case["expect_stdout"]}
+    for name, value in case.get("expect_fields", {}).items():
+        assert getattr(results[-1], name) == value
+
+
+def program(set_up, imports):
+    """Set-up, then imports with what each shows, and then the state that imports share."""
+    shows = PARTS["standard"] | PARTS["compiled"]
+    lines = ["import sys", *set_up]
+    for module in imports:
+        lines.append(f"try:\n    import {module}\n    print({shows[module]})")
+        lines.append("except Exception as error:\n    print(repr(error))")
+    return {"code": "\n".join([*lines, SHARED_STATE])}
+
+
+def random_program(seed, kind):
+    choose = random.Random(seed)
+    imports = [choose.choice(list(PARTS[kind])), *choose.sample(list(PARTS["standard"]), 2)]
+    choose.shuffle(imports)
+    # Each set-up has its turn, and a second comes by chance.
+    first = PARTS["set_up"][seed % len(PARTS["set_up"])]
+    return program([first, choose.choice(PARTS["set_up"] + [""] * 30)], imports)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed"),
+    [
+        *(("standard", seed) for seed in range(0, 31, 4)),
+        *(pytest.param("standard", seed, marks=slow) for seed in range(31, 93)),
+        *(pytest.param("compiled", seed, marks=slow) for seed in range(0, 31, 3)),
+    ],
+)
+@in_modes(JAILS[:1])
+def test_set_up_before_imports_agrees_with_python(jailed, kind, seed):
+    case = random_program(seed, kind)
+    preloaded = [*PARTS["standard"], *(PARTS[kind] if kind == "compiled" else ())]
+    assert in_service(jailed, case, imports=preloaded) == in_python(case), case["code"]
+
+
+@pytest.mark.parametrize(
+    ("before", "module"),
+    [
+        ("", "json"),
+        ("import warnings; warnings.filterwarnings('ignore')", "pandas"),
+        ("import random; random.seed(1)", "pandas"),
+        ("import numpy; numpy.random.seed(1); numpy.set_printoptions(2)", "pandas"),
+        ("import os; os.environ['API_KEY'] = 'x'; open('data.csv', 'w').close()", "pandas"),
+        ("import io, sys; sys.stdin = io.StringIO(); sys.setrecursionlimit(9999)", "pandas"),
+        ("import logging, tempfile; logging.basicConfig(); tempfile.mkdtemp()", "pandas"),
+        (
+            "import sys; sys.path.insert(0, '.'); sys.path.append('lib'); import csv, sched",
+            "pandas",
+        ),
+        ("def f():\n    import numpy\nf()", "pandas"),
+        pytest.param("import matplotlib; matplotlib.use('Agg')", "matplotlib.pyplot", marks=slow),
+        pytest.param("import pandas, os; os.environ['A'] = ''", "matplotlib.pyplot", marks=slow),
+    ],
+)
+@in_modes([*JAILS, CONTAINER])
+def test_an_ordinary_program_stays_warm(jailed, before, module):
+    assert jailed.output(asking_if_preloaded(module, before)) == "True\n"
+
+
+CONFIGURES_NUMPY = """
+import os
+print('before')
+os.environ['NUMPY_MADVISE_HUGEPAGE'] = '0'
+import numpy, pandas
+print(numpy._core.multiarray._get_madvise_hugepage(), pandas.Series([1, 2]).sum())
+"""
+
+
+@in_modes([*JAILS, CONTAINER])
+def test_a_run_that_starts_again_has_its_output_and_files_once(jailed):
+    code = f"print(input(), file=open('log', 'a'))\n{CONFIGURES_NUMPY}"
+    result = jailed.execute(code, stdin="line", fetch=["log"])
+    assert (result.stdout, result.files["log"]) == ("before\nFalse 3\n", b"line\n")
+
+
+@slow
+@in_modes(JAILS)
+def test_a_run_that_has_called_back_or_streamed_is_not_repeated(jailed):
+    calls, heard = [], []
+    result = jailed.execute(f"note(1)\n{CONFIGURES_NUMPY}", callbacks={"note": calls.append})
+    assert (result.stdout, calls) == ("before\nFalse 3\n", [1])
+    jailed.execute(CONFIGURES_NUMPY, on_stdout=heard.append)
+    assert "".join(heard) == "before\nFalse 3\n"
+
+
+@slow
+@in_modes(JAILS)
+def test_a_workspace_imports_afresh_and_keeps_its_variables(jailed):
+    with jailed.service.client.workspace(imports=["matplotlib.pyplot"]) as workspace:
+        workspace.execute("x = 1; open('matplotlibrc', 'w').write('lines.linewidth: 7')")
+        assert workspace.execute(CONFIGURES_NUMPY).stdout == "before\nFalse 3\n"
+        drawn = workspace.execute(
+            "import matplotlib.pyplot as plt\nprint(x, plt.plot([1])[0].get_linewidth())"
+        )
+    assert (drawn.stdout, ["image/png" in each for each in drawn.outputs]) == ("1 7.0\n", [True])
+
+
+@in_modes(JAILS)
+def test_only_the_imports_of_a_named_snapshot_are_in_sight(jailed):
+    code = (
+        "import sys; print('xml.dom' in sys.modules, 'wave' in sys.modules, 'json' in sys.modules)"
+    )
+    assert jailed.output(code, imports=["xml.dom"]) == "False False False\n"
+    for setup in ("", "x = 1"):
+        named = jailed.snapshot(setup, imports=["xml.dom"])
+        assert jailed.output(code, snapshot=named, imports=["wave"]) == "True False False\n"
+
+
+@in_modes(JAILS)
+def test_setup_code_comes_before_the_imports_that_follow_it(jailed):
+    named = jailed.snapshot("import math; math.tau = 6")
+    code = "import statistics, wave; print(statistics.tau)"
+    assert jailed.output(code, snapshot=named) == "6\n"
+    assert jailed.output(code, snapshot=named, imports=["wave"]) == "6\n"
