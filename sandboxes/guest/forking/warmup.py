@@ -105,7 +105,7 @@ def become_parent(channel: Wire, inherited: InheritedState, import_ms: dict[str,
     inherited.randomness.prepare()
     preloads = inherited.preloads
     cpython.forget_temporary_names(preloads.catalogue.find)
-    preloads.catalogue.tables.settle()
+    preloads.settle()
     channel.send(
         {
             "op": "warmed",

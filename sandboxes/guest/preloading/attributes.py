@@ -13,7 +13,7 @@ from . import internals, masks
 from .spies import unwrapped
 
 ABSENT: Any = object()
-_read_word = internals.word_reader()
+_read_word = internals.read_word
 
 
 class AttributeTables:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from .. import cpython
 from . import internals, masks
 from .attributes import ABSENT, AttributeTables
 from .effects import Effect, Variable
@@ -24,6 +25,7 @@ _REGISTRIES = {
 _IMMUTABLE_TYPE = 1 << 8
 # The copies of the earlier rounds fill the allocator's scattered holes.
 _ROUNDS = 8
+_LARGE_IMPORT = 50  # modules
 _environment = internals.environment_table()
 
 
@@ -35,6 +37,7 @@ class Catalogue:
         self.names: list[str] = []
         self.modules: list[Any] = []  # ABSENT where the import failed
         self.closures: list[int] = []  # all that importing the module loads or looks for
+        self.roots: list[int] = []  # the modules that a recipe named, and their packages
         self.tables = AttributeTables()
         self.own_tables: list[int] = []  # as a mask of tables
         self.closure_tables: list[int] = []  # the public ones of its closure
@@ -64,6 +67,11 @@ class Catalogue:
         self.file_readers = 0  # those that are in `paths`, `listings` or `directory`
         self.streams = dict.fromkeys(STREAMS, 0)
 
+        # The change count of `sys.modules` when it held just the given modules, if that is known.
+        self._modules_count: int | None = None
+        self._ready_tables: dict[int, dict[str, Any]] = {}  # `sys.modules` after a large import
+        self._gathered = 0
+
         self.environment: dict[bytes, bytes] = {}
         self.variable_effects: list[tuple[int, Variable]] = []
         self.put_variables: set[bytes] = set()  # which C code has set
@@ -75,6 +83,7 @@ class Catalogue:
 
     def note_surroundings(self) -> None:
         """Take the process as it is now for the surroundings of every import."""
+        self._modules_count = None
         self.environment = dict(_environment)
         self.put_variables = internals.put_variables()
         self.argv = sys.argv[:]
@@ -89,10 +98,27 @@ class Catalogue:
             if (value := _environment.get(name)) is not None:
                 self.environment[name] = value
 
-    def gather_names(self, first: int) -> None:
-        """Replace the names from `first` on with copies that share a few pages."""
-        rounds = [[f"{name} "[:-1] for name in self.names[first:]] for _ in range(_ROUNDS)]
-        self.names[first:] = rounds[-1]
+    def gather_names(self) -> None:
+        """Replace the new names with copies that share a few pages."""
+        new = self.names[self._gathered :]
+        rounds = [[f"{name} "[:-1] for name in new] for _ in range(_ROUNDS)]
+        self.names[self._gathered :] = rounds[-1]
+        self._gathered = len(self.names)
+
+    def prepare_for_children(self) -> None:
+        """Do ahead the work of giving the `roots`. No caller's code may have run here."""
+        self._modules_count = internals.change_count(sys.modules)
+        self._ready_tables = {}
+        for number in self.roots:
+            new = self.closures[number] & self.loaded & ~self.given
+            if self._modules_count is not None and new.bit_count() >= _LARGE_IMPORT:
+                names, found = masks.select(self.names, new), masks.select(self.modules, new)
+                self._ready_tables[number] = sys.modules | dict(zip(names, found, strict=True))
+
+    def has_only_given(self) -> bool:
+        """Return True if `sys.modules` is known to hold the given modules and no others."""
+        count = self._modules_count
+        return count is not None and count == internals.change_count(sys.modules)
 
     def add(self, name: str) -> int:
         """Give a module the next number, and return it."""
@@ -128,17 +154,28 @@ class Catalogue:
     def give(self, number: int) -> None:
         """Put a module and its dependencies in `sys.modules`, and redo their changes."""
         new = self.closures[number] & self.loaded & ~self.given
+        has_only_given = self.has_only_given()
+        table = self._ready_tables.get(number)
+        is_superset = not self.given & ~self.closures[number]
+        # Another thread could run between the two halves of a swap.
+        if table is not None and has_only_given and is_superset and not cpython.other_threads():
+            internals.swap_items(sys.modules, table)
+        else:
+            self._add_to_sys_modules(new)
+        self._modules_count = internals.change_count(sys.modules) if has_only_given else None
+        for effect in self.pending_effects(number):
+            effect.redo()
+        self.given |= new
+        self.given_tables |= self.closure_tables[number]
+        self.given_effects |= self.closure_effects[number]
+
+    def _add_to_sys_modules(self, new: int) -> None:
         plain = new & ~self.by_products
         names, found = masks.select(self.names, plain), masks.select(self.modules, plain)
         sys.modules.update(zip(names, found, strict=True))
         if new & self.by_products:
             for each in masks.members(new & self.by_products):
                 sys.modules.setdefault(self.names[each], self.modules[each])
-        for effect in self.pending_effects(number):
-            effect.redo()
-        self.given |= new
-        self.given_tables |= self.closure_tables[number]
-        self.given_effects |= self.closure_effects[number]
 
     def pending_effects(self, number: int) -> list[Effect]:
         """Return the changes that giving a module would redo, in the order of the imports."""

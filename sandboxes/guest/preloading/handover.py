@@ -18,6 +18,7 @@ from .effects import current_list
 from .inputs import EntropyWatch
 from .recorder import Recorder
 
+_REHEARSALS = 10  # Python 3.11 specialises a function on its eighth call
 _NO_LOCK = nullcontext()
 _agents_modules: list[Any] = []
 
@@ -78,6 +79,15 @@ class Preloads:
                 yield recorder
             finally:
                 self._recorder = None
+
+    def settle(self) -> None:
+        """Do once, in a process that is becoming a parent, what each child would have to do."""
+        catalogue = self.catalogue
+        catalogue.tables.settle()
+        if not self.has_run_code:
+            catalogue.prepare_for_children()
+            for number in catalogue.roots[-1:] * _REHEARSALS:
+                staleness.is_stale(catalogue, number)
 
     def consulted(self) -> list[str]:
         """Return the environment variables that the hidden modules may have read."""

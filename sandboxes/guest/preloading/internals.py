@@ -120,12 +120,16 @@ def reporting_imports(report: Callable[[str], None]) -> Iterator[None]:
         _IMPORTLIB["_find_and_load"] = usual_load
 
 
-def word_reader() -> Callable[[int], int] | None:
-    """Return a function that reads a `change_counter`, or None where dicts have none (3.14 on)."""
+def _map_memory() -> memoryview | None:
+    """Return all memory as words, or None where dicts have no `change_counter` (from 3.14)."""
     if sys.version_info >= (3, 14) or sys.maxsize < 2**62 or "t" in sys.abiflags:
         return None
     memory = (ctypes.c_uint64 * (1 << 54)).from_address(0)
-    return memoryview(memory).cast("B").cast("Q").__getitem__
+    return memoryview(memory).cast("B").cast("Q")
+
+
+_MEMORY = _map_memory()
+read_word = None if _MEMORY is None else _MEMORY.__getitem__
 
 
 def change_counter(table: dict[Any, Any]) -> int:
@@ -134,6 +138,24 @@ def change_counter(table: dict[Any, Any]) -> int:
     Reading it copies no page, as a look at the dict's values would.
     """
     return (id(table) + object.__basicsize__) // 8 + 1  # `ma_version_tag`, after `ma_used`
+
+
+def change_count(table: dict[Any, Any]) -> int | None:
+    """Return the value of a dict's `change_counter`, or None if it has none."""
+    return read_word(change_counter(table)) if read_word else None
+
+
+def swap_items(one: dict[str, Any], other: dict[str, Any]) -> None:
+    """Exchange the items of two ordinary dicts, which must have change counters.
+
+    No reference count changes. That spares a child that imports pandas 150 page faults.
+    """
+    assert _MEMORY is not None
+    first, second = change_counter(one) - 1, change_counter(other) - 1
+    _MEMORY[first : first + 3], _MEMORY[second : second + 3] = (  # the size, counter and items
+        memoryview(_MEMORY[second : second + 3].tobytes()).cast("Q"),
+        memoryview(_MEMORY[first : first + 3].tobytes()).cast("Q"),
+    )
 
 
 def note_new_filters() -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _signal
+import _signal  # pyright: ignore[reportMissingImports]
 import atexit
 import codecs
 import gc
@@ -59,7 +59,6 @@ class Recorder:
             (codecs, "register", partial(self._on_registration, codecs.unregister)),
             (_signal, "signal", self._on_signal),
         ]
-        first = len(self._catalogue.names)
         with (
             _spies.installed(listeners),
             internals.reporting_imports(self.note_request),
@@ -69,7 +68,7 @@ class Recorder:
             yield
         self._blank_modules.clear()
         self._catalogue.note_surroundings()
-        self._catalogue.gather_names(first)
+        self._catalogue.gather_names()
 
     @contextmanager
     def one_import(self) -> Iterator[None]:
@@ -105,6 +104,8 @@ class Recorder:
             number = catalogue.add(name)
         catalogue.top_names[name.partition(".")[0]] |= 1 << number
         self._requests.setdefault(number, set())
+        if not self._stack or catalogue.names[self._stack[0]].startswith(f"{name}."):
+            catalogue.roots.append(number)
         self._stack.append(number)
 
     def end(self, name: str) -> None:

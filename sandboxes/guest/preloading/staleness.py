@@ -43,18 +43,24 @@ def has_other_inputs(catalogue: Catalogue, number: int) -> bool:
     new = closure & ~catalogue.given
     if new & catalogue.spoiled:
         return True
-    if not sys.modules.keys().isdisjoint(
-        masks.select(catalogue.names, new & ~catalogue.by_products)
-    ):
-        return True
-    old = closure & catalogue.given & ~catalogue.by_products
-    present = map(sys.modules.get, masks.select(catalogue.names, old))
-    if not all(map(is_, present, masks.select(catalogue.modules, old))):
+    if not catalogue.has_only_given() and _has_other_modules(catalogue, closure):
         return True
     changed = _changed_variables(catalogue, closure)
     if new & catalogue.unrepeatable:
         changed |= internals.put_variables() - catalogue.put_variables
     return any(_readers_of(catalogue, name) & new for name in changed)
+
+
+def _has_other_modules(catalogue: Catalogue, closure: int) -> bool:
+    """Return whether `sys.modules` has any of these names for another module than ours."""
+    imported = closure & ~catalogue.by_products
+    if not sys.modules.keys().isdisjoint(
+        masks.select(catalogue.names, imported & ~catalogue.given)
+    ):
+        return True
+    old = imported & catalogue.given
+    present = map(sys.modules.get, masks.select(catalogue.names, old))
+    return not all(map(is_, present, masks.select(catalogue.modules, old)))
 
 
 def _readers_of(catalogue: Catalogue, variable: bytes) -> int:
