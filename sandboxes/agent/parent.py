@@ -142,7 +142,7 @@ class AgentParent(ParentHandle):
             "op": "run",
             **orders.snippet_fields(job, may_show),
             "imports": list(job.imports),
-            "shadowed": [],
+            "shadowed": [] if self._is_pure else orders.module_names(job),
             "restart": restart,
             "may_start_again": may_start_again,
         }

@@ -27,13 +27,20 @@ _BROKERED_UNDER_LANDLOCK = """
 
 def install(plan: Plan) -> None:
     """Replace the functions whose calls are brokered under `plan`. Forks inherit the change."""
+    install_in_socket(plan, socket)
+    if plan.landlock and not plan.namespaces:
+        _replace_in_os([name for name in _BROKERED_UNDER_LANDLOCK.split() if hasattr(os, name)])
+
+
+def install_in_socket(plan: Plan, module: Any) -> None:
+    """Replace the brokered methods in one copy of `socket`: the agent's, or the program's."""
+    if getattr(module, "__file__", None) != socket.__file__:
+        return
     if plan.confined and plan.landlock < landlock.ABI_UNIX_SOCKETS:
         for name in ("connect", "connect_ex"):
-            setattr(socket.socket, name, _RepeatedConnect(getattr(socket.socket, name)))
+            setattr(module.socket, name, _RepeatedConnect(getattr(module.socket, name)))
     if plan.landlock and not plan.namespaces:
-        listen: Any = _Repeated(socket.socket.listen)
-        socket.socket.listen = listen
-        _replace_in_os([name for name in _BROKERED_UNDER_LANDLOCK.split() if hasattr(os, name)])
+        module.socket.listen = _Repeated(module.socket.listen)
 
 
 class _Repeated:

@@ -19,6 +19,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from ...jail import entry, kernel, retries
@@ -54,7 +55,7 @@ class JobLoop:
         channel = Wire(os.dup2(fds["channel"], CHANNEL_FD))
         warden = WardenClient(channel)
         workspace = WorkspaceLoop(warden, self._inherited)
-        retries.install(self._plan)
+        _install_retries(self._plan, self._inherited)
         warden.install_builtins()
         script.new_main()
         is_first = True
@@ -118,12 +119,19 @@ def resume(state_fd: int) -> Steps[None]:
     script.set_work_directory(f"{state['home']}/work")
     warden = WardenClient(Wire(CHANNEL_FD))
     keep_only(script.AT_START_UP)
-    retries.install(Plan(**state["plan"]))
+    inherited = InheritedState()
+    _install_retries(Plan(**state["plan"]), inherited)
     gc.freeze()  # or the agent's objects would be finalised with the snippet's
     script.new_main()
     with open(script.main_path(), "rb") as file:
         code = file.read()
-    yield from runner.run(state["job"], code, state["callback_fd"], warden, InheritedState())
+    yield from runner.run(state["job"], code, state["callback_fd"], warden, inherited)
+
+
+def _install_retries(plan: Plan, inherited: InheritedState) -> None:
+    """Have interrupted brokered calls repeated, also in the `socket` that a program imports."""
+    retries.install(plan)
+    inherited.preloads.on_load["socket"] = partial(retries.install_in_socket, plan)
 
 
 def _keep_sockets_on_exec(callback_fd: int | None, keep: bool) -> None:

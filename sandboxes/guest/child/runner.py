@@ -35,6 +35,8 @@ def run(
     prepare(job, source, callback_fd, warden, preloads)
     if job["may_start_again"]:
         preloads.start_again = partial(_start_again, warden)
+    if job["shadowed"]:
+        script.forget_modules(job["shadowed"], all_others=False)
     if job["imports"]:
         yield from import_first(job["imports"])
     code_run = CodeRun(warden)

@@ -40,7 +40,7 @@ class InheritedState:
         self.has_setup = False  # whether a caller's code has run here: setup, or a workspace
         self.preloads = Preloads()
         self.randomness = Randomness(self.preloads.catalogue)
-        self.preloads.on_random = self.randomness.watch_module
+        self.preloads.on_load["random"] = self.randomness.watch_module
         # Once frozen they are in no list of the collector's, and a child still has to flush them.
         self.file_objects: list[Any] = []
         self.frozen = FrozenObjects()

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from ..preloading.catalogue import Catalogue
-from ..preloading.effects import Call
+from ..preloading.effects import Action
 from ..preloading.spies import Listener, Spy
 from .fork_safety import Unforkable
 
@@ -155,7 +155,7 @@ class Randomness:
                 states[key] = generator, now
                 if key in self._shared:  # so that a program that has seeded it gets what follows
                     bits = 32 * ((now[1][-1] - before[1][-1]) % _MERSENNE_WORDS)
-                    self._catalogue.add_effect(number, Call(partial(generator.getrandbits, bits)))
+                    self._catalogue.add_effect(number, Action(partial(generator.getrandbits, bits)))
         self.find_generators()
         used = [each for each in self._found.values() if each.has_moved()]
         has_drawn |= bool(used or self._seeds.unexplained)

@@ -14,7 +14,7 @@ from typing import Any
 from .. import cpython
 from . import internals, masks
 from .attributes import ABSENT, AttributeTables
-from .effects import Effect, Variable
+from .effects import Effect, VariableChange
 
 STREAMS = ("stdin", "stdout", "stderr")
 # Dicts of the standard library in which other modules register things.
@@ -73,7 +73,7 @@ class Catalogue:
         self._gathered = 0
 
         self.environment: dict[bytes, bytes] = {}
-        self.variable_effects: list[tuple[int, Variable]] = []
+        self.variable_effects: list[tuple[int, VariableChange]] = []
         self.put_variables: set[bytes] = set()  # which C code has set
         self.path: list[str] = []
         self.filters: list[Any] = []

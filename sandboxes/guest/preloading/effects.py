@@ -28,7 +28,7 @@ class Effect:
         """Take the change back."""
 
 
-class Call(Effect):
+class Action(Effect):
     """A change that one call makes, and another takes back, as with an exit handler."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Setting(Effect):
         self._write(self._before)
 
 
-class Variable(Effect):
+class VariableChange(Effect):
     """An environment variable set, or with None removed."""
 
     def __init__(self, name: bytes, before: bytes | None, after: bytes | None) -> None:
@@ -137,7 +137,7 @@ class ListItem(Effect):
         return current_list(self._module, self._name)
 
 
-class Reading(Effect):
+class ClockReading(Effect):
     """A module variable that holds the time, the process id or the directory, as of the import."""
 
     def __init__(

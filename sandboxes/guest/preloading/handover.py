@@ -26,16 +26,11 @@ _agents_modules: list[Any] = []
 def keep_only(names: set[str]) -> None:
     """Leave only these in `sys.modules`. The agent's own imports stay as its private copies."""
     for name in modules.keys() - names:
-        module = modules.pop(name)
-        _agents_modules.append(module)
-        package, _, attribute = name.rpartition(".")
-        if package in names and getattr(modules[package], attribute, None) is module:
-            delattr(modules[package], attribute)
+        _agents_modules.append(modules.pop(name))
 
 
-def _share_sources() -> None:
+def _share_sources(module: Any) -> None:
     """Give the program's `linecache` the agent's cache, which has setup code and earlier calls."""
-    module = modules.get("linecache")
     if getattr(module, "__file__", None) == linecache.__file__:
         vars(module)["cache"] = linecache.cache
 
@@ -63,7 +58,8 @@ class Preloads:
         self.catalogue = Catalogue()
         # Ends the run so that it starts again in a new interpreter. It returns if it cannot.
         self.start_again: Callable[[], None] | None = None
-        self.on_random: Callable[[Any], None] = lambda _: None
+        # What the agent does to a module once it has been loaded, by the module's name.
+        self.on_load: dict[str, Callable[[Any], None]] = {"linecache": _share_sources}
         self._recorder: Recorder | None = None
         self.has_run_code = False  # whether a caller's code has, which may have changed anything
         self._module_lock = internals.replace_module_locks(self._before_import)
@@ -136,10 +132,8 @@ class Preloads:
         if name in modules:
             return lock
         endings: list[Callable[[], object]] = []
-        if name == "linecache":
-            endings.append(_share_sources)
-        if name == "random":
-            endings.append(lambda: self.on_random(modules.get(name)))
+        if on_load := self.on_load.get(name):
+            endings.append(lambda: on_load(modules.get(name)))
         if self._recorder:
             self._recorder.begin(name)
             endings.append(partial(self._recorder.end, name))

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from ..snippet import script
 from . import internals, masks, native
 from .catalogue import Catalogue
-from .effects import Reading, current_list
+from .effects import ClockReading, current_list
 from .spies import Listener
 
 _CLOCKS = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns")
@@ -111,7 +111,7 @@ class InputRecorder:
             keys = [key for key, each in values.items() if _holds(key, each, value)]
             for key in keys:
                 again = partial(_whole, read) if type(values[key]) is int else read
-                catalogue.add_effect(number, Reading(catalogue.tables, table, key, again))
+                catalogue.add_effect(number, ClockReading(catalogue.tables, table, key, again))
             if must_be_kept and not keys and name.partition(".")[0] not in sys.stdlib_module_names:
                 catalogue.spoiled |= 1 << number  # it has computed something from the time
 

@@ -17,7 +17,7 @@ from typing import Any
 from . import internals, masks, staleness
 from .attributes import ABSENT, is_own_state
 from .catalogue import STREAMS, Catalogue
-from .effects import Attribute, Call, ListItem, Setting, Variable, current_list
+from .effects import Action, Attribute, ListItem, Setting, VariableChange, current_list
 from .inputs import EntropyWatch, InputRecorder
 from .spies import Spies
 
@@ -142,7 +142,7 @@ class Recorder:
     def _on_registration(self, unregister: Any, register: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = register(*args, **kwargs)
         if self._stack:
-            effect = Call(partial(register, *args, **kwargs), partial(unregister, args[0]))
+            effect = Action(partial(register, *args, **kwargs), partial(unregister, args[0]))
             self._catalogue.add_effect(self._stack[-1], effect)
         return result
 
@@ -188,7 +188,7 @@ class Recorder:
         under_way = {catalogue.names[number] for number in self._stack}
         for name in sys.modules.keys() - self._known_names - under_way:
             if sys.modules[name] is sys.modules["__main__"]:  # which each child has anew
-                alias = Call(partial(_alias_main, name), partial(sys.modules.pop, name, None))
+                alias = Action(partial(_alias_main, name), partial(sys.modules.pop, name, None))
                 catalogue.add_effect(author, alias)
                 continue
             number = catalogue.add(name)
@@ -226,7 +226,7 @@ class Recorder:
         catalogue = self._catalogue
         now = internals.environment_table()
         for name in {name for name, _ in now.items() ^ self._environment.items()}:
-            effect = Variable(name, self._environment.get(name), now.get(name))
+            effect = VariableChange(name, self._environment.get(name), now.get(name))
             catalogue.add_effect(author, effect)
             catalogue.variable_effects.append((author, effect))
         for (read, write), before in zip(self._all_settings(), self._settings, strict=False):

@@ -180,10 +180,8 @@ def _is_patch(holder: Any, key: Any, before: Any, after: Any) -> bool:
     """Return whether a change to an attribute is more than ordinary use brings."""
     if is_own_state(key, before) or (holder is sys and key in _UNWATCHED_IN_SYS):
         return False
-    if before is ABSENT:
-        is_submodule = sys.modules.get(f"{getattr(holder, '__name__', '')}.{key}") is after
-        return not (is_submodule or _is_the_agents(after))
-    return True
+    is_submodule = sys.modules.get(f"{getattr(holder, '__name__', '')}.{key}") is after
+    return not ((before is ABSENT and is_submodule) or _is_the_agents(after))
 
 
 def _is_the_agents(value: Any) -> bool:

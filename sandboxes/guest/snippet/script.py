@@ -80,8 +80,12 @@ def set_environment(env: dict[str, str]) -> None:
         time.tzset()
 
 
-def forget_modules() -> None:
-    """Unload every module that a new interpreter would not have."""
+def forget_modules(shadowed: list[str], all_others: bool) -> None:
+    """Unload the `shadowed` modules, so that the request's own files are imported instead.
+
+    With `all_others`, unload every module that a new interpreter would not have.
+    """
     for name in list(sys.modules):
-        if name.partition(".")[0] not in AT_START_UP:
+        top = name.partition(".")[0]
+        if top not in AT_START_UP and (all_others or top in shadowed):
             del sys.modules[name]

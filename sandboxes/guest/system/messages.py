@@ -101,7 +101,7 @@ class RunFrame(SnippetFields):
 
     op: Literal["run"]
     imports: list[str]  # those of a named snapshot, which come before the code
-    shadowed: list[str]  # for wasm: modules that one of the job's files would replace
+    shadowed: list[str]  # modules in sight, as after setup code, that the job's files replace
     restart: bool  # it needs a new interpreter
     may_start_again: bool  # it can have no effect outside its cell, so it may end as `stale`
 

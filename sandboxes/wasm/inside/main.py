@@ -95,8 +95,8 @@ class WasmInstance:
         os.environ.update(job["env"])
         if job["inputs"]:
             vars(sys.modules["__main__"]).update(from_json(job["inputs"]))
-        if any(name in sys.modules for name in job["modules"]):
-            script.forget_modules()
+        if shadowed := [name for name in job["modules"] if name in sys.modules]:
+            script.forget_modules(shadowed, all_others=True)
 
     def _compile(self, job: Message) -> tuple[CompiledScript | None, BaseException | None]:
         """Return the compiled snippet, or the error from compiling it."""

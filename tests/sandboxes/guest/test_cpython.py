@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from support.differential import interpreters
 from warmgraph.sandboxes.guest import cpython
+from warmgraph.sandboxes.guest.preloading import internals
 
 PATH = cpython.__file__
 PROGRAMS = {
@@ -62,19 +63,30 @@ except ChildProcessError:
 import tempfile
 from multiprocessing import util
 names, directory = tempfile._get_candidate_names(), util.get_temp_dir()
-cpython.forget_temporary_names()
+cpython.forget_temporary_names(lambda name: [__import__("sys").modules[name]])
 assert tempfile._get_candidate_names() is not names and util.get_temp_dir() != directory
 """,
     "a look-up in the environment is recorded, and a copy is not": """
 import os
 names = set()
-with cpython.recording_environment_reads(names):
+with internals.recording_environment_reads(names.add):
     os.getenv("ONE"), "TWO" in os.environ, os.environ.copy(), os.environ | {}
 os.getenv("THREE")
-assert names == {"ONE", "TWO"}, names
+assert names == {b"ONE", b"TWO"}, names
+""",
+    "a dict counts its changes, and can swap its items": """
+one, other = {"a": 1}, dict.fromkeys("bcdefghijk")
+if (before := internals.change_count(one)) is not None:
+    assert one["a"] and internals.change_count(one) == before
+    one["a"] = 2
+    assert internals.change_count(one) != before
+    internals.swap_items(one, other)
+    assert (list(one), other) == (list("bcdefghijk"), {"a": 2})
 """,
 }
-LOAD = f"import runpy, types\ncpython = types.SimpleNamespace(**runpy.run_path({PATH!r}))"
+LOAD = f"""import runpy, types
+cpython = types.SimpleNamespace(**runpy.run_path({PATH!r}))
+internals = types.SimpleNamespace(**runpy.run_path({internals.__file__!r}))"""
 
 
 @pytest.mark.parametrize("python", interpreters())

@@ -22,7 +22,7 @@ MODULES = {
     "noisy": "print('noise')",
     "loud": "print('loud')",
     "asks": "import subprocess; subprocess.run(['true'])",
-    "breaks": "import gc; gc.get_objects = gc.freeze = None",
+    "breaks": "import os; os.system('sleep 9 &')",
 }
 
 
