@@ -87,7 +87,8 @@ class Catalogue:
         self.environment = dict(_environment)
         self.put_variables = internals.put_variables()
         self.argv = sys.argv[:]
-        self.finders += [*sys.meta_path, *sys.path_hooks]
+        finders = [*sys.meta_path, *sys.path_hooks]
+        self.finders += [each for each in finders if each not in self.finders]
         self.stream_objects = {name: getattr(sys, name, None) for name in STREAMS}
         for number in self.tables.touched():
             self.tables.accept(number)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import linecache
 import sys
 from _imp import acquire_lock, release_lock
@@ -35,6 +36,12 @@ def _share_sources(module: Any) -> None:
         vars(module)["cache"] = linecache.cache
 
 
+def _share_register(module: Any) -> None:
+    """Give the program's `atexit` the agent's `register`, on which a recorder spies."""
+    if module is not None:
+        module.register = atexit.register
+
+
 class _FollowedLock:
     """An import's lock, with functions that are called once the import has ended."""
 
@@ -59,7 +66,10 @@ class Preloads:
         # Ends the run so that it starts again in a new interpreter. It returns if it cannot.
         self.start_again: Callable[[], None] | None = None
         # What the agent does to a module once it has been loaded, by the module's name.
-        self.on_load: dict[str, Callable[[Any], None]] = {"linecache": _share_sources}
+        self.on_load: dict[str, Callable[[Any], None]] = {
+            "linecache": _share_sources,
+            "atexit": _share_register,
+        }
         self._recorder: Recorder | None = None
         self.has_run_code = False  # whether a caller's code has, which may have changed anything
         self._module_lock = internals.replace_module_locks(self._before_import)

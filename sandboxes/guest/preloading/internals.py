@@ -25,13 +25,11 @@ def recording_environment_reads(report: Callable[[bytes | None], None]) -> Itera
 
     def encode_and_report(encode: Callable[[Any], bytes], name: Any) -> bytes:
         encoded = encode(name)  # which refuses a name that is not text
-        if not _is_copying_environment():
-            report(encoded)
+        report(encoded)
         return encoded
 
     def decode_and_report(decode: Callable[[bytes], Any], name: bytes) -> Any:
-        if not _is_copying_environment():
-            report(None)
+        report(None)
         return decode(name)
 
     mappings: list[Any] = [os.environ, os.environb]
@@ -45,11 +43,6 @@ def recording_environment_reads(report: Callable[[bytes | None], None]) -> Itera
         for mapping, encode, decode in saved:
             mapping.encodekey = encode
             mapping.decodekey = decode
-
-
-def _is_copying_environment() -> bool:
-    """Return whether `os.environ.copy` is the caller's caller: a copy is for another program."""
-    return sys._getframe(3).f_code.co_name in ("copy", "__or__")
 
 
 def environment_table() -> dict[bytes, bytes]:

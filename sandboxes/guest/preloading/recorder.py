@@ -64,7 +64,6 @@ class Recorder:
             internals.reporting_imports(self.note_request),
             internals.making_modules_with(self._new_module),
         ):
-            self._catalogue.note_surroundings()
             yield
         self._blank_modules.clear()
         self._catalogue.note_surroundings()
@@ -73,6 +72,7 @@ class Recorder:
     @contextmanager
     def one_import(self) -> Iterator[None]:
         """Record the import that the block makes. Its modules are left in sight."""
+        self._catalogue.note_surroundings()
         self._requests = {}
         self._assigned = set()
         self._first_effect = len(self._catalogue.effects)

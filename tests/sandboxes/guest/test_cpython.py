@@ -66,13 +66,16 @@ names, directory = tempfile._get_candidate_names(), util.get_temp_dir()
 cpython.forget_temporary_names(lambda name: [__import__("sys").modules[name]])
 assert tempfile._get_candidate_names() is not names and util.get_temp_dir() != directory
 """,
-    "a look-up in the environment is recorded, and a copy is not": """
+    "a look-up in the environment is recorded, and a copy as one of all": """
 import os
 names = set()
 with internals.recording_environment_reads(names.add):
-    os.getenv("ONE"), "TWO" in os.environ, os.environ.copy(), os.environ | {}
+    os.getenv("ONE"), "TWO" in os.environ
 os.getenv("THREE")
 assert names == {b"ONE", b"TWO"}, names
+with internals.recording_environment_reads(names.add):
+    os.environ.copy()
+assert None in names
 """,
     "a dict counts its changes, and can swap its items": """
 one, other = {"a": 1}, dict.fromkeys("bcdefghijk")
