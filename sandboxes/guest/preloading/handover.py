@@ -17,7 +17,7 @@ from . import internals, masks, native, staleness
 from .catalogue import Catalogue
 from .effects import current_list
 from .inputs import EntropyWatch
-from .recorder import Recorder
+from .recorder import ImportRecorder
 
 _REHEARSALS = 10  # Python 3.11 specialises a function on its eighth call
 _NO_LOCK = nullcontext()
@@ -70,15 +70,15 @@ class Preloads:
             "linecache": _share_sources,
             "atexit": _share_register,
         }
-        self._recorder: Recorder | None = None
+        self._recorder: ImportRecorder | None = None
         self.has_run_code = False  # whether a caller's code has, which may have changed anything
         self._module_lock = internals.replace_module_locks(self._before_import)
 
     @contextmanager
-    def recording(self, entropy: EntropyWatch) -> Iterator[Recorder]:
-        """Record the imports that the block makes within `Recorder.one_import`."""
+    def recording(self, entropy: EntropyWatch) -> Iterator[ImportRecorder]:
+        """Record the imports that the block makes within `ImportRecorder.one_import`."""
         self._adopt_changes()
-        recorder = Recorder(self.catalogue, entropy)
+        recorder = ImportRecorder(self.catalogue, entropy)
         with recorder.spying():
             self._recorder = recorder
             try:

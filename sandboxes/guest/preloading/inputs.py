@@ -22,6 +22,7 @@ from .spies import Listener
 _CLOCKS = ("time", "time_ns", "monotonic", "monotonic_ns", "perf_counter", "perf_counter_ns")
 _now = time.time
 _getpid = os.getpid
+_access = os.access
 # Each reads the clock if it is given no more than this many arguments.
 _DATES = {"localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0, "strftime": 1}
 _PATH_FUNCTIONS = ("stat", "lstat", "access", "open")
@@ -47,6 +48,7 @@ class InputRecorder:
         # For each module: the values that it has read, how, and whether it depends on them.
         self._readings: dict[int, list[tuple[object, Callable[[], object], bool]]] = {}
         self._began = 0.0
+        self._has_own_tmp = os.environ.get("TMPDIR") == "/tmp"
         self.filters = current_list("warnings", "filters")
 
     @property
@@ -188,7 +190,11 @@ class InputRecorder:
         cell = os.path.dirname(script.work_directory())
         if text.startswith(f"{cell}/"):
             return "\0" + text.removeprefix(cell)
-        return text if not text.startswith("/") or f"{text}/".startswith("/tmp/") else None
+        if not text.startswith("/") or (self._has_own_tmp and text == "/tmp"):
+            return text
+        # What is there already has been mounted, as a package may be, and cannot change.
+        is_free = self._has_own_tmp and text.startswith("/tmp/") and not _access(text, os.F_OK)
+        return text if is_free else None
 
 
 def _whole(read: Callable[[], Any]) -> int:

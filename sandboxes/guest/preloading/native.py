@@ -30,7 +30,7 @@ def loaded_libraries() -> set[bytes]:
 
 
 def variable_names(library: bytes) -> bytes:
-    """Return the constants in a library that could name a variable, each ended by a zero byte.
+    """Return the constants in a library that could name a variable, between zero bytes.
 
     C code reads the environment unseen, but it must have `getenv` and the variable's name.
     """
@@ -38,7 +38,8 @@ def variable_names(library: bytes) -> bytes:
         sections = _sections(file.fileno())
         symbols = os.pread(file.fileno(), *sections[b".dynstr"])
         if b"getenv\0" in symbols:
-            return b"".join(set(_find_names(os.pread(file.fileno(), *sections[b".rodata"]))))
+            names = set(_find_names(os.pread(file.fileno(), *sections[b".rodata"])))
+            return b"\0" + b"".join(names)
     return b""
 
 

@@ -32,7 +32,7 @@ _BLANK_MODULES = 8192
 _spies = Spies()
 
 
-class Recorder:
+class ImportRecorder:
     """Records the imports of one warm-up."""
 
     def __init__(self, catalogue: Catalogue, entropy: EntropyWatch) -> None:

@@ -66,8 +66,10 @@ def _has_other_modules(catalogue: Catalogue, closure: int) -> bool:
 def _readers_of(catalogue: Catalogue, variable: bytes) -> int:
     """Return the modules whose import may have read an environment variable."""
     readers = catalogue.all_variables | catalogue.variables.get(variable, 0)
+    # A linker may keep a name as the end of a longer one. A single word is often that by chance.
+    wanted = b"%b\0" % variable if b"_" in variable else b"\0%b\0" % variable
     for mask, words in catalogue.native_words:
-        if variable + b"\0" in words:
+        if wanted in words:
             readers |= mask
     return readers
 
