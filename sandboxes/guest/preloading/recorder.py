@@ -120,6 +120,7 @@ class ImportRecorder:
             if isinstance(getattr(module, "__loader__", None), ExtensionFileLoader):
                 self._note_extension(name, number, module)
         self._inputs.end(number)
+        self._settings = [read() for read, _ in self._all_settings()]  # there may now be more
         self._stack.pop()
 
     def _note_extension(self, name: str, number: int, module: Any) -> None:

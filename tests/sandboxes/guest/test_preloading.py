@@ -136,7 +136,7 @@ def test_a_run_that_starts_again_has_its_output_and_files_once(jailed):
 def test_a_run_that_has_called_back_or_streamed_is_not_repeated(jailed):
     calls, heard = [], []
     result = jailed.execute(f"note(1)\n{CONFIGURES_NUMPY}", callbacks={"note": calls.append})
-    assert (result.stdout, calls) == ("before\nFalse 3\n", [1])
+    assert (result.stdout, calls) == ("before\nFalse 3\n", [1]), result.stderr
     jailed.execute(CONFIGURES_NUMPY, on_stdout=heard.append)
     assert "".join(heard) == "before\nFalse 3\n"
 
@@ -150,7 +150,9 @@ def test_a_workspace_imports_afresh_and_keeps_its_variables(jailed):
         drawn = workspace.execute(
             "import matplotlib.pyplot as plt\nprint(x, plt.plot([1])[0].get_linewidth())"
         )
-    assert (drawn.stdout, ["image/png" in each for each in drawn.outputs]) == ("1 7.0\n", [True])
+    assert (drawn.stdout, ["image/png" in each for each in drawn.outputs]) == ("1 7.0\n", [True]), (
+        drawn.stderr
+    )
 
 
 @in_modes(JAILS)
