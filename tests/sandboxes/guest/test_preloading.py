@@ -131,20 +131,19 @@ def test_a_run_that_starts_again_has_its_output_and_files_once(jailed):
     assert (result.stdout, result.files["log"]) == ("before\nFalse 3\n", b"line\n")
 
 
+# These two copy more of numpy and pandas than the small disks of `jailed` hold.
 @slow
-@in_modes(JAILS)
-def test_a_run_that_has_called_back_or_streamed_is_not_repeated(jailed):
+def test_a_run_that_has_called_back_or_streamed_is_not_repeated(service):
     calls, heard = [], []
-    result = jailed.execute(f"note(1)\n{CONFIGURES_NUMPY}", callbacks={"note": calls.append})
+    result = service.execute(f"note(1)\n{CONFIGURES_NUMPY}", callbacks={"note": calls.append})
     assert (result.stdout, calls) == ("before\nFalse 3\n", [1]), result.stderr
-    jailed.execute(CONFIGURES_NUMPY, on_stdout=heard.append)
+    service.execute(CONFIGURES_NUMPY, on_stdout=heard.append)
     assert "".join(heard) == "before\nFalse 3\n"
 
 
 @slow
-@in_modes(JAILS)
-def test_a_workspace_imports_afresh_and_keeps_its_variables(jailed):
-    with jailed.service.client.workspace(imports=["matplotlib.pyplot"]) as workspace:
+def test_a_workspace_imports_afresh_and_keeps_its_variables(service):
+    with service.client.workspace(imports=["matplotlib.pyplot"]) as workspace:
         workspace.execute("x = 1; open('matplotlibrc', 'w').write('lines.linewidth: 7')")
         assert workspace.execute(CONFIGURES_NUMPY).stdout == "before\nFalse 3\n"
         drawn = workspace.execute(
