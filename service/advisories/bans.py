@@ -6,6 +6,7 @@ OSV compares versions by their order alone, so `fixed: 1.1` leaves 1.1rc1 affect
 """
 
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -67,7 +68,7 @@ def read_record(record: OsvRecord, now: datetime) -> Reading:
     ours = [
         (each.package.name, each)
         for each in record.affected
-        if each.package and each.package.ecosystem.lower() == "pypi"
+        if each.package and _is_pypi(each.package.ecosystem)
     ]
     specifiers: dict[str, tuple[str, ...]] = {}
     for name, affected in [] if is_withdrawn else ours:
@@ -81,6 +82,12 @@ def read_record(record: OsvRecord, now: datetime) -> Reading:
     summary = record.summary[:_LONGEST_SUMMARY]
     advisory = Advisory(record.id, record.modified, summary, is_withdrawn, specifiers)
     return Reading(advisory, warnings, is_about_python=bool(ours))
+
+
+def _is_pypi(ecosystem: str) -> bool:
+    """Return whether an ecosystem is PyPI, however it is written. To miss it would ban nothing."""
+    letters = re.sub(r"\W", "", unicodedata.normalize("NFKC", ecosystem))
+    return letters.lower() in ("pypi", "pip", "python")
 
 
 def _specifiers(name: str, affected: OsvAffected, warnings: list[str]) -> list[str]:

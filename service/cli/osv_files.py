@@ -77,7 +77,7 @@ def _parse(name: str, content: bytes) -> Iterator[dict[str, Any]]:
             raise WarmgraphError(detail, _NOTHING_APPLIED) from None
 
 
-class _TextLoader(yaml.SafeLoader):
+class _TextLoader(yaml.CSafeLoader):
     """Reads every plain value but null as text, so that the version 1.10 does not become 1.1."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012

@@ -107,7 +107,8 @@ def test_only_pypi_packages_are_banned_and_by_their_normal_names():
         record(
             affected("Left_Pad", *commits, kind="GIT", versions=["v1.0", "0.1dev-r12"]),
             affected("left.pad", "introduced 2", versions=["2.1"]),
-            affected("malware", "introduced 0"),
+            affected("malware", "introduced 0", ecosystem="pip"),
+            affected("root-six", "introduced 0", ecosystem="Root:PyPI"),
             affected("zlib", "introduced 0", ecosystem="npm"),
             {"ranges": None, "versions": ["1"]},
         )
