@@ -16,6 +16,7 @@ from ..schema.refusals import Refusal
 from ..state import State
 from ..workspaces.manager import Workspaces
 from .bans import Reading, read_record
+from .exposure import exposure_to
 from .osv import OsvRecord, moment
 
 _FILE = "advisories.json"
@@ -70,7 +71,7 @@ class AdvisoryManager:
             "advisories": described,
             "bans": [ban for each in given.by_id.values() for ban in each.bans],
             **effects,
-            **await self._exposure(given),
+            **await exposure_to(given, self._queries),
         }
         if ban := given.ban_on(self._tree.holds("base").items()):
             report["warnings"].append(
@@ -115,10 +116,6 @@ class AdvisoryManager:
             "reinstated": [_named(before[id]) for id in before if id not in after],
             "workspaces": [{"id": each.id, "owner": each.terms.owner} for each in ended],
         }
-
-    async def _exposure(self, advisories: Advisories) -> dict[str, Any]:
-        """Count the runs on record that could import a banned version, in all and by principal."""
-        return {"exposed_runs": None, "exposed": [], "warnings": []}
 
 
 def _read_oldest_first(records: Sequence[OsvRecord]) -> list[Reading]:

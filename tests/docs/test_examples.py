@@ -182,7 +182,7 @@ def test_bad_package_page_is_what_happens(new_service, tmp_path):
     assert blocks
     for block in blocks:
         for command, shown, exit_code in replay(block, tmp_path, service):
-            is_refused = command.startswith("warmgraph run") and "banned" in shown
+            is_refused = "warmgraph run" in command and "banned" in shown
             assert exit_code == (2 if is_refused else 0), command
 
 

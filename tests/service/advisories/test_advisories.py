@@ -49,11 +49,15 @@ def test_a_record_revokes_snapshots_ends_workspaces_and_keeps_the_version_out(wg
     exposed = wg.workspace()
     exposed.execute("import leftpad", packages=["leftpad==1.0"])
     spared = wg.workspace(snapshot="new")
+    spared.execute("import leftpad")
+    both = record(affected("leftpad", "introduced 0"), affected("own-tool", "introduced 0"))
+    assert wg.apply_advisories(both, dry_run=True)["exposed_runs"] == 2  # each counts once
     dry = wg.apply_advisories(BAD, dry_run=True)
     assert wg.advisories() == [] and wg.snapshot("old")["state"] == "ready"
 
     report = wg.apply_advisories(BAD)
     assert report == dry | {"applied": True}
+    assert (report["exposed_runs"], report["exposed"]) == (1, [{"principal": "admin", "runs": 1}])
     assert report["bans"] == ["leftpad<=1.1,!=1.1"]
     assert names(report["revoked"]) == ["old", "child"]
     assert report["workspaces"] == [{"id": exposed.id, "owner": "admin"}]
