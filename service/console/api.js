@@ -56,15 +56,27 @@ export async function post(path, message = {}, signal) {
 
 const ANSWERS = { Accept: "application/sparql-results+json, text/turtle" };
 
-export async function sparql(query) {
+/** Runs a query. `values` fill its `$` variables. */
+export async function sparql(query, values = {}) {
   const headers = { ...ANSWERS, "Content-Type": "application/sparql-query" };
-  return parseAnswer(await request("POST", "sparql", { headers, body: query }));
+  const named = Object.entries(values).map(([name, value]) => [`$${name}`, value]);
+  const path = `sparql?${new URLSearchParams(named)}`;
+  return parseAnswer(await request("POST", path, { headers, body: query }));
 }
 
 export async function namedQuery(name, values) {
   const path = `queries/${encodeURIComponent(name)}?${new URLSearchParams(values)}`;
   return parseAnswer(await request("GET", path, { headers: ANSWERS }));
 }
+
+/** Returns a table's rows as objects of plain text, with the service's `warnings` on the list. */
+export function plainRows({ results, warnings }) {
+  const plain = (row) => Object.entries(row).map(([name, term]) => [name, term.value]);
+  const rows = results.bindings.map((row) => Object.fromEntries(plain(row)));
+  return Object.assign(rows, { warnings });
+}
+
+export const rowsOf = async (name, values = {}) => plainRows(await namedQuery(name, values));
 
 /** Returns SPARQL's JSON results, or `{turtle}` for a graph. */
 function parseAnswer({ text, headers }) {

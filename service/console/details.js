@@ -95,7 +95,7 @@ function recipe({ snapshot, runs }) {
     ["Packages", listed(snapshot.packages)],
     ["Setup", snapshot.has_setup && "has setup code"],
     ["Live on", snapshot.parents.length > 0 && snapshot.parents.map(parent)],
-    ["Runs", runs !== null && number(runs)],
+    ["Recent runs", runs !== null && number(runs)],
   ]);
 }
 

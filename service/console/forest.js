@@ -43,4 +43,11 @@ export function matchesWithAncestors(nodes, matches) {
   return kept;
 }
 
+/** Counts runs by their snapshot's `id`. */
+export function runsBySnapshot(runs) {
+  const counts = new Map();
+  for (const { id } of runs) counts.set(id, (counts.get(id) ?? 0) + 1);
+  return counts;
+}
+
 export const stateOf = ({ live, state }) => (state !== "ready" ? state : live ? "live" : "cold");

@@ -4,22 +4,34 @@
 // `refresh()`, which is called every few seconds while it is in sight, and `hasDraft()`.
 
 import { forgetToken, get, hasToken, keepToken, session } from "./api.js";
+import { bansPanel } from "./bans.js";
 import { el, fill } from "./dom.js";
+import { exposurePanel } from "./exposure.js";
 import { ladderPanel } from "./ladder.js";
 import { ontologyPanel } from "./ontology.js";
 import { playgroundPanel } from "./playground.js";
+import { principalsPanel } from "./principals.js";
+import { runsPanel } from "./runs.js";
 import { snapshotsPanel } from "./snapshots.js";
 import { sparqlPanel } from "./sparql.js";
 import { themeSwitch } from "./theme.js";
+import { versionsPanel } from "./versions.js";
 import { askToConfirm, problemBox } from "./widgets.js";
+import { workspacesPanel } from "./workspaces.js";
 
 const REFRESH_MS = 10_000;
 const PANELS = [
   { id: "snapshots", title: "Snapshots", make: snapshotsPanel },
+  { id: "runs", title: "Runs", make: runsPanel },
+  { id: "workspaces", title: "Workspaces", make: workspacesPanel },
+  { id: "exposure", title: "Exposure", make: exposurePanel },
+  { id: "bans", title: "Bans", make: bansPanel },
+  { id: "principals", title: "Principals", make: principalsPanel },
   { id: "ladder", title: "Ladder", make: ladderPanel },
   { id: "playground", title: "Playground", make: playgroundPanel },
   { id: "sparql", title: "SPARQL", make: sparqlPanel },
   { id: "ontology", title: "Ontology", make: ontologyPanel },
+  { id: "versions", title: "Versions", make: versionsPanel },
 ];
 
 const byId = (id) => document.getElementById(id);

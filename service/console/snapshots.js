@@ -1,14 +1,14 @@
 // The snapshots panel: the tree, and beside it the selected snapshot.
 
-import { get, sparql } from "./api.js";
+import { get, rowsOf } from "./api.js";
 import { SnapshotDetails } from "./details.js";
 import { el, fill } from "./dom.js";
-import { matchesWithAncestors, linkSnapshots } from "./forest.js";
+import { linkSnapshots, matchesWithAncestors, runsBySnapshot } from "./forest.js";
 import { bytes, count, number } from "./format.js";
 import { Tree } from "./tree.js";
 import { card, showingProblems } from "./widgets.js";
 
-const RUNS = "SELECT ?id (COUNT(?e) AS ?runs) { ?e a :Execution ; :snapshotId ?id } GROUP BY ?id";
+const RECENT_RUNS = 1000;
 
 export function snapshotsPanel() {
   let snapshots = [];
@@ -17,7 +17,7 @@ export function snapshotsPanel() {
   let selected = null;
   let latest = 0;
 
-  const tree = new Tree(select);
+  const tree = new Tree("snapshot", select);
   const details = new SnapshotDetails(refresh);
   const summary = el("span", { class: "muted grow" });
   const oninput = () => {
@@ -33,7 +33,6 @@ export function snapshotsPanel() {
   const liveOnly = el("input", { type: "checkbox", oninput });
   const [listProblem, runsProblem] = [el("div"), el("div")];
   const nothing = el("p", { class: "empty", hidden: true }, "No snapshot matches.");
-  const headings = ["Snapshot", "State", "Memory", "Runs"].map((text) => el("span", {}, text));
 
   function matches({ snapshot }) {
     const { id, names, imports, packages, owner, live } = snapshot;
@@ -63,8 +62,7 @@ export function snapshotsPanel() {
 
   /** Fetches each snapshot's count of runs. That needs a permission, so it may fail alone. */
   async function countRuns() {
-    const { bindings } = (await sparql(RUNS)).results;
-    runs = new Map(bindings.map((row) => [row.id.value, Number(row.runs.value)]));
+    runs = runsBySnapshot(await rowsOf("recent", { limit: RECENT_RUNS }));
     if (snapshots.length) draw();
   }
 
@@ -94,7 +92,7 @@ export function snapshotsPanel() {
     "Snapshot tree",
     [summary, el("label", { class: "check" }, liveOnly, "Live only"), search],
     listProblem,
-    el("div", { class: "row headings", "aria-hidden": "true" }, headings),
+    tree.headings(["Snapshot", "State", "Memory", "Recent runs"]),
     nothing,
     tree.element,
     runsProblem,

@@ -4,6 +4,7 @@ import { get, namedQuery, sparql } from "./api.js";
 import { el, fill } from "./dom.js";
 import { Editor } from "./editor.js";
 import { count, number } from "./format.js";
+import { warnings } from "./listing.js";
 import { button, card, empty, field, oneAtATime, problemBox } from "./widgets.js";
 import { showingProblems, table, textBlock, toolbar } from "./widgets.js";
 
@@ -54,7 +55,7 @@ export function sparqlPanel() {
     inputs = new Map(query.variables.map((variable) => [variable.name, input(variable)]));
     const label = ({ name, optional }) => `$${name}${optional ? " (optional)" : ""}`;
     fill(values, query.variables.map((each) => field(label(each), inputs.get(each.name))));
-    for (const each of library.children) {
+    for (const each of library.querySelectorAll("button")) {
       each.setAttribute("aria-pressed", String(each.value === query.name));
     }
   }
@@ -76,14 +77,12 @@ export function sparqlPanel() {
       const filled = Object.fromEntries(given.filter(([, value]) => value));
       fill(status, "Running…");
       try {
-        // By name where it can be, because the service then checks the values.
+        // By name where it can be, because the service then takes a snapshot's name for its id.
         const isNamed = query !== OWN && text === query.text;
-        const asked = isNamed
-          ? namedQuery(query.name, filled)
-          : sparql(withValues(text, query, filled));
-        const [summary, content] = renderAnswer(await asked);
+        const reply = await (isNamed ? namedQuery(query.name, filled) : sparql(text, filled));
+        const [summary, content] = renderAnswer(reply);
         fill(status, summary);
-        fill(answer, content);
+        fill(answer, warnings(reply.warnings), content);
       } catch (problem) {
         fill(status);
         fill(answer, problemBox(problem));
@@ -96,7 +95,10 @@ export function sparqlPanel() {
   async function show() {
     if (library.children.length > 1) return;
     await showingProblems(libraryProblem, async () => {
-      fill(library, [OWN, ...(await get("queries"))].map(entry));
+      const all = await get("queries");
+      const listed = (internal) => all.filter((each) => each.internal === internal).map(entry);
+      const planners = el("details", {}, el("summary", {}, "The planner's own"), listed(true));
+      fill(library, entry(OWN), listed(false), planners);
     });
   }
 
@@ -114,26 +116,6 @@ export function sparqlPanel() {
     ),
   );
   return { element, show };
-}
-
-/** Returns an edited query with its values in place, as the service fills a named one. */
-function withValues(text, { variables }, values) {
-  const known = new Map(variables.map(({ name, kind }) => [name, terms(kind, values[name] ?? "")]));
-  return text.replace(/^[ \t]*#.*|VALUES \$(\w+) \{[^}]*\}|\$(\w+)/gm, (slot, list, single) => {
-    if (known.has(list)) return `VALUES ?${list} { ${known.get(list).join(" ")} }`;
-    return known.has(single) ? known.get(single).join(", ") : slot;
-  });
-}
-
-/** Returns the SPARQL terms for a variable's value. */
-function terms(kind, value) {
-  const items = value.split(/[\s,]+/).filter(Boolean);
-  if (kind === "flag") return [/^(true|1|yes)$/i.test(value)];
-  if (kind === "principal" && !value) return [];
-  if (kind === "texts") return items.map((item) => JSON.stringify(item));
-  if (kind === "modules") return items.map((item) => `<${NAMESPACE}module:${encodeURI(item)}>`);
-  const text = kind === "distribution" ? value.toLowerCase().replace(/[-_.]+/g, "-") : value;
-  return [JSON.stringify(text)];
 }
 
 /** Returns a summary of an answer, and the element that shows it. */

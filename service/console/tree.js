@@ -3,7 +3,7 @@
 import { el, fill, svg, update } from "./dom.js";
 import { ancestors, stateOf } from "./forest.js";
 import { bytes, nameOf, NONE, number } from "./format.js";
-import { meter } from "./widgets.js";
+import { badge, meter } from "./widgets.js";
 
 const ROW = 30;
 const MARGIN = 22;
@@ -17,9 +17,12 @@ export class Tree {
   #rows = [];
   #most = { memory: 0, runs: 0 };
   #selected = null;
+  #idPrefix;
   #onSelect;
 
-  constructor(onSelect) {
+  /** `idPrefix` keeps its rows' ids apart from another tree's. A node's `mark` highlights it. */
+  constructor(idPrefix, onSelect) {
+    this.#idPrefix = idPrefix;
     this.#onSelect = onSelect;
     this.edges = svg("svg", { class: "edges", "aria-hidden": "true" });
     this.items = el("div", { role: "none" });
@@ -44,6 +47,12 @@ export class Tree {
     const most = (key) => [...nodes.values()].reduce((top, each) => Math.max(top, each[key]), 0);
     this.#most = { memory: most("memory"), runs: most("runs") };
     this.#layOut();
+  }
+
+  /** Builds the row of headings that goes above the tree. */
+  headings(texts) {
+    const cells = texts.map((text) => el("span", {}, text));
+    return el("div", { class: "row headings", "aria-hidden": "true" }, cells);
   }
 
   unfold() {
@@ -99,7 +108,8 @@ export class Tree {
     const inSight = this.#rows.slice(first, last);
     const drawn = current && !inSight.includes(current) ? [...inSight, current] : inSight;
     update(this.items, drawn.map((row) => this.#item(row, x(row))));
-    if (current) this.element.setAttribute("aria-activedescendant", `snapshot-${current.id}`);
+    const active = current && `${this.#idPrefix}-${current.id}`;
+    if (active) this.element.setAttribute("aria-activedescendant", active);
     else this.element.removeAttribute("aria-activedescendant");
 
     const edge = (row) => {
@@ -132,7 +142,7 @@ export class Tree {
   }
 
   #item({ id, node, index, position, among, isOpen }, x) {
-    const { snapshot, memory, runs } = node;
+    const { snapshot, memory, runs, mark } = node;
     const state = stateOf(snapshot);
     const adds = snapshot.captured ? ["branch point"] : [...snapshot.packages, ...snapshot.imports];
     const figure = (text, share, tone) =>
@@ -140,8 +150,8 @@ export class Tree {
     return el(
       "div",
       {
-        id: `snapshot-${id}`,
-        class: `row ${state}`,
+        id: `${this.#idPrefix}-${id}`,
+        class: `row ${state} ${mark ? "marked" : ""}`,
         role: "treeitem",
         "data-index": index,
         "aria-level": node.depth + 1,
@@ -156,7 +166,9 @@ export class Tree {
         { class: "label", style: { paddingLeft: `${x + 16}px` } },
         el("bdi", { class: snapshot.name ? "name" : "name mono" }, nameOf(snapshot)),
         isOpen !== null && el("span", { class: "fold", title: isOpen ? "Fold" : "Unfold" }),
+        mark && badge(mark, "bad"),
         el("span", { class: "adds" }, adds.join(", ")),
+        snapshot.owner && el("bdi", { class: "owner" }, snapshot.owner),
       ),
       el("span", { class: "state" }, state),
       figure(snapshot.live ? bytes(memory) : NONE, memory / this.#most.memory, "warm"),

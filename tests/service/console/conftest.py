@@ -6,6 +6,7 @@ import socket
 import pytest
 from support.needs import lacking
 from support.services import RunningService
+from support.wheels import build_wheel, only_from
 
 # The bound is only there to end a hang.
 PATIENCE_MS = 60_000
@@ -38,9 +39,12 @@ def browser(playwright):
 
 
 @pytest.fixture(scope="module")
-def service(browser):
+def service(browser, tmp_path_factory):
     """Not the shared one, because these tests edit its ontology."""
-    with RunningService(grow=0) as running:
+    wheels = tmp_path_factory.mktemp("console") / "wheels"
+    for version in ("1.0", "1.1"):
+        build_wheel(wheels, "leftpad", version)
+    with RunningService(grow=0, env=only_from(wheels)) as running:
         yield running
 
 

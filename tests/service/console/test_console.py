@@ -2,11 +2,25 @@
 
 import httpx
 import pytest
+from support.osv import affected, record
 
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>bold</b>'
-PANELS = ("Snapshots", "Ladder", "Playground", "SPARQL", "Ontology")
+# Each with something that shows once it has loaded.
+PANELS = {
+    "Snapshots": ".tree .row",
+    "Runs": ".listing > *",
+    "Workspaces": ".listing > *",
+    "Exposure": "form",
+    "Bans": ".listing > *",
+    "Principals": ".listing table",
+    "Ladder": ".ladder",
+    "Playground": ".editor",
+    "SPARQL": ".library > * + *",
+    "Ontology": ".primary:enabled",
+    "Versions": ".listing table",
+}
 
 
 def make(service, name, **recipe):
@@ -150,6 +164,102 @@ def test_markup_in_a_snapshots_name_stays_text(page, enter, expect, service):
     assert page.evaluate("window.ran") is None
 
 
+def test_runs_are_listed_with_why_each_went_to_its_rung(page, enter, expect, service):
+    run = service.execute("1 / 0", labels={"job": MARKUP})
+    enter("runs")
+    row = page.get_by_role("row").filter(has_text=run.id[:8])
+    expect(row).to_contain_text(MARKUP)
+    expect(row.locator(".badge")).to_have_text("error")
+    row.get_by_role("link", name=run.id[:8]).click()
+    verdicts = region(page, "Route taken").get_by_role("listitem")
+    expect(verdicts.filter(has_text="chosen")).to_contain_text("forkserver")
+    expect(verdicts.filter(has_text="monty")).to_contain_text("NativeRuntime")
+
+
+def test_a_workspace_is_listed_and_ended(page, enter, expect, service):
+    workspace = service.client.workspace()
+    enter("workspaces")
+    row = page.get_by_role("row").filter(has_text=workspace.id)
+    expect(row).to_contain_text("MiB")
+    press(row, "End")
+    press(page.get_by_role("dialog"), "End")
+    expect(row).to_have_count(0)
+    assert service.client.workspaces() == []
+
+
+def test_principals_show_their_rights_and_one_token_is_revoked(page, enter, expect, service):
+    secrets = [service.client.create_token("agent", expires_in_s=life) for life in (None, 900)]
+    kept, revoked = (each["id"] for each in service.client.tokens()[-2:])
+    enter("principals")
+    expect(region(page, "Principals").get_by_role("row", name="agent")).to_contain_text("Execute")
+    expect(page.get_by_role("row", name=kept)).to_contain_text("never")
+    assert not any(secret in page.content() for secret in secrets)
+    press(page.get_by_role("row", name=revoked), "Revoke")
+    press(page.get_by_role("dialog"), "Revoke")
+    expect(page.get_by_role("row", name=revoked)).to_have_count(0)
+    assert service.client.tokens()[-1]["id"] == kept
+
+
+def test_a_ban_leads_to_who_is_exposed_with_the_tree_highlighted(page, enter, expect, service):
+    wg = service.client
+    wg.create_snapshot("billing", packages=["leftpad==1.0"])
+    wg.create_snapshot("patched", packages=["leftpad==1.1"])
+    make(service, "monthly", parent="billing")
+    exposed = wg.execute("", snapshot="monthly")
+    wg.execute("", snapshot="patched")
+    workspace = wg.workspace(snapshot="billing")
+    enter("exposure")
+    page.get_by_label("Package").fill("LeftPad")
+    page.keyboard.press("Enter")
+    marked = page.locator(".marked .name")
+    expect(marked).to_have_count(3)
+    expect(region(page, "Open workspaces that hold it")).to_contain_text(workspace.id)
+
+    wg.apply_advisories(record(affected("leftpad", "introduced 0", "fixed 1.1"), summary=MARKUP))
+    page.get_by_role("tab", name="Bans").click()
+    expect(page.get_by_role("row", name="x_TEST-1")).to_contain_text(MARKUP)
+    page.get_by_role("link", name="leftpad<=1.1,!=1.1").click()
+    expect(marked).to_have_text(["billing", "monthly"])
+    owners = region(page, "Who ran with it").get_by_role("cell")
+    expect(owners).to_have_text(["admin", "1.0", "1"])
+    expect(region(page, "Exposed runs").get_by_role("link")).to_have_text(
+        [exposed.id[:8], "monthly"]
+    )
+
+    page.get_by_label("Version", exact=True).fill("about 1")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("about 1")
+    expect(region(page, "Exposed runs")).to_be_hidden()
+
+    page.get_by_role("tab", name="Bans").click()
+    press(page, "Delete")
+    press(page.get_by_role("dialog"), "Delete")
+    expect(region(page, "Advisories")).to_contain_text("There are none")
+    assert wg.snapshot("monthly")["state"] == "ready"
+
+
+def test_a_version_shows_what_it_changed_and_an_earlier_one_is_restored(
+    page, enter, expect, service
+):
+    text = service.client.ontology().text
+    service.client.apply_ontology(f'{text}[] a :PackageBan ; :requirement "oldpad<2" .\n')
+    enter("bans")
+    expect(region(page, "Bans in the ontology").get_by_role("link")).to_have_text(["oldpad<2"])
+    page.get_by_role("tab", name="Versions").click()
+    versions = region(page, "Versions of the ontology").get_by_role("link")
+    selected = region(page, "Selected version")
+    versions.first.click()
+    expect(selected).to_contain_text("oldpad<2")
+    versions.nth(1).click()
+    expect(selected.locator("h3")).to_have_text(versions.nth(1).inner_text())
+    press(selected, "Restore")
+    expect(part(page, "Bans")).to_contain_text("removed")
+    assert service.client.ontology().text != text
+    press(page.get_by_role("dialog"), "Restore")
+    expect(page.get_by_role("status")).to_have_text("restored")
+    assert service.client.ontology().text == text
+
+
 def test_ladder_shows_availability_capabilities_reward_and_fix(page, enter, expect, service):
     enter("ladder")
     rungs = service.client.status()["rungs"]
@@ -209,6 +319,10 @@ def test_markup_in_output_stays_text_or_in_a_sandboxed_frame(elsewhere, page, en
 
 def test_sparql_runs_a_named_query_as_it_is_and_edited(page, enter, expect):
     enter("sparql")
+    expect(page.get_by_role("button", name="exposure Which")).to_be_visible()
+    expect(page.get_by_role("button", name="superset Which")).to_be_hidden()
+    page.get_by_text("The planner's own").click()
+    expect(page.get_by_role("button", name="superset Which")).to_be_visible()
     page.get_by_role("button", name="ancestors What").press("Enter")
     page.get_by_label("$snapshot").fill("pandas")
     page.keyboard.press("Enter")
@@ -275,8 +389,7 @@ def test_ontology_editor_keeps_its_text_through_a_reload_and_a_conflict(
 def test_every_panel_is_reached_by_keyboard_and_fits_a_narrow_window(page, enter, expect):
     page.set_viewport_size({"width": 360, "height": 700})
     enter("snapshots")
-    loaded = (".tree .row", ".ladder", ".editor", ".library > * + *", ".primary:enabled")
-    for name, content in zip(PANELS, loaded, strict=True):
+    for name, content in PANELS.items():
         expect(page.get_by_role("tab", name=name, selected=True)).to_be_focused()
         panel = page.get_by_role("tabpanel", name=name)
         expect(panel.locator(content).first).to_be_visible()
