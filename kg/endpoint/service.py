@@ -111,12 +111,6 @@ class QueryService:
         answer.warnings.extend(_sentence(gap) for gap in gaps if gap not in self._journal.gaps())
         return _with_warnings(answer)
 
-    async def count_exposed(self, package: str, version: str = "") -> int:
-        """Return how many runs on record could import these versions of a package."""
-        answer = await self.named("exposure_summary", {"package": package, "version": version})
-        rows = json.loads(answer.body)["results"]["bindings"]
-        return sum(int(row["runs"]["value"]) for row in rows)
-
     async def close(self) -> None:
         """Stop the workers, and wait for the queries under way to end."""
         await self._worker.close()

@@ -123,6 +123,7 @@ def test_a_scraper_reads_the_metrics_and_nothing_else(teams):
     assert allowed == ["GET /metrics"]
 
 
+@pytest.mark.slow
 def test_setup_code_is_shown_only_to_its_owner_and_the_admin(teams):
     curious = teams["curious"]
     curious.create_snapshot("mine", setup="OWN = 'own secret'")
@@ -137,6 +138,17 @@ def test_setup_code_is_shown_only_to_its_owner_and_the_admin(teams):
     assert ":setup :hidden" in redacted and '"rates"' in redacted
     assert refusal(teams.admin.apply_ontology, redacted, dry_run=True).code == "invalid_ontology"
     seen = [redacted, curious.snapshot("rates"), curious.snapshots(), curious.lineage("base")]
+    every_setup = "SELECT ?code { GRAPH ?graph { ?snapshot :setup ?code } }"
+    assert column(curious.sparql(every_setup), "code") == ["OWN = 'own secret'"]
+    assert "RATE = 19" in column(teams.admin.sparql(every_setup), "code")
+    seen.append(curious.sparql("CONSTRUCT WHERE { ?s ?p ?o }"))
+    for method, params in (
+        ("tools/call", {"name": "sparql", "arguments": {"query": every_setup}}),
+        ("resources/read", {"uri": "warmgraph://ontology"}),
+    ):
+        call = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        seen.append(teams.request("curious", "POST", "/mcp", json=call).json()["result"])
+    assert "own secret" in str(seen[-2]) and ":hidden" in str(seen[-1])
     assert "RATE = 19" not in str(seen) and "team secret" not in str(seen)
 
 
