@@ -74,7 +74,8 @@ export function sparqlPanel() {
     return exclusively(async () => {
       const { text } = editor;
       const given = [...inputs].map(([name, input]) => [name, input.value]);
-      const filled = Object.fromEntries(given.filter(([, value]) => value));
+      const isUsed = ([name, value]) => value && text.includes(`$${name}`);
+      const filled = Object.fromEntries(given.filter(isUsed));
       fill(status, "Running…");
       try {
         // By name where it can be, because the service then takes a snapshot's name for its id.

@@ -3,7 +3,7 @@
 import { get, request } from "./api.js";
 import { el, fill } from "./dom.js";
 import { changeTable, effects } from "./effects.js";
-import { count, shortId } from "./format.js";
+import { NONE, shortId } from "./format.js";
 import { code, Listing, time } from "./listing.js";
 import { askToConfirm, badge, button, card, empty, oneAtATime, problemBox } from "./widgets.js";
 import { textBlock } from "./widgets.js";
@@ -20,9 +20,9 @@ export function versionsPanel() {
         current && [" ", badge("serving", "good")],
       ],
       Applied: (each) => time(each.time),
-      By: (each) => each.author ?? "the file",
+      By: (each) => each.author ?? NONE,
       How: (each) => each.source,
-      Changes: (each) => count(each.changes.length, "change"),
+      Changes: (each) => each.changes.length,
       Tag: (each) => code(shortId(each.tag)),
     },
   });

@@ -209,7 +209,7 @@ def test_a_ban_leads_to_who_is_exposed_with_the_tree_highlighted(page, enter, ex
     wg.execute("", snapshot="patched")
     workspace = wg.workspace(snapshot="billing")
     enter("exposure")
-    page.get_by_label("Package").fill("LeftPad")
+    page.get_by_role("textbox", name="Package").fill("LeftPad")
     page.keyboard.press("Enter")
     marked = page.locator(".marked .name")
     expect(marked).to_have_count(3)
