@@ -6,7 +6,7 @@ from typing import Any
 from ...kg import Advisories, QueryError, QueryService
 
 _KNOWN_VERSIONS = (
-    "SELECT DISTINCT ?name ?version { ?d a :Distribution ; :name ?name ; :version ?version }"
+    "SELECT DISTINCT ?name ?version { ?d a :Installation ; :name ?name ; :version ?version }"
 )
 
 

@@ -18,7 +18,7 @@ BAD = record(LEFTPAD, summary='It "steals" keys')
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("advisories")
-    for version in ("1.0", "1.1"):
+    for version in ("1.0", "1.1", "2.0"):
         build_wheel(folder / "wheels", "leftpad", version)
     guests = Interpreter(folder / "python")
     guests.install("own-tool", "1!2.0+cpu")
@@ -76,6 +76,14 @@ def test_a_record_revokes_snapshots_ends_workspaces_and_keeps_the_version_out(wg
     assert names(wg.delete_advisory("x_TEST-1")["reinstated"]) == ["old", "child"]
     assert wg.execute("", snapshot="child").ok
     assert refusal(wg.delete_advisory, "x_TEST-1").code == "unknown_advisory"
+
+
+@pytest.mark.slow
+def test_runs_are_counted_though_nothing_holds_their_version_any_more(wg):
+    with wg.workspace() as workspace:
+        workspace.execute("import leftpad", packages=["leftpad==2.0"])
+    report = wg.apply_advisories(record(affected("leftpad", versions=["2.0"])))
+    assert (report["revoked"], report["workspaces"], report["exposed_runs"]) == ([], [], 1)
 
 
 @pytest.mark.slow
