@@ -34,12 +34,15 @@ def meant_requirement(text: str) -> str | None:
 
 def banned(bans: Iterable[str], distributions: Iterable[tuple[str, str]]) -> str | None:
     """Return a sentence on the first distribution that a ban matches, or None."""
-    versions = {distribution_name(name): version for name, version in distributions}
+    versions: dict[str, list[str]] = {}
+    for name, version in distributions:
+        versions.setdefault(distribution_name(name), []).append(version)
     for ban in bans if versions else ():
         requirement = _parsed(ban)
         name = distribution_name(requirement.name)
-        if name in versions and _matches(requirement, versions[name]):
-            return f'{name} {versions[name]} is banned by "{ban}".'
+        for version in versions.get(name, ()):
+            if _matches(requirement, version):
+                return f'{name} {version} is banned by "{ban}".'
     return None
 
 

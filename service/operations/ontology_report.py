@@ -63,9 +63,7 @@ def _bans(
     for ban, snapshots in changes.ban_matches.items():
         matches = [f"snapshot {name}" for name in snapshots]
         matches += [
-            f"workspace {each.id}"
-            for each in workspaces
-            if banned([ban], (each.holds | each.added).items())
+            f"workspace {each.id}" for each in workspaces if banned([ban], each.distributions)
         ]
         change = "removed"
         if ban in after.bans:
@@ -82,7 +80,7 @@ def _workspaces(
     for each in workspaces:
         owner = each.terms.owner
         described = {"id": each.id, "owner": owner}
-        ban = after.ban_on((each.holds | each.added).items())
+        ban = after.ban_on(each.distributions)
         if reason := ban or changes.revoked_ids.get(each.snapshot):
             found["ended"].append(described | {"reason": reason})
         elif owner in before.owners and owner not in after.owners:

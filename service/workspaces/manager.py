@@ -39,6 +39,7 @@ class Workspaces:
         self._open: dict[str, Workspace] = {}
         self._ended: FIFOCache[str, Workspace] = FIFOCache(_REMEMBERED)
         self._point_tokens: FIFOCache[str, str] = FIFOCache(_REMEMBERED)
+        self._point_distributions: dict[str, list[tuple[str, str]]] = {}
         self._reservations: set[_Reservation] = set()
         self.memory_quotas = MemoryQuotas(self._memory_held_by, self._evict_parent_of)
 
@@ -56,8 +57,9 @@ class Workspaces:
         return principal.sees(snapshot.owner)
 
     def add_branch_point(self, id: str, workspace: Workspace) -> None:
-        """Record which token opened the workspace that a branch point was made from."""
+        """Record the token and the packages of the workspace that a branch point was made from."""
         self._point_tokens[id] = workspace.terms.token
+        self._point_distributions[id] = workspace.distributions
 
     def get(self, id: str, principal: Principal) -> Workspace:
         """Return an open workspace, or refuse with why it has ended or is unknown."""
@@ -101,6 +103,9 @@ class Workspaces:
     async def reap_branch_points(self) -> None:
         """Close old branch points from which no workspace descends. A search leaves many."""
         self._parents.reap_branch_points(self.needed_snapshots(), self._owner_of)
+        live = {parent.snapshot.id for parent in self._parents}
+        for id in self._point_distributions.keys() - live:
+            del self._point_distributions[id]
 
     async def trim_to_quotas(self) -> None:
         """Close idle parents of the principals that a warm-up has taken past their total."""
@@ -128,9 +133,12 @@ class Workspaces:
         return len(idle)
 
     def review(self) -> None:
-        """End the workspaces that a revocation or an edit of the ontology disallows."""
+        """End the workspaces and branch points that a revocation or a ban disallows."""
         for workspace in self.all():
             self._end_unless_allowed(workspace)
+        for id, distributions in self._point_distributions.items():
+            if ban := self._graph.tree.ban_on(distributions):
+                self._parents.retire([id], ban.rstrip("."))
 
     def close(self) -> None:
         """End all workspaces, as the service stops."""
@@ -191,5 +199,5 @@ class Workspaces:
         snapshot = find_snapshot(self._graph, workspace.snapshot)
         if snapshot and snapshot.state == "revoked":
             self.end(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
-        elif ban := self._graph.tree.ban_on((workspace.holds | workspace.added).items()):
+        elif ban := self._graph.tree.ban_on(workspace.distributions):
             self.end(workspace, ban.rstrip("."))

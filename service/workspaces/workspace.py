@@ -64,6 +64,15 @@ class Workspace:
         return self.blueprint.id
 
     @property
+    def distributions(self) -> list[tuple[str, str]]:
+        """The names and versions to check against bans.
+
+        They include those that an upgrade has replaced, since its process may have imported them.
+        """
+        seen = {each[:2] for each in self.environment.held if each[2] != "image"}
+        return sorted(seen.union((self.holds | self.added).items()))
+
+    @property
     def memory_bytes(self) -> int:
         """The memory that its process holds beyond its parent's."""
         return self.resident.memory_bytes if self.resident else 0
