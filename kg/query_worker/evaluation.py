@@ -21,7 +21,7 @@ from ..core.terms import NS, PREFIXES, term
 from ..core.versions import is_among
 from ..core.workers import no_new_descriptors
 from .negotiation import SOLUTIONS, TRIPLES, negotiate
-from .slips import likely_slips
+from .slips import likely_slips, unknown_package
 
 # What rdflib sends to mean the default graph. Taken at its word, it would select an empty one.
 _RDFLIB_DEFAULT = "urn:x-rdflib:default"
@@ -64,16 +64,20 @@ def evaluate(
     """
     text = text.removeprefix("\ufeff")
     limit = None
+    warnings: list[str] = []
     if values is not None:
         query = NamedQuery.read("your own", text, given=values)
         values = query.checked(values)
         text = query.bind(values)
         limit = query.row_limit(values)
+        for variable in query.variables:
+            if variable.kind == "distribution" and values.get(variable.name):
+                warnings += unknown_package(store, values[variable.name])
     with no_new_descriptors():  # since parsing a query also runs it
         _check(text)
         dataset = _dataset(text, default_graphs, named_graphs)
     buffer = _CappedBuffer(max_bytes)
-    warnings = likely_slips(store, text)
+    warnings += likely_slips(store, text)
     try:
         result = store.query(
             text, base_iri=NS, prefixes=PREFIXES, custom_functions=FUNCTIONS, **dataset

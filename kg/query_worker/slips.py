@@ -7,6 +7,7 @@ from pyoxigraph import NamedNode, Store
 from ..core.errors import closest
 from ..core.library import OPAQUE
 from ..core.model import distribution_name
+from ..core.requirements import meant_requirement
 from ..core.terms import NS, literal, term
 
 _TOKEN = re.compile(
@@ -39,6 +40,22 @@ def likely_slips(store: Store, text: str) -> list[str]:
             hint = f" Did you mean :{guess}?" if guess else ""
             found.append(f"The graph has no term :{name[:100]}.{hint}")
     return found[:_MOST]
+
+
+def unknown_package(store: Store, package: str) -> list[str]:
+    """Return a sentence if no distribution in the graph has this name, or else nothing."""
+    name = distribution_name(package)
+    if _is_distribution(store, name):
+        return []
+    hint = "Check that it is the name that pip takes, and not a module's."
+    if meant := meant_requirement(package):
+        hint = f'Did you mean "{meant}"?'
+    return [f'No distribution named "{name[:100]}" is on record, in any version. {hint}']
+
+
+def _is_distribution(store: Store, name: str) -> bool:
+    named = store.quads_for_pattern(None, term(":name"), literal(name))
+    return any(list(store.quads_for_pattern(q.subject, term(":version"), None)) for q in named)
 
 
 def _is_name(store: Store, name: str) -> bool:

@@ -198,3 +198,16 @@ async def test_a_users_own_file_takes_values_as_terms(queries):
     assert rows_of(answer) == [{"a": HOSTILE, "b": "$text", "c": "3", "own": "1"}]
     with pytest.raises(QueryError, match='has no "txet"'):
         await queries.query(text, values={"txet": "", "many": "2"})
+
+
+async def test_a_package_that_was_never_seen_is_not_a_silent_all_clear(graph, tmp_path, either_way):
+    journal = Journal(tmp_path / "history")
+    journal.ended(execution(1, ["pyyaml==6.0"], 1e9))
+    async with serving(graph, journal) as queries:
+
+        async def warnings(package):
+            return " ".join((await queries.named("exposure", {"package": package})).warnings)
+
+        assert await warnings("PyYAML") == await warnings("pyyaml<5") == ""
+        assert 'No distribution named "yaml"' in await warnings("yaml")
+        assert 'Did you mean "pyyaml==6.0"?' in await warnings("pyyaml-6.0")
