@@ -1,9 +1,11 @@
 """Checks a request against the permissions and quotas that the ontology gives its principal."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from ...kg import ADMIN, KnowledgeGraph, Permission, Principal
+from ...sandboxes.protocol import WarmFailed
 from ..schema.refusals import Refusal
 from ..schema.requests import Message
 
@@ -42,6 +44,25 @@ def require_callback(principal: Principal, helper: str) -> None:
         detail = f'Principal "{principal.name}" may not call the helper "{helper}".'
         fix = _ASK.format(f':allowedCallback "{helper}"')
         raise Refusal("callback_not_allowed", detail, fix)
+
+
+@contextmanager
+def hiding_setup(graph: KnowledgeGraph, principal: Principal) -> Iterator[None]:
+    """Cut a failure of setup code that the principal may not read down to the error's type.
+
+    The traceback quotes that code, and the message and the output may.
+    """
+    try:
+        yield
+    except WarmFailed as failure:
+        snapshot = graph.tree.views.get(failure.snapshot)
+        if failure.module or snapshot is None or not snapshot.recipe.setup:
+            raise
+        if principal.reads_setup(snapshot.owner):
+            raise
+        message = "only an administrator is shown more"
+        error = {"type": failure.error["type"], "message": message, "traceback": ""}
+        raise WarmFailed(failure.snapshot, None, error, "") from None
 
 
 def over_quota(

@@ -4,7 +4,7 @@ from functools import partial
 
 from ...kg import ADMIN, Principal
 from ...sandboxes.protocol import Job, SandboxFatalError, SandboxResult, Unfit, WarmFailed
-from ..access.permissions import admitted, current
+from ..access.permissions import admitted, current, hiding_setup
 from ..planning.growth import Growth
 from ..planning.planner import Planner, RunPlan, SnapshotWithdrawn
 from ..rungs.health import Health
@@ -45,7 +45,9 @@ class Executor:
             await run.wait_for_quota()
             attempt = partial(self._attempt, run, plan, ticket)
             try:
-                rung, result = await self._dispatcher.dispatch(plan.rungs, attempt, plan, run.id)
+                with hiding_setup(self._context.graph, principal):
+                    dispatching = self._dispatcher.dispatch(plan.rungs, attempt, plan, run.id)
+                    rung, result = await dispatching
             except (SandboxFatalError, Unfit):
                 if not (withheld := run.release_withheld()):
                     raise

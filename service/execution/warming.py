@@ -4,6 +4,7 @@ from contextlib import ExitStack, suppress
 
 from ...kg import ADMIN, KnowledgeGraph, Principal, Recipe, Snapshot
 from ...sandboxes.protocol import SandboxFatalError, Unfit, WarmFailed
+from ..access.permissions import hiding_setup
 from ..planning.router import Router
 from ..rungs.protocol import Rung, Rungs, keeps_parents
 from ..schema.refusals import Refusal
@@ -56,7 +57,7 @@ class Warmer:
                 must_save=True,
             )
 
-        with ExitStack() as stack:
+        with ExitStack() as stack, hiding_setup(self._graph, principal):
             if principal.team:  # its setup code counts as a run
                 await stack.enter_context(self._queue.join(principal.name)).turn()
             return await self._dispatcher.dispatch(rungs, create)

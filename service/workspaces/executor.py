@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...kg import Environment, OpenWorkspace, Principal, Routing
 from ...sandboxes.protocol import Job
 from ...sandboxes.workspaces import Declined
-from ..access.permissions import admitted, current, with_defaults
+from ..access.permissions import admitted, current, hiding_setup, with_defaults
 from ..execution.dispatch import Dispatcher
 from ..execution.queue import Queue
 from ..execution.run import Caller, Run, RunContext
@@ -74,7 +74,7 @@ class WorkspaceExecutor:
             self._health.succeeded(rung.name)
             return workspace
 
-        with self._workspaces.room_for(principal.key, 1, 0):
+        with self._workspaces.room_for(principal.key, 1, 0), hiding_setup(self._graph, principal):
             return await self._dispatcher.dispatch(plan.rungs, attempt, plan)
 
     async def start(self, terms: Terms, rung: Rung, job: Job) -> Workspace:
