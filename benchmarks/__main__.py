@@ -36,7 +36,7 @@ def main() -> None:
     """Run the benchmark that the first argument names, which parses the other arguments."""
     chooser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        epilog="\n".join(f"  {name:11}{about}" for name, (_, about) in BENCHMARKS.items()),
+        epilog="\n".join(f"  {name:12}{about}" for name, (_, about) in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     chooser.add_argument("name", choices=BENCHMARKS, metavar="NAME", help="one of those below")
