@@ -109,7 +109,7 @@ class AdvisoryManager:
         ended = [
             each
             for each in self._workspaces.all()
-            if each.snapshot in after or advisories.ban_on((each.holds | each.added).items())
+            if each.snapshot in after or advisories.ban_on(each.distributions)
         ]
         return {
             "revoked": [_named(after[id]) for id in after if id not in before],

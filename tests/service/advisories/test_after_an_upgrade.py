@@ -2,6 +2,7 @@
 
 import pytest
 from support.answers import column, refusal
+from support.osv import affected, record
 from support.services import wait_for
 from support.wheels import Interpreter
 from warmgraph.kg import shipped_text
@@ -23,6 +24,9 @@ def test_a_ban_ends_the_branches_and_branch_points_that_have_the_old_version(new
     assert client.execute("leftpad.VERSION", snapshot=point).result == "'1.0'"
     patched = client.workspace()
 
+    dry = client.apply_advisories(record(affected("leftpad", versions=["1.0"])), dry_run=True)
+    assert {each["id"] for each in dry["workspaces"]} == {first.id, branch.id}
+    assert dry["exposed_runs"] == 2
     report = client.apply_ontology(shipped_text() + BAN)
     assert {each["id"] for each in report["workspaces"]["ended"]} == {first.id, branch.id}
     assert "leftpad 1.0 is banned" in refusal(branch.execute, "").detail
