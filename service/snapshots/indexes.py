@@ -48,9 +48,12 @@ def index_settings() -> IndexSettings:
     pip = json.loads(_output("pip", [sys.executable, "-P", "-c", _ASK_PIP], dict(os.environ)))
     found = _connection_variables(pip)
     is_off = os.environ.get("UV_NO_INDEX", "").lower() in ("1", "true", "yes", "on")
-    if not _uv_names_an_index():
+    uvs, stock = _uvs_indexes()
+    if uvs == stock:
         found |= _index_variables(pip["index_url"], pip["extra_index_urls"])
         is_off = is_off or pip["no_index"]
+    elif uvs[:1] == stock[:1]:  # uv only adds to the public index, which pip's has replaced
+        found["UV_DEFAULT_INDEX"] = pip["index_url"]
     env = {name: value for name, value in found.items() if value}
     env |= {name: value for name, value in os.environ.items() if value or name not in env}
     return IndexSettings(env, ["--no-index"] if is_off else [])
@@ -86,11 +89,13 @@ def _connection_variables(pip: dict[str, Any]) -> dict[str, str | None]:
     return found
 
 
-def _uv_names_an_index() -> bool:
-    """Return whether uv lists other indexes with its settings than it does with none."""
+def _uvs_indexes() -> tuple[list[str], list[str]]:
+    """Return the indexes that uv lists with its settings and with none, the default one first."""
     command = [find_uv_bin(), "pip", "compile", "-", "--emit-index-url", "--no-header"]
     command += ["--offline", "--no-cache", "--python", sys.executable]
-    return _output("uv", command, dict(os.environ)) != _output("uv", [*command, "--no-config"], {})
+    configured = _output("uv", command, dict(os.environ))
+    stock = _output("uv", [*command, "--no-config"], {})
+    return configured.splitlines(), stock.splitlines()
 
 
 def _output(tool: str, command: list[str], env: dict[str, str]) -> str:

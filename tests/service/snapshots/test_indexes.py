@@ -74,6 +74,22 @@ async def test_the_index_outranks_the_extra_ones(configure):
 @pytest.mark.parametrize(
     ("variables", "files"),
     [
+        ({"UV_EXTRA_INDEX_URL": "{}/1.0"}, {}),
+        ({}, {"uv/uv.toml": '[[index]]\nurl = "{}/1.0"'}),
+    ],
+    ids=["uv's variable", "uv's file"],
+)
+@pytest.mark.slow
+async def test_an_extra_index_of_uvs_does_not_bring_back_the_public_one(
+    configure, variables, files
+):
+    configure({"PIP_INDEX_URL": "{}/2.0"} | variables, files)
+    assert await resolve("leaf", "other") == {"leaf": "1.0", "other": "1.0"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "files"),
+    [
         ({"PIP_INDEX_URL": "{}/1.0"}, {"uv/uv.toml": "concurrent-downloads = 2"}),
         ({"PIP_EXTRA_INDEX_URL": "{}/1.0"}, {}),
         (
