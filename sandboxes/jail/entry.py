@@ -74,9 +74,12 @@ def enter(plan: Plan, fds: dict[str, int], sealed: bool) -> None:
         kernel.keep_capabilities()
     if "landlock" in fds:
         if not plan.namespaces:
-            # A parent needs every control group in order to hand each child its own.
-            own = ["/proc/self", *(_limit_files() if sealed else [_CGROUPS])]
-            for rule in landlock.rules_for(plan.landlock, own, landlock.READ):
+            rules = landlock.rules_for(plan.landlock, ["/proc/self"], landlock.READ)
+            # A parent needs the files of every control group in order to hand each child its own.
+            # It must not open their directories: a lock on one would stall another tree's wardens.
+            limits = _limit_files() if sealed else [_CGROUPS]
+            rules += landlock.rules_for(plan.landlock, limits, landlock.READ_FILES)
+            for rule in rules:
                 rule.add_to(fds["landlock"])
                 os.close(rule.fd)
         landlock.restrict(fds["landlock"])

@@ -131,6 +131,19 @@ for line in open("/proc/self/cgroup"):
     assert set(jailed.output(code).split()) <= {"memory.max", "memory.limit_in_bytes"}
 
 
+@in_modes([LANDLOCK], quick=[])
+def test_setup_code_cannot_open_a_control_groups_directory(jailed):
+    setup = """
+import os
+try:
+    os.close(os.open("/sys/fs/cgroup", os.O_RDONLY))
+    outcome = "opened"
+except PermissionError:
+    outcome = "denied"
+"""
+    assert jailed.output("print(outcome)", snapshot=jailed.snapshot(setup)).strip() == "denied"
+
+
 @in_modes([LANDLOCK, OLD_LANDLOCK, JAILS[0]], quick=[])
 def test_the_host_cannot_connect_to_a_snippet_by_an_abstract_name(jailed, tmp_path):
     name = f"\0{tmp_path}"
