@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from math import inf
 from time import monotonic
@@ -36,6 +36,7 @@ class MemoryBudget:
         self._available_bytes = 0.0
         self._measured_at = -inf
         self._started_at: dict[MemoryClaim, float] = {}
+        self._started_late: set[MemoryClaim] = set()  # after a wait of `_PATIENCE_S`
         self._running_of: Counter[str] = Counter()
         self._run_ended = asyncio.Event()
 
@@ -50,11 +51,14 @@ class MemoryBudget:
                 async with asyncio.timeout(_MEASURE_EVERY_S):
                     await self._run_ended.wait()
         self._started_at[claim] = self._clock()
+        if self._started_at[claim] >= impatient_at:
+            self._started_late.add(claim)
         self._running_of[claim.principal.name] += 1
 
     def release(self, claim: "MemoryClaim") -> None:
         """Undo `admit`, if the run got that far."""
         if self._started_at.pop(claim, None) is not None:
+            self._started_late.discard(claim)
             self._running_of[claim.principal.name] -= 1
             self._run_ended.set()
 
@@ -66,11 +70,17 @@ class MemoryBudget:
             self._available_bytes = self._measure()
             self._measured_at = now
         # As with cores, what others merely ask for does not keep out a principal's first run.
-        if now >= impatient_at or not self._running_of[claim.principal.name]:
-            return self._available_bytes >= min(claim.expected_bytes, _TYPICAL_BYTES)
-        since = now - _RESERVED_FOR_S
-        reserved = sum(each.expected_bytes for each, at in self._started_at.items() if at > since)
-        return self._available_bytes - reserved >= claim.expected_bytes
+        least = min(claim.expected_bytes, _TYPICAL_BYTES)
+        if not self._running_of[claim.principal.name]:
+            return self._available_bytes >= least
+        if now >= impatient_at:  # runs that have waited together must not all start together
+            return self._unreserved_bytes(self._started_late, now) >= least
+        return self._unreserved_bytes(self._started_at, now) >= claim.expected_bytes
+
+    def _unreserved_bytes(self, claims: Iterable["MemoryClaim"], now: float) -> float:
+        """Return the available memory, less what is still set aside for these runs."""
+        recent = (each for each in claims if self._started_at[each] > now - _RESERVED_FOR_S)
+        return self._available_bytes - sum(each.expected_bytes for each in recent)
 
 
 class MemoryClaim:

@@ -90,6 +90,18 @@ async def test_a_run_larger_than_the_host_neither_blocks_others_nor_waits_for_ev
     await starts(giant)
 
 
+async def test_runs_that_have_waited_long_do_not_all_start_at_once(host):
+    await host.start()
+    host.available_mb = 500
+    runs = [await host.start(memory_mb=900) for _ in range(3)]
+    for now, count in ((31, 1), (42, 2)):
+        host.now = now
+        while sum(started(*runs)) < count:
+            (await host.start(TEAM)).task.cancel()  # a run's end wakes all that wait
+        await asyncio.sleep(0.01)
+        assert sum(started(*runs)) == count
+
+
 async def test_one_principals_reservations_do_not_keep_out_anothers_first_run(host):
     await host.start(memory_mb=1000)
     assert started(await host.start(TEAM), await host.start(TEAM)) == [True, False]
