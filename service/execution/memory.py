@@ -29,7 +29,9 @@ class MemoryBudget:
         available_bytes: Callable[[], float],
         quotas: MemoryQuotas,
         clock: Callable[[], float] = monotonic,
+        host_bytes: float = inf,
     ) -> None:
+        self.host_bytes = host_bytes
         self.quotas = quotas
         self._measure = available_bytes
         self._clock = clock
@@ -98,7 +100,9 @@ class MemoryClaim:
     def expected_bytes(self) -> int:
         """The memory that the run is expected to add to what is in use."""
         most = max(self.limit_mb * MIB - self._held_bytes, 0)
-        return most if self._is_named else min(most, _TYPICAL_BYTES)
+        # A limit of all the host's memory means "no limit", and no wait could make room for it.
+        is_estimate = self._is_named and self.limit_mb * MIB < self._budget.host_bytes
+        return most if is_estimate else min(most, _TYPICAL_BYTES)
 
     async def wait_for_quota(self, held_bytes: int) -> None:
         """Wait until the run fits its principal's quota, which may lower a default `limit_mb`.

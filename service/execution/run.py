@@ -71,7 +71,9 @@ class RunContext:
         self.recorder = recorder
         if settings.ray is None:
             self._host_memory = capacity.memory_bytes()
-            self.memory = MemoryBudget(capacity.available_bytes, quotas)
+            self.memory = MemoryBudget(
+                capacity.available_bytes, quotas, host_bytes=self._host_memory
+            )
         else:  # runs use the nodes' memory, and each node cuts a limit down to its own
             self._host_memory = 1 << 60
             self.memory = MemoryBudget(lambda: inf, quotas)

@@ -23,7 +23,7 @@ async def host():
         lambda _: (state.held_mb + sum(state.idle_parents_mb)) * MIB,
         lambda _: bool(state.idle_parents_mb and state.idle_parents_mb.pop()),
     )
-    budget = MemoryBudget(lambda: state.available_mb * MIB, quotas, lambda: state.now)
+    budget = MemoryBudget(lambda: state.available_mb * MIB, quotas, lambda: state.now, 8000 * MIB)
 
     async def start(principal=ADMIN, held_mb=0, **fields):
         """A run that lasts until its task is cancelled."""
@@ -82,12 +82,16 @@ async def test_an_older_run_counts_by_what_it_has_taken(host):
     await starts(waiting)
 
 
-async def test_a_run_larger_than_the_host_neither_blocks_others_nor_waits_for_ever(host):
+async def test_a_run_larger_than_what_is_free_neither_blocks_others_nor_waits_for_ever(host):
     await host.start()
     giant = await host.start(memory_mb=5000)
     assert started(giant, await host.start()) == [False, True]
     host.now = 31
     await starts(giant)
+
+
+async def test_a_limit_of_all_the_hosts_memory_counts_as_none_named(host):
+    assert started(*[await host.start(memory_mb=8000) for _ in range(8)]) == [True] * 7 + [False]
 
 
 async def test_runs_that_have_waited_long_do_not_all_start_at_once(host):
