@@ -125,7 +125,12 @@ class Service:
         self.editor = OntologyEditor(
             settings, file, graph, layers, workspaces, self.tokens, self.reconciler.after_edit
         )
-        self.sweep = Sweep(scratch, rungs, health)
+        self.sweep = Sweep(
+            scratch,
+            rungs,
+            health,
+            lambda: {rung.name for rung in graph.routes.rungs() if not rung.enabled},
+        )
         self.operations = Operations(
             graph, rungs, health, snapshots, workspaces, queue, self.sweep, state
         )

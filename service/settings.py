@@ -1,6 +1,7 @@
 """The operator's settings: from flags, then from `WARMGRAPH_*` variables, then these defaults."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,11 @@ from pydantic import (
 from ..client import discovery
 from ..sandboxes.protocol import JailChoice, SetupError
 from . import logs
+
+# Kubernetes sets variables such as these in every pod, for each Service named `warmgraph...`.
+_SERVICE_LINK = re.compile(
+    r".*_SERVICE_(HOST|PORT)(_\w+)?=.*|.*_PORT_\d+_(TCP|UDP|SCTP)\w*=.*|.*_PORT=(tcp|udp|sctp)://.*"
+)
 
 
 def _split_at(separator: str) -> BeforeValidator:
@@ -75,7 +81,7 @@ class Settings(BaseModel):
     packages: bool = True
     package_allow_list: Annotated[tuple[str, ...] | None, _split_at(",")] = None
     grow: bool = True
-    prebuild: bool = True
+    prebuild: bool = False
 
     mcp_run_python: bool = True
     llm_url: str | None = None
@@ -101,7 +107,8 @@ class Settings(BaseModel):
     @classmethod
     def load(cls, **flags: Any) -> "Settings":
         """Return the settings, or raise SetupError. A flag that is None or empty was not given."""
-        variables = {name: os.environ.get(variable(name), "").strip() for name in cls.model_fields}
+        ours = _own_variables()
+        variables = {name: ours.get(variable(name), "").strip() for name in cls.model_fields}
         given = {
             name: value
             for name, value in [*variables.items(), *flags.items()]
@@ -133,7 +140,16 @@ class Settings(BaseModel):
 def unknown_variables() -> list[str]:
     """Return the `WARMGRAPH_*` variables that are no setting, and so are probably misspelt."""
     known = {variable(name) for name in [*Settings.model_fields, "url"]}
-    return sorted(name for name in os.environ.keys() - known if name.startswith(variable("")))
+    return sorted(_own_variables().keys() - known)
+
+
+def _own_variables() -> dict[str, str]:
+    """Return the `WARMGRAPH_*` variables, less those that Kubernetes has set."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(variable("")) and not _SERVICE_LINK.fullmatch(f"{name}={value}")
+    }
 
 
 def variable(name: str) -> str:

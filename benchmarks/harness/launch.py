@@ -68,7 +68,6 @@ def serving(
     """
     tmp_dir, log, announced = state.with_name("tmp"), state.with_name("log"), state / "url"
     tmp_dir.mkdir(exist_ok=True)
-    settings = {"prebuild": "false"} | settings  # a build would share the cores with what is timed
     variables = {f"WARMGRAPH_{name.upper()}": value for name, value in settings.items()}
     variables["TMPDIR"] = str(tmp_dir)
     program: list[str | Path] = [Path(sys.executable).with_name("warmgraph")]

@@ -6,10 +6,12 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
-from ...kg import KnowledgeGraph, Principal, UnknownName
+from ...kg import KnowledgeGraph, Principal, RungInfo, UnknownName
+from ...sandboxes.protocol import Blueprint
 from .. import audit
 from ..access.permissions import require
 from ..execution.queue import Queue
+from ..planning.requirements import installed_rung_classes
 from ..rungs.health import Health
 from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
@@ -45,6 +47,10 @@ class Operations:
         self._workspaces = workspaces
         self._queue = queue
         self._sweep = sweep
+        classes = installed_rung_classes()
+        self._built_by_probe = {
+            name for name, rung in classes.items() if getattr(rung, "probe_builds", False)
+        }
         self._state = state
 
     async def perform(self, request: OperationRequest, principal: Principal) -> dict[str, Any]:
@@ -64,9 +70,13 @@ class Operations:
         return {"action": request.action, **done, **self.status()}
 
     async def await_probes(self) -> None:
-        """Probe the enabled rungs that have never been probed, and wait a few seconds for them."""
-        enabled = [rung.name for rung in self._graph.routes.rungs() if rung.enabled]
-        if probes := [task for name in enabled if (task := self._health.first_probe(name))]:
+        """Probe the enabled rungs that have never been probed, and wait a few seconds for them.
+
+        A rung whose probe builds something is left until it is needed or warmed.
+        """
+        enabled = {rung.name for rung in self._graph.routes.rungs() if rung.enabled}
+        names = enabled - self._built_by_probe
+        if probes := [task for name in names if (task := self._health.first_probe(name))]:
             await asyncio.wait(probes, timeout=_PROBE_WAIT_S)
 
     def status(self) -> dict[str, Any]:
@@ -84,6 +94,7 @@ class Operations:
                     "capabilities": list(rung.capabilities),
                     "detail": rung.detail,
                     "fix": rung.fix if rung.enabled else _how_to_enable(rung.name),
+                    "build": self._build_status(rung),
                 }
                 for rung in self._graph.routes.rungs()
             },
@@ -94,6 +105,13 @@ class Operations:
             "unsaved": self._state.unsaved(),
             "memory": {"held_bytes": registry.held_bytes(), "budget_bytes": registry.memory_bytes},
         }
+
+    def _build_status(self, rung: RungInfo) -> str | None:
+        """Describe the long build that a rung still needs, or has under way."""
+        may_build = rung.available or rung.name in self._built_by_probe
+        if may_build and rung.name in self._rungs.names:
+            return self._rungs[rung.name].build_status(Blueprint("base"))
+        return None
 
     async def _reap(self, idle_s: float) -> dict[str, Any]:
         """Close the workspaces and parents that have been idle for `idle_s`, and sweep orphans."""

@@ -25,15 +25,24 @@ class Swept:
 class Sweep:
     """Removes the processes, containers and directories that no live service owns."""
 
-    def __init__(self, scratch: Scratch, rungs: Rungs, health: Health) -> None:
+    def __init__(
+        self,
+        scratch: Scratch,
+        rungs: Rungs,
+        health: Health,
+        disabled_rungs: Callable[[], set[str]] = set,
+    ) -> None:
+        self._disabled_rungs = disabled_rungs
         self._scratch = scratch
         self._rungs = rungs
         self._health = health
         self._failing: dict[str, str] = {}
 
     async def everything(self) -> Swept:
-        """Sweep the host and every rung at once, so that no part can stop or delay another."""
-        parts = {"host": self.host} | self._rungs.sweeps()
+        """Sweep the host and every enabled rung at once, so that none can delay another."""
+        disabled = self._disabled_rungs()
+        parts = {name: part for name, part in self._rungs.sweeps().items() if name not in disabled}
+        parts["host"] = self.host
         swept = Swept()
         await asyncio.gather(*(self._guarded(name, part, swept) for name, part in parts.items()))
         self._failing = swept.failures

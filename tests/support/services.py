@@ -112,7 +112,6 @@ class RunningService:
         self._log.touch()
         self._command = [*command, "serve", "--port", "0", "--state-dir", self.state_dir, *flags]
         self._user = user
-        settings = {"prebuild": 0} | settings  # or each would begin to build the wasm component
         variables = {f"WARMGRAPH_{name.upper()}": value for name, value in settings.items()}
         self._env = clean_environment(TMPDIR=self.tmp_dir, **variables, **(env or {}))
         if user is not None:

@@ -1,12 +1,15 @@
 """`warmgraph status`, `warm`, `reap` and `doctor`."""
 
+import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from threading import Event, Thread
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from ....client import WarmgraphError, discovery
+from ....client import Client, WarmgraphError, discovery
 from ..connect import any_service
 from ..flags import AsJson, StateDir
 from ..printing import print_json, print_table, printable, progress
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 _MIB = 1 << 20
+_POLL_S = 2
 
 
 def status(as_json: AsJson = False, state_dir: StateDir = None) -> None:
@@ -58,10 +62,27 @@ def warm(
     """Start a rung now, so that its first run does not wait."""
     caveat = "only what the rung keeps on disk will last"
     with any_service(state_dir, caveat) as client, progress(f"Warming {printable(rung)}"):
-        reply = client.warm(rung)
+        done = Event()
+        Thread(target=_report_build, args=(client, rung, done), daemon=True).start()
+        try:
+            reply = client.warm(rung)
+        finally:
+            done.set()
     if as_json:
         return print_json(reply)
     print(f"{printable(rung)} is ready, after {reply['warmed']['warm_ms'] / 1000:.1f} s.")
+
+
+def _report_build(client: Client, rung: str, done: Event) -> None:
+    """Print each stage of a rung's long build to stderr, until `done`."""
+    shown = ""
+    with suppress(WarmgraphError, KeyError):  # which the warm-up itself reports
+        while not done.wait(_POLL_S):
+            build = client.status()["rungs"][rung]["build"] or ""
+            stage = build.partition(";")[0]  # the rest is the time so far
+            if stage not in ("", shown):
+                print(f"warmgraph: {printable(build)}", file=sys.stderr)
+                shown = stage
 
 
 def reap(

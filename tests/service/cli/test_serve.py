@@ -9,6 +9,7 @@ import pytest
 from support.services import WARMGRAPH, clean_environment
 from warmgraph.client import Refused
 from warmgraph.service.embedded import embedded_client
+from warmgraph.service.settings import Settings, unknown_variables
 
 
 @pytest.fixture
@@ -87,6 +88,23 @@ def test_bad_setting(warmgraph, flags, variables, words):
 @pytest.mark.slow
 def test_misspelt_variable_is_pointed_out(new_service):
     assert "WARMGRAPH_MAX_WAITNG is not a setting" in new_service(max_waitng=1).log()
+
+
+def test_the_variables_of_a_kubernetes_service_are_ignored(monkeypatch):
+    for service in ("WARMGRAPH", "WARMGRAPH_RAY"):
+        for name, value in {
+            "PORT": "tcp://192.0.2.1:80",
+            "PORT_80_TCP": "tcp://192.0.2.1:80",
+            "PORT_80_TCP_ADDR": "192.0.2.1",
+            "SERVICE_HOST": "192.0.2.1",
+            "SERVICE_PORT": "80",
+            "SERVICE_PORT_HTTP": "80",
+        }.items():
+            monkeypatch.setenv(f"{service}_{name}", value)
+    assert Settings.load().port == 8765
+    assert not [name for name in unknown_variables() if "PORT" in name or "HOST" in name]
+    monkeypatch.setenv("WARMGRAPH_PORT", "9000")
+    assert Settings.load().port == 9000
 
 
 def test_state_directory_of_a_later_release_is_left_alone(warmgraph, state):
