@@ -28,6 +28,8 @@ _RDFLIB_DEFAULT = "urn:x-rdflib:default"
 FUNCTIONS: dict[NamedNode, Any] = {
     term(":versionIn"): lambda version, wanted: Literal(is_among(version.value, wanted.value))
 }
+# The characters that XML cannot hold in any form, in UTF-8. One would spoil the whole answer.
+_NOT_IN_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|\xef\xbf[\xbe\xbf]")
 _LIMIT_REACHED = "There may be more rows than these {:,}. Raise `limit`, or go on with `until`."
 
 
@@ -97,7 +99,10 @@ def evaluate(
     except (OSError, RuntimeError, ValueError) as failure:
         detail = f"The query failed: {str(failure)[:300]}."
         raise QueryError("query_failed", detail, "Keep to SPARQL 1.1's own functions.") from None
-    return media_type, buffer.getvalue(), warnings
+    body = buffer.getvalue()
+    if media_type.endswith("xml"):
+        body = _NOT_IN_XML.sub("\N{REPLACEMENT CHARACTER}".encode(), body)
+    return media_type, body, warnings
 
 
 def _check(text: str) -> None:

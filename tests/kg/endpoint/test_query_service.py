@@ -2,6 +2,7 @@ import asyncio
 import socket
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import psutil
 import pytest
@@ -47,6 +48,11 @@ async def test_each_query_sees_every_change_before_it(graph, ask):
     assert await ask(query) == [{"state": "revoked"}]
     graph.remove_snapshot("mine")
     assert await ask(query) == []
+
+
+async def test_a_control_character_leaves_an_answer_in_xml_well_formed(queries):
+    _, body, *_ = await queries.query('SELECT ("a\\u001Bé" AS ?label) {}', accept=XML)
+    assert ElementTree.fromstring(body).findtext(".//{*}literal") == "a\ufffdé"
 
 
 async def test_a_worker_that_fell_far_behind_gets_a_new_copy(graph, ask):
