@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from time import monotonic, perf_counter
 from typing import ClassVar, Generic, TypeVar
 
+from .guest.system.core_waits import longest_wait_s
 from .host.interpreter import inspect
 from .protocol import (
     Blueprint,
@@ -26,7 +27,7 @@ from .protocol import (
 )
 from .registry import Lease
 
-# Time for a child to be made and a result to come back, on top of a run's own timeout.
+# Time for a child to be made and a result to come back, on top of the longest that a run lasts.
 _MARGIN_S = 5
 
 
@@ -128,11 +129,10 @@ class ForkableSandbox(Sandbox, Generic[P]):
         If the snapshot's parent does not suit, the nearest ancestor that does is used.
         """
         waited_s = 0.0
+        hold_s = job.limits.timeout_s + longest_wait_s(job.limits.timeout_s) + _MARGIN_S
         for snapshot in job.snapshot.lineage():
             asked = perf_counter()
-            lease = await self.borrow(
-                self._spec_for(snapshot, job), job.limits.timeout_s + _MARGIN_S
-            )
+            lease = await self.borrow(self._spec_for(snapshot, job), hold_s)
             if lease.waited:
                 waited_s += perf_counter() - asked
             with lease as parent:

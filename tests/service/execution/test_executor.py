@@ -49,6 +49,13 @@ async def test_the_first_rung_runs_it_and_keeps_its_parent(scripted):
     assert (len(scripted.first.parents), scripted.second.parents) == (1, [])
 
 
+async def test_no_run_starts_on_a_parent_that_could_end_while_it_waits_for_a_core(scripted):
+    await scripted.execute()
+    scripted.first.registry.max_age_s = 200
+    assert (await scripted.execute(timeout_s=40))["warm"]
+    assert not (await scripted.execute(timeout_s=90))["warm"]  # which may last 210 s
+
+
 async def test_dead_parents_are_rebuilt_on_the_same_rung_and_cost_it_nothing(scripted):
     parent = "base"
     for depth in range(4):
