@@ -182,8 +182,19 @@ def _is_patch(holder: Any, key: Any, before: Any, after: Any) -> bool:
     """Return whether a change to an attribute is more than ordinary use brings."""
     if is_own_state(key, before) or (holder is sys and key in _UNWATCHED_IN_SYS):
         return False
-    is_submodule = sys.modules.get(f"{getattr(holder, '__name__', '')}.{key}") is after
-    return not ((before is ABSENT and is_submodule) or _is_the_agents(after))
+    if key == "filters" and holder is sys.modules.get("warnings"):
+        return False  # `catch_warnings` swaps the list, whose items `_would_warn` judges
+    return not (
+        (before is ABSENT and _is_from_submodule(holder, key, after)) or _is_the_agents(after)
+    )
+
+
+def _is_from_submodule(package: Any, key: Any, value: Any) -> bool:
+    """Return whether a value is the package's submodule, or a class that it exports on demand."""
+    prefix = f"{getattr(package, '__name__', '')}."
+    if isinstance(value, type) and "__getattr__" in vars(package):
+        return value.__name__ == key and str(value.__module__).startswith(prefix)
+    return sys.modules.get(f"{prefix}{key}") is value
 
 
 def _is_the_agents(value: Any) -> bool:

@@ -106,6 +106,8 @@ def test_set_up_before_imports_agrees_with_python(jailed, kind, seed):
             "pandas",
         ),
         ("def f():\n    import numpy\nf()", "pandas"),
+        ("from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor", "pandas"),
+        ("import warnings; warnings.catch_warnings().__enter__()", "pandas"),
         pytest.param("import matplotlib; matplotlib.use('Agg')", "matplotlib.pyplot", marks=slow),
         pytest.param("import pandas, os; os.environ['A'] = ''", "matplotlib.pyplot", marks=slow),
     ],
