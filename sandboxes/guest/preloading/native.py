@@ -6,13 +6,15 @@ import _imp
 import os
 import re
 import struct
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
-from shutil import copyfile
-from tempfile import TemporaryDirectory
+from os import mkdir, rmdir, unlink, urandom
+from os.path import basename, dirname
+from shutil import copyfileobj
 from typing import Any
 
+from ..snippet import script
 from . import internals
 
 _ELF_64 = b"\x7fELF\x02\x01"
@@ -67,8 +69,8 @@ def load_from_copy(name: str) -> Callable[[], None]:
         if spec.name != name:
             return create(spec, *args)
         origin = spec.origin
-        with TemporaryDirectory(dir=os.path.expanduser("~")) as folder:
-            spec.origin = copyfile(origin, os.path.join(folder, os.path.basename(origin)))
+        with _temporary_copy(origin) as copy:
+            spec.origin = copy
             try:
                 module = create(spec, *args)
             finally:
@@ -80,3 +82,22 @@ def load_from_copy(name: str) -> Callable[[], None]:
     internals.forget_binding_registries()
     _imp.create_dynamic = create_from_copy
     return partial(setattr, _imp, "create_dynamic", create)
+
+
+@contextmanager
+def _temporary_copy(path: str) -> Iterator[str]:
+    """Yield the path of a copy of a file, in the cell's home directory.
+
+    The program may have changed `HOME`, or patched `os`, so neither is consulted.
+    """
+    folder = f"{dirname(script.work_directory())}/home/.{urandom(8).hex()}"
+    copy = f"{folder}/{basename(path)}"
+    mkdir(folder)
+    try:
+        with open(path, "rb") as source, open(copy, "wb") as target:
+            copyfileobj(source, target)
+        yield copy
+    finally:
+        with suppress(FileNotFoundError):
+            unlink(copy)
+        rmdir(folder)

@@ -143,6 +143,21 @@ def test_a_run_that_has_called_back_or_streamed_is_not_repeated(service):
     assert "".join(heard) == "before\nFalse 3\n"
 
 
+@in_modes([*JAILS, CONTAINER])
+def test_an_extension_is_copied_whatever_the_program_has_patched(jailed):
+    code = """
+import builtins, os, sys
+home = os.environ['HOME']
+os.environ['HOME'] = '/nowhere'
+builtins.open = os.mkdir = os.unlink = os.rmdir = None
+sys.argv = ['other']
+import _decimal
+print(_decimal.Decimal(1) / 4, os.listdir(home))
+"""
+    result = jailed.execute(code, imports=["_decimal"], on_stdout=[].append)
+    assert result.stdout == "0.25 []\n", result.stderr
+
+
 @slow
 def test_a_workspace_imports_afresh_and_keeps_its_variables(service):
     with service.client.workspace(imports=["matplotlib.pyplot"]) as workspace:
