@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import islice
 from os import urandom
 from types import CodeType
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _MERSENNE_WORDS = 624
 _SHORTEST_SEED_BYTES = 16
 _MOST_SEEDS = 100_000
+_LATEST_SEEDS = 4
 
 
 class _Seeds:
@@ -43,6 +45,10 @@ class _Seeds:
             self.has_new = True
             if len(self.numbers) > _MOST_SEEDS:
                 del self.numbers[next(iter(self.numbers))]
+
+    def latest(self) -> list[int]:
+        """Return the last few numbers, newest first."""
+        return list(islice(reversed(self.numbers), _LATEST_SEEDS))
 
     def __contains__(self, number: object) -> bool:
         if not isinstance(number, int):

@@ -55,6 +55,16 @@ def test_a_seed_given_in_setup_is_kept(jailed):
     assert drawn == {f"{random.Random(7).random()} 585903\n"}
 
 
+@pytest.mark.parametrize("then", ["", "numpy.random.randn(4999)"])
+def test_numpy_seeded_with_no_argument_is_reseeded(jailed, then):
+    snapshot = jailed.snapshot(f"import numpy; numpy.random.seed(7); numpy.random.seed(); {then}")
+    derived = jailed.snapshot("MORE = 1", parent=snapshot)
+    chosen = jailed.snapshot("numpy.random.seed(); numpy.random.seed(7)", parent=snapshot)
+    code = "print(numpy.random.randn())"
+    assert len({jailed.output(code, snapshot=each) for each in [snapshot, derived] * 3}) == 6
+    assert len({jailed.output(code, snapshot=chosen) for _ in range(3)}) == 1
+
+
 def test_a_seed_given_through_an_imported_name_is_kept(jailed):
     snapshot = jailed.snapshot("from random import seed, random; seed(7)")
     assert jailed.output("print(random())", snapshot=snapshot) == f"{random.Random(7).random()}\n"
