@@ -340,6 +340,7 @@ class Sandbox(ABC):
     # 0: the rung keeps no parents. 1: each is made from nothing, so the tree does not grow here.
     max_chain: int = 0
     probe_s: ClassVar[float] = 60  # the longest that a probe may take
+    probe_builds: ClassVar[bool] = False  # if so, `status` and `doctor` do not start its probe
     # The top-level modules that it has, if its interpreter is a native one other than the guests'.
     own_modules: frozenset[str] | None = None
     # The names and versions of the distributions that such an interpreter has.

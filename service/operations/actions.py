@@ -48,9 +48,7 @@ class Operations:
         self._queue = queue
         self._sweep = sweep
         classes = installed_rung_classes()
-        self._built_by_probe = {
-            name for name, rung in classes.items() if getattr(rung, "probe_builds", False)
-        }
+        self._built_by_probe = {name for name, rung in classes.items() if rung.probe_builds}
         self._state = state
 
     async def perform(self, request: OperationRequest, principal: Principal) -> dict[str, Any]:

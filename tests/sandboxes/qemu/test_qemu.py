@@ -35,7 +35,8 @@ FINAL_VAR("kernel", os.uname().release)
 
 @pytest.fixture(scope="module")
 def service():
-    with RunningService(qemu=QEMU, vm_ahead=0) as running:
+    # With no growth, since a template that is being made has a machine that is no child.
+    with RunningService(qemu=QEMU, vm_ahead=0, grow=0) as running:
         require(running, "qemu")
         yield running
 
