@@ -40,10 +40,10 @@ def install_in_socket(plan: Plan, module: Any) -> None:
         for name in ("connect", "connect_ex"):
             setattr(module.socket, name, _RepeatedConnect(getattr(module.socket, name)))
     if plan.landlock and not plan.namespaces:
-        module.socket.listen = _Repeated(module.socket.listen)
+        module.socket.listen = Repeated(module.socket.listen)
 
 
-class _Repeated:
+class Repeated:
     """Stands for a built-in function, and calls it until it is not interrupted."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -79,7 +79,7 @@ class _Repeated:
         return True
 
 
-class _RepeatedConnect(_Repeated):
+class _RepeatedConnect(Repeated):
     """Python takes an interrupted `connect` to be still under way, and reports success."""
 
     def _took_effect(self, result: Any, *args: Any) -> bool:
@@ -94,7 +94,7 @@ class _RepeatedConnect(_Repeated):
 
 def _replace_in_os(names: list[str]) -> None:
     """Replace these functions of `os`, also where loaded modules hold them as default arguments."""
-    replacements = {id(getattr(os, name)): _Repeated(getattr(os, name)) for name in names}
+    replacements = {id(getattr(os, name)): Repeated(getattr(os, name)) for name in names}
     for name in names:
         original = getattr(os, name)
         setattr(os, name, replacements[id(original)])

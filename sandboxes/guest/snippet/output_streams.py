@@ -29,6 +29,7 @@ from time import monotonic, sleep
 from types import BuiltinFunctionType
 from typing import Any
 
+from ...jail import retries
 from .. import cpython
 
 Write = Callable[[Any], int]
@@ -147,6 +148,14 @@ def _ignoring_failure(method: Callable[..., object], **options: bool) -> None:
             raise
 
 
+def _must_flush_first(value: Any) -> bool:
+    """Return whether a value is a function of `os` that could overtake or lose buffered output."""
+    if type(value) is retries.Repeated:  # the jail's own stand-in, under Landlock alone
+        value = value.__wrapped__
+    is_builtin = type(value) is BuiltinFunctionType
+    return is_builtin and value.__module__ == "posix" and value.__name__ in _FLUSH_BEFORE
+
+
 class _FlushingFirst:
     """Stands in for a function of `os` during a period. It leaves no frame in a traceback."""
 
@@ -225,8 +234,7 @@ class _BufferingPeriod:
         for module in ("os", "__main__"):
             namespace = getattr(sys.modules.get(module), "__dict__", {})
             for name, value in namespace.copy().items():
-                is_builtin = type(value) is BuiltinFunctionType
-                if is_builtin and value.__module__ == "posix" and value.__name__ in _FLUSH_BEFORE:
+                if _must_flush_first(value):
                     stand_in = _FlushingFirst(value, self._streams)
                     self._replaced.append((namespace, name, stand_in))
                     namespace[name] = stand_in

@@ -81,15 +81,16 @@ def test_the_end_of_a_flood_is_streamed_while_the_program_goes_on(jailed, then):
 
 
 @in_modes(MODES)
-def test_a_workspace_gives_each_call_its_own_flood_and_can_then_branch(jailed):
+def test_a_workspace_gives_each_call_its_own_flood_and_can_then_branch(jailed, mode):
     with jailed.service.client.workspace() as workspace:
         assert workspace.execute(UNTIL_BUFFERED).stdout.lstrip(".") == "held\n"
         after = "print(sys.stdout.write_through, type(os.write).__name__)"
         assert workspace.execute(after).stdout == "True builtin_function_or_method\n"
         stopped = workspace.execute(f"{FLOOD}while True: pass", timeout_s=0.3)
         assert (stopped.stdout, stopped.state_lost) == (FLOODED, False)
-        with workspace.branch()[0] as branch:
-            assert branch.execute(FLOOD).stdout == FLOODED
+        if mode != JAILS[-1]:  # Landlock alone has no branching
+            with workspace.branch()[0] as branch:
+                assert branch.execute(FLOOD).stdout == FLOODED
 
 
 @in_modes(JAILS[:1], quick=[])
