@@ -205,7 +205,7 @@ def test_sandbox_fusion_example_is_all_that_its_client_needs(service, tmp_path):
 def test_netrc_example_lets_in_a_caller_that_uses_requests(service, tmp_path):
     code = "import requests; print(requests.post('http://127.0.0.1:8765/run_code', "
     code += "json={'code': ''}).json()['status'])"
-    script = f"export HOME=$PWD\n{example('sandbox-fusion-netrc')}"
+    script = "export HOME=$PWD\n" + example("sandbox-fusion-netrc")
     assert (
         shell(script + shlex.join([sys.executable, "-c", code]), tmp_path, service) == "Success\n"
     )
