@@ -90,7 +90,8 @@ def run(script, timeout_s=600, show=False):
         while not (folder / "socket").exists():
             assert sharing.poll() is None, sharing.stderr.read()
             time.sleep(0.02)
-        command = ["timeout", str(timeout_s), *_qemu_command(found, folder)]
+        # The emulator has one thread. Beside other tests' many, it would get too little of a core.
+        command = ["nice", "-n", "-10", "timeout", str(timeout_s), *_qemu_command(found, folder)]
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "errors": "replace"}
         guest = stack.enter_context(subprocess.Popen(command, **options))
         stack.callback(guest.terminate)

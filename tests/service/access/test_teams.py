@@ -86,7 +86,8 @@ def test_every_route_is_listed_and_denied_to_a_principal_with_no_permission(team
     assert routes == listed.keys()
     for method, path in (each for each in routes if listed[each] and each[0] != "WS"):
         response = teams.request(NOBODY, method, re.sub(r"\{.*?\}", "base", path))
-        assert (response.status_code, response.json()["code"]) == (403, "forbidden"), path
+        assert response.status_code == 403, path
+        assert method == "HEAD" or response.json()["code"] == "forbidden", path
     assert refusal(teams[NOBODY].execute, "", on_stdout=print).code == "forbidden"
     assert {path for (_, path), needs in listed.items() if not needs} == {"/whoami"}
     assert teams[NOBODY].whoami()["name"] == NOBODY

@@ -1,6 +1,7 @@
 """SPARQL over HTTP, as the protocol has it and as real clients speak it."""
 
 import json
+from importlib.metadata import version
 
 import pytest
 import rdflib
@@ -174,14 +175,12 @@ def test_every_query_of_the_library_answers(service):
         given = {v["name"]: values[v["name"]] for v in query["variables"] if not v["optional"]}
         if query["name"] == "route_workspace":
             given["shown"] = "Confined,NativeRuntime"
+        if query["name"] == "exposure_to_any":
+            given["pin"] = f"numpy=={version('numpy')}"
         if not rows(service.client.query(query["name"], **given)):
             empty.append(query["name"])
-    assert empty == [
-        "nodes",
-        "place",
-        "unpreloadable",
-        "workspaces",
-    ]  # the first two are for a cluster
+    # The first two are for a cluster.
+    assert empty == ["nodes", "place", "unpreloadable", "workspaces"]
 
 
 def test_a_named_query_refuses_wrong_names(service):
