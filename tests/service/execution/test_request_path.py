@@ -82,14 +82,15 @@ def test_numpy_call_is_warm_after_a_pandas_call(new_service):
 def test_derived_snapshot_does_not_repeat_its_parents_imports(new_service, tmp_path):
     venv.create(tmp_path / "guest", symlinks=True)
     (packages,) = (tmp_path / "guest").glob("lib/python*/site-packages")
-    # A new process would count to one as well, but it would draw another mark.
-    counting = "import os, sys\nvars(sys).setdefault('loads', []).append((__name__, os.urandom(8)))"
+    # Each import gets another mark. It is C's clock, since Python's would stop the preloading.
+    marking = "import ctypes\nMARK = ctypes.CDLL(None).clock()"
     for name in ("first", "second"):
-        (packages / f"{name}.py").write_text(counting)
+        (packages / f"{name}.py").write_text(marking)
     service = new_service("--python", tmp_path / "guest/bin/python")
 
     def loads(*imports):
-        code = f"import sys, {', '.join(imports)}; FINAL_VAR('loads', list(map(str, sys.loads)))"
+        names = ", ".join(imports)
+        code = f"import {names}; FINAL_VAR('loads', [each.MARK for each in [{names}]])"
         result = service.execute(code, imports=imports)
         return result.snapshot, result.vars["loads"]
 
