@@ -152,7 +152,9 @@ async def test_a_run_writes_nothing_to_the_planners_store(scripted):
     assert changes.drain() == []
 
 
-def test_workspaces_and_their_memory_are_in_the_graph_and_the_metrics(service):
+@pytest.mark.slow
+def test_workspaces_and_their_memory_are_in_the_graph_and_the_metrics(new_service):
+    service = new_service()  # a shared one may have a parent that is larger than the workspace
     with service.client.workspace() as space:
         call = space.execute("ballast = b'x' * (64 << 20)")
         largest = rows(service.client.query("memory"))[0]
