@@ -33,6 +33,7 @@ def refusal(text, imported=None):
 
 
 @pytest.mark.parametrize("kind", [RDF_XML, JSON_LD, N_TRIPLES])
+@pytest.mark.slow
 def test_another_syntax_means_the_same(overlay, kind):
     text = syntax.write(Document(OVERLAY).graph, kind)
     report = check("\ufeff" + text.replace("\n", "\r\n"))
@@ -117,6 +118,7 @@ def test_a_mistake_in_an_imported_file_is_placed_there(mistake):
     assert error.detail.startswith("In teams.ttl, line 2, column 6: ") and error.line is None
 
 
+@pytest.mark.slow
 def test_the_manuals_overlay_is_valid():
     report = check(example("ontology-overlay"), {"teams.ttl": ""})
     assert report["omissions"] == [":trusted"]

@@ -184,6 +184,7 @@ def grow(chance, symbol, depth):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 async def test_generated_programs_get_cpythons_answer(rung, seed):
     chance = random.Random(seed)
     admitted = sound = answered = 0

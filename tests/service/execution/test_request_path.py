@@ -79,6 +79,7 @@ def test_numpy_call_is_warm_after_a_pandas_call(new_service):
     assert "numpy" in service.client.snapshot(second.snapshot)["provides"]
 
 
+@pytest.mark.slow
 def test_derived_snapshot_does_not_repeat_its_parents_imports(new_service, tmp_path):
     venv.create(tmp_path / "guest", symlinks=True)
     (packages,) = (tmp_path / "guest").glob("lib/python*/site-packages")
@@ -102,6 +103,7 @@ def test_derived_snapshot_does_not_repeat_its_parents_imports(new_service, tmp_p
     assert loads("first", "second") == (derived, in_derived)
 
 
+@pytest.mark.slow
 def test_taking_confined_from_the_forkserver_changes_plan_and_execute(new_service):
     service = new_service()
     path = service.state_dir / "ontology_capability.ttl"

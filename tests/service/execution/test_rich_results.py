@@ -44,6 +44,7 @@ def test_each_figure_comes_back_once(host, code, expected):
 
 
 @in_modes([LANDLOCK, LOCAL])
+@pytest.mark.slow
 def test_figures_come_back_in_other_modes(host):
     assert widths(host.run(PLT + "new(1); plt.show(); plt.close(); new(2); pass")) == [1, 2]
 

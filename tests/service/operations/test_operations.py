@@ -28,6 +28,7 @@ def checks_in(ended):
     return {check["name"]: check for check in checks}
 
 
+@pytest.mark.slow
 def test_status_has_each_rung_and_the_pooled_parents(own):
     own.client.warm("forkserver")
     status = own.http.post("/graph/sandbox", json={"action": "status"}).json()
@@ -39,6 +40,7 @@ def test_status_has_each_rung_and_the_pooled_parents(own):
     assert re.search(rb"^forkserver +yes +1.00 ", own.cli("status").stdout, re.M)
 
 
+@pytest.mark.slow
 def test_reap_closes_what_is_idle_and_warm_pays_the_start(own):
     idle, busy = own.client.workspace(), own.hold()
     try:

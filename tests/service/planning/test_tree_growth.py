@@ -57,6 +57,7 @@ def grown(service):
     return [each["imports"] for each in service.client.snapshots() if not each["declared"]]
 
 
+@pytest.mark.slow
 def test_slow_imports_earn_snapshots_under_their_dependencies(new_service, python):
     service = new_service("--python", python)
     assert not any(is_preloaded(service, "quick") for _ in range(10))

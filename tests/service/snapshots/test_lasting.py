@@ -33,6 +33,7 @@ def plant(service):
     return summary(service), output(service, "print(ascii(TEXT))", snapshot="leaf")
 
 
+@pytest.mark.slow
 def test_snapshots_survive_a_restart_and_a_damaged_file(new_service):
     service = new_service()
     planted, text = plant(service)

@@ -35,6 +35,7 @@ def service(wheels):
         yield started
 
 
+@pytest.mark.slow
 def test_a_layer_is_built_once_and_is_read_only(jailed):
     before = set(jailed.state_dir.glob("layers/*"))
     runs = [in_background(jailed.execute, VERSION, packages=["app"]) for _ in range(4)]
@@ -73,6 +74,7 @@ def test_a_layers_start_up_code_runs_only_in_the_jail(jailed, wheels, tmp_path):
     assert not escaped.exists()
 
 
+@pytest.mark.slow
 def test_a_source_distribution_is_never_built(service, wheels, tmp_path):
     source, built = tmp_path / "source-1.0", tmp_path / "built"
     source.mkdir()
@@ -98,6 +100,7 @@ def test_a_url_a_path_or_an_option_is_refused(service, wheels):
         assert refused.status == 422 and "version specifiers" in str(refused)
 
 
+@pytest.mark.slow
 def test_resolved_versions_are_in_the_graph_and_stay_as_they_were(service, wheels):
     build_wheel(wheels, "moving", "1.0")
     made = service.client.create_snapshot("pinned", packages=["moving", "app"])
