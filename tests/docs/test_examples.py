@@ -151,6 +151,7 @@ def test_python_example_prints_what_it_says(block, service):
     assert matches(promised_output(block), done.stdout), done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", examples_in("sh"))
 def test_shell_example_prints_what_it_says(block, service, new_service, folder):
     if "curl " in block.text and not shutil.which("curl"):
@@ -165,6 +166,7 @@ def test_shell_example_prints_what_it_says(block, service, new_service, folder):
     assert matches(promised_output(block), printed), printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", examples_in("console"))
 def test_console_example_is_what_happens(block, service, folder):
     for command, shown, exit_code in replay(block, folder, service):

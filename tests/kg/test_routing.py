@@ -53,6 +53,7 @@ capability = st.sampled_from(CAPABILITIES)
 probe = st.tuples(st.sampled_from([0, 0, 1]), st.sets(capability, max_size=2), st.integers(0, 10))
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     probes=st.fixed_dictionaries(dict.fromkeys(LADDER, probe)),

@@ -41,6 +41,7 @@ def run(service, monkeypatch, capsys, tmp_path):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_runs(run, name):
     """All but the README's check their own results."""

@@ -65,6 +65,7 @@ def refusal(text):
     return caught.value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("added", "message"), ADDITIONS.values(), ids=ADDITIONS)
 def test_a_mistake_is_refused_by_name(added, message):
     assert message in str(refusal(SHIPPED + added))

@@ -30,6 +30,7 @@ def assert_known_answer(result, case):
     assert (result.stdout, last_line, result.exit_code) == wanted
 
 
+@pytest.mark.slow
 @known_answers
 @in_modes([*JAILS, CONTAINER])
 def test_a_known_answer_holds_from_first_use_to_third(jailed, case):

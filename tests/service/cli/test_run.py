@@ -83,6 +83,7 @@ def test_dash_reads_the_code_from_standard_input(service):
     assert outcome(service.cli("run", "-", input=SOURCES["coding line"])) == (0, b"\xc3\xa9\n", b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "exit_code", "said"),
     [

@@ -66,6 +66,7 @@ def test_each_ending_has_its_status_output_and_usage(service, code, fields, stat
     assert result.usage["cpu_ms"] is not None
 
 
+@pytest.mark.slow
 def test_numpy_call_is_warm_after_a_pandas_call(new_service):
     service = new_service()
     plan = service.client.plan("import pandas")

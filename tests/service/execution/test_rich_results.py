@@ -25,6 +25,7 @@ def widths(reply):
     return [int.from_bytes(each[16:20]) // 100 for each in pictures]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "expected"),
     [

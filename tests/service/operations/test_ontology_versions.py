@@ -62,6 +62,7 @@ def save(service, file, text):
     service.client.ontology()
 
 
+@pytest.mark.slow
 def test_every_change_of_meaning_is_reported_logged_and_kept(service):
     added = """:agent :may :Administer ; :maxQueued 9 . <> :withholds
         [ rdf:subject :default ; rdf:predicate :requires ; rdf:object :Confined ] .

@@ -48,6 +48,7 @@ def test_a_layer_is_built_once_and_is_read_only(jailed):
         assert result.error["type"] in ("OSError", "PermissionError")
 
 
+@pytest.mark.slow
 def test_a_request_sees_only_the_layer_that_it_asked_for(jailed):
     for version in ("1.0", "2.0", "1.0"):
         assert output(jailed, VERSION, packages=[f"leaf=={version}"], imports=["leaf"]) == version
