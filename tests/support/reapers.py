@@ -20,7 +20,7 @@ def under(cap_s, label, reapers=ALL, raising=(), env=None):
 
 
 def _prepare(cap_s, label, reapers, raising):
-    from warmgraph.sandboxes import registry
+    from warmgraph.sandboxes import forkable, registry
     from warmgraph.sandboxes.agent.parent import AgentParent
     from warmgraph.sandboxes.container import containers
     from warmgraph.sandboxes.guest.system import command
@@ -28,6 +28,9 @@ def _prepare(cap_s, label, reapers, raising):
     from warmgraph.service.operations.sweep import Sweep
     from warmgraph.service.workspaces.manager import Workspaces
 
+    # A run's wait for a core shrinks with the age, or no parent would be young enough to lend.
+    scale, longest_wait_s = cap_s / registry.MAX_AGE_S, forkable.longest_wait_s
+    forkable.longest_wait_s = lambda timeout_s: scale * longest_wait_s(timeout_s)
     registry.MAX_AGE_S = cap_s
     containers.LABEL, orphans.OWNER = label, label.upper()
 
