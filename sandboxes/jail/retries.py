@@ -46,6 +46,8 @@ def install_in_socket(plan: Plan, module: Any) -> None:
 class Repeated:
     """Stands for a built-in function, and calls it until it is not interrupted."""
 
+    __wrapped__: Callable[..., Any]
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         functools.update_wrapper(self, function)
