@@ -64,6 +64,7 @@ def page(context, service):
     tab.on("request", lambda request: requests.append(request))
     # Chromium also reports what a policy stopped before it was sent.
     tab.on("requestfailed", lambda request: request.failure == "csp" and blocked.append(request))
+    tab.on("requestfailed", lambda request: print(request.url, request.failure))
     yield tab
     tab.close()
     assert errors == []

@@ -40,8 +40,17 @@ def press(scope, name):
     scope.get_by_role("button", name=name, exact=True).press("Enter")
 
 
+def paste(page, editor, text):
+    """Replace an editor's text in one input event. `fill` sends some for every line."""
+    area = page.get_by_role("textbox", name=editor)
+    area.clear()
+    area.evaluate(
+        "(area, text) => { area.value = text; area.dispatchEvent(new InputEvent('input')) }", text
+    )
+
+
 def submit(page, editor, text):
-    page.get_by_role("textbox", name=editor).fill(text)
+    paste(page, editor, text)
     page.keyboard.press("Control+Enter")
 
 
@@ -370,7 +379,7 @@ def test_ontology_editor_keeps_its_text_through_a_reload_and_a_conflict(
     text = service.http.get("/ontology").text
     mine, theirs = f"{text}# mine\n", f"{text}# theirs\n"
     enter("ontology")
-    page.get_by_label("Turtle").fill(mine)
+    paste(page, "Turtle", mine)
     service.http.put("/ontology", content=theirs).raise_for_status()
     page.on("dialog", lambda dialog: dialog.accept())
     page.reload()
