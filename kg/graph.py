@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from cachetools import LRUCache
-
 from . import changes
 from .changes import Changes
 from .core.errors import UnknownName
@@ -18,6 +16,8 @@ from .snapshots.forest import Forest, Resolved
 from .snapshots.parents import Parents
 from .snapshots.tree import Save, Tree, keep_in_memory
 from .snapshots.unpreloadable import Unpreloadable
+
+_MOST_LIVE_COPIES = 1000
 
 
 class KnowledgeGraph:
@@ -37,7 +37,7 @@ class KnowledgeGraph:
         """By name, the admin among them."""
         self.owners: Mapping[str, Principal] = {}
         """The same by `key`, which is what a snapshot or a workspace has as its owner."""
-        self._live_copies = LRUCache[str, tuple[Snapshot, Snapshot]](1000)
+        self._live_copies: dict[str, tuple[Snapshot, Snapshot]] = {}
         self.store.put("admin", stand_in_quads(ADMIN.name, RUNTIME))
         self._install(ontology)
 
@@ -49,6 +49,8 @@ class KnowledgeGraph:
         # Each request asks several times, and copying a snapshot is slow.
         original, copy = self._live_copies.get(ref, (None, found))
         if original is not found or copy.live != live:
+            if len(self._live_copies) >= _MOST_LIVE_COPIES:
+                self._live_copies.clear()
             copy = replace(found, live=live)
             self._live_copies[ref] = found, copy
         return copy

@@ -20,6 +20,7 @@ from .execution.executor import Executor
 from .execution.metrics import Metrics
 from .execution.queue import Queue
 from .execution.recorder import Recorder
+from .execution.reports import Reports
 from .execution.run import RunContext
 from .execution.warming import Warmer
 from .operations.actions import Operations
@@ -92,9 +93,10 @@ class Service:
             *rungs.turns(), settings.max_waiting, lambda name: graph.principals.get(name, ADMIN)
         )
         self.metrics = Metrics(graph, rungs, queue, journal, self._open_workspaces)
+        self.reports = Reports(self.metrics)
         recorder = Recorder(graph, journal, Environments(graph, rungs, guests))
         context = RunContext(
-            settings, graph, helpers, self.metrics, workspaces.memory_quotas, recorder
+            settings, graph, helpers, self.reports, workspaces.memory_quotas, recorder
         )
         dispatcher = Dispatcher(planner, health)
         self.executor = Executor(context, planner, dispatcher, health, snapshots, growth, queue)
@@ -183,6 +185,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
             settings, state, graph, file, rungs, guests, layers, helpers, scratch, journal
         )
         service.reconciler.after_probes(probes)
+        stack.callback(service.reports.flush)
         stack.push_async_callback(service.queries.close)
         stack.callback(service.parser.close)
         stack.push_async_callback(service.growth.close)

@@ -2,11 +2,15 @@
 
 import json
 import logging
-from datetime import UTC, datetime
+import time
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Literal
 
 Format = Literal["text", "json"]
 Level = Literal["debug", "info", "warning", "error"]
+Event = tuple[float, Mapping[str, Any]]
+"""A Unix time, and named fields."""
 
 CHANGES = "warmgraph.changes"
 """The logger for changes to the ontology, tokens and snapshots, which no level turns off."""
@@ -17,34 +21,48 @@ def fields(**named: Any) -> dict[str, Any]:
     return {"fields": named}
 
 
+def several(events: Sequence[Event]) -> dict[str, Any]:
+    """Return the `extra` argument that makes one message a line for each of these events."""
+    return {"events": events}
+
+
 def timestamp(moment: float) -> str:
     """Format a Unix time as RFC 3339, in UTC, to the millisecond."""
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
+    seconds, milliseconds = divmod(int(moment * 1000), 1000)
+    return f"{_to_the_second(seconds)}.{milliseconds:03}Z"
+
+
+@lru_cache(maxsize=2)
+def _to_the_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def _events_of(record: logging.LogRecord) -> Sequence[Event]:
+    return getattr(record, "events", None) or [(record.created, getattr(record, "fields", {}))]
 
 
 class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        named = "".join(
-            f" {k}={_quoted_if_needed(v)}" for k, v in getattr(record, "fields", {}).items()
-        )
         message = record.getMessage()
         if not message.isprintable():  # so that a caller's name for something forges no line
             message = "".join(each if each.isprintable() else repr(each)[1:-1] for each in message)
-        line = f"{timestamp(record.created)} {record.levelname} {message}{named}"
-        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+        lines = []
+        for moment, named in _events_of(record):
+            pairs = "".join([f" {name}={_quoted_if_needed(each)}" for name, each in named.items()])
+            lines.append(f"{timestamp(moment)} {record.levelname} {message}{pairs}")
+        if record.exc_info:
+            lines.append(self.formatException(record.exc_info))
+        return "\n".join(lines)
 
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": timestamp(record.created),
-            "level": record.levelname.lower(),
-            "message": record.getMessage(),
-            **getattr(record, "fields", {}),
-        }
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line)
+        common = {"level": record.levelname.lower(), "message": record.getMessage()}
+        failure = {"exception": self.formatException(record.exc_info)} if record.exc_info else {}
+        return "\n".join(
+            json.dumps({"time": timestamp(moment), **common, **named, **failure})
+            for moment, named in _events_of(record)
+        )
 
 
 def _quoted_if_needed(value: Any) -> str:

@@ -1,10 +1,10 @@
 """The quad store: writes only what changed, tells its followers, and sheds dead quads."""
 
 import threading
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import cast
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from functools import lru_cache
+from typing import ParamSpec, TypeVar, cast
 
-from cachetools import LRUCache
 from pyoxigraph import Quad, QuerySolution, QuerySolutions, RdfFormat, Store
 
 from .library import Value, named_query
@@ -15,6 +15,10 @@ from .library import Value, named_query
 DEAD_QUADS = 10_000
 DELETIONS = 500
 LOGGED_QUADS = 50_000
+_MOST_ANSWERS = 256
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class ChangeLog:
@@ -75,23 +79,30 @@ class QuadStore:
         self._topics: dict[Hashable, set[Quad]] = {}
         self._logs: list[ChangeLog] = []
         self._copy: _Compaction | None = None
-        self._answers = LRUCache[Hashable, Sequence[QuerySolution]](256)
+        self._forgetters: list[Callable[[], None]] = []
+        self._rows = self.remembering(self._query)
         self._living = 0
         self._dead = 0
         self._deletions = 0
 
     def select(self, query: str, **values: Value) -> Sequence[QuerySolution]:
         """Return the rows of a file of `queries/`. They are remembered until the next write."""
-        if self._copy:
-            self._adopt(self._copy)
-        frozen = ((k, v if isinstance(v, str | bool) else tuple(v)) for k, v in values.items())
-        question = (query, *frozen)
-        rows = self._answers.get(question)
-        if rows is None:
-            text = named_query(query).bind(values)
-            solutions = self.engine.query(text, use_default_graph_as_union=True)
-            rows = self._answers[question] = tuple(cast(QuerySolutions, solutions))
-        return rows
+        frozen = {k: v if isinstance(v, str | bool) else tuple(v) for k, v in values.items()}
+        return self._rows(query, **frozen)
+
+    def remembering(self, ask: Callable[P, T]) -> Callable[P, T]:
+        """Return `ask`, made to remember its answers until the next write.
+
+        An answer must follow from the store and the hashable arguments. No one may change it.
+        """
+        cached = lru_cache(_MOST_ANSWERS)(ask)
+        self._forgetters.append(cached.cache_clear)
+        return cast(Callable[P, T], cached)
+
+    def forget_answers(self) -> None:
+        """Have every question asked afresh."""
+        for forget in self._forgetters:
+            forget()
 
     def put(self, topic: Hashable, quads: Iterable[Quad]) -> None:
         """Make `quads` all that is said on a topic, in place of what was said before."""
@@ -104,7 +115,7 @@ class QuadStore:
         """Remove and add quads, tell the followers, and start a compaction if one is due."""
         if not removed and not added:
             return
-        self._answers.clear()
+        self.forget_answers()
         _write(self.engine, removed, added)
         self._logs = [log for log in self._logs if not log.broken]
         for log in self._logs:
@@ -122,6 +133,12 @@ class QuadStore:
         """Record changes from now on, for a copy that is about to be taken."""
         self._logs.append(ChangeLog())
         return self._logs[-1]
+
+    def _query(self, query: str, **values: Value) -> Sequence[QuerySolution]:
+        if self._copy:
+            self._adopt(self._copy)
+        text = named_query(query).bind(values)
+        return tuple(cast(QuerySolutions, self.engine.query(text, use_default_graph_as_union=True)))
 
     def _adopt(self, copy: _Compaction) -> None:
         """Switch to a compacted copy if it is ready, after replaying the changes that it missed."""

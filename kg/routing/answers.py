@@ -29,7 +29,7 @@ class RungInfo:
     """Those that the ontology declares or implies, shown by the probe or not."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Routing:
     """The rungs that may serve a request. Why the others may not is asked only when it is read."""
 
@@ -40,6 +40,11 @@ class Routing:
     required_by: Mapping[str, str]
     """For each required capability, a clause that says who requires it."""
     _store: QuadStore
+
+    @cached_property
+    def key(self) -> str:
+        """The question and its answer as text, which is equal for equal routes."""
+        return repr((self.asked, self.chain))
 
     @property
     def needs(self) -> frozenset[str]:

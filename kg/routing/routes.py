@@ -36,6 +36,8 @@ class Routes:
         self._policies: dict[str, tuple[str, ...]] = {}
         self._code_rules: list[CodeRule] = []
         self._ignoring_code: set[str] = set()
+        self._routing = store.remembering(self._ask_route)
+        self._places = store.remembering(self._ask_place)
         self.edition = 0
         """Counts the changes of the probes and of the ontology."""
 
@@ -55,17 +57,39 @@ class Routes:
         `found` has the capabilities that the code needs, each with the reason. With `shown_before`,
         ask route_workspace.rq, for a workspace on a pinned rung that is set aside.
         """
+        return self._routing(
+            policy,
+            tuple(requires),
+            pin,
+            allow_unconfined,
+            tuple(found.items()),
+            tuple(modules),
+            asker.team,
+            None if shown_before is None else frozenset(shown_before),
+        )
+
+    def _ask_route(
+        self,
+        policy: str,
+        requires: tuple[str, ...],
+        pin: str | None,
+        allow_unconfined: bool,
+        found: tuple[tuple[str, str], ...],
+        modules: tuple[str, ...],
+        team: str,
+        shown_before: frozenset[str] | None,
+    ) -> Routing:
         ontology = self._ontology
         _check_known("policy", [policy], ontology.policies)
         _check_known("capability", requires, ontology.capabilities)
         _check_known("rung", [] if pin is None else [pin], ontology.rungs)
         asked: dict[str, Value] = {
             "policy": policy,
-            "requires": [*requires, *found],
+            "requires": [*requires, *dict(found)],
             "modules": modules,
             "pin": pin or "",
             "allowUnconfined": allow_unconfined,
-            "principal": asker.team,
+            "principal": team,
         }
         if shown_before is None:
             rows = self._store.select("route", **asked)
@@ -73,14 +97,17 @@ class Routes:
             rows = self._store.select("route_workspace", **asked, shown=sorted(shown_before))
         chain = [(row["rung"].value, float(row["score"].value)) for row in rows]
 
-        required_by = {name: f"the request requires: {why}" for name, why in found.items()}
+        required_by = {name: f"the request requires: {why}" for name, why in found}
         for name in requires:
             required_by[local_name(ontology.capabilities[name])] = "the request requires"
         required_by |= dict.fromkeys(self._policies[policy], f'policy "{policy}" requires')
         return Routing(chain, asked, required_by, self._store)
 
-    def place(self, routing: Routing, rung: str, snapshot_id: str) -> dict[str, str | None]:
+    def place(self, routing: Routing, rung: str, snapshot_id: str) -> Mapping[str, str | None]:
         """Return the capable nodes, each with the key of its parent of the snapshot, if any."""
+        return self._places(routing, rung, snapshot_id)
+
+    def _ask_place(self, routing: Routing, rung: str, snapshot_id: str) -> dict[str, str | None]:
         rows = self._store.select("place", **routing.asked, rung=rung, snapshot=snapshot_id)
         return {row["node"].value: row["parent"] and row["parent"].value for row in rows}
 
@@ -146,6 +173,7 @@ class Routes:
     def follow(self, ontology: Ontology) -> None:
         """Catch up with an ontology whose statements have just been written to the store."""
         self._ontology = ontology
+        self._store.forget_answers()
         rows = self._store.select("policies")
         self._policies = {row["policy"].value: local_names(row["requires"]) for row in rows}
         self._code_rules = read_code_rules(self._store)

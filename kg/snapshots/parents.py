@@ -33,6 +33,7 @@ class Parents:
         self._tree = tree
         self._rungs: Mapping[str, str] = {}
         self._parents: dict[str, _LiveParent] = {}
+        self._superset = store.remembering(self._ask_superset)
         self.live: dict[str, tuple[str, ...]] = {}
         """The rungs on which each snapshot is alive."""
 
@@ -76,6 +77,11 @@ class Parents:
         self, needs: Sequence[str], rung: str, layer: str | None = None, declared: bool = False
     ) -> Match | None:
         """Ask superset.rq which live snapshot, or with `declared` cold one, to fork for `needs`."""
+        return self._superset(tuple(needs), rung, layer, declared)
+
+    def _ask_superset(
+        self, needs: tuple[str, ...], rung: str, layer: str | None, declared: bool
+    ) -> Match | None:
         rows = self._store.select(
             "superset",
             need=needs,

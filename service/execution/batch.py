@@ -1,6 +1,11 @@
-"""Many snippets in one request. Items wait here, not in the queue, so others get their turns."""
+"""Many snippets in one request. Items wait here, not in the queue, so others get their turns.
+
+Items are read in groups, and replies are handed on in groups. The runs in between push the
+service's code out of the processor's caches, so a step costs far less when it is repeated at once.
+"""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from time import monotonic
 from typing import Any
@@ -17,6 +22,8 @@ from .run import Caller
 
 # Enough that a free turn never goes unused, and few enough that another caller is not kept long.
 _IN_LINE = 2
+# The longest that a reply waits for others to be sent with.
+_GATHER_S = 0.02
 _QUEUE_FULL_S = 0.05
 # How long a batch waits for rungs that are set aside, and how often it asks meanwhile.
 _RECOVERY_S = 60
@@ -27,40 +34,111 @@ _RETRIES = 3
 class _Item(Caller):
     """The caller of one item. It lets the next item into the queue when this one has left it."""
 
-    def __init__(self, line: asyncio.Semaphore) -> None:
-        self._line: asyncio.Semaphore | None = line
+    def __init__(self, on_leaving: Callable[[], None]) -> None:
+        self._on_leaving: Callable[[], None] | None = on_leaving
 
     def took_turn(self) -> None:
-        if self._line:
-            self._line.release()
-            self._line = None
+        if on_leaving := self._on_leaving:
+            self._on_leaving = None
+            on_leaving()
 
 
-async def run_batch(
-    executor: Executor,
-    queue: Queue,
-    items: Items,
-    read: Callable[[bytes], Awaitable[ExecuteRequest]],
-    principal: Principal = ADMIN,
-) -> AsyncGenerator[dict[str, Any]]:
-    """Run many requests, and yield each reply as it ends. Closing this cancels the rest."""
-    line = asyncio.Semaphore(_IN_LINE)
-    # Some turns are left for others even if every item sleeps. One is held until its reply is
-    # taken, so a caller who does not read holds up only their own batch.
-    share = asyncio.Semaphore(max(1, queue.most_running * 3 // 4))
-    done: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-    tasks: set[asyncio.Task[None]] = set()
-    sick_since: float | None = None
+class Batch:
+    """Runs the items of one request. `read` turns an item's JSON into its request, or raises."""
 
-    async def execute(request: ExecuteRequest, item: _Item) -> ExecuteReply:
-        """Run one item. The batch as a whole waits a while for a rung to recover."""
-        nonlocal sick_since
+    def __init__(
+        self,
+        executor: Executor,
+        queue: Queue,
+        items: Items,
+        read: Callable[[bytes], Awaitable[ExecuteRequest]],
+        principal: Principal = ADMIN,
+    ) -> None:
+        self._executor, self._queue, self._principal = executor, queue, principal
+        self._items, self._read = items, read
+        # Some turns are left for others even if every item sleeps. One is held until its reply is
+        # taken, so a caller who does not read holds up only their own batch.
+        self._share = max(1, queue.most_running * 3 // 4)
+        self._unstarted: deque[ExecuteRequest | Exception] = deque()
+        self._all_started = asyncio.Event()
+        self._started = self._in_line = self._taken = 0
+        self._ended: list[dict[str, Any]] = []
+        self._is_due = asyncio.Event()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._sick_since: float | None = None
+
+    async def replies(self) -> AsyncGenerator[list[dict[str, Any]]]:
+        """Run the items, and yield their replies as they end. Closing this cancels the rest."""
+        reading = asyncio.create_task(self._read_items())
+        try:
+            while self._taken < self._items.total:
+                await self._is_due.wait()
+                self._is_due.clear()
+                ended, self._ended = self._ended, []
+                if ended:
+                    yield ended
+                    self._taken += len(ended)
+                    self._start_items()
+        finally:
+            self._unstarted.clear()
+            for task in (reading, *self._tasks.values()):
+                task.cancel()
+
+    async def _read_items(self) -> None:
+        """Read a group of items whenever all before it have been started."""
+        for group in self._items.groups():
+            for text in group:
+                try:
+                    request = await self._read(text)
+                except Exception as error:
+                    request = error
+                self._unstarted.append(request)
+            self._all_started.clear()
+            self._start_items()
+            await self._all_started.wait()
+
+    def _start_items(self) -> None:
+        """Start as many items as the line and the batch's share have room for."""
+        while self._unstarted:
+            if self._in_line >= _IN_LINE or self._started - self._taken >= self._share:
+                return
+            index = self._started
+            self._started += 1
+            self._in_line += 1
+            self._tasks[index] = asyncio.create_task(self._run(index, self._unstarted.popleft()))
+        self._all_started.set()
+
+    def _left_line(self) -> None:
+        self._in_line -= 1
+        self._start_items()
+
+    async def _run(self, index: int, request: ExecuteRequest | Exception) -> None:
+        """Run one item, and add its reply or its refusal to those that have ended."""
+        item = _Item(self._left_line)
+        try:
+            if isinstance(request, Exception):
+                raise request
+            reply = {"index": index, **await self._execute(request, item)}
+        except Exception as error:
+            problem = refusal_for(error, "an item of a batch").problem()
+            reply = {"index": index, "status": "refused", "problem": problem}
+        finally:
+            del self._tasks[index]
+            item.took_turn()
+        self._ended.append(reply)
+        if len(self._ended) >= self._share // 3 or not self._tasks:
+            self._is_due.set()
+        elif len(self._ended) == 1:
+            asyncio.get_running_loop().call_later(_GATHER_S, self._is_due.set)
+
+    async def _execute(self, request: ExecuteRequest, item: _Item) -> ExecuteReply:
+        """Return an item's reply. The batch as a whole waits a while for a rung to recover."""
         failures = 0
         while True:
-            while queue.is_crowded(principal.name):
+            while self._queue.is_crowded(self._principal.name):
                 await asyncio.sleep(_QUEUE_FULL_S)
             try:
-                reply = await executor.execute(request, principal, item)
+                reply = await self._executor.execute(request, self._principal, item)
             except NoSpace:
                 raise
             except SandboxFatalError:  # nothing has run, and a few of these set a rung aside
@@ -70,36 +148,10 @@ async def run_batch(
             except Refusal as refusal:
                 if refusal.code != "rung_sick":
                     raise
-                sick_since = sick_since or monotonic()
-                if monotonic() - sick_since >= _RECOVERY_S:
+                self._sick_since = self._sick_since or monotonic()
+                if monotonic() - self._sick_since >= _RECOVERY_S:
                     raise
                 await asyncio.sleep(_RUNG_SICK_S)
             else:
-                sick_since = None
+                self._sick_since = None
                 return reply
-
-    async def run(index: int, text: bytes) -> None:
-        item = _Item(line)
-        try:
-            done.put_nowait({"index": index, **await execute(await read(text), item)})
-        except Exception as error:
-            problem = refusal_for(error, "an item of a batch").problem()
-            done.put_nowait({"index": index, "status": "refused", "problem": problem})
-        finally:
-            item.took_turn()
-
-    async def feed() -> None:
-        for index, text in enumerate(items.each()):
-            await share.acquire()
-            await line.acquire()
-            tasks.add(task := asyncio.create_task(run(index, text)))
-            task.add_done_callback(tasks.discard)
-
-    tasks.add(asyncio.create_task(feed()))
-    try:
-        for _ in range(items.total):
-            yield await done.get()
-            share.release()
-    finally:
-        for task in list(tasks):
-            task.cancel()

@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from ...kg import Journal, KnowledgeGraph, OpenWorkspace
 from ..rungs.protocol import Rungs
-from ..schema.replies import ExecuteReply
+from ..schema.replies import Timings
 from .queue import Queue
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
@@ -55,14 +55,15 @@ class Metrics:
         """Add a gauge that is read when Prometheus asks."""
         Gauge(name, meaning, namespace="warmgraph", registry=self.registry).set_function(read)
 
-    def ran(self, reply: ExecuteReply) -> None:
+    def ran(self, rung: str, status: str, timings: Timings) -> None:
         """Count a run that has ended, with its timings."""
-        self._runs.labels(reply["rung"], reply["status"]).inc()
-        self._warm.inc(reply["warm"])
+        is_warm = not timings["warm_ms"]
+        self._runs.labels(rung, status).inc()
+        self._warm.inc(is_warm)
         self._all += 1
-        self._all_warm += reply["warm"]
+        self._all_warm += is_warm
         for phase, histogram in self._phases.items():
-            histogram.observe(reply["timings"][phase] / 1000)
+            histogram.observe(timings[phase] / 1000)
 
     def evicted(self, rung: str, reason: str) -> None:
         """Count a parent that has ended, under the kind of its reason."""

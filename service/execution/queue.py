@@ -39,9 +39,11 @@ class Queue:
         self.clock = clock
         self.most_waiting = most_waiting
         self.awake = 0
+        self.running = 0  # runs that have a turn
+        self.waiting = 0  # requests that wait for a turn or a warm-up
         self._extra = 0  # how many may be awake beyond `most_busy`
         self.running_of: Counter[str] = Counter()
-        self.waiting_of: Counter[str] = Counter()  # for a turn, or for a warm-up before it
+        self.waiting_of: Counter[str] = Counter()
         self._quotas_of = quotas_of
         self._lines: OrderedDict[str, OrderedDict[Ticket, asyncio.Future[None]]] = OrderedDict()
         self.resize(most_busy, most_running)
@@ -51,16 +53,6 @@ class Queue:
         self.most_busy = most_busy
         self.most_running = most_running
         self.advance()
-
-    @property
-    def running(self) -> int:
-        """The number of runs that have a turn."""
-        return self.running_of.total()
-
-    @property
-    def waiting(self) -> int:
-        """The number of requests that wait for a turn or a warm-up."""
-        return self.waiting_of.total()
 
     def join(self, principal: str) -> "Ticket":
         """Return a ticket for one request, or refuse it if the queue is full."""
@@ -73,8 +65,11 @@ class Queue:
 
         A principal that fills the queue keeps no other from an even share of it.
         """
+        quota = self._quotas_of(principal).max_queued
+        if quota is None and self.waiting < self.most_waiting:
+            return None
         room, own = self._room(principal), self.waiting_of[principal]
-        if (quota := self._quotas_of(principal).max_queued) is not None and own >= quota + room:
+        if quota is not None and own >= quota + room:
             fact = f"has {self.running_of[principal]} running and {own} waiting"
             return over_quota(principal, "maxQueued", quota, fact, _SEND_FEWER, temporary=True)
         if self.waiting < self.most_waiting + room:
@@ -86,8 +81,17 @@ class Queue:
 
     def is_crowded(self, principal: str) -> bool:
         """Return whether a batch should hold its items back, leaving half the queue to others."""
-        half = self.most_waiting // 2 + self._room(principal)
-        return self.waiting_of[principal] >= half or bool(self.refusal(principal))
+        over_half = self.waiting_of[principal] - self.most_waiting // 2
+        if over_half >= 0 and over_half >= self._room(principal):
+            return True
+        return bool(self.refusal(principal))
+
+    def count(self, principal: str, waiting: int = 0, running: int = 0) -> None:
+        """Add to the numbers of a principal's requests, and to the totals."""
+        self.waiting += waiting
+        self.waiting_of[principal] += waiting
+        self.running += running
+        self.running_of[principal] += running
 
     async def take_turn(self, ticket: "Ticket") -> None:
         """Wait until a ticket is given a turn."""
@@ -143,7 +147,7 @@ class Ticket:
         self._queue = queue
         self._has_turn = False
         self._awake_since: float | None = None
-        queue.waiting_of[principal] += 1
+        queue.count(principal, waiting=1)
 
     async def turn(self) -> None:
         """Wait for a turn, unless the ticket has one already."""
@@ -153,8 +157,7 @@ class Ticket:
     def begin(self) -> None:
         """Count the request as running. The queue calls this as it gives the turn."""
         self._has_turn = True
-        self._queue.waiting_of[self.principal] -= 1
-        self._queue.running_of[self.principal] += 1
+        self._queue.count(self.principal, waiting=-1, running=1)
         self._set_awake(True)
 
     def sleeping(self, asleep: bool) -> None:
@@ -176,9 +179,9 @@ class Ticket:
 
     def __exit__(self, *_: object) -> None:
         if self._has_turn:
-            self._queue.running_of[self.principal] -= 1
+            self._queue.count(self.principal, running=-1)
             self._set_awake(False)
             self._has_turn = False
             self._queue.advance()
         else:
-            self._queue.waiting_of[self.principal] -= 1
+            self._queue.count(self.principal, waiting=-1)

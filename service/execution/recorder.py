@@ -61,14 +61,7 @@ class Recorder:
         self, routing: Routing, principal: str, rung: str, failures: Mapping[str, str]
     ) -> Decision:
         """Return why a route leads to a rung. `failures` has the reasons of those tried before."""
-        key = (
-            self._graph.routes.edition,
-            principal,
-            rung,
-            repr(routing.asked),
-            *routing.chain,
-            *failures.items(),
-        )
+        key = (self._graph.routes.edition, principal, rung, routing.key, *failures.items())
         if (found := self._decisions.get(key)) is None:
             found = self._decisions[key] = self._decide(routing, principal, rung, failures)
         return found

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Awaitable
 from dataclasses import replace
+from functools import lru_cache
 from math import inf
 from time import perf_counter
 from typing import Any
@@ -34,9 +35,9 @@ from ..schema.replies import ExecuteReply, Timings, execute_reply
 from ..schema.requests import CallRequest, source_bytes
 from ..settings import Settings
 from .memory import MemoryBudget, MemoryClaim
-from .metrics import Metrics
 from .queue import Ticket
 from .recorder import Recorder, reason_for
+from .reports import Reports
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +64,13 @@ class RunContext:
         settings: Settings,
         graph: KnowledgeGraph,
         helpers: Helpers,
-        metrics: Metrics,
+        reports: Reports,
         quotas: MemoryQuotas,
         recorder: Recorder,
     ) -> None:
-        self.settings, self.graph, self.helpers, self.metrics = settings, graph, helpers, metrics
+        self.settings, self.graph, self.helpers, self.reports = settings, graph, helpers, reports
         self.recorder = recorder
+        self.limits = lru_cache(maxsize=64)(self._limits)
         if settings.ray is None:
             self._host_memory = capacity.memory_bytes()
             self.memory = MemoryBudget(
@@ -78,7 +80,7 @@ class RunContext:
             self._host_memory = 1 << 60
             self.memory = MemoryBudget(lambda: inf, quotas)
 
-    def limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
+    def _limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
         """Return a run's limits: these, and the operator's."""
         return Limits(
             timeout_s=timeout_s,
@@ -94,7 +96,8 @@ class RunContext:
         """Return the bytes of main.py, or refuse a request whose code or files are too large."""
         source, settings = source_bytes(request.code), self.settings
         refuse_large_code(len(source), settings.max_code_bytes)
-        if sum(len(file.content) for file in request.files.values()) > settings.max_disk_bytes:
+        files = request.files.values()
+        if files and sum(len(file.content) for file in files) > settings.max_disk_bytes:
             detail = f"The files do not fit in a run's {settings.max_disk_bytes} bytes of disk."
             raise Refusal("files_too_large", detail, "Have the operator --mount them.")
         return source
@@ -259,13 +262,8 @@ class Run(Channel):
         if audit.is_on():
             code = audit.digest(self._code)
             audit.record("run", **facts, workspace=self._workspace, code_sha256=code, labels=labels)
-        reply = execute_reply(id, rung, result, timings)
-        asyncio.get_running_loop().call_soon(self._report, reply, facts)  # once the reply has left
-        return reply
-
-    def _report(self, reply: ExecuteReply, facts: dict[str, Any]) -> None:
-        log.info("run ended", extra=fields(**facts))
-        self._context.metrics.ran(reply)
+        self._context.reports.add(facts, timings)
+        return execute_reply(id, rung, result, timings)
 
     def sleeping(self, asleep: bool) -> None:
         """Free the run's core in the queue while it sleeps, or take it back."""

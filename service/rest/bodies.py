@@ -21,6 +21,9 @@ from ..schema.replies import Problem
 M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
 
+# Work that is over within this time is spared the task that watches for its caller's hanging up.
+_UNWATCHED_S = 0.05
+
 PROBLEM = "application/problem+json"
 # Keys of a request's scope, which `connections` reads. The second is a function that returns
 # whether another request is waiting for this one's body.
@@ -151,18 +154,25 @@ async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:
     """Await `work`, and cancel it if the caller goes away. The body must have been read."""
     task = asyncio.current_task()
     assert task
+    watcher: asyncio.Task[None] | None = None
 
     async def watch() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         task.cancel()
 
-    watcher = asyncio.create_task(watch())
+    def start_watching() -> None:
+        nonlocal watcher
+        watcher = asyncio.create_task(watch())
+
+    timer = asyncio.get_running_loop().call_later(_UNWATCHED_S, start_watching)
     try:
         return await work
     except asyncio.CancelledError:
-        if not watcher.done() or task.uncancel():
+        if not (watcher and watcher.done()) or task.uncancel():
             raise
         raise Refusal("hung_up", "The caller has gone.", "No one reads this.") from None
     finally:
-        watcher.cancel()
+        timer.cancel()
+        if watcher:
+            watcher.cancel()

@@ -1,12 +1,14 @@
 """Replies that are written a piece at a time, so that other requests are served in between."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
+from contextlib import aclosing
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
+from ..schema.replies import bulk_of
 from .bodies import charge, json_response, to_json
 
 _LARGE_REPLY = 1 << 20
@@ -17,16 +19,35 @@ def run_response(request: Request, reply: Mapping[str, Any], size: int) -> Respo
     """Return a run's reply as JSON. `size` is roughly that of its output and files."""
     if size < _LARGE_REPLY:
         return json_response(reply)
-    return StreamingResponse(json_pieces(request, reply, size), media_type="application/json")
+    return StreamingResponse(_json_pieces(request, reply, size), media_type="application/json")
 
 
-async def json_pieces(
+async def json_lines(
+    request: Request, groups: AsyncGenerator[list[dict[str, Any]]]
+) -> AsyncIterator[str]:
+    """Yield a line of JSON for each of a batch's replies. A group's small ones make one piece."""
+    async with aclosing(groups):
+        async for replies in groups:
+            unsent = ""
+            for reply in replies:
+                size = 0 if "problem" in reply else bulk_of(reply)
+                if unsent and len(unsent) + size >= _PIECE:
+                    yield unsent
+                    unsent = ""
+                    await asyncio.sleep(0)
+                if size < _LARGE_REPLY:
+                    unsent += to_json(reply) + "\n"
+                else:
+                    async for piece in _json_pieces(request, reply, size, end="\n"):
+                        yield piece
+            if unsent:
+                yield unsent
+
+
+async def _json_pieces(
     request: Request, reply: Mapping[str, Any], size: int, end: str = ""
 ) -> AsyncIterator[str]:
-    """Yield a reply's JSON and then `end`. A large one counts in the budget until it is sent."""
-    if size < _LARGE_REPLY:
-        yield to_json(reply) + end
-        return
+    """Yield a reply's JSON and then `end`. It counts in the budget until it is sent."""
     charge(request, size)
     try:
         unsent = ""

@@ -8,6 +8,9 @@ from .reading import parse_json, read_json, validate
 from .refusals import Refusal
 from .requests import ONE_STDIN, BatchRequest, ExecuteRequest
 
+_GROUP_ITEMS = 32
+_GROUP_BYTES = 64 << 10
+
 
 class Items(NamedTuple):
     """A batch's items, unchecked, as lines of JSON."""
@@ -15,13 +18,20 @@ class Items(NamedTuple):
     total: int
     lines: bytes
 
-    def each(self) -> Iterator[bytes]:
-        """Yield each item's JSON."""
-        start = 0
+    def groups(self) -> Iterator[list[bytes]]:
+        """Yield the items' JSON, several small ones at a time. A large one ends its group."""
+        group: list[bytes] = []
+        group_start = start = 0
         for _ in range(self.total):
             end = self.lines.index(b"\n", start)
-            yield self.lines[start:end]
+            group.append(self.lines[start:end])
             start = end + 1
+            if len(group) == _GROUP_ITEMS or start - group_start > _GROUP_BYTES:
+                yield group
+                group = []
+                group_start = start
+        if group:
+            yield group
 
 
 def read_batch(body: bytes) -> tuple[ExecuteRequest, Items]:

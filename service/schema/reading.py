@@ -13,6 +13,7 @@ from .requests import A_FILE
 M = TypeVar("M", bound=BaseModel)
 
 _IN_OUR_WORDS = {"Input should be a valid dictionary or instance of File": A_FILE}
+_BYTE_ORDER_MARK = "\ufeff"
 _SEND_AN_OBJECT = 'Send one JSON object in UTF-8, such as {"code": "print(1)"}.'
 
 
@@ -31,7 +32,7 @@ def read_json(body: bytes, model: type[M]) -> M:
 def parse_json(body: bytes, what: str = "The body") -> dict[str, Any]:
     """Return the JSON object in `body`, or raise a Refusal that calls it `what`."""
     try:
-        content = _from_json(body.decode("utf-8-sig"))
+        content = _from_json(body.decode().removeprefix(_BYTE_ORDER_MARK))
     except (ValueError, RecursionError) as cause:
         why = "it is nested too deeply" if isinstance(cause, RecursionError) else cause
         detail = f"{what} is not JSON: {why}."

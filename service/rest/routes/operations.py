@@ -36,7 +36,9 @@ async def graph_sandbox(request: Request) -> Response:
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request) -> Response:
     """Give the service's metrics, in Prometheus's text format."""
-    text = generate_latest(service_of(request).metrics.registry)
+    service = service_of(request)
+    service.reports.flush()
+    text = generate_latest(service.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 

@@ -1,12 +1,9 @@
 """Routes that run code, or say where it would run."""
 
-from collections.abc import AsyncIterator
-from contextlib import aclosing
-
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...execution.batch import run_batch
+from ...execution.batch import Batch
 from ...schema.batches import read_batch, read_item, with_defaults
 from ...schema.replies import ExecuteReply, PlanReply, bulk_of
 from ...schema.requests import BatchRequest, ExecuteRequest
@@ -20,7 +17,7 @@ from ..bodies import (
     takes,
     unless_hung_up,
 )
-from ..large_replies import json_pieces, run_response
+from ..large_replies import json_lines, run_response
 
 router = APIRouter(tags=["runs"], responses=REFUSALS)
 
@@ -50,15 +47,8 @@ async def execute_batch(request: Request) -> Response:
     async def read(line: bytes) -> ExecuteRequest:
         return with_defaults(await service.parser.parse(read_item, line), defaults)
 
-    async def lines() -> AsyncIterator[str]:
-        replies = run_batch(service.executor, service.queue, items, read, principal_of(request))
-        async with aclosing(replies):
-            async for reply in replies:
-                size = 0 if "problem" in reply else bulk_of(reply)
-                async for piece in json_pieces(request, reply, size, end="\n"):
-                    yield piece
-
-    return StreamingResponse(lines(), media_type=_NDJSON)
+    batch = Batch(service.executor, service.queue, items, read, principal_of(request))
+    return StreamingResponse(json_lines(request, batch.replies()), media_type=_NDJSON)
 
 
 @router.post("/plan", response_model=PlanReply, openapi_extra=takes(ExecuteRequest))

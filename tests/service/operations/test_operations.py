@@ -142,6 +142,7 @@ def test_the_log_has_each_runs_id_and_never_its_code_or_the_token(own):
     code = "raise SystemError('only-in-the-code')"
     result = own.execute(code, stdin="only-in-the-input", env={"A": "only-in-the-env"})
     own.http.get("/snapshots", headers={"Authorization": "Bearer only-in-a-wrong-token"})
+    wait_for(lambda: result.id in own.log(), "the run's line")
     lines = [json.loads(line) for line in own.log().splitlines()]
     (line,) = (line for line in lines if line.get("execution") == result.id)
     assert (line["rung"], line["status"], line["principal"]) == ("forkserver", "error", "admin")
