@@ -6,6 +6,7 @@ BIN := .venv/bin
 PARTS := client kg sandboxes service
 DEMO_READY := .venv/.demo-ready
 DEV_READY := .venv/.dev-ready
+LIBRARIES_READY := .venv/libraries/.ready
 
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
@@ -20,7 +21,7 @@ COMPILE_LIBRARIES := $(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test test-slow test-all lint bench soak dev
+.PHONY: help demo test test-slow test-all lint bench soak dev libraries
 .NOTPARALLEL:
 
 help:
@@ -41,10 +42,10 @@ demo: $(DEMO_READY)
 test: dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: dev
+test-slow: dev libraries
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: dev
+test-all: dev libraries
 	$(PYTEST) $(ARGS)
 
 lint: $(DEV_READY)
@@ -65,6 +66,8 @@ bench-%: dev
 dev: $(DEV_READY)
 	@$(COMPILE)
 
+libraries: $(LIBRARIES_READY)
+
 $(DEMO_READY): pyproject.toml | $(BIN)/pip
 	@echo "Installing warmgraph, numpy and pandas into .venv (about a minute, once)."
 	$(INSTALL) --editable '.[demo]'
@@ -76,6 +79,13 @@ $(DEV_READY): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	$(INSTALL) --requirement requirements-dev.txt --editable '.[demo]'
 	@$(COMPILE_LIBRARIES)
 	@touch $@ $(DEMO_READY)
+
+# Only the tests of forking need these, and are skipped on a Python that they have no wheels for.
+$(LIBRARIES_READY): requirements-libraries.txt | $(DEV_READY)
+	@echo "Installing pyarrow, polars, OpenCV and others into .venv/libraries (1 GB, once)."
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -m pip --python $(@D) install --quiet --disable-pip-version-check --no-compile \
+		--only-binary :all: --no-deps --requirement requirements-libraries.txt && touch $@ || true
 
 # pip is the last thing that `venv` writes, so an interrupted attempt is made again.
 $(BIN)/pip:

@@ -41,6 +41,20 @@ class RandomSource:
     reseed: str
 
 
+@dataclass(frozen=True)
+class ForkRule:
+    """What a fork needs done about one library's threads or processes. See :ForkRule."""
+
+    library: str
+    module: str
+    pools: str
+    before: str
+    after: str
+    threads_in: str
+    survives: bool
+    remedy: str
+
+
 @dataclass(frozen=True, eq=False)
 class Blueprint:
     """The part of a snapshot's description that a rung needs in order to warm it."""
@@ -56,6 +70,7 @@ class Blueprint:
     most_s: float = inf
     most_bytes: float = inf
     random_sources: tuple[RandomSource, ...] = ()
+    fork_rules: tuple[ForkRule, ...] = ()
 
     def lineage(self) -> Iterator[Blueprint]:
         """Yield this snapshot, then its ancestors."""

@@ -24,6 +24,7 @@ _KINDS = {
     WG.Permission: "permission",
     WG.CodeRule: "code rule",
     WG.RandomSource: "random source",
+    WG.ForkRule: "fork rule",
 }
 _RANGES: dict[Node, URIRef] = {
     WG.implies: WG.Capability,

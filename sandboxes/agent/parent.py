@@ -15,6 +15,7 @@ from ..guest.system import procfs
 from ..guest.system.frames import Message, encode
 from ..guest.system.messages import (
     BecameParentFrame,
+    ForkRuleFields,
     RandomSourceFields,
     ResultFrame,
     RunFrame,
@@ -96,6 +97,7 @@ class AgentParent(ParentHandle):
             "random_sources": [
                 cast(RandomSourceFields, vars(source)) for source in spec.snapshot.random_sources
             ],
+            "fork_rules": [cast(ForkRuleFields, vars(rule)) for rule in spec.snapshot.fork_rules],
             "layer": None if base else spec.snapshot.layer,
             "has_files": not spec.snapshot.is_pure,
             "max_age_s": max_age_s,

@@ -109,11 +109,19 @@ def reopen_loop_descriptors(loop: Any) -> None:
     loop._make_self_pipe()
 
 
-def stop_resource_tracker() -> None:
-    """End the process that tracks `multiprocessing`'s semaphores. From 3.14 any lock starts it."""
-    tracker: Any = modules.get("multiprocessing.resource_tracker")
-    if tracker:
-        tracker._resource_tracker._stop()
+def multiprocessing_helpers() -> dict[int, Callable[[], object]]:
+    """Return the running fork server and resource tracker: each process id, and how to end it."""
+    found = {}
+    for name, attribute in (("forkserver", "_forkserver_pid"), ("resource_tracker", "_pid")):
+        helper: Any = getattr(modules.get(f"multiprocessing.{name}"), f"_{name}", None)
+        if pid := getattr(helper, attribute, None):
+            found[pid] = helper._stop
+    return found
+
+
+def sqlite_handle(connection: Any) -> int | None:
+    """Return the address of a connection's `sqlite3` structure, which is its first field."""
+    return ctypes.c_void_p.from_address(id(connection) + object.__basicsize__).value
 
 
 def forget_temporary_names(find: Callable[[str], list[Any]]) -> None:

@@ -8,7 +8,16 @@ from typing import Protocol
 from cachetools import LRUCache
 
 from ...kg import ADMIN, KnowledgeGraph, Principal, Recipe, Snapshot, UnknownName
-from ...sandboxes.protocol import MIB, Blueprint, Channel, Job, RandomSource, SandboxFatalError
+from ...kg.snapshots.fork_rules import fork_rules
+from ...sandboxes.protocol import (
+    MIB,
+    Blueprint,
+    Channel,
+    ForkRule,
+    Job,
+    RandomSource,
+    SandboxFatalError,
+)
 from .. import audit
 from ..access.permissions import require
 from ..rungs.interpreter import GuestPython
@@ -125,6 +134,7 @@ class Snapshots:
             most_s=owner.max_timeout_s or inf,
             most_bytes=min(owner.max_memory_mb or inf, owner.max_total_memory_mb or inf) * MIB,
             random_sources=tuple(RandomSource(**each) for each in self._graph.random_sources()),
+            fork_rules=tuple(ForkRule(**each) for each in fork_rules(self._graph.store)),
         )
         if self.find(snapshot.id):  # a draft's files may yet be dropped
             self._blueprints[snapshot.id] = found

@@ -59,7 +59,7 @@ class WorkspaceLoop:
                 yield from self._call(job, blob, callback_fd)
             elif job["op"] == "use_layer":
                 self._use_layer(job)
-            elif job["op"] == "freeze" and self._become_parent():
+            elif job["op"] == "freeze" and self._become_parent(job.get("strays", [])):
                 return
 
     def _call(self, job: CallFrame, blob: bytes, callback_fd: int | None) -> Steps[None]:
@@ -119,18 +119,20 @@ class WorkspaceLoop:
                 warmup.add_layer(os.path.join(cell_directory, "home", job["name"]))
         self._warden.send({"op": "exit", "code": 0})
 
-    def _become_parent(self) -> bool:
+    def _become_parent(self, strays: list[int]) -> bool:
         """Get ready to be forked and return True, or send the reason against and return False."""
         try:
             self._set_stdin(b"")
             self._event_loop.suspend()
             self._inherited.frozen.exempt = self._event_loop.objects()
-            fork_safety.refuse_open_databases()
+            self._inherited.stop_pools((0, 1, 2, self._warden.channel.fd))
+            fork_safety.refuse_processes(strays)
             warmup.become_parent(self._warden.channel, self._inherited, {})
-        except fork_safety.Unforkable as obstacle:
-            self._warden.send({"op": "refused", "message": obstacle.cause, "fix": obstacle.fix})
-        except Exception as cause:
-            self._warden.send({"op": "refused", "message": f"it raised {cause!r}"})
-        else:
             return True
+        except fork_safety.Unforkable as obstacle:
+            cause, fix = obstacle.cause, obstacle.fix
+        except Exception as error:
+            cause, fix = f"it raised {error!r}", ""
+        self._inherited.resume()
+        self._warden.send({"op": "refused", "message": cause, "fix": fix})
         return False

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import os
 import sys
 import time
+from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
-from mmap import PROT_EXEC, PROT_READ, PROT_WRITE
 from typing import Any
 
-from ...jail.kernel import libc
 from .. import cpython
 from ..system import procfs
+from . import threads
+from .libraries import Libraries
+from .threads import OtherThread
 
-# These allocators start their thread again in a child, or do without it.
-_SAFE_THREADS = (b"jemalloc_bg_thd\n",)
-_THREADS_GRACE_S = 0.5
+# This allocator starts its thread again in a child, or does without it.
+_SAFE_THREAD = "jemalloc_bg_thd"
+_GRACE_S = 0.5
+# A pool's workers spin for a while before they wait, which takes longer on a busy host.
+_SPINNING_GRACE_S = 5.0
+_MOST_NAMED = 5
 _SQLITE_HEADER = b"SQLite format 3\0"
 
 
@@ -30,86 +35,65 @@ class Unforkable(Exception):
         self.fix = fix
 
 
-def stop_tqdm_helpers() -> None:
-    """End the thread and drop the semaphore that tqdm leaves behind, as after loading a model."""
-    tqdm: Any = sys.modules.get("tqdm.std")
-    with suppress(AttributeError):
-        kinds = [tqdm.tqdm]
-        for kind in kinds:
-            kinds += kind.__subclasses__()
-            if kind.monitor:
-                kind.monitor.exit()  # the next bar starts another
-            lock: Any = getattr(kind, "_lock", None)
-            if hasattr(lock, "th_lock"):
-                lock.locks = [lock.th_lock]
-        del tqdm.TqdmDefaultWriteLock.mp_lock
-        cpython.stop_resource_tracker()
-
-
-def refuse_threads() -> None:
-    """Raise Unforkable if any other thread is still running after a short wait."""
-    deadline = time.monotonic() + _THREADS_GRACE_S
+def refuse_threads(libraries: Libraries) -> None:
+    """Raise Unforkable if a thread that a child would miss is still there after a short wait."""
+    began = time.monotonic()
     while True:
-        tasks = procfs.names_in("/proc/self/task")
-        names = [procfs.read(f"/proc/self/task/{task}/comm") for task in tasks]
-        count = max(sum(name not in _SAFE_THREADS for name in names) - 1, cpython.other_threads())
-        if not count:
+        left = [each for each in threads.others() if not _survives_fork(each, libraries)]
+        if not left and not cpython.other_threads():
             return
-        if time.monotonic() > deadline:
-            break
+        is_spinning = not cpython.other_threads() and any(each.is_running for each in left)
+        if time.monotonic() - began > (_SPINNING_GRACE_S if is_spinning else _GRACE_S):
+            raise _thread_refusal(left, libraries)
         time.sleep(0.005)
+
+
+def _survives_fork(thread: OtherThread, libraries: Libraries) -> bool:
+    """Return whether a thread is one that its library replaces in a child by itself."""
+    rule = libraries.rule_for_threads_in(thread.library)
+    return thread.name == _SAFE_THREAD or bool(rule and rule["survives"] and thread.is_idle)
+
+
+def _thread_refusal(left: list[OtherThread], libraries: Libraries) -> Unforkable:
+    """Return a refusal that names each Python thread, and the library behind each other one."""
     threading: Any = sys.modules.get("threading")
-    known = [thread.name for thread in threading.enumerate()[1:]] if threading else []
-    known = known or [name.decode(errors="replace").strip() for name in names[1:]]
-    raise Unforkable(
-        f"it left {count} thread(s) running ({', '.join(known[:5])}), and threads do not survive "
-        "a fork",
-        "End them first, and start them again in each child",
+    known = {each.native_id: each.name for each in threading.enumerate()} if threading else {}
+    names: Counter[str] = Counter()
+    fix = "End the threads first"
+    for thread in left:
+        rule = libraries.rule_for_threads_in(thread.library)
+        library = rule["library"] if rule else thread.library
+        names[known.get(thread.id) or library or thread.name] += 1
+        if thread.id not in known and library:
+            fix = rule["remedy"] if rule else ""  # a program cannot end a library's threads
+    listed = ", ".join(name for name, _ in names.most_common(_MOST_NAMED))
+    count = max(len(left), cpython.other_threads())
+    return Unforkable(
+        f"it left {count} thread(s) running ({listed}), and threads do not survive a fork", fix
     )
 
 
-def refuse_open_databases() -> None:
-    """Raise Unforkable if an SQLite database is open for writing.
+def refuse_processes(pids: list[int]) -> None:
+    """Raise Unforkable if any of these processes is still running."""
+    if running := [pid for pid in pids if procfs.is_running(pid)]:
+        names = {procfs.read(f"/proc/{pid}/comm").decode(errors="replace") for pid in running}
+        listed = ", ".join(sorted(map(str.strip, names))[:_MOST_NAMED])
+        raise Unforkable(f"it has other processes running ({listed})", "Wait for them, or end them")
 
-    A branch would go on with a copy of the file. SQLite notices that, and writes no more.
+
+def refuse_open_databases(fds: list[int], reconnected: Collection[int]) -> None:
+    """Raise Unforkable if one of `fds` writes to an SQLite database that cannot be reconnected.
+
+    A child would go on with a copy of the file. SQLite notices that, and writes no more.
     """
-    for fd in map(int, procfs.names_in("/proc/self/fd")):
+    inodes = {os.fstat(fd).st_ino for fd in reconnected}
+    for fd in fds:
         with suppress(OSError):
             is_written = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_RDWR
-            if fd > 2 and is_written and os.pread(fd, len(_SQLITE_HEADER), 0) == _SQLITE_HEADER:
+            is_database = is_written and os.pread(fd, len(_SQLITE_HEADER), 0) == _SQLITE_HEADER
+            if is_database and os.fstat(fd).st_ino not in inodes:
                 path = os.readlink(f"/proc/self/fd/{fd}")
                 raise Unforkable(
                     f"it left the SQLite database {path} open for writing",
-                    "Close the connection, and connect again after the branch",
+                    "Close the connection, and connect again afterwards",
                 )
-
-
-def refuse_shared_memory() -> None:
-    """Raise Unforkable if there is a shared mapping that a child could write to."""
-    if sys.platform != "linux":
-        return
-    with open("/proc/self/maps", "rb") as maps:
-        for line in maps:
-            span, permissions, *rest = line.split(None, 5)
-            if permissions[3:] == b"s" and _may_be_written(span, permissions):
-                name = os.fsdecode(rest[-1].strip())
-                raise Unforkable(
-                    f"it left writable shared memory ({name}), which every child would share",
-                    "Close it, or map it with ACCESS_COPY or from a file opened only for reading",
-                )
-
-
-def _may_be_written(span: bytes, permissions: bytes) -> bool:
-    """Return whether a mapping is writable, or mprotect could make it so."""
-    if b"w" in permissions:
-        return True
-    start, end = (int(each, 16) for each in span.split(b"-"))
-    address = ctypes.c_void_p(start)
-    size = ctypes.c_size_t(end - start)
-    protection = PROT_READ if b"r" in permissions else 0
-    if b"x" in permissions:
-        protection |= PROT_EXEC
-    if libc.mprotect(address, size, protection | PROT_WRITE):
-        return False
-    libc.mprotect(address, size, protection)
-    return True

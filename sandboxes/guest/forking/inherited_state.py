@@ -7,18 +7,24 @@ import os
 import re
 import stat
 import tempfile
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ...jail.plan import SCRATCH
+from ...jail.view import HOME
 from ..preloading.handover import Preloads
 from ..snippet.finalisers import FrozenObjects
 from ..system import procfs
-from . import fork_safety
+from . import file_locks, fork_safety, mappings
+from .databases import OpenDatabases
 from .fork_safety import Unforkable
+from .libraries import Libraries
 from .randomness import Randomness
 
 _O_PATH = getattr(os, "O_PATH", 0)
 _NOT_ON_REOPENING = os.O_CREAT | os.O_EXCL | os.O_TRUNC | getattr(os, "O_TMPFILE", 0)
+_ACCESS = {os.O_RDONLY: os.R_OK, os.O_WRONLY: os.W_OK, os.O_RDWR: os.R_OK | os.W_OK}
 _is_a_process_file = re.compile(r"/proc/\d").match
 
 
@@ -31,10 +37,11 @@ class _OpenFile(NamedTuple):
     offset: int
     inheritable: bool
     content: bytes | None  # of a file that has no name
+    locks: list[file_locks.FileLock]
 
 
 class InheritedState:
-    """A parent's preloads, open files, directory, random generators and frozen objects."""
+    """A parent's preloads, open files, directory, pools, random generators and frozen objects."""
 
     def __init__(self) -> None:
         self.has_setup = False  # whether a caller's code has run here: setup, or a workspace
@@ -44,21 +51,40 @@ class InheritedState:
         # Once frozen they are in no list of the collector's, and a child still has to flush them.
         self.file_objects: list[Any] = []
         self.frozen = FrozenObjects()
+        self.libraries = Libraries(self.frozen)
+        self._databases = OpenDatabases()
+        self._mappings: list[mappings.Mapping] = []
         self._home = ""
         self._directory = ""
         self._files: list[_OpenFile] = []
+
+    def stop_pools(self, own_fds: tuple[int, ...]) -> None:
+        """Stop the threads and processes that libraries can start again, if there may be any."""
+        has_threads = len(procfs.names_in("/proc/self/task")) > 1
+        if has_threads or _other_fds(own_fds) or mappings.shared_and_writable():
+            self.libraries.stop_pools()
+
+    def resume(self) -> None:
+        """Undo `stop_pools` and `capture`, in a process that is not to be a parent after all."""
+        self._databases.forget()
+        self.libraries.restart_pools()
 
     def capture(self, own_fds: tuple[int, ...]) -> bool:
         """Record the open files and the directory, and return whether any file is open.
 
         Raises Unforkable if this process cannot be a parent. `own_fds` are the agent's.
         """
-        fork_safety.stop_tqdm_helpers()
-        fork_safety.refuse_threads()
-        fork_safety.refuse_shared_memory()
-        fds = [int(name) for name in procfs.names_in("/proc/self/fd")]
-        found = [_inspect_fd(fd) for fd in fds if fd not in own_fds]
-        self._files = [file for file in found if file]
+        fork_safety.refuse_threads(self.libraries)
+        self._mappings = mappings.shared_and_writable()
+        for mapping in self._mappings:
+            if not (os.path.isfile(mapping.path) and self._can_reopen(mapping.path, os.O_RDWR)):
+                raise Unforkable(
+                    f"it left writable shared memory ({mapping.path}), which every child would "
+                    "share",
+                    "Close it, or map it with ACCESS_COPY or from a file that has a name",
+                )
+        fds = _other_fds(own_fds)
+        self._files = [_inspect_fd(fd) for fd in fds]
         for file in self._files:
             if file.content is None and not self._can_reopen(file.path, file.flags):
                 raise Unforkable(
@@ -66,6 +92,11 @@ class InheritedState:
                     "open again",
                     "Close it",
                 )
+        # SQLite makes journals by the path that it opened, which a child has to have too.
+        if fds and self._home == HOME:
+            self._databases.find(self.libraries.instances)
+        named = [file.fd for file in self._files if file.content is None]
+        fork_safety.refuse_open_databases(named, self._databases.ids)
         try:
             self._directory = os.getcwd()
         except OSError:
@@ -82,11 +113,9 @@ class InheritedState:
         top = path.removeprefix(self._home + "/").partition("/")[0]
         if (top and top not in SCRATCH) or _is_a_process_file(path):
             return False
-        try:
-            os.close(os.open(path, flags & ~_NOT_ON_REOPENING))
-        except OSError:
-            return False
-        return True
+        # It is not opened to find out, since closing it would release this process's locks on it.
+        needed = os.F_OK if flags & _O_PATH else _ACCESS[flags & os.O_ACCMODE]
+        return os.access(path, needed)
 
     def restore(self, home: str) -> None:
         """Give a new child the recorded directory and files, under `home`, and new randomness."""
@@ -99,21 +128,39 @@ class InheritedState:
             self.preloads.catalogue.follow_home()
         if self.has_setup:
             os.chdir(moved(self._directory))
+        if self._files or self._mappings:
+            self._restore_files(moved)
+        self.randomness.refresh()
+        if self.has_setup:
+            self.libraries.restart_pools()
+
+    def _restore_files(self, moved: Callable[[str], str]) -> None:
+        """Open, map and lock this child's own copy of each file, as its parent had the original."""
+        for mapping in self._mappings:
+            mappings.map_again(mapping, moved(mapping.path))
         for file in self._files:
             fd = _reopen(file, moved(file.path))
             if fd != file.fd:
                 os.dup2(fd, file.fd)
                 os.close(fd)
             os.set_inheritable(file.fd, file.inheritable)
-        self.randomness.refresh()
+        for file in self._files:  # last, since closing any descriptor of a file releases its locks
+            for lock in file.locks:
+                with suppress(BlockingIOError):  # the file is the host's, and the parent has it
+                    lock.take()
+        self._databases.reconnect()
 
 
-def _inspect_fd(fd: int) -> _OpenFile | None:
+def _other_fds(own_fds: tuple[int, ...]) -> list[int]:
+    """Return the open descriptors, except for the agent's."""
+    fds = [int(name) for name in procfs.names_in("/proc/self/fd")]
+    # One of them listed the directory, and is closed by now.
+    return [fd for fd in fds if fd not in own_fds and os.path.islink(f"/proc/self/fd/{fd}")]
+
+
+def _inspect_fd(fd: int) -> _OpenFile:
     """Return how to reopen a descriptor. Raises Unforkable for a pipe, socket or the like."""
-    try:
-        status, path = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
-    except OSError:  # the one that listed the directory
-        return None
+    status, path = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
     mode = status.st_mode
     if not path.startswith("/") or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
         kind = path.removeprefix("anon_inode:").partition(":")[0].strip("[]")
@@ -128,7 +175,9 @@ def _inspect_fd(fd: int) -> _OpenFile | None:
     flags = fcntl.fcntl(fd, fcntl.F_GETFL)
     has_offset = stat.S_ISREG(mode) and not flags & _O_PATH
     offset = os.lseek(fd, 0, os.SEEK_CUR) if has_offset else 0
-    return _OpenFile(fd, path, flags, offset, os.get_inheritable(fd), content)
+    return _OpenFile(
+        fd, path, flags, offset, os.get_inheritable(fd), content, file_locks.held_on(fd)
+    )
 
 
 def _reopen(file: _OpenFile, path: str) -> int:

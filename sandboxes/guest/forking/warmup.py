@@ -36,6 +36,7 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
     import_ms: dict[str, float] = {}
     preloads, randomness = inherited.preloads, inherited.randomness
     randomness.sources = job["random_sources"]
+    inherited.libraries.rules = job["fork_rules"]
     try:
         if job["layer"]:
             add_layer(job["layer"])
@@ -56,6 +57,8 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
                 inherited.has_setup = True
                 if error := (yield from _run_setup(step["setup"], f"<setup of {step['id']}>")):
                     _fail(channel, error)
+        if inherited.has_setup:
+            inherited.stop_pools(own_fds)
         gc.collect()
         huge_pages.gather()
         become_parent(channel, inherited, import_ms)

@@ -117,6 +117,19 @@ class RandomSourceFields(TypedDict):
     reseed: str
 
 
+class ForkRuleFields(TypedDict):
+    """The fields of `protocol.ForkRule`."""
+
+    library: str
+    module: str
+    pools: str
+    before: str
+    after: str
+    threads_in: str
+    survives: bool
+    remedy: str
+
+
 class WarmStep(TypedDict):
     """What one snapshot adds to its ancestor."""
 
@@ -132,6 +145,7 @@ class WarmFrame(TypedDict):
     op: Literal["warm"]
     steps: list[WarmStep]
     random_sources: list[RandomSourceFields]
+    fork_rules: list[ForkRuleFields]
     layer: str | None
     has_files: bool
     max_age_s: float
@@ -164,7 +178,11 @@ class UseLayerFrame(TypedDict):
     limits: JobLimits
 
 
-class FreezeFrame(TypedDict):
+class _Strays(TypedDict, total=False):
+    strays: list[int]  # from the warden: other processes, which the child has to end or refuse for
+
+
+class FreezeFrame(_Strays):
     """Become the parent of branches."""
 
     op: Literal["freeze"]

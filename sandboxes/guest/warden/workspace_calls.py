@@ -25,11 +25,6 @@ _LONGEST_TEXT = 2000
 # Beside the work directory, so that an upload that is cut short replaces nothing.
 _UPLOAD = "upload"
 _TOO_LARGE = "it is larger than a workspace's disk"
-_HAS_STRAYS: RefusedFrame = {
-    "op": "refused",
-    "message": "it has other processes running",
-    "fix": "Wait for them, or end them",
-}
 
 
 def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
@@ -103,7 +98,8 @@ def _start_or_answer(jobs: Jobs) -> tuple[JobFrame, Watch] | None:
     elif order["op"] == "open":
         raise OSError("it is open already")
     elif order["op"] == "freeze" and jobs.has_strays():
-        return link.send(_HAS_STRAYS)
+        order["strays"] = cell.strays()
+        return order, jobs.start(order, blob)
     else:
         return order, jobs.start(order, blob)
     return link.send({"op": "done", "file_bytes": cell.scratch_bytes()})

@@ -117,14 +117,13 @@ def test_branch_points_have_lineage_in_the_graph(host, space):
         ("os.mkdir('../d'); os.chdir('../d')", "/sandbox/d", "os.chdir('/tmp')"),
         ("f = open('a', 'w'); os.chmod('a', 0o400)", "work/a", "f.close()"),
         ("f = open('../beside', 'w')", "beside", "f.close()"),
-        ("c = sqlite3.connect('a.db'); _ = c.execute('create table t(x)')", "a.db", "c.close()"),
         ("f = open('/proc/self/status')", "status", "f.close()"),
     ],
 )
 def test_what_a_fork_cannot_carry_is_refused_by_name_and_harms_nothing(
     space, holding, named, letting_go
 ):
-    space.value(f"import mmap, socket, sqlite3, subprocess, threading\n{holding}")
+    space.value(f"import mmap, socket, subprocess, threading\n{holding}")
     assert named in refused(space.try_branch(), 409, "cannot_branch")["detail"]
     space.value(f"{letting_go}; x.append(1)")
     assert space.branch()[1].value("x") == space.value("x") == [0, 1]
