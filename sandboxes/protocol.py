@@ -71,6 +71,7 @@ class Blueprint:
     most_bytes: float = inf
     random_sources: tuple[RandomSource, ...] = ()
     fork_rules: tuple[ForkRule, ...] = ()
+    sets_up_each_child: bool = False  # its setup's result cannot be forked
 
     def lineage(self) -> Iterator[Blueprint]:
         """Yield this snapshot, then its ancestors."""

@@ -55,7 +55,11 @@ class LaunchFrame(TypedDict):
     plan: dict[str, Any]
 
 
-class NewCellFrame(TypedDict):
+class _EachChild(TypedDict, total=False):
+    setup: "SetUpFrame"  # what each child of the cell does before it is ready
+
+
+class NewCellFrame(_EachChild):
     """Fork a warden for the socket that is passed. A sealed child can never become a parent."""
 
     op: Literal["cell"]
@@ -149,6 +153,14 @@ class WarmFrame(TypedDict):
     layer: str | None
     has_files: bool
     max_age_s: float
+    limits: JobLimits
+
+
+class SetUpFrame(TypedDict):
+    """Do these steps, whose result cannot be forked, and then wait for a job."""
+
+    op: Literal["set_up"]
+    steps: list[WarmStep]
     limits: JobLimits
 
 
@@ -344,7 +356,7 @@ class PromptFrame(TypedDict):
     op: Literal["touch", "describe", "serve"]
 
 
-ToChild = JobFrame | OpenFrame | PromptFrame
+ToChild = JobFrame | SetUpFrame | OpenFrame | PromptFrame
 
 # From a child to its warden, and from the first child to the launcher.
 
