@@ -16,7 +16,7 @@ from ...guest.snippet.compiling import CompiledScript, compile_script
 from ...guest.snippet.frameless import Steps
 from ...guest.snippet.statements import DEFAULT_HOOK, CodeRun
 from ...guest.system.frames import Message, encode, from_json
-from . import baking, blame, calls, heap, host, library, streams
+from . import baking, blame, calls, generators, heap, host, library, streams
 
 if TYPE_CHECKING:
     from ...guest.system.messages import ExitFrame, WasmDoubt
@@ -59,6 +59,7 @@ class WasmInstance:
 
     def arrive(self) -> None:
         """Set up `__main__` before there is a job, and copy the pages that compiling needs."""
+        generators.reseed()
         os.chdir(_WORK)
         sys.path[:] = self._path
         script.new_main()
@@ -141,7 +142,8 @@ def bake() -> WasmInstance:
     os.__dict__["abort"] = lambda: _exit_with({"op": "exit", "code": _ABORTED})
     time.__dict__.update(process_time=host.cpu, process_time_ns=lambda: int(host.cpu() * 1e9))
     script.AT_START_UP.update(_AT_START_UP, sys.builtin_module_names)
-    instance = WasmInstance(baking.import_packages())
+    with generators.noting_seeds():
+        instance = WasmInstance(baking.import_packages())
     streams.write_whole()
     library.take_over_imported()
     heap.warm_caches()

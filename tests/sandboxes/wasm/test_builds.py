@@ -3,10 +3,12 @@
 import asyncio
 import fcntl
 import os
+import random
 import shutil
 import subprocess
 import sys
 import zipfile
+from ast import literal_eval
 
 import psutil
 import pytest
@@ -178,7 +180,8 @@ async def test_a_snapshot_that_cannot_be_baked_is_unfit(rung, snapshot):
 async def test_a_package_is_baked_inside_wasm(own_cache, tmp_path):
     (secret := tmp_path / "secret").write_text("the host's")
     source = f"""
-import os, sys
+import os, random, sys
+FRESH, CHOSEN = random.Random(), random.Random(7)
 PLATFORM, MADE, MODE = sys.platform, os.urandom(8).hex(), os.environ.get("BAKED_MODE")
 SAW = [os.path.exists(p) for p in ({str(secret)!r}, __file__[:-11] + "link.txt", "/1/pip")]
 """
@@ -200,6 +203,11 @@ SAW = [os.path.exists(p) for p in ({str(secret)!r}, __file__[:-11] + "link.txt",
         assert "with baked" in rung.build_status(snapshot)
         first = await run(rung, code, snapshot=snapshot)
         assert first.stdout == b"wasi [False, False, False] data\n"
+        draw = "import baked\n[baked.FRESH.random(), baked.CHOSEN.random()]"
+        one, other = [(await run(rung, draw, snapshot=snapshot)).result for _ in range(2)]
+        fresh, chosen = zip(literal_eval(one), literal_eval(other), strict=True)
+        assert fresh[0] != fresh[1]
+        assert chosen == (random.Random(7).random(),) * 2
         changing = await run(rung, "import baked; open(baked.__file__, 'w')", snapshot=snapshot)
         assert changing.error["type"] == "PermissionError"
         with pytest.raises(Unfit, match="BAKED_MODE"):
