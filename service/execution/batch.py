@@ -43,7 +43,7 @@ class _Item(Caller):
             on_leaving()
 
 
-class Batch:
+class BatchRunner:
     """Runs the items of one request. `read` turns an item's JSON into its request, or raises."""
 
     def __init__(

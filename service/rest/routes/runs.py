@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...execution.batch import Batch
+from ...execution.batch import BatchRunner
 from ...schema.batches import read_batch, read_item, with_defaults
 from ...schema.replies import ExecuteReply, PlanReply, bulk_of
 from ...schema.requests import BatchRequest, ExecuteRequest
@@ -47,7 +47,7 @@ async def execute_batch(request: Request) -> Response:
     async def read(line: bytes) -> ExecuteRequest:
         return with_defaults(await service.parser.parse(read_item, line), defaults)
 
-    batch = Batch(service.executor, service.queue, items, read, principal_of(request))
+    batch = BatchRunner(service.executor, service.queue, items, read, principal_of(request))
     return StreamingResponse(json_lines(request, batch.replies()), media_type=_NDJSON)
 
 

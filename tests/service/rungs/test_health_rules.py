@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 from warmgraph.sandboxes.protocol import NotStarted, Probe, SandboxFatalError
-from warmgraph.service.execution.batch import Batch
+from warmgraph.service.execution.batch import BatchRunner
 from warmgraph.service.rungs.health import Health
 from warmgraph.service.schema.batches import Items
 from warmgraph.service.schema.requests import ExecuteRequest
@@ -73,7 +73,7 @@ async def test_a_batch_waits_for_its_rung_to_recover(scripted):
         return ExecuteRequest(code="", rung="first")
 
     async def statuses():
-        batch = Batch(service.executor, service.queue, Items(20, b"\n" * 20), read)
+        batch = BatchRunner(service.executor, service.queue, Items(20, b"\n" * 20), read)
         return [reply["status"] async for group in batch.replies() for reply in group]
 
     running = asyncio.create_task(statuses())
