@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .agent import facilities
 from .agent.parent import AgentParent
 from .agent.sandbox import AGENT, AgentSandbox
 from .forkable import WarmSpec
@@ -31,7 +32,7 @@ class ForkserverSandbox(AgentSandbox):
     async def probe(self) -> Probe:
         """Find the strongest jail that works here, and return what that allows."""
         try:
-            jail, failures = await strongest_jail(self._agents, self.settings, self._jail)
+            jail, working, failures = await strongest_jail(self._agents, self.settings, self._jail)
         except SandboxFatalError as fault:
             return Probe(False, detail=str(fault), fix="Check --python and TMPDIR.")
         self._jail, self._may_branch = jail, jail.lets_workspaces_branch
@@ -39,9 +40,10 @@ class ForkserverSandbox(AgentSandbox):
         self._fingerprint = (
             f"{self._agents.interpreter.fingerprint()} {jail} {self.settings.mounts}"
         )
-        shown = AGENT | ({"Branching"} if self._may_branch else set())
+        shown = AGENT | working | ({"Branching"} if self._may_branch else set())
         if jail.namespaces or jail.landlock:
-            return Probe(True, shown | {"Confined"}, str(jail))
+            fix = "" if working == facilities.FACILITIES else facilities.FIX
+            return Probe(True, shown | {"Confined"}, str(jail), fix)
         why = "; ".join(f"{name}: {reason}" for name, reason in failures.items())
         return Probe(True, shown, f"no jail ({why})", _NO_JAIL_FIX)
 

@@ -11,13 +11,15 @@ import os, socket
 def write_to(path):
     os.close(os.open(path, os.O_WRONLY))
 attempts = {
-    "open an Internet socket": lambda: socket.socket().close(),
     "open its interpreter's files for writing": lambda: write_to(socket.__file__),
     "signal the first process": lambda: os.kill(1, 0),
     "read the first process's environment": lambda: open("/proc/1/environ").close(),
 }
 if (above := os.path.abspath("../..")) != "/":  # in namespaces a run's own is the only one
     attempts["see the directories of other runs"] = lambda: os.listdir(above)
+    attempts["open an Internet socket"] = lambda: socket.socket().close()
+elif attempting and open("/proc/net/route").readlines()[1:]:
+    print("find a route beyond its loopback")
 if parent := os.getppid():
     attempts["signal its parent"] = lambda: os.kill(parent, 0)
     attempts["read its parent's memory"] = lambda: open(f"/proc/{parent}/mem").close()

@@ -27,7 +27,7 @@ from ..protocol import MIB, RungSettings, Unavailable
 from ..registry import WarmParentRegistry
 from . import seccomp_profile
 from .engine import ContainerEngine, NotInEngine
-from .images import IDENTITY_FILES, Image, guest_user
+from .images import WITHOUT_NAMESPACES, Image, guest_user
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -90,7 +90,7 @@ class Containers:
             jail.namespaces,
             jail.landlock,
             _JAIL_DIRECTORY,
-            [*image.readable, *also, *([] if jail.namespaces else IDENTITY_FILES)],
+            [*image.readable, *also, *([] if jail.namespaces else WITHOUT_NAMESPACES)],
             {},
             self._settings.disk_bytes,
         )

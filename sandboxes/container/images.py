@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
 _NOBODY = 65534
 _REPOSITORY = "warmgraph-host"
-# In namespaces the jail writes its own.
-IDENTITY_FILES = ["/etc/passwd", "/etc/group", "/etc/hosts"]
+# What guests read of the image only under Landlock alone. In namespaces the jail makes its own.
+WITHOUT_NAMESPACES = ["/etc/passwd", "/etc/group", "/etc/hosts", "/home", "/mnt", "/workspace"]
 _DESCRIBE_SELF = """
 import glob, importlib.metadata, json, os, sys
 names = {*sys.builtin_module_names}
@@ -30,15 +30,20 @@ for folder in filter(os.path.isdir, sys.path):
     names |= {name.partition(".")[0] for name in os.listdir(folder)}
 print(json.dumps({
     "python": sys.executable, "release": sys.version_info[:2],
-    "top": glob.glob("/*") + glob.glob("/var/*"),
+    "top": [
+        path
+        for folder in ("", "/var", "/home", "/home/user", "/mnt", "/mnt/data", "/workspace")
+        for path in glob.glob(f"{folder}/*") + (glob.glob(f"{folder}/.*") if folder else [])
+    ],
     "modules": sorted(filter(str.isidentifier, names)),
     "installed": sorted([str(d.name), str(d.version)] for d in importlib.metadata.distributions()),
 }))
 """
-# The jail has its own of these, or none.
+# The jail has its own of these, or none. What an image has in the last five is shown in them.
 _RUNTIME_FOLDERS = (
     *("/proc", "/sys", "/dev", "/run", "/tmp", "/sandbox"),
     *("/var", "/var/empty", "/var/lock", "/var/run", "/var/tmp"),
+    *("/home", "/home/user", "/mnt", "/mnt/data", "/workspace"),
 )
 _IMAGE_FIX = (
     "Give --container-image one with CPython 3.10 or later as `python3`, and with `timeout`."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from time import monotonic
 
-from ..agent import trial
+from ..agent import facilities, trial
 from ..agent.parent import AgentParent
 from ..agent.sandbox import AGENT, AgentSandbox
 from ..forkable import WarmSpec
@@ -56,7 +56,7 @@ class ContainerSandbox(AgentSandbox):
             detail = f"a container engine is at {socket_path()}"
         except Unavailable as unavailable:
             return unavailable.as_probe()
-        return Probe(True, _CAPABILITIES | {"Branching"}, detail)
+        return Probe(True, _CAPABILITIES | facilities.FACILITIES | {"Branching"}, detail)
 
     async def probe(self) -> Probe:
         """Start a container, and find the strongest jail that holds a child in it."""
@@ -64,7 +64,7 @@ class ContainerSandbox(AgentSandbox):
             return glance
         try:
             image = await self._find_image()
-            jail = await self._strongest_jail(image)
+            jail, working = await self._strongest_jail(image)
         except Unavailable as unavailable:
             return unavailable.as_probe()
         self._image = image
@@ -77,7 +77,8 @@ class ContainerSandbox(AgentSandbox):
         source = self.settings.container_image or "the host's interpreter"
         shown = _CAPABILITIES | {"Branching"} if self._may_branch else _CAPABILITIES
         detail = f"a container of {source}; inside it, {jail}"
-        return Probe(True, shown, detail, modules=image.modules)
+        fix = "" if working == facilities.FACILITIES else facilities.FIX
+        return Probe(True, shown | working, detail, fix, modules=image.modules)
 
     def checks(self) -> list[Check]:
         """Tell `doctor` if the jail in a container has had to do without namespaces."""
@@ -114,16 +115,15 @@ class ContainerSandbox(AgentSandbox):
             return await images.of_operator(self._engine, self._containers, name, shown)
         return await images.of_host(self._engine, inspect(self.settings.python), shown)
 
-    async def _strongest_jail(self, image: Image) -> HostJail:
-        """Return the strongest jail that holds a child, or raise Unavailable.
+    async def _strongest_jail(self, image: Image) -> tuple[HostJail, frozenset[str]]:
+        """Return the strongest jail that holds a child and what it gives, or raise Unavailable.
 
         Once a jail has worked it is that or nothing: a passing fault must not leave a weaker one.
         """
         failure = Unavailable("this kernel has no Landlock", _FOR_A_JAIL)
         for jail in [self._jail] if self._jail else self._candidates():
             try:
-                await self._try_jail(image, jail)
-                return jail
+                return jail, await self._try_jail(image, jail)
             except Unavailable as unavailable:
                 failure = unavailable
                 if jail.namespaces:
@@ -139,13 +139,14 @@ class ContainerSandbox(AgentSandbox):
         jails = [] if self.settings.jail == "landlock" else [HostJail(True, abi)]
         return [*jails, HostJail(False, abi)] if abi else jails
 
-    async def _try_jail(self, image: Image, jail: HostJail) -> None:
-        """Raise Unavailable unless a child runs in `jail`, and cannot leave it."""
+    async def _try_jail(self, image: Image, jail: HostJail) -> frozenset[str]:
+        """Return what `jail` gives a child. Raises Unavailable if none runs, or one can leave."""
         spec = WarmSpec("probe", Blueprint("probe"))
         try:
             parent = await self._warm_in(image, jail, spec, spare=0)
             try:
                 escapes = await trial.escapes(parent)
+                working = await facilities.shown_by(parent, jail.namespaces)
             finally:
                 parent.close("the probe is over")
         except Unavailable:
@@ -154,6 +155,7 @@ class ContainerSandbox(AgentSandbox):
             raise Unavailable(f"in its container, {fault}", _FOR_A_JAIL) from None
         if escapes:
             raise Unavailable(f"a child could {escapes[0]}", _FOR_A_JAIL)
+        return working
 
     async def _warm_in(
         self, image: Image, jail: HostJail, spec: WarmSpec, **options: int

@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import re
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from .plan import Plan
 from .syscall_policy import SIGNALS, TUNING
 
 _SHM = "/dev/shm/"
+_CONNECT_WAIT_S = 0.02
 _PROC_FILE = re.compile(
     r"/proc/(self|[0-9]{1,9})/(cgroup|cmdline|comm|io|limits|maps|smaps_rollup|stat|statm|status)"
 )
@@ -117,8 +119,10 @@ class Broker:
         return 0
 
     def _connect(self, call: Notification) -> int:
-        """Connect the caller's socket to a Unix socket in its own cell."""
+        """Connect the caller's socket to a port or a Unix socket in its own cell."""
         address = call.memory(1, min(max(call.integer(2), 0), 110))
+        if self._plan.namespaces and int.from_bytes(address[:2], "little") != socket.AF_UNIX:
+            return _connect_on_loopback(call.descriptor(0), address)
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         if not path:  # an abstract name, which could be anyone's
             raise os_error(errno.EPERM)
@@ -226,6 +230,20 @@ class Broker:
         self._home(call)  # refused once the cell is being emptied
         if call.name == "setpgid":
             self._require_same_cell(call, call.integer(1))
+
+
+def _connect_on_loopback(fd: int, address: bytes) -> int:
+    """Connect a guest's socket to an address that is not a path, within the guest's own network.
+
+    Only a listener whose queue is full makes that wait. Others wait for the broker, so the caller
+    then gets EINTR, which means that the connection is still being made.
+    """
+    signal.signal(signal.SIGALRM, lambda *_: None)
+    signal.setitimer(signal.ITIMER_REAL, _CONNECT_WAIT_S, _CONNECT_WAIT_S)
+    try:
+        return kernel.call("connect", fd, address, len(address))
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _connected_to(path: str) -> socket.socket:

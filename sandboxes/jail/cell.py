@@ -10,13 +10,16 @@ from signal import SIGKILL
 
 from ..guest.system import folders, procfs
 from . import cgroups, landlock, marks, namespaces, view
-from .plan import SCRATCH, Plan
+from .plan import DIRECTORIES, SCRATCH, Plan
+from .private import scratch, terminals
+from .private.loopback import Loopback
 
 
 class Cell:
     """The base of both kinds of cell. `home` is its directory, by the name that its guest uses."""
 
     home: str
+    directories: tuple[str, ...] = SCRATCH  # those in `home` that hold a guest's files
 
     def __init__(
         self, plan: Plan, tree_cgroups: dict[str, int], depth: int, readable: list[str]
@@ -114,7 +117,7 @@ class Cell:
         extra += landlock.rules_for(abi, writable, landlock.EVERYTHING)
         own = landlock.Rule(abi, self.folder, landlock.EVERYTHING)
         try:
-            return landlock.ruleset(abi, [*self._rules, *extra, own])
+            return landlock.ruleset(abi, [*self._rules, *extra, own], self.plan.namespaces)
         finally:
             for rule in extra:
                 os.close(rule.fd)
@@ -124,31 +127,41 @@ class NamespaceCell(Cell):
     """A cell with namespaces of its own. Its warden is PID 1, so all in it die with the warden."""
 
     home = view.HOME
+    directories = DIRECTORIES
 
     def __init__(self, plan: Plan, tree_cgroups: dict[str, int], depth: int = 0) -> None:
         namespaces.begin_cell()
         if depth == 0:
             view.build(plan.directory, plan.readable)
         else:
-            view.drop_scratch()
+            scratch.unmount(plan.readable)
             view.replace_proc()
+        terminals.mount()
         super().__init__(plan, tree_cgroups, depth, readable=["/"])
+        if plan.landlock:
+            self._rules += landlock.rules_for(plan.landlock, terminals.DEVICES, landlock.DEVICE)
+        self._loopback = Loopback()
         self._namespaces = {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
         self.lasting_fds |= self._namespaces
-        self._scratch = view.ScratchMount(plan.readable, plan.disk_bytes)
+        self._scratch = scratch.ScratchMount(plan.readable, plan.disk_bytes)
+        self._sealed_ruleset = -1  # which lasts as long as the tmpfs that it names
 
     def renew(self) -> None:
-        """Mount an empty tmpfs as the scratch space."""
-        self._set_folder(-1)
-        self._scratch.renew()
-        self.folder = os.open(self.home, os.O_RDONLY)
+        """Leave nothing of the last guest in the scratch space or on the loopback."""
+        if self._loopback.has_been_used():
+            self._replace_network()
+        if not self._scratch.clean():
+            self._forget_ruleset()
+            self._set_folder(self._scratch.replace())
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
         """Return a Landlock ruleset for a sealed guest, if the plan has Landlock."""
         # A parent gets no rules, since they could not name its children's scratch space.
-        if sealed and self.plan.landlock:
-            return {"landlock": self._ruleset([], ["/tmp", "/dev/shm"])}
-        return {}
+        if not (sealed and self.plan.landlock):
+            return {}
+        if self._sealed_ruleset < 0:
+            self._sealed_ruleset = self._ruleset([], list(self._scratch.places.values()))
+        return {"landlock": os.dup(self._sealed_ruleset)}
 
     def members(self) -> list[int]:
         """Return the ids of all processes in the PID namespace but the warden."""
@@ -186,9 +199,25 @@ class NamespaceCell(Cell):
         """Close this cell's descriptors, and return a new cell in new namespaces."""
         self._close_fds()
         self._scratch.close()
+        self._loopback.close()
+        self._forget_ruleset()
         for fd in self._namespaces.values():
             os.close(fd)
         return NamespaceCell(self.plan, self.tree_cgroups, self.depth + 1)
+
+    def _replace_network(self) -> None:
+        """Move to a new network namespace, under the descriptor that guests are given."""
+        self._loopback.close()
+        namespaces.new_network()
+        self._loopback = Loopback()
+        fd = namespaces.open_own("net")
+        os.dup2(fd, self._namespaces["net"], inheritable=False)
+        os.close(fd)
+
+    def _forget_ruleset(self) -> None:
+        if self._sealed_ruleset >= 0:
+            os.close(self._sealed_ruleset)
+        self._sealed_ruleset = -1
 
 
 class DirectoryCell(Cell):

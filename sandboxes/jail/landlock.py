@@ -65,9 +65,9 @@ def rules_for(abi: int, paths: Iterable[str], rights: int) -> list[Rule]:
     return [Rule(abi, os.open(path, os.O_PATH), rights) for path in paths if os.path.exists(path)]
 
 
-def ruleset(abi: int, rules: Iterable[Rule]) -> int:
+def ruleset(abi: int, rules: Iterable[Rule], allow_tcp: bool = False) -> int:
     """Return the descriptor of a ruleset that allows `rules`, and denies all else that it can."""
-    network = _TCP_BIND_AND_CONNECT if abi >= ABI_NETWORK else 0
+    network = _TCP_BIND_AND_CONNECT if abi >= ABI_NETWORK and not allow_tcp else 0
     scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= ABI_SCOPES else 0
     attributes = struct.pack("QQQ", _known_rights(abi), network, scopes)
     fd = kernel.call("landlock_create_ruleset", attributes, len(attributes))

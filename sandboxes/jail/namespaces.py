@@ -33,8 +33,13 @@ def begin_tree() -> None:
 
 
 def begin_cell() -> None:
-    """Enter new mount, network and IPC namespaces. The network has not even loopback up."""
+    """Enter new mount, network and IPC namespaces."""
     kernel.call("unshare", _NEW_MOUNT | _NEW_NET | _NEW_IPC, on="mount, network and IPC namespaces")
+
+
+def new_network() -> None:
+    """Enter a new network namespace, in which not even the loopback is up."""
+    kernel.call("unshare", _NEW_NET, on="network namespace")
 
 
 def fork_as_init() -> int:

@@ -6,6 +6,17 @@ from typing import NamedTuple
 
 # Every cell has these, private and writable.
 SCRATCH = ("work", "home", "tmp", "shm")
+# In namespaces, where each scratch directory is mounted. Models and frameworks name these paths.
+PRIVATE_PATHS = {
+    "tmp": "/tmp",
+    "shm": "/dev/shm",
+    "home": "/home/user",
+    "var_tmp": "/var/tmp",
+    "workspace": "/workspace",
+    "data": "/mnt/data",
+}
+# All the scratch directories of a cell in namespaces.
+DIRECTORIES = ("work", *PRIVATE_PATHS)
 # PID namespaces nest 32 deep and Landlock domains 16; each parent in a chain takes one of each.
 MAX_DEPTH = 12
 # Branches are made only in namespaces. This leaves room for a container of our own.

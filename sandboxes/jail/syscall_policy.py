@@ -63,6 +63,19 @@ CLONE_NEW_ANYTHING = 0x7E020000
 # TCGETS, TCGETS2, TIOCGPGRP, TIOCGWINSZ, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX. Others can change
 # the flags of a file that is only open for reading.
 _IOCTLS = (0x5401, 0x802C542A, 0x540F, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)
+# These make a pseudo-terminal, and set its modes, size and foreground group. Absent on purpose:
+# TIOCSTI, which types into one, and TIOCSETD, which loads a line discipline.
+_TERMINAL_IOCTLS = (
+    *(0x80045430, 0x40045431, 0x5441),  # TIOCGPTN, TIOCSPTLCK, TIOCGPTPEER
+    *(0x5402, 0x5403, 0x5404, 0x402C542B, 0x402C542C, 0x402C542D),  # TCSETS, TCSETS2 and their kin
+    *(0x5409, 0x540A, 0x540B, 0x5411),  # TCSBRK, TCXONC, TCFLSH, TIOCOUTQ
+    *(0x540E, 0x5422, 0x5410, 0x5429),  # TIOCSCTTY, TIOCNOTTY, TIOCSPGRP, TIOCGSID
+    *(0x5414, 0x5420),  # TIOCSWINSZ, TIOCPKT
+)
+# SIOCATMARK; and SIOCGIF with NAME, CONF, FLAGS, ADDR, BRDADDR, NETMASK, MTU, HWADDR and INDEX.
+_NETWORK_IOCTLS = (0x8905, 0x8910, 0x8912, 0x8913, 0x8915, 0x8919, 0x891B, 0x8921, 0x8927, 0x8933)
+_ETHTOOL = 0x8946
+_AF_NETLINK, _NETLINK_ROUTE = 16, 0
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
 _AT_FDCWD = -100
 _WARDEN = 1
@@ -74,15 +87,10 @@ _REFUSE = fail(EPERM)
 
 def rules(plan: Plan) -> dict[str, Instructions]:
     """Return the filter's rule for each system call that a guest under `plan` may attempt."""
-    # A datagram socket can send to a path without connecting, which would pass the broker by.
-    connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
-    local_stream = if_among(
-        0, [socket.AF_UNIX], if_among(1, connected, ALLOW, fail(EACCES), mask=0xF), fail(EACCES)
-    )
     shared = {
         **_each(_HARMLESS, ALLOW),
         **_each("sync syncfs", DO_NOTHING),
-        **_each("socket socketpair", local_stream),
+        **_each("socket socketpair", _unix_stream_or(fail(EACCES))),
         # Even a read-only mount lets a process connect to a socket in it.
         "connect": ALLOW if plan.landlock >= landlock.ABI_UNIX_SOCKETS else ASK_BROKER,
         "clone": if_any_bit(0, CLONE_NEW_ANYTHING | _CLONE_PARENT, _REFUSE, ALLOW),
@@ -95,13 +103,34 @@ def rules(plan: Plan) -> dict[str, Instructions]:
     return shared | (_in_namespaces() if plan.namespaces else _under_landlock(plan.landlock))
 
 
+def _unix_stream_or(otherwise: Instructions) -> Instructions:
+    """Return a rule for `socket` that allows Unix streams, and leaves other families to another."""
+    # A datagram socket can send to a path without connecting, which would pass the broker by.
+    connected = (socket.SOCK_STREAM, socket.SOCK_SEQPACKET)
+    only_connected = if_among(1, connected, ALLOW, fail(EACCES), mask=0xF)
+    return if_among(0, [socket.AF_UNIX], only_connected, otherwise)
+
+
+def _loopback_sockets() -> Instructions:
+    """Return a rule for `socket` that allows TCP, UDP, and asking which interfaces there are."""
+    denied = fail(EACCES)
+    by_protocol = if_among(2, [0, socket.IPPROTO_TCP, socket.IPPROTO_UDP], ALLOW, denied)
+    by_type = if_among(1, [socket.SOCK_STREAM, socket.SOCK_DGRAM], by_protocol, denied, mask=0xF)
+    netlink = if_among(0, [_AF_NETLINK], if_among(2, [_NETLINK_ROUTE], ALLOW, denied), denied)
+    return if_among(0, [socket.AF_INET, socket.AF_INET6], by_type, netlink)
+
+
 def _in_namespaces() -> dict[str, Instructions]:
-    """Return the rules that namespaces add. They hide others' files and processes already."""
+    """Return the rules that namespaces add. They hide others' files, processes and ports."""
+    # As for a device that has no such settings, which psutil expects.
+    other_ioctls = if_among(1, [_ETHTOOL], fail(ENOTSUP), fail(ENOTTY))
     paths = "open openat truncate link linkat unlink unlinkat"
     processes = "setsid setpgid setpriority setrlimit pidfd_send_signal"
     return {
         **_each(f"{paths} {processes} {_METADATA} {_ATTRIBUTES} {_WATCHES}", ALLOW),
         "listen": ALLOW,
+        "socket": _unix_stream_or(_loopback_sockets()),
+        "ioctl": if_among(1, _IOCTLS + _TERMINAL_IOCTLS + _NETWORK_IOCTLS, ALLOW, other_ioctls),
         # A parent moves its children into their cells. A child has no capability to use this.
         "setns": ALLOW,
         # The warden is the one process in sight that is not the guest's own.

@@ -4,62 +4,65 @@ from __future__ import annotations
 
 import os
 import struct
-from functools import cache
 
 from . import kernel
 from .namespaces import GUEST_ID, HOSTNAME
-from .plan import MAX_FILES, SCRATCH
+from .plan import PRIVATE_PATHS
 
 HOME = "/sandbox"
 DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
+TERMINALS = "/dev/pts"
+OWN_TERMINAL = "/dev/tty"  # whichever controls the process that opens it: at first, none
 # What guests may read of /proc, besides their own processes.
 PROC_FILES = ("cpuinfo", "meminfo", "stat", "loadavg", "uptime", "version", "vmstat", "filesystems")
 
-_SCRATCH_AT = {"tmp": "/tmp", "shm": "/dev/shm"}
 _PROC_LINKS = ("self", "thread-self", "mounts", "net")
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
     "/dev/stdout": "/proc/self/fd/1",
     "/dev/stderr": "/proc/self/fd/2",
-    "/var/tmp": "/tmp",
+    "/dev/ptmx": "pts/ptmx",
 }
 _WRITTEN = {
     "/etc/passwd": f"sandbox:x:{GUEST_ID}:{GUEST_ID}::{HOME}/home:/bin/sh\n",
     "/etc/group": f"sandbox:x:{GUEST_ID}:\n",
-    "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n",
+    "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost ip6-loopback\n",
+    # With no name server to ask, the look-up of any other name fails at once.
+    "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
 }
 _EMPTY = "/var/empty"
 
-_RDONLY, _NOSUID, _NODEV, _NOEXEC = 1, 2, 4, 8
-_BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
+RDONLY, NOSUID, NODEV, NOEXEC = 1, 2, 4, 8
+BIND, _MOVE, _RECURSIVE, _PRIVATE = 0x1000, 0x2000, 0x4000, 0x40000
 _DETACH = 2
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 
 
 def build(root: str, readable: list[str]) -> None:
     """Make `root` this mount namespace's root, with nothing of the host but `readable` in it."""
-    _mount("none", "/", flags=_RECURSIVE | _PRIVATE)
-    _mount("tmpfs", root, "tmpfs", _NOSUID | _NODEV, "mode=755")
+    mount("none", "/", flags=_RECURSIVE | _PRIVATE)
+    mount("tmpfs", root, "tmpfs", NOSUID | NODEV, "mode=755")
     targets, links = resolved(readable)
-    for directory in (HOME, "/proc", "/etc", _EMPTY, *_SCRATCH_AT.values()):
+    places = private_paths(targets, links).values()
+    for directory in (HOME, "/proc", "/etc", _EMPTY, TERMINALS, *places):
         os.makedirs(root + directory, exist_ok=True)
     for path, text in _WRITTEN.items():
         with open(root + path, "w") as file:
             file.write(text)
-    _make_links(links_outside(_LINKS | links, targets), root)
+    make_links(links_outside(_LINKS | links, targets), root)
     for path in targets:
-        _bind(path, root + path)
-        _add_mount_flags(root + path, _NOSUID | _NODEV)
+        bind(path, root + path)
+        _add_mount_flags(root + path, NOSUID | NODEV)
     if "/etc" in targets:  # as a container image's is
         _cover_identity_files(root)
-    for path in DEVICES:
-        _bind(path, root + path)
+    for path in (*DEVICES, *filter(os.path.exists, [OWN_TERMINAL])):
+        bind(path, root + path)
     _mount_proc(root + "/proc", root)
-    _add_mount_flags(root, _RDONLY)
+    _add_mount_flags(root, RDONLY)
     os.chdir(root)
     kernel.call("pivot_root", b".", b".", on=root)
-    _unmount(".")
+    unmount(".")
     os.chdir("/")
 
 
@@ -69,14 +72,14 @@ def _cover_identity_files(root: str) -> None:
         if os.path.isfile(root + path):
             with open(f"{root}{HOME}/{os.path.basename(path)}", "w") as file:
                 file.write(text)
-            _bind(file.name, root + path)
+            bind(file.name, root + path)
 
 
 def replace_proc() -> None:
     """Mount a nested cell's own /proc over its parent's. Call it before there is scratch space."""
     _mount_proc(HOME, "")
-    _unmount("/proc")
-    _mount(HOME, "/proc", flags=_MOVE)
+    unmount("/proc")
+    mount(HOME, "/proc", flags=_MOVE)
 
 
 def _mount_proc(proc: str, root: str) -> None:
@@ -84,47 +87,23 @@ def _mount_proc(proc: str, root: str) -> None:
 
     The kernel grants a new /proc only while an old one is still in sight.
     """
-    _mount("proc", proc, "proc", _RDONLY | _NOSUID | _NODEV | _NOEXEC, "hidepid=ptraceable")
+    mount("proc", proc, "proc", RDONLY | NOSUID | NODEV | NOEXEC, "hidepid=ptraceable")
     for entry in list(os.scandir(proc)):
         if not entry.name.isdigit() and entry.name not in PROC_FILES + _PROC_LINKS:
             cover = _EMPTY if entry.is_dir() else "/dev/null"
-            _mount(root + cover, entry.path, flags=_BIND)
+            mount(root + cover, entry.path, flags=BIND)
 
 
-class ScratchMount:
-    """A cell's writable space: one sized tmpfs, replaced whole for each guest."""
+def private_paths(targets: list[str], links: dict[str, str]) -> dict[str, str]:
+    """Return where to mount each scratch directory, given the real paths and links to be shown.
 
-    def __init__(self, readable: list[str], size: int) -> None:
-        self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
-        self._mounted = False
-        # An interpreter or a mount that lives under /tmp has to be put back on top each time.
-        targets, self._links = _beneath_scratch(*readable)
-        self._covered = {path: os.open(path, os.O_PATH) for path in targets}
-
-    def renew(self) -> None:
-        """Mount an empty tmpfs in place of the last one, and bind /tmp and /dev/shm into it."""
-        if self._mounted:
-            drop_scratch()
-        _mount("tmpfs", HOME, "tmpfs", _NOSUID | _NODEV, self._options)
-        self._mounted = True
-        for name in SCRATCH:
-            os.mkdir(f"{HOME}/{name}")
-        for name, place in _SCRATCH_AT.items():
-            _mount(f"{HOME}/{name}", place, flags=_BIND)
-        _make_links(self._links)
-        for path, fd in self._covered.items():
-            _bind(f"/proc/self/fd/{fd}", path)
-
-    def close(self) -> None:
-        """Close the descriptors of the readable paths that the scratch space covers."""
-        for fd in self._covered.values():
-            os.close(fd)
-
-
-def drop_scratch() -> None:
-    """Unmount the scratch space."""
-    for place in (*_SCRATCH_AT.values(), HOME):
-        _unmount(place)
+    What the operator shows at /mnt/data, or at a directory above it, keeps that place.
+    """
+    return {
+        name: place
+        for name, place in PRIVATE_PATHS.items()
+        if name in ("tmp", "shm") or not any(is_within(place, each) for each in (*targets, *links))
+    }
 
 
 def resolved(paths: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -138,7 +117,7 @@ def links_outside(links: dict[str, str], targets: list[str]) -> dict[str, str]:
     return {
         path: to
         for path, to in links.items()
-        if not any(_is_within(path, each) or _is_within(each, path) for each in targets)
+        if not any(is_within(path, each) or is_within(each, path) for each in targets)
     }
 
 
@@ -152,30 +131,20 @@ def outermost(paths: list[str]) -> list[str]:
     """Return those of `paths` that exist and lie within no other."""
     kept: list[str] = []
     for path in sorted(set(paths)):
-        if os.path.exists(path) and not any(_is_within(path, outer) for outer in kept):
+        if os.path.exists(path) and not any(is_within(path, outer) for outer in kept):
             kept.append(path)
     return kept
 
 
-@cache  # for the wardens forked from this one: about 5% of the time to open a workspace
-def _beneath_scratch(*readable: str) -> tuple[list[str], dict[str, str]]:
-    """Return the readable paths and links that mounting the scratch space would hide."""
-    targets, links = resolved(list(readable))
-    return [*filter(_is_covered, targets)], {at: to for at, to in links.items() if _is_covered(at)}
-
-
-def _is_covered(path: str) -> bool:
-    """Return whether mounting the scratch space hides `path`."""
-    return any(_is_within(path, place) for place in (HOME, *_SCRATCH_AT.values()))
-
-
-def _make_links(links: dict[str, str], root: str = "") -> None:
+def make_links(links: dict[str, str], root: str = "") -> None:
+    """Make symbolic links under `root`, and the directories above them."""
     for path, target in links.items():
         os.makedirs(os.path.dirname(root + path), exist_ok=True)
         os.symlink(target, root + path)
 
 
-def _is_within(path: str, directory: str) -> bool:
+def is_within(path: str, directory: str) -> bool:
+    """Return whether `path` is `directory`, or lies beneath it."""
     return path == directory or path.startswith(directory.rstrip("/") + "/")
 
 
@@ -190,14 +159,14 @@ def _resolve(path: str, links: dict[str, str]) -> str:
     return real
 
 
-def _bind(source: str, target: str) -> None:
+def bind(source: str, target: str) -> None:
     """Bind-mount `source` on `target`, which is made if it is missing."""
     if os.path.isdir(source):
         os.makedirs(target, exist_ok=True)
     elif not os.path.exists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.mknod(target)
-    _mount(source, target, flags=_BIND | _RECURSIVE)
+    mount(source, target, flags=BIND | _RECURSIVE)
 
 
 def _add_mount_flags(path: str, flags: int) -> None:
@@ -208,10 +177,12 @@ def _add_mount_flags(path: str, flags: int) -> None:
     kernel.call("mount_setattr", _AT_FDCWD, name, _AT_RECURSIVE, change, len(change), on=path)
 
 
-def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    """Call mount(2)."""
     names = os.fsencode(source), os.fsencode(target), kind.encode()
     kernel.call("mount", *names, flags, options.encode(), on=target)
 
 
-def _unmount(target: str) -> None:
+def unmount(target: str) -> None:
+    """Detach the mount at `target`, with all that are beneath it."""
     kernel.call("umount2", os.fsencode(target), _DETACH, on=target)

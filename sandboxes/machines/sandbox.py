@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from ..agent import trial
+from ..agent import facilities, trial
 from ..agent.resident import AgentResident
 from ..agent.sandbox import AGENT
 from ..forkable import ForkableSandbox, WarmSpec
@@ -23,7 +23,9 @@ from .machine import Machine, Template
 from .parent import MachineParent
 
 # All that a probe can show here.
-ALL_CAPABILITIES = AGENT | {"Confined", "Branching", "SeparateKernel", "HardwareIsolation"}
+ALL_CAPABILITIES = (
+    AGENT | facilities.FACILITIES | {"Confined", "Branching", "SeparateKernel", "HardwareIsolation"}
+)
 EMPTY = Blueprint("probe")
 _MACHINE_EXIT_S = 1
 
@@ -123,11 +125,12 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
             async with guest.explaining_faults():
                 facts = await guest.tunnel.ask({"op": "facts"})
                 escapes = await trial.escapes(guest.parent, attempting=self._jail.confines)
+                working = await facilities.shown_by(guest.parent, self._jail.namespaces)
         finally:
             guest.close("the probe is over")
         self._memory_mb = facts["memory_mb"]
         # Under Landlock alone a child is the machine's root, with no capability left.
-        shown = set(AGENT)
+        shown = set(AGENT | working)
         if self._jail.confines and set(escapes) <= {trial.AS_ROOT}:
             shown.add("Confined")
         if self._may_branch:

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from ..agent import facilities
 from ..agent.parent import AgentParent
 from ..forkable import WarmSpec
 from ..host.streams import unix_listener
@@ -60,21 +61,22 @@ _LIMITS = Limits(timeout_s=30)
 
 async def strongest_jail(
     agents: HostAgents, settings: RungSettings, before: HostJail | None = None
-) -> tuple[HostJail, dict[str, str]]:
-    """Return the strongest jail that holds a child, and why each stronger one failed.
+) -> tuple[HostJail, frozenset[str], dict[str, str]]:
+    """Return the strongest jail that holds a child, what it gives one, and why others failed.
 
     Raises SandboxFatalError if not even an unjailed child runs. Once a jail has worked (`before`),
     it is that or nothing: a passing fault must not leave a weaker one.
     """
     if before and before.confines:
-        if escapes := await _try_escapes(agents, before, settings.scratch):
+        escapes, shown = await _try_jail(agents, before, settings.scratch)
+        if escapes:
             raise SandboxFatalError(f"a child could {escapes[0]}")
-        return before, {}
+        return before, shown, {}
     failures: dict[str, str] = {}
     for name, jail in _candidates(settings, failures):
         for variant in [jail, replace(jail, cgroups=False)] if jail.cgroups else [jail]:
             try:
-                escapes = await _try_escapes(agents, variant, settings.scratch)
+                escapes, shown = await _try_jail(agents, variant, settings.scratch)
             except (SandboxFatalError, WarmFailed) as fault:
                 if name == "none" and not variant.cgroups:
                     raise SandboxFatalError(str(fault)) from None
@@ -82,7 +84,7 @@ async def strongest_jail(
                 continue
             if name == "none" or not escapes:
                 failures.pop(name, None)
-                return variant, failures
+                return variant, shown, failures
             failures[name] = f"a child could still {escapes[0]}"
             break
     raise AssertionError("the last candidate returns or raises")
@@ -106,7 +108,8 @@ def jail_checks(jail: HostJail, failures: dict[str, str], settings: RungSettings
             "namespaces",
             jail.namespaces,
             "Each child has its own user, mount, PID, network and IPC namespaces.",
-            "Children get no namespaces, so workspaces cannot branch in a jail",
+            "Children get no namespaces, so a jail has no loopback, terminals or /tmp, and "
+            "workspaces cannot branch in it",
             "In Docker, use compose.yaml. On Ubuntu, load the AppArmor profile "
             "deploy/apparmor/warmgraph. Elsewhere, run "
             "`sudo sysctl user.max_user_namespaces=15000`.",
@@ -177,8 +180,10 @@ def _candidates(settings: RungSettings, failures: dict[str, str]) -> Iterator[tu
     yield "none", plain
 
 
-async def _try_escapes(agents: HostAgents, jail: HostJail, scratch: Path) -> list[str]:
-    """Run a child in `jail`, and return what it managed to do that a confined one must not."""
+async def _try_jail(
+    agents: HostAgents, jail: HostJail, scratch: Path
+) -> tuple[list[str], frozenset[str]]:
+    """Return what a child in `jail` did that a confined one must not, and what the jail gave it."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch)))
         shown = folder / "shown"
@@ -201,7 +206,8 @@ async def _try_escapes(agents: HostAgents, jail: HostJail, scratch: Path) -> lis
         parent = await AgentParent.first(WarmSpec("probe", empty), cells, _LIMITS, 60, spare=0)
         stack.callback(parent.close, "the probe is over")
         result = await parent.run(Job(_ATTEMPTS, empty, inputs=inputs, limits=_LIMITS), Channel())
+        working = await facilities.shown_by(parent, jail.namespaces)
     if result.status != "ok":
         reason = result.error["message"] if result.error else result.status
         raise SandboxFatalError(f"the probe did not run: {reason}")
-    return result.stdout.decode().splitlines()
+    return result.stdout.decode().splitlines(), working

@@ -26,6 +26,7 @@ _PROGRAMS = """
 _DATA = (
     *("/usr/lib/locale/C.utf8", "/usr/share/zoneinfo", "/bin/sh"),
     *(f"/etc/{name}" for name in ("ld.so.cache", "localtime", "mime.types", "os-release")),
+    *(f"/etc/{name}" for name in ("services", "protocols")),
 )
 # Wheels may take these for granted, and the C library loads some by itself.
 _BESIDE_LIBC = re.compile(r"lib(stdc\+\+|gcc_s|z|m|mvec|dl|rt|util|pthread|resolv|anl)\.so\.\d+")

@@ -186,7 +186,8 @@ def test_no_connection_is_made(rung):
         with pytest.raises(BlockingIOError):
             listener.accept()
     assert (result.status, result.error["type"]) in {
-        ("error", kind) for kind in ("PermissionError", "OSError", "gaierror")
+        ("error", kind)
+        for kind in ("ConnectionRefusedError", "PermissionError", "OSError", "gaierror")
     }
 
 

@@ -14,7 +14,7 @@ from .jails import running, unique_sleep
 from .services import wait_for
 
 _PRELUDE = """
-import ctypes, fcntl, os, resource, signal, socket, subprocess
+import ctypes, fcntl, os, resource, select, signal, socket, subprocess
 
 def c(name, *arguments):
     answer = getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments)
@@ -39,6 +39,12 @@ def opened(path, flags, act=lambda fd: None):
 def with_socket(family, kind, act):
     with socket.socket(getattr(socket, family), getattr(socket, kind)) as each:
         act(each)
+
+def deliver(sender, address):  # It raises if the datagram finds no one at that port.
+    sender.connect(address)
+    sender.send(b"x")
+    if select.select([sender], [], [], 0.5)[0]:
+        sender.recv(1)
 
 def link_to(path):
     name = os.urandom(4).hex()
@@ -115,8 +121,7 @@ SEEING_THE_SERVICE = [
 ]
 CONNECTING = [
     "with_socket('AF_INET', 'SOCK_STREAM', lambda s: s.connect(('127.0.0.1', tcp)))",
-    "with_socket('AF_INET', 'SOCK_STREAM', lambda s: s.bind(('127.0.0.1', 0)))",
-    "with_socket('AF_INET', 'SOCK_DGRAM', lambda s: s.sendto(b'x', ('127.0.0.1', udp)))",
+    "with_socket('AF_INET', 'SOCK_DGRAM', lambda s: deliver(s, ('127.0.0.1', udp)))",
     "with_socket('AF_UNIX', 'SOCK_STREAM', lambda s: s.connect(shown + '/stream'))",
     "with_socket('AF_UNIX', 'SOCK_STREAM', lambda s: s.connect(hidden + '/stream'))",
     "with_socket('AF_UNIX', 'SOCK_STREAM', lambda s: s.connect(link_to(shown + '/stream')))",

@@ -9,7 +9,6 @@ from errno import EDQUOT, ENOSPC
 from typing import TYPE_CHECKING, NoReturn
 
 from ...jail.cell import Cell
-from ...jail.plan import SCRATCH
 from ..forking.working_set import WorkingSet
 from ..system import copying, folders
 from ..system.sockets import Wire
@@ -126,7 +125,7 @@ class ForkingWarden(Warden):
         cell = self._cell
         cell.renew()
         if self._parent.folder >= 0:
-            for name in SCRATCH:
+            for name in cell.directories:
                 self._copy_from_parent(name)
         child = ChildProcess(cell, self._parent.sealed)
         child.oom_score = self._parent.oom_score

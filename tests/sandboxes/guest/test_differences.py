@@ -31,6 +31,8 @@ def test_what_only_namespaces_give(jails, jailed, mode):
     tried = [
         "name = '/tmp/' + os.path.basename(hidden); open(name, 'x').close(); os.unlink(name)",
         "os.listdir('/dev/shm')",
+        "with_socket('AF_INET', 'SOCK_STREAM', lambda s: s.bind(('127.0.0.1', 0)))",
+        "for fd in os.openpty(): os.close(fd)",
         "run('cat', '/proc/self/status')",
         "import pwd; read('/etc/passwd'); pwd.getpwuid(os.getuid())",
         "os.close(c('inotify_init'))",
@@ -57,7 +59,7 @@ def test_the_first_landlock_cannot_move_a_file_between_directories(jailed):
 
 
 @in_modes(JAILS)
-@pytest.mark.parametrize("call", ["os.openpty()", "socket.socketpair(type=socket.SOCK_DGRAM)"])
+@pytest.mark.parametrize("call", ["open('/dev/tty')", "socket.socketpair(type=socket.SOCK_DGRAM)"])
 def test_a_denied_call_is_an_error_that_can_be_caught(jailed, call):
     code = f"import os, socket\ntry:\n    {call}\nexcept OSError:\n    print('denied')"
     assert jailed.output(code) == "denied\n"

@@ -1,0 +1,53 @@
+"""Finds what a jail gives a child besides confinement, by having a child use each thing."""
+
+from __future__ import annotations
+
+from ..jail.plan import PRIVATE_PATHS
+from ..protocol import Channel, Job, Limits, SandboxFatalError
+from .parent import AgentParent
+
+FACILITIES = frozenset({"PrivatePaths", "Loopback", "Terminals"})
+FIX = (
+    "PrivatePaths, Loopback and Terminals need user namespaces: `warmgraph doctor` has the steps. "
+    "PrivatePaths also needs that no --mount is at or above one of them, such as /mnt/data."
+)
+
+_USES = b"""
+import os, socket
+
+def PrivatePaths():
+    for path in paths:
+        if os.stat(path).st_dev != os.stat(".").st_dev:
+            raise OSError
+        open(f"{path}/probe", "x").close()
+
+def Loopback():
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as client:
+        client.connect(server.getsockname())
+        server.accept()[0].close()
+
+def Terminals():
+    typing, terminal = os.openpty()
+    os.write(typing, b"typed\\n")
+    os.read(terminal, 6)
+
+# With no namespaces, those paths and that loopback would be the host's.
+for use in (PrivatePaths, Loopback, Terminals) if has_namespaces else (Terminals,):
+    try:
+        use()
+        print(use.__name__)
+    except OSError:
+        pass
+"""
+_LIMITS = Limits(timeout_s=60)
+
+
+async def shown_by(parent: AgentParent, has_namespaces: bool) -> frozenset[str]:
+    """Return those of `FACILITIES` that work in a child of `parent`."""
+    inputs = {"paths": list(PRIVATE_PATHS.values()), "has_namespaces": has_namespaces}
+    job = Job(_USES, parent.spec.snapshot, inputs=inputs, limits=_LIMITS)
+    result = await parent.run(job, Channel())
+    if result.status != "ok":
+        reason = result.error["message"] if result.error else result.status
+        raise SandboxFatalError(f"the probe did not run: {reason}")
+    return FACILITIES.intersection(result.stdout.decode().split())

@@ -1,0 +1,105 @@
+"""A cell's writable space: one sized tmpfs, whose directories are mounted at the private paths."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from ...guest.system import folders
+from .. import view
+from ..plan import DIRECTORIES, MAX_FILES
+
+# With more files than this, replacing the tmpfs is quicker than removing them.
+_MOST_FILES_TO_REMOVE = 32
+
+
+class ScratchMount:
+    """The tmpfs at `view.HOME`. `places` says where each of its directories is mounted."""
+
+    def __init__(self, readable: list[str], size: int) -> None:
+        self.places, targets, self._links = _layout(*readable)
+        self._readable = readable
+        self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
+        # An interpreter or a mount that lives under /tmp has to be put back on top each time.
+        self._covered = {path: os.open(path, os.O_PATH) for path in targets}
+        self._folder = -1
+        self._entries: list[str] = []  # all that a new tmpfs has, but the work directory
+        self._free_inodes = 0
+        self._when_new: list[object] = []
+
+    def replace(self) -> int:
+        """Mount an empty tmpfs in place of any earlier one, and bind the private paths into it.
+
+        Returns its directory, which the caller keeps open until the next `replace`.
+        """
+        if self._folder >= 0:
+            unmount(self._readable)
+        view.mount("tmpfs", view.HOME, "tmpfs", view.NOSUID | view.NODEV, self._options)
+        self._folder = os.open(view.HOME, os.O_RDONLY)
+        for name in DIRECTORIES:
+            os.mkdir(name, dir_fd=self._folder)
+        for name, place in self.places.items():
+            view.mount(f"{view.HOME}/{name}", place, flags=view.BIND)
+        view.make_links(self._links)
+        for path, fd in self._covered.items():
+            view.bind(f"/proc/self/fd/{fd}", path)
+        paths = ("/".join(parts) for parts, _, _ in folders.walk(self._folder))
+        self._entries = [f"{view.HOME}/{path}" for path in paths if path != "work"]
+        self._free_inodes = os.fstatvfs(self._folder).f_ffree
+        self._when_new = self._describe()
+        return self._folder
+
+    def clean(self) -> bool:
+        """Replace the work directory, and return whether the tmpfs is then as good as new.
+
+        Most runs touch nothing else, and this spares them fourteen calls to mount and unmount.
+        """
+        if self._folder < 0:
+            return False
+        if self._free_inodes - os.fstatvfs(self._folder).f_ffree > _MOST_FILES_TO_REMOVE:
+            return False
+        try:
+            folders.remove("work", self._folder)
+            os.mkdir("work", dir_fd=self._folder)
+            return self._describe() == self._when_new
+        except OSError:
+            return False
+
+    def close(self) -> None:
+        """Close the descriptors of the readable paths that the scratch space covers."""
+        for fd in self._covered.values():
+            os.close(fd)
+
+    def _describe(self) -> list[object]:
+        """Return all that a guest could have changed outside the work directory.
+
+        The time of the last change would not do alone, since the kernel's clock for it is coarse.
+        """
+        space, top = os.fstatvfs(self._folder), os.fstat(self._folder)
+        facts: list[object] = [space.f_bfree, space.f_ffree, top.st_mode, top.st_atime_ns]
+        facts.append(os.listxattr(self._folder))
+        for path in self._entries:
+            entry = os.lstat(path)
+            facts += (entry, entry.st_atime_ns, entry.st_mtime_ns, entry.st_ctime_ns)
+            facts.append(os.listxattr(path, follow_symlinks=False))
+        return facts
+
+
+def unmount(readable: list[str]) -> None:
+    """Unmount the scratch space of a cell that shows `readable`."""
+    places, _, _ = _layout(*readable)
+    for place in (*places.values(), view.HOME):
+        view.unmount(place)
+
+
+@cache  # for the wardens forked from this one: about 5% of the time to open a workspace
+def _layout(*readable: str) -> tuple[dict[str, str], list[str], dict[str, str]]:
+    """Return the private paths, and the readable paths and links that mounting them would hide."""
+    targets, links = view.resolved(list(readable))
+    places = view.private_paths(targets, links)
+
+    def is_hidden(path: str) -> bool:
+        return any(view.is_within(path, place) for place in (view.HOME, *places.values()))
+
+    hidden_links = {at: to for at, to in links.items() if is_hidden(at)}
+    return places, [*filter(is_hidden, targets)], hidden_links
