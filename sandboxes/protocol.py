@@ -123,6 +123,9 @@ class Job:
     stream: bool = False  # give output to the channel as it is written
     imports: tuple[str, ...] = ()  # of the snapshot that the caller named: done before the code
     is_cold: bool = False  # it runs in a new interpreter, and takes no preloaded module
+    # For the budget of the node that runs it: whose it is, and the memory that it may well take.
+    principal: str = ""
+    expected_bytes: int = 0
 
     @classmethod
     def for_workspace(

@@ -11,6 +11,8 @@ from .permissions import over_quota
 
 # A default limit is not cut below this, since the run would fail for no fault of its own.
 _SMALLEST_DEFAULT_MB = 32
+# Nor is it cut below this merely to leave room for a second run.
+_SMALLEST_SHARE_MB = 128
 
 
 class MemoryQuotas:
@@ -29,14 +31,19 @@ class MemoryQuotas:
     ) -> tuple[int, int]:
         """Wait for room for a run, and return its limit in MiB and the bytes to `refund` later.
 
-        A limit that the caller did not name is cut to what is left. Refuses if no wait would help.
+        A limit that the caller did not name is cut to what is left, or for a single run to half
+        of that, so that two fit. Refuses if no wait would help.
         """
         name = principal.name
         least_mb = limit_mb if is_named else min(limit_mb, _SMALLEST_DEFAULT_MB)
+        operator_chose = principal.max_memory_mb is not None or principal.max_concurrent == 1
+        leaves_half = not (is_named or held_bytes or operator_chose)
         async with self._lines[name]:
             while True:
                 left_bytes = self._make_room(principal, least_mb * MIB - held_bytes)
                 granted_mb = min(limit_mb, (left_bytes + held_bytes) // MIB)
+                if leaves_half:
+                    granted_mb = min(granted_mb, max(left_bytes // 2 // MIB, _SMALLEST_SHARE_MB))
                 cost = max(granted_mb * MIB - held_bytes, 0)
                 if self._charged[name] + cost <= left_bytes or not self._charged[name]:
                     self._charged[name] += cost

@@ -1,9 +1,10 @@
 """The budget for memory: runs wait while the host, or their principal's quota, has too little."""
 
 import asyncio
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 from time import monotonic
 
@@ -16,93 +17,182 @@ from ..schema.requests import CallRequest
 _TYPICAL_BYTES = 128 * MIB
 # An older run counts only by what it has taken, which the host's own figure shows.
 _RESERVED_FOR_S = 10
-# After this wait a run needs only the typical amount, or small ones could pass it for ever.
 _PATIENCE_S = 30
 _MEASURE_EVERY_S = 0.2
+_MEASURE_PLENTY_EVERY_S = 1  # while more than half of the host's memory is free
+
+
+@dataclass(eq=False, slots=True)
+class Reservation:
+    """The memory that one run is expected to add to what is in use."""
+
+    principal: str
+    size: int
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is more than a run is taken to need."""
+        return self.size > _TYPICAL_BYTES
+
+
+@dataclass(slots=True)
+class _Wait:
+    """A run's wait for memory."""
+
+    number: int  # in one series with those of admitted runs
+    since: float
+    over: asyncio.Future[None]
 
 
 class MemoryBudget:
-    """Lets a run start when the host has memory for it, beside the runs that have just started."""
+    """Lets a run start when the host has memory for it, beside the runs that have just started.
+
+    A large run may want more than will ever be free. It is *overdue* once it has waited
+    `_PATIENCE_S` and all the runs that it found have ended. No later large run then passes it, and
+    it starts when it is the only large one, since more waiting would free nothing.
+    """
 
     def __init__(
         self,
         available_bytes: Callable[[], float],
-        quotas: MemoryQuotas,
         clock: Callable[[], float] = monotonic,
         host_bytes: float = inf,
     ) -> None:
-        self.host_bytes = host_bytes
-        self.quotas = quotas
+        self._host_bytes = host_bytes
         self._measure = available_bytes
         self._clock = clock
         self._available_bytes = 0.0
-        self._measured_at = -inf
-        self._started_at: dict[MemoryClaim, float] = {}
-        self._started_late: set[MemoryClaim] = set()  # after a wait of `_PATIENCE_S`
-        self._running_of: Counter[str] = Counter()
-        self._run_ended = asyncio.Event()
+        self._measure_at = -inf
+        self._numbers = itertools.count()
+        self._admitted: dict[Reservation, int] = {}  # with their numbers, in order
+        self._admitted_of: Counter[str] = Counter()
+        self._large_admitted = 0
+        self._reserved_until: dict[Reservation, float] = {}
+        self._reserved_bytes = 0
+        self._waiting: dict[Reservation, _Wait] = {}
+        self._overdue: Reservation | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
-    async def admit(self, claim: "MemoryClaim") -> None:
-        """Wait until there is memory for a run, and count it as started."""
-        if claim in self._started_at:
+    def reservation(self, principal: str, expected_bytes: int, limit_bytes: int) -> Reservation:
+        """Return a run's reservation. A limit of all the host's memory is no estimate."""
+        if limit_bytes >= self._host_bytes:
+            return Reservation(principal, min(expected_bytes, _TYPICAL_BYTES))
+        return Reservation(principal, expected_bytes)
+
+    def try_start(self, run: Reservation) -> bool:
+        """Count a run as started and return True, unless it has to `wait` and then try again."""
+        if run not in self._admitted:
+            if not self._has_room(run):
+                return False
+            self._admit(run)
+        if self._reserved_until.get(run) == inf:
+            self._reserved_until[run] = self._clock() + _RESERVED_FOR_S
+        return True
+
+    async def wait(self, run: Reservation) -> None:
+        """Wait until there is memory for a run. It is then set aside for `try_start`."""
+        loop = asyncio.get_running_loop()
+        wait = self._waiting[run] = _Wait(next(self._numbers), self._clock(), loop.create_future())
+        self._timer = self._timer or loop.call_later(_MEASURE_EVERY_S, self._look_again)
+        await wait.over
+
+    def release(self, run: Reservation) -> None:
+        """Forget a run, however far it got, and admit those that now fit."""
+        self._waiting.pop(run, None)
+        if self._admitted.pop(run, None) is not None:
+            self._admitted_of[run.principal] -= 1
+            self._large_admitted -= run.is_large
+            self._unreserve(run)
+        elif run is not self._overdue:
             return
-        impatient_at = self._clock() + _PATIENCE_S
-        while not self._has_room(claim, impatient_at):
-            self._run_ended.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_MEASURE_EVERY_S):
-                    await self._run_ended.wait()
-        self._started_at[claim] = self._clock()
-        if self._started_at[claim] >= impatient_at:
-            self._started_late.add(claim)
-        self._running_of[claim.principal.name] += 1
+        self._admit_waiting()
 
-    def release(self, claim: "MemoryClaim") -> None:
-        """Undo `admit`, if the run got that far."""
-        if self._started_at.pop(claim, None) is not None:
-            self._started_late.discard(claim)
-            self._running_of[claim.principal.name] -= 1
-            self._run_ended.set()
-
-    def _has_room(self, claim: "MemoryClaim", impatient_at: float) -> bool:
-        if not self._started_at:  # so waiting would free nothing
+    def _has_room(self, run: Reservation) -> bool:
+        if not self._admitted:  # so waiting would free nothing
             return True
-        now = self._clock()
-        if now - self._measured_at >= _MEASURE_EVERY_S:
-            self._available_bytes = self._measure()
-            self._measured_at = now
+        self._measure_if_due()
+        needed_bytes = run.size
+        if self._overdue and run.is_large:
+            if run is not self._overdue:
+                return False
+            if not self._large_admitted:
+                needed_bytes = _TYPICAL_BYTES
         # As with cores, what others merely ask for does not keep out a principal's first run.
-        least = min(claim.expected_bytes, _TYPICAL_BYTES)
-        if not self._running_of[claim.principal.name]:
-            return self._available_bytes >= least
-        if now >= impatient_at:  # runs that have waited together must not all start together
-            return self._unreserved_bytes(self._started_late, now) >= least
-        return self._unreserved_bytes(self._started_at, now) >= claim.expected_bytes
+        if not self._admitted_of[run.principal]:
+            return self._available_bytes >= needed_bytes
+        return self._available_bytes - self._reserved_bytes >= needed_bytes
 
-    def _unreserved_bytes(self, claims: Iterable["MemoryClaim"], now: float) -> float:
-        """Return the available memory, less what is still set aside for these runs."""
-        recent = (each for each in claims if self._started_at[each] > now - _RESERVED_FOR_S)
-        return self._available_bytes - sum(each.expected_bytes for each in recent)
+    def _admit(self, run: Reservation) -> None:
+        self._admitted[run] = next(self._numbers)
+        self._admitted_of[run.principal] += 1
+        self._large_admitted += run.is_large
+        self._reserved_until[run] = inf
+        self._reserved_bytes += run.size
+
+    def _unreserve(self, run: Reservation) -> None:
+        if self._reserved_until.pop(run, None) is not None:
+            self._reserved_bytes -= run.size
+
+    def _admit_waiting(self) -> None:
+        """Admit each waiting run that fits, in order of arrival."""
+        self._overdue = None
+        for run, wait in list(self._waiting.items()):
+            if wait.over.cancelled():
+                continue
+            if not self._overdue and run.is_large and self._is_overdue(wait):
+                self._overdue = run
+            if self._has_room(run):
+                del self._waiting[run]
+                self._admit(run)
+                wait.over.set_result(None)
+                if run is self._overdue:
+                    self._overdue = None
+
+    def _is_overdue(self, wait: _Wait) -> bool:
+        oldest = next(iter(self._admitted.values()), inf)
+        return oldest > wait.number and self._clock() - wait.since >= _PATIENCE_S
+
+    def _look_again(self) -> None:
+        """Admit what fits by now, since memory is freed by more than the end of a run."""
+        self._admit_waiting()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_MEASURE_EVERY_S, self._look_again) if self._waiting else None
+
+    def _measure_if_due(self) -> None:
+        """Read the host's figure, which from now on stands for the runs that are old enough."""
+        if (now := self._clock()) < self._measure_at:
+            return
+        self._available_bytes = self._measure()
+        is_plenty = self._available_bytes > self._host_bytes / 2
+        self._measure_at = now + (_MEASURE_PLENTY_EVERY_S if is_plenty else _MEASURE_EVERY_S)
+        for run, until in list(self._reserved_until.items()):
+            if until <= now:
+                self._unreserve(run)
 
 
 class MemoryClaim:
     """One run's memory, in its principal's quota and in the host's budget. Use it in `with`."""
 
-    def __init__(self, budget: MemoryBudget, principal: Principal, request: CallRequest) -> None:
+    def __init__(
+        self,
+        budget: MemoryBudget,
+        quotas: MemoryQuotas,
+        principal: Principal,
+        request: CallRequest,
+    ) -> None:
         self.principal = principal
         self.limit_mb = request.memory_mb
-        self._budget = budget
+        self._budget, self._quotas = budget, quotas
         self._is_named = "memory_mb" in request.model_fields_set
         self._held_bytes = 0
         self._charged_bytes = 0
+        self._reservation: Reservation | None = None
 
     @property
     def expected_bytes(self) -> int:
         """The memory that the run is expected to add to what is in use."""
         most = max(self.limit_mb * MIB - self._held_bytes, 0)
-        # A limit of all the host's memory means "no limit", and no wait could make room for it.
-        is_estimate = self._is_named and self.limit_mb * MIB < self._budget.host_bytes
-        return most if is_estimate else min(most, _TYPICAL_BYTES)
+        return most if self._is_named else min(most, _TYPICAL_BYTES)
 
     async def wait_for_quota(self, held_bytes: int) -> None:
         """Wait until the run fits its principal's quota, which may lower a default `limit_mb`.
@@ -111,18 +201,27 @@ class MemoryClaim:
         """
         self._held_bytes = held_bytes
         if self.principal.max_total_memory_mb is not None:
-            self.limit_mb, self._charged_bytes = await self._budget.quotas.charge(
+            self.limit_mb, self._charged_bytes = await self._quotas.charge(
                 self.principal, self.limit_mb, self._is_named, held_bytes
             )
 
+    def try_start(self) -> bool:
+        """Count the run in the host's budget. If False, `wait_for_host` and try again."""
+        self._reservation = self._reservation or self._budget.reservation(
+            self.principal.name, self.expected_bytes, self.limit_mb * MIB
+        )
+        return self._budget.try_start(self._reservation)
+
     async def wait_for_host(self) -> None:
-        """Wait until the host has memory for the run, unless it has been admitted already."""
-        await self._budget.admit(self)
+        """Wait until the host has memory for the run."""
+        assert self._reservation
+        await self._budget.wait(self._reservation)
 
     def __enter__(self) -> "MemoryClaim":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._budget.release(self)
+        if self._reservation:
+            self._budget.release(self._reservation)
         if self._charged_bytes:
-            self._budget.quotas.refund(self.principal, self._charged_bytes)
+            self._quotas.refund(self.principal, self._charged_bytes)

@@ -40,7 +40,7 @@ class Queue:
         self.most_waiting = most_waiting
         self.awake = 0
         self.running = 0  # runs that have a turn
-        self.waiting = 0  # requests that wait for a turn or a warm-up
+        self.waiting = 0  # requests that wait for a turn, a warm-up or memory
         self._extra = 0  # how many may be awake beyond `most_busy`
         self.running_of: Counter[str] = Counter()
         self.waiting_of: Counter[str] = Counter()
@@ -100,6 +100,8 @@ class Queue:
         turn = asyncio.get_running_loop().create_future()
         line = self._lines.setdefault(ticket.principal, OrderedDict())
         line[ticket] = turn
+        if ticket.has_stepped_back:
+            line.move_to_end(ticket, last=False)
         try:
             await turn
         finally:
@@ -145,7 +147,7 @@ class Ticket:
     def __init__(self, queue: Queue, principal: str) -> None:
         self.principal = principal
         self._queue = queue
-        self._has_turn = False
+        self._has_turn = self.has_stepped_back = False
         self._awake_since: float | None = None
         queue.count(principal, waiting=1)
 
@@ -160,11 +162,23 @@ class Ticket:
         self._queue.count(self.principal, waiting=-1, running=1)
         self._set_awake(True)
 
+    def step_back(self) -> None:
+        """Give the turn to another, and count as waiting. The next `turn` heads the line."""
+        self.has_stepped_back = True
+        self._queue.count(self.principal, waiting=1)
+        self._end_turn()
+
     def sleeping(self, asleep: bool) -> None:
         """Free the run's core for another while it sleeps, or take it back."""
         if self._has_turn:
             self._set_awake(not asleep)
             self._queue.advance()
+
+    def _end_turn(self) -> None:
+        self._queue.count(self.principal, running=-1)
+        self._set_awake(False)
+        self._has_turn = False
+        self._queue.advance()
 
     def _set_awake(self, is_awake: bool) -> None:
         if is_awake and self._awake_since is None:
@@ -179,9 +193,6 @@ class Ticket:
 
     def __exit__(self, *_: object) -> None:
         if self._has_turn:
-            self._queue.count(self.principal, running=-1)
-            self._set_awake(False)
-            self._has_turn = False
-            self._queue.advance()
+            self._end_turn()
         else:
             self._queue.count(self.principal, waiting=-1)

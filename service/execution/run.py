@@ -69,16 +69,14 @@ class RunContext:
         recorder: Recorder,
     ) -> None:
         self.settings, self.graph, self.helpers, self.reports = settings, graph, helpers, reports
-        self.recorder = recorder
+        self.recorder, self.quotas = recorder, quotas
         self.limits = lru_cache(maxsize=64)(self._limits)
         if settings.ray is None:
             self._host_memory = capacity.memory_bytes()
-            self.memory = MemoryBudget(
-                capacity.available_bytes, quotas, host_bytes=self._host_memory
-            )
-        else:  # runs use the nodes' memory, and each node cuts a limit down to its own
+            self.memory = MemoryBudget(capacity.available_bytes, host_bytes=self._host_memory)
+        else:  # runs use the nodes' memory, and each node has a budget of its own
             self._host_memory = 1 << 60
-            self.memory = MemoryBudget(lambda: inf, quotas)
+            self.memory = MemoryBudget(lambda: inf)
 
     def _limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
         """Return a run's limits: these, and the operator's."""
@@ -131,7 +129,7 @@ class Run(Channel):
         self._records: dict[str, Execution] = {}  # by rung, in the order of their attempts
         self._failures: dict[str, str] = {}
         self._code = context.checked_source(request)
-        self.memory = MemoryClaim(context.memory, principal, request)
+        self.memory = MemoryClaim(context.memory, context.quotas, principal, request)
         self._callers_own: set[str] = set()
         self._callbacks = {
             name: self._is_awaited(name) for name in request.callbacks if name != "FINAL_VAR"
@@ -180,7 +178,10 @@ class Run(Channel):
         """Wait for a turn in the queue and for memory, unless the run has them already."""
         self._ticket = ticket
         await ticket.turn()
-        await self.memory.wait_for_host()
+        while not self.memory.try_start():
+            ticket.step_back()
+            await self.memory.wait_for_host()
+            await ticket.turn()
         self._caller.took_turn()
         self.charge("queue_ms")
 
@@ -202,6 +203,8 @@ class Run(Channel):
             callbacks=self._callbacks,
             stream=self._caller.streams,
             imports=imports,
+            principal=self._principal.name,
+            expected_bytes=self.memory.expected_bytes,
         )
 
     async def outcome(
