@@ -34,6 +34,7 @@ from .history.journal import Journal
 from .history.records import Ancestry, Decision, Environment, Execution, OpenWorkspace, Source
 from .redaction import ontology_for
 from .routing.answers import Routing, RungInfo
+from .routing.destinations import Destination
 from .routing.nodes import NodeInfo
 from .snapshots.forest import Resolved
 
@@ -49,6 +50,7 @@ __all__ = [
     "Changes",
     "CodeRule",
     "Decision",
+    "Destination",
     "Difference",
     "Environment",
     "Execution",

@@ -11,6 +11,7 @@ from .core.ontology import Ontology
 from .core.principals import ADMIN, Principal, read_principals, stand_in_quads
 from .core.store import QuadStore
 from .core.terms import RUNTIME
+from .routing.destinations import Destinations
 from .routing.routes import Routes
 from .snapshots.forest import Forest, Resolved
 from .snapshots.parents import Parents
@@ -30,6 +31,7 @@ class KnowledgeGraph:
         self.ontology = ontology
         self.store = QuadStore()
         self.routes = Routes(self.store, ontology)
+        self.destinations = Destinations(self.store)
         self.tree = Tree(self.store, Forest(ontology, resolved or {}))
         self.parents = Parents(self.store, self.tree)
         self.unpreloadable = Unpreloadable(self.store)
@@ -148,6 +150,7 @@ class KnowledgeGraph:
         self.ontology = ontology
         self.store.put("ontology", ontology.quads())
         self.routes.follow(ontology)
+        self.destinations.follow()
         self.principals = {**read_principals(self.store, ontology.owner_key), ADMIN.name: ADMIN}
         self.owners = {each.key: each for each in self.principals.values()}
         self.parents.follow(ontology.rungs)

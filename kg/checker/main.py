@@ -15,6 +15,7 @@ from ..core.ontology import shipped_text
 from ..core.workers import limit_self
 from . import imports, rules, slips, syntax, upgrade
 from .declarations import read_snapshots, strip_snapshots
+from .destinations import check_destinations
 from .document import WG, Document
 from .facts import facts
 from .reasoning import definitions, infer
@@ -49,6 +50,7 @@ def check(text: str, imported: Mapping[str, str] | None = None) -> dict[str, Any
     rules.check_kinds(document)
     rules.check_shapes(document, shapes)
     rules.check_patterns(document)
+    check_destinations(document)
     policies = rules.names(document, WG.Policy)
     if "default" not in policies:
         raise OntologyError(
@@ -61,6 +63,7 @@ def check(text: str, imported: Mapping[str, str] | None = None) -> dict[str, Any
         "rungs": rules.names(document, WG.Rung),
         "capabilities": rules.names(document, WG.Capability),
         "principals": rules.names(document, WG.Principal),
+        "destinations": rules.names(document, WG.Destination),
         "bans": rules.bans(document),
     }
     snapshots = read_snapshots(document, rules.names(document, WG.WarmSnapshot))

@@ -55,6 +55,8 @@ def infer(stated: Graph, release: Graph, default: URIRef) -> Graph:
         inferred += closed.triples((None, prop, None))
     for capability in stated.subjects(RDF.type, WG.Capability):
         inferred.add((capability, WG.name, Literal(local_name(str(capability)))))
+    for policy in stated.subjects(WG.mayReach):
+        inferred.add((policy, WG.requires, WG.Egress))
     for principal in stated.subjects(RDF.type, WG.Principal):
         allowed = list(stated.objects(principal, WG.allowedPolicy))
         own = stated.value(principal, WG.defaultPolicy)

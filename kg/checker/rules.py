@@ -21,6 +21,7 @@ _KINDS = {
     WG.WarmSnapshot: "snapshot",
     WG.PackageBan: "package ban",
     WG.Principal: "principal",
+    WG.Destination: "destination",
     WG.Permission: "permission",
     WG.CodeRule: "code rule",
     WG.RandomSource: "random source",
@@ -36,6 +37,7 @@ _RANGES: dict[Node, URIRef] = {
     WG.allowedPolicy: WG.Policy,
     WG.defaultPolicy: WG.Policy,
     WG.may: WG.Permission,
+    WG.mayReach: WG.Destination,
 }
 
 
@@ -94,6 +96,8 @@ def check_shapes(document: Document, shapes: Graph) -> None:
         problem = f"has more than one {show(path)} ({values})"
     elif value is None:
         problem = f"has no {show(path)}"
+    elif path in (WG.secret, WG.header) or (path == WG.origin and "@" in str(value)):
+        problem = f"has a {show(path)} that is not allowed"  # and may be a credential, so unquoted
     else:
         problem = f"has {show(path)} {show(value)}, which is not allowed"
     raise document.refuse(f"{show(focus)} {problem}.", str(message), focus, path)

@@ -75,10 +75,11 @@ class Ontology:
     snapshots: tuple[Declaration, ...] = field(repr=False)
     """Parents before children, and `base` first."""
     rungs: Mapping[str, str] = field(repr=False)
-    """The IRI for each name. So too the next three."""
+    """The IRI for each name. So too the next four."""
     policies: Mapping[str, str] = field(repr=False)
     capabilities: Mapping[str, str] = field(repr=False)
     principals: Mapping[str, str] = field(repr=False)
+    destinations: Mapping[str, str] = field(repr=False)
     bans: tuple[str, ...] = field(repr=False)
     imported: Mapping[str, str] = field(repr=False)
     """The text of each file that it imports, by its path from the ontology's folder."""

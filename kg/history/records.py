@@ -86,6 +86,10 @@ class Execution:
     node: str | None = None
     cpu_ms: float | None = None
     peak_memory_bytes: int | None = None
+    reached: Mapping[str, str] | None = None
+    """The IRI of each destination, by name."""
+    refused: Sequence[str] | None = None
+    """Hosts, each with its port."""
 
     @property
     def parts(self) -> tuple[Environment, Ancestry, Decision]:
@@ -108,6 +112,7 @@ class Execution:
             self.node,
             self.cpu_ms,
             self.peak_memory_bytes,
+            *((self.reached, self.refused) if self.reached or self.refused else ()),
         ]
 
     @classmethod

@@ -124,6 +124,9 @@ def execution_statements(
         facts.append((":cpuMs", Literal(f"{execution.cpu_ms:.3f}", datatype=term("xsd:decimal"))))
     if execution.peak_memory_bytes is not None:
         facts.append((":peakMemoryBytes", literal(execution.peak_memory_bytes)))
+    for name, iri in (execution.reached or {}).items():
+        facts += [(":reached", NamedNode(iri)), (":reachedName", literal(name))]
+    facts += [(":refused", literal(host)) for host in execution.refused or ()]
     lines: list[str] = []
     for key, value in execution.labels.items():
         label = minted("label", execution.id, key)
@@ -152,7 +155,7 @@ def _decided(decision: Decision) -> list[tuple[str, object]]:
         ("rdf:type", term("prov:Activity")),
         ("prov:wasAssociatedWith", NamedNode(decision.principal_iri)),
         (":underPolicy", NamedNode(decision.policy_iri)),
-        (":onRung", NamedNode(decision.rung_iri)),
+        *([(":onRung", NamedNode(decision.rung_iri))] if decision.rung_iri else []),
         *((":passedOver", NamedNode(iri)) for iri in decision.passed_over),
     ]
     return [(prop, str(value)) for prop, value in facts]
