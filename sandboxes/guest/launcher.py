@@ -55,6 +55,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         cell = first_cell(plan)
         cell.renew()
         child = ChildProcess(cell, sealed=False)
+        child.send_cell()
         if os.fork():
             to_launcher.close()
             Warden(link, cell).serve(child)
@@ -67,7 +68,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
     for each in (link, to_launcher, child.channel):
         each.close()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    return JobLoop(plan, script).run(child.order, cell.lasting_fds | child.fds)
+    return JobLoop(plan, script).run(child.fds["channel"])
 
 
 def _reset_signals() -> None:

@@ -52,12 +52,6 @@ def lock_first_guest(plan: Plan) -> int | None:
     return seccomp.install(rules | {"connect": seccomp.fail(errno.EACCES)})
 
 
-def fork_next_into(fds: dict[str, int]) -> None:
-    """Make this parent's next child start in the PID namespace of the cell that sent `fds`."""
-    if "pid" in fds:
-        namespaces.join(fds["pid"])
-
-
 def enter(plan: Plan, fds: dict[str, int], sealed: bool) -> None:
     """Join a cell's control group and namespaces, and take on its Landlock rules.
 

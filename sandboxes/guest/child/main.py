@@ -1,6 +1,6 @@
 """A child's path from the fork to its exit. Start reading the guest's side here.
 
-1. `forking.fork_loop.serve` returns in the new child, with the descriptors of a waiting cell.
+1. `forking.fork_loop.ForkLoop.serve` returns in the new child, with its channel to a warden.
 2. `JobLoop._enter_cell` locks it in, gives it its own files and randomness, and says `hello`.
 3. It waits for one job from its warden:
    - `run`: `runner.run` runs the snippet, reports how it ended, and exits.
@@ -13,18 +13,19 @@ The functions on this path are generators, for the reason that `snippet.frameles
 
 from __future__ import annotations
 
-import fcntl
 import gc
 import json
 import os
 import sys
 from contextlib import suppress
 from functools import partial
+from os import dup2
 from typing import TYPE_CHECKING, NoReturn
 
 from ...jail import entry, kernel, retries
 from ...jail.plan import Plan
-from ..forking import fork_loop, rehearsal, warmup, working_set
+from ..forking import rehearsal, warmup, working_set
+from ..forking.fork_loop import ForkLoop
 from ..forking.inherited_state import InheritedState
 from ..preloading.handover import keep_only
 from ..snippet import script
@@ -37,7 +38,9 @@ from .channel import CHANNEL_FD, receive_job
 from .workspace import WorkspaceLoop
 
 if TYPE_CHECKING:
-    from ..system.messages import ForkFrame, RunFrame
+    from ..system.messages import EnterFrame, RunFrame
+
+_HIGHEST_FD = 2**31 - 1
 
 
 class JobLoop:
@@ -48,11 +51,11 @@ class JobLoop:
         self._agent_script = agent_script
         keep_only(script.AT_START_UP)
         self._inherited = InheritedState()
+        self._fork_loop = ForkLoop(plan)
 
-    def run(self, order: ForkFrame, fds: dict[str, int]) -> Steps[None]:
+    def run(self, channel_fd: int) -> Steps[None]:
         """Enter a cell and do its job. Each later turn of the loop runs in a newly forked child."""
-        fds = {name: fcntl.fcntl(fd, fcntl.F_DUPFD, CHANNEL_FD + 1) for name, fd in fds.items()}
-        channel = Wire(os.dup2(fds["channel"], CHANNEL_FD))
+        channel = Wire(dup2(channel_fd, CHANNEL_FD, inheritable=False))
         warden = WardenClient(channel)
         workspace = WorkspaceLoop(warden, self._inherited)
         _install_retries(self._plan, self._inherited)
@@ -60,11 +63,11 @@ class JobLoop:
         script.new_main()
         is_first = True
         while True:
-            self._enter_cell(channel, order, fds)
+            home = self._enter_cell(channel)
             job, code, callback_fd = receive_job(channel)
             if job["op"] == "run":
                 if job["restart"]:
-                    self._restart(job, callback_fd, order["home"])
+                    self._restart(job, callback_fd, home)
                 yield from runner.run(job, code, callback_fd, warden, self._inherited)
             elif job["op"] == "open":
                 yield from workspace.serve(job)
@@ -73,16 +76,23 @@ class JobLoop:
                     yield from rehearsal.rehearse(warden)
                 yield from warmup.warm(job, channel, self._inherited)
             is_first = False
-            order, fds = fork_loop.serve(channel)
+            dup2(self._fork_loop.serve(channel), CHANNEL_FD, inheritable=False)
 
-    def _enter_cell(self, channel: Wire, order: ForkFrame, fds: dict[str, int]) -> None:
-        """Take the cell's streams, jail and directory, and say `hello`. Exits if a step fails."""
-        for fd, name in enumerate(("stdin", "stdout", "stderr")):
-            os.dup2(fds[name], fd)
-        os.dup2(fds["channel"], CHANNEL_FD, inheritable=False)
+    def _enter_cell(self, channel: Wire) -> str:
+        """Take the cell's streams, jail and directory, say `hello`, and return that directory.
+
+        Exits if a step fails.
+        """
         try:
+            _close_range(3, CHANNEL_FD - 1)
+            _close_range(CHANNEL_FD + 1, _HIGHEST_FD)
+            order: EnterFrame = channel.receive(take_fds=True)[0]
+            fds = dict(zip(order["fds"], channel.take_fds(), strict=True))
             entry.enter(self._plan, fds, order["sealed"])
-            _close_inherited_fds()
+            dup2(fds["stdin"], 0)
+            dup2(fds["stdout"], 1)
+            dup2(fds["stderr"], 2)
+            _close_range(3, CHANNEL_FD - 1)
             script.move_to(order["home"], own_tmp=self._plan.namespaces)
             self._inherited.restore(order["home"])
             if order.get("touch"):
@@ -94,6 +104,7 @@ class JobLoop:
             channel.send({"op": "hello"})
         else:
             channel.send({"op": "hello", "pid": os.getpid()})
+        return order["home"]
 
     def _restart(self, job: RunFrame, callback_fd: int | None, home: str) -> NoReturn:
         """Replace this process with a new interpreter, in the same jail, that goes on at `resume`.
@@ -141,14 +152,13 @@ def _keep_sockets_on_exec(callback_fd: int | None, keep: bool) -> None:
         os.set_inheritable(callback_fd, keep)
 
 
-def _close_inherited_fds() -> None:
-    """Close every descriptor but the standard streams and the channel."""
+def _close_range(first: int, last: int) -> None:
+    """Close the descriptors from `first` to `last`, both included."""
     try:
         # Not os.closerange: a Python built on an older C library would try every number.
-        kernel.call("close_range", 3, CHANNEL_FD - 1)
-        kernel.call("close_range", CHANNEL_FD + 1, 2**31 - 1)
+        kernel.call("close_range", first, last)
     except kernel.JailError:  # a system with no jail, or a kernel before 5.9
         for fd in map(int, os.listdir("/dev/fd")):
-            if fd > 2 and fd != CHANNEL_FD:
+            if first <= fd <= last:
                 with suppress(OSError):
                     os.close(fd)

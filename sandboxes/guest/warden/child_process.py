@@ -16,10 +16,11 @@ from ..system import folders, sockets
 from ..system.frames import GUEST_LIMIT, Message
 from ..system.sockets import Wire, is_readable
 from . import priority
+from .fork_requests import ForkRequests
 from .meter import CgroupMeter, Meter, WatchdogMeter
 
 if TYPE_CHECKING:
-    from ..system.messages import ForkFrame, JobFrame, JobLimits, ResultFrame
+    from ..system.messages import EnterFrame, JobFrame, JobLimits, ResultFrame
 
 PEER_TIMEOUT_S = 30  # the longest that a warden waits for another process
 _ADD_SEALS = 1033
@@ -31,7 +32,7 @@ class NoChild(Exception):
 
 
 class ChildProcess:
-    """The warden's end of one child. The process is then started with `order` and `fds`."""
+    """The warden's end of one child. `fds` are the child's ends, until it is ready."""
 
     is_reusable = False  # whether it takes another job after one that has ended cleanly
 
@@ -39,7 +40,7 @@ class ChildProcess:
         self.cell = cell
         self.pid = 0
         self.pidfd = -1
-        self.status_socket = -1  # to the parent, which alone can collect the exit status
+        self.requests: ForkRequests | None = None  # None if the child is the warden's own
         self.exit_code: int | None = None
         self.oom_score: int | None = None  # None if it is the service's
         self.stdout, out = os.pipe()
@@ -51,26 +52,31 @@ class ChildProcess:
         self.channel = Wire(near, GUEST_LIMIT)
         self.channel.identify_sender()
         self.channel.set_send_timeout(PEER_TIMEOUT_S)
-        self.order: ForkFrame = {
-            "op": "fork",
-            "home": cell.home,
-            "sealed": sealed,
-            "touch": False,
-            "fds": [],
-        }
+        self._sealed = sealed
         self.fds = {"stdin": os.dup(self.stdin), "stdout": out, "stderr": err, "channel": far}
         self.fds |= cell.guest_fds(sealed)
         self._pages_to_touch = b""
 
-    def request_fork(self, parent: Wire, pages_to_touch: bytes) -> None:
-        """Ask the parent to fork this child, which will touch those pages before it is ready."""
-        self.status_socket, self.fds["status_socket"] = sockets.pair()
-        self._pages_to_touch = pages_to_touch
+    def send_cell(self) -> None:
+        """Leave on the channel all that the child will need in order to enter its cell."""
         fds = self.cell.lasting_fds | self.fds
-        self.order["touch"] = bool(pages_to_touch)
-        self.order["fds"] = list(fds)
+        del fds["channel"]
+        order: EnterFrame = {
+            "op": "enter",
+            "home": self.cell.home,
+            "sealed": self._sealed,
+            "touch": bool(self._pages_to_touch),
+            "fds": list(fds),
+        }
+        self.channel.send(order, fds=list(fds.values()))
+
+    def request_fork(self, requests: ForkRequests, pages_to_touch: bytes) -> None:
+        """Ask the parent to fork this child, which will touch those pages before it is ready."""
+        self.requests = requests
+        self._pages_to_touch = pages_to_touch
+        self.send_cell()
         try:
-            parent.send(self.order, fds=list(fds.values()))
+            requests.fork(self.fds["channel"], self.cell.lasting_fds.get("pid"))
         except OSError as cause:
             raise NoChild(f"the parent could not be asked to fork: {cause.strerror}") from None
 
@@ -145,24 +151,34 @@ class ChildProcess:
     def end(self) -> int | None:
         """Kill the child if need be, and return its exit code, or None if its parent has gone."""
         if self.exit_code is None and self.pid:
-            if self.pidfd >= 0 and not is_readable(self.pidfd, 0):
+            self._kill_and_wait()
+            if self.requests:
+                self.exit_code = self.requests.exit_code(PEER_TIMEOUT_S)
+            else:
                 with suppress(OSError):
-                    os.kill(self.pid, SIGKILL)
-                is_readable(self.pidfd, PEER_TIMEOUT_S)
-            with suppress(OSError, ValueError):
-                if self.status_socket < 0:
                     self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-                else:
-                    os.write(self.status_socket, b"?")
-                    if is_readable(self.status_socket, PEER_TIMEOUT_S):
-                        self.exit_code = int(os.read(self.status_socket, 8))
         return self.exit_code
 
+    def discard(self) -> None:
+        """End the child, whose exit code nobody wants. Its parent collects it at the next fork."""
+        if not (self.requests and self._kill_and_wait()):
+            self.end()
+
+    def _kill_and_wait(self) -> bool:
+        """Kill the child if it runs. Returns whether its pidfd then shows that it has ended."""
+        if self.pidfd < 0:
+            return False
+        if is_readable(self.pidfd, 0):
+            return True
+        with suppress(OSError):
+            os.kill(self.pid, SIGKILL)
+        return is_readable(self.pidfd, PEER_TIMEOUT_S)
+
     def close(self) -> None:
-        """Close every descriptor that was made for the child."""
+        """Close every descriptor that was made for this child alone."""
         self.channel.close()
         self.channel.close_fds()
-        held = (self.stdout, self.stderr, self.stdin, self.pidfd, self.status_socket)
+        held = (self.stdout, self.stderr, self.stdin, self.pidfd)
         for fd in (*held, *self.fds.values()):
             if fd >= 0:
                 os.close(fd)

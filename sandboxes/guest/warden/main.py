@@ -14,6 +14,7 @@ from ..system import copying, folders
 from ..system.sockets import Wire
 from . import priority, spawner, workspace_calls
 from .child_process import PEER_TIMEOUT_S, ChildProcess, NoChild
+from .fork_requests import ForkRequests
 from .jobs import Jobs
 from .watch import StopServing, Watch
 
@@ -81,9 +82,10 @@ class Warden:
     def _wait_for_order(self, child: ChildProcess) -> None:
         """Block until the service sends something. Raises NoChild if the child ends first."""
         poller = select.poll()
-        for fd in (self._link.fd, child.channel.fd, child.status_socket):
-            if fd >= 0:
-                poller.register(fd, select.POLLIN)
+        poller.register(self._link.fd, select.POLLIN)
+        poller.register(child.channel.fd, select.POLLIN)
+        if child.requests:
+            poller.register(child.requests.status_socket, select.POLLIN)
         if any(fd != self._link.fd for fd, _ in poller.poll()):
             raise NoChild("the parent or its waiting child has ended")
 
@@ -95,7 +97,7 @@ class Warden:
         """Kill every process in the cell, and wait until they have gone."""
         self._cell.kill()
         if child:
-            child.end()
+            child.discard()
         self._cell.wait_for_strays()
         if child:
             child.reap_orphans()
@@ -109,6 +111,8 @@ class Warden:
         link, cell, parent = spawner.serve(
             self._link, child, watch.said["warmed"], life_s, has_files
         )
+        if child.requests:  # the spawner's, and not this new warden's
+            child.requests.close()
         ForkingWarden(link, cell, parent).serve()
 
 
@@ -118,6 +122,7 @@ class ForkingWarden(Warden):
     def __init__(self, link: Wire, cell: Cell, parent: spawner.ForkSource) -> None:
         super().__init__(link, cell)
         self._parent = parent
+        self._requests = ForkRequests(parent.wire)
         self._working_set = WorkingSet()
 
     def _new_child(self) -> ChildProcess:
@@ -132,7 +137,7 @@ class ForkingWarden(Warden):
         pages, cell.touched_bytes = self._working_set.next_plan()
         if pages and cell.cgroup:  # which still has the limit of the run before
             cell.cgroup.allow_at_least(cell.touched_bytes + _START_UP_BYTES)
-        child.request_fork(self._parent.wire, pages)
+        child.request_fork(self._requests, pages)
         return child
 
     def _copy_from_parent(self, name: str) -> None:
