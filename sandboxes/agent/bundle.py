@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .. import guest, jail
-from ..guest import loader
+from ..guest import loader, programs
 from ..guest.system import messages
 
 _SANDBOXES = guest.__name__.rpartition(".")[0]
@@ -28,6 +28,13 @@ def script() -> bytes:
                 continue
             bundled = loader.PACKAGE + name.removeprefix(_SANDBOXES)
             sources[bundled], compiled[bundled] = _read(name)
+    texts = {
+        module.name: _read(f"{programs.__name__}.{module.name}")[0]
+        for module in pkgutil.iter_modules(programs.__path__)
+    }
+    holder = loader.PACKAGE + programs.__name__.removeprefix(_SANDBOXES)
+    sources[holder] += f"TEXTS.update({texts!r})\n"
+    del compiled[holder]
     version = (sys.implementation.cache_tag, sys.hexversion)
     head, _ = _read(loader.__name__)
     return f"{head}\nSOURCES.update({sources!r})\nCOMPILED[{version!r}] = {compiled!r}\n".encode()

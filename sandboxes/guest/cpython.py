@@ -88,6 +88,18 @@ def discount_recursion(probe_error: BaseException | None) -> None:
         ctypes.pythonapi.Py_LeaveRecursiveCall()
 
 
+def current_loop(asyncio: Any) -> Any:
+    """Return the loop that has been set for this thread, or None. Asking asyncio would make one."""
+    local = getattr(asyncio.events._event_loop_policy, "_local", None)
+    return getattr(local, "_loop", None)
+
+
+def forget_current_loop(asyncio: Any) -> None:
+    """Make it as if no loop had ever been set for this thread."""
+    if local := getattr(asyncio.events._event_loop_policy, "_local", None):
+        vars(local).clear()
+
+
 def close_loop_descriptors(loop: Any) -> bool:
     """End an asyncio loop's executor, and close its selector and wake-up pipe. Its tasks stay.
 

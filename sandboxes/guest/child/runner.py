@@ -32,6 +32,7 @@ def run(
 ) -> Steps[NoReturn]:
     """Run the snippet, shut down as an interpreter does, report to the warden, and exit."""
     preloads = inherited.preloads
+    script.is_running_main = True
     prepare(job, source, callback_fd, warden, preloads)
     if job["may_start_again"]:
         preloads.start_again = partial(_start_again, warden)
@@ -75,7 +76,7 @@ def prepare(
     if job["inputs"]:
         vars(sys.modules["__main__"]).update(from_json(job["inputs"]))
     if b"show" in source or job["may_show"]:
-        rich_output.hook_show(preloads.catalogue.find)
+        rich_output.hook_show(preloads.when_loaded)
 
 
 def import_first(names: list[str]) -> Steps[None]:

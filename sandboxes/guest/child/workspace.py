@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import linecache
 import os
-import re
 import sys
 from contextlib import suppress
 from os import _exit, close, dup2, getpid
@@ -15,7 +13,7 @@ from typing import TYPE_CHECKING
 from ..forking import fork_safety, warmup
 from ..forking.inherited_state import InheritedState
 from ..snippet import interrupts, rich_output, script, shutdown
-from ..snippet.compiling import compile_script
+from ..snippet.compiling import CompiledScript, compile_script, keep_future_imports
 from ..snippet.frameless import Steps
 from ..snippet.statements import CodeRun
 from ..snippet.warden_client import WardenClient
@@ -23,13 +21,10 @@ from ..system import folders
 from ..warden.child_process import nameless_file
 from . import runner
 from .channel import receive_job
-from .event_loop import LastingEventLoop
+from .event_loop import LastingEventLoop, needs_running_loop
 
 if TYPE_CHECKING:
     from ..system.messages import CallFrame, OpenFrame, UseLayerFrame
-
-# Only such a call can appear in the traceback of a later one, so only its source is kept.
-_defines_code = re.compile(rb"\b(def|class|lambda|for)\b").search
 
 
 class WorkspaceLoop:
@@ -38,7 +33,7 @@ class WorkspaceLoop:
     def __init__(self, warden: WardenClient, inherited: InheritedState) -> None:
         self._warden = warden
         self._inherited = inherited
-        self._call_count = 0
+        self._notebook = inherited.notebook
         self._event_loop = LastingEventLoop()
         self._has_stdin = False
 
@@ -49,6 +44,7 @@ class WorkspaceLoop:
         script.set_environment(opening["env"])
         self._inherited.preloads.has_run_code = True
         self._inherited.randomness.watch()
+        self._notebook.open()
         yield from runner.import_first(opening["imports"])
         interrupts.install_handler()
         while True:
@@ -70,31 +66,22 @@ class WorkspaceLoop:
         # Python goes by the directory's time, which may not have moved since the last call.
         sys.path_importer_cache.pop(script.work_directory(), None)
         runner.prepare(job, source, callback_fd, self._warden, self._inherited.preloads)
-        self._call_count += 1
-        name = f"<call {self._call_count}>"
-        lines = [f"{line}\n" for line in source.decode(errors="replace").split("\n")]
-        linecache.cache[name] = (len(source), None, lines, name)
-        compiled = error = None
-        try:
-            compiled = compile_script(source, name, may_await=True)
-        except Exception as cause:
-            error = cause.with_traceback(None)
-        code_run = CodeRun(self._warden, self._event_loop.run)
-        yield from code_run.execute(compiled, error, print_exception)
+        self._event_loop.begin_call(source)
+        yield from self._notebook.reload_modules()
+        code_run = CodeRun(self._warden, self._event_loop.run, self._notebook.conclude)
+        with self._notebook.call(source) as (python, path):
+            yield from code_run.execute(*_compile(python, path), print_exception)
         setitimer(ITIMER_REAL, 0)  # an alarm that went off between calls would end the process
         shutdown.flush_standard_streams()
         if getpid() != pid:  # a copy that the code forked has run to the end
             _exit(code_run.exit_code)
         self._warden.end_job()
-        if not _defines_code(source):
-            linecache.cache.pop(name, None)
         if not code_run.send_exit():
             _exit(code_run.exit_code)
         if code_run.needs_describing:
             receive_job(self._warden.channel)  # "describe"
             interrupts.accept_one()
             yield from code_run.describe()
-        rich_output.close_shown()
 
     def _set_stdin(self, data: bytes) -> None:
         """Make `data` the standard input, in place of what the last call left."""
@@ -136,3 +123,15 @@ class WorkspaceLoop:
         self._inherited.resume()
         self._warden.send({"op": "refused", "message": cause, "fix": fix})
         return False
+
+
+def _compile(source: bytes, path: str) -> tuple[CompiledScript | None, BaseException | None]:
+    """Return a call's compiled code, or the error from compiling it."""
+    try:
+        compiled = compile_script(source, path, may_await=True)
+        if needs_running_loop(compiled.code):
+            compiled = compile_script(source, path, may_await=True, must_await=True)
+    except Exception as error:
+        return None, error.with_traceback(None)
+    keep_future_imports(compiled.code)
+    return compiled, None

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...jail.plan import SCRATCH
 from ...jail.view import HOME
+from ..notebook.session import Notebook
 from ..preloading.handover import Preloads
 from ..snippet.finalisers import FrozenObjects
 from ..system import procfs
@@ -46,6 +47,7 @@ class InheritedState:
     def __init__(self) -> None:
         self.has_setup = False  # whether a caller's code has run here: setup, or a workspace
         self.preloads = Preloads()
+        self.notebook = Notebook(self.preloads)
         self.randomness = Randomness(self.preloads.catalogue)
         self.preloads.on_load["random"] = self.randomness.watch_module
         # Once frozen they are in no list of the collector's, and a child still has to flush them.

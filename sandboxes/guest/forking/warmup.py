@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import linecache
 import os
 import site
 import sys
@@ -14,7 +13,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, NoReturn
 
 from .. import cpython
-from ..snippet import frameless, outcome, script, shutdown
+from ..snippet import compiling, frameless, outcome, script, shutdown
 from ..snippet.frameless import Steps
 from ..system import procfs
 from ..system.sockets import Wire
@@ -55,8 +54,9 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
                     gc.collect()
                     _freeze(inherited, own_fds)
                 inherited.has_setup = True
-                if error := (yield from _run_setup(step["setup"], f"<setup of {step['id']}>")):
-                    _fail(channel, error)
+                with inherited.notebook.setup(step["id"], step["setup"]) as path:
+                    if error := (yield from _run_setup(step["setup"], path)):
+                        _fail(channel, error)
         if inherited.has_setup:
             inherited.stop_pools(own_fds)
         gc.collect()
@@ -150,13 +150,13 @@ def _own_time_s() -> float:
     return perf_counter() - sum(map(int, waited_ns)) / 1e9
 
 
-def _run_setup(source: str, name: str) -> Steps[BaseException | None]:
+def _run_setup(source: str, path: str) -> Steps[BaseException | None]:
     """Run setup code in `__main__`. Returns the exception that it raised, or None."""
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     try:
-        code = compile(source, name, "exec", dont_inherit=True)
+        code = compile(source, path, "exec", compiling.future_flags, dont_inherit=True)
     except Exception as error:
         return error.with_traceback(None)
+    compiling.keep_future_imports(code)
     return (yield from frameless.call(exec, code, vars(sys.modules["__main__"])))
 
 

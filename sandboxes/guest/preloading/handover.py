@@ -74,6 +74,12 @@ class Preloads:
         self.has_run_code = False  # whether a caller's code has, which may have changed anything
         self._module_lock = internals.replace_module_locks(self._before_import)
 
+    def when_loaded(self, name: str, patch: Callable[[Any], None]) -> None:
+        """Patch a module: now if it is loaded, in the program's sight or not, and on any import."""
+        self.on_load[name] = lambda module: module and patch(module)
+        for module in self.catalogue.find(name):
+            patch(module)
+
     @contextmanager
     def recording(self, entropy: EntropyWatch) -> Iterator[ImportRecorder]:
         """Record the imports that the block makes within `ImportRecorder.one_import`."""

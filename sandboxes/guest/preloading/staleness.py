@@ -21,6 +21,7 @@ _UNWATCHED_IN_SYS = {
     *STREAMS,
     *("last_type", "last_value", "last_traceback", "last_exc", "argv", "path", "meta_path"),
 }
+_NOTEBOOK_BUILTINS = ("_", "__", "___", "__magics__")
 _AGENT = __name__.partition(".")[0]
 
 
@@ -182,6 +183,8 @@ def _is_patch(holder: Any, key: Any, before: Any, after: Any) -> bool:
     """Return whether a change to an attribute is more than ordinary use brings."""
     if is_own_state(key, before) or (holder is sys and key in _UNWATCHED_IN_SYS):
         return False
+    if key in _NOTEBOOK_BUILTINS and holder is sys.modules.get("builtins") and not callable(after):
+        return False  # but `gettext.install` makes `_` a function, which an import may call
     if key == "filters" and holder is sys.modules.get("warnings"):
         return False  # `catch_warnings` swaps the list, whose items `_would_warn` judges
     return not (

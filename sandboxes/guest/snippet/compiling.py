@@ -1,6 +1,7 @@
 """Compiles a snippet as it is, but for keeping the value of a final expression."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 from types import CodeType, TracebackType
@@ -8,6 +9,10 @@ from typing import NamedTuple
 
 # Not an identifier, and set by the very last instruction, so no snippet can see it.
 FINAL_VALUE = "<final value>"
+_STICKY_FLAGS = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
+
+# Of the `__future__` imports in setup code and earlier calls, which hold for all that follows.
+future_flags = 0
 
 
 class CompiledScript(NamedTuple):
@@ -25,9 +30,20 @@ class CompiledScript(NamedTuple):
         return inner is None or inner.tb_frame.f_globals.get("__name__") == "_sitebuiltins"
 
 
-def compile_script(source: bytes, path: str, may_await: bool) -> CompiledScript:
-    """Compile source so that a final expression is assigned to the global `FINAL_VALUE`."""
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if may_await else 0
+def keep_future_imports(code: CodeType) -> None:
+    """Have all later code compiled with the `__future__` imports that this code has."""
+    global future_flags
+    future_flags |= code.co_flags & _STICKY_FLAGS
+
+
+def compile_script(
+    source: bytes, path: str, may_await: bool, must_await: bool = False
+) -> CompiledScript:
+    """Compile source so that a final expression is assigned to the global `FINAL_VALUE`.
+
+    With `must_await` the code is a coroutine, even if it awaits nothing.
+    """
+    flags = future_flags | (ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if may_await else 0)
     try:
         tree = compile(source, path, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
@@ -36,6 +52,8 @@ def compile_script(source: bytes, path: str, may_await: bool) -> CompiledScript:
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             name = ast.copy_location(ast.Name(FINAL_VALUE, ast.Store()), last)
             tree.body[-1] = ast.copy_location(ast.Assign([name], last.value), last)
+        if must_await:
+            tree.body += ast.parse("if 0: await 0").body
         code = compile(tree, path, "exec", flags, dont_inherit=True)
         return CompiledScript(code, last_lines, final_line)
     except RecursionError:  # the compiler itself goes deeper than its trees of Python objects do

@@ -1,19 +1,19 @@
-"""Rich results: MIME bundles of values, and matplotlib's figures as PNG."""
+"""Rich results: MIME bundles of values, matplotlib's figures as PNG, and plotly's as JSON."""
 
 from __future__ import annotations
 
-import sys
 from binascii import b2a_base64
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stderr, suppress
 from functools import wraps
-from importlib.machinery import ModuleSpec, PathFinder
 from io import BytesIO, StringIO
 from sys import modules
 from typing import Any
 
 from ..cpython import other_threads
+from ..system.frames import NO_LIMIT, from_json
 from . import interrupts
+from .values import to_json
 
 Bundle = dict[str, Any]
 
@@ -23,13 +23,17 @@ _FORMS = {
     "_repr_svg_": "image/svg+xml",
     "_repr_png_": "image/png",
     "_repr_jpeg_": "image/jpeg",
+    "_repr_pdf_": "application/pdf",
+    "_repr_latex_": "text/latex",
+    "_repr_json_": "application/json",
+    "_repr_javascript_": "application/javascript",
 }
-_MANAGERS = "matplotlib.backend_bases"
+_PLOTLY = "application/vnd.plotly.v1+json"
 _DRAWN = "_drawn_for_outputs"  # a figure's attribute: the call that drew it, and the PNG's hash
 
 show: Callable[[Bundle], None] = lambda _: None  # noqa: E731  (WardenClient sets it)
+after_show: Callable[[Any], None] = lambda _: None  # noqa: E731  (a workspace closes the figure)
 _call_number = 0
-_shown: list[Any] = []
 
 
 def begin_call() -> None:
@@ -46,13 +50,54 @@ def bundle_of(value: Any, text: str | None) -> Bundle:
         return bundle | _draw(value)
     if isinstance(value, type):
         return bundle
-    for method, kind in _FORMS.items():
+    forms = {kind: _form(value, method) for method, kind in _FORMS.items()}
+    if _is_plotly_figure(value):
         with suppress(Exception):
-            form = getattr(value, method)()
-            form = form[0] if isinstance(form, tuple) else form  # with metadata
-            if isinstance(form, (bytes, str)):
+            forms[_PLOTLY] = from_json(value.to_json())
+    elif isinstance(given := _form(value, "_repr_mimebundle_", include=None, exclude=None), dict):
+        forms |= given
+    return bundle | sendable(forms)
+
+
+def _form(value: Any, method: str, **arguments: Any) -> Any:
+    """Return what one of a value's `_repr_*_` methods gives, without metadata, or None."""
+    with suppress(Exception):
+        form = getattr(value, method)(**arguments)
+        return form[0] if isinstance(form, tuple) else form
+    return None
+
+
+def sendable(forms: dict[Any, Any]) -> Bundle:
+    """Return the forms that are text, bytes (as base64) or, under a type of JSON, strict JSON."""
+    bundle = {}
+    for kind, form in forms.items():
+        with suppress(Exception):
+            if kind.endswith("json") and isinstance(form, (dict, list)):
+                to_json(form, "display", NO_LIMIT)
+                bundle[kind] = form
+            elif isinstance(form, (bytes, str)):
                 bundle[kind] = form if isinstance(form, str) else _base64(form)
     return bundle
+
+
+@interrupts.interruptible
+def display(value: Any, text: str | None) -> None:
+    """Send a value in every form that it offers. One with none may still display itself."""
+    bundle = bundle_of(value, text)
+    if len(bundle) == 1 and displays_itself(value):
+        value._ipython_display_()
+    else:
+        show(bundle)
+
+
+def displays_itself(value: Any) -> bool:
+    """Return whether a value in a workspace has IPython's method for calling `display` itself."""
+    return bool(_call_number) and callable(getattr(type(value), "_ipython_display_", None))
+
+
+def _is_plotly_figure(value: Any) -> bool:
+    figures: Any = modules.get("plotly.basedatatypes")
+    return figures is not None and isinstance(value, figures.BaseFigure)
 
 
 def is_figure(value: Any) -> bool:
@@ -61,15 +106,20 @@ def is_figure(value: Any) -> bool:
     return figures is not None and isinstance(value, figures.Figure)
 
 
-def unshown_figures() -> list[Any]:
-    """Return pyplot's open figures that are new, or have changed since they were last drawn."""
+def open_figures() -> list[Any]:
+    """Return pyplot's figures, in order of their numbers."""
     helpers: Any = modules.get("matplotlib._pylab_helpers")
     if helpers is None:
         return []
     with suppress(Exception):
         managers = sorted(helpers.Gcf.get_all_fig_managers(), key=lambda manager: manager.num)
-        return [each.canvas.figure for each in managers if is_unshown(each.canvas.figure)]
+        return [each.canvas.figure for each in managers]
     return []
+
+
+def unshown_figures() -> list[Any]:
+    """Return pyplot's open figures that are new, or have changed since they were last drawn."""
+    return [*filter(is_unshown, open_figures())]
 
 
 def is_unshown(figure: Any) -> bool:
@@ -102,45 +152,20 @@ def _show_once(figure: Any) -> None:
             show({"text/plain": f"A figure could not be drawn. {cause}"})
 
 
-def close_shown() -> None:
-    """Close the figures that a workspace's call showed, or the next plot would draw over them."""
-    while _shown:
-        with suppress(Exception):
-            modules["matplotlib._pylab_helpers"].Gcf.destroy_fig(_shown.pop())
+def hook_show(when_loaded: Callable[[str, Callable[[Any], None]], None]) -> None:
+    """Make `show` send its figures, which may be cleared or closed right after it."""
+    when_loaded("matplotlib.backend_bases", _wrap_show)
+    when_loaded("plotly.io", _replace_plotly_show)
 
 
-def hook_show(find: Callable[[str], list[Any]]) -> None:
-    """Make matplotlib's `show` send its figures, which may be cleared or closed right after it.
+def _replace_plotly_show(module: Any) -> None:
+    """Replace `plotly.io.show`, which would look for a browser or for IPython."""
 
-    `find` returns the modules of a name that are loaded, in the program's sight or not.
-    """
-    for module in find(_MANAGERS):
-        _wrap_show(module)
-    if _MANAGERS not in modules and _ShowHookFinder not in sys.meta_path:
-        finder: Any = _ShowHookFinder
-        sys.meta_path.insert(0, finder)
+    def show_as_json(fig: Any, renderer: object = None, validate: bool = True, **_: Any) -> None:
+        figure = from_json(module.to_json(fig, validate))
+        show({"text/plain": "<plotly Figure>", _PLOTLY: figure})
 
-
-class _ShowHookFinder:
-    """An import hook that wraps `show` when matplotlib is imported, and then removes itself."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        """Return a spec that wraps `show` on loading, for the module that defines it alone."""
-        if name != _MANAGERS or not (spec := PathFinder.find_spec(name, path)):
-            return None
-        finder: Any = cls
-        sys.meta_path.remove(finder)
-        loader: Any = spec.loader
-        load = loader.exec_module
-
-        def load_and_wrap(module: Any) -> None:
-            del loader.exec_module
-            load(module)
-            _wrap_show(module)
-
-        loader.exec_module = load_and_wrap
-        return spec
+    module.show = show_as_json
 
 
 def _wrap_show(module: Any) -> None:
@@ -152,9 +177,8 @@ def _wrap_show(module: Any) -> None:
         def show_and_keep(manager: Any) -> None:
             if is_unshown(manager.canvas.figure):
                 _show_once(manager.canvas.figure)
-            if _call_number:
-                _shown.append(manager.canvas.figure)
             original(manager)
+            after_show(manager.canvas.figure)
 
         module.FigureManagerBase.show = show_and_keep
 

@@ -16,11 +16,17 @@ from ..system.frames import MAIN
 AT_START_UP: set[str] = set()
 _CACHED = {"__cached__": None} if sys.version_info < (3, 15) else {}
 _work = ""
+is_running_main = False  # and not setup code or a workspace's calls
 
 
 def work_directory() -> str:
     """Return the path of the directory in which the snippet starts."""
     return _work
+
+
+def home_directory() -> str:
+    """Return the path of the cell's home directory, whatever the code has made of HOME."""
+    return f"{os.path.dirname(_work)}/home"
 
 
 def main_path() -> str:

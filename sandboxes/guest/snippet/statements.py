@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 # Runs the coroutine of code with a top-level `await`, and returns what it raised.
 Awaiter = Callable[[Any], "Steps[BaseException | None]"]
+# Takes a workspace's final value, and returns the figures that are left to be shown.
+Concluder = Callable[[object], list[Any]]
 
 DEFAULT_HOOK = sys.__excepthook__
 _CO_COROUTINE = 0x80
@@ -37,8 +39,14 @@ class CodeRun:
     A repr or a figure can run more of the caller's code, so they wait until the output is final.
     """
 
-    def __init__(self, warden: WardenClient, awaiter: Awaiter | None = None) -> None:
+    def __init__(
+        self,
+        warden: WardenClient,
+        awaiter: Awaiter | None = None,
+        concluder: Concluder | None = None,
+    ) -> None:
         self._warden = warden
+        self._concluder = concluder
         self._awaiter = awaiter or _in_a_new_loop
         self.exit_code = 0
         self._value: Any = None
@@ -71,14 +79,18 @@ class CodeRun:
             and compiled.exited_in_last_statement(error.__traceback__)
         )
         ended: EndedFrame = {"op": "ended", "completed": completed}
-        if (value := namespace.pop(FINAL_VALUE, None)) is not None:
+        value = namespace.pop(FINAL_VALUE, None)
+        if self._concluder:
+            self._figures = self._concluder(value)
+        if value is not None:
             if outcome.is_plain(value):
                 self._result = ended["result"] = outcome.describe_value(value)
             else:
                 if getrefcount(value) == cpython.SOLE_REFERENCE:  # Python would drop it here
                     yield from _finalise_value(value, compiled, namespace)
                 self._value = value
-        self._figures = rich_output.unshown_figures()  # now, since an exit handler closes them
+        if not self._concluder:
+            self._figures = rich_output.unshown_figures()  # now, since an exit handler closes them
         if self.needs_describing:
             ended["describe"] = True
         if error is not None:
@@ -112,6 +124,8 @@ class CodeRun:
                     self._warden.show(bundle)
                 except ValueError:
                     too_large = True
+            elif rich_output.displays_itself(value):
+                rich_output.display(value, result)
         for figure in self._figures:
             rich_output.show_figure(figure)
         self._warden.send({"op": "rested", "too_large": too_large})
@@ -147,14 +161,19 @@ def _finalise_value(
 
 
 def _without_agent_frames(traceback: TracebackType | None, code: CodeType) -> TracebackType | None:
-    """Return a traceback from the top level of `code` down, cut at any function of the agent."""
+    """Return a traceback from the top level of `code` down, without what the agent has called.
+
+    It goes on where the agent has called the caller's code in turn, as `%time` does.
+    """
     while traceback and traceback.tb_frame.f_code is not code:
         traceback = traceback.tb_next
     step = traceback
-    while step and step.tb_next:
-        if interrupts.is_agent_frame(step.tb_next.tb_frame):
-            step.tb_next = None
-        step = step.tb_next
+    while step and (inner := step.tb_next):
+        if interrupts.is_agent_frame(inner.tb_frame):
+            while inner and inner.tb_frame.f_globals.get("__name__") != "__main__":
+                inner = inner.tb_next
+            step.tb_next = inner
+        step = inner
     return traceback
 
 

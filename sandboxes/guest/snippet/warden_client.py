@@ -89,7 +89,7 @@ class WardenClient:
     def display(self, *values: Any) -> None:
         """Add each value to `outputs` of the reply, in every form that it offers."""
         for value in values:
-            self.show(rich_output.bundle_of(value, describe_value(value)))
+            rich_output.display(value, describe_value(value))
 
     def show(self, bundle: dict[str, Any]) -> None:
         """Add one MIME bundle to `outputs` of the reply."""

@@ -52,7 +52,7 @@ def test_figures_come_back_in_other_modes(host):
 
 def test_a_workspace_gives_a_figure_again_only_if_it_changes_or_is_asked_for(host):
     space = host.open(imports=["matplotlib.pyplot"])
-    assert widths(space.run(PLT + "figure = new(1)")) == [1]
+    assert widths(space.run(PLT + "figure = new(1); figure.suptitle('first');")) == [1]
     assert widths(space.run("x = 1")) == []
     assert widths(space.run("figure.suptitle('changed'); pass")) == [1]
     assert widths(space.run("new(2); plt.show()")) == [2]
