@@ -53,7 +53,8 @@ import os
 from multiprocessing import resource_tracker
 resource_tracker.ensure_running()
 assert os.waitpid(-1, os.WNOHANG) == (0, 0)
-cpython.stop_resource_tracker()
+(stop,) = cpython.multiprocessing_helpers().values()
+stop()
 try:
     assert not os.waitpid(-1, os.WNOHANG)
 except ChildProcessError:
