@@ -8,6 +8,7 @@ from . import BenchmarkError
 
 # Each is imported only when it is run, since some need Ray, Docker or an extra.
 BENCHMARKS = {
+    "summary": ("summary", "the main ratios of speed and memory, as root or another user"),
     "compare": ("latency.compare", "latency and throughput beside a bare fork and other peers"),
     "costs": ("latency.costs", "where a call's CPU time and page faults go"),
     "model": ("latency.model", "an embedding from a snapshot and from cold (--python PATH)"),

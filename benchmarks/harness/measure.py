@@ -1,5 +1,6 @@
 """Times one row on a snippet or a mix, a slice at a time, so that rows can take turns."""
 
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -71,3 +72,21 @@ class Measurement:
             if output != (expected := next(self._expected[client])):
                 raise BenchmarkError(f"{self.row.title} printed {output!r}, not {expected!r}.")
         return [elapsed for elapsed, _ in samples]
+
+
+def measure_in_turns(
+    title: str,
+    paced: Sequence[Measurement],
+    loaded: Sequence[Measurement],
+    rounds: int,
+    paced_s: float,
+    loaded_s: float,
+) -> None:
+    """In each round, time each of `paced` for `paced_s`, and load each of `loaded` likewise."""
+    for done in range(1, rounds + 1):
+        print(f"{title}: round {done} of {rounds}", file=sys.stderr)
+        for measurement in paced:
+            measurement.pace(done * paced_s)
+        for measurement in loaded:
+            measurement.load(done * loaded_s)
+        paced, loaded = paced[::-1], loaded[::-1]  # so that no row always follows the same one

@@ -1,5 +1,6 @@
 """The rows of the comparison: for each way of running a snippet, how to open one client of it."""
 
+import json
 import marshal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 
 from .. import BenchmarkError
@@ -19,6 +20,7 @@ from .report import cores
 from .snippets import Snippet
 
 CLIENTS = 8
+BATCH_ITEMS = 200
 _COLD_ENV = fair_environment() | {"PYTHONPATH": sysconfig.get_path("platlib")}
 
 Loop = Callable[[float], Samples]
@@ -56,6 +58,33 @@ def _warmgraph(service: Service, *snippets: Snippet) -> Iterator[Loop]:
         for code in _codes(snippets):
             client.post("/execute", {"code": code})  # the one call that may wait for a warm-up
         yield partial(repeat, in_rotation(run, _codes(snippets)))
+
+
+def batch_row(service: Service) -> Row:
+    """Return the row that sends `service` one batch after another. Each item counts as a call."""
+    return Row("warmgraph, in batches", partial(_batches, service), clients=1)
+
+
+@contextmanager
+def _batches(service: Service, *snippets: Snippet) -> Iterator[Loop]:
+    upcoming = cycle(_codes(snippets))
+
+    def loop(seconds: float) -> Samples:
+        samples: Samples = []
+        end = time.perf_counter() + seconds
+        while not samples or time.perf_counter() < end:
+            items = [{"code": code} for code in islice(upcoming, BATCH_ITEMS)]
+            status, _, body = client.post("/execute/batch", {"items": items})
+            if status != 200:
+                raise BenchmarkError(f"warmgraph answered HTTP {status}: {body}")
+            for reply in sorted(map(json.loads, body.splitlines()), key=lambda each: each["index"]):
+                if (reply["status"], reply.get("rung")) != ("ok", "forkserver"):
+                    raise BenchmarkError(f"Not a successful run on the forkserver rung: {reply}")
+                samples.append((reply["timings"]["total_ms"] / 1000, reply["stdout"]))
+        return samples
+
+    with service.connect() as client:
+        yield loop
 
 
 def start_peer(peer: str, *arguments: object) -> subprocess.Popen[bytes]:

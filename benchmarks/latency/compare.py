@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ..harness.launch import running_service
-from ..harness.measure import PAUSE_S, Measurement
+from ..harness.measure import PAUSE_S, Measurement, measure_in_turns
 from ..harness.report import figure, machine, percentile, render
 from ..harness.rows import CLIENTS, PEERS, Row, warmgraph_row
 from ..harness.snippets import WORKLOADS
@@ -88,13 +88,7 @@ def _measure(
         print(f"{snippet}: starting {len(rows)} rows", file=sys.stderr)
         measured = {name: Measurement(row, WORKLOADS[snippet], stack) for name, row in rows.items()}
         order = list(measured.values())
-        for done in range(1, rounds + 1):
-            print(f"{snippet}: round {done} of {rounds}", file=sys.stderr)
-            for measurement in order:
-                measurement.pace(done * paced_s)
-            for measurement in order:
-                measurement.load(done * loaded_s)
-            order.reverse()  # so that no row always follows the same one
+        measure_in_turns(snippet, order, order, rounds, paced_s, loaded_s)
     return measured
 
 

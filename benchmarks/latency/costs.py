@@ -12,18 +12,21 @@ from ..harness.launch import Service, running_service
 from ..harness.measure import Measurement
 from ..harness.parents import Parents
 from ..harness.report import figure, machine, render
-from ..harness.rows import CLIENTS, PEERS, warmgraph_row
+from ..harness.rows import BATCH_ITEMS, CLIENTS, PEERS, batch_row, warmgraph_row
 from ..harness.snippets import WORKLOADS
 
 LEGEND = f"""\
 Each figure is for one call, with {CLIENTS} clients and no pause (the bare fork has a loop a core).
 warden: the cell, and the watch over the run. parent: the fork. child: its jail, snippet and end.
-all: the busy time of every core, and so the clients' and the kernel's own threads' too."""
+all: the busy time of every core, and so the clients' and the kernel's own threads' too.
+One client sends batches of {BATCH_ITEMS}. x: as a multiple of the bare fork's `all`."""
 _PARTS = ("service", "warden", "parent", "child", "all")
 _ROUND_S = 1.0
 
 Tally = dict[tuple[int, str, str], float]
 """So far, by process and part: "ms" of CPU, and page "faults"."""
+Costs = dict[tuple[str, str], float]
+"""For one call, by part and unit."""
 
 
 def main(parser: argparse.ArgumentParser) -> None:
@@ -31,23 +34,34 @@ def main(parser: argparse.ArgumentParser) -> None:
     options = _options(parser)
     lines: list[list[str]] = []
     for snippet in options.snippets:
-        with running_service() as service, ExitStack() as stack:
-            ours = Measurement(warmgraph_row(service), WORKLOADS[snippet], stack)
-            others = set(psutil.Process().children())
-            bare = Measurement(PEERS["fork"], WORKLOADS[snippet], stack)
-            loops = set(psutil.Process().children()) - others
-            tallies = {ours: _of_service(service), bare: _of_bare_forks(loops)}
-            for measurement, costs in _measure(tallies, options.rounds).items():
-                times = [figure(costs[part, "ms"]) if costs[part, "ms"] else "" for part in _PARTS]
-                faults = figure(costs["child", "faults"])
-                lines.append([snippet, measurement.row.title, *times, faults])
-    header = ("snippet", "row", *(f"{part} ms" for part in _PARTS), "child's faults")
+        with running_service(options.user) as service:
+            rows = costs_of(service, snippet, options.rounds)
+        *_, bare = rows.values()
+        for title, costs in rows.items():
+            amounts = [costs[part, "ms"] for part in _PARTS] + [costs["child", "faults"]]
+            amounts += [costs[part, "ms"] / bare["all", "ms"] for part in ("service", "all")]
+            lines.append([snippet, title, *(figure(each) if each else "" for each in amounts)])
+    times = [f"{part} ms" for part in _PARTS]
+    header = ("snippet", "row", *times, "child's faults", "service x", "all x")
     print(render(header, lines, text_columns=2), LEGEND, machine(), sep="\n\n")
+
+
+def costs_of(service: Service, snippet: str, rounds: int) -> dict[str, Costs]:
+    """Return the costs of a call, a batch's item and a bare fork, in that order, by title."""
+    with ExitStack() as stack:
+        tallies = {
+            Measurement(row, WORKLOADS[snippet], stack): _of_service(service)
+            for row in (warmgraph_row(service), batch_row(service))
+        }
+        others = set(psutil.Process().children())
+        bare = Measurement(PEERS["fork"], WORKLOADS[snippet], stack)
+        tallies[bare] = _of_bare_forks(set(psutil.Process().children()) - others)
+        return {each.row.title: costs for each, costs in _measure(tallies, rounds).items()}
 
 
 def _measure(
     tallies: dict[Measurement, Callable[[], Tally]], rounds: int
-) -> dict[Measurement, dict[tuple[str, str], float]]:
+) -> dict[Measurement, Costs]:
     """Return each row's cost for one call, by part and unit."""
     spent = {measurement: defaultdict[tuple[str, str], float](float) for measurement in tallies}
     for done in range(1, rounds + 1):
@@ -101,7 +115,8 @@ def _tally(parts: dict[psutil.Process, str]) -> Tally:
 
 def _options(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--snippets", nargs="+", choices=WORKLOADS, default=["print", "pandas"])
-    parser.add_argument("--rounds", type=int, default=6, help="each takes 2 s a snippet")
+    parser.add_argument("--rounds", type=int, default=6, help="each takes 3 s a snippet")
+    parser.add_argument("--user", help="as root: the user to run the service as, such as nobody")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -15,12 +15,13 @@ from warmgraph.client import Client, Result
 from examples.grade_humaneval import program, read
 
 from .. import BenchmarkError
-from ..harness.launch import running_service
+from ..harness.launch import Service, running_service
 from ..harness.report import cores, print_ratios
 from ..harness.rows import cold_python, start_peer
 from ..harness.turns import Timer, in_turns, timed
 
 _DATA = Path(__file__).parents[3] / "shared" / "data" / "HumanEval.jsonl.gz"
+COLD, BATCH = "cold python -S", "warmgraph batch"
 
 LEGEND = """\
 The median time for all the programs, in turns, after an untimed pass. Each must get through its
@@ -30,18 +31,28 @@ core and no jail, and the bare forks' parents hold what the programs import."""
 
 def main(parser: argparse.ArgumentParser) -> None:
     """Time the programs in each way, and print the table."""
-    parser.add_argument("--data", type=Path, default=_DATA, help="by default in ../shared/data")
     parser.add_argument("--quick", action="store_true", help="12 programs, to see that it works")
+    options = parse_with_data(parser)
+    rounds, limit = (1, 12) if options.quick else (5, None)
+    with running_service() as service:
+        count, seconds = time_programs(service, options.data, rounds, limit)
+    print_ratios({f"{count} of HumanEval, {row}": s for row, s in seconds.items()}, "s", LEGEND)
+
+
+def parse_with_data(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Add `--data` to the options, and return them once that file is known to exist."""
+    parser.add_argument("--data", type=Path, default=_DATA, help="by default in ../shared/data")
     options = parser.parse_args()
     if not options.data.is_file():
         fix = "Give --data the HumanEval.jsonl.gz of github.com/openai/human-eval."
         parser.error(f"There is no file {options.data}. {fix}")
-    rounds, limit = (1, 12) if options.quick else (5, None)
-    print_ratios(_seconds(options.data, rounds, limit), "s", LEGEND)
+    return options
 
 
-def _seconds(data: Path, rounds: int, limit: int | None) -> dict[str, float]:
-    """Return each row's median time for the first `limit` programs."""
+def time_programs(
+    service: Service, data: Path, rounds: int, limit: int | None
+) -> tuple[int, dict[str, float]]:
+    """Time the first `limit` programs. Return their number, and each row's median in seconds."""
     problems = read(str(data))[:limit]
     ids = [each["task_id"] for each in problems]
     programs = [
@@ -58,18 +69,17 @@ def _seconds(data: Path, rounds: int, limit: int | None) -> dict[str, float]:
         return timed(run_and_check)
 
     with (
-        running_service() as service,
         Client(service.url, service.token) as client,
         _bare_forks(_imports(programs)) as fork,
         ThreadPoolExecutor(cores()) as pool,
     ):
         timers = {
-            "cold python -S": timer(lambda: list(pool.map(cold_python, programs))),
-            "warmgraph batch": timer(lambda: _batch(client, programs)),
+            COLD: timer(lambda: list(pool.map(cold_python, programs))),
+            BATCH: timer(lambda: _batch(client, programs)),
             "bare forks": timer(lambda: list(pool.map(fork, programs))),
         }
         medians = in_turns(rounds, timers)
-    return {f"{len(ids)} of HumanEval, {name}": ms / 1000 for name, ms in medians.items()}
+    return len(ids), {name: ms / 1000 for name, ms in medians.items()}
 
 
 def _batch(client: Client, programs: Sequence[str]) -> list[str]:

@@ -22,13 +22,20 @@ def main(parser: argparse.ArgumentParser) -> None:
     """Weigh the interpreters and then the children, and print the table."""
     parser.add_argument("--quick", action="store_true", help="small sizes, to see that it works")
     children, interpreters = (10, 1) if parser.parse_args().quick else (100, 10)
+    print_ratios(weigh(children, interpreters), "MiB", LEGEND)
+
+
+def weigh(
+    children: int, interpreters: int, user: str | None = None, after_the_snippet: bool = True
+) -> dict[str, float]:
+    """Return each row's MiB: the interpreters, the children, and those after the snippet."""
     pss = {f"{interpreters} interpreters with pandas": separate_pss([_IMPORT] * interpreters)}
-    with running_service() as service, service.connect() as client:
+    steps = [(f"{children} live children of pandas", _IMPORT, "")]
+    if after_the_snippet:
+        steps.append(("the same, after the pandas snippet", _SNIPPET.code, _SNIPPET.output))
+    with running_service(user) as service, service.connect() as client:
         workspaces = [_live_child(client) for _ in range(children)]
-        for name, code, output in (
-            (f"{children} live children of pandas", _IMPORT, ""),
-            ("the same, after the pandas snippet", _SNIPPET.code, _SNIPPET.output),
-        ):
+        for name, code, output in steps:
             for at in workspaces:
                 if (printed := execute(client, code, at)["stdout"]) != output:
                     raise BenchmarkError(f"A workspace printed {printed!r}, not {output!r}.")
@@ -36,7 +43,7 @@ def main(parser: argparse.ArgumentParser) -> None:
             pss[name] = guests_pss(service)
         for at in workspaces:
             execute(client, "pandas", at)  # One that had been ended would have weighed nothing.
-    print_ratios({name: size / 2**20 for name, size in pss.items()}, "MiB", LEGEND)
+    return {name: size / 2**20 for name, size in pss.items()}
 
 
 def _live_child(client: LightClient) -> str:
