@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from .guest.system.session_messages import FromSession, SessionKind, ToSession
 from .protocol import Blueprint, Channel, Job, SandboxResult
 from .registry import Lease
 
@@ -24,11 +25,24 @@ class Declined(Exception):
         self.errno, self.fix, self.modules = number, fix, modules
 
 
-class Stamp(NamedTuple):
-    """A file's size and change time, by which a reader notices a change between two chunks."""
+class SessionLost(Exception):
+    """A session's process has gone, for the reason given."""
 
-    size: int
-    changed_ns: int
+
+class Session(ABC):
+    """One command or file operation in a workspace. `session_messages` has its frames."""
+
+    @abstractmethod
+    def send(self, message: ToSession, blob: bytes = b"") -> None:
+        """Queue a frame, without waiting or raising."""
+
+    @abstractmethod
+    async def receive(self) -> tuple[FromSession, bytes]:
+        """Return the next frame, whose fields have been checked, or raise SessionLost."""
+
+    @abstractmethod
+    def close(self, reason: str = "it was closed") -> None:
+        """End the session. A command's processes are killed, and an upload is undone."""
 
 
 class Resident(ABC):
@@ -51,12 +65,8 @@ class Resident(ABC):
         """Run a job in the workspace. If that loses the state, `ended` is set on return."""
 
     @abstractmethod
-    async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
-        """Return a chunk of a file in the work directory, and the file's stamp."""
-
-    @abstractmethod
-    async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
-        """Write a file in the work directory, whole or not at all."""
+    async def connect(self, kind: SessionKind, memory_bytes: int | None = None) -> Session:
+        """Open a session, also while a call is running. Between calls it may set the limit."""
 
     @abstractmethod
     async def imported(self, modules: list[str]) -> list[str]:

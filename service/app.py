@@ -45,6 +45,7 @@ from .snapshots.manager import Snapshots
 from .snapshots.recipes import Recipes
 from .state import HISTORY_FOLDER, State
 from .workspaces.branching import Branching
+from .workspaces.commands import CommandRunner
 from .workspaces.executor import WorkspaceExecutor
 from .workspaces.manager import Workspaces
 from .workspaces.packages import PackageAdder
@@ -105,6 +106,7 @@ class Service:
         self.workspace_executor = WorkspaceExecutor(
             context, router, planner, dispatcher, rungs, health, workspaces, packages, queue
         )
+        self.commands = CommandRunner(context, workspaces, self.workspace_executor, queue)
         self.branching = Branching(context, snapshots, workspaces, self.workspace_executor)
 
         # Operating.
@@ -190,6 +192,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         stack.callback(service.parser.close)
         stack.push_async_callback(service.growth.close)
         stack.push_async_callback(service.health.close)
+        stack.push_async_callback(service.commands.close)
         stack.callback(service.workspaces.close)
         stack.push_async_callback(service.branching.close)
         if settings.skills:  # so that a malformed one is named as the service starts

@@ -45,7 +45,12 @@ ORDERS = {
     "guest": [
         "sandboxes.guest.cpython",
         *("sandboxes.guest.system", "sandboxes.jail", "sandboxes.guest.snippet"),
-        *("sandboxes.guest.preloading", "sandboxes.guest.programs", "sandboxes.guest.notebook"),
+        *(
+            "sandboxes.guest.sessions",
+            "sandboxes.guest.preloading",
+            "sandboxes.guest.programs",
+            "sandboxes.guest.notebook",
+        ),
         *("sandboxes.guest.forking", "sandboxes.guest.warden", "sandboxes.guest.child"),
         *("sandboxes.guest.vm", "sandboxes.guest.launcher"),
     ],

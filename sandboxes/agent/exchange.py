@@ -173,7 +173,7 @@ class Exchange:
                 self._fail(JobRefused("invalid_path", detail, fix))
             case "fault":
                 self._fail(not_started(message["message"], message["errno"]))
-            case "result" | "warmed" | "done" | "chunk" | "refused" as op if op in self._expected:
+            case "result" | "warmed" | "done" | "refused" as op if op in self._expected:
                 self._finish(message, blob)
             case op:
                 self.on_close(link, f"the sandbox sent an unexpected {op!r} frame")

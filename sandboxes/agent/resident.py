@@ -4,27 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from ..guest.system.frames import CHUNK, Message, encode
+from ..guest.system.frames import Message, encode
 from ..guest.system.messages import (
     BecameParentFrame,
     CallFrame,
-    ChunkFrame,
     DoneFrame,
     OpenFrame,
     RefusedFrame,
     ResultFrame,
 )
+from ..guest.system.session_messages import SessionKind
 from ..jail.plan import MAX_BRANCH_DEPTH
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..tasks import unattended
-from ..workspaces import Declined, Ended, Resident, Stamp
+from ..workspaces import Declined, Ended, Resident, Session
 from . import environment, orders
 from .exchange import Answer, Exchange
 from .link import Link
+from .sessions import SessionOpener
 
 # A warden, and a child that has done nothing yet.
 _SMALLEST_BYTES = 4 * MIB
@@ -54,6 +55,7 @@ class AgentResident(Resident):
         self.limits = limits
         self._link = link
         self._previous: asyncio.Task[Any] | None = None
+        self._sessions = SessionOpener(self._note_file_bytes)
         link.listener = self
 
     async def open(self, job: Job, life_s: float) -> None:
@@ -66,7 +68,9 @@ class AgentResident(Resident):
             "limits": limits,
             "max_age_s": life_s,
         }
-        await self._change_files(await orders.frames_for(job, order))
+        frames = await orders.frames_for(job, order)
+        answer, _ = await self._ask(frames, DoneFrame, open_fds=lambda: [self._sessions.connect()])
+        self._note_file_bytes(answer["file_bytes"])
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         """Run one call, and note how much memory the workspace then holds."""
@@ -80,29 +84,11 @@ class AgentResident(Resident):
             self.file_bytes = answer["file_bytes"]
         return exchange.result
 
-    async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
-        """Return one chunk of a file in the work directory, and the whole file's stamp."""
-        order = encode({"op": "read", "path": path, "offset": offset})
-        answer, exchange = await self._ask(order, ChunkFrame)
-        return exchange.blob, Stamp(answer["size"], answer["changed_ns"])
-
-    async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
-        """Upload a file. It takes its place only once the whole of it has come."""
-        offset = 0
-        place = None
-        try:
-            await self._ask(encode({"op": "append", "offset": 0}), DoneFrame)
-            async for data in chunks:
-                for start in range(0, len(data), CHUNK):
-                    chunk = data[start : start + CHUNK]
-                    await self._ask(encode({"op": "append", "offset": offset}, chunk), DoneFrame)
-                    offset += len(chunk)
-            place = path
-        finally:
-            if not self.ended:
-                await self._change_files(encode({"op": "place", "path": place}))
-            elif place:
-                raise Ended(self.ended)
+    async def connect(self, kind: SessionKind, memory_bytes: int | None = None) -> Session:
+        """Open a session for a command or a file operation."""
+        if self.ended:
+            raise Ended(self.ended)
+        return self._sessions.open(kind, memory_bytes)
 
     async def imported(self, modules: list[str]) -> list[str]:
         """Return those of these top-level modules that the workspace has imported."""
@@ -143,6 +129,9 @@ class AgentResident(Resident):
         """Go on in a child of the frozen process, after a `freeze` that came to nothing."""
         self.depth = child.depth
         self.ended = None
+        self._sessions.close("the workspace was branched")
+        self._sessions = child._sessions
+        self._sessions.on_file_bytes = self._note_file_bytes
         self._link = child._link
         self._link.listener = self
 
@@ -152,6 +141,7 @@ class AgentResident(Resident):
             self.ended = reason
             listener = self._link.listener
             self._link.close()
+            self._sessions.close(reason)
             listener.on_close(self._link, reason)  # which may be a call under way
             if self.machine:
                 self.machine.close(reason)
@@ -170,11 +160,9 @@ class AgentResident(Resident):
             self.close(reason)
             self.on_death(reason)
 
-    async def _change_files(self, order: bytes) -> None:
-        """Send an order that changes the workspace's files, and note their new size."""
-        answer, _ = await self._ask(order, DoneFrame)
-        self.memory_bytes += answer["file_bytes"] - self.file_bytes
-        self.file_bytes = answer["file_bytes"]
+    def _note_file_bytes(self, file_bytes: int) -> None:
+        self.memory_bytes += file_bytes - self.file_bytes
+        self.file_bytes = file_bytes
 
     async def _use_layer(self, name: str | None, modules: list[str]) -> None:
         """Put a copied layer on the path. Raises Declined if any of `modules` is imported."""

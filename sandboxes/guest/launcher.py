@@ -14,11 +14,12 @@ from ..jail.broker import Broker
 from ..jail.cell import first_cell
 from ..jail.plan import Plan
 from .child.main import JobLoop, resume
+from .sessions import starter
 from .snippet import frameless
 from .snippet.output_streams import standard_streams
 from .system import command, folders, procfs, sockets
 from .system.sockets import Wire
-from .warden import priority, spawner
+from .warden import priority, sessions, spawner
 from .warden.child_process import ChildProcess
 from .warden.main import Warden
 
@@ -56,12 +57,17 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         cell.renew()
         child = ChildProcess(cell, sealed=False)
         child.send_cell()
+        to_starter, from_wardens = sessions.starter_sockets()
         if os.fork():
             to_launcher.close()
+            os.close(from_wardens)
+            sessions.meet_starter(to_starter, cell)
             Warden(link, cell).serve(child)
         _remove_owner_variable()
+        starter.take_mark(plan)
         if (listener := entry.lock_first_guest(plan)) is not None:
             to_launcher.send({"op": "listener"}, fds=[listener])
+        starter.fork(plan, from_wardens)
     except Exception as cause:
         spawner.report(link, cause)
         os._exit(1)

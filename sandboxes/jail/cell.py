@@ -30,6 +30,8 @@ class Cell:
         self.cgroup = cgroups.new_group(tree_cgroups) if tree_cgroups else None
         self.folder = -1  # `home`, held open
         self.guest = 0  # its process id
+        # In a tree's first cell: the session of the starter (`guest.sessions`), who is no member.
+        self.starter_session = 0
         self.touched_bytes = 0  # its guest's copies of the parent's pages, made ahead of the run
         tasks = self.cgroup.tasks if self.cgroup else []
         # Descriptors for `entry.enter` that serve every guest.
@@ -50,6 +52,9 @@ class Cell:
     def admit(self, pid: int) -> None:
         """Record `pid` as the cell's guest."""
         self.guest = pid
+
+    def admit_other(self, pid: int) -> None:
+        """Make a member of a process that did not come from the guest, before it runs any code."""
 
     def members(self) -> list[int]:
         """Return the ids of the guest and every process that came from it, zombies included."""
@@ -164,8 +169,11 @@ class NamespaceCell(Cell):
         return {"landlock": os.dup(self._sealed_ruleset)}
 
     def members(self) -> list[int]:
-        """Return the ids of all processes in the PID namespace but the warden."""
-        return [pid for pid in procfs.pids() if pid != 1]
+        """Return the ids of all processes in the PID namespace but the warden and the starter's."""
+        pids = [pid for pid in procfs.pids() if pid != 1]
+        if self.starter_session:
+            return [pid for pid in pids if procfs.Stat(pid).session != self.starter_session]
+        return pids
 
     def scratch_bytes(self) -> int:
         """Return the bytes in use in the cell's tmpfs."""
@@ -236,6 +244,7 @@ class DirectoryCell(Cell):
         self._outer = os.dup(outer.folder) if outer else os.open(plan.directory, os.O_RDONLY)
         self.home = f"{outer.home if outer else plan.directory}/{self._name}"
         self._mark = 0
+        self._has_others = False
         # Orphans go to the launcher, unless setup code has made a parent their reaper.
         self._adopters: list[int] = [outer.guest, *outer._adopters] if outer else [os.getppid()]
         self._proc_rules: list[landlock.Rule] = []
@@ -243,6 +252,7 @@ class DirectoryCell(Cell):
     def renew(self) -> None:
         """Remove the cell's directory, and make it again with empty scratch directories."""
         self._set_folder(-1)
+        self._has_others = False
         self._hold_proc_entries([])
         folders.remove(self._name, self._outer)
         self.folder = folders.make(self._name, self._outer)
@@ -264,6 +274,12 @@ class DirectoryCell(Cell):
         if marks.SUPPORTED:
             self._mark = marks.new()
             os.symlink(self.home, marks.link_path(self.plan.directory, self._mark))
+            self.admit_other(pid)
+
+    def admit_other(self, pid: int) -> None:
+        """Give a process the guest's mark, and limit the size of its files."""
+        self._has_others |= pid != self.guest
+        if marks.SUPPORTED:
             marks.put(pid, self._mark)
             size = self.plan.disk_bytes
             with suppress(PermissionError):  # the host's own limit is lower
@@ -274,8 +290,8 @@ class DirectoryCell(Cell):
         return marks.descendants_with(self._mark, self.guest, self._adopters) if self._mark else []
 
     def has_forked(self) -> bool:
-        """Return whether /proc shows that the guest has had a child."""
-        return procfs.has_had_children(self.guest)
+        """Return whether /proc shows that the guest has had a child, or others were admitted."""
+        return self._has_others or procfs.has_had_children(self.guest)
 
     def kill(self) -> None:
         """Kill every marked process, with its process group."""

@@ -36,6 +36,7 @@ from ..rungs.protocol import start_any_build, with_workspaces
 from ..settings import Settings, variable
 from . import wire
 from .events import THE_NODE, EventQueue, FrontChannel
+from .sessions import NodeSessions
 from .transfers import NodeFiles
 from .wire import Failure, NodeFacts, PackedJob, PackedResult, ParentFacts, RungState
 
@@ -50,6 +51,7 @@ class NodeActor:
         self._calls: dict[int, tuple[asyncio.Task[Any], FrontChannel]] = {}
         self._abandoned: deque[int] = deque(maxlen=256)  # before they had come
         self._residents: dict[int, Resident] = {}
+        self._sessions = NodeSessions()
         self._numbers = itertools.count()
         self._stack = AsyncExitStack()
         self._memory_bytes = capacity.memory_bytes()
@@ -70,6 +72,7 @@ class NodeActor:
             "open": self._on_open,
             "resident": self._on_resident,
             "call": self._on_call,
+            "session": self._sessions.act,
         }
 
     async def events(self) -> bytes:
@@ -335,16 +338,15 @@ class NodeActor:
                     return wire.packed(
                         await resident.execute(await self._job(channel, sent), channel)
                     )
-                case "write", [path]:
-                    return await resident.write(path, channel.chunks())
+                case "connect", [kind, memory_bytes]:
+                    report = partial(self._report, number, resident)
+                    return await self._sessions.open(resident, report, kind, memory_bytes)
                 case "add_layer", [directory]:
                     return await resident.add_layer(await self._files.copy_of(directory))
                 case "freeze", [rung, sent, life_s]:
                     return await self._freeze(resident, rung, sent, life_s)
                 case "close", [reason]:
                     return resident.close(reason)
-                case "read", [path, offset]:
-                    return await resident.read(path, offset)
                 case "imported", [modules]:
                     return await resident.imported(modules)
                 case _:

@@ -1,13 +1,15 @@
 """A workspace whose process is on a node."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Any
 
+from ...sandboxes.guest.system.session_messages import SessionKind
 from ...sandboxes.protocol import Channel, Job, SandboxResult
-from ...sandboxes.workspaces import Ended, Resident, Stamp
+from ...sandboxes.workspaces import Ended, Resident, Session
 from . import wire
 from .node import Node, NodeLost
+from .sessions import RemoteSession
 
 
 class RemoteResident(Resident):
@@ -40,24 +42,8 @@ class RemoteResident(Resident):
         except NodeLost as loss:
             raise Ended(str(loss)) from None
 
-    async def read(self, path: str, offset: int) -> tuple[bytes, Stamp]:
-        return await self.ask("read", path, offset)
-
-    async def write(self, path: str, chunks: AsyncIterable[bytes]) -> None:
-        failures: list[Exception] = []
-
-        async def noting() -> AsyncIterator[bytes]:
-            try:
-                async for chunk in chunks:
-                    yield chunk
-            except Exception as failure:  # the caller's own, which is to be raised as it was
-                failures.append(failure)
-                raise
-
-        try:
-            await self.ask("write", path, chunks=noting())
-        except Exception as failure:
-            raise (failures or [failure])[0] from None
+    async def connect(self, kind: SessionKind, memory_bytes: int | None = None) -> Session:
+        return RemoteSession(self.host, await self.ask("connect", kind, memory_bytes))
 
     async def imported(self, modules: list[str]) -> list[str]:
         return await self.ask("imported", modules)

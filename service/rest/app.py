@@ -20,7 +20,9 @@ from .gate import Gate
 from .route_permissions import DOCS_FILES
 from .routes import (
     advisories,
+    commands,
     console,
+    files,
     fusion,
     mcp,
     ontology,
@@ -34,7 +36,19 @@ from .routes import (
 )
 
 # In the order in which they are tried, so the busiest come first.
-_ROUTES = (runs, fusion, stream, workspaces, snapshots, sparql, ontology, operations, tokens)
+_ROUTES = (
+    runs,
+    fusion,
+    stream,
+    workspaces,
+    commands,
+    files,
+    snapshots,
+    sparql,
+    ontology,
+    operations,
+    tokens,
+)
 
 
 def create_app(service: Service, token: str | None) -> FastAPI:

@@ -221,6 +221,24 @@ def bulk_of(reply: Mapping[str, Any]) -> int:
     return size
 
 
+def output_fields(stdout: bytearray, stderr: bytearray) -> dict[str, str]:
+    """Return a reply's `stdout` and `stderr`, each also in base64 if it is not UTF-8."""
+    fields = {}
+    for name, output in (("stdout", stdout), ("stderr", stderr)):
+        fields[name], exact = _as_text(output)
+        if exact:
+            fields[f"{name}_base64"] = exact
+    return fields
+
+
+def output_frame(stream: str, text: str) -> dict[str, str]:
+    """Return a stream's frame for some output, in which surrogates stand for stray bytes."""
+    exact = text.encode(errors="surrogateescape")
+    if (readable := exact.decode(errors="replace")) != text:
+        return {"type": stream, "data": readable, "base64": b64encode(exact).decode()}
+    return {"type": stream, "data": text}
+
+
 def _as_text(output: bytearray) -> tuple[str, str | None]:
     """Return output as text, and also in base64 if it is not valid UTF-8."""
     try:

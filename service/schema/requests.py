@@ -216,6 +216,7 @@ Packages = Annotated[
     list[Annotated[str, AfterValidator(_check_requirement)]], Field(max_length=200)
 ]
 Callback = Annotated[Name, AfterValidator(_check_callback_name)]
+Labels = Annotated[dict[Name, Name], _at_most(32)]
 MemoryMb = Annotated[int, Field(ge=8, description="On top of what the snapshot holds.")]
 
 
@@ -228,27 +229,11 @@ class Placement(Message):
     rung: Name | None = None
 
 
-class CallRequest(Message):
-    """Code to run in a workspace, with its input and limits."""
+class StdinFields(Message):
+    """A program's standard input, as text or as bytes."""
 
-    code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
     stdin: Annotated[str | bytes, _read_as(str)] = ""
     stdin_base64: Base64 | None = Field(None, description="In place of `stdin`, for bytes.")
-    inputs: Inputs = Field(default_factory=dict, description="Set as globals.")
-    env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
-    files: Files = Field(default_factory=dict, description="Placed in the work directory.")
-    fetch: list[Annotated[str, AfterValidator(relative_path)]] = Field(
-        default_factory=list, max_length=100, description="Globs of files to return."
-    )
-    imports: Imports = Field(default_factory=list, description="Modules to have warm.")
-    packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
-    timeout_s: float = Field(30, gt=0, le=600, description="Seconds, less any wait for a core.")
-    cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
-    memory_mb: MemoryMb = 1024
-    callbacks: list[Callback] = Field(
-        default_factory=list, max_length=100, description="The helpers that the code may call."
-    )
-    labels: Annotated[dict[Name, Name], _at_most(32)] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _check_one_stdin(self) -> Self:
@@ -265,9 +250,36 @@ class CallRequest(Message):
         return to_bytes(given) if self.stdin_base64 is None else _decode_base64(given)
 
     def compacted(self) -> Self:
-        changes: dict[str, Any] = {}
+        return self.model_copy(update=self._compacted_stdin())
+
+    def _compacted_stdin(self) -> dict[str, Any]:
         if self.stdin or self.stdin_base64:
-            changes["stdin" if self.stdin else "stdin_base64"] = self.stdin_bytes
+            return {"stdin" if self.stdin else "stdin_base64": self.stdin_bytes}
+        return {}
+
+
+class CallRequest(StdinFields):
+    """Code to run in a workspace, with its input and limits."""
+
+    code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
+    inputs: Inputs = Field(default_factory=dict, description="Set as globals.")
+    env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
+    files: Files = Field(default_factory=dict, description="Placed in the work directory.")
+    fetch: list[Annotated[str, AfterValidator(relative_path)]] = Field(
+        default_factory=list, max_length=100, description="Globs of files to return."
+    )
+    imports: Imports = Field(default_factory=list, description="Modules to have warm.")
+    packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
+    timeout_s: float = Field(30, gt=0, le=600, description="Seconds, less any wait for a core.")
+    cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
+    memory_mb: MemoryMb = 1024
+    callbacks: list[Callback] = Field(
+        default_factory=list, max_length=100, description="The helpers that the code may call."
+    )
+    labels: Labels = Field(default_factory=dict)
+
+    def compacted(self) -> Self:
+        changes = self._compacted_stdin()
         if self.inputs and not isinstance(self.inputs, EncodedInputs):
             changes["inputs"] = EncodedInputs(self.inputs)
         if self.files:

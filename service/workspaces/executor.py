@@ -121,7 +121,7 @@ class WorkspaceExecutor:
         with self._queue.join(principal.name) as ticket, run.memory, run:
             async with workspace.turn() as resident:
                 run.charge("queue_ms")
-                await run.wait_for_quota(resident.memory_bytes)
+                await run.wait_for_quota(workspace.quota_bytes)
                 workspace.has_changed = True
                 try:
                     if request.packages:
@@ -165,6 +165,12 @@ class WorkspaceExecutor:
     def check_route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Rung:
         """Return a workspace's rung, or refuse if it lacks `also` or is no longer allowed."""
         return self._rungs.capable(self._route(workspace, principal, also))[0]
+
+    def routing_for(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
+        """Return a workspace's route, or refuse as `check_route` does."""
+        routing = self._route(workspace, principal, also)
+        self._rungs.capable(routing)
+        return routing
 
     def _route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
         terms = workspace.terms

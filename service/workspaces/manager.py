@@ -121,7 +121,10 @@ class Workspaces:
                 self.end(workspace, workspace.ended.reason)
             elif now >= workspace.expires_at:
                 self.end(workspace, "it expired, at the maximum age")
-            elif not workspace.users and now - workspace.used_at >= idle_s:
+            elif (
+                not (workspace.users or workspace.commands.running())
+                and now - workspace.used_at >= idle_s
+            ):
                 self.end(workspace, f"it expired, after being idle for {idle_s:g} s")
 
     def end_idle(self, for_s: float, reason: str) -> int:
@@ -177,11 +180,11 @@ class Workspaces:
     def _memory_held_by(self, owner: str) -> int:
         """Return the memory of a principal's workspaces, and of its own snapshots' parents."""
         holders = [
-            *(each for each in self._open.values() if each.terms.owner == owner),
             *(each for each in self._reservations if each.owner == owner),
             *(each.handle for each in self._parents if self._owner_of(each.snapshot.id) == owner),
         ]
-        return sum(each.memory_bytes for each in holders)
+        own = (each for each in self._open.values() if each.terms.owner == owner)
+        return sum(each.quota_bytes for each in own) + sum(each.memory_bytes for each in holders)
 
     def _evict_parent_of(self, owner: str) -> bool:
         """Close one idle parent of a principal's that no workspace needs. False if it has none."""

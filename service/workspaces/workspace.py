@@ -14,6 +14,7 @@ from ...sandboxes.protocol import Blueprint
 from ...sandboxes.workspaces import Ended, Resident
 from ..schema.refusals import Refusal
 from ..schema.replies import WorkspaceReply
+from .command import CommandTable
 
 
 class Ending(NamedTuple):
@@ -57,6 +58,8 @@ class Workspace:
     users: int = 0
     ended: Ending | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a change to its files
+    commands: CommandTable = field(default_factory=CommandTable)
 
     @property
     def snapshot(self) -> str:
@@ -74,8 +77,35 @@ class Workspace:
 
     @property
     def memory_bytes(self) -> int:
-        """The memory that its process holds beyond its parent's."""
-        return self.resident.memory_bytes if self.resident else 0
+        """The memory that its process holds beyond its parent's, with its commands' output."""
+        return (self.resident.memory_bytes if self.resident else 0) + self.commands.output_bytes
+
+    @property
+    def quota_bytes(self) -> int:
+        """What it counts for in its owner's quota. While a command runs, that is its limit."""
+        return max(self.memory_bytes, self.commands.reserved_bytes)
+
+    def note_change(self) -> None:
+        """Note that its files may have changed, other than by a call."""
+        self.has_changed = True
+
+    @asynccontextmanager
+    async def access(self) -> AsyncIterator[Resident]:
+        """Yield the workspace's process at once, also while a call is running."""
+        self.users += 1
+        try:
+            if self.resident is None or self.resident.ended:  # it may be being branched
+                async with self.lock:
+                    pass
+            if self.ended or self.resident is None:
+                raise self.gone()
+            yield self.resident
+        except Ended as cause:
+            self.ended = self.ended or Ending(time.time(), str(cause))
+            raise self.gone() from None
+        finally:
+            self.users -= 1
+            self.used_at = time.time()
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[Resident]:

@@ -21,6 +21,7 @@ from ..system import folders
 from ..warden.child_process import nameless_file
 from . import runner
 from .channel import receive_job
+from .environment_report import EnvironmentReport
 from .event_loop import LastingEventLoop, needs_running_loop
 
 if TYPE_CHECKING:
@@ -42,6 +43,8 @@ class WorkspaceLoop:
         self._inherited.has_setup = True
         self._warden.begin_job({}, None)
         script.set_environment(opening["env"])
+        self._environment = EnvironmentReport(self._warden)
+        self._environment.send_if_changed()
         self._inherited.preloads.has_run_code = True
         self._inherited.randomness.watch()
         self._notebook.open()
@@ -76,6 +79,7 @@ class WorkspaceLoop:
         if getpid() != pid:  # a copy that the code forked has run to the end
             _exit(code_run.exit_code)
         self._warden.end_job()
+        self._environment.send_if_changed()
         if not code_run.send_exit():
             _exit(code_run.exit_code)
         if code_run.needs_describing:
@@ -104,6 +108,7 @@ class WorkspaceLoop:
             cell_directory = os.path.dirname(script.work_directory())
             with suppress(Exception):  # from a .pth file
                 warmup.add_layer(os.path.join(cell_directory, "home", job["name"]))
+        self._environment.send_if_changed()
         self._warden.send({"op": "exit", "code": 0})
 
     def _become_parent(self, strays: list[int]) -> bool:

@@ -23,6 +23,8 @@ send anything, so a warden checks each field that it takes from one.
 
 from typing import Any, Literal, TypedDict
 
+from .session_messages import SessionMessage, VariablesFrame
+
 
 class JobLimits(TypedDict):
     """The fields of `protocol.Limits`."""
@@ -165,7 +167,10 @@ class SetUpFrame(TypedDict):
 
 
 class OpenFrame(TypedDict):
-    """Stay as a workspace. The messages from here to `CopyLayerFrame` are for one."""
+    """Stay as a workspace, with the socket for its sessions (`session_messages`) passed last.
+
+    The messages from here to `CopyLayerFrame` are for a workspace.
+    """
 
     op: Literal["open"]
     imports: list[str]  # as in `run`
@@ -201,28 +206,6 @@ class FreezeFrame(_Strays):
     limits: JobLimits
 
 
-class ReadFrame(TypedDict):
-    """Send one chunk of a file."""
-
-    op: Literal["read"]
-    path: str
-    offset: int
-
-
-class AppendFrame(TypedDict):
-    """Add the blob to the upload. Offset 0 begins a new one."""
-
-    op: Literal["append"]
-    offset: int
-
-
-class PlaceFrame(TypedDict):
-    """Move the upload to `path`, or drop it if there is no path."""
-
-    op: Literal["place"]
-    path: str | None
-
-
 class CopyLayerFrame(TypedDict):
     """Copy the directory of packages that is passed into the workspace's home."""
 
@@ -231,7 +214,7 @@ class CopyLayerFrame(TypedDict):
 
 
 JobFrame = RunFrame | WarmFrame | CallFrame | UseLayerFrame | FreezeFrame
-OrderFrame = JobFrame | OpenFrame | ReadFrame | AppendFrame | PlaceFrame | CopyLayerFrame
+OrderFrame = JobFrame | OpenFrame | CopyLayerFrame
 ToWarden = OrderFrame | FileFrame | StdinFrame | CancelFrame
 
 # From a warden to the service.
@@ -295,18 +278,10 @@ class BecameParentFrame(TypedDict):
 
 
 class DoneFrame(TypedDict):
-    """A workspace has opened or taken an upload, and its files now take this much memory."""
+    """A workspace has opened or taken a layer, and its files now take this much memory."""
 
     op: Literal["done"]
     file_bytes: int
-
-
-class ChunkFrame(TypedDict):
-    """The answer to `read`, in the blob, with the size and time of the whole file."""
-
-    op: Literal["chunk"]
-    size: int
-    changed_ns: int
 
 
 class _RefusalDetails(TypedDict, total=False):
@@ -334,7 +309,7 @@ class FaultFrame(_FaultDetails):
     errno: int | None
 
 
-AnswerFrame = ResultFrame | BecameParentFrame | DoneFrame | ChunkFrame | RefusedFrame
+AnswerFrame = ResultFrame | BecameParentFrame | DoneFrame | RefusedFrame
 FromWarden = AnswerFrame | StatusFrame | DataFrame | VarFrame | FileFrame | FaultFrame
 
 # From a warden to the parent, and to its own child.
@@ -449,6 +424,7 @@ FromChild = (
     | VarFrame
     | DataFrame
     | NoticeFrame
+    | VariablesFrame
 )
 
 # Between a child and the service, on the socket for callbacks.
@@ -585,4 +561,5 @@ AnyMessage = (
     | LineDataFrame
     | ToVm
     | VmAnswerFrame
+    | SessionMessage
 )

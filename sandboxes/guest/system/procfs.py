@@ -9,6 +9,7 @@ from contextlib import suppress
 # Places in /proc/PID/stat, counted from the field after the command's name.
 _STATE, _PARENT, _GROUP, _CHILD_FAULTS, _THREADS = 0, 1, 2, 8, 17
 _SESSION, _FAULTS, _NICE, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 20, 21
+_FLAGS, _EXITING = 6, 0x4
 _OWN_TIMES, _CHILD_TIMES = slice(11, 13), slice(13, 15)
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
@@ -71,6 +72,11 @@ class Stat:
         return int(self._fields[_SESSION])
 
     @property
+    def is_exiting(self) -> bool:
+        """Whether it has begun to exit, and will run no more code."""
+        return bool(int(self._fields[_FLAGS]) & _EXITING)
+
+    @property
     def nice(self) -> int:
         """Its nice value."""
         return int(self._fields[_NICE])
@@ -113,6 +119,14 @@ def listed_children(pid: int) -> list[int]:
     """
     lists = [read_all(f"/proc/{pid}/task/{thread}/children") for thread in threads_of(pid)]
     return [int(child) for child in b" ".join(lists).split()]
+
+
+def descendants_of(pid: int) -> list[int]:
+    """Return a process's children, theirs, and so on, as `listed_children` finds them."""
+    found = listed_children(pid)
+    for each in found:  # which grows
+        found += listed_children(each)
+    return found
 
 
 def has_had_children(pid: int) -> bool:

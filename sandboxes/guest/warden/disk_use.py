@@ -71,6 +71,21 @@ class DiskUse:
             self.measure()
         return self.used_bytes <= self._cell.plan.disk_bytes
 
+    def would_fit(self, size: int, count: int) -> bool:
+        """Return whether the files would be within the limits with this many more, of this size."""
+
+        def fits(added_bytes: int, added_count: int) -> bool:
+            is_small = self.used_bytes + added_bytes + size <= self._cell.plan.disk_bytes
+            return is_small and self._count + added_count + count <= MAX_FILES
+
+        is_known = self._file_system and not self._walk and not self._may_be_over()
+        if not (is_known and fits(self._added_bytes, self._added_count)):
+            self.measure()
+            if not fits(0, 0):
+                return False
+        self._added_bytes += size
+        return True
+
     def measure(self) -> int:
         """Walk all the files at once, and return their size."""
         self._walk = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from signal import SIGKILL
 from typing import TYPE_CHECKING
@@ -29,6 +30,8 @@ class Jobs:
         self.child = child
         self.cell = child.cell
         self.meter = child.new_meter()
+        # Descriptors that a workspace's warden serves both during calls and between them.
+        self.side: dict[int, Callable[[], None]] = {}
         self._is_stdin_sealed = False
 
     def receive(self) -> tuple[OrderFrame, bytes]:
@@ -60,7 +63,7 @@ class Jobs:
             if job["op"] == "run":
                 self._write_file(MAIN, blob)
             self.meter.start(job["limits"])
-            watch = Watch(self.link, self.child, self.meter, job)
+            watch = Watch(self.link, self.child, self.meter, job, self.side)
             if job.get("stream"):  # a slow reader may hold the last of the output for that long
                 self.link.set_send_timeout(PEER_TIMEOUT_S + int(job["limits"]["timeout_s"]))
             self.child.start_job(job, blob, self.link)

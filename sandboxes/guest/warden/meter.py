@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ...jail.cell import Cell
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 _HOST_KILLS_EVERY_S = 1.0
 _PAGE_BYTES = 4096
+# An interpreter that is still running this long after a kill for memory was not its victim.
+_DYING_S = 1.0
 
 
 class Meter:
@@ -26,6 +29,8 @@ class Meter:
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
+        # In a workspace: kills another process for the limit named, and says whether it has.
+        self.relieve: Callable[[str], bool] | None = None
         self._disk = None if cell.plan.namespaces else DiskUse(cell)  # a tmpfs limits itself
         self._has_started = False
         self._cpu_base = 0.0
@@ -48,6 +53,10 @@ class Meter:
         self._limits = limits
         self._cpu_base = self._total_cpu_s()
 
+    def limit_memory(self, memory_bytes: int) -> None:
+        """Set the limit on memory between a workspace's calls."""
+        self._limits = {**self._limits, "memory_bytes": memory_bytes}
+
     def add_orphan(self, cpu_s: float) -> None:
         """Count the CPU time of processes that the warden has collected."""
         self._orphans_cpu_s += cpu_s
@@ -59,6 +68,10 @@ class Meter:
     def has_disk_room(self, new_bytes: int) -> bool:
         """Return whether the files are within their limit, now that the warden has added these."""
         return not self._disk or self._disk.has_room(new_bytes)
+
+    def would_fit(self, size: int, count: int) -> bool:
+        """Return whether the files would be within their limits with this many more."""
+        return not self._disk or self._disk.would_fit(size, count)
 
     def cpu_s(self) -> float:
         """Return the CPU time used since `start`."""
@@ -149,11 +162,14 @@ class WatchdogMeter(Meter):
     def breach(self) -> str | None:
         members = self._member_stats()
         if sum(each.threads for each in members.values()) > self._limits["processes"]:
-            return "processes"
+            return None if self.relieve and self.relieve("processes") else "processes"
         self._cpu_share.enforce(members)
         held = self._sample(members, afresh=False)
         if held > self._limits["memory_bytes"]:  # perhaps by files that have since been removed
             held = self._sample(members, afresh=True)
+        is_over = held > self._limits["memory_bytes"]
+        if is_over and self.relieve and not self.memory_ending() and self.relieve("memory"):
+            return None
         self._peak = max(self._peak, held)
         return "memory" if self._peak > self._limits["memory_bytes"] else None
 
@@ -188,6 +204,8 @@ class CgroupMeter(Meter):
         self._group = cell.cgroup
         self._memory_base = self._group.reset_peak()
         self._oom_kills = self._group.oom_kills()
+        # The count of kills that a workspace's interpreter has been seen to outlive, and when.
+        self._outlived = (self._oom_kills, 0.0)
         self._cpu_share = CpuShare(cell.guest)
 
     def start(self, limits: JobLimits) -> None:
@@ -200,6 +218,10 @@ class CgroupMeter(Meter):
         self._limits = limits
         self._cpu_base = self._total_cpu_s()
 
+    def limit_memory(self, memory_bytes: int) -> None:
+        self._group.limit(memory_bytes + self._cell.touched_bytes, self._limits["processes"])
+        super().limit_memory(memory_bytes)
+
     def breach(self) -> str | None:
         if not self._group.has_exact_peak:
             self._group.peak_bytes()  # which takes a sample
@@ -208,8 +230,17 @@ class CgroupMeter(Meter):
         return self.memory_ending()
 
     def memory_ending(self) -> str | None:
-        """Return "memory" or "host_memory" if the kernel has killed a member for one of those."""
-        if self._group.oom_kills() == self._oom_kills:
+        """Return "memory" or "host_memory" if the kernel has killed a member for one of those.
+
+        A workspace goes on unless that was its interpreter.
+        """
+        if (kills := self._group.oom_kills()) == self._oom_kills:
+            return None
+        if self.relieve and procfs.is_running(self._cell.guest):
+            if kills != self._outlived[0]:
+                self._outlived = (kills, time.monotonic())
+            elif time.monotonic() - self._outlived[1] > _DYING_S:
+                self._oom_kills = kills
             return None
         return "memory" if self._group.reached_memory_limit() else "host_memory"
 

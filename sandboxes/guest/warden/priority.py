@@ -14,6 +14,7 @@ from ..system import procfs
 # Values of oom_score_adj. Each point weighs as much as a thousandth of the host's memory.
 RUN_OOM_SCORE = 1000
 
+_ABOVE_SERVICE = 100
 _SHARE_EVERY_S = 0.05
 _FREE_THREADS = 2
 _WEIGHT_PER_NICE = 1.25
@@ -35,6 +36,16 @@ def set_oom_score(pid: int, score: int) -> None:
     """Set a process's oom_score_adj, which its later children inherit."""
     with suppress(OSError):  # it has ended, or this is not Linux
         _write_setting(pid, "oom_score_adj", score)
+
+
+def prefer_to_kill(pidfd: int, interpreter: int) -> None:
+    """Have the kernel kill a process's later children for memory before a workspace's interpreter.
+
+    It goes by resident size too, and the interpreter's includes the pages of its parent.
+    """
+    with suppress(OSError):
+        _write_by_pidfd(pidfd, "oom_score_adj", RUN_OOM_SCORE)
+    set_oom_score(interpreter, int(procfs.read("/proc/self/oom_score_adj") or 0) + _ABOVE_SERVICE)
 
 
 class CpuShare:
@@ -76,15 +87,18 @@ class CpuShare:
 
 def _write_setting(pid: int, name: str, value: int) -> None:
     """Write to a file of a process in the host's /proc, which knows it by another id."""
+    pidfd = kernel.pidfd_open(pid)
+    try:
+        _write_by_pidfd(pidfd, name, value)
+    finally:
+        os.close(pidfd)
 
+
+def _write_by_pidfd(pidfd: int, name: str, value: int) -> None:
     def on_host(path: str, flags: int) -> int:
         return os.open(path, flags, dir_fd=open_host_proc())
 
-    pidfd = kernel.pidfd_open(pid)
-    try:
-        with open(f"self/fdinfo/{pidfd}", "rb", 0, opener=on_host) as info:
-            host_pid = int(info.read().partition(b"\nPid:")[2].split()[0])
-    finally:
-        os.close(pidfd)
+    with open(f"self/fdinfo/{pidfd}", "rb", 0, opener=on_host) as info:
+        host_pid = int(info.read().partition(b"\nPid:")[2].split()[0])
     with open(f"{host_pid}/{name}", "r+b", 0, opener=on_host) as setting:
         setting.write(b"%d" % value)

@@ -46,7 +46,14 @@ class StopServing(Exception):
 class Watch:
     """Watches one job. `ending` is the child's final op, "died", "cancelled" or a limit's name."""
 
-    def __init__(self, link: Wire, child: ChildProcess, meter: Meter, job: JobFrame) -> None:
+    def __init__(
+        self,
+        link: Wire,
+        child: ChildProcess,
+        meter: Meter,
+        job: JobFrame,
+        side: dict[int, Callable[[], None]],
+    ) -> None:
         self._link = link
         self._child = child
         self._meter = meter
@@ -56,6 +63,7 @@ class Watch:
         self.relay = OutputRelay(link, self._limits)
         self.ending = ""
         self.said: dict[str, Message] = {}  # the child's last frame of each kind, unchecked
+        self.environment = b""  # a workspace's variables as JSON, if the job has changed them
         self._deadline = 0.0  # by `_own_time`
         self._keeps_output = True
         self._asleep = False
@@ -69,6 +77,8 @@ class Watch:
         }
         if child.pidfd >= 0:
             self._handlers[child.pidfd] = self._on_death
+        for fd, serve in side.items():
+            self._handlers[fd] = lambda _, serve=serve: serve()
         for fd in self._handlers:
             self._poller.register(fd, POLLIN)
 
@@ -207,6 +217,8 @@ class Watch:
             self.relay.hold_var(str(message.get("name")), blob)
         elif op == "output":
             self.relay.queue_display(blob)
+        elif op == "environment":
+            self.environment = blob
         elif op in ("ended", "importing", "described", *_FINAL_OPS):
             if op == "described" and op not in self.said and not self._keeps_output:
                 self._deadline = self._own_time() + _PICTURES_S

@@ -1,20 +1,20 @@
-"""What a warden does while its child is a workspace: it serves calls, downloads and uploads."""
+"""What a warden does while its child is a workspace: it serves calls, and starts sessions."""
 
 from __future__ import annotations
 
 import errno
 import os
 import select
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from ...jail.cell import Cell
 from ..system import copying, folders
-from ..system.frames import CHUNK, Message
-from ..system.sockets import Wire
+from ..system.frames import Message
 from . import priority
 from .jobs import Jobs
+from .sessions import Sessions
 from .watch import StopServing, Watch
 
 if TYPE_CHECKING:
@@ -22,9 +22,6 @@ if TYPE_CHECKING:
 
 _IDLE_TICK_MS = 200
 _LONGEST_TEXT = 2000
-# Beside the work directory, so that an upload that is cut short replaces nothing.
-_UPLOAD = "upload"
-_TOO_LARGE = "it is larger than a workspace's disk"
 
 
 def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
@@ -32,13 +29,15 @@ def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
     link = jobs.link
     jobs.child.set_oom_score(priority.workspace_oom_score())
     jobs.meter.start(opening["limits"])
+    sessions = Sessions(link.fds.pop(), jobs)
     jobs.child.channel.send(opening)
     link.send({"op": "done", "file_bytes": jobs.cell.scratch_bytes()})
+    sessions.meet_interpreter()
     expiry = monotonic() + opening["max_age_s"]
     while True:
         _wait_for_order(jobs, expiry)
         try:
-            started = _start_or_answer(jobs)
+            started = _start_or_answer(jobs, sessions)
         except ConnectionError:
             raise StopServing from None
         except OSError as cause:
@@ -48,10 +47,12 @@ def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
         if not started:
             continue
         job, watch = started
-        ending = watch.run()
+        with sessions.beside(watch):
+            ending = watch.run()
         if ending == "warmed" and job["op"] == "freeze":
             if jobs.has_strays():  # too late to decline, and no limit would hold it from here on
                 raise OSError("it started a process while it was being branched")
+            sessions.close()
             return watch, expiry - monotonic()
         if ending == "refused":
             link.send(_checked_refusal(watch.said["refused"]))
@@ -62,11 +63,14 @@ def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
 def _wait_for_order(jobs: Jobs, expiry: float) -> None:
     """Block until the service sends something. Limits still hold, since threads may be running."""
     poller = select.poll()
-    for fd in (jobs.link.fd, jobs.child.pidfd):
+    for fd in (jobs.link.fd, jobs.child.pidfd, *jobs.side):
         if fd >= 0:
             poller.register(fd, select.POLLIN)
     while not jobs.link.has_unread():
         ready = [fd for fd, _ in poller.poll(_IDLE_TICK_MS)]
+        for fd in jobs.side.keys() & ready:
+            jobs.side[fd]()
+            ready.remove(fd)
         if jobs.link.fd in ready and jobs.child.pidfd not in ready:
             return
         jobs.child.reap_orphans()
@@ -82,18 +86,13 @@ def _wait_for_order(jobs: Jobs, expiry: float) -> None:
             raise OSError("it reached the maximum age")
 
 
-def _start_or_answer(jobs: Jobs) -> tuple[JobFrame, Watch] | None:
+def _start_or_answer(jobs: Jobs, sessions: Sessions) -> tuple[JobFrame, Watch] | None:
     """Take the next order. Start it if it is for the child, and otherwise do and answer it here."""
     order, blob = jobs.receive()
     link, cell = jobs.link, jobs.cell
-    if order["op"] == "read":
-        return _send_chunk(cell, order["path"], order["offset"], link)
-    if order["op"] == "append":
-        _append_to_upload(cell, order["offset"], blob)
-        jobs.meter.add_given_file(len(blob))
-    elif order["op"] == "place":
-        _place_upload(jobs, order["path"])
-    elif order["op"] == "layer":
+    if order["op"] == "freeze":
+        sessions.wait_for_exits()
+    if order["op"] == "layer":
         _copy_layer(jobs, order["name"], link.take_fds()[0])
     elif order["op"] == "open":
         raise OSError("it is open already")
@@ -119,48 +118,6 @@ def _checked_refusal(said: Message) -> RefusedFrame:
         "fix": str(said.get("fix") or "")[:_LONGEST_TEXT],
         "modules": [str(name) for name in modules] if isinstance(modules, list) else [],
     }
-
-
-def _send_chunk(cell: Cell, path: str, offset: int, link: Wire) -> None:
-    """Send the part of a file in the work directory that starts at `offset`."""
-    *above, name = ["work", *path.split("/")]
-    with folders.opened(above, cell.folder) as folder:
-        fd = folders.open_regular(name, folder)
-    try:
-        status = os.fstat(fd)
-        if status.st_size > cell.plan.disk_bytes:  # it is sparse
-            raise OSError(errno.EFBIG, _TOO_LARGE)
-        data = os.pread(fd, CHUNK, offset)
-    finally:
-        os.close(fd)
-    link.send({"op": "chunk", "size": status.st_size, "changed_ns": status.st_mtime_ns}, data)
-
-
-def _append_to_upload(cell: Cell, offset: int, data: bytes) -> None:
-    """Add data to the file that is being uploaded. Offset 0 begins a new one."""
-    if offset + len(data) > cell.plan.disk_bytes:
-        raise OSError(errno.EFBIG, _TOO_LARGE)
-    if offset:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW | os.O_NONBLOCK
-        fd = os.open(_UPLOAD, flags, dir_fd=cell.folder)
-    else:
-        fd = folders.create([_UPLOAD], cell.folder)
-    with open(fd, "wb") as file:
-        file.write(data)
-
-
-def _place_upload(jobs: Jobs, path: str | None) -> None:
-    """Move the upload to `path` in the work directory, or drop it if there is no path."""
-    cell = jobs.cell
-    try:
-        if path:
-            _check_disk_limit(jobs, os.lstat(_UPLOAD, dir_fd=cell.folder).st_size)
-            *above, name = ["work", *path.split("/")]
-            with folders.opened(above, cell.folder, create=True) as folder:
-                os.rename(_UPLOAD, name, src_dir_fd=cell.folder, dst_dir_fd=folder)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(_UPLOAD, dir_fd=cell.folder)
 
 
 def _copy_layer(jobs: Jobs, name: str, layer: int) -> None:

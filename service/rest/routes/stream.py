@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-from base64 import b64encode
 from collections import deque
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from ...access.buffers import UNCOUNTED_BYTES
 from ...app import Service
 from ...execution.run import Caller
 from ...schema.refusals import Refusal, refusal_for
+from ...schema.replies import output_frame
 from ...schema.requests import ExecuteRequest
 from ...schema.streams import VALID_FRAMES, Returned, read_first_frame, read_later_frame
 from ..bodies import charge, principal_of, service_of, to_json
@@ -154,11 +154,7 @@ class _StreamCaller(Caller):
 
     def _queue_output(self, stream: str, text: str) -> None:
         if text:
-            frame = {"type": stream, "data": text}
-            exact = text.encode(errors="surrogateescape")
-            if (readable := exact.decode(errors="replace")) != text:
-                frame |= {"data": readable, "base64": b64encode(exact).decode()}
-            self._queue(frame)
+            self._queue(output_frame(stream, text))
 
     def _queue(self, frame: dict[str, Any] | None) -> None:
         """Queue a frame to be sent. None closes the socket."""

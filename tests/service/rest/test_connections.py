@@ -170,24 +170,34 @@ async def test_a_body_waits_for_room_and_a_stalled_one_soon_gives_way(served):
     assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
 
 
-async def test_a_stalled_upload_gives_way_to_a_call(served):
-    async def write(path, chunks):
-        async for _ in chunks:
+async def test_a_stalled_upload_gives_way_to_another_change(served):
+    class Worker:
+        """It asks for an upload's data, and completes any other order."""
+
+        def send(self, message, blob=b""):
+            self.asks = message["op"] == "write_file"
+
+        async def receive(self):
+            return {"op": "more" if self.asks else "complete"}, b""
+
+        def close(self):
             pass
 
+    async def connect(kind):
+        return Worker()
+
     workspace = await served.service.workspace_executor.open(WorkspaceRequest(), ADMIN)
-    workspace.resident.write = write
+    workspace.resident.connect = connect
     path = f"/workspaces/{workspace.id}"
     await served.send(
         POST.replace("POST /execute", f"PUT {path}/files/a") + "Content-Length: 9\r\n\r\n"
     )
     assert await served.left_after(10) == 1
     async with httpx.AsyncClient(auth=("", TOKEN), trust_env=False, timeout=30) as http:
-        address = f"http://127.0.0.1:{served.port}{path}/execute"
-        call = asyncio.create_task(http.post(address, json={"code": ""}))
+        removal = asyncio.create_task(http.delete(f"http://127.0.0.1:{served.port}{path}/files/b"))
         await until(lambda: workspace.users == 2)
         await served.left_after(6)
-        assert (await call).json()["status"] == "ok"
+        assert (await removal).status_code == 204
 
 
 def test_a_team_leaves_half_of_the_budget_to_the_others():
