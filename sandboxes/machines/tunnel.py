@@ -13,10 +13,12 @@ from contextlib import suppress
 
 from ..guest.system.frames import Message
 from ..guest.system.messages import ToVm
+from ..guest.system.sockets import PACKETS
 from ..guest.vm.multiplexer import Multiplexer
 from ..protocol import NotStarted
 
 _TIMEOUT_S = 60
+_MOST_CONNECTIONS = 512
 
 
 class Tunnel(Multiplexer):
@@ -76,8 +78,10 @@ class Tunnel(Multiplexer):
                 answer.set_exception(NotStarted(reason))
 
     def on_message(self, message: Message, blob: bytes) -> None:
-        """Take a message from the agent as the reply to the oldest request."""
-        if not (answer := self._answers.popleft()).done():
+        """Take a guest's new connection, or else the agent's reply to the oldest request."""
+        if message["op"] == "accepted":
+            self._pass_to_proxy(message["line"], message["new"])
+        elif not (answer := self._answers.popleft()).done():
             answer.set_result(message)
 
     def export_fds(self, line: int, fds: list[int]) -> list[int | str]:
@@ -98,6 +102,19 @@ class Tunnel(Multiplexer):
     def import_fds(self, passed: list[int | str]) -> list[int]:
         """Return no descriptors: a machine may not pass any to the service."""
         return []
+
+    def _pass_to_proxy(self, number: int, new: int) -> None:
+        """Open a line for a guest's connection, and pass its other end on the proxy's line."""
+        if type(new) is not int or new >= 0 or new in self.lines:
+            raise ValueError("a connection needs a new, negative number")
+        line = self.lines.get(number)
+        is_proxys = line and line.socket.type == PACKETS
+        if not (line and is_proxys) or sum(each < 0 for each in self.lines) >= _MOST_CONNECTIONS:
+            return self.send({"op": "end", "line": new, "passed": []})
+        near, far = socket.socketpair()
+        self.attach(new, near, is_paced=True)
+        with far, suppress(OSError):  # the new line then ends, as its other end has closed
+            socket.send_fds(line.socket, [b"."], [far.fileno()])
 
     def _pump_once(self) -> None:
         """Move the data that is ready, and close the tunnel if the stream has ended or is bad."""

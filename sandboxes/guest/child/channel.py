@@ -6,6 +6,7 @@ import fcntl
 import os
 from typing import TYPE_CHECKING
 
+from ..system import proxy_variables
 from ..system.sockets import Wire
 
 if TYPE_CHECKING:
@@ -21,6 +22,8 @@ def receive_job(channel: Wire) -> tuple[ToChild, bytes, int | None]:
         job, blob = channel.receive(take_fds=True)
     except (EOFError, OSError):
         os._exit(0)
+    if "proxy_variables" in job:
+        proxy_variables.apply(job["proxy_variables"], os.environ)
     callback_fd = None
     if job.get("callbacks"):  # the socket may have come in one read with the frame before
         for fd in channel.take_fds():

@@ -6,9 +6,11 @@ parent's spawner. Every copy of the machine then has that as line 0.
 
 from __future__ import annotations
 
+import itertools
 import os
 import selectors
 import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -50,11 +52,15 @@ class VmState:
 class VmInit(Multiplexer):
     """The machine's end of the multiplexer, from a boot or restore until the next rest."""
 
+    awaits_answers = True
+
     def __init__(self, state: VmState, carrier: socket.socket | SerialPort) -> None:
         # Not epoll, whose state a forked copy would share.
         super().__init__(carrier, selectors.PollSelector())
         self._state = state
         self._newest_spawner = 0
+        self._listening: set[int] = set()  # the lines whose socket is a cell's port for the proxy
+        self._own_numbers = itertools.count(-1, -1)
         self._unpacker: Unpacker | None = None
         self.is_at_rest = False
         if state.spawner:
@@ -85,11 +91,26 @@ class VmInit(Multiplexer):
         self.send(answer)
 
     def export_fds(self, line: int, fds: list[int]) -> list[int | str]:
-        """Drop the pidfd of a new spawner, which is of no use outside, and note its line."""
+        """Keep a listener in its line's place, or drop a new spawner's pidfd and note its line."""
+        if stat.S_ISSOCK(os.fstat(fds[0]).st_mode):
+            self.detach(line).close()
+            self.attach(line, socket.socket(fileno=fds[0]))
+            self._listening.add(line)
+            return []
         self._newest_spawner = line
         for fd in fds:
             os.close(fd)
         return []
+
+    def on_readable(self, number: int) -> None:
+        """Read from a line or, if it listens, carry a guest's new connection as another."""
+        if number not in self._listening:
+            return super().on_readable(number)
+        with suppress(OSError):
+            connection, _ = self.lines[number].socket.accept()
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.attach(new := next(self._own_numbers), connection, is_paced=True)
+            self.send({"op": "accepted", "line": number, "new": new})
 
     def import_fds(self, passed: list[int | str]) -> list[int]:
         """Open a line for each number, and a directory for each path."""

@@ -2,6 +2,9 @@
 
 Each socket is a numbered *line*. When the service passes a socket over a line, that opens another,
 so the agent works inside a machine just as it does on the host. Both ends use this class.
+
+A guest's connection to the proxy is a *paced* line. Its sender waits for `room`, so that a guest
+which leaves a download unread holds up no other line.
 """
 
 from __future__ import annotations
@@ -19,25 +22,34 @@ from ..system.frames import CHUNK, Decoder, encode
 from ..system.sockets import rights
 
 if TYPE_CHECKING:
-    from ..system.messages import AnyMessage, LineDataFrame
+    from ..system.messages import AnyMessage, LineDataFrame, LinePaceFrame
 
 _READ_SIZE = 1 << 16
 # With this much waiting to go either way, no more is taken in for that way.
 _BACKLOG = CHUNK
+_WINDOW = 1 << 18  # what may be on its way on a paced line
 
 
 class _Line:
     """One multiplexed socket, and what has yet to be written to it."""
 
-    def __init__(self, number: int, connection: socket.socket) -> None:
+    def __init__(self, number: int, connection: socket.socket, is_paced: bool) -> None:
         self.number = number
         self.socket = connection
         self.unsent: deque[tuple[memoryview, Sequence[int]]] = deque()
         self.is_ending = False
+        self.is_paced = is_paced
+        self.room = _WINDOW  # what may be read from it. Only a paced line's goes down.
+        self.unwritten = 0  # the bytes in `unsent`, if it is paced
+        self.is_read_out = False  # a paced line's socket has no more to send
+        self.is_shutting = False  # nor has the socket at its other end
 
 
 class Multiplexer:
     """Carries many sockets over one carrier. Call `pump` whenever the selector has something."""
+
+    # Whether a paced line stays open for the answer, once its socket has no more to send.
+    awaits_answers = False
 
     def __init__(
         self, carrier: socket.socket | SerialPort, selector: selectors.BaseSelector
@@ -62,10 +74,14 @@ class Multiplexer:
         """Return new descriptors for what the other end's `export_fds` gave."""
         raise NotImplementedError
 
-    def attach(self, number: int, connection: socket.socket) -> None:
+    def on_readable(self, number: int) -> None:
+        """Take what has come on a line's socket."""
+        self._read(self.lines[number])
+
+    def attach(self, number: int, connection: socket.socket, is_paced: bool = False) -> None:
         """Carry a socket as the line with this number."""
         connection.setblocking(False)
-        self.lines[number] = _Line(number, connection)
+        self.lines[number] = _Line(number, connection, is_paced)
 
     def detach(self, number: int) -> socket.socket:
         """Stop carrying a line, and return its socket, still open."""
@@ -86,7 +102,7 @@ class Multiplexer:
                 if events & EVENT_READ:
                     self._receive()
             elif self.lines.get(key.data.number) is key.data and events & EVENT_READ:
-                self._read(key.data)
+                self.on_readable(key.data.number)
         self.flush()
 
     def flush(self) -> None:
@@ -98,7 +114,7 @@ class Multiplexer:
                 del self._outbox[: self.carrier.send(self._outbox[:CHUNK])]
         has_space = len(self._outbox) < _BACKLOG
         for line in self.lines.values():
-            reads = has_space and not line.is_ending
+            reads = has_space and line.room > 0 and not (line.is_ending or line.is_read_out)
             self._watch(line.socket.fileno(), line, read=reads, write=bool(line.unsent))
         reads = self._undelivered < _BACKLOG
         self._watch(self.carrier.fileno(), None, read=reads, write=bool(self._outbox))
@@ -125,6 +141,8 @@ class Multiplexer:
             message, blob = frame
             if message["op"] in ("data", "end"):
                 self._deliver(message, blob)
+            elif message["op"] in ("room", "shut"):
+                self._pace(message)
             else:
                 self.on_message(message, blob)
 
@@ -134,27 +152,50 @@ class Multiplexer:
         fds = self.import_fds(message["passed"])
         if line and blob:
             line.unsent.append((memoryview(blob), fds))
-            self._undelivered += len(blob)
+            self._count_unwritten(line, len(blob))
+            if line.unwritten > _WINDOW:
+                raise ValueError("more came on a line than it had room for")
             return
         for fd in fds:
             close(fd)
         if line:
             line.is_ending = True
 
+    def _pace(self, message: LinePaceFrame) -> None:
+        """Note that a paced line's other end has written some bytes, or has no more to send."""
+        if (line := self.lines.get(message["line"])) and line.is_paced:
+            line.room = min(line.room + int(message["size"]), _WINDOW)
+            line.is_shutting |= message["op"] == "shut"
+
+    def _count_unwritten(self, line: _Line, size: int) -> None:
+        """Count bytes that wait for a line. A paced line's do not stop the carrier being read."""
+        if line.is_paced:
+            line.unwritten += size
+        else:
+            self._undelivered += size
+
+    def _end(self, line: _Line) -> None:
+        """Close a line at both ends."""
+        self.send({"op": "end", "line": line.number, "passed": []})
+        self.detach(line.number).close()
+
     def _read(self, line: _Line) -> None:
         """Read from a line, and queue that for the other end."""
         try:
-            data, fds, _, _ = socket.recv_fds(line.socket, _READ_SIZE, 4)
+            data, fds, _, _ = socket.recv_fds(line.socket, min(_READ_SIZE, line.room), 4)
         except BlockingIOError:
             return
         except OSError:
-            data, fds = b"", []
+            return self._end(line)
         if data:
+            line.room -= len(data) if line.is_paced else 0
             passed = self.export_fds(line.number, fds) if fds else []
             self.send({"op": "data", "line": line.number, "passed": passed}, data)
+        elif line.is_paced and self.awaits_answers:
+            line.is_read_out = True
+            self.send({"op": "shut", "line": line.number, "size": 0})
         else:
-            self.send({"op": "end", "line": line.number, "passed": []})
-            self.detach(line.number).close()
+            self._end(line)
 
     def _write(self, line: _Line) -> None:
         """Write what a line will take, and close it if it has ended."""
@@ -164,10 +205,14 @@ class Multiplexer:
                 sent = line.socket.sendmsg([data], rights(fds))
             except BlockingIOError:
                 return
-            except OSError:  # reading will find that it has closed
+            except OSError:  # reading will find that it has closed, unless that is over
+                if line.is_read_out:
+                    return self._end(line)
                 self._drop_unsent(line)
                 break
-            self._undelivered -= sent
+            self._count_unwritten(line, -sent)
+            if line.is_paced:
+                self.send({"op": "room", "line": line.number, "size": sent})
             for fd in fds:
                 close(fd)
             line.unsent[0] = (data[sent:], ())
@@ -175,11 +220,15 @@ class Multiplexer:
                 line.unsent.popleft()
         if line.is_ending:
             self.detach(line.number).close()
+        elif line.is_shutting:
+            line.is_shutting = False
+            with suppress(OSError):
+                line.socket.shutdown(socket.SHUT_WR)
 
     def _drop_unsent(self, line: _Line) -> None:
         while line.unsent:
             data, fds = line.unsent.pop()
-            self._undelivered -= len(data)
+            self._count_unwritten(line, -len(data))
             for fd in fds:
                 close(fd)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..system import folders
 from ..system.frames import MAIN
 from ..system.sockets import Wire
-from . import fetch
+from . import fetch, proxy_port
 from .child_process import PEER_TIMEOUT_S, ChildProcess
 from .watch import Watch
 
@@ -45,6 +45,8 @@ class Jobs:
                     self.child.write_stdin(blob)
                 elif message["op"] == "file":
                     self._write_file(message["path"], blob)
+                elif message["op"] == "port":
+                    proxy_port.open_port(self.cell, self.link.fds.pop(0), blob)
                 elif message["op"] != "cancel":  # which came too late for the job before
                     break
             except OSError as cause:  # read on, or what is left would be taken for the next job's

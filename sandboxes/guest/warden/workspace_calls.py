@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ...jail.cell import Cell
 from ..system import copying, folders
 from ..system.frames import Message
-from . import priority
+from . import priority, proxy_port
 from .jobs import Jobs
 from .sessions import Sessions
 from .watch import StopServing, Watch
@@ -94,6 +94,8 @@ def _start_or_answer(jobs: Jobs, sessions: Sessions) -> tuple[JobFrame, Watch] |
         sessions.wait_for_exits()
     if order["op"] == "layer":
         _copy_layer(jobs, order["name"], link.take_fds()[0])
+    elif order["op"] == "open_port":
+        proxy_port.open_port(cell, link.take_fds()[0], blob)
     elif order["op"] == "open":
         raise OSError("it is open already")
     elif order["op"] == "freeze" and jobs.has_strays():
