@@ -38,6 +38,8 @@ class WarmSpec:
     key: str
     snapshot: Blueprint
     hash_seed: str | None = None  # PYTHONHASHSEED, which only a parent of its own can honour
+    # If its setup cannot be forked, and each child is to do it: the memory that this takes.
+    child_setup_bytes: int | None = None
 
     @classmethod
     def of(
@@ -63,6 +65,7 @@ class ParentHandle(ABC):
         self.template_name: str | None = None  # under which a hypervisor keeps it
         self.modules: frozenset[str] = frozenset()
         self.import_ms: Mapping[str, float] = {}
+        self.sets_up_each_child = False
         self.on_death: Callable[[str], None] = lambda _: None
         # By `monotonic`, if it ends with a container or machine.
         self.container_started_at: float | None = None

@@ -71,7 +71,6 @@ class Blueprint:
     most_bytes: float = inf
     random_sources: tuple[RandomSource, ...] = ()
     fork_rules: tuple[ForkRule, ...] = ()
-    sets_up_each_child: bool = False  # its setup's result cannot be forked
 
     def lineage(self) -> Iterator[Blueprint]:
         """Yield this snapshot, then its ancestors."""
@@ -303,6 +302,8 @@ class JobRefused(Exception):
 
 class WarmFailed(Exception):
     """A snapshot's own imports or setup code failed. `module` names the import, if it was one."""
+
+    peak_bytes = 0  # the most memory that the warm-up held
 
     def __init__(
         self, snapshot: str, module: str | None, error: dict[str, str], output: str

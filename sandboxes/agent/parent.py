@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import os
-import socket
-from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
 from ..forkable import ParentHandle, WarmSpec
 from ..guest.system import procfs
+from ..guest.system.core_waits import longest_wait_s
 from ..guest.system.frames import Message, encode
 from ..guest.system.messages import (
     BecameParentFrame,
     ForkRuleFields,
+    NewCellFrame,
     RandomSourceFields,
     ResultFrame,
     RunFrame,
+    SetUpFrame,
     WarmFrame,
     WarmStep,
 )
@@ -34,7 +35,8 @@ from ..protocol import (
 )
 from ..verdicts import limit_causes
 from ..workspaces import Ended
-from . import environment, orders
+from . import each_child, environment, orders
+from .each_child import EachChild
 from .exchange import Exchange
 from .link import Link
 from .preloaded import Preloaded
@@ -63,9 +65,18 @@ class AgentParent(ParentHandle):
         if self.pid and not spec.snapshot.captured:  # which takes a walk over all its pages
             self.memory_bytes = procfs.sizes(self.pid, "smaps_rollup", b"Private_Dirty")[0]
         self.memory_bytes += _OVERHEAD_BYTES
-        self._sealed_pool = WardenPool(self._warden_starter(sealed=True), spare)
+        # A branch point's report is the word of its own code, and it has no setup left to do.
+        self.each_child: EachChild | None = (
+            None if spec.snapshot.captured else warmed.get("each_child")
+        )
+        self.sets_up_each_child = self.each_child is not None
+        setup = self.each_child["setup"] if self.each_child else None
+        self._setup_bytes = self.each_child["memory_bytes"] if self.each_child else 0
+        self.memory_bytes += spare * self._setup_bytes
+        self._sealed_pool = self._pool(spare, sealed=True, setup=setup)
         # Children that keep what they need in order to become parents themselves.
-        self.unsealed_pool = WardenPool(self._warden_starter(sealed=False), spare=0)
+        self.unsealed_pool = self._pool(0, sealed=False)
+        self._workspace_pool = self._pool(0, False, setup) if setup else self.unsealed_pool
 
     @classmethod
     async def first(
@@ -91,9 +102,15 @@ class AgentParent(ParentHandle):
         done = base.spec.snapshot.id if base else None
         limits = limits.for_warming(spec.snapshot)
         steps = list(takewhile(lambda step: step.id != done, spec.snapshot.lineage()))[::-1]
+        own_steps, for_children = each_child.divide(
+            [_step_fields(step) for step in steps],
+            base.each_child if base else None,
+            spec.child_setup_bytes,
+            limits,
+        )
         order: WarmFrame = {
             "op": "warm",
-            "steps": [_step_fields(step) for step in steps],
+            "steps": own_steps,
             "random_sources": [
                 cast(RandomSourceFields, vars(source)) for source in spec.snapshot.random_sources
             ],
@@ -116,7 +133,7 @@ class AgentParent(ParentHandle):
         exchange = Exchange(link, limits, Channel(), release)
         last = await exchange.run(files + encode(order), BecameParentFrame, ResultFrame)
         if last["op"] == "warmed":
-            warmed = last["report"] | {"depth": last["depth"]}
+            warmed = last["report"] | {"depth": last["depth"], "each_child": for_children}
             parent = cls(spec, link, warmed, spare)
             parent.container_started_at = base and base.container_started_at
             return parent
@@ -159,9 +176,10 @@ class AgentParent(ParentHandle):
     async def open_workspace(self, job: Job, life_s: float, may_branch: bool) -> AgentResident:
         """Make a fresh child a workspace. Only one that may branch is left unsealed."""
         environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
-        pool = self.unsealed_pool if may_branch else self._sealed_pool
+        pool = self._workspace_pool if may_branch else self._sealed_pool
         resident = AgentResident(await pool.take(), job.limits, self.depth + 1)
         pool.give_back(None)
+        resident.count_setup(self._setup_bytes)
         try:
             await resident.open(job, life_s)
         except BaseException as failure:
@@ -173,6 +191,7 @@ class AgentParent(ParentHandle):
         """End the parent and its waiting children. Runs under way go on."""
         self._sealed_pool.close(reason)
         self.unsealed_pool.close(reason)
+        self._workspace_pool.close(reason)
         self._spawner.close()
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
@@ -184,10 +203,17 @@ class AgentParent(ParentHandle):
         self.close("its process ended")
         self.on_death("its process ended")
 
-    def _warden_starter(self, sealed: bool) -> Callable[[socket.socket], None]:
-        """Return a function that has the spawner fork a warden for a socket."""
-        frame = encode({"op": "cell", "sealed": sealed})
-        return lambda far: self._spawner.send(frame, [far.detach()])
+    def _pool(self, spare: int, sealed: bool, setup: SetUpFrame | None = None) -> WardenPool:
+        """Return a pool whose wardens the spawner forks, and whose children each do `setup`."""
+        order: NewCellFrame = {"op": "cell", "sealed": sealed}
+        setup_s = 0.0
+        if setup:
+            order["setup"] = setup
+            setup_s = setup["limits"]["timeout_s"] + longest_wait_s(setup["limits"]["timeout_s"])
+        frame = encode(order)
+        return WardenPool(
+            lambda far: self._spawner.send(frame, [far.detach()]), spare, b"", setup_s
+        )
 
 
 def _pid_of(pidfd: int) -> int:
@@ -227,4 +253,6 @@ def _failure(
     if not error["traceback"] and (cause := limit_causes(limits).get(error["type"])):
         error = error | {"message": cause}  # a request's fields do not set a warm-up's limits
     output = (result.stdout + result.stderr)[-2000:].decode(errors="replace")
-    return WarmFailed((at_fault or steps[-1]).id, module if at_fault else None, error, output)
+    failure = WarmFailed((at_fault or steps[-1]).id, module if at_fault else None, error, output)
+    failure.peak_bytes = result.peak_memory_bytes or 0
+    return failure

@@ -51,12 +51,17 @@ class AgentResident(Resident):
         super().__init__()
         self.depth = depth
         self.machine: OwnMachine | None = None
-        self.memory_bytes = _SMALLEST_BYTES
+        self.memory_bytes = self._base_bytes = _SMALLEST_BYTES
         self.limits = limits
         self._link = link
         self._previous: asyncio.Task[Any] | None = None
         self._sessions = SessionOpener(self._note_file_bytes)
         link.listener = self
+
+    def count_setup(self, size: int) -> None:
+        """Count the memory of a snapshot's setup that this process has done for itself."""
+        self._base_bytes += size
+        self.memory_bytes += size
 
     async def open(self, job: Job, life_s: float) -> None:
         """Make the warden's waiting child a workspace, with the job's variables and limits."""
@@ -80,7 +85,7 @@ class AgentResident(Resident):
         frames = await orders.frames_for(job, order)
         answer, exchange = await self._ask(frames, ResultFrame, job=job, channel=channel)
         if answer["held_bytes"] is not None:
-            self.memory_bytes = _SMALLEST_BYTES + answer["held_bytes"]
+            self.memory_bytes = self._base_bytes + answer["held_bytes"]
             self.file_bytes = answer["file_bytes"]
         return exchange.result
 

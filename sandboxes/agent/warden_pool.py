@@ -28,9 +28,17 @@ class WardenPool:
     """Links to wardens, each of which sends "ready" whenever a new child waits in its cell."""
 
     def __init__(
-        self, order: Callable[[socket.socket], None], spare: int, greeting: bytes = b""
+        self,
+        order: Callable[[socket.socket], None],
+        spare: int,
+        greeting: bytes = b"",
+        setup_s: float = 0,
     ) -> None:
-        """Keep `spare` wardens ready. `order` starts one on a socket, and it gets `greeting`."""
+        """Keep `spare` wardens ready. `order` starts one on a socket, and it gets `greeting`.
+
+        `setup_s` is how long a child may spend on its snapshot's setup before it is ready.
+        """
+        self._ready_within_s = _READY_WITHIN_S + setup_s
         self._greeting = greeting
         self._order = order
         self._spare = spare
@@ -115,6 +123,8 @@ class WardenPool:
         """Hand a warden that says "ready" to a waiter, or keep it. Most others are faults."""
         if message["op"] == "copying":
             return self._wait_longer()
+        if message["op"] in ("asleep", "awake"):  # of a child that is doing its setup
+            return None
         if message["op"] != "ready":
             link.close()
             return self._lose(link, not_started(message.get("message"), message.get("errno")))
@@ -135,8 +145,10 @@ class WardenPool:
         self._waiters.append(waiter)
         self._fewest_ready = 0
         self._top_up()
-        deadline = asyncio.timeout(_READY_WITHIN_S)
-        self._deadlines[deadline] = waiter.get_loop().time() + _LONGEST_COPY_S
+        deadline = asyncio.timeout(self._ready_within_s)
+        self._deadlines[deadline] = (
+            waiter.get_loop().time() + _LONGEST_COPY_S + self._ready_within_s
+        )
         try:
             async with deadline:
                 return await waiter
@@ -147,14 +159,14 @@ class WardenPool:
                 waiter.result().close()
                 self._busy -= 1
             if isinstance(cause, TimeoutError):
-                raise NotStarted(f"no child was ready in {_READY_WITHIN_S} s") from None
+                raise NotStarted(f"no child was ready in {self._ready_within_s:g} s") from None
             raise
         finally:
             del self._deadlines[deadline]
 
     def _wait_longer(self) -> None:
         """Start the waiters' time afresh, since a child of a parent with many files is slow."""
-        later = asyncio.get_running_loop().time() + _READY_WITHIN_S
+        later = asyncio.get_running_loop().time() + self._ready_within_s
         for deadline, latest in self._deadlines.items():
             if not deadline.expired():
                 deadline.reschedule(min(later, latest))

@@ -34,6 +34,7 @@ class MachineParent(ParentHandle):
         self.template, self._make_child, self._ahead = template, make_child, ahead
         self._preloaded = Preloaded(warmed, spec.snapshot.is_pure)
         self.modules, self.import_ms = self._preloaded.modules, self._preloaded.import_ms
+        self.sets_up_each_child = bool(warmed.get("each_child")) and not spec.snapshot.captured
         if template:
             self.memory_bytes, self.template_name = template.memory_bytes, template.name
         self._waiting: deque[asyncio.Future[Guest]] = deque()
