@@ -31,6 +31,8 @@ class _Resources(TypedDict, total=False):
 class CallFields(_Resources, total=False):
     """The fields of a workspace's call. One that is absent or None takes the service's default."""
 
+    language: str | None
+    compile_timeout_s: float | None
     stdin: str | bytes | None
     inputs: Mapping[str, Any] | None
     files: Mapping[str, File] | None

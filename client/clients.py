@@ -90,6 +90,8 @@ class Client:
 
         Args:
             on_stdout, on_stderr: Called with text as it is written.
+            language: "python" unless given; or "bash", "javascript", "c", "cpp", "java" and so on.
+            compile_timeout_s: The compiler's limit, 30 s unless given.
             stdin: Text or bytes for standard input.
             inputs: JSON values to set as globals.
             env: Variables to add to a minimal environment.

@@ -33,6 +33,17 @@ class Timings(TypedDict, total=False):
     total_ms: float
 
 
+class CompilerResult(TypedDict):
+    """How a program's compiler ended. `cached` is true if that was for an earlier run."""
+
+    status: Status
+    exit_code: int | None
+    stdout: str
+    stderr: str
+    run_ms: float
+    cached: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """How one snippet ended.
@@ -50,6 +61,7 @@ class Result:
         completed: Whether the last statement was reached. After `sys.exit(0)` it was not.
         warm: Whether the call waited for no warm-up.
         state_lost: Whether the workspace ended during the call.
+        compile: How the compiler ended, in a compiled language. Unless "ok", nothing was run.
         raw: The reply as it was sent, with any field that is newer than this client.
     """
 
@@ -72,6 +84,7 @@ class Result:
     timings: Timings = field(default_factory=Timings)
     state_lost: bool = False
     node: str | None = None
+    compile: CompilerResult | None = None
     raw: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod

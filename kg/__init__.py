@@ -35,6 +35,7 @@ from .history.records import Ancestry, Decision, Environment, Execution, OpenWor
 from .redaction import ontology_for
 from .routing.answers import Routing, RungInfo
 from .routing.destinations import Destination
+from .routing.languages import Language
 from .routing.nodes import NodeInfo
 from .snapshots.forest import Resolved
 
@@ -57,6 +58,7 @@ __all__ = [
     "GraphError",
     "Journal",
     "KnowledgeGraph",
+    "Language",
     "Match",
     "NameTaken",
     "NamedQuery",

@@ -27,7 +27,8 @@ ORDERS = {
     "service": [
         f"service.{name}"
         for name in (
-            *("schema", "access", "rungs", "callbacks", "snapshots", "planning", "execution"),
+            *("schema", "access", "rungs", "callbacks", "snapshots", "languages"),
+            *("planning", "execution"),
             *("workspaces", "advisories", "operations", "cluster", "app"),
             *("console", "mcp", "rest", "cli"),
         )

@@ -58,6 +58,7 @@ def check(text: str, imported: Mapping[str, str] | None = None) -> dict[str, Any
             'Add `:default a :Policy ; :name "default" ; :requires :Confined, :NativeRuntime .`',
         )
     rules.check_default_policies(document)
+    rules.names(document, WG.Language)
     report: dict[str, Any] = {
         "policies": policies,
         "rungs": rules.names(document, WG.Rung),

@@ -26,6 +26,7 @@ _KINDS = {
     WG.CodeRule: "code rule",
     WG.RandomSource: "random source",
     WG.ForkRule: "fork rule",
+    WG.Language: "language",
 }
 _RANGES: dict[Node, URIRef] = {
     WG.implies: WG.Capability,
@@ -154,6 +155,8 @@ def names(document: Document, kind: URIRef) -> dict[str, str]:
         called = {str(name) for name in document.graph.objects(subject, WG.name)}
         if kind == WG.Capability:
             called.add(local_name(str(subject)))
+        elif kind == WG.Language:
+            called.update(map(str, document.graph.objects(subject, WG.alsoCalled)))
         for name in sorted(called):
             if name in found:
                 raise document.refuse(

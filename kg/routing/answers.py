@@ -102,6 +102,8 @@ class Routing:
             return "It is not Confined, and the service was not started with --allow-unconfined."
         if "pinned" in obstacles:
             return f'The request is pinned to "{self.asked["pin"]}".'
+        if "noLanguage" in obstacles:
+            return f"No probe has shown that it runs {self.asked['language']}."
         return "route.rq leaves it out, by a rule that rejections.rq does not have."
 
 

@@ -12,6 +12,7 @@ from ..core.principals import ADMIN, Principal
 from ..core.store import QuadStore
 from ..core.terms import INFERRED, RUNTIME, literal, local_name, minted, term
 from .answers import Routing, RungInfo, local_names, read_rungs
+from .languages import Languages
 from .nodes import NodeInfo, node_quads
 
 _Facts = list[tuple[str, Literal | NamedNode]]
@@ -38,6 +39,7 @@ class Routes:
         self._ignoring_code: set[str] = set()
         self._routing = store.remembering(self._ask_route)
         self._places = store.remembering(self._ask_place)
+        self.languages = Languages(store)
         self.edition = 0
         """Counts the changes of the probes and of the ontology."""
 
@@ -156,6 +158,7 @@ class Routes:
         if facts != self._probed.get(rung) or shown != self._shown[rung]:
             self._probed[rung] = facts
             self._shown[rung] = frozenset(shown)
+            self.languages.forget(rung)
             self._write_probes()
 
     def set_reward(self, rung: str, value: float) -> None:
@@ -181,6 +184,7 @@ class Routes:
         self._store.put("rewards", self._reward_quads())
         self._write_probes()
         self.set_nodes(self._nodes)
+        self.languages.follow(ontology)
 
     def chains_under(
         self, ontology: Ontology, allow_unconfined: bool

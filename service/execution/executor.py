@@ -5,6 +5,9 @@ from functools import partial
 from ...kg import ADMIN, Principal
 from ...sandboxes.protocol import Job, SandboxFatalError, SandboxResult, Unfit, WarmFailed
 from ..access.permissions import admitted, current, hiding_setup
+from ..languages.compilations import Compilations
+from ..languages.running import ProgramRun
+from ..languages.steps import Program
 from ..planning.growth import Growth
 from ..planning.planner import Planner, RunPlan, SnapshotWithdrawn
 from ..rungs.health import Health
@@ -32,6 +35,7 @@ class Executor:
     ) -> None:
         self._context, self._planner, self._dispatcher = context, planner, dispatcher
         self._health, self._snapshots, self._growth, self._queue = health, snapshots, growth, queue
+        self._compilations = Compilations()
 
     async def execute(
         self, request: ExecuteRequest, principal: Principal = ADMIN, caller: Caller | None = None
@@ -41,9 +45,12 @@ class Executor:
         request = admitted(self._context.graph, principal, request)
         run = Run(self._context, request, principal, caller)
         plan = await self._planner.plan(request, principal)
+        program = None
+        if plan.language:
+            program = ProgramRun(Program(plan.language, principal, request.compile_timeout_s))
         with self._queue.join(principal.name) as ticket, run.memory, run:
             await run.wait_for_quota()
-            attempt = partial(self._attempt, run, plan, ticket)
+            attempt = partial(self._attempt, run, plan, program, ticket)
             try:
                 with hiding_setup(self._context.graph, principal):
                     dispatching = self._dispatcher.dispatch(plan.rungs, attempt, plan, run.id)
@@ -53,6 +60,8 @@ class Executor:
                     raise
                 rung, result = withheld  # an unfit rung's answer is better than none
             reply = run.record(rung, result)
+        if program:
+            program.add_to(reply)
         if result.files:
             await add_files(reply, result.files)
         return reply
@@ -64,7 +73,7 @@ class Executor:
         return await self._planner.explain(await self._planner.plan(request, principal))
 
     async def _attempt(
-        self, run: Run, plan: RunPlan, ticket: Ticket, rung: Rung
+        self, run: Run, plan: RunPlan, program: ProgramRun | None, ticket: Ticket, rung: Rung
     ) -> tuple[str, SandboxResult]:
         """Choose a snapshot on one rung, warm it, wait for a turn, and run the job."""
         try:
@@ -78,11 +87,13 @@ class Executor:
                     await run.take_turn(ticket)
                 if await _prepare(rung, job, may_wait=plan.is_last(rung)):
                     run.charge("warm_ms")
-            await run.take_turn(ticket)
-            if self._snapshots.retire_unless_usable(job.snapshot.id):
-                raise SnapshotWithdrawn
+            take_turn = partial(self._take_turn, run, ticket, job)
+            if program:
+                await program.compile_for(rung, job, run, self._compilations, take_turn)
+            await take_turn()
             run.place(plan.routing, rung.name, job.snapshot.id)
-            result = await run.outcome(rung.name, job.snapshot.id, rung.execute(job, run))
+            running = program.in_a_child(rung, job, run) if program else rung.execute(job, run)
+            result = await run.outcome(rung.name, job.snapshot.id, running)
         except Exception as failure:
             run.pass_over(rung.name, failure)
             run.charge("warm_ms" if isinstance(failure, WarmFailed) else "queue_ms")
@@ -91,6 +102,12 @@ class Executor:
         if choice.missing and self._context.settings.grow:
             self._growth.note(rung, choice, result.run_ms)
         return rung.name, result
+
+    async def _take_turn(self, run: Run, ticket: Ticket, job: Job) -> None:
+        """Wait for the run's turn. Raises SnapshotWithdrawn if its snapshot went meanwhile."""
+        await run.take_turn(ticket)
+        if self._snapshots.retire_unless_usable(job.snapshot.id):
+            raise SnapshotWithdrawn
 
 
 async def _prepare(rung: Rung, job: Job, may_wait: bool) -> bool:

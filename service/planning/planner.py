@@ -6,8 +6,9 @@ A named start is used as it is. From any other, the graph picks the descendant t
 
 from dataclasses import dataclass
 
-from ...kg import KnowledgeGraph, Principal, Recipe, Routing, Snapshot
+from ...kg import KnowledgeGraph, Language, Principal, Recipe, Routing, Snapshot
 from ...sandboxes.protocol import Blueprint, Unfit, WarmFailed
+from ..languages.routing import LanguageRouter
 from ..rungs.interpreter import GuestPython
 from ..rungs.protocol import Rung, Rungs, derives, start_any_build
 from ..schema.replies import PlanReply
@@ -31,12 +32,14 @@ class RunPlan:
     scanned: list[str]  # the modules that the code seems to import
     routing: Routing
     rungs: list[Rung]
+    language: Language | None = None  # unless it is Python
 
     @property
     def is_plain(self) -> bool:
         """Whether nothing of the caller's, such as setup code or files, could stop a start."""
         request = self.request
         has_files = isinstance(request, ExecuteRequest) and request.files
+        has_files = has_files or self.language  # its source and what was compiled
         return not (request.snapshot or request.packages or request.env or has_files)
 
     def is_last(self, rung: Rung) -> bool:
@@ -68,11 +71,16 @@ class Planner:
     ) -> None:
         self._graph, self._router, self._snapshots = graph, router, snapshots
         self._rungs, self._recipes, self._guests = rungs, recipes, guests
+        self.languages = LanguageRouter(graph, rungs, snapshots)
 
     async def plan(self, request: ExecuteRequest, principal: Principal) -> RunPlan:
         """Route a run. `/execute` and `/plan` both start here."""
         named = None if request.snapshot is None else self._named(request)
+        language = self.languages.language_of(request)
         routing = await self._router.route_run(named, request, principal)
+        if language:
+            routing = await self.languages.narrow(routing, language)
+            return RunPlan(request, [], routing, self._rungs.capable(routing), language)
         return RunPlan(request, scan_imports(request.code), routing, self._rungs.capable(routing))
 
     async def plan_workspace(self, request: WorkspaceRequest, principal: Principal) -> RunPlan:

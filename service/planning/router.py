@@ -14,7 +14,7 @@ from ..access.permissions import require_policy
 from ..rungs.health import Health
 from ..rungs.interpreter import GuestPython
 from ..schema.refusals import Refusal
-from ..schema.requests import ExecuteRequest
+from ..schema.requests import PYTHON, ExecuteRequest
 from ..snapshots.manager import Snapshots
 from .requirements import NATIVE_RUNTIME, Requirements, installed_rung_classes, read_requirements
 
@@ -50,7 +50,9 @@ class Router:
         if request.callbacks:
             found.add("HostCallbacks", "it has callbacks")
         applies = policy or (snapshot and snapshot.policy) or principal.default_policy
-        if (rules := self._graph.routes.code_rules(applies)) is not None:
+        if request.language != PYTHON:
+            found.add(NATIVE_RUNTIME, "it is not in Python")
+        elif (rules := self._graph.routes.code_rules(applies)) is not None:
             if snapshot:
                 await self._read_snapshot(snapshot, found)
             declared = self._graph.ontology.rungs

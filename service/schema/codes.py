@@ -107,7 +107,7 @@ CODES = {
     "unknown_policy": Code(422, "No policy has that name."),
     "unknown_rung": Code(422, "No rung has that name."),
     "unknown_variable": Code(422, "A named query takes no value of that name."),
-    "unsupported_language": Code(422, "/run_code takes only Python."),
+    "unsupported_language": Code(422, "No language has that name."),
     "memory_budget_full": Code(429, "There is no memory for another workspace."),
     "queue_full": Code(429, "As many requests are waiting as may."),
     "too_many_commands": Code(429, "As many commands are running in the workspace as may."),

@@ -34,7 +34,7 @@ class RunCodeRequest(BaseModel):
     language: str = "python"
     run_timeout: Annotated[float, Field(gt=0, le=600), _NUMBER] = 10
     compile_timeout: Annotated[float, _NUMBER] = Field(
-        10, description=f"It may queue for {_GRACE_S} s more than this."
+        10, description=f"The run may also queue for {_GRACE_S} s more than this."
     )
     memory_limit_MB: Annotated[int, _NUMBER] = Field(
         -1, description=f"0 or less gives {NO_LIMIT_MB}."
@@ -64,13 +64,11 @@ def read_run_code(
 ) -> tuple[RunCodeTerms, ExecuteRequest | Untranslatable]:
     """Return a request's terms and its run, whose default timeout is held to `most_s`."""
     given = read_json(body, RunCodeRequest)
-    if given.language != "python":
-        detail = f"The language {given.language[:100]!r} cannot be run here."
-        raise Refusal("unsupported_language", detail, 'Give `language` as "python".')
     terms = RunCodeTerms(max(given.compile_timeout, 0) + _GRACE_S, _normalised(given.fetch_files))
     has_timeout = "run_timeout" in given.model_fields_set
     fields = {
         "code": given.code,
+        "language": given.language[:200],
         "stdin": given.stdin or "",
         "timeout_s": given.run_timeout if has_timeout else min(given.run_timeout, most_s),
         "fetch": [glob.escape(path) for path in dict.fromkeys(terms.wanted.values())],
@@ -80,6 +78,8 @@ def read_run_code(
             if content is not None and _LEFT_OUT not in path
         },
     }
+    if given.compile_timeout > 0:
+        fields["compile_timeout_s"] = min(given.compile_timeout, 600)
     if given.memory_limit_MB > 0:
         fields["memory_mb"] = max(given.memory_limit_MB, 8)
     try:

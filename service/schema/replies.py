@@ -30,6 +30,17 @@ class Timings(TypedDict):
     total_ms: float
 
 
+class CompileReply(TypedDict):
+    """How a program's compiler ended. `cached` is true if that was for an earlier request."""
+
+    status: Status
+    exit_code: int | None
+    stdout: str
+    stderr: str
+    run_ms: float
+    cached: bool
+
+
 class ExecuteReply(TypedDict):
     """The outcome of a snippet that was started."""
 
@@ -53,6 +64,7 @@ class ExecuteReply(TypedDict):
     snapshot: str | None
     warm: bool
     timings: Timings
+    compile: NotRequired[CompileReply]
     node: NotRequired[str]
     state_lost: NotRequired[bool]
 

@@ -24,6 +24,7 @@ from pydantic import (
 from ...kg import is_plain_requirement
 from ...sandboxes.encoded import EncodedInputs
 
+PYTHON = "python"
 A_FILE = 'a file is {"text": …} or {"base64": …}'
 ONE_STDIN = "give stdin or stdin_base64, not both"
 
@@ -262,6 +263,7 @@ class CallRequest(StdinFields):
     """Code to run in a workspace, with its input and limits."""
 
     code: str = Field(description="Run as `python main.py` would run it.", examples=["print(6*7)"])
+    language: Name = Field(PYTHON, description="Or a :Language, such as bash or cpp.")
     inputs: Inputs = Field(default_factory=dict, description="Set as globals.")
     env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
     files: Files = Field(default_factory=dict, description="Placed in the work directory.")
@@ -272,6 +274,7 @@ class CallRequest(StdinFields):
     packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
     timeout_s: float = Field(30, gt=0, le=600, description="Seconds, less any wait for a core.")
     cpu_limit_s: float | None = Field(None, gt=0, description="For the whole process tree.")
+    compile_timeout_s: float = Field(30, gt=0, le=600, description="For a language's compiler.")
     memory_mb: MemoryMb = 1024
     callbacks: list[Callback] = Field(
         default_factory=list, max_length=100, description="The helpers that the code may call."

@@ -11,6 +11,8 @@ from ..access.permissions import admitted, current, hiding_setup, with_defaults
 from ..execution.dispatch import Dispatcher
 from ..execution.queue import Queue
 from ..execution.run import Caller, Run, RunContext
+from ..languages.running import ProgramRun
+from ..languages.steps import Program
 from ..planning.planner import Planner
 from ..planning.router import Router
 from ..rungs.health import Health
@@ -116,6 +118,10 @@ class WorkspaceExecutor:
         request = admitted(self._graph, principal, request)
         run = Run(self._context, request, principal, caller, workspace=id)
         routing = self._route(workspace, principal, ["HostCallbacks"] if request.callbacks else [])
+        program = None
+        if language := self._planner.languages.language_of(request):
+            routing = await self._planner.languages.narrow(routing, language)
+            program = ProgramRun(Program(language, principal, request.compile_timeout_s))
         self._rungs.capable(routing)
         run.charge("plan_ms")
         with self._queue.join(principal.name) as ticket, run.memory, run:
@@ -130,12 +136,18 @@ class WorkspaceExecutor:
                     await run.take_turn(ticket)
                     environment = self.environment_of(workspace)
                     run.place(routing, terms.rung, workspace.snapshot, environment)
-                    running = resident.execute(run.job(workspace.blueprint), run)
+                    job = run.job(workspace.blueprint)
+                    if program:
+                        running = program.in_a_workspace(resident, job, run)
+                    else:
+                        running = resident.execute(job, run)
                     result = await run.outcome(terms.rung, workspace.snapshot, running)
                 except Declined as cause:
                     raise _call_declined(cause) from None
                 reply = run.record(terms.rung, replace(result, snapshot=workspace.snapshot))
                 reply["state_lost"] = resident.ended is not None
+        if program:
+            program.add_to(reply)
         if result.files:
             await add_files(reply, result.files)
         return reply

@@ -1,4 +1,4 @@
-"""SandboxFusion's protocol, for Python, as verl and the `sandbox-fusion` client speak it."""
+"""SandboxFusion's protocol, as verl and the `sandbox-fusion` client speak it."""
 
 import asyncio
 from contextlib import suppress
@@ -12,7 +12,7 @@ from ...app import Service
 from ...execution.run import Caller
 from ...schema.fusion import NO_LIMIT_MB, RunCodeRequest, Untranslatable, read_run_code
 from ...schema.refusals import Refusal, as_refusal, refusal_for
-from ...schema.replies import ExecuteReply, bulk_of
+from ...schema.replies import CompileReply, ExecuteReply, bulk_of
 from ...schema.requests import ExecuteRequest
 from ..bodies import (
     REFUSALS,
@@ -51,7 +51,7 @@ async def ping() -> str:
 
 @router.post("/run_code", responses={504: REFUSALS["4XX"]}, openapi_extra=takes(RunCodeRequest))
 async def run_code(request: Request) -> Response:
-    """Run Python. It queues where `/execute` would answer 429, and sheds load only with 504."""
+    """Run code. It queues where `/execute` would answer 429, and sheds load only with 504."""
     service = service_of(request)
     principal = principal_of(request)
     most_s = principal.max_timeout_s or 600
@@ -97,21 +97,31 @@ def _as_fusion_reply(reply: ExecuteReply, wanted: dict[str, str]) -> dict[str, A
     """Translate a run's reply. `wanted` maps each requested path to its normal form."""
     status = reply["status"]
     cause = (reply["error"] or {}).get("message", "")
+    verdict = {"ok": "Success", "fault": "SandboxError"}.get(status, "Failed")
+    whole = _reply(verdict, cause if status == "fault" else "")
+    if compiled := reply.get("compile"):
+        whole["compile_result"] = _command_result(compiled, compiled["run_ms"], cause)
+        if compiled["status"] != "ok":
+            return whole
+    files = reply["files"]
+    fetched = {name: files[path]["base64"] for name, path in wanted.items() if path in files}
+    result = _command_result(reply, reply["timings"]["run_ms"], cause)
+    return whole | {"run_result": result, "files": fetched}
+
+
+def _command_result(step: ExecuteReply | CompileReply, run_ms: float, cause: str) -> dict[str, Any]:
+    """Translate how a program or its compiler ended."""
+    status = step["status"]
     ending = {"timeout": "TimeLimitExceeded", "fault": "Error"}.get(status, "Finished")
     # The protocol has no word for these, so they are told where a reader would look.
     note = f"\n{cause}\n" if status in ("memory", "killed", "fault") and cause else ""
-    result = {
+    return {
         "status": ending,
-        "execution_time": reply["timings"]["run_ms"] / 1000,
-        "return_code": reply["exit_code"] if ending == "Finished" else None,
-        "stdout": reply["stdout"],
-        "stderr": reply["stderr"] + note,
+        "execution_time": run_ms / 1000,
+        "return_code": step["exit_code"] if ending == "Finished" else None,
+        "stdout": step["stdout"],
+        "stderr": step["stderr"] + note,
     }
-    files = reply["files"]
-    fetched = {name: files[path]["base64"] for name, path in wanted.items() if path in files}
-    verdict = {"ok": "Success", "fault": "SandboxError"}.get(status, "Failed")
-    whole = _reply(verdict, cause if status == "fault" else "")
-    return whole | {"run_result": result, "files": fetched}
 
 
 def _reply(status: str, message: str) -> dict[str, Any]:

@@ -82,8 +82,8 @@ def test_the_memory_limit_holds_and_is_named(endpoint):
 
 
 def test_what_cannot_be_run_is_named_and_unknown_fields_are_ignored(service, endpoint):
-    refused = as_verl(endpoint, "", language="cpp")
-    assert refused.status_code == 422 and "'cpp'" in refused.json()["detail"]
+    refused = as_verl(endpoint, "", language="cobol")
+    assert refused.status_code == 422 and "'cobol'" in refused.json()["detail"]
     for files in ({"a": "not base64!"}, {"../a": ""}):
         reply = as_verl(endpoint, "", files=files).json()
         assert (reply["status"], reply["run_result"]) == ("SandboxError", None)
