@@ -36,7 +36,7 @@ class Reservation:
 
 
 @dataclass(slots=True)
-class _Wait:
+class _Waiter:
     """A run's wait for memory."""
 
     number: int  # in one series with those of admitted runs
@@ -69,7 +69,7 @@ class MemoryBudget:
         self._large_admitted = 0
         self._reserved_until: dict[Reservation, float] = {}
         self._reserved_bytes = 0
-        self._waiting: dict[Reservation, _Wait] = {}
+        self._waiting: dict[Reservation, _Waiter] = {}
         self._overdue: Reservation | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -92,7 +92,7 @@ class MemoryBudget:
     async def wait(self, run: Reservation) -> None:
         """Wait until there is memory for a run. It is then set aside for `try_start`."""
         loop = asyncio.get_running_loop()
-        wait = self._waiting[run] = _Wait(next(self._numbers), self._clock(), loop.create_future())
+        wait = self._waiting[run] = _Waiter(next(self._numbers), self._clock(), loop.create_future())
         self._timer = self._timer or loop.call_later(_MEASURE_EVERY_S, self._look_again)
         await wait.over
 
@@ -148,7 +148,7 @@ class MemoryBudget:
                 if run is self._overdue:
                     self._overdue = None
 
-    def _is_overdue(self, wait: _Wait) -> bool:
+    def _is_overdue(self, wait: _Waiter) -> bool:
         oldest = next(iter(self._admitted.values()), inf)
         return oldest > wait.number and self._clock() - wait.since >= _PATIENCE_S
 
