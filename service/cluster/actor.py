@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import os
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -27,6 +27,7 @@ from ...sandboxes.protocol import (
 from ...sandboxes.registry import Entry
 from ...sandboxes.workspaces import Ended, Resident
 from ..execution.dispatch import MOST_ATTEMPTS
+from ..execution.memory import MemoryBudget
 from ..operations.maintenance import Chore, give_back_memory, repeating
 from ..operations.sweep import Sweep
 from ..rungs import hosting
@@ -44,7 +45,7 @@ T = TypeVar("T")
 
 
 class NodeActor:
-    """Serves the front's calls on one node. Ray calls only `call` and `events`."""
+    """Serves the front's calls on one node. Ray calls only `call`, `post` and `events`."""
 
     def __init__(self) -> None:
         self._events = EventQueue()
@@ -55,6 +56,8 @@ class NodeActor:
         self._numbers = itertools.count()
         self._stack = AsyncExitStack()
         self._memory_bytes = capacity.memory_bytes()
+        self._budget = MemoryBudget(capacity.available_bytes, host_bytes=self._memory_bytes)
+        self._posted: set[asyncio.Task[None]] = set()
         self._told: dict[str, RungState] = {}
         self._handlers: dict[str, Callable[..., Awaitable[Any]]] = {
             "start": self._on_start,
@@ -78,6 +81,16 @@ class NodeActor:
     async def events(self) -> bytes:
         """Wait for events, and return them pickled."""
         return await self._events.batch()
+
+    async def post(self, group: bytes) -> None:
+        """Begin several calls, and return at once. Each one's answer is sent as an event."""
+
+        async def serve(number: int, sent: bytes) -> None:
+            self._events.tell("answer", number, await self.call(sent))
+
+        for number, sent in wire.loads(group):
+            self._posted.add(task := asyncio.create_task(serve(number, sent)))
+            task.add_done_callback(self._posted.discard)
 
     async def call(self, sent: bytes) -> bytes:
         """Run one call's handler, and return its answer with the count of events before it."""
@@ -231,7 +244,8 @@ class NodeActor:
                     raise SandboxFatalError(str(fault), SandboxResult()) from None
                 raise
 
-        result = await self._dispatch(rung, attempt, is_plain)
+        async with self._memory_for(channel, job):
+            result = await self._dispatch(rung, attempt, is_plain)
         self._health.succeeded(rung)
         return wire.packed(result)
 
@@ -294,6 +308,20 @@ class NodeActor:
         assert isinstance(sandbox, ForkableSandbox)
         return sandbox
 
+    @asynccontextmanager
+    async def _memory_for(self, channel: FrontChannel, job: Job) -> AsyncIterator[None]:
+        """Wait until this node has memory for a job, and count it until the block ends."""
+        budget = self._budget
+        reservation = budget.reservation(job.principal, job.expected_bytes, job.limits.memory_bytes)
+        try:
+            while not budget.try_start(reservation):
+                channel.waiting_for_memory(True)
+                await budget.wait(reservation)
+                channel.waiting_for_memory(False)
+            yield
+        finally:
+            budget.release(reservation)
+
     async def _job(self, channel: FrontChannel, sent: PackedJob) -> Job:
         """Unpack a job, with this node's paths and no more memory than this node has."""
         job = sent.job
@@ -324,7 +352,8 @@ class NodeActor:
 
     async def _on_call(self, channel: FrontChannel, number: int, sent: PackedJob) -> PackedResult:
         """Run a job in a workspace."""
-        return await self._on_resident(channel, number, "execute", sent)
+        async with self._memory_for(channel, sent.job):
+            return await self._on_resident(channel, number, "execute", sent)
 
     async def _on_resident(
         self, channel: FrontChannel, number: int, action: str, *arguments: Any

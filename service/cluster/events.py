@@ -88,6 +88,10 @@ class FrontChannel(Channel):
     def sleeping(self, asleep: bool) -> None:
         self._events.tell("call", self._call, "sleeping", asleep)
 
+    def waiting_for_memory(self, is_waiting: bool) -> None:
+        """Report that the run has begun or ceased to wait for this node's memory."""
+        self._events.tell("call", self._call, "waiting for memory", is_waiting)
+
     def output(self, stream: str, data: bytes) -> None:
         self._events.tell("call", self._call, "output", stream, data)
 

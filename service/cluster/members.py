@@ -77,6 +77,10 @@ class RayActor:
         """Send one pickled call, and return the pickled answer."""
         return _answer(self._handle.call.remote(sent))
 
+    def post(self, group: bytes) -> Awaitable[object]:
+        """Send several calls, whose answers will come as events."""
+        return _answer(self._handle.post.remote(group))
+
     def events(self) -> Awaitable[bytes]:
         """Return the node's next batch of events."""
         return _answer(self._handle.events.remote())

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import logging
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,16 +15,21 @@ from ...sandboxes.tasks import unattended
 from ..execution.queue import most_quick
 from . import wire
 from .events import THE_NODE
+from .outbox import Outbox
 from .transfers import FileSender
 from .wire import Failure, NodeFacts, PackedJob, PackedResult, RungState
 
 log = logging.getLogger(__name__)
+
+_MOST_GROUPED_BYTES = 64 << 10  # of one call
 
 
 class Actor(Protocol):
     """The link to a `NodeActor`. Each method raises ConnectionError once that is out of reach."""
 
     def call(self, sent: bytes) -> Awaitable[bytes]: ...
+
+    def post(self, group: bytes) -> Awaitable[object]: ...
 
     def events(self) -> Awaitable[bytes]: ...
 
@@ -52,6 +58,9 @@ class _Call:
                 self.started()
             case ["sleeping", asleep]:
                 self.sleeping(asleep)
+            case ["waiting for memory", is_waiting]:
+                # It frees its turn, but still counts in the node's load, which steers others away.
+                self.channel.sleeping(is_waiting)
             case ["output", stream, data]:
                 self.output(stream, data)
 
@@ -62,6 +71,7 @@ class _Call:
         self._node.asleep += asleep - self.is_asleep
         self.is_asleep = asleep
         self.channel.sleeping(asleep)
+        self._node.offer_room()
 
     def output(self, stream: str, data: bytes) -> None:
         kept = self.so_far.stdout if stream == "stdout" else self.so_far.stderr
@@ -111,6 +121,8 @@ class Node:
         self.lost: str | None = None
         self._on_event = on_event  # called with this node, the kind of event and its values
         self._sender = FileSender(scratch)
+        self._outbox = Outbox(actor.post, self.lose)
+        self._wanting_room: deque[asyncio.Future[None]] = deque()
         self._numbers = itertools.count(THE_NODE + 1)
         self._calls: dict[int, _Call] = {}
         self._events_heard = 0
@@ -127,6 +139,18 @@ class Node:
         """Whether another run would have to wait."""
         most_awake = most_quick(self.facts.most_busy)
         return self.running - self.asleep >= most_awake or self.running >= self.facts.most_running
+
+    def want_room(self, woken: asyncio.Future[None]) -> None:
+        """Have `woken` completed when this node has room, after those that asked before."""
+        while self._wanting_room and self._wanting_room[0].done():
+            self._wanting_room.popleft()
+        self._wanting_room.append(woken)
+
+    def offer_room(self) -> None:
+        """Wake one run that waits for room, if there is some."""
+        while self._wanting_room and not self.is_full:
+            if not (woken := self._wanting_room.popleft()).done():
+                return woken.set_result(None)
 
     def available_rungs(self) -> list[str]:
         """Return the names of the rungs that are up on this node."""
@@ -148,7 +172,7 @@ class Node:
         self._calls[call.number] = call
         try:
             sent = wire.dumps((call.number, kind, arguments))
-            told, answer = wire.loads(await self._actor.call(sent))
+            told, answer = wire.loads(await self._send(call.number, sent))
             while self._events_heard < told and not self.lost:  # such as a run's last output
                 await self._has_events.wait()
         except ConnectionError as cause:
@@ -196,6 +220,7 @@ class Node:
             raise
         finally:
             self.running -= 1
+            self.offer_room()
         result.node = self.name
         return result
 
@@ -217,6 +242,7 @@ class Node:
         if not self.lost:
             self.lost = f"its node {self.name} is gone ({reason})"
             self._actor.kill()
+            self._outbox.close(reason)
             self._has_events.set()
             self._on_event(self, "lost")
 
@@ -226,6 +252,13 @@ class Node:
         task.add_done_callback(self._tasks.discard)
         unattended(task)
         return task
+
+    def _send(self, number: int, sent: bytes) -> Awaitable[bytes]:
+        """Send a call: at once while the node has an idle core, and otherwise with others."""
+        may_wait = self.running and self.load > 1 and len(sent) <= _MOST_GROUPED_BYTES
+        if may_wait or self._outbox.is_sending:  # no call may pass another
+            return self._outbox.call(number, sent)
+        return self._actor.call(sent)
 
     async def _listen(self) -> None:
         try:
@@ -245,6 +278,8 @@ class Node:
     def _hear(self, kind: str, *facts: Any) -> None:
         """Act on one event from the node."""
         match kind, facts:
+            case "answer", [number, pickled]:
+                self._outbox.answer(number, pickled)
             case "call", [number, *event]:
                 if call := self._calls.get(number):
                     call.hear(event)

@@ -1,8 +1,8 @@
 """One rung on many nodes, for one request: place.rq says which may serve, and load decides."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, TypeVar
@@ -30,7 +30,7 @@ from .resident import RemoteResident
 
 T = TypeVar("T")
 
-_LOOK_AGAIN_S = 0.01
+_LOOK_AGAIN_S = 0.25  # for nodes that have joined or gone
 
 
 @dataclass
@@ -178,24 +178,20 @@ class RemoteRung(WorkspaceSandbox):
         this waits while every capable node is full.
         """
         while True:
-            node, key = self._choose(snapshot)
+            able = self._able_nodes(snapshot)
+            node = self._choose(snapshot, able)
             if run and node.is_full:
                 run.sleeping(True)  # so that its turn goes to one that another node can take
-                had_room = self._nodes_with_room()  # and none of those can take this run
-                while self._nodes_with_room() <= had_room and not node.lost:
-                    await asyncio.sleep(_LOOK_AGAIN_S)
+                await _wait_for_room(able)
                 run.sleeping(False)
                 continue
             try:
-                return await attempt(node, key)
+                return await attempt(node, able[node])
             except NotStarted as fault:
                 self._failed[node.name] = fault
 
-    def _nodes_with_room(self) -> set[str]:
-        return {name for name, node in self._cluster.nodes.items() if not node.is_full}
-
-    def _choose(self, snapshot: Blueprint) -> tuple[Node, str | None]:
-        """Return the capable node with room, a parent and the least load, and its parent's key."""
+    def _able_nodes(self, snapshot: Blueprint) -> dict[Node, str | None]:
+        """Return the nodes that may still be tried, each with the key of its parent, if any."""
         assert self._routing, "a caller's code goes nowhere without a route"
         nodes = self._cluster.nodes
         keys = self._cluster.graph.routes.place(self._routing, self.name, snapshot.id)
@@ -205,17 +201,20 @@ class RemoteRung(WorkspaceSandbox):
                 for parent in LiveParents(self._cluster.parents.registry)
                 if parent.snapshot.id == snapshot.id and (node := parent.handle.node) in keys
             }
-        able = [nodes[name] for name in keys if name not in self._failed]
+        able = {nodes[name]: key for name, key in keys.items() if name not in self._failed}
         if snapshot.layer:
-            able = [node for node in able if node.facts.release == self._cluster.release]
+            release = self._cluster.release
+            able = {node: key for node, key in able.items() if node.facts.release == release}
         if not able:
             raise self._no_node_error(snapshot)
-        best = min(able, key=lambda node: (node.is_full, not keys[node.name], node.load))
-        if keys[best.name] and best.load >= 1:
-            self._rebuild_elsewhere(
-                snapshot, [node for node in able if not keys[node.name]], best.load
-            )
-        return best, keys[best.name]
+        return able
+
+    def _choose(self, snapshot: Blueprint, able: Mapping[Node, str | None]) -> Node:
+        """Return the node with room, a parent and the least load."""
+        best = min(able, key=lambda node: (node.is_full, not able[node], node.load))
+        if able[best] and best.load >= 1 and (cold := [node for node in able if not able[node]]):
+            self._rebuild_elsewhere(snapshot, cold, best.load)
+        return best
 
     def _rebuild_elsewhere(self, snapshot: Blueprint, cold: list[Node], load: float) -> None:
         """Warm a snapshot whose nodes are all busy on an idler node, in the background."""
@@ -266,6 +265,16 @@ class RemoteRung(WorkspaceSandbox):
             return NotStarted("the cluster has no node")
         lack = ", and the Python that its packages are for" if snapshot.layer else ""
         return Unfit(f"no one node has all that it requires of {self.name}{lack}")
+
+
+async def _wait_for_room(nodes: Iterable[Node]) -> None:
+    """Wait until one of these nodes has room for a run, or it is time to look again."""
+    woken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    for node in nodes:
+        node.want_room(woken)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LOOK_AGAIN_S):
+            await woken
 
 
 def _close_unwanted(opening: asyncio.Task[Resident]) -> None:

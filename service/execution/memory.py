@@ -92,7 +92,9 @@ class MemoryBudget:
     async def wait(self, run: Reservation) -> None:
         """Wait until there is memory for a run. It is then set aside for `try_start`."""
         loop = asyncio.get_running_loop()
-        wait = self._waiting[run] = _Waiter(next(self._numbers), self._clock(), loop.create_future())
+        wait = self._waiting[run] = _Waiter(
+            next(self._numbers), self._clock(), loop.create_future()
+        )
         self._timer = self._timer or loop.call_later(_MEASURE_EVERY_S, self._look_again)
         await wait.over
 
