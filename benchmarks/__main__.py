@@ -14,6 +14,7 @@ BENCHMARKS = {
     "model": ("latency.model", "an embedding from a snapshot and from cold (--python PATH)"),
     "agents": ("usage.agents", "workspace calls, callbacks and branches"),
     "humaneval": ("usage.humaneval", "HumanEval as one batch, beside cold interpreters"),
+    "languages": ("usage.languages", "100 test cases of a C++ program beside no jail"),
     "memory": ("usage.memory", "many live children beside a few interpreters"),
     "printing": ("usage.printing", "the CPU time of 200,000 prints beside `python`"),
     "cli": ("usage.cli", "`warmgraph run` beside `python`"),

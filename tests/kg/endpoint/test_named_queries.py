@@ -55,10 +55,12 @@ async def test_live_parents_and_unpreloadable_imports(graph, ask):
 
 async def test_rungs_for_a_policy(ask):
     unprobed = ("container_fork", "firecracker", "qemu")
-    assert column(await ask("policy_rungs", policy="default"), "rung", "capable", "lacks")[2:] == [
-        ("forkserver", "true", ""),
-        *((rung, "false", "NativeRuntime Confined") for rung in unprobed),
-        ("local", "false", "Confined"),
+    found = column(await ask("policy_rungs", policy="default"), "rung", "capable", "lacks")
+    # SPARQL gives GROUP_CONCAT no order.
+    assert [(rung, capable, sorted(lacks.split())) for rung, capable, lacks in found[2:]] == [
+        ("forkserver", "true", []),
+        *((rung, "false", ["Confined", "NativeRuntime"]) for rung in unprobed),
+        ("local", "false", ["Confined"]),
     ]
     rows = await ask("route", policy="trusted", allowUnconfined="true")
     assert column(rows, "rung") == ["forkserver", "local"]

@@ -7,6 +7,7 @@ import pytest
 from support.agents import LANDLOCK, NAMESPACES, refused
 from support.answers import rows
 from support.jails import CONTAINER, in_modes, unique_sleep, wait_until_gone
+from support.manual import example
 from support.needs import lacking, slow_unless
 from warmgraph.client import Client
 from warmgraph.kg import Ontology, OntologyError, shipped_text
@@ -23,7 +24,6 @@ DOUBLE = {
 }
 TOOLS = {"bash": "bash", "javascript": "node", "c": "gcc", "cpp": "g++", "java": "javac"}
 OWN = """
-:awk a :Language ; :name "awk" ; :sourceFile "main.awk" ; :runCommand 'exec awk -f "$SOURCE"' .
 :absent a :Language ; :name "absent" ; :sourceFile "main.x" ; :runCommand "no-such-tool" .
 :stamp a :Language ; :name "stamp" ; :sourceFile "main.sh" ; :runCommand 'cat "$BUILD/out"' ;
     :compileCommand 'sh "$SOURCE" > "$BUILD/out"' .
@@ -45,7 +45,7 @@ def client(host):
 @pytest.fixture
 def with_own_languages(client):
     before = client.ontology().text
-    client.apply_ontology(before + OWN)
+    client.apply_ontology(before + OWN + example("language-in-turtle"))
     yield
     client.apply_ontology(before)
 
@@ -148,7 +148,7 @@ def test_the_route_passes_over_rungs_that_cannot_run_it(client):
 
 @pytest.mark.slow
 def test_an_engineer_adds_languages_in_turtle(host, client, with_own_languages):
-    assert client.execute("{ print $2 }", language="awk", stdin="a b").stdout == "b\n"
+    assert client.execute("print uc <STDIN>", language="perl", stdin="a").stdout == "A"
     problem = refused(host.post("", language="absent"), 422, "no_rung")
     assert "no-such-tool" in problem["detail"] and "Install" in problem["fix"]
     slow = client.execute("sleep 30", language="stamp", compile_timeout_s=0.2)
