@@ -185,6 +185,8 @@ def _is_patch(holder: Any, key: Any, before: Any, after: Any) -> bool:
         return False
     if key in _NOTEBOOK_BUILTINS and holder is sys.modules.get("builtins") and not callable(after):
         return False  # but `gettext.install` makes `_` a function, which an import may call
+    if key == "tempdir" and after is None and getattr(holder, "__name__", "") == "tempfile":
+        return False  # each child forgets it, and works it out again from the same variables
     if key == "filters" and holder is sys.modules.get("warnings"):
         return False  # `catch_warnings` swaps the list, whose items `_would_warn` judges
     return not (

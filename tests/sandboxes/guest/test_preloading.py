@@ -4,6 +4,7 @@ import json
 import random
 import time
 import tomllib
+import venv
 from pathlib import Path
 
 import pytest
@@ -115,6 +116,19 @@ def test_set_up_before_imports_agrees_with_python(jailed, kind, seed):
 @in_modes([*JAILS, CONTAINER])
 def test_an_ordinary_program_stays_warm(jailed, before, module):
     assert jailed.output(asking_if_preloaded(module, before)) == "True\n"
+
+
+@slow
+def test_a_library_that_asks_for_the_temporary_folder_stays_warm(new_service, tmp_path):
+    venv.create(tmp_path / "guest", symlinks=True)
+    (packages,) = (tmp_path / "guest").glob("lib/python*/site-packages")
+    (packages / "asks.py").write_text("import tempfile\nFOLDER = tempfile.gettempdir()")
+    (packages / "after.py").write_text("import asks")
+    service = new_service("--python", tmp_path / "guest/bin/python")
+    code = asking_if_preloaded("after", "import tempfile")
+    assert service.execute(code, imports=["after"]).stdout == "True\n"
+    code = "import tempfile; tempfile.tempdir = 'mine'; import asks; print(asks.FOLDER)"
+    assert service.execute(code, imports=["after"]).stdout == "mine\n"
 
 
 CONFIGURES_NUMPY = """
