@@ -23,6 +23,7 @@ from .execution.recorder import Recorder
 from .execution.reports import Reports
 from .execution.run import RunContext
 from .execution.warming import Warmer
+from .execution.wheel_builder import WheelBuilder
 from .operations.actions import Operations
 from .operations.maintenance import Chore, KeepWarm, give_back_memory, repeating
 from .operations.ontology_editor import OntologyEditor, resolve_declared
@@ -148,6 +149,7 @@ class Service:
         # The only calls from a lower part to one that is made after it.
         rungs.registry.listeners.append(ParentRecorder(graph, self.metrics.evicted))
         rungs.listeners.append(self.reconciler.after_probes)
+        layers.resolver.build = WheelBuilder(graph, router, rungs, layers, snapshots).build
 
     def _open_workspaces(self) -> list[OpenWorkspace]:
         return self.workspace_executor.for_the_graph()

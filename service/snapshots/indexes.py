@@ -59,6 +59,19 @@ def index_settings() -> IndexSettings:
     return IndexSettings(env, ["--no-index"] if is_off else [])
 
 
+@cached(TTLCache(1, _KEPT_S), lock=Lock())
+def search_places() -> tuple[list[str], list[str]]:
+    """Return the indexes that uv searches, in its order, and its `find-links`. It blocks."""
+    settings = index_settings()
+    command = [*_listing_command(), "--emit-find-links", *settings.flags]
+    listed = [line.partition(" ") for line in _output("uv", command, settings.env).splitlines()]
+    extra, default, links = (
+        [place for option, _, place in listed if option == wanted]
+        for wanted in ("--extra-index-url", "--index-url", "--find-links")
+    )
+    return [] if "--no-index" in settings.flags else extra + default, links
+
+
 def _index_variables(index: str | None, extras: list[str]) -> dict[str, str]:
     """Return variables that put `index-url` first, and pip's default index, if it is used, last.
 
@@ -91,11 +104,16 @@ def _connection_variables(pip: dict[str, Any]) -> dict[str, str | None]:
 
 def _uvs_indexes() -> tuple[list[str], list[str]]:
     """Return the indexes that uv lists with its settings and with none, the default one first."""
-    command = [find_uv_bin(), "pip", "compile", "-", "--emit-index-url", "--no-header"]
-    command += ["--offline", "--no-cache", "--python", sys.executable]
+    command = _listing_command()
     configured = _output("uv", command, dict(os.environ))
     stock = _output("uv", [*command, "--no-config"], {})
     return configured.splitlines(), stock.splitlines()
+
+
+def _listing_command() -> list[str]:
+    """Return the command that has uv list its indexes, and do nothing else."""
+    command = [find_uv_bin(), "pip", "compile", "-", "--emit-index-url", "--no-header"]
+    return [*command, "--offline", "--no-cache", "--python", sys.executable]
 
 
 def _output(tool: str, command: list[str], env: dict[str, str]) -> str:

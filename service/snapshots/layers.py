@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from ...kg import is_plain_requirement
 from ...sandboxes.tasks import unattended
 from ..rungs.interpreter import GuestPython
 from ..schema.refusals import Refusal
@@ -22,6 +23,7 @@ from ..settings import Settings
 from ..state import State
 from . import installer
 from .installer import Pins
+from .resolver import Resolver
 
 T = TypeVar("T")
 _AT_ONCE = 4
@@ -41,6 +43,7 @@ class Layers:
         self._resolved: dict[str, Pins] = {}
         self._under_way: dict[str, asyncio.Task[Any]] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
+        self.resolver = Resolver(state, guests, self._turns)
         if not state.is_read_only:
             for draft in (state.path / "layers").glob(f"{_DRAFT}*"):
                 shutil.rmtree(draft, ignore_errors=True)
@@ -60,6 +63,23 @@ class Layers:
                     detail = f"The package {name} is not on the operator's allow-list."
                     fix = f"Ask for it to be added. Allowed: {', '.join(allowed)[:1000]}."
                     raise Refusal("package_not_allowed", detail, fix)
+
+    def plain(self, lines: Sequence[str]) -> list[str]:
+        """Return the requirements whose markers hold for the guests, without those markers.
+
+        Raises ValueError for a line that is anything but a name with extras and versions.
+        """
+        interpreter = self._guests.interpreter
+        release = "{}.{}".format(*interpreter.release)
+        guests = {"python_version": release, "python_full_version": interpreter.version.split()[0]}
+        kept = []
+        for requirement in map(Requirement, lines):
+            marker, requirement.marker = requirement.marker, None
+            if not is_plain_requirement(text := str(requirement), extras=True):
+                raise ValueError(f"{text[:200]!r} is not a name with version specifiers.")
+            if marker is None or marker.evaluate(guests):
+                kept.append(text)
+        return kept
 
     def already_resolved(self, requirements: Iterable[str]) -> Pins | None:
         """Return the stored resolution of these requirements, if there is one."""
@@ -84,7 +104,7 @@ class Layers:
         name = self._resolution_file(key)
 
         async def work() -> Pins:
-            pins = await installer.resolve(self._guests.interpreter.executable, key)
+            pins = await self.resolver.resolve(key)
             record = json.dumps({"requirements": key, "resolved": pins}).encode()
             await asyncio.to_thread(self._state.write, name, record)
             self._resolved[name] = pins
@@ -107,8 +127,10 @@ class Layers:
             final = self._state.place_for(name)
             draft = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=final.parent))
             try:
-                await installer.install(self._guests.interpreter.executable, pins, draft)
-                await asyncio.to_thread(_seal, draft, final)
+                async with self._turns:
+                    links = await self.resolver.links_for(pins)
+                    await installer.install(self._guests.interpreter.executable, pins, draft, links)
+                    await asyncio.to_thread(_seal, draft, final)
             finally:
                 await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
             return str(final)
@@ -154,15 +176,14 @@ class Layers:
     async def _once(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
         """Return the result of `work`, shared by all who ask for this key meanwhile."""
 
-        async def in_turn() -> T:
+        async def work_and_forget() -> T:
             try:
-                async with self._turns:
-                    return await work()
+                return await work()
             finally:
                 del self._under_way[key]
 
         if key not in self._under_way:
-            task = self._under_way[key] = asyncio.create_task(in_turn())
+            task = self._under_way[key] = asyncio.create_task(work_and_forget())
             unattended(task)
         return await asyncio.shield(self._under_way[key])
 

@@ -1,7 +1,6 @@
 """`packages`: layers built from wheels that the tests make."""
 
 import os
-import tarfile
 
 import pytest
 from support.answers import add_turtle, asking_if_preloaded, column, output, refusal, rows
@@ -73,24 +72,6 @@ def test_a_layers_start_up_code_runs_only_in_the_jail(jailed, wheels, tmp_path):
     build_wheel(wheels, name, "1.0", files | {"hook.pth": "import hook\n"})
     assert output(jailed, "import sys; print(sys.hooked)", packages=[name]) == "True"
     assert not escaped.exists()
-
-
-@pytest.mark.slow
-def test_a_source_distribution_is_never_built(service, wheels, tmp_path):
-    source, built = tmp_path / "source-1.0", tmp_path / "built"
-    source.mkdir()
-    (source / "PKG-INFO").write_text("Metadata-Version: 1.0\nName: source\nVersion: 1.0\n")
-    (source / "backend.py").write_text(f"open('{built}', 'w')")
-    (source / "pyproject.toml").write_text(
-        '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
-    )
-    with tarfile.open(wheels / "source-1.0.tar.gz", "w:gz") as archive:
-        archive.add(source, source.name)
-    build_wheel(wheels, "needs-source", "1.0", requires=["source"])
-    build_wheel(wheels, "points-at-source", "1.0", requires=[f"source @ {source.as_uri()}"])
-    for name in ("source", "needs-source", "points-at-source", "absent"):
-        assert refusal(service.execute, "", packages=[name]).code == "packages_failed"
-    assert not built.exists()
 
 
 def test_a_url_a_path_or_an_option_is_refused(service, wheels):
