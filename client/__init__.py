@@ -15,6 +15,8 @@ from importlib import import_module
 TYPE_CHECKING = False  # Type checkers go by the name; importing `typing` costs milliseconds.
 if TYPE_CHECKING:
     from .clients import AsyncClient, Client
+    from .commands import AsyncCommand, Command
+    from .entries import DirectoryEntry
     from .errors import ConnectionLost, Refused, Unreachable, WarmgraphError
     from .results import Ontology, Output, RefusedItem, Result
     from .streams import AsyncStream, Stream
@@ -23,11 +25,14 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncBranches",
     "AsyncClient",
+    "AsyncCommand",
     "AsyncStream",
     "AsyncWorkspace",
     "Branches",
     "Client",
+    "Command",
     "ConnectionLost",
+    "DirectoryEntry",
     "Ontology",
     "Output",
     "Refused",
@@ -43,7 +48,15 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name in __all__:
         # Cheapest first.
-        for home in (".errors", ".results", ".clients", ".workspaces", ".streams"):
+        for home in (
+            ".errors",
+            ".results",
+            ".entries",
+            ".clients",
+            ".workspaces",
+            ".streams",
+            ".commands",
+        ):
             if found := getattr(import_module(home, __name__), name, None):
                 globals()[name] = found
                 return found

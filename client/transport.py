@@ -15,11 +15,13 @@ from .wire import calls, http
 from .wire.batches import Batch, Outcome, Part
 from .wire.callbacks import BackgroundLoop
 from .wire.calls import Call
+from .wire.commands import StreamedCommand
 from .wire.websocket import StreamedRun
 
 T = TypeVar("T")
 Fields = Mapping[str, Any]
 Listener = Callable[[str], object]
+OnStart = Callable[[calls.Json], object] | None
 
 
 class Transport:
@@ -59,7 +61,16 @@ class Transport:
         """Run a snippet to its end, over a WebSocket if it has listeners or own functions."""
         if _needs_no_stream(fields, out, err):
             return self.send(calls.execute(fields, workspace))
-        with self.stream(fields, workspace) as events:
+        return self.listen(self.stream(fields, workspace), out, err)
+
+    def stream_command(self, fields: Fields, workspace: str, on_start: OnStart = None) -> Stream:
+        """Return a command over a WebSocket, which connects when it is first read."""
+        run = StreamedCommand(self._http, fields, workspace, on_start)
+        return Stream(run, self._background_loop.spawn)
+
+    def listen(self, events: Stream, out: Listener | None, err: Listener | None) -> Result:
+        """Give a stream's output to the listeners, and return its result."""
+        with events:
             while isinstance(event := next(events), Output):
                 _notify(event, out, err)
         return event
@@ -118,7 +129,19 @@ class AsyncTransport:
         """Run a snippet to its end, over a WebSocket if it has listeners or own functions."""
         if _needs_no_stream(fields, out, err):
             return await self.send(calls.execute(fields, workspace))
-        async with self.stream(fields, workspace) as events:
+        return await self.listen(self.stream(fields, workspace), out, err)
+
+    def stream_command(
+        self, fields: Fields, workspace: str, on_start: OnStart = None
+    ) -> AsyncStream:
+        """Return a command over a WebSocket, which connects when it is first read."""
+        return AsyncStream(StreamedCommand(self._http, fields, workspace, on_start))
+
+    async def listen(
+        self, events: AsyncStream, out: Listener | None, err: Listener | None
+    ) -> Result:
+        """Give a stream's output to the listeners, and return its result."""
+        async with events:
             while isinstance(event := await anext(events), Output):
                 if inspect.isawaitable(notified := _notify(event, out, err)):
                     await notified

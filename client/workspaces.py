@@ -5,20 +5,21 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from .bodies import CallFields
+from .commands import AsyncCommandMethods, CommandMethods
 from .errors import Refused
+from .files import AsyncFileMethods, FileMethods
 from .results import Result
 from .streams import AsyncStream, Stream
 from .transport import AsyncTransport, Listener, Transport
-from .wire import calls, transfers
+from .wire import calls
 from .wire.calls import Call, Json
-from .wire.transfers import LocalFile
 
 C = TypeVar("C", bound=AbstractAsyncContextManager[Any])
 
 ENDED_CODES = ("workspace_ended", "unknown_workspace")
 
 
-class Workspace:
+class Workspace(CommandMethods, FileMethods):
     """Keeps variables, imports and files between calls. Leaving its `with` block deletes it."""
 
     def __init__(self, transport: Transport, id: str) -> None:
@@ -45,25 +46,6 @@ class Workspace:
         Cancelling interrupts the code, and keeps the state if it can.
         """
         return self._transport.stream({"code": code, **fields}, self.id)
-
-    def upload(self, path: str, content: bytes | str) -> None:
-        """Write a file of the work directory, whole or not at all. Text is saved as UTF-8."""
-        self._transport.send(calls.upload(self.id, path, content))
-
-    def upload_from(self, path: str, source: LocalFile) -> None:
-        """Write `path` in the work directory from a local path or binary file, in chunks."""
-        with transfers.reading(source) as file:
-            self._transport.send(calls.upload(self.id, path, transfers.chunks(file)))
-
-    def download(self, path: str) -> bytes:
-        """Return the content of a file in the work directory."""
-        return self._transport.send(calls.download(self.id, path))
-
-    def download_to(self, path: str, target: LocalFile) -> None:
-        """Copy `path` to a local binary file, or to a path, which is replaced atomically."""
-        call = calls.download(self.id, path)
-        with self._transport.receiving(call) as response, transfers.writing(target) as file:
-            file.writelines(response.iter_bytes())
 
     def branch(self, count: int = 1) -> "Branches":
         """Fork the workspace, memory and files, into `count` independent ones, and keep it too.
@@ -93,7 +75,7 @@ class Workspace:
         return f"<Workspace {self.id}>"
 
 
-class AsyncWorkspace:
+class AsyncWorkspace(AsyncCommandMethods, AsyncFileMethods):
     """`Workspace` for asyncio, with the same methods."""
 
     def __init__(self, transport: AsyncTransport, id: str) -> None:
@@ -115,28 +97,6 @@ class AsyncWorkspace:
     def stream(self, code: str, **fields: Unpack[CallFields]) -> AsyncStream:
         """Return an async iterator over a call: each `Output`, and last the `Result`."""
         return self._transport.stream({"code": code, **fields}, self.id)
-
-    async def upload(self, path: str, content: bytes | str) -> None:
-        """Write a file of the work directory, whole or not at all. Text is saved as UTF-8."""
-        await self._transport.send(calls.upload(self.id, path, content))
-
-    async def upload_from(self, path: str, source: LocalFile) -> None:
-        """Write `path` in the work directory from a local path or binary file, in chunks."""
-        with transfers.reading(source) as file:
-            await self._transport.send(calls.upload(self.id, path, transfers.async_chunks(file)))
-
-    async def download(self, path: str) -> bytes:
-        """Return the content of a file in the work directory."""
-        return await self._transport.send(calls.download(self.id, path))
-
-    async def download_to(self, path: str, target: LocalFile) -> None:
-        """Copy `path` to a local binary file, or to a path, which is replaced atomically."""
-        from asyncio import to_thread
-
-        async with self._transport.receiving(calls.download(self.id, path)) as response:
-            with transfers.writing(target) as file:
-                async for chunk in response.aiter_bytes():
-                    await to_thread(file.write, chunk)
 
     def branch(self, count: int = 1) -> "Opening[AsyncBranches]":
         """Fork the workspace into `count` independent ones, with `await` or `async with`."""

@@ -15,7 +15,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Body = bytes | Iterable[bytes] | AsyncIterable[bytes]
 
-_JSON_BODY = {"Content-Type": "application/json"}
+JSON_BODY = {"Content-Type": "application/json"}
 # CONSTRUCT and DESCRIBE answer with a graph, which has no results-JSON form.
 _ANY_ANSWER = "application/sparql-results+json, text/turtle;q=0.9"
 
@@ -36,13 +36,13 @@ class Call(Generic[T]):
 
 def execute(fields: Mapping[str, Any], workspace: str | None) -> Call[Result]:
     """Run a snippet, in a workspace if one is given."""
-    path = "/execute" if workspace is None else f"{_workspace(workspace)}/execute"
-    return Call("POST", path, _result, encode(fields), _JSON_BODY, open_ended=True)
+    path = "/execute" if workspace is None else f"{workspace_path(workspace)}/execute"
+    return Call("POST", path, _result, encode(fields), JSON_BODY, open_ended=True)
 
 
 def batch(body: bytes) -> Call[None]:
     """Run the items of a batch. The caller reads the reply as it comes."""
-    return Call("POST", "/execute/batch", _nothing, body, _JSON_BODY, open_ended=True)
+    return Call("POST", "/execute/batch", no_content, body, JSON_BODY, open_ended=True)
 
 
 def plan(code: str, **fields: Unpack[RunFields]) -> Call[Json]:
@@ -51,7 +51,7 @@ def plan(code: str, **fields: Unpack[RunFields]) -> Call[Json]:
     Nothing is run. The reply has the `rung`, the `snapshot`, the `chain` of capable rungs and those
     `rejected`.
     """
-    return Call("POST", "/plan", _json, encode({"code": code, **fields}), _JSON_BODY)
+    return Call("POST", "/plan", _json, encode({"code": code, **fields}), JSON_BODY)
 
 
 def health() -> Call[Json]:
@@ -92,7 +92,7 @@ def tokens() -> Call[list[Json]]:
 def create_token(principal: str, expires_in_s: float | None = None) -> Call[str]:
     """Make a new token for a declared principal. It cannot be read again."""
     body = encode({"principal": principal, "expires_in_s": expires_in_s})
-    return Call("POST", "/tokens", lambda response: response.json()["token"], body, _JSON_BODY)
+    return Call("POST", "/tokens", lambda response: response.json()["token"], body, JSON_BODY)
 
 
 def revoke_token(principal: str, id: str) -> Call[Json]:
@@ -100,7 +100,7 @@ def revoke_token(principal: str, id: str) -> Call[Json]:
 
     `saved` is false in the reply if the revocation holds, but is not yet on disk.
     """
-    return Call("DELETE", f"/tokens/{_segment(principal)}/{_segment(id)}", _json)
+    return Call("DELETE", f"/tokens/{segment(principal)}/{segment(id)}", _json)
 
 
 def revoke_tokens(principal: str) -> Call[int]:
@@ -108,7 +108,7 @@ def revoke_tokens(principal: str) -> Call[int]:
 
     Gives a RuntimeWarning if the revocation holds, but the service could not yet save it.
     """
-    return Call("DELETE", f"/tokens/{_segment(principal)}", _revoked_count)
+    return Call("DELETE", f"/tokens/{segment(principal)}", _revoked_count)
 
 
 def skills() -> Call[Json]:
@@ -123,36 +123,23 @@ def workspaces() -> Call[list[Json]]:
 
 def open_workspace(fields: WorkspaceFields) -> Call[Json]:
     """Open a workspace."""
-    return Call("POST", "/workspaces", _json, encode(fields), _JSON_BODY, open_ended=True)
+    return Call("POST", "/workspaces", _json, encode(fields), JSON_BODY, open_ended=True)
 
 
 def workspace(id: str) -> Call[Json]:
     """Describe a workspace."""
-    return Call("GET", _workspace(id), _json)
+    return Call("GET", workspace_path(id), _json)
 
 
 def delete_workspace(id: str) -> Call[None]:
     """End a workspace."""
-    return Call("DELETE", _workspace(id), _nothing)
+    return Call("DELETE", workspace_path(id), no_content)
 
 
 def branch(id: str, count: int) -> Call[Json]:
     """Fork a workspace `count` times."""
     body = encode({"count": count})
-    return Call("POST", f"{_workspace(id)}/branch", _json, body, _JSON_BODY, open_ended=True)
-
-
-def upload(id: str, path: str, content: str | Body) -> Call[None]:
-    """Write a file in a workspace."""
-    body = content.encode(errors="surrogateescape") if isinstance(content, str) else content
-    body = bytes(body) if isinstance(body, bytearray | memoryview) else body
-    headers = {"Content-Type": "application/octet-stream"}
-    return Call("PUT", _file(id, path), _nothing, body, headers, open_ended=True)
-
-
-def download(id: str, path: str) -> Call[bytes]:
-    """Read a file in a workspace."""
-    return Call("GET", _file(id, path), lambda response: response.content, open_ended=True)
+    return Call("POST", f"{workspace_path(id)}/branch", _json, body, JSON_BODY, open_ended=True)
 
 
 def snapshots() -> Call[list[Json]]:
@@ -162,7 +149,7 @@ def snapshots() -> Call[list[Json]]:
 
 def snapshot(ref: str) -> Call[Json]:
     """Describe the snapshot with this name or id."""
-    return Call("GET", f"/snapshots/{_segment(ref)}", _json)
+    return Call("GET", f"/snapshots/{segment(ref)}", _json)
 
 
 def create_snapshot(name: str | None = None, **fields: Unpack[SnapshotFields]) -> Call[Json]:
@@ -177,37 +164,37 @@ def create_snapshot(name: str | None = None, **fields: Unpack[SnapshotFields]) -
         policy: The routing policy, whose requirements hold for every run on the snapshot.
     """
     body = encode({"name": name, **fields})
-    return Call("POST", "/snapshots", _json, body, _JSON_BODY, open_ended=True)
+    return Call("POST", "/snapshots", _json, body, JSON_BODY, open_ended=True)
 
 
 def lineage(ref: str) -> Call[Json]:
     """List a snapshot's `ancestors` and `descendants`, nearest first."""
-    return Call("GET", f"/snapshots/{_segment(ref)}/lineage", _json)
+    return Call("GET", f"/snapshots/{segment(ref)}/lineage", _json)
 
 
 def sbom(ref: str) -> Call[Json]:
     """List every distribution that a run on a snapshot could import, as a CycloneDX document."""
-    return Call("GET", f"/snapshots/{_segment(ref)}/sbom", _json)
+    return Call("GET", f"/snapshots/{segment(ref)}/sbom", _json)
 
 
 def warm_snapshot(ref: str) -> Call[Json]:
     """Start a warm parent for the snapshot with this name or id, if it has none."""
-    return Call("POST", f"/snapshots/{_segment(ref)}/warm", _json, open_ended=True)
+    return Call("POST", f"/snapshots/{segment(ref)}/warm", _json, open_ended=True)
 
 
 def revoke(ref: str) -> Call[Any]:
     """Revoke a snapshot and all derived from it, ending their parents."""
-    return Call("POST", f"/snapshots/{_segment(ref)}/revoke", _json_or_text)
+    return Call("POST", f"/snapshots/{segment(ref)}/revoke", _json_or_text)
 
 
 def reinstate(ref: str) -> Call[Json]:
     """Undo the revocation of a snapshot and its descendants."""
-    return Call("POST", f"/snapshots/{_segment(ref)}/reinstate", _json)
+    return Call("POST", f"/snapshots/{segment(ref)}/reinstate", _json)
 
 
 def delete_snapshot(ref: str) -> Call[None]:
     """Delete a snapshot from which nothing is derived."""
-    return Call("DELETE", f"/snapshots/{_segment(ref)}", _nothing)
+    return Call("DELETE", f"/snapshots/{segment(ref)}", no_content)
 
 
 def sparql(query: str, accept: str = _ANY_ANSWER, **values: str | int | float | bool) -> Call[Any]:
@@ -228,7 +215,7 @@ def queries() -> Call[Any]:
 
 def query(name: str, /, accept: str = _ANY_ANSWER, **values: str | int | float | bool) -> Call[Any]:
     """Run a query of the library with `values` for its variables. Answers as `sparql` does."""
-    path = f"/queries/{_segment(name)}"
+    path = f"/queries/{segment(name)}"
     return Call("GET", path, _json_or_text, headers={"Accept": accept}, params=values)
 
 
@@ -259,12 +246,12 @@ def apply_advisories(records: Json | list[Json], dry_run: bool = False) -> Call[
     The reply has the `bans`, the snapshots `revoked`, the `workspaces` ended, and `exposed_runs`.
     """
     params = {"dry_run": True} if dry_run else {}
-    return Call("POST", "/advisories", _json, to_json(records), _JSON_BODY, params, open_ended=True)
+    return Call("POST", "/advisories", _json, to_json(records), JSON_BODY, params, open_ended=True)
 
 
 def delete_advisory(id: str) -> Call[Json]:
     """Forget an advisory, which lifts its bans, and list the snapshots `reinstated`."""
-    return Call("DELETE", f"/advisories/{_segment(id)}", _json)
+    return Call("DELETE", f"/advisories/{segment(id)}", _json)
 
 
 def ontology_versions() -> Call[list[Json]]:
@@ -293,23 +280,20 @@ def restore_ontology(tag: str, etag: str | None = None, dry_run: bool = False) -
 
 def _operation(**fields: Any) -> Call[Json]:
     """Describe a request to the operations route, whose `action` field says what to do."""
-    return Call("POST", "/graph/sandbox", _json, encode(fields), _JSON_BODY, open_ended=True)
+    return Call("POST", "/graph/sandbox", _json, encode(fields), JSON_BODY, open_ended=True)
 
 
 def _version(tag: str) -> str:
     """Return a version's path. Its tag may be in quotes, as an `etag` is."""
-    return "/ontology/versions/" + _segment(tag.strip('"'))
+    return "/ontology/versions/" + segment(tag.strip('"'))
 
 
-def _workspace(id: str) -> str:
-    return f"/workspaces/{_segment(id)}"
+def workspace_path(id: str) -> str:
+    """Return the path of a workspace's own route."""
+    return f"/workspaces/{segment(id)}"
 
 
-def _file(id: str, path: str) -> str:
-    return f"{_workspace(id)}/files/{_segment(path).replace('%2F', '/')}"
-
-
-def _segment(name: str) -> str:
+def segment(name: str) -> str:
     """Return a name, escaped to be one segment of a URL's path."""
     if not name:
         raise ValueError("The name or id is empty.")
@@ -317,8 +301,8 @@ def _segment(name: str) -> str:
     return quote(name, safe="", errors="surrogateescape").replace(".", "%2E")
 
 
-def _nothing(_: httpx.Response) -> None:
-    pass
+def no_content(_: httpx.Response) -> None:
+    """Read nothing of a reply."""
 
 
 def _json(response: httpx.Response) -> Any:

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,8 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL)
 class StreamedRun:
     """The state and the frames of one streamed run, for `Stream` and `AsyncStream` alike."""
 
+    path = "/execute/stream"
+
     def __init__(
         self,
         http: httpx.Client | httpx.AsyncClient,
@@ -44,6 +46,7 @@ class StreamedRun:
         }
         where = {} if workspace is None else {"workspace": workspace}
         self.first_frame = encode({**fields, **added, **where}).decode()
+        self.on_start: Callable[[dict[str, Any]], object] | None = None  # given the `start` frame
         self.is_cancelled = self.is_sent = False
 
     def connect_arguments(self) -> dict[str, Any]:
@@ -54,7 +57,7 @@ class StreamedRun:
         address, headers = self._http.base_url, self._http.headers
         has_token = "Authorization" in headers and not address.userinfo
         return {
-            "uri": f"ws{self._url.removeprefix('http')}/execute/stream",
+            "uri": f"ws{self._url.removeprefix('http')}{self.path}",
             "additional_headers": {"Authorization": headers["Authorization"]} if has_token else {},
             "proxy": None if is_local(address.host) else True,
             "open_timeout": self._http.timeout.connect,
@@ -77,6 +80,8 @@ class StreamedRun:
                 case {"type": "result"}:
                     del frame["type"]
                     return Result.from_reply(frame)
+                case {"type": "start"} if self.on_start:
+                    self.on_start(frame)
                 case {"type": "call"}:
                     callbacks.start(frame)
         except (ValueError, TypeError, KeyError) as cause:
@@ -97,7 +102,7 @@ class StreamedRun:
                 said.status_code,
                 headers=list(said.headers.raw_items()),
                 content=bytes(said.body or b""),
-                request=httpx.Request("GET", f"{self._url}/execute/stream"),
+                request=httpx.Request("GET", f"{self._url}{self.path}"),
             )
             raise failure(response) from None
         except (WebSocketException, OSError, EOFError, ImportError) as error:  # the last, for SOCKS

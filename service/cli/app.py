@@ -15,6 +15,7 @@ from .commands import (
     serve,
     snapshots,
     tokens,
+    workspaces,
 )
 
 app = typer.Typer(
@@ -27,6 +28,7 @@ for command in (serve.serve, runs.run, runs.plan, batch.batch, graph.query, mcp.
     app.command()(command)
 for command in (operations.status, operations.warm, operations.reap, operations.doctor):
     app.command()(command)
+app.add_typer(workspaces.app, name="workspace")
 app.add_typer(snapshots.app, name="snapshot")
 app.add_typer(tokens.app, name="token")
 app.add_typer(advisories.app, name="advisory")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...client import Client, Unreachable, discovery
+from ...client import Client, Unreachable, WarmgraphError, Workspace, discovery
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
@@ -56,3 +56,20 @@ def any_service(state_dir: Path | None, caveat: str = "", **settings: Any) -> It
         print(f"warmgraph: No service is running, so {caveat}.", file=sys.stderr)
     with embedded_client(state_dir=state_dir, **given(settings)) as client:
         yield client
+
+
+@contextmanager
+def service_for_workspaces(state_dir: Path | None) -> Iterator[Client]:
+    """Yield a client of the running service. An embedded one would end, with its workspaces."""
+    with running_service(state_dir) as client:
+        if client is None:
+            detail = "No service is running, and workspaces need one."
+            raise WarmgraphError(detail, "Start one with `warmgraph serve`.")
+        yield client
+
+
+@contextmanager
+def attached(id: str, state_dir: Path | None) -> Iterator[Workspace]:
+    """Yield the running service's workspace with this id, and leave it open."""
+    with service_for_workspaces(state_dir) as client:
+        yield client.attach(id)

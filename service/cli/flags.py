@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import BadParameter, Option
+from typer import Argument, BadParameter, Option
 
 from ...client import WarmgraphError
 from .inputs import read_bytes
@@ -21,6 +21,7 @@ def finite(seconds: float | None) -> float | None:
 
 
 StateDir = Annotated[Path | None, Option("--state-dir", help="The service's state directory.")]
+WorkspaceId = Annotated[str, Argument(metavar="ID", help="The workspace's id.")]
 AsJson = Annotated[bool, Option("--json", help="Print the whole reply as JSON.")]
 Imports = Annotated[list[str] | None, Option("--import", "--imports", help="Have it warm.")]
 Packages = Annotated[list[str] | None, Option("--package", "--packages", help="Install it.")]
@@ -28,7 +29,10 @@ SnapshotRef = Annotated[str | None, Option(help="The name or id of a snapshot to
 Policy = Annotated[str | None, Option(help="The routing policy.")]
 Requires = Annotated[list[str] | None, Option(help="A capability that the rung must have.")]
 Rung = Annotated[str | None, Option(help="Use only this rung.")]
-Files = Annotated[list[str] | None, Option("--file", "--files", help="Send PATH, or NAME=PATH.")]
+Files = Annotated[
+    list[str] | None,
+    Option("--file", "--files", help="Send a file or directory: PATH, or NAME=PATH."),
+]
 Unconfined = Annotated[
     bool, Option("--allow-unconfined", help="Let an embedded service use rungs with no jail.")
 ]
@@ -49,6 +53,7 @@ CpuLimit = Annotated[
 ]
 MemoryMb = Annotated[int | None, Option("--memory-mb", help="Default: 1024.")]
 
+_MOST_FILES = 10_000  # in one request
 _PLACEMENT = ("imports", "packages", "snapshot", "policy", "requires", "rung")
 _AS_GIVEN = (*_PLACEMENT, "fetch", "callbacks", "timeout_s", "cpu_limit_s", "memory_mb")
 
@@ -75,16 +80,46 @@ def pairs(texts: Iterable[str] | None, flag: str) -> dict[str, str]:
 
 
 def files_from(texts: Iterable[str] | None) -> dict[str, bytes]:
-    """Read the files of `--file`, by name. `NAME=PATH` gives a file another name."""
+    """Read the files of `--file`, by name. `NAME=PATH` gives a file or directory another name."""
     files = {}
     for text in texts or ():
         name, is_renamed, path = text.partition("=")
         if not is_renamed or os.path.exists(text):
             path = text
             is_inside = not os.path.isabs(path) and ".." not in Path(path).parts
-            name = path if is_inside else os.path.basename(path)
-        files[name] = read_bytes(Path(path))
+            name = path if is_inside else os.path.basename(os.path.abspath(path))
+        if not os.path.isdir(path):
+            files[name] = read_bytes(Path(path))
+            continue
+        for inner in _files_within(Path(path)):
+            files[str(name / inner.relative_to(path))] = read_bytes(inner)
     return files
+
+
+def _files_within(directory: Path) -> list[Path]:
+    """Return the files in a directory, at any depth, without Python's caches.
+
+    A link is followed if it stays inside. One that leaves could send what no one meant to.
+    """
+    top = directory.resolve()
+    found: list[Path] = []
+
+    def visit(folder: Path, above: tuple[Path, ...]) -> None:
+        for path in sorted(folder.iterdir()):
+            real = Path(os.path.realpath(path))
+            if not real.is_relative_to(top) or real in above:
+                detail = f"The link {path} leads outside {directory}, or in a circle."
+                raise WarmgraphError(detail, "Remove it, or name the parts that are needed.")
+            if path.is_dir() and path.name != "__pycache__":
+                visit(path, (*above, real))
+            elif path.is_file():
+                found.append(path)
+            if len(found) > _MOST_FILES:
+                detail = f"{directory} has more than {_MOST_FILES} files."
+                raise WarmgraphError(detail, "Name a part of it, or use `warmgraph workspace put`.")
+
+    visit(directory, (top,))
+    return found
 
 
 def _inputs(given: list[str] | None) -> dict[str, Any]:

@@ -67,9 +67,8 @@ def test_download_that_fails_leaves_the_local_file_alone(ws, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 
-@pytest.mark.parametrize("path", ["../out", "/etc/out"])
-def test_path_outside_the_work_directory_is_refused(ws, path):
-    assert refusal_of(ws.upload, path, DATA) == "invalid_path"
+def test_path_that_the_workspace_cannot_write_is_refused(ws):
+    assert refusal_of(ws.upload, "/usr/out", DATA) == "permission_denied"
 
 
 def test_branches_go_their_own_ways(wg, ws):
