@@ -19,12 +19,13 @@ import os
 import sys
 from contextlib import suppress
 from functools import partial
-from os import dup2
+from os import dup2, getpid
 from typing import TYPE_CHECKING, NoReturn
 
-from ...jail import entry, kernel, retries
+from ...jail import kernel, retries
+from ...jail.entry import enter
 from ...jail.plan import Plan
-from ..forking import rehearsal, warmup, working_set
+from ..forking import warmup, working_set
 from ..forking.fork_loop import ForkLoop
 from ..forking.inherited_state import InheritedState
 from ..preloading.handover import keep_only
@@ -33,7 +34,7 @@ from ..snippet.frameless import Steps
 from ..snippet.warden_client import WardenClient
 from ..system import command
 from ..system.sockets import Wire
-from . import runner
+from . import rehearsal, runner
 from .channel import CHANNEL_FD, receive_job
 from .workspace import WorkspaceLoop
 
@@ -61,7 +62,6 @@ class JobLoop:
         _install_retries(self._plan, self._inherited)
         warden.install_builtins()
         script.new_main()
-        is_first = True
         while True:
             home = self._enter_cell(channel)
             job, code, callback_fd = receive_job(channel)
@@ -72,10 +72,9 @@ class JobLoop:
             elif job["op"] == "open":
                 yield from workspace.serve(job)
             elif job["op"] == "warm":
-                if is_first:  # and so before any caller's code, which could tell
-                    yield from rehearsal.rehearse(warden)
                 yield from warmup.warm(job, channel, self._inherited)
-            is_first = False
+                del job
+                yield from rehearsal.prepare_for_children(self._inherited)
             dup2(self._fork_loop.serve(channel), CHANNEL_FD, inheritable=False)
 
     def _enter_cell(self, channel: Wire) -> str:
@@ -83,28 +82,27 @@ class JobLoop:
 
         Exits if a step fails.
         """
+        plan = self._plan
         try:
             _close_range(3, CHANNEL_FD - 1)
             _close_range(CHANNEL_FD + 1, _HIGHEST_FD)
             order: EnterFrame = channel.receive(take_fds=True)[0]
             fds = dict(zip(order["fds"], channel.take_fds(), strict=True))
-            entry.enter(self._plan, fds, order["sealed"])
+            enter(plan, fds, order["sealed"])
             dup2(fds["stdin"], 0)
             dup2(fds["stdout"], 1)
             dup2(fds["stderr"], 2)
             _close_range(3, CHANNEL_FD - 1)
-            script.move_to(order["home"], own_tmp=self._plan.namespaces)
-            self._inherited.restore(order["home"])
-            if order.get("touch"):
+            home = order["home"]
+            script.move_to(home, plan.namespaces)
+            self._inherited.restore(home)
+            if order["touch"]:
                 working_set.touch(channel.receive()[1])
         except Exception as cause:
             channel.send({"op": "failed", "message": f"a child could not start: {cause}"})
             os._exit(1)
-        if self._plan.confined:
-            channel.send({"op": "hello"})
-        else:
-            channel.send({"op": "hello", "pid": os.getpid()})
-        return order["home"]
+        channel.send({"op": "hello", "pid": getpid()})
+        return home
 
     def _restart(self, job: RunFrame, callback_fd: int | None, home: str) -> NoReturn:
         """Replace this process with a new interpreter, in the same jail, that goes on at `resume`.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from functools import partial
 from os import _exit, execv, getpid, kill
 from signal import SIG_DFL, SIGINT, signal
@@ -15,6 +14,7 @@ from ..preloading.handover import Preloads
 from ..snippet import frameless, outcome, rich_output, script, shutdown
 from ..snippet.compiling import CompiledScript, compile_script
 from ..snippet.frameless import Steps
+from ..snippet.shutdown import join_threads_and_run_handlers
 from ..snippet.statements import DEFAULT_HOOK, CodeRun
 from ..snippet.warden_client import WardenClient
 from ..system.frames import MAIN, encode, from_json
@@ -31,8 +31,30 @@ def run(
     inherited: InheritedState,
 ) -> Steps[NoReturn]:
     """Run the snippet, shut down as an interpreter does, report to the warden, and exit."""
-    preloads = inherited.preloads
     script.is_running_main = True
+    code_run = yield from run_code(job, source, callback_fd, warden, inherited)
+    yield from join_threads_and_run_handlers()
+    finish(job, code_run, warden, inherited)
+    try:
+        if code_run.send_exit():
+            while warden.channel.receive():  # "describe", if anything: the warden will end us
+                yield from code_run.describe()
+    finally:
+        if code_run.exit_code < 0:  # an uncaught KeyboardInterrupt ends Python by its signal
+            signal(SIGINT, SIG_DFL)
+            kill(getpid(), SIGINT)
+        _exit(code_run.exit_code)
+
+
+def run_code(
+    job: RunFrame,
+    source: bytes,
+    callback_fd: int | None,
+    warden: WardenClient,
+    inherited: InheritedState,
+) -> Steps[CodeRun]:
+    """Prepare for the snippet, compile it, and run it to its last statement."""
+    preloads = inherited.preloads
     prepare(job, source, callback_fd, warden, preloads)
     if job["may_start_again"]:
         preloads.start_again = partial(_start_again, warden)
@@ -43,23 +65,22 @@ def run(
     code_run = CodeRun(warden)
     compiled, error = _compile(source, warden, may_await=bool(job["callbacks"]))
     yield from code_run.execute(compiled, error, DEFAULT_HOOK)
-    yield from shutdown.join_threads_and_run_handlers()
+    return code_run
+
+
+def finish(
+    job: RunFrame, code_run: CodeRun, warden: WardenClient, inherited: InheritedState
+) -> None:
+    """Flush the streams and release the snippet's objects, once its exit handlers have run."""
     if job["callbacks"]:  # so that no thread of ours is taken for one of the snippet's
         warden.end_job()
     if not shutdown.flush_standard_streams():
         code_run.exit_code = shutdown.FLUSH_FAILED
-    with suppress(Exception):
+    try:  # noqa: SIM105 (`suppress` is Python code, whose pages each child would copy)
         shutdown.release_objects(inherited.file_objects, other_threads() > 0, inherited.frozen)
-    preloads.start_again = None
-    try:
-        if code_run.send_exit():
-            while warden.channel.receive():  # "describe", if anything: the warden will end us
-                yield from code_run.describe()
-    finally:
-        if code_run.exit_code < 0:  # an uncaught KeyboardInterrupt ends Python by its signal
-            signal(SIGINT, SIG_DFL)
-            kill(getpid(), SIGINT)
-        _exit(code_run.exit_code)
+    except Exception:
+        pass
+    inherited.preloads.start_again = None
 
 
 def prepare(

@@ -13,6 +13,7 @@ from __future__ import annotations
 import signal
 from array import array
 from contextlib import suppress
+from itertools import filterfalse
 from os import WNOHANG, _exit, close, fork, kill, waitpid, waitstatus_to_exitcode, write
 from select import POLLIN, poll
 
@@ -42,23 +43,24 @@ class ForkLoop:
             channel.receive(take_fds=True)  # "serve", with the socket on which requests come
         except EOFError:
             _exit(0)
-        requests = Wire(channel.take_fds()[0], kind=sockets.PACKETS)
+        requests_fd = channel.take_fds()[0]
+        requests = Wire(requests_fd, kind=sockets.PACKETS).socket
         # Setup code's own handler is for its children; here it could take an exit status from us.
         setup_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         has_setup_handler = setup_handler not in (None, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, 0)  # no child would inherit it
         self._status_sockets, self._children, self._ending = {}, {}, []
         self._poller = poll()
-        self._poller.register(requests.fd, POLLIN)
+        self._poller.register(requests_fd, POLLIN)
         self._poller.register(channel.fd, POLLIN)
         while True:
             for fd, _ in self._poller.poll(_RETRY_MS if self._ending else None):
-                if fd == requests.fd:
-                    token, passed, _, _ = requests.socket.recvmsg(_ROOM_BYTES, _ROOM_BYTES)
+                if fd == requests_fd:
+                    token, passed, _, _ = requests.recvmsg(_ROOM_BYTES, _ROOM_BYTES)
                     if not token:
                         _exit(0)
                     if passed and (childs_channel := self._fork(token, passed[0][2])) >= 0:
-                        requests.socket.close()
+                        requests.close()
                         if has_setup_handler:
                             signal.signal(signal.SIGCHLD, setup_handler)
                         return childs_channel
@@ -67,7 +69,7 @@ class ForkLoop:
                 else:
                     self._kill_child(fd)
             if self._ending:
-                self._ending = [fd for fd in self._ending if not self._send_status(fd)]
+                self._ending = list(filterfalse(self._send_status, self._ending))
 
     def _fork(self, token: bytes, passed: bytes) -> int:
         """Serve one request. Returns the child's channel in the child, and -1 in the parent."""

@@ -9,6 +9,7 @@ import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from ...jail.plan import SCRATCH
@@ -121,17 +122,14 @@ class InheritedState:
 
     def restore(self, home: str) -> None:
         """Give a new child the recorded directory and files, under `home`, and new randomness."""
-        old_home, self._home = self._home, home
-
-        def moved(path: str) -> str:
-            return home + path.removeprefix(old_home) if path.startswith(old_home + "/") else path
-
+        old_home = self._home
         if home != old_home:
+            self._home = home
             self.preloads.catalogue.follow_home()
         if self.has_setup:
-            os.chdir(moved(self._directory))
+            os.chdir(_moved(old_home, home, self._directory))
         if self._files or self._mappings:
-            self._restore_files(moved)
+            self._restore_files(partial(_moved, old_home, home))
         self.randomness.refresh()
         if self.has_setup:
             self.libraries.restart_pools()
@@ -151,6 +149,11 @@ class InheritedState:
                 with suppress(BlockingIOError):  # the file is the host's, and the parent has it
                     lock.take()
         self._databases.reconnect()
+
+
+def _moved(old_home: str, home: str, path: str) -> str:
+    """Return a path of the parent's as a child has it, whose directory is `home`."""
+    return home + path.removeprefix(old_home) if path.startswith(old_home + "/") else path
 
 
 def _other_fds(own_fds: tuple[int, ...]) -> list[int]:

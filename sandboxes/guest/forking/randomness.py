@@ -193,7 +193,12 @@ class Randomness:
             for key, generator in self._shared.items()
             if key not in self._system_seeded
         ]
-        steps += [each.seed for key, each in self._system_seeded.items() if key not in self._shared]
+        for key, each in self._system_seeded.items():
+            if key in self._shared:  # and so of `random`'s own class, whose C half will do
+                each.gauss_next = None
+                steps.append(super(type(each), each).seed)
+            else:
+                steps.append(each.seed)
         for each in self._found.values():
             if each.source["reseed"] and each.is_system_seeded():
                 code = compile(each.source["reseed"], "<:reseed>", "exec", dont_inherit=True)

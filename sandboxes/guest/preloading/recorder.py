@@ -6,6 +6,7 @@ import _signal  # pyright: ignore[reportMissingImports]
 import atexit
 import codecs
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,6 +59,7 @@ class ImportRecorder:
             (atexit, "register", partial(self._on_registration, atexit.unregister)),
             (codecs, "register", partial(self._on_registration, codecs.unregister)),
             (_signal, "signal", self._on_signal),
+            (os, "register_at_fork", self._on_fork_handlers),
         ]
         with (
             _spies.installed(listeners),
@@ -146,6 +148,17 @@ class ImportRecorder:
             effect = Action(partial(register, *args, **kwargs), partial(unregister, args[0]))
             self._catalogue.add_effect(self._stack[-1], effect)
         return result
+
+    def _on_fork_handlers(self, register: Any, /, **handlers: Any) -> None:
+        """Register an import's handlers. Those of `random` wait until a program has that module.
+
+        Until then `Randomness` reseeds it in each child, with a fifth of the page faults.
+        """
+        if self._stack and self._catalogue.names[self._stack[-1]] == "random":
+            effect = Action(partial(_catch_up_with_forks, register, handlers))
+            self._catalogue.add_effect(self._stack[-1], effect)
+        else:
+            register(**handlers)
 
     def _on_signal(self, set_handler: Any, number: int, handler: Any) -> Any:
         before = set_handler(number, handler)
@@ -276,6 +289,16 @@ class ImportRecorder:
             if owner is not None and catalogue.closures[owner] >> author & 1:
                 catalogue.closure_effects[author] &= ~(1 << index)
                 catalogue.given_effects &= ~(1 << index)
+
+
+def _catch_up_with_forks(register: Callable[..., None], handlers: dict[str, Any]) -> None:
+    """Register a module's handlers, and run the one for a child, as any fork so far would have.
+
+    That cannot be undone, so it is not done for an import that is being recorded.
+    """
+    if not _spies.are_installed:
+        register(**handlers)
+        handlers["after_in_child"]()
 
 
 def _alias_main(name: str) -> None:

@@ -59,6 +59,7 @@ class Spies:
         self._spies: dict[Any, Spy] = {}  # by the original
         self._namespaces: dict[int, dict[str, Any]] = {}  # by id
         self._variables: dict[tuple[int, str], Spy] = {}
+        self.are_installed = False
 
     @contextmanager
     def installed(self, listeners: list[tuple[Any, str, Listener]]) -> Iterator[None]:
@@ -71,9 +72,11 @@ class Spies:
         for (key, name), spy in self._variables.items():
             if self._namespaces[key].get(name) is spy.__wrapped__:
                 self._namespaces[key][name] = spy
+        self.are_installed = True
         try:
             yield
         finally:
+            self.are_installed = False
             self._remove()
 
     def _remember(self, namespace: dict[str, Any], name: str, spy: Spy) -> None:

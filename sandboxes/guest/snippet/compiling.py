@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 # Not an identifier, and set by the very last instruction, so no snippet can see it.
 FINAL_VALUE = "<final value>"
+_STORE = ast.Store()
 _STICKY_FLAGS = __future__.annotations.compiler_flag | __future__.barry_as_FLUFL.compiler_flag
 
 # Of the `__future__` imports in setup code and earlier calls, which hold for all that follows.
@@ -50,8 +51,9 @@ def compile_script(
         last_lines = _last_lines(tree.body)
         final_line = tree.body[-1].lineno if tree.body else 1
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
-            name = ast.copy_location(ast.Name(FINAL_VALUE, ast.Store()), last)
-            tree.body[-1] = ast.copy_location(ast.Assign([name], last.value), last)
+            place = vars(last)  # its position, once its value has been taken out
+            value = place.pop("value")
+            tree.body[-1] = ast.Assign([ast.Name(FINAL_VALUE, _STORE, **place)], value, **place)
         if must_await:
             tree.body += ast.parse("if 0: await 0").body
         code = compile(tree, path, "exec", flags, dont_inherit=True)

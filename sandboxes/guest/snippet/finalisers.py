@@ -20,7 +20,7 @@ class FrozenObjects:
         self.exempt: list[object] = []  # the agent's own, which are never finalised
         self._acting: list[ref[Any]] = []
         self._databases: list[Any] = []  # SQLite's connections take no weak reference
-        self._has_main = False
+        self.has_main = False  # whether `__main__` is among them
         self._data_ids: frozenset[int] = frozenset()
         self._is_only_data = True
 
@@ -34,7 +34,7 @@ class FrozenObjects:
                 self._acting.append(ref(each))
             except TypeError:
                 self._databases += sqlite_objects([each], {type(each)})
-        self._has_main = True
+        self.has_main = True
         if self._is_only_data and acting:  # those of a library, which most have, do not count
             self._is_only_data = _unreachable_ids(values, objects).issuperset(map(id, acting))
         self._data_ids = frozenset(map(id, values) if self._is_only_data else ())
@@ -54,8 +54,8 @@ class FrozenObjects:
         return alive + self._databases
 
     def main_globals(self) -> dict[str, Any]:
-        """Return the namespace of `__main__` if it is frozen, since no collection will free it."""
-        return getattr(modules.get("__main__"), "__dict__", {}) if self._has_main else {}
+        """Return the namespace of a frozen `__main__`, which no collection will free."""
+        return getattr(modules.get("__main__"), "__dict__", {})
 
 
 def _main_globals() -> list[Any]:

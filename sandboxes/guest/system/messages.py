@@ -4,7 +4,7 @@ A frame is one message and a blob of bytes (`frames`). One run, with optional fr
 
     service                     warden                      child
        |                          |-- fork --> parent ~~~~~~> |    forked ahead of the request
-       |                          |-- [touch] --------------> |
+       |                          |-- enter, [touch] -------> |
        | <-- ready ---------------| <-- hello ----------------|
        |-- [file] [stdin] run --> |                           |
        | <-- start ---------------|-- run ------------------> |    never sent again after `start`
@@ -312,16 +312,16 @@ class FaultFrame(_FaultDetails):
 AnswerFrame = ResultFrame | BecameParentFrame | DoneFrame | RefusedFrame
 FromWarden = AnswerFrame | StatusFrame | DataFrame | VarFrame | FileFrame | FaultFrame
 
-# From a warden to the parent, and to its own child.
+# From a warden to its child. What it sends the parent is no frame: see `forking.fork_loop`.
 
 
-class ForkFrame(TypedDict):
-    """Fork a child into a cell. `fds` names the descriptors that are passed, in order."""
+class EnterFrame(TypedDict):
+    """Enter a cell. `fds` names the descriptors that are passed, in order."""
 
-    op: Literal["fork"]
+    op: Literal["enter"]
     home: str
     sealed: bool
-    touch: bool  # a `touch` frame will follow on the child's channel
+    touch: bool  # a `touch` frame will follow
     fds: list[str]
 
 
@@ -331,19 +331,16 @@ class PromptFrame(TypedDict):
     op: Literal["touch", "describe", "serve"]
 
 
-ToChild = JobFrame | SetUpFrame | OpenFrame | PromptFrame
+ToChild = EnterFrame | JobFrame | SetUpFrame | OpenFrame | PromptFrame
 
 # From a child to its warden, and from the first child to the launcher.
 
 
-class _Pid(TypedDict, total=False):
-    pid: int  # where the kernel does not name the sender
-
-
-class HelloFrame(_Pid):
+class HelloFrame(TypedDict):
     """The child has entered its jail."""
 
     op: Literal["hello"]
+    pid: int  # for a host whose kernel does not name the sender
 
 
 class FailedFrame(TypedDict):
@@ -550,7 +547,7 @@ class VmAnswerFrame(_VmAnswerDetails):
 
 ToVm = VmLaunchFrame | ReidentifyFrame | VmPromptFrame
 
-_Agent = LaunchFrame | NewCellFrame | ToWarden | FromWarden | ForkFrame | ToChild | FromChild
+_Agent = LaunchFrame | NewCellFrame | ToWarden | FromWarden | ToChild | FromChild
 _Wasm = LoadFrame | LoadedFrame | DamagedFrame | RunnerPromptFrame
 AnyMessage = (
     _Agent

@@ -8,6 +8,7 @@ import socket
 import struct
 import sys
 from _socket import socketpair
+from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -36,7 +37,7 @@ def pair(kind: int = STREAM) -> tuple[int, int]:
 
 def rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
     """Return the ancillary data for `sendmsg` that passes these descriptors."""
-    return [(_SOL_SOCKET, _SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    return [(_SOL_SOCKET, _SCM_RIGHTS, array("i", fds).tobytes())] if fds else []
 
 
 def is_readable(fd: int, within_s: float) -> bool:
@@ -88,7 +89,7 @@ class Wire:
             if take_fds:
                 data, ancillary, _, _ = self.socket.recvmsg(_READ_SIZE, _ANCILLARY_SIZE)
                 for _, kind, values in ancillary:
-                    numbers = struct.unpack(f"{len(values) // 4}i", values)
+                    numbers = array("i", values)
                     if kind == _SCM_RIGHTS:
                         self.fds += numbers
                     elif kind == _SCM_CREDENTIALS:

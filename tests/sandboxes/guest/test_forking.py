@@ -47,6 +47,21 @@ def test_a_generator_of_setups_is_reseeded_unless_its_seed_was_chosen(jailed, ma
     assert (len(set(fresh)), len(set(kept))) == (4, 1)
 
 
+@pytest.mark.parametrize("first", ["", "import random"], ids=["after", "before"])
+def test_a_programs_own_forks_draw_apart_whenever_it_imports_random(jailed, first):
+    code = f"""
+import os
+{first}
+for _ in range(3):
+    if not os.fork():
+        import random
+        print(random.getrandbits(62), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    assert len(set(jailed.output(code, snapshot="base").split())) == 3
+
+
 def test_a_seed_given_in_setup_is_kept(jailed):
     snapshot = jailed.snapshot("import random, numpy; random.seed(7); numpy.random.seed(7)")
     derived = jailed.snapshot("MORE = 1", parent=snapshot)

@@ -1,0 +1,85 @@
+"""Does once, in a parent, what each child would otherwise pay for in copied pages.
+
+The first time that Python runs a piece of code it writes all over: to its cache of attributes, to
+the bytecode that it specialises, and to the table of a shared library's functions. So a parent in
+which no caller's code has run takes a sample snippet along a child's whole path. It does that last,
+since imports push the agent's entries out of that cache.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections import defaultdict
+from typing import Any
+
+from ..forking import heap
+from ..forking.inherited_state import InheritedState
+from ..snippet import rich_output, script
+from ..snippet.frameless import Steps
+from ..snippet.warden_client import WardenClient
+from ..system import sockets
+from ..system.sockets import Wire
+from . import runner
+from .channel import receive_job
+
+_TIMES = 10  # Python 3.11 specialises a function on its eighth call
+# The usual kinds of statement and expression, since each has a class in the syntax tree.
+_SAMPLE = b'''
+"""Text."""
+import sys
+from sys import maxsize as name
+class Kind:
+    def method(self, a: int = 1, *rest, b=None) -> None:
+        assert not a < 0 <= 1 and a == 1 or a != 2 > 1 >= 0, f"{a!r:>2}"
+        for each in [a, -a, (a, {a: a}, {a})][1:]:
+            a += 1 * 2 - 3 / 4 // 5 % 6 ** 7 + 8
+            while a is None or a in () or a not in ():
+                break
+            if a:
+                continue
+        with rest as each:
+            raise each if a else (lambda: [x for x in rest if x])
+        return {x: y for x, y in rest}, sum(x for x in rest)
+try:
+    value: int = len(str(name).split("."))
+except Exception:
+    pass
+sys.stdout.buffer.write(b"")
+print(end="")
+'''
+
+
+def prepare_for_children(inherited: InheritedState) -> Steps[None]:
+    """Arrange the memory of a parent that has just warmed up, so that its children copy little."""
+    if inherited.preloads.has_run_code:  # which could tell
+        return heap.fill_holes()
+    yield from _rehearse(inherited)
+    gc.collect()
+    gc.freeze()
+    heap.fill_holes()
+    script.new_main()  # after the freeze, so that a child can collect it as it ends
+    inherited.preloads.settle()
+
+
+def _rehearse(inherited: InheritedState) -> Steps[None]:
+    """Receive, run and finish a sample snippet, over a socket that nobody else hears."""
+    show, modules = rich_output.show, sys.modules.copy()
+    near, far = map(Wire, sockets.pair())
+    warden = WardenClient(near)
+    gc.freeze()  # or the sockets would be finalised with the sample's objects
+    for _ in range(_TIMES):
+        script.new_main()
+        far.send({"op": "touch"}, _SAMPLE, [far.fd])
+        _, source, _ = receive_job(near)
+        near.close_fds()
+        job: Any = defaultdict(bool)  # with no option set
+        code_run = yield from runner.run_code(job, source, None, warden, inherited)
+        runner.finish(job, code_run, warden, inherited)
+        code_run.send_exit()
+        far.fill()
+    near.close()
+    far.close()
+    rich_output.show = show
+    sys.modules.clear()
+    sys.modules.update(modules)
