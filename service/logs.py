@@ -66,8 +66,9 @@ class _JsonFormatter(logging.Formatter):
 
 
 def _quoted_if_needed(value: Any) -> str:
-    is_plain = isinstance(value, str) and value.replace("_", "").isalnum()
-    return value if is_plain else json.dumps(value)
+    if isinstance(value, str) and value.replace("_", "").isalnum():
+        return value
+    return repr(value) if type(value) is float else json.dumps(value)
 
 
 def configure(format: Format, level: Level) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import signal
 import socket
@@ -140,6 +141,7 @@ async def _serve(settings: Settings) -> None:
                 token = None if settings.no_auth else settings.token or admin_token(state.path)
                 server = Server(service, token)
                 await service.warmer.warm_root(settings.prebuild)
+                gc.freeze()  # or each full collection would walk over all that the start loaded
                 state.write(URL_FILE, f"{url_of(listener)}\n".encode())
                 log.info("listening on %s, with state in %s", url_of(listener), settings.state_dir)
                 await server.serve([listener])

@@ -48,6 +48,8 @@ class Tree:
         The asker's own names come first, and others' aliases last. A snapshot that it may not see
         counts as unknown.
         """
+        if (found := self.views.get(ref)) and found.owner is None:  # as on the request path
+            return found
         own = self._forest.names(asker.key)
         shared = self._forest.names()
         found = self.views.get(ref) or self.views.get(own.get(ref) or shared.get(ref, ""))

@@ -10,6 +10,7 @@ from ...kg import Environment, KnowledgeGraph, Snapshot, Source
 from ...kg.core.model import distribution_name
 from ..rungs.interpreter import GuestPython
 from ..rungs.protocol import Rungs
+from .memo import Memo
 
 Held = tuple[str, str, Source]
 
@@ -25,7 +26,7 @@ class Environments:
         self._graph = graph
         self._rungs = rungs
         self._guests = guests
-        self._known = LRUCache[tuple[object, ...], Environment](1024)
+        self._known = Memo[tuple[object, ...], Environment](1024)
         self._captured = LRUCache[str, Environment](10_000)
         self._stamp: list[int] | None = None
         self._installed = _NOTHING
@@ -33,8 +34,8 @@ class Environments:
 
     def of(self, snapshot_id: str, rung: str, node: str | None = None) -> Environment:
         """Return the environment of a child of a snapshot, on a rung."""
-        if captured := self._captured.get(snapshot_id):
-            return self.refreshed(captured, rung, node)
+        if snapshot_id in self._captured:
+            return self.refreshed(self._captured[snapshot_id], rung, node)
         installed = self._interpreters(rung, node)
         if self._graph.tree.interpreter is not self._noticed:
             self._noticed = self._graph.tree.interpreter

@@ -1,10 +1,14 @@
 """The service's figures for Prometheus. Every label has few values, and none is a caller's text."""
 
+from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from math import inf
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from ...kg import Journal, KnowledgeGraph, OpenWorkspace
 from ..rungs.protocol import Rungs
@@ -45,8 +49,9 @@ class Metrics:
         self._runs = Counter("runs", "Runs that have ended.", ("rung", "status"), **ours)
         self._warm = Counter("warm_runs", "Runs that waited for no warm-up.", **ours)
         self._evictions = Counter("evictions", "Parents ended.", ("rung", "reason"), **ours)
-        phases = Histogram("phase_seconds", "A run's time.", ("phase",), buckets=_SECONDS, **ours)
-        self._phases = {f"{phase}_ms": phases.labels(phase) for phase in _PHASES}
+        # The library's own histogram would take a tenth of the service's time for a run.
+        self._buckets = {f"{phase}_ms": [0] * (len(_SECONDS) + 1) for phase in _PHASES}
+        self._seconds = dict.fromkeys(self._buckets, 0.0)
         self._all = self._all_warm = 0
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -55,23 +60,36 @@ class Metrics:
         """Add a gauge that is read when Prometheus asks."""
         Gauge(name, meaning, namespace="warmgraph", registry=self.registry).set_function(read)
 
-    def ran(self, rung: str, status: str, timings: Timings) -> None:
-        """Count a run that has ended, with its timings."""
-        is_warm = not timings["warm_ms"]
-        self._runs.labels(rung, status).inc()
-        self._warm.inc(is_warm)
-        self._all += 1
-        self._all_warm += is_warm
-        for phase, histogram in self._phases.items():
-            histogram.observe(timings[phase] / 1000)
+    def ran(self, runs: Sequence[tuple[str, str, Timings]]) -> None:
+        """Count runs that have ended. Each is a rung, a status and the timings."""
+        for labels, count in Tally([(rung, status) for rung, status, _ in runs]).items():
+            self._runs.labels(*labels).inc(count)
+        warm = [timings["warm_ms"] for _, _, timings in runs].count(0)
+        self._warm.inc(warm)
+        self._all += len(runs)
+        self._all_warm += warm
+        for timing, counts in self._buckets.items():
+            times = [timings[timing] / 1000 for _, _, timings in runs]
+            self._seconds[timing] += sum(times)
+            for seconds in times:
+                counts[bisect_left(_SECONDS, seconds)] += 1
 
     def evicted(self, rung: str, reason: str) -> None:
         """Count a parent that has ended, under the kind of its reason."""
         kinds = (kind for kind, words in _REASONS.items() if any(w in reason for w in words))
         self._evictions.labels(rung, next(kinds, "fault")).inc()
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Yield the gauges of the queue, the workspaces, the history, the rungs and the nodes."""
+    def _phase_histogram(self) -> Metric:
+        family = HistogramMetricFamily("warmgraph_phase_seconds", "A run's time.", labels=["phase"])
+        bounds = [floatToGoString(each) for each in (*_SECONDS, inf)]
+        for phase, (timing, counts) in zip(_PHASES, self._buckets.items(), strict=True):
+            buckets = list(zip(bounds, accumulate(counts), strict=True))
+            family.add_metric([phase], buckets, self._seconds[timing])
+        return family
+
+    def collect(self) -> Iterator[Metric]:
+        """Yield the runs' times, and the gauges of the queue, workspaces, history and rungs."""
+        yield self._phase_histogram()
         workspaces = self._workspaces()
         journal = self._journal
         for name, meaning, value in (

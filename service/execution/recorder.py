@@ -4,13 +4,12 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cachetools import LRUCache
-
 from ...kg import Ancestry, Decision, Execution, Journal, KnowledgeGraph, Routing
 from ...kg.core.terms import minted
 from ...kg.history.records import Outcome
 from ...sandboxes.protocol import SandboxResult, Unfit
 from .environments import Environments
+from .memo import Memo
 
 
 class Recorder:
@@ -20,8 +19,8 @@ class Recorder:
         self._graph = graph
         self.journal = journal
         self.environments = environments
-        self._decisions = LRUCache[tuple[object, ...], Decision](1024)
-        self._ancestries = LRUCache[tuple[object, ...], Ancestry](1024)
+        self._decisions = Memo[tuple[object, ...], Decision](1024)
+        self._ancestries = Memo[tuple[object, ...], Ancestry](1024)
 
     def end(self, execution: Execution, result: SandboxResult) -> None:
         """Complete a run's record from its result, and queue it for the journal."""

@@ -35,5 +35,4 @@ class Reports:
         held, self._held = self._held, []
         if held:
             log.info("run ended", extra=several([(moment, facts) for moment, facts, _ in held]))
-        for _, facts, timings in held:
-            self._metrics.ran(facts["rung"], facts["status"], timings)
+            self._metrics.ran([(each["rung"], each["status"], times) for _, each, times in held])

@@ -28,6 +28,9 @@ def test_runs_the_queue_parents_and_evictions_are_counted(new_service):
         total_ms = sum(each.timings[f"{phase}_ms"] for each in replies)
         assert seen["phase_seconds_sum", phase] == pytest.approx(total_ms / 1000)
         assert seen["phase_seconds_bucket", "+Inf", phase] == 3
+        for bound in ("0.0005", "0.01", "1.0"):
+            within = sum(each.timings[f"{phase}_ms"] / 1000 <= float(bound) for each in replies)
+            assert seen["phase_seconds_bucket", bound, phase] == within
     held = service.client.status()["memory"]["held_bytes"]
     assert (seen["parents", "forkserver"], seen["parent_memory_bytes", "forkserver"]) == (2, held)
 
