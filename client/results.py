@@ -16,6 +16,13 @@ class SnippetError(TypedDict):
     traceback: str
 
 
+class RefusedHost(TypedDict):
+    """A host and port that the proxy refused a snippet, with the reason."""
+
+    host: str
+    reason: str
+
+
 class Usage(TypedDict, total=False):
     """What the run's processes used. A figure is None where it is unknown."""
 
@@ -62,6 +69,8 @@ class Result:
         warm: Whether the call waited for no warm-up.
         state_lost: Whether the workspace ended during the call.
         compile: How the compiler ended, in a compiled language. Unless "ok", nothing was run.
+        reached: The names of the destinations that it connected to.
+        refused: What the proxy refused it.
         raw: The reply as it was sent, with any field that is newer than this client.
     """
 
@@ -84,6 +93,8 @@ class Result:
     timings: Timings = field(default_factory=Timings)
     state_lost: bool = False
     node: str | None = None
+    reached: list[str] = field(default_factory=list)
+    refused: list[RefusedHost] = field(default_factory=list)
     compile: CompilerResult | None = None
     raw: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 

@@ -11,9 +11,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from .registry import WarmParentRegistry
+
+if TYPE_CHECKING:
+    from .egress.proxy import Network
 
 MIB = 1 << 20
 
@@ -71,6 +74,7 @@ class Blueprint:
     most_bytes: float = inf
     random_sources: tuple[RandomSource, ...] = ()
     fork_rules: tuple[ForkRule, ...] = ()
+    network: Network | None = None  # for all the setup code that warming it runs
 
     def lineage(self) -> Iterator[Blueprint]:
         """Yield this snapshot, then its ancestors."""
@@ -125,6 +129,7 @@ class Job:
     # For the budget of the node that runs it: whose it is, and the memory that it may well take.
     principal: str = ""
     expected_bytes: int = 0
+    network: Network | None = None  # its way out, if its policy grants one
 
     @classmethod
     def for_workspace(

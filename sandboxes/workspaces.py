@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .guest.system.session_messages import FromSession, SessionKind, ToSession
 from .protocol import Blueprint, Channel, Job, SandboxResult
 from .registry import Lease
+
+if TYPE_CHECKING:
+    from .egress.proxy import Network
 
 
 class Ended(Exception):
@@ -67,6 +70,10 @@ class Resident(ABC):
     @abstractmethod
     async def connect(self, kind: SessionKind, memory_bytes: int | None = None) -> Session:
         """Open a session, also while a call is running. Between calls it may set the limit."""
+
+    @abstractmethod
+    async def use_network(self, network: Network) -> dict[str, str]:
+        """Give the workspace a way out, as a job that has one does. Returns its variables."""
 
     @abstractmethod
     async def imported(self, modules: list[str]) -> list[str]:

@@ -24,6 +24,8 @@ from .execution.reports import Reports
 from .execution.run import RunContext
 from .execution.warming import Warmer
 from .execution.wheel_builder import WheelBuilder
+from .network.gate import NetworkGate
+from .network.metrics import NetworkMetrics
 from .operations.actions import Operations
 from .operations.maintenance import Chore, KeepWarm, give_back_memory, repeating
 from .operations.ontology_editor import OntologyEditor, resolve_declared
@@ -76,12 +78,16 @@ class Service:
         self.journal = journal
         self.queries = QueryService(graph, journal, self._open_workspaces)
         self.skills = Skills(settings.skills, rungs.registry)
+        self.gate = gate = NetworkGate(settings, graph, journal)
+        gate.on_edit += rungs.use_gatekeeper(gate)
 
         # What exists.
         archive = Archive(state, graph)
         archive.load()
         self.workspaces = workspaces = Workspaces(graph, rungs, settings.max_workspaces)
-        self.snapshots = snapshots = Snapshots(graph, rungs, layers, archive, guests, workspaces)
+        self.snapshots = snapshots = Snapshots(
+            graph, rungs, layers, archive, guests, workspaces, gate
+        )
         recipes = Recipes(graph, layers, snapshots)
         self.health = health = Health(graph.routes, rungs, on_modules_changed=snapshots.review)
 
@@ -95,10 +101,11 @@ class Service:
             *rungs.turns(), settings.max_waiting, lambda name: graph.principals.get(name, ADMIN)
         )
         self.metrics = Metrics(graph, rungs, queue, journal, self._open_workspaces)
+        gate.listeners.append(NetworkMetrics(self.metrics.registry).count)
         self.reports = Reports(self.metrics)
         recorder = Recorder(graph, journal, Environments(graph, rungs, guests))
         context = RunContext(
-            settings, graph, helpers, self.reports, workspaces.memory_quotas, recorder
+            settings, graph, helpers, self.reports, workspaces.memory_quotas, recorder, gate
         )
         dispatcher = Dispatcher(planner, health)
         self.executor = Executor(context, planner, dispatcher, health, snapshots, growth, queue)
@@ -122,6 +129,7 @@ class Service:
             queue,
             self.tokens,
             self.in_flight,
+            gate,
             probes_all=settings.prebuild and not state.is_read_only,
         )
         self.advisories = AdvisoryManager(
@@ -190,6 +198,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         )
         service.reconciler.after_probes(probes)
         stack.callback(service.reports.flush)
+        stack.push_async_callback(service.gate.proxy.close)
         stack.push_async_callback(service.queries.close)
         stack.callback(service.parser.close)
         stack.push_async_callback(service.growth.close)

@@ -20,6 +20,7 @@ from ..client import discovery
 from ..sandboxes.protocol import JailChoice, SetupError
 from . import logs
 
+SECRET_PREFIX = "WARMGRAPH_SECRET_"  # of the variables that hold destinations' secrets
 # Kubernetes sets variables such as these in every pod, for each Service named `warmgraph...`.
 _SERVICE_LINK = re.compile(
     r".*_SERVICE_(HOST|PORT)(_\w+)?=.*|.*_PORT_\d+_(TCP|UDP|SCTP)\w*=.*|.*_PORT=(tcp|udp|sctp)://.*"
@@ -96,6 +97,10 @@ class Settings(BaseModel):
     max_disk_bytes: PositiveInt = 512 << 20
     max_processes: PositiveInt = 256
     max_calls: PositiveInt = 100_000
+    max_network_connections: int = Field(64, ge=1, le=256)
+    max_network_requests: PositiveInt = 10_000
+    max_network_bytes: PositiveInt = 1 << 30
+    network_idle_s: PositiveFloat = 120
     max_workspaces: PositiveInt = 256
     max_waiting: int = Field(1000, ge=0)
     max_running: PositiveInt | None = None
@@ -140,7 +145,8 @@ class Settings(BaseModel):
 def unknown_variables() -> list[str]:
     """Return the `WARMGRAPH_*` variables that are no setting, and so are probably misspelt."""
     known = {variable(name) for name in [*Settings.model_fields, "url"]}
-    return sorted(_own_variables().keys() - known)
+    others = _own_variables().keys() - known
+    return sorted(name for name in others if not name.startswith(SECRET_PREFIX))
 
 
 def _own_variables() -> dict[str, str]:

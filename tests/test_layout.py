@@ -20,14 +20,15 @@ MOST_MODULES = 16
 # Classes that stand for one thing, on the two sides of a boundary that no import may cross.
 SAME_MEANING = {
     "CallbackError",  # what a snippet catches, in CPython and in Monty
-    *("Ontology", "Timings", "Usage", "Workspace"),  # the service's, as the client sees them
+    # The service's, as the client sees them.
+    *("Ontology", "RefusedHost", "Timings", "Usage", "Workspace"),
 }
 # Each imports none that comes after it.
 ORDERS = {
     "service": [
         f"service.{name}"
         for name in (
-            *("schema", "access", "rungs", "callbacks", "snapshots", "languages"),
+            *("schema", "access", "rungs", "callbacks", "network", "snapshots", "languages"),
             *("planning", "execution"),
             *("workspaces", "advisories", "operations", "cluster", "app"),
             *("console", "mcp", "rest", "cli"),

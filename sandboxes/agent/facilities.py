@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from ..egress import trial
 from ..jail.plan import PRIVATE_PATHS
 from ..protocol import Channel, Job, Limits, SandboxFatalError
 from .parent import AgentParent
 
-FACILITIES = frozenset({"PrivatePaths", "Loopback", "Terminals"})
+FACILITIES = frozenset({"PrivatePaths", "Loopback", "Terminals", "Egress"})
 FIX = (
-    "PrivatePaths, Loopback and Terminals need user namespaces: `warmgraph doctor` has the steps. "
-    "PrivatePaths also needs that no --mount is at or above one of them, such as /mnt/data."
+    "PrivatePaths, Loopback, Egress and Terminals need user namespaces: `warmgraph doctor` has the "
+    "steps. PrivatePaths also needs that no --mount is at or above one of them, such as /mnt/data."
 )
 
 _USES = b"""
@@ -50,4 +51,13 @@ async def shown_by(parent: AgentParent, has_namespaces: bool) -> frozenset[str]:
     if result.status != "ok":
         reason = result.error["message"] if result.error else result.status
         raise SandboxFatalError(f"the probe did not run: {reason}")
-    return FACILITIES.intersection(result.stdout.decode().split())
+    shown = FACILITIES.intersection(result.stdout.decode().split())
+    if "Loopback" in shown and await _reaches_proxy(parent):
+        return shown | {"Egress"}
+    return shown
+
+
+async def _reaches_proxy(parent: AgentParent) -> bool:
+    async with trial.closed_network() as network:
+        job = Job(trial.CODE, parent.spec.snapshot, limits=_LIMITS, network=network)
+        return (await parent.run(job, Channel())).status == "ok"

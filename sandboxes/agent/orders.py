@@ -21,7 +21,7 @@ def limits_field(limits: Limits) -> JobLimits:
 def snippet_fields(job: Job, may_show: bool) -> SnippetFields:
     """Return the fields that a job's `run` or `call` frame has in either case."""
     is_encoded = isinstance(job.inputs, EncodedInputs)  # then `frames_for` puts them in
-    return {
+    fields: SnippetFields = {
         "env": dict(job.env),
         "inputs": json.dumps(job.inputs) if job.inputs and not is_encoded else "",
         "callbacks": dict(job.callbacks),
@@ -30,6 +30,9 @@ def snippet_fields(job: Job, may_show: bool) -> SnippetFields:
         "limits": limits_field(job.limits),
         "may_show": may_show,
     }
+    if job.network:
+        fields["proxy_variables"] = job.network.variables()
+    return fields
 
 
 async def frames_for(job: Job, order: RunFrame | CallFrame | OpenFrame) -> bytes:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import takewhile
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from ..forkable import ParentHandle, WarmSpec
 from ..guest.system import procfs
@@ -42,6 +44,9 @@ from .link import Link
 from .preloaded import Preloaded
 from .resident import AgentResident
 from .warden_pool import SPARE, WardenPool
+
+if TYPE_CHECKING:
+    from ..egress.proxy import Network
 
 # What its spawner, and each waiting child with its warden, hold besides the parent's own pages.
 _OVERHEAD_BYTES = (2 + 3 * SPARE) << 20
@@ -121,6 +126,9 @@ class AgentParent(ParentHandle):
             "limits": orders.limits_field(limits),
         }
         files = await asyncio.to_thread(_file_frames, steps) if order["has_files"] else b""
+        network = spec.snapshot.network if any(step.setup for step in steps) else None
+        if network:
+            order["proxy_variables"] = network.variables()
         link = await pool.take()
         link.expects_fds = True
 
@@ -131,7 +139,8 @@ class AgentParent(ParentHandle):
             pool.give_back(None)
 
         exchange = Exchange(link, limits, Channel(), release)
-        last = await exchange.run(files + encode(order), BecameParentFrame, ResultFrame)
+        with _serving(network, link) if network else nullcontext():
+            last = await exchange.run(files + encode(order), BecameParentFrame, ResultFrame)
         if last["op"] == "warmed":
             warmed = last["report"] | {"depth": last["depth"], "each_child": for_children}
             parent = cls(spec, link, warmed, spare)
@@ -156,7 +165,8 @@ class AgentParent(ParentHandle):
         # The code that calls `show` may be the setup's, or in one of the files.
         may_show = not self._is_pure or any(path.endswith(".py") for path in job.files)
         restart = job.is_cold or bool(job.env and environment.needs_new_interpreter(job))
-        may_start_again = self._is_pure and not (restart or job.stream or job.callbacks)
+        has_effects = job.stream or job.callbacks or job.network
+        may_start_again = self._is_pure and not (restart or has_effects)
         order: RunFrame = {
             "op": "run",
             **orders.snippet_fields(job, may_show),
@@ -167,9 +177,11 @@ class AgentParent(ParentHandle):
         }
         frames = await orders.frames_for(job, order)
         link = await self._sealed_pool.take()
-        exchange = Exchange(link, job.limits, channel, self._sealed_pool.give_back)
+        release = self._discard if job.network else self._sealed_pool.give_back
+        exchange = Exchange(link, job.limits, channel, release)
         exchange.result.snapshot = self.spec.snapshot.id
-        await exchange.run(frames, ResultFrame, job=job)
+        with _serving(job.network, link) if job.network else nullcontext():
+            await exchange.run(frames, ResultFrame, job=job)
         exchange.result.is_stale &= may_start_again  # any snippet can claim it
         return exchange.result
 
@@ -194,6 +206,12 @@ class AgentParent(ParentHandle):
         self._workspace_pool.close(reason)
         self._spawner.close()
 
+    def _discard(self, link: Link | None) -> None:
+        """End a cell that had a way out, or its next run could find the port still open."""
+        if link:
+            link.close()
+        self._sealed_pool.give_back(None)
+
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
         """Take any frame from the spawner as the parent's end, since it sends only faults."""
         self.on_close(link, str(message.get("message")))
@@ -214,6 +232,17 @@ class AgentParent(ParentHandle):
         return WardenPool(
             lambda far: self._spawner.send(frame, [far.detach()]), spare, b"", setup_s
         )
+
+
+@contextmanager
+def _serving(network: Network, link: Link) -> Iterator[None]:
+    """Have the proxy serve a warden's cell, for the job that is sent in this block."""
+    port = network.open()
+    try:
+        link.send(network.frame(is_order=False), [port.wardens_end])
+        yield
+    finally:
+        port.close()
 
 
 def _pid_of(pidfd: int) -> int:

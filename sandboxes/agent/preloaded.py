@@ -24,6 +24,8 @@ class Preloaded:
 
     def suits(self, job: Job) -> bool:
         """Return whether the job's files and variables leave every preloaded import as it is."""
+        if job.network and self._consulted.intersection(job.network.variables()):
+            return False
         if not (job.files or job.env):
             return True
         return not (

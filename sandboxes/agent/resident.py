@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..guest.system.frames import Message, encode
 from ..guest.system.messages import (
@@ -26,6 +26,9 @@ from . import environment, orders
 from .exchange import Answer, Exchange
 from .link import Link
 from .sessions import SessionOpener
+
+if TYPE_CHECKING:
+    from ..egress.proxy import Network, OpenPort
 
 # A warden, and a child that has done nothing yet.
 _SMALLEST_BYTES = 4 * MIB
@@ -55,6 +58,8 @@ class AgentResident(Resident):
         self.limits = limits
         self._link = link
         self._previous: asyncio.Task[Any] | None = None
+        self._port: OpenPort | None = None
+        self._opening_port = asyncio.Lock()
         self._sessions = SessionOpener(self._note_file_bytes)
         link.listener = self
 
@@ -80,6 +85,8 @@ class AgentResident(Resident):
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
         """Run one call, and note how much memory the workspace then holds."""
         environment.refuse_if_too_late(job, seed_is_set=False)
+        if job.network:
+            await self.use_network(job.network)
         fields = orders.snippet_fields(job, may_show=True)
         order: CallFrame = {"op": "call", **fields, "code_bytes": len(job.code)}
         frames = await orders.frames_for(job, order)
@@ -94,6 +101,26 @@ class AgentResident(Resident):
         if self.ended:
             raise Ended(self.ended)
         return self._sessions.open(kind, memory_bytes)
+
+    async def use_network(self, network: Network) -> dict[str, str]:
+        """Open the proxy's port, or renew its limits. Returns the variables that lead to it."""
+        async with self._opening_port:
+            if self._port:
+                self._port.renew(network.access)
+                return network.variables()
+
+            def open_port() -> list[int]:
+                self._port = network.open()
+                return [self._port.wardens_end]
+
+            try:
+                await self._ask(network.frame(is_order=True), DoneFrame, open_fds=open_port)
+            except (Declined, Ended) as failure:
+                self._close_port()
+                if isinstance(failure, Ended):
+                    raise
+                raise Declined(f"the proxy's port, 3128, could not be opened ({failure})") from None
+        return network.variables()
 
     async def imported(self, modules: list[str]) -> list[str]:
         """Return those of these top-level modules that the workspace has imported."""
@@ -128,6 +155,7 @@ class AgentResident(Resident):
             self._die("it failed while it was being branched")
             raise Ended(self.ended)
         self.ended = "it has become a branch point"
+        self._close_port()
         return self._link, answer["report"] | {"depth": answer["depth"]}
 
     def take_over(self, child: AgentResident) -> None:
@@ -146,6 +174,7 @@ class AgentResident(Resident):
             self.ended = reason
             listener = self._link.listener
             self._link.close()
+            self._close_port()
             self._sessions.close(reason)
             listener.on_close(self._link, reason)  # which may be a call under way
             if self.machine:
@@ -158,6 +187,11 @@ class AgentResident(Resident):
     def on_close(self, link: Link, reason: str) -> None:
         """Note that the workspace's warden has gone."""
         self._die(reason)
+
+    def _close_port(self) -> None:
+        if self._port:
+            self._port.close()
+        self._port = None
 
     def _die(self, reason: str) -> None:
         """Close the workspace and report its death, unless it has ended already."""

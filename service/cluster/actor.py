@@ -11,6 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
+from ...sandboxes.egress.proxy import Network, Proxy
 from ...sandboxes.forkable import ForkableSandbox, ParentHandle
 from ...sandboxes.host import capacity
 from ...sandboxes.host.scratch import Scratch
@@ -37,6 +38,7 @@ from ..rungs.protocol import start_any_build, with_workspaces
 from ..settings import Settings, variable
 from . import wire
 from .events import THE_NODE, EventQueue, FrontChannel
+from .network import FrontGatekeeper
 from .sessions import NodeSessions
 from .transfers import NodeFiles
 from .wire import Failure, NodeFacts, PackedJob, PackedResult, ParentFacts, RungState
@@ -65,6 +67,7 @@ class NodeActor:
             "abandon": self._on_abandon,
             "steer": self._on_steer,
             "answer": self._on_answer,
+            "judge_again": self._on_judge_again,
             "probe": self._on_probe,
             "sweep": self._on_sweep,
             "prepare": self._on_prepare,
@@ -147,8 +150,9 @@ class NodeActor:
         self._stack.callback(scratch.close)
         rungs = self._rungs = hosting.local_rungs(settings, scratch, owns_state=False)
         self._stack.push_async_callback(rungs.close)
+        self._proxy = Proxy(FrontGatekeeper(self._events))
         self._files = NodeFiles(
-            scratch.path / "files", partial(self._events.ask, THE_NODE, "files")
+            scratch.path / "files", partial(self._events.ask, THE_NODE, "files"), self._proxy
         )
         registry = rungs.registry
         self._health = Health(self, rungs)
@@ -196,6 +200,9 @@ class NodeActor:
 
     async def _on_answer(self, _: FrontChannel, question: int, value: Any) -> None:
         self._events.answer(question, value)
+
+    async def _on_judge_again(self, _: FrontChannel) -> None:
+        self._proxy.judge_again()
 
     async def _on_probe(self, _: FrontChannel, rung: str) -> None:
         await self._health.probe_unless_up(rung)
@@ -328,6 +335,7 @@ class NodeActor:
         channel.streams = job.stream
         if job.limits.memory_bytes > self._memory_bytes:
             job.limits = replace(job.limits, memory_bytes=self._memory_bytes)
+        job.network = job.network and Network(job.network.access, self._proxy)
         if sent.snapshot:
             job.snapshot = await self._files.blueprint(sent.snapshot)
         return job
@@ -376,6 +384,8 @@ class NodeActor:
                     return await self._freeze(resident, rung, sent, life_s)
                 case "close", [reason]:
                     return resident.close(reason)
+                case "use_network", [access]:
+                    return await resident.use_network(Network(access, self._proxy))
                 case "imported", [modules]:
                     return await resident.imported(modules)
                 case _:

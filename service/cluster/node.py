@@ -237,6 +237,10 @@ class Node:
         """Send a run the order `pause`, `resume` or `cancel`."""
         self.tell("steer", number, order, next(self._numbers))
 
+    def answer_with(self, question: int, work: Awaitable[Any]) -> None:
+        """Answer one of the node's own questions with the outcome of `work`."""
+        self.in_background(self._answer(question, work))
+
     def lose(self, reason: str) -> None:
         """Give the node up, and kill its actor, which could otherwise go on with our runs."""
         if not self.lost:
@@ -284,8 +288,10 @@ class Node:
                 if call := self._calls.get(number):
                     call.hear(event)
             case "question", [number, question, what, arguments]:
-                if number == THE_NODE:
-                    self.in_background(self._answer(question, self._sender.chunk(*arguments)))
+                if what in ("judge", "note"):
+                    self._on_event(self, what, question, *arguments)
+                elif number == THE_NODE:
+                    self.answer_with(question, self._sender.chunk(*arguments))
                 elif call := self._calls.get(number):
                     work = call.callback(*arguments) if what == "callback" else call.chunk()
                     answering = self._answer(question, work)

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Any
 
+from ...sandboxes.egress.proxy import Network
 from ...sandboxes.guest.system.session_messages import SessionKind
 from ...sandboxes.protocol import Channel, Job, SandboxResult
 from ...sandboxes.workspaces import Ended, Resident, Session
@@ -44,6 +45,9 @@ class RemoteResident(Resident):
 
     async def connect(self, kind: SessionKind, memory_bytes: int | None = None) -> Session:
         return RemoteSession(self.host, await self.ask("connect", kind, memory_bytes))
+
+    async def use_network(self, network: Network) -> dict[str, str]:
+        return await self.ask("use_network", network.access)
 
     async def imported(self, modules: list[str]) -> list[str]:
         return await self.ask("imported", modules)

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from ...kg import KnowledgeGraph, NodeInfo, Routing
+from ...sandboxes.egress.access import Gatekeeper
 from ...sandboxes.host.interpreter import inspect
 from ...sandboxes.protocol import Check, Probe, Unfit
 from ...sandboxes.registry import WarmParentRegistry
@@ -54,6 +55,7 @@ class ClusterRungs(Rungs):
         self._joining: set[asyncio.Task[None]] = set()
         release = tuple(inspect(settings.python).release)
         self._cluster = ClusterState(graph, self._nodes, self._remote, release)
+        self._gatekeeper: Gatekeeper | None = None
         self._is_closing = False
 
     @classmethod
@@ -75,6 +77,14 @@ class ClusterRungs(Rungs):
     def check_node(self, routing: Routing, rung: str, node: str | None) -> None:
         if node in self._nodes and node not in self._cluster.graph.routes.place(routing, rung, ""):
             raise Unfit(f"its node {node} lacks what it requires")
+
+    def use_gatekeeper(self, gatekeeper: Gatekeeper) -> list[Callable[[], None]]:
+        self._gatekeeper = gatekeeper
+        return [self._judge_again]
+
+    def _judge_again(self) -> None:
+        for node in self._nodes.values():
+            node.tell("judge_again")
 
     def glances(self) -> dict[str, Probe]:
         """Return the most that a probe could show, of each rung that is up on no node yet."""
@@ -231,6 +241,10 @@ class ClusterRungs(Rungs):
                 self._remote.add(node, parent)
             case "removed", [key, reason]:
                 self._remote.remove(node, reason, key)
+            case "judge", [question, *arguments] if self._gatekeeper:
+                node.answer_with(question, self._gatekeeper.judge(*arguments))
+            case "note", [question, *arguments] if self._gatekeeper:
+                node.answer_with(question, self._gatekeeper.note(*arguments))
             case "changed", _:
                 self._publish()
             case "lost", _:

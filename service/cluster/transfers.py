@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 
+from ...sandboxes.egress.proxy import Network, Proxy
 from ...sandboxes.protocol import MIB, Blueprint
 from . import wire
 
@@ -54,8 +55,11 @@ class FileSender:
 class NodeFiles:
     """A node's copies. Files and layers are named by their content, so none is ever stale."""
 
-    def __init__(self, folder: Path, chunk: Callable[[str, int], Awaitable[bytes]]) -> None:
+    def __init__(
+        self, folder: Path, chunk: Callable[[str, int], Awaitable[bytes]], proxy: Proxy
+    ) -> None:
         folder.mkdir()
+        self._proxy = proxy
         self._folder, self._chunk = folder, chunk
         self._blueprints: LRUCache[bytes, Blueprint] = LRUCache(_MOST_BLUEPRINTS)
         self._originals: WeakKeyDictionary[Blueprint, Blueprint] = WeakKeyDictionary()
@@ -88,6 +92,7 @@ class NodeFiles:
             parent=step.parent and await self._with_own_paths(step.parent),
             files=tuple([(name, await self.copy_of(path)) for name, path in step.files]),
             layer=step.layer and await self.copy_of(step.layer),
+            network=step.network and Network(step.network.access, self._proxy),
         )
         self._originals[own] = step
         return own

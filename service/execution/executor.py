@@ -49,6 +49,7 @@ class Executor:
         if plan.language:
             program = ProgramRun(Program(plan.language, principal, request.compile_timeout_s))
         with self._queue.join(principal.name) as ticket, run.memory, run:
+            run.join_network(principal.name, str(plan.routing.asked["policy"]))
             await run.wait_for_quota()
             attempt = partial(self._attempt, run, plan, program, ticket)
             try:

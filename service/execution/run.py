@@ -12,6 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from ...kg import Environment, Execution, KnowledgeGraph, Principal, Routing
+from ...sandboxes.egress.proxy import Network
 from ...sandboxes.host import capacity
 from ...sandboxes.protocol import (
     MIB,
@@ -29,9 +30,11 @@ from ..access.memory_quota import MemoryQuotas
 from ..access.permissions import require_callback
 from ..callbacks.helpers import Helpers
 from ..logs import fields
+from ..network.gate import NetworkGate
+from ..network.traffic import Traffic
 from ..schema.reading import refuse_large_code
 from ..schema.refusals import Refusal
-from ..schema.replies import ExecuteReply, Timings, execute_reply
+from ..schema.replies import ExecuteReply, NetworkFields, Timings, execute_reply
 from ..schema.requests import CallRequest, source_bytes
 from ..settings import Settings
 from .memory import MemoryBudget, MemoryClaim
@@ -67,10 +70,12 @@ class RunContext:
         reports: Reports,
         quotas: MemoryQuotas,
         recorder: Recorder,
+        gate: NetworkGate,
     ) -> None:
         self.settings, self.graph, self.helpers, self.reports = settings, graph, helpers, reports
         self.recorder, self.quotas = recorder, quotas
         self.limits = lru_cache(maxsize=64)(self._limits)
+        self.gate = gate
         if settings.ray is None:
             self._host_memory = capacity.memory_bytes()
             self.memory = MemoryBudget(capacity.available_bytes, host_bytes=self._host_memory)
@@ -128,6 +133,8 @@ class Run(Channel):
         self._withheld: tuple[str, SandboxResult] | None = None
         self._records: dict[str, Execution] = {}  # by rung, in the order of their attempts
         self._failures: dict[str, str] = {}
+        self._network: Network | None = None
+        self._traffic: Traffic | None = None
         self._code = context.checked_source(request)
         self.memory = MemoryClaim(context.memory, context.quotas, principal, request)
         self._callers_own: set[str] = set()
@@ -140,6 +147,7 @@ class Run(Channel):
 
     def __exit__(self, *_: object) -> None:
         """Record a run that started on some rung, even if the request then failed."""
+        self.leave_network()
         if execution := self._context.recorder.journal.under_way.get(self.id):
             self._context.recorder.end(execution, SandboxResult(snapshot=execution.ancestry.id))
 
@@ -158,6 +166,32 @@ class Run(Channel):
             self._request.labels,
             self._workspace,
         )
+
+    def join_network(self, principal: str, policy: str | None) -> None:
+        """Take the way out that a policy grants, if any, and begin to gather the traffic.
+
+        A workspace may still have a way out from before an edit, so its traffic is always watched.
+        """
+        gate, id = self._context.gate, self._workspace or self.id
+        kind = "workspace" if self._workspace else "run"
+        self._network = gate.network_for(principal, policy, kind, id)
+        if self._network or self._workspace:
+            self._traffic = Traffic(self._record_traffic)
+            gate.watch(id, self._traffic)
+
+    def leave_network(self) -> None:
+        """Stop gathering traffic."""
+        if self._traffic:
+            self._context.gate.stop_watching(self._workspace or self.id, self._traffic)
+            self._traffic = None
+
+    def _record_traffic(self) -> None:
+        """Put the traffic so far in the journal, where it outlasts a crash. It is an effect."""
+        self._had_effect = True
+        journal = self._context.recorder.journal
+        if self._traffic and (execution := journal.under_way.get(self.id)):
+            self._context.gate.put_on(execution, self._traffic)
+            journal.started(execution)
 
     def pass_over(self, rung: str, failure: Exception) -> None:
         """Note for the record why a rung did not serve, if the failure was the rung's."""
@@ -203,6 +237,7 @@ class Run(Channel):
             callbacks=self._callbacks,
             stream=self._caller.streams,
             imports=imports,
+            network=self._network,
             principal=self._principal.name,
             expected_bytes=self.memory.expected_bytes,
         )
@@ -256,6 +291,11 @@ class Run(Channel):
         id, labels = self.id, self._request.labels
         timings = self._timings(result)
         principal, node = self._principal.name, result.node
+        network_fields: NetworkFields = {}
+        if self._traffic:
+            self._context.gate.put_on(self._records[rung], self._traffic)
+            network_fields = self._traffic.for_reply()
+            self.leave_network()
         self._context.recorder.end(self._records[rung], result)
         if result.error:
             self._context.helpers.explain(result.error, self._request.code)
@@ -264,9 +304,18 @@ class Run(Channel):
         facts |= {"node": node} if node else {}
         if audit.is_on():
             code = audit.digest(self._code)
-            audit.record("run", **facts, workspace=self._workspace, code_sha256=code, labels=labels)
+            audit.record(
+                "run",
+                **facts,
+                workspace=self._workspace,
+                code_sha256=code,
+                labels=labels,
+                **network_fields,
+            )
         self._context.reports.add(facts, timings)
-        return execute_reply(id, rung, result, timings)
+        reply = execute_reply(id, rung, result, timings)
+        reply.update(network_fields)
+        return reply
 
     def sleeping(self, asleep: bool) -> None:
         """Free the run's core in the queue while it sleeps, or take it back."""

@@ -9,6 +9,7 @@ from ..access.in_flight import InFlightRequests
 from ..access.permissions import allows
 from ..access.tokens import Tokens
 from ..execution.queue import Queue
+from ..network.gate import NetworkGate
 from ..rungs.health import Health
 from ..rungs.interpreter import GuestPython
 from ..rungs.protocol import Rungs
@@ -29,6 +30,7 @@ class Reconciler:
     queue: Queue
     tokens: Tokens
     in_flight: InFlightRequests
+    gate: NetworkGate
     probes_all: bool  # whether slow rungs are probed before any request needs them
 
     def after_probes(self, probes: dict[str, Probe]) -> None:
@@ -42,6 +44,7 @@ class Reconciler:
         """End what an edit of the ontology has taken away, and start what it has added."""
         known = self.graph.principals
         self.tokens.follow(self.graph.ontology)
+        self.gate.after_edit()
         self.in_flight.cancel(
             lambda who, needs: who.name not in known or not allows(known[who.name], needs)
         )

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol, TypeGuard
 
 from ...kg import Routing, Source
+from ...sandboxes.egress.access import Gatekeeper
 from ...sandboxes.forkable import ParentHandle
 from ...sandboxes.protocol import Blueprint, Channel, Check, Job, Probe, SandboxResult
 from ...sandboxes.registry import Lease, WarmParentRegistry
@@ -75,6 +76,10 @@ class Rungs(Protocol):
 
     def check_node(self, routing: Routing, rung: str, node: str | None) -> None:
         """Raise Unfit if the rung lacks on this node what the route requires."""
+
+    def use_gatekeeper(self, gatekeeper: Gatekeeper) -> list[Callable[[], None]]:
+        """Have other machines' proxies ask `gatekeeper`. Return what to call after each edit."""
+        return []
 
     def glances(self) -> dict[str, Probe]:
         """Return the most that each rung with a slow probe could show."""

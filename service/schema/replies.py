@@ -41,7 +41,21 @@ class CompileReply(TypedDict):
     cached: bool
 
 
-class ExecuteReply(TypedDict):
+class RefusedHost(TypedDict):
+    """A host and port that the proxy refused a run. `host` is empty if the request named none."""
+
+    host: str
+    reason: str
+
+
+class NetworkFields(TypedDict, total=False):
+    """The destinations that a run reached, by name, and what it was refused."""
+
+    reached: list[str]
+    refused: list[RefusedHost]
+
+
+class ExecuteReply(NetworkFields):
     """The outcome of a snippet that was started."""
 
     id: str

@@ -20,6 +20,7 @@ from ...sandboxes.protocol import (
 )
 from .. import audit
 from ..access.permissions import require
+from ..network.gate import NetworkGate
 from ..rungs.interpreter import GuestPython
 from ..rungs.parents import announce
 from ..rungs.protocol import Rung, Rungs, keeps_parents
@@ -74,9 +75,11 @@ class Snapshots:
         archive: Archive,
         guests: GuestPython,
         workspaces: SnapshotUsers,
+        gate: NetworkGate,
     ) -> None:
         self._graph, self._rungs, self._layers = graph, rungs, layers
         self._archive, self._guests, self._workspaces = archive, guests, workspaces
+        self._gate = gate
         self._blueprints: LRUCache[str, Blueprint] = LRUCache(_MOST_BLUEPRINTS)
 
     def find(self, id: str) -> Snapshot | None:
@@ -131,6 +134,7 @@ class Snapshots:
             files,
             layer,
             captured=bool(recipe.captured),
+            network=self._gate.network_for_setup(snapshot),
             most_s=owner.max_timeout_s or inf,
             most_bytes=min(owner.max_memory_mb or inf, owner.max_total_memory_mb or inf) * MIB,
             random_sources=tuple(RandomSource(**each) for each in self._graph.random_sources()),

@@ -3,11 +3,11 @@
 import asyncio
 import errno
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 from ...kg import Principal, Routing
-from ...sandboxes.protocol import Limits, NotStarted, SandboxResult
-from ...sandboxes.workspaces import Resident, Session, SessionLost
+from ...sandboxes.protocol import Job, Limits, NotStarted, SandboxResult
+from ...sandboxes.workspaces import Declined, Resident, Session, SessionLost
 from ..access.permissions import admitted, current, with_defaults
 from ..execution.queue import QUICK_S, Queue, Ticket
 from ..execution.run import Run, RunContext
@@ -97,7 +97,8 @@ class CommandRunner:
         ticket: Ticket,
     ) -> WorkspaceCommand:
         """Wait for a turn and for memory, start the command, and follow it in a task of its own."""
-        table, rung = workspace.commands, workspace.terms.rung
+        table, terms = workspace.commands, workspace.terms
+        rung = terms.rung
 
         def place() -> None:
             run.place(routing, rung, workspace.snapshot, self._executor.environment_of(workspace))
@@ -111,16 +112,19 @@ class CommandRunner:
             return reply
 
         # Its claim on memory is given back once it has started, and the table reserves that.
-        with run.memory, _counted_as_starting(workspace):
+        with run.memory, _counted_as_starting(workspace), ExitStack() as leaving:
             await run.wait_for_quota(workspace.quota_bytes)
             await run.take_turn(ticket)
-            limits = run.job(workspace.blueprint).limits
-            snapshot = workspace.snapshot
+            leaving.callback(run.leave_network)
+            run.join_network(terms.principal, terms.policy or terms.snapshot_policy)
+            job = run.job(workspace.blueprint)
+            limits, snapshot = job.limits, workspace.snapshot
+            variables = await _proxy_variables(resident, job)
             session = await resident.connect("command", limits.memory_bytes)
             place()
             workspace.note_change()
             try:
-                pid = await _spawn(session, request, limits)
+                pid = await _spawn(session, request, limits, variables)
             except BaseException as failure:
                 session.close()
                 if not isinstance(failure, Refusal):  # it may have started, so it goes on record
@@ -128,6 +132,7 @@ class CommandRunner:
                 raise workspace.gone() if workspace.ended else failure from None
             command = WorkspaceCommand(run.id, request, limits, session, pid)
             table.add(command)
+            leaving.pop_all()  # it has started, so its record will
         run.started(command)
         task = asyncio.create_task(command.follow(request.stdin_bytes, conclude))
         self._tasks.add(task)
@@ -170,7 +175,18 @@ async def _in_foreground(command: WorkspaceCommand, ticket: Ticket) -> AsyncIter
             command.cancel()
 
 
-async def _spawn(session: Session, request: CommandRequest, limits: Limits) -> int:
+async def _proxy_variables(resident: Resident, job: Job) -> dict[str, str]:
+    """Give the workspace the job's way out, if it has one, and return the variables for that."""
+    try:
+        return await resident.use_network(job.network) if job.network else {}
+    except Declined as cause:
+        detail = f"The command was not started: {cause}."
+        raise Refusal("not_started", detail, "End what listens on that port.") from None
+
+
+async def _spawn(
+    session: Session, request: CommandRequest, limits: Limits, proxy_variables: dict[str, str]
+) -> int:
     """Send the order to start a command, and return its process id."""
     terminal = request.terminal
     session.send(
@@ -178,6 +194,7 @@ async def _spawn(session: Session, request: CommandRequest, limits: Limits) -> i
             "op": "spawn",
             "cwd": request.cwd,
             "env": request.env,
+            "proxy_variables": proxy_variables,
             "timeout_s": limits.timeout_s,
             "has_input": bool(request.stdin or request.stdin_base64) or request.keeps_stdin_open,
             "terminal": [terminal.rows, terminal.columns] if terminal else None,

@@ -134,6 +134,7 @@ class WorkspaceExecutor:
                         await self._packages.add(workspace, resident, request.packages)
                         run.charge("warm_ms")
                     await run.take_turn(ticket)
+                    run.join_network(terms.principal, terms.policy or terms.snapshot_policy)
                     environment = self.environment_of(workspace)
                     run.place(routing, terms.rung, workspace.snapshot, environment)
                     job = run.job(workspace.blueprint)

@@ -31,7 +31,7 @@ class ScriptedParent(ParentHandle):
 
 
 class IdleResident(Resident):
-    connect = imported = add_layer = None
+    connect = imported = add_layer = use_network = None
 
     async def execute(self, job, channel):
         return SandboxResult("ok", 0)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 from .. import cpython
 from ..snippet import compiling, frameless, outcome, script, shutdown
 from ..snippet.frameless import Steps
-from ..system import procfs
+from ..system import procfs, proxy_variables
 from ..system.sockets import Wire
 from . import huge_pages
 from .fork_safety import Unforkable
@@ -105,6 +105,7 @@ def become_parent(channel: Wire, inherited: InheritedState, import_ms: dict[str,
     if not inherited.has_setup:
         script.new_main()  # after the freeze, so that a child can collect it as it ends
     script.forget_scratch()
+    proxy_variables.forget(os.environ)
     inherited.randomness.prepare()
     preloads = inherited.preloads
     cpython.forget_temporary_names(preloads.catalogue.find)

@@ -10,6 +10,7 @@ from select import POLLIN, POLLOUT
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from ..system import proxy_variables
 from ..system.core_waits import CoreWaits
 from ..system.frames import CHUNK, from_json
 from ..system.sockets import Wire
@@ -72,6 +73,8 @@ class CommandSupervisor:
         """Start the command in its directory, with the workspace's variables and its own."""
         self._warden.send({"op": "environment"})
         variables = from_json(self._warden.receive()[1].decode())
+        if self._order["proxy_variables"]:
+            proxy_variables.apply(self._order["proxy_variables"], variables)
         os.chdir(os.path.join(self._place.work_directory, self._order["cwd"]))
         try:
             return spawning.spawn(self._place, self._order, command, variables | self._order["env"])

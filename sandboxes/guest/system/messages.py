@@ -84,13 +84,27 @@ class StdinFrame(TypedDict):
     op: Literal["stdin"]
 
 
+class PortFrame(TypedDict):
+    """Open the proxy's port, and pass its listener on the socket that is passed.
+
+    The blob is the operator's CA bundle, if any. `port` comes ahead of a job, as a file does, and
+    `open_port` is an order for a workspace.
+    """
+
+    op: Literal["port", "open_port"]
+
+
+class _WithNetwork(TypedDict, total=False):
+    proxy_variables: dict[str, str]  # set in the child, but for those that it has already
+
+
 class CancelFrame(TypedDict):
     """End the job that is running."""
 
     op: Literal["cancel"]
 
 
-class SnippetFields(TypedDict):
+class SnippetFields(_WithNetwork):
     """What `run` and `call` share. A socket is passed with them if there are callbacks."""
 
     env: dict[str, str]
@@ -145,7 +159,7 @@ class WarmStep(TypedDict):
     is_hidden: bool  # its imports stay out of sight until a program asks for them
 
 
-class WarmFrame(TypedDict):
+class WarmFrame(_WithNetwork):
     """Do these steps, and become a parent."""
 
     op: Literal["warm"]
@@ -214,7 +228,7 @@ class CopyLayerFrame(TypedDict):
 
 
 JobFrame = RunFrame | WarmFrame | CallFrame | UseLayerFrame | FreezeFrame
-OrderFrame = JobFrame | OpenFrame | CopyLayerFrame
+OrderFrame = JobFrame | PortFrame | OpenFrame | CopyLayerFrame
 ToWarden = OrderFrame | FileFrame | StdinFrame | CancelFrame
 
 # From a warden to the service.
@@ -500,6 +514,22 @@ class LineDataFrame(TypedDict):
     passed: list[int | str]  # for each descriptor, a new line's number or a directory's path
 
 
+class LinePaceFrame(TypedDict):
+    """A paced line has room for `size` more bytes; or its socket has no more to send."""
+
+    op: Literal["room", "shut"]
+    line: int
+    size: int
+
+
+class LineAcceptedFrame(TypedDict):
+    """The port for the proxy, on `line`, has taken a connection, which is the paced line `new`."""
+
+    op: Literal["accepted"]
+    line: int
+    new: int
+
+
 class VmLaunchFrame(TypedDict):
     """Start the launcher, with its link on a new line."""
 
@@ -556,6 +586,8 @@ AnyMessage = (
     | ClosedFrame
     | _Wasm
     | LineDataFrame
+    | LinePaceFrame
+    | LineAcceptedFrame
     | ToVm
     | VmAnswerFrame
     | SessionMessage

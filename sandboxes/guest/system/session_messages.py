@@ -47,6 +47,7 @@ class SpawnFrame(TypedDict):
     op: Literal["spawn"]
     cwd: str
     env: dict[str, str]
+    proxy_variables: dict[str, str]  # set too, but for those that the workspace has already
     timeout_s: float
     has_input: bool
     terminal: list[int] | None  # rows and columns

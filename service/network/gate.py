@@ -1,0 +1,194 @@
+"""The service's side of the proxy: it judges each connection by the graph, and records it."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from cachetools import TTLCache
+
+from ...kg import (
+    ADMIN,
+    Ancestry,
+    Decision,
+    Environment,
+    Execution,
+    Journal,
+    KnowledgeGraph,
+    Snapshot,
+)
+from ...kg.core.terms import minted
+from ...sandboxes.egress.access import (
+    Access,
+    Grant,
+    NetworkEvent,
+    NetworkLimits,
+    ProxyRefusal,
+    Reached,
+)
+from ...sandboxes.egress.origins import Origin, split_url
+from ...sandboxes.egress.proxy import Network, Proxy
+from .. import audit
+from ..settings import Settings
+from .secrets import secret_of
+from .traffic import Traffic
+
+_ORIGINS_NAMED = 8
+# Traffic that belongs to no run gets a record of its own, at most this often for each host.
+_RECORD_AGAIN_S = 60
+
+
+class NetworkGate:
+    """Gives runs their way out, and is the proxy's `Gatekeeper`."""
+
+    def __init__(self, settings: Settings, graph: KnowledgeGraph, journal: Journal) -> None:
+        self._graph = graph
+        self._journal = journal
+        self._limits = NetworkLimits(
+            settings.max_network_connections,
+            settings.max_network_requests,
+            settings.max_network_bytes,
+            settings.network_idle_s,
+        )
+        self.proxy = Proxy(self)
+        self.on_edit: list[Callable[[], None]] = [self.proxy.judge_again]
+        self.listeners: list[Callable[[Access, NetworkEvent], None]] = []
+        self._watching: dict[str, list[Traffic]] = {}
+        self._unwatched = TTLCache[str, Traffic](4096, _RECORD_AGAIN_S)
+
+    def network_for(
+        self,
+        principal: str,
+        policy: str | None,
+        kind: Literal["run", "workspace", "setup"],
+        id: str,
+    ) -> Network | None:
+        """Return the way out for code under a policy, or None if the policy grants nothing."""
+        if not (granted := self._graph.destinations.by_policy.get(self._policy(principal, policy))):
+            return None
+        names = tuple(each.name for each in granted if not each.is_wildcard)
+        return Network(Access(principal, policy, kind, id, names, self._limits), self.proxy)
+
+    def network_for_setup(self, snapshot: Snapshot) -> Network | None:
+        """Return the way out for setup code, while this snapshot is being warmed.
+
+        It is that of the snapshot's policy, or else of its owner's default one. A shared snapshot
+        needs a policy, since anyone may add packages on top of one that has none.
+        """
+        owner = self._graph.owners.get(snapshot.owner) if snapshot.owner else ADMIN
+        if owner is None or not (snapshot.policy or owner.team):
+            return None
+        return self.network_for(owner.name, snapshot.policy, "setup", snapshot.id)
+
+    def after_edit(self) -> None:
+        """Have every proxy judge its open connections again."""
+        for judge_again in self.on_edit:
+            judge_again()
+
+    def watch(self, id: str, traffic: Traffic) -> None:
+        """Add the events of a run or a workspace to `traffic`, until `stop_watching`."""
+        self._watching.setdefault(id, []).append(traffic)
+        self._unwatched.pop(id, None)
+
+    def stop_watching(self, id: str, traffic: Traffic) -> None:
+        """Undo `watch`."""
+        self._watching[id].remove(traffic)
+        if not self._watching[id]:
+            del self._watching[id]
+
+    def put_on(self, execution: Execution, traffic: Traffic) -> None:
+        """Copy what a run has reached and been refused into its record."""
+        iris = self._graph.ontology.destinations
+        execution.reached = {
+            name: iris.get(name) or minted("destination", name).value for name in traffic.reached
+        }
+        execution.refused = list(dict.fromkeys(each.host for each in traffic.refused if each.host))
+
+    async def judge(self, access: Access, target: Origin | str) -> Grant:
+        """Return the grant that may_reach.rq gives, or raise the refusal for the guest."""
+        asked = {"name": target} if isinstance(target, str) else {"origin": str(target)}
+        principal = self._graph.principals.get(access.principal)
+        policy = self._policy(access.principal, access.policy)
+        found = principal and self._graph.destinations.granting(policy, principal, **asked)
+        if not found:
+            raise ProxyRefusal(403, self._why_not(access.principal, policy, target))
+        connect_to = Origin.of("http", found.connect_to) if found.connect_to else None
+        if isinstance(target, Origin):
+            return Grant(found.name, target, connect_to)
+        try:
+            secret = secret_of(found) if found.secret else b""
+        except LookupError as fault:
+            raise ProxyRefusal(403, f"{fault} Only the operator can mend that.") from None
+        return Grant(found.name, split_url(found.origin)[0], connect_to, found.header, secret)
+
+    async def note(self, access: Access, event: NetworkEvent) -> None:
+        """Record an event. A run that has ended may reach nothing more."""
+        if watching := self._watching.get(access.id):
+            for traffic in watching:
+                traffic.add(event)
+        elif access.kind != "run":
+            if self._unwatched.setdefault(access.id, Traffic()).add(event):
+                self._record_alone(access, event)
+        elif isinstance(event, Reached):
+            raise ProxyRefusal(403, "The run has ended.")
+        for listener in self.listeners:
+            listener(access, event)
+
+    def _policy(self, principal: str, named: str | None) -> str:
+        """Return the name of the policy that applies now. A removed principal has no default."""
+        found = self._graph.principals.get(principal)
+        return named or (found.default_policy if found else "")
+
+    def _why_not(self, name: str, policy: str, target: Origin | str) -> str:
+        """Return a refusal's reason, with what the guest could reach instead."""
+        principal = self._graph.principals.get(name)
+        if not principal or (principal.policies and policy not in principal.policies):
+            return f'Principal "{name}" may no longer use policy "{policy}".'
+        granted = self._graph.destinations.by_policy.get(policy, [])
+        origins = list(dict.fromkeys(each.origin for each in granted))
+        if len(origins) > _ORIGINS_NAMED:
+            origins[_ORIGINS_NAMED:] = [f"and {len(origins) - _ORIGINS_NAMED} more"]
+        allowed = ", ".join(origins) or "nothing"
+        what = f'A destination named "{target}"' if isinstance(target, str) else target
+        return (
+            f'{what} is not allowed by policy "{policy}", which may reach {allowed}. '
+            "Retrying will not help: ask the operator to add it to :mayReach."
+        )
+
+    def _record_alone(self, access: Access, event: NetworkEvent) -> None:
+        """Record an event of setup code, or of a workspace between calls, as an execution."""
+        ontology = self._graph.ontology
+        principal, policy = access.principal, self._policy(access.principal, access.policy)
+        decision = Decision(
+            principal,
+            ontology.principals.get(principal) or minted("principal", principal).value,
+            policy,
+            ontology.policies.get(policy) or minted("policy", policy).value,
+            rung="",
+            rung_iri="",
+        )
+        is_setup = access.kind == "setup"
+        now = time.time()
+        execution = Execution(
+            os.urandom(12).hex(),
+            now,
+            Environment(()),
+            Ancestry(access.id if is_setup else ""),
+            decision,
+            labels={},
+            workspace=None if is_setup else access.id,
+            status="setup" if is_setup else "background",
+            ended_at=now,
+        )
+        traffic = Traffic()
+        traffic.add(event)
+        self.put_on(execution, traffic)
+        self._journal.ended(execution)
+        audit.record(
+            "network",
+            execution=execution.id,
+            principal=principal,
+            **{"snapshot" if is_setup else "workspace": access.id},
+            reached=traffic.reached,
+            refused=execution.refused,
+        )

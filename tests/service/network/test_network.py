@@ -1,0 +1,228 @@
+"""Guests' way out, on a real service. The destinations are servers of the test's own."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+from support.answers import column, refusal, rows
+from support.manual import environment, example
+from support.needs import lacking
+from support.online import GET, SECRET, Internet, check_way_out
+from support.services import RunningService, wait_for
+from warmgraph.client import Client
+from warmgraph.kg import shipped_text
+
+TEAMS = """
+:acme a :Principal ; :name "acme" ; :may :Execute, :CreateSnapshot ;
+    :allowedPolicy :online, :default ; :defaultPolicy :online .
+"""
+# It prints the proxy's variables, and whether anything listens at the proxy's address in its cell.
+LOOK = """
+import os, socket
+print([name for name in os.environ if "PROXY" in name.upper() or "DESTINATION" in name])
+with socket.socket() as connection:
+    print(connection.connect_ex(("127.0.0.1", 3128)) == 0)
+"""
+CLOSED = "[]\nFalse\n"
+
+
+@pytest.fixture(scope="module")
+def internet(tmp_path_factory):
+    with ExitStack() as stack:
+        yield Internet(stack, tmp_path_factory.mktemp("internet"))
+
+
+@pytest.fixture(scope="module")
+def online(internet, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("online")
+    (folder / "ontology.ttl").write_text(internet.ontology + TEAMS)
+    flags = ("--ontology", folder / "ontology.ttl", "--audit-log", folder / "audit")
+    with RunningService(*flags, env=internet.env) as service:
+        if not service.http.post("/plan", json={"code": "", "requires": ["Loopback"]}).is_success:
+            lacking("a way out needs user namespaces")
+        service.audit = folder / "audit"
+        yield service
+
+
+@pytest.fixture
+def edit(online, internet):
+    def apply(old, new):
+        assert old in internet.ontology + TEAMS
+        online.client.apply_ontology((internet.ontology + TEAMS).replace(old, new))
+
+    yield apply
+    apply("", "")
+
+
+def client_of(service, principal):
+    token = service.http.post("/tokens", json={"principal": principal}).json()["token"]
+    return Client(service.url, token)
+
+
+def reached(service, *columns, **values):
+    found = rows(service.client.query("reached", **values))
+    return [tuple(row.get(name) for name in columns) for row in found]
+
+
+def test_runs_workspaces_commands_and_setup_reach_what_is_granted(online, internet):
+    check_way_out(online, internet)
+
+
+def test_no_grant_means_no_way_out_even_after_a_run_that_had_one(online):
+    for code in ("pass", LOOK, "pass"):
+        assert online.execute(code, policy="online").stdout != CLOSED
+        assert [online.execute(LOOK).stdout for _ in range(3)] == [CLOSED] * 3
+    with client_of(online, "agent") as agent:
+        assert refusal(agent.execute, "", policy="online").code == "policy_not_allowed"
+
+
+def test_a_guest_has_no_resolver_and_no_route(online):
+    code = "import os; os.path.exists('/etc/resolv.conf'), open('/proc/net/route').readlines()[1:]"
+    assert online.execute(code, policy="online").result == "(False, [])"
+
+
+def test_a_refusal_says_why_and_both_kinds_are_on_record(online):
+    code = f"{GET}get('http://stock.test/'); print(get('https://Other.test'))"
+    result = online.execute(code, policy="online")
+    (refused,) = result.refused
+    assert refused["host"] == "other.test:443" and refused["reason"] in result.stdout
+    assert 'not allowed by policy "online", which may reach https://api.test' in result.stdout
+    assert reached(online, "execution", "principal", destination="stock")[0] == (result.id, "admin")
+    assert (result.id,) not in reached(online, "execution", destination="api")
+    assert column(online.client.query("refused", host="other.test"), "execution")[0] == result.id
+    assert online.client.sparql(f'ASK {{ ?e :id "{result.id}" ; :reached :stock }}')["boolean"]
+    assert 'warmgraph_network_refusals_total{principal="admin"}' in online.http.get("/metrics").text
+    received = 'warmgraph_network_bytes_total{destination="stock",direction="received"}'
+    wait_for(lambda: received in online.http.get("/metrics").text, "the bytes to be counted")
+
+
+def test_a_secret_enters_no_guest_graph_or_log(online, internet):
+    code = f"""{GET}
+print(get(os.environ["WARMGRAPH_DESTINATION_API"] + "/echo"), os.environ)
+print(get(os.environ["WARMGRAPH_DESTINATION_UNSET"]), get("https://api.test/"))
+"""
+    result = online.execute(code, policy="online")
+    assert [each.headers["Authorization"] for each in internet.secure.seen[-2:]] == [SECRET, None]
+    assert "WARMGRAPH_SECRET_UNSET, which is not set" in result.stdout
+    graph = online.http.get("/sparql", params={"query": "CONSTRUCT WHERE { ?s ?p ?o }"}).text
+    assert result.id in graph and '"reached": ["api"]' in online.audit.read_text()
+    for text in (str(result.raw), graph, online.log(), online.audit.read_text()):
+        assert SECRET.split()[1] not in text
+    assert "SECRET_API" not in online.log()  # as a misspelt setting would be
+
+
+def test_a_snapshot_or_a_branch_passes_on_no_way_out(online):
+    setup = f"{GET}FETCHED = get('http://stock.test/')"
+    with client_of(online, "acme") as acme:
+        snapshot = acme.create_snapshot(setup=setup)["id"]
+        assert acme.execute("FETCHED", snapshot=snapshot).result == "'hello'"
+        assert acme.execute(LOOK, snapshot=snapshot, policy="default").stdout == CLOSED
+        with acme.workspace() as workspace:
+            workspace.execute(setup)
+            (branch,) = workspace.branch()
+            for each in (workspace, branch):
+                assert each.execute("get('http://stock.test/')").reached == ["stock"]
+            point = online.http.get(f"/workspaces/{branch.id}").json()["snapshot"]
+            assert acme.execute(LOOK, snapshot=point, policy="default").stdout == CLOSED
+    assert ("setup", "acme", snapshot) in reached(online, "status", "principal", "id")
+    shared = online.client.create_snapshot(setup="import os; HAD = 'HTTP_PROXY' in os.environ")
+    assert online.execute("HAD", snapshot=shared["id"], policy="online").result == "False"
+
+
+def test_what_a_workspace_does_between_calls_is_on_record(online):
+    code = f"""{GET}
+import threading, time
+def later():
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+    get("http://stock.test/")
+threading.Thread(target=later).start()
+"""
+    with online.client.workspace(policy="online") as workspace:
+        assert workspace.execute(code).reached == []
+        online.http.put(f"/workspaces/{workspace.id}/files/go", content=b"")
+        record = ("background", workspace.id)
+        wait_for(lambda: record in reached(online, "status", "workspace"), "the record")
+
+
+@pytest.mark.slow
+def test_an_edit_takes_effect_at_once_in_open_workspaces_and_tunnels(online, edit):
+    again = "session.get('https://api.test/').text"
+    with online.client.workspace(policy="online") as was_open, online.client.workspace() as closed:
+        was_open.execute(f"{GET}import requests; session = requests.Session(); {again}")
+        assert was_open.execute(again).reached == ["api"]
+        assert closed.execute(GET + LOOK).stdout == CLOSED
+        edit(":mayReach :api, :stock, :unset .", ":name 'online' . :default :mayReach :stock .")
+        for _ in range(2):  # on the tunnel that was open, and on a new one
+            result = was_open.execute(again)
+            assert (result.status, result.refused[0]["host"]) == ("error", "api.test:443")
+        assert closed.execute("get('http://stock.test/')").result == "'hello'"
+
+
+@pytest.mark.slow
+def test_a_workspace_follows_its_owners_default_policy(online, edit):
+    with client_of(online, "acme") as acme, acme.workspace() as workspace:
+        assert workspace.execute(f"{GET}get('http://stock.test/')").result == "'hello'"
+        edit(":defaultPolicy :online", ":defaultPolicy :default")
+        assert 'policy "default"' in workspace.execute("get('http://stock.test/')").result
+
+
+@pytest.mark.slow
+def test_usual_clients_work_with_their_defaults(online, internet, tmp_path):
+    if not (shutil.which("curl") and shutil.which("git")):
+        lacking("curl or git is not installed")
+    served = internet.files / "repo"
+    make = f"""
+        git init -q . && echo hello > file && git add file
+        git -c user.name=a -c user.email=a@a.test commit -qm first
+        git clone -q --bare . {served} && git -C {served} update-server-info
+    """
+    subprocess.run(make, shell=True, check=True, cwd=tmp_path)
+    code = """
+import httpx, requests, subprocess, urllib.request
+def output(command):
+    return subprocess.check_output(command, shell=True, text=True)
+for client in (
+    lambda: urllib.request.urlopen(url).read().decode(),
+    lambda: requests.get(url).text,
+    lambda: httpx.get(url).text,
+    lambda: output(f"curl -sf {url}"),
+    lambda: output(f"git clone -q {url}/files/repo && cat repo/file"),
+):
+    try:
+        print(client().strip())
+    except Exception:
+        print("refused")
+"""
+    for url, printed in (("https://api.test", "hello\n"), ("https://other.test", "refused\n")):
+        result = online.execute(code, inputs={"url": url}, policy="online", timeout_s=120)
+        assert result.stdout == printed * 5, result.stderr
+
+
+@pytest.mark.slow
+def test_a_secret_that_is_not_set_is_named_by_an_edit_and_by_doctor(online, internet):
+    edited = online.client.apply_ontology(internet.ontology + TEAMS, dry_run=True)
+    assert "WARMGRAPH_SECRET_UNSET, which is not set" in edited["warnings"][0]
+    assert b"WARMGRAPH_SECRET_UNSET" in online.cli("doctor").stdout
+
+
+@pytest.mark.slow
+def test_the_manuals_example_is_valid_and_landlock_alone_has_no_way_out(new_service, tmp_path):
+    (tmp_path / "ontology.ttl").write_text(shipped_text() + example("network-grant"))
+    service = new_service("--ontology", tmp_path / "ontology.ttl", jail="landlock")
+    assert column(service.client.query("destinations"), "destination") == [
+        "docs",
+        "github",
+        "stock",
+    ]
+    refused = refusal(service.execute, "", policy="online")
+    assert refused.code == "no_rung" and "Egress" in refused.detail
+
+
+@pytest.mark.slow
+def test_the_manuals_program_prints_what_it_says(online):
+    code = example("network-use")
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment(online))
+    assert f"# prints: {printed.decode()}" in code
