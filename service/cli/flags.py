@@ -45,6 +45,10 @@ Callbacks = Annotated[
 Inputs = Annotated[list[str] | None, Option("--input", "--inputs", help="A global, as NAME=JSON.")]
 Env = Annotated[list[str] | None, Option(help="A variable, as NAME=VALUE.")]
 Labels = Annotated[list[str] | None, Option("--label", "--labels", help="NAME=VALUE.")]
+LanguageName = Annotated[str | None, Option(help="Such as bash or cpp. Default: python.")]
+CompileTimeout = Annotated[
+    float | None, Option("--compile-timeout-s", callback=finite, help="Default: 30.")
+]
 Timeout = Annotated[
     float | None, Option("--timeout-s", "--timeout", callback=finite, help="Default: 30.")
 ]
@@ -55,7 +59,8 @@ MemoryMb = Annotated[int | None, Option("--memory-mb", help="Default: 1024.")]
 
 _MOST_FILES = 10_000  # in one request
 _PLACEMENT = ("imports", "packages", "snapshot", "policy", "requires", "rung")
-_AS_GIVEN = (*_PLACEMENT, "fetch", "callbacks", "timeout_s", "cpu_limit_s", "memory_mb")
+_LIMITS = ("timeout_s", "cpu_limit_s", "compile_timeout_s", "memory_mb")
+_AS_GIVEN = (*_PLACEMENT, *_LIMITS, "language", "fetch", "callbacks")
 
 
 def request_fields(flags: Mapping[str, Any]) -> dict[str, Any]:

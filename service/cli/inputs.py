@@ -52,7 +52,7 @@ def source_of(file: str | None, code: str | None) -> str:
     return source.decode("ascii" if re.match(_CODING, source) else "utf-8", "surrogateescape")
 
 
-def has_input(source: str) -> bool:
+def has_input(source: str | None) -> bool:
     """Return whether there is standard input to send, without reading any.
 
     A pipe that is still silent counts only if the code may read it.
@@ -66,7 +66,7 @@ def has_input(source: str) -> bool:
     return _may_read(source) or bool(select.select([0], [], [], _STDIN_WAIT_S)[0])
 
 
-def piped_input(source: str) -> bytes | None:
+def piped_input(source: str | None) -> bytes | None:
     """Return all of standard input, or None if there is none to send."""
     if not has_input(source):
         return None
@@ -79,6 +79,8 @@ def piped_input(source: str) -> bytes | None:
     return content
 
 
-def _may_read(source: str) -> bool:
-    """Guess from its text whether the code reads standard input."""
+def _may_read(source: str | None) -> bool:
+    """Guess from its text whether Python reads standard input. None is code in another language."""
+    if source is None:
+        return True
     return bool(re.search(r"input|stdin|\(\s*0\b|subprocess|system|popen", source))

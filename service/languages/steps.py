@@ -10,12 +10,15 @@ from ..schema.replies import CompileReply
 BUILD = ".build"  # in a run's work directory, for what the compiler makes
 # A limit that suits a program is often too small for its compiler.
 _COMPILER_BYTES = 1024 * MIB
+_GIVEN_MAIN = ".main.py.given"  # a request's own main.py, until ours has started
 _VARIABLES = "SOURCE=$1 BUILD=$2 MEMORY_MB=$3 PYTHON=$4; set --; "
 
 # A run's process becomes the command, so its signals and exit code are the program's own.
 _IN_A_RUN = """
 import os, sys, _signal
 os.unlink("main.py")
+if {given_main!r}:
+    os.rename({given_main!r}, "main.py")
 if {has_build!r}:
     os.makedirs({build!r}, exist_ok=True)
 for path in {built!r}:
@@ -84,9 +87,12 @@ def in_a_run(job: Job, language: Language, command: str, built: dict[str, bytes]
         build=BUILD,
         has_build=bool(language.compile),
         built=list(built),
+        given_main=_GIVEN_MAIN if "main.py" in job.files else "",
         memory=str(job.limits.memory_bytes // MIB),
     )
     files = {**job.files, language.source_file: job.code, **built}
+    if "main.py" in files:
+        files[_GIVEN_MAIN] = files.pop("main.py")
     return replace(job, code=code.encode(), files=files)
 
 

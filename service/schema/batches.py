@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .reading import parse_json, read_json, validate
 from .refusals import Refusal
-from .requests import ONE_STDIN, BatchRequest, ExecuteRequest
+from .requests import MAIN_IS_TAKEN, ONE_STDIN, PYTHON, BatchRequest, ExecuteRequest
 
 _GROUP_ITEMS = 32
 _GROUP_BYTES = 64 << 10
@@ -54,6 +54,8 @@ def with_defaults(item: ExecuteRequest, defaults: ExecuteRequest) -> ExecuteRequ
         raise Refusal("invalid_request", "code: Field required.", "Give it here or in `defaults`.")
     if request.stdin and request.stdin_base64 is not None:
         raise Refusal("invalid_request", f"The item: {ONE_STDIN}.", "Check `defaults` too.")
+    if "main.py" in request.files and request.language == PYTHON:
+        raise Refusal("invalid_request", f"The item: {MAIN_IS_TAKEN}.", "Check `defaults` too.")
     return request
 
 

@@ -18,6 +18,7 @@ from pydantic import (
     Field,
     GetPydanticSchema,
     PrivateAttr,
+    ValidationInfo,
     model_validator,
 )
 
@@ -26,6 +27,7 @@ from ...sandboxes.encoded import EncodedInputs
 
 PYTHON = "python"
 A_FILE = 'a file is {"text": …} or {"base64": …}'
+MAIN_IS_TAKEN = "main.py is where `code` goes. Send it there, or rename the file"
 ONE_STDIN = "give stdin or stdin_base64, not both"
 
 _MOST_FILES = 10_000
@@ -169,15 +171,15 @@ def _compacted_files(files: dict[str, File]) -> dict[str, File]:
     return {path: file.compacted() for path, file in files.items()}
 
 
-def _check_file_paths(files: dict[str, File]) -> dict[str, File]:
+def _check_file_paths(files: dict[str, File], given: ValidationInfo) -> dict[str, File]:
     """Return the files by their normalised paths, or raise ValueError if two paths clash."""
     placed = {relative_path(path): file for path, file in files.items()}
     if len(placed) < len(files):
         raise ValueError("two of the paths name the same file")
-    if "main.py" in placed:
-        raise ValueError("main.py is where `code` goes. Send it there, or rename the file")
+    if "main.py" in placed and given.data.get("language", PYTHON) == PYTHON:
+        raise ValueError(MAIN_IS_TAKEN)
     # With "/" as the least character, what is inside a path sorts straight after it.
-    for path, following in pairwise(sorted(p.replace("/", "\0") for p in [*placed, "main.py"])):
+    for path, following in pairwise(sorted(p.replace("/", "\0") for p in {*placed, "main.py"})):
         if following.startswith(f"{path}\0"):
             shown = path[:200].replace("\0", "/")
             raise ValueError(f"{shown!r} is both a file and a directory")

@@ -31,6 +31,7 @@ def batch(
     output: Annotated[
         Path | None, Option("--output", "-o", help="Write the results here, not to stdout.")
     ] = None,
+    language: flags.LanguageName = None,
     inputs: flags.Inputs = None,
     env: flags.Env = None,
     files: flags.Files = None,
@@ -44,6 +45,7 @@ def batch(
     rung: flags.Rung = None,
     timeout_s: flags.Timeout = None,
     cpu_limit_s: flags.CpuLimit = None,
+    compile_timeout_s: flags.CompileTimeout = None,
     memory_mb: flags.MemoryMb = None,
     labels: flags.Labels = None,
     state_dir: StateDir = None,

@@ -23,6 +23,7 @@ def run(
     file: Source = None,
     code: Code = None,
     stdin: Annotated[str | None, Option(help="Text, in place of our own standard input.")] = None,
+    language: flags.LanguageName = None,
     inputs: flags.Inputs = None,
     env: flags.Env = None,
     files: flags.Files = None,
@@ -37,6 +38,7 @@ def run(
     rung: flags.Rung = None,
     timeout_s: flags.Timeout = None,
     cpu_limit_s: flags.CpuLimit = None,
+    compile_timeout_s: flags.CompileTimeout = None,
     memory_mb: flags.MemoryMb = None,
     labels: flags.Labels = None,
     as_json: AsJson = False,
@@ -51,7 +53,9 @@ def run(
         if stdin is None and file != "-":
             modules = (text for name, text in fields["files"].items() if name.endswith(".py"))
             texts = [source, *(text.decode(errors="replace") for text in modules)]
-            fields["stdin"] = piped_input("\n".join(texts))
+            fields["stdin"] = piped_input(
+                "\n".join(texts) if language in (None, "python") else None
+            )
         else:
             fields["stdin"] = stdin
         with (
@@ -78,6 +82,7 @@ def run(
 def plan(
     file: Source = None,
     code: Code = None,
+    language: flags.LanguageName = None,
     imports: flags.Imports = None,
     packages: flags.Packages = None,
     callbacks: flags.Callbacks = None,

@@ -110,13 +110,14 @@ def call(
     id: WorkspaceId,
     file: Source = None,
     code: Code = None,
+    language: flags.LanguageName = None,
     timeout_s: flags.Timeout = None,
     state_dir: StateDir = None,
 ) -> None:
     """Run Python in a workspace's interpreter, with the variables that earlier calls left."""
     source = source_of(file, code)
     with attached(id, state_dir) as workspace:
-        result = _relay(workspace.stream(source, timeout_s=timeout_s))
+        result = _relay(workspace.stream(source, language=language, timeout_s=timeout_s))
     if result.result is not None:
         print(result.result)
     _finish(result)

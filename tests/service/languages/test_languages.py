@@ -207,3 +207,18 @@ def test_run_code_takes_sandbox_fusions_names(host, language, code, status):
     body = {"code": code, "language": language, "run_timeout": 99}
     reply = host.http.post("/run_code", json=body).json()
     assert (reply["status"], reply["compile_result"]) == (status, None)
+
+
+def test_a_file_may_be_main_py_unless_the_code_is(client):
+    fields = {"language": "bash", "files": {"main.py": "mine"}}
+    items = ["cat main.py; ls -A", {"code": "", "language": "python"}]
+    script, python = client.map(items, **fields)
+    assert (script.stdout, python.code) == ("minemain.py\nmain.sh\n", "invalid_request")
+
+
+@pytest.mark.slow
+def test_the_command_line_gives_a_program_its_input_and_shows_compile_errors(host):
+    ran = host.service.cli("run", "--language", "c", "-c", DOUBLE["c"], input=b"21")
+    assert (ran.stdout, ran.returncode) == (b"42\n", 3)
+    broken = host.service.cli("run", "--language", "c", "-c", "oops")
+    assert broken.returncode == 1 and b"main.c:1:" in broken.stderr
