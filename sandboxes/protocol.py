@@ -156,6 +156,9 @@ class SandboxResult:
     error: dict[str, str] | None = None
     vars: dict[str, Any] = field(default_factory=dict)
     outputs: list[dict[str, Any]] = field(default_factory=list)
+    # JSON, not yet checked, that belongs in `vars` by name or in `outputs` by index. Each has a
+    # placeholder there. Past a certain amount a rung leaves the parsing to the service.
+    unparsed: dict[str | int, bytes] = field(default_factory=dict)
     files: dict[str, bytearray] = field(default_factory=dict)
     files_omitted: dict[str, str] = field(default_factory=dict)
     completed: bool = False

@@ -105,7 +105,14 @@ class Service:
         self.reports = Reports(self.metrics)
         recorder = Recorder(graph, journal, Environments(graph, rungs, guests))
         context = RunContext(
-            settings, graph, helpers, self.reports, workspaces.memory_quotas, recorder, gate
+            settings,
+            graph,
+            helpers,
+            self.reports,
+            workspaces.memory_quotas,
+            recorder,
+            gate,
+            self.parser,
         )
         dispatcher = Dispatcher(planner, health)
         self.executor = Executor(context, planner, dispatcher, health, snapshots, growth, queue)

@@ -48,6 +48,7 @@ def _base64(size: int) -> str:
 
 _READS_STDIN = "import sys; print(len(sys.stdin.buffer.read()) > 1000)"
 _READS_FILE = "import os; print(os.path.getsize('f0') > 10)"
+_GIVES_RECORDS = "FINAL_VAR('a', [dict(id=1234567, x=1.5)] * 150_000); print(True)"
 SHAPES = {
     "records in inputs": Shape(
         "/execute", lambda n: _run("print(len(a) > 1000)", inputs={"a": _records(n)})
@@ -90,6 +91,11 @@ SHAPES = {
     "a stream's first frame": Shape(
         "/execute/stream", lambda n: _run("print(len(a) > 1000)", inputs={"a": _records(n)})
     ),
+    "4 MiB of records in `vars`": Shape("/execute", lambda _: _run(_GIVES_RECORDS)),
+    "a file in a stream's last frame": Shape(
+        "/execute/stream",
+        lambda n: _run(f"open('f', 'wb').write(bytes({n * 3 // 4})); print(True)", fetch=["f"]),
+    ),
     "stdin in a stream": Shape("/execute/stream", lambda n: _run(_READS_STDIN, stdin="x" * n)),
 }
 
@@ -129,7 +135,7 @@ def _send(service: Service, shape: Shape, body: bytes) -> float:
     if shape.path.endswith("/stream"):
         address = f"ws://127.0.0.1:{service.port}{shape.path}"
         headers = {"Authorization": f"Bearer {service.token}"}
-        with connect(address, additional_headers=headers, proxy=None) as socket:
+        with connect(address, additional_headers=headers, proxy=None, max_size=None) as socket:
             socket.send(body, text=True)
             reply = "".join(map(str, socket)).encode()
     else:

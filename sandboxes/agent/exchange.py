@@ -33,6 +33,7 @@ Answer = TypeVar("Answer", bound=AnswerFrame)
 _GRACE_S = 20
 _START_S = 15
 _SLOWEST_BYTES_A_SECOND = 1 << 18  # well below an emulated serial port's
+_MOST_PARSED_BYTES = 256 << 10
 _CANCEL = encode({"op": "cancel"})
 _NOT_JSON = object()
 
@@ -56,6 +57,7 @@ class Exchange:
         self._release = release
         self._expected: list[str] = []
         self._started = 0.0
+        self._value_bytes = 0
         self._bytes_left = 3 * limits.output_bytes + 2 * limits.fetch_bytes + (64 << 20)
         self._done: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._is_over = self._streams = False
@@ -151,6 +153,9 @@ class Exchange:
                 written.extend(blob)
                 if self._streams:
                     self._channel.output(stream, blob)
+            case "output" if self._is_too_much_to_parse(blob):
+                self.result.unparsed[len(self.result.outputs)] = blob
+                self.result.outputs.append({})
             case "output":
                 if isinstance(bundle := _parse_value(blob), dict):
                     self.result.outputs.append(bundle)
@@ -158,6 +163,9 @@ class Exchange:
                     self.result.truncated = True
             case "file":
                 self.result.files.setdefault(_printable(message["path"]), bytearray()).extend(blob)
+            case "var" if self._is_too_much_to_parse(blob):
+                self.result.unparsed[name := _printable(message["name"])] = blob
+                self.result.vars[name] = None
             case "var":
                 if (value := _parse_value(blob)) is not _NOT_JSON:
                     self.result.vars[_printable(message["name"])] = value
@@ -177,6 +185,11 @@ class Exchange:
                 self._finish(message, blob)
             case op:
                 self.on_close(link, f"the sandbox sent an unexpected {op!r} frame")
+
+    def _is_too_much_to_parse(self, blob: bytes) -> bool:
+        """Count a JSON value, and return whether the run's values so far would hold up the loop."""
+        self._value_bytes += len(blob)
+        return self._value_bytes > _MOST_PARSED_BYTES
 
     def _give_up_unless_started(self) -> None:
         """Stop reading, so that the warden cannot send `start`, and so does not start the job.

@@ -12,7 +12,7 @@ from ..planning.growth import Growth
 from ..planning.planner import Planner, RunPlan, SnapshotWithdrawn
 from ..rungs.health import Health
 from ..rungs.protocol import Rung
-from ..schema.replies import ExecuteReply, PlanReply, add_files
+from ..schema.replies import ExecuteReply, PlanReply
 from ..schema.requests import ExecuteRequest
 from ..snapshots.manager import Snapshots
 from .dispatch import Dispatcher
@@ -63,8 +63,7 @@ class Executor:
             reply = run.record(rung, result)
         if program:
             program.add_to(reply)
-        if result.files:
-            await add_files(reply, result.files)
+        await run.add_bulk(reply, result)
         return reply
 
     async def plan(self, request: ExecuteRequest, principal: Principal = ADMIN) -> PlanReply:

@@ -32,10 +32,12 @@ from ..callbacks.helpers import Helpers
 from ..logs import fields
 from ..network.gate import NetworkGate
 from ..network.traffic import Traffic
+from ..schema.parsing import Parser
 from ..schema.reading import refuse_large_code
 from ..schema.refusals import Refusal
-from ..schema.replies import ExecuteReply, NetworkFields, Timings, execute_reply
+from ..schema.replies import ExecuteReply, NetworkFields, Timings, add_files, execute_reply
 from ..schema.requests import CallRequest, source_bytes
+from ..schema.values import add_unparsed
 from ..settings import Settings
 from .memory import MemoryBudget, MemoryClaim
 from .queue import Ticket
@@ -71,9 +73,10 @@ class RunContext:
         quotas: MemoryQuotas,
         recorder: Recorder,
         gate: NetworkGate,
+        parser: Parser,
     ) -> None:
         self.settings, self.graph, self.helpers, self.reports = settings, graph, helpers, reports
-        self.recorder, self.quotas = recorder, quotas
+        self.recorder, self.quotas, self.parser = recorder, quotas, parser
         self.limits = lru_cache(maxsize=64)(self._limits)
         self.gate = gate
         if settings.ray is None:
@@ -316,6 +319,13 @@ class Run(Channel):
         reply = execute_reply(id, rung, result, timings)
         reply.update(network_fields)
         return reply
+
+    async def add_bulk(self, reply: ExecuteReply, result: SandboxResult) -> None:
+        """Add a result's files and large values to its reply, letting other requests be served."""
+        if result.unparsed:
+            await add_unparsed(reply, result.unparsed, self._context.parser)
+        if result.files:
+            await add_files(reply, result.files)
 
     def sleeping(self, asleep: bool) -> None:
         """Free the run's core in the queue while it sleeps, or take it back."""

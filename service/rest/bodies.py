@@ -17,6 +17,7 @@ from ..schema.parsing import LARGE_BODY
 from ..schema.reading import read_json
 from ..schema.refusals import Refusal
 from ..schema.replies import Problem
+from ..schema.values import JsonText
 
 M = TypeVar("M", bound=BaseModel)
 T = TypeVar("T")
@@ -48,7 +49,14 @@ class _AnyText(PathConvertor):
 register_url_convertor("any_text", _AnyText())
 
 
-to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
+def _parsed(value: object) -> object:
+    """Return the value of JSON text, in a reply that is too small to be written in pieces."""
+    if not isinstance(value, JsonText):
+        raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+    return json.loads(value.text)
+
+
+to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":"), default=_parsed).encode
 
 
 def service_of(connection: HTTPConnection) -> Service:

@@ -7,12 +7,13 @@ from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
+from starlette.requests import HTTPConnection
 
 from ..schema.replies import bulk_of
+from ..schema.values import JsonText
 from .bodies import charge, json_response, to_json
 
-_LARGE_REPLY = 1 << 20
-_PIECE = 1 << 18
+_LARGE_REPLY = _PIECE = 1 << 18
 
 
 def run_response(request: Request, reply: Mapping[str, Any], size: int) -> Response:
@@ -20,6 +21,20 @@ def run_response(request: Request, reply: Mapping[str, Any], size: int) -> Respo
     if size < _LARGE_REPLY:
         return json_response(reply)
     return StreamingResponse(_json_pieces(request, reply, size), media_type="application/json")
+
+
+async def json_text(connection: HTTPConnection, reply: Mapping[str, Any]) -> str:
+    """Return the JSON of a run's reply or refusal, for a message that must be sent whole."""
+    if (size := _size_of(reply)) < _LARGE_REPLY:
+        return to_json(reply)
+    text = ""
+    async for piece in _json_pieces(connection, reply, size):
+        text += piece  # in place, where a join would copy it all at once
+    return text
+
+
+def _size_of(reply: Mapping[str, Any]) -> int:
+    return 0 if "problem" in reply else bulk_of(reply)
 
 
 async def json_lines(
@@ -30,7 +45,7 @@ async def json_lines(
         async for replies in groups:
             unsent = ""
             for reply in replies:
-                size = 0 if "problem" in reply else bulk_of(reply)
+                size = _size_of(reply)
                 if unsent and len(unsent) + size >= _PIECE:
                     yield unsent
                     unsent = ""
@@ -45,7 +60,7 @@ async def json_lines(
 
 
 async def _json_pieces(
-    request: Request, reply: Mapping[str, Any], size: int, end: str = ""
+    request: HTTPConnection, reply: Mapping[str, Any], size: int, end: str = ""
 ) -> AsyncIterator[str]:
     """Yield a reply's JSON and then `end`. It counts in the budget until it is sent."""
     charge(request, size)
@@ -69,6 +84,9 @@ def _pieces(value: object, depth: int) -> Iterator[str]:
         for start in range(0, len(value), _PIECE):
             yield to_json(value[start : start + _PIECE])[1:-1]
         yield '"'
+    elif isinstance(value, JsonText):
+        for start in range(0, len(value.text), _PIECE):
+            yield value.text[start : start + _PIECE]
     elif depth and value and isinstance(value, (dict, list)):
         is_object = isinstance(value, dict)
         before = "{" if is_object else "["

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .parsing import LARGE_BODY
 from .reading import parse_json, read_json, validate
 from .refusals import Refusal
 from .requests import MAIN_IS_TAKEN, ONE_STDIN, PYTHON, BatchRequest, ExecuteRequest
@@ -41,14 +42,20 @@ def read_batch(body: bytes) -> tuple[ExecuteRequest, Items]:
     return _some_fields(batch.defaults).compacted(), Items(len(batch.items), lines)
 
 
-def read_item(line: bytes) -> ExecuteRequest:
-    """Return the fields that one item gives, for `with_defaults`."""
-    return _some_fields(parse_json(line, "The item"))
+def read_item(line: bytes) -> ExecuteRequest | str:
+    """Return the fields that one item gives, for `with_defaults`, or its code if that is all."""
+    fields = parse_json(line, "The item")
+    if len(fields) == 1 and isinstance(code := fields.get("code"), str) and len(line) < LARGE_BODY:
+        return code
+    return _some_fields(fields)
 
 
-def with_defaults(item: ExecuteRequest, defaults: ExecuteRequest) -> ExecuteRequest:
+def with_defaults(item: ExecuteRequest | str, defaults: ExecuteRequest) -> ExecuteRequest:
     """Return an item's whole request, or raise a Refusal if the two do not make one."""
-    given = {name: getattr(item, name) for name in item.model_fields_set}
+    if isinstance(item, str):
+        given = {"code": item}
+    else:
+        given = {name: getattr(item, name) for name in item.model_fields_set}
     request = defaults.model_copy(update=given)
     if "code" not in request.model_fields_set:
         raise Refusal("invalid_request", "code: Field required.", "Give it here or in `defaults`.")

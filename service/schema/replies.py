@@ -9,6 +9,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from ...sandboxes.guest.system.frames import is_clipped
 from ...sandboxes.protocol import SandboxResult, Status
+from .values import JsonText
 
 _BASE64_PIECE = 3 << 18
 
@@ -185,7 +186,7 @@ class Problem(TypedDict):
 
 
 def execute_reply(id: str, rung: str, result: SandboxResult, timings: Timings) -> ExecuteReply:
-    """Return the reply for a rung's result, but for its files, which `add_files` adds."""
+    """Return the reply for a rung's result, but for what `Run.add_bulk` adds."""
     stdout, raw_stdout = _as_text(result.stdout)
     stderr, raw_stderr = _as_text(result.stderr)
     reply: ExecuteReply = {
@@ -240,10 +241,12 @@ async def add_files(reply: ExecuteReply, files: Mapping[str, bytearray]) -> None
 
 
 def bulk_of(reply: Mapping[str, Any]) -> int:
-    """Return roughly how many characters a run's output, rich results and files have."""
+    """Return roughly how many characters a run's output, values and files have."""
     size = len(reply["stdout"]) + len(reply["stderr"])
-    for bundle in (*reply["files"].values(), *reply["outputs"]):
-        size += sum(len(value) for value in bundle.values() if isinstance(value, str))
+    for group in (*reply["files"].values(), *reply["outputs"], reply["vars"]):
+        for value in group.values():
+            text = value.text if isinstance(value, JsonText) else value
+            size += len(text) if isinstance(text, str) else 0
     return size
 
 

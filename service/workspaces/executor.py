@@ -18,7 +18,7 @@ from ..planning.router import Router
 from ..rungs.health import Health
 from ..rungs.protocol import Rung, Rungs, with_workspaces
 from ..schema.refusals import Refusal, disk_full
-from ..schema.replies import ExecuteReply, add_files
+from ..schema.replies import ExecuteReply
 from ..schema.requests import CallRequest, WorkspaceRequest
 from .manager import Workspaces
 from .packages import PackageAdder
@@ -149,8 +149,7 @@ class WorkspaceExecutor:
                 reply["state_lost"] = resident.ended is not None
         if program:
             program.add_to(reply)
-        if result.files:
-            await add_files(reply, result.files)
+        await run.add_bulk(reply, result)
         return reply
 
     def environment_of(self, workspace: Workspace) -> Environment:

@@ -17,6 +17,7 @@ from ...schema.replies import output_frame
 from ...schema.requests import ExecuteRequest
 from ...schema.streams import VALID_FRAMES, Returned, read_first_frame, read_later_frame
 from ..bodies import charge, principal_of, service_of, to_json
+from ..large_replies import json_text
 
 router = APIRouter()
 
@@ -47,16 +48,17 @@ class _StreamCaller(Caller):
         """Run the request, send its result or refusal as the last frame, and close the socket."""
         sending = asyncio.create_task(self._send_all())
         try:
-            last = await self._run(service)
+            last = await json_text(self._socket, {"type": "result", **await self._run(service)})
         except Exception as error:
-            last = {"status": "refused", "problem": refusal_for(error, "a stream").problem()}
+            problem = refusal_for(error, "a stream").problem()
+            last = to_json({"type": "result", "status": "refused", "problem": problem})
         except BaseException:
             sending.cancel()
             raise
         for stream in self._decoders:
             self._queue_output(stream, self._decoders[stream].decode(b"", final=True))
-        self._queue({"type": "result", **last})
-        self._queue(None)
+        self._queue_text(last)
+        self._queue_text(None)
         await sending
 
     def serves(self, name: str, has_helper: bool) -> bool | None:
@@ -156,9 +158,11 @@ class _StreamCaller(Caller):
         if text:
             self._queue(output_frame(stream, text))
 
-    def _queue(self, frame: dict[str, Any] | None) -> None:
+    def _queue(self, frame: dict[str, Any]) -> None:
+        self._queue_text(to_json(frame))
+
+    def _queue_text(self, text: str | None) -> None:
         """Queue a frame to be sent. None closes the socket."""
-        text = None if frame is None else to_json(frame)
         self._unsent.append(text)
         self._unsent_size += len(text or "")
         self._has_unsent.set()

@@ -11,6 +11,7 @@ from warmgraph.service.schema.parsing import LARGE_BODY, Parser
 from warmgraph.service.schema.reading import read_json
 from warmgraph.service.schema.refusals import Refusal
 from warmgraph.service.schema.requests import ExecuteRequest
+from warmgraph.service.schema.values import JsonText, add_unparsed
 
 PADDING = b" " * LARGE_BODY
 ODD = 'é😀"\\\n\udc80'
@@ -128,7 +129,7 @@ def test_a_file_where_the_snapshot_has_a_directory_is_refused_and_the_parent_sta
 
 def test_allow_names_every_method_of_a_path(host):
     assert host.http.patch("/snapshots").headers["allow"] == "GET, POST"
-    assert host.http.patch("/workspaces/a/files/b").headers["allow"] == "GET, PUT"
+    assert host.http.patch("/workspaces/a/files/b").headers["allow"] == "DELETE, GET, PUT"
 
 
 @pytest.mark.slow
@@ -142,3 +143,44 @@ async def test_a_worker_that_dies_or_is_abandoned_is_replaced():
         await asyncio.wait_for(parser.parse(exec, b"import time; time.sleep(50)" + PADDING), 0.1)
     assert (await parser.parse(read_json, body, ExecuteRequest)).code == "1"
     parser.close()
+
+
+MANY_VALUES = """
+class Shown:
+    def _repr_html_(self): return "<td>1,2</td>" * 50_000
+rows = [{"n": n, "odd": odd} for n in range(20_000)]
+FINAL_VAR("first", 1)
+FINAL_VAR("rows", rows)
+FINAL_VAR("text", odd * 50_000)
+FINAL_VAR("last", None)
+Shown()
+"""
+
+
+def test_large_values_arrive_whole_and_in_order_by_every_way_out(host):
+    fields = {"code": MANY_VALUES, "inputs": {"odd": ODD}}
+    call = f"/workspaces/{host.open().id}/execute"
+    replies = [
+        taken(host.http.post(path, content=json.dumps(body)))
+        for path, body in (
+            ("/execute", fields),
+            (call, fields),
+            ("/execute/batch", {"items": [fields]}),
+        )
+    ]
+    with host.stream(**fields) as stream:
+        replies.append(stream.until("result"))
+    rows = [{"n": n, "odd": ODD} for n in range(20_000)]
+    wanted = {"first": 1, "rows": rows, "text": ODD * 50_000, "last": None}
+    for reply in replies:
+        assert (reply["status"], reply["truncated"]) == ("ok", False)
+        assert list(reply["vars"].items()) == list(wanted.items())
+        assert [each["text/html"] for each in reply["outputs"]] == ["<td>1,2</td>" * 50_000]
+
+
+@pytest.mark.parametrize("sent", [b"[1,", b"1e999", b"NaN", b"\xff", b'1,"id":2', b"[" * 9999])
+async def test_a_large_value_that_is_no_json_is_left_out(sent):
+    reply = {"vars": {"bad": None, "good": None}, "outputs": [{}, {}, {}], "truncated": False}
+    unparsed = {"bad": sent, "good": b"[1,\n 2]", 0: b'{"a": [%b]}' % sent, 1: b"[]", 2: b"{}"}
+    await add_unparsed(reply, unparsed, Parser(1000))
+    assert reply == {"vars": {"good": JsonText("[1,2]")}, "outputs": [{}], "truncated": True}
