@@ -17,6 +17,7 @@ BENCHMARKS = {
     "languages": ("usage.languages", "100 test cases of a C++ program beside no jail"),
     "memory": ("usage.memory", "many live children beside a few interpreters"),
     "printing": ("usage.printing", "the CPU time of 200,000 prints beside `python`"),
+    "network": ("usage.network", "a guest's download through the proxy, beside a direct one"),
     "cli": ("usage.cli", "`warmgraph run` beside `python`"),
     "idle": ("usage.idle", "the CPU time of an idle service"),
     "large": ("usage.large", "the wait of /healthz while a 60 MiB request is served"),

@@ -13,6 +13,7 @@ from ..kg import RungInfo, shipped_text
 from ..sandboxes.host import capacity
 from ..sandboxes.protocol import MIB, Check
 from .app import Service
+from .network.secrets import secret_faults
 
 _ENOUGH_DISK = 1024 * MIB
 _ENOUGH_MEMORY = 512 * MIB
@@ -93,6 +94,8 @@ def _check_ontology(service: Service) -> Check:
         return Check("ontology", "warn", detail, fix)
     if ontology.warnings:
         return Check("ontology", "warn", " ".join(ontology.warnings), f"Correct {path}.")
+    if faults := secret_faults(ontology):
+        return Check("ontology", "warn", " ".join(faults), "Set each, and restart the service.")
     counts = f"{len(ontology.rungs)} rungs, {len(ontology.policies)} policies"
     return Check("ontology", "ok", f"Valid: {counts}, {len(ontology.snapshots)} snapshots.")
 

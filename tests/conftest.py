@@ -3,6 +3,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from support.online import Internet
 from support.scheduling import longest_first
 from support.services import RunningService
 
@@ -44,3 +45,10 @@ def new_service():
     """Starts a service for this test alone. It takes the arguments of `RunningService`."""
     with ExitStack() as stack:
         yield lambda *flags, **settings: stack.enter_context(RunningService(*flags, **settings))
+
+
+@pytest.fixture(scope="module")
+def internet(tmp_path_factory):
+    """Servers on loopback that a service can be told to let its guests reach."""
+    with ExitStack() as stack:
+        yield Internet(stack, tmp_path_factory.mktemp("internet"))

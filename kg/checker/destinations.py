@@ -33,6 +33,16 @@ def check_destinations(document: Document) -> None:
             raise document.refuse(detail, "Rename one of them.", destination, WG.name)
 
 
+def secret_names(document: Document) -> dict[str, str]:
+    """Return the name of each destination's secret, by the destination's name."""
+    graph = document.graph
+    return {
+        str(graph.value(destination, WG.name)): str(secret)
+        for destination, secret in sorted(graph.subject_objects(WG.secret), key=str)
+        if (destination, RDF.type, WG.Destination) in graph
+    }
+
+
 def _fault_in(text: str) -> str | None:
     """Return the fix for a port or an IP address that is not in the form that the proxy asks by."""
     found = _AUTHORITY.fullmatch(text.lower())

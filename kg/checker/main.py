@@ -15,7 +15,7 @@ from ..core.ontology import shipped_text
 from ..core.workers import limit_self
 from . import imports, rules, slips, syntax, upgrade
 from .declarations import read_snapshots, strip_snapshots
-from .destinations import check_destinations
+from .destinations import check_destinations, secret_names
 from .document import WG, Document
 from .facts import facts
 from .reasoning import definitions, infer
@@ -65,6 +65,7 @@ def check(text: str, imported: Mapping[str, str] | None = None) -> dict[str, Any
         "capabilities": rules.names(document, WG.Capability),
         "principals": rules.names(document, WG.Principal),
         "destinations": rules.names(document, WG.Destination),
+        "secrets": secret_names(document),
         "bans": rules.bans(document),
     }
     snapshots = read_snapshots(document, rules.names(document, WG.WarmSnapshot))

@@ -80,6 +80,8 @@ class Ontology:
     capabilities: Mapping[str, str] = field(repr=False)
     principals: Mapping[str, str] = field(repr=False)
     destinations: Mapping[str, str] = field(repr=False)
+    secrets: Mapping[str, str] = field(repr=False)
+    """The name of each destination's secret, by the destination's name."""
     bans: tuple[str, ...] = field(repr=False)
     imported: Mapping[str, str] = field(repr=False)
     """The text of each file that it imports, by its path from the ontology's folder."""

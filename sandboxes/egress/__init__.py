@@ -5,6 +5,7 @@ Start at `proxy.Proxy`. Each line below imports only from the lines above it.
 
     origins, addresses, client_hello, masking   pure functions
     access                                      what the proxy and its gatekeeper say to each other
+    streams                                     one TCP connection
     dialling                                    resolving, checking and connecting
     messages                                    the HTTP that the proxy writes
     transfer                                    carrying a request or a tunnel that is granted

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from .access import Access, Gatekeeper, Grant, NetworkEvent, NetworkLimits, ProxyRefusal
 from .connection import GuestConnection
-from .dialling import BUFFER_BYTES, Dialler, Streams
+from .dialling import Dialler
 from .origins import Origin
+from .streams import Streams
 
 log = logging.getLogger(__name__)
 
@@ -113,8 +114,7 @@ class CellPort:
 
     async def _serve_one(self, connection: socket.socket, refusal: ProxyRefusal | None) -> None:
         try:
-            guest = Streams(*await asyncio.open_connection(sock=connection, limit=BUFFER_BYTES))
-            await GuestConnection(guest, self, refusal).serve()
+            await GuestConnection(await Streams.open(connection), self, refusal).serve()
         except OSError:  # the guest has gone
             connection.close()
         except Exception:

@@ -16,8 +16,8 @@ import h11
 from ..guest.system import proxy_variables
 from . import messages
 from .access import ProxyRefusal, TurnedAway
-from .dialling import BUFFER_BYTES, Streams
 from .origins import Origin, split_url
+from .streams import Streams
 from .transfer import CONNECT_S, ConnectionOwner, Transfer
 
 T = TypeVar("T")
@@ -53,13 +53,12 @@ class GuestConnection:
                 async with self._deadline:
                     self._allow_idle_time()
                     await self._serve_request()
-                    self._guest.writer.transport.set_write_buffer_limits(0)
-                    await self._guest.writer.drain()
+                    await self._guest.flush()
             except (ProxyRefusal, OSError, h11.ProtocolError) as failure:
                 await self._refuse(self._explained(failure))
             await self._linger()
         finally:
-            self._guest.writer.transport.abort()
+            self._guest.close()
             if self._transfer and (carried := self._transfer.close()):
                 await self._owner.note(carried)
 
@@ -82,7 +81,7 @@ class GuestConnection:
         """Return the request's head, or None if the guest has closed without sending one."""
         try:
             while (event := self._parser.next_event()) is h11.NEED_DATA:
-                self._parser.receive_data(await self._guest.reader.read(messages.LONGEST_HEAD))
+                self._parser.receive_data(await self._guest.read(messages.LONGEST_HEAD))
         except h11.RemoteProtocolError as cause:
             reason = "The proxy takes HTTP/1.1 requests, with a head of up to 64 KiB."
             raise ProxyRefusal(431 if cause.error_status_hint == 431 else 400, reason) from None
@@ -139,7 +138,7 @@ class GuestConnection:
         early, _ = self._parser.trailing_data
         if origin.scheme == "https":
             return await transfer.tunnel(early)
-        self._guest.writer.write(messages.ESTABLISHED)
+        self._guest.queue(messages.ESTABLISHED)
         self._parser = messages.new_parser(h11.SERVER)
         if early:
             self._parser.receive_data(early)
@@ -172,16 +171,15 @@ class GuestConnection:
         is_ours = refusal.status < 500 and refusal.status != 408  # and not another's silence
         if is_ours:
             await self._owner.note(TurnedAway(self._host, refusal.reason))
-        has_answered = self._transfer and self._transfer.has_answered
-        if not (has_answered or self._guest.writer.is_closing()):
-            self._guest.writer.write(messages.refusal_bytes(refusal))
+        if not (self._transfer and self._transfer.has_answered):
+            self._guest.queue(messages.refusal_bytes(refusal))
 
     async def _linger(self) -> None:
         """Wait a moment for the guest to close. A reset could lose the end of the answer."""
         self._guest.end_writing()
         with suppress(OSError):
             async with asyncio.timeout(_LINGER_S):
-                while await self._guest.reader.read(BUFFER_BYTES):
+                while await self._guest.read():
                     await asyncio.sleep(0)
 
 

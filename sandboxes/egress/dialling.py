@@ -20,8 +20,8 @@ from urllib.request import getproxies_environment, proxy_bypass_environment
 from . import addresses
 from .access import Grant, ProxyRefusal
 from .origins import Origin
+from .streams import Streams
 
-BUFFER_BYTES = 1 << 18
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE-----")
 _LOOKUP_THREADS = 32
@@ -30,18 +30,6 @@ _NEXT_ADDRESS_AFTER_S = 3
 _LOOKUP_BEHIND_PROXY_S = 2
 
 Resolver = Callable[[str], Sequence[str]]
-
-
-class Streams(NamedTuple):
-    """The two directions of one connection."""
-
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-
-    def end_writing(self) -> None:
-        """Tell the other side that no more will come, if the connection can still do that."""
-        if self.writer.can_write_eof() and not self.writer.is_closing():
-            self.writer.write_eof()
 
 
 class UpstreamProxy(NamedTuple):
@@ -125,14 +113,14 @@ class Dialler:
             if is_tunnel or origin.scheme == "https":
                 await _ask_for_tunnel(streams, upstream, origin)
         except BaseException:
-            streams.writer.close()
+            streams.close()
             raise
         return streams
 
     async def start_tls(self, streams: Streams, origin: Origin) -> None:
         """Begin TLS with an origin, and verify its certificate. Raises ProxyRefusal or OSError."""
         try:
-            await streams.writer.start_tls(self._tls, server_hostname=origin.host)
+            await streams.start_tls(self._tls, origin.host)
         except ssl.SSLCertVerificationError as cause:
             reason = f"The certificate of {origin} is not trusted, so nothing was sent"
             raise ProxyRefusal(502, f"{reason}: {cause.verify_message}") from None
@@ -166,7 +154,7 @@ class Dialler:
         try:
             streams = await _connect_to_any(await self._addresses_of(origin), origin.port)
             if origin.scheme == "https":
-                await streams.writer.start_tls(self._tls, server_hostname=origin.host)
+                await streams.start_tls(self._tls, origin.host)
         except OSError:
             reason = "The service's own upstream proxy cannot be reached. Tell the operator."
             raise ProxyRefusal(502, reason) from None
@@ -177,23 +165,16 @@ async def _connect_to_any(found: Sequence[str], port: int) -> Streams:
     """Connect to the first of these addresses that answers."""
     for address in found[:-1]:
         with suppress(OSError):
-            return await asyncio.wait_for(_connect(address, port), _NEXT_ADDRESS_AFTER_S)
-    return await _connect(found[-1], port)
-
-
-async def _connect(address: str, port: int) -> Streams:
-    return Streams(*await asyncio.open_connection(address, port, limit=BUFFER_BYTES))
+            return await asyncio.wait_for(Streams.open((address, port)), _NEXT_ADDRESS_AFTER_S)
+    return await Streams.open((found[-1], port))
 
 
 async def _ask_for_tunnel(streams: Streams, upstream: UpstreamProxy, origin: Origin) -> None:
     """Have the upstream proxy connect to an origin."""
     authority = origin.authority.encode()
     lines = [b"CONNECT %s HTTP/1.1" % authority, b"Host: " + authority]
-    streams.writer.write(b"\r\n".join([*lines, *map(b": ".join, upstream.headers), b"", b""]))
-    head = b""
-    with suppress(asyncio.IncompleteReadError, asyncio.LimitOverrunError):
-        head = await streams.reader.readuntil(b"\r\n\r\n")
-    status = re.match(rb"HTTP/1\.[01] ([0-9]{3})", head)
+    streams.queue(b"\r\n".join([*lines, *map(b": ".join, upstream.headers), b"", b""]))
+    status = re.match(rb"HTTP/1\.[01] ([0-9]{3})", await streams.read_head())
     if not status or not status[1].startswith(b"2"):
         answer = status[1].decode() if status else "nothing"
         raise ProxyRefusal(502, f"The service's upstream proxy answered {answer} for {origin}.")

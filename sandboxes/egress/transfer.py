@@ -12,9 +12,10 @@ import h11
 from . import messages
 from .access import Carried, Grant, NetworkEvent, NetworkLimits, ProxyRefusal, Reached
 from .client_hello import ClientHello
-from .dialling import BUFFER_BYTES, Dialler, Streams
+from .dialling import Dialler
 from .masking import SecretMask
 from .origins import Origin
+from .streams import Streams
 
 CONNECT_S = 20
 _TLS_ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])
@@ -67,23 +68,23 @@ class Transfer:
         """Answer a CONNECT, and carry TLS both ways once its greeting names the granted host."""
         origin = self.grant.origin
         destination = await self._dial(is_tunnel=True)
-        self._guest.writer.write(messages.ESTABLISHED)
+        self._guest.queue(messages.ESTABLISHED)
         self.has_answered = True
-        if not (first := early or await self._guest.reader.read(BUFFER_BYTES)):
+        if not (first := early or await self._guest.read()):
             return
         hello = ClientHello()
         try:
             hello.feed(first)
             while not hello.is_read:
-                hello.feed(await self._guest.reader.read(BUFFER_BYTES))
+                hello.feed(await self._guest.read())
             is_unnamed_address = hello.server_name is None and origin.is_address
             if hello.server_name != origin.host and not is_unnamed_address:
                 raise ValueError("its TLS greeting does not name that host")
         except ValueError as fault:
-            self._guest.writer.write(_TLS_ACCESS_DENIED)
+            self._guest.queue(_TLS_ACCESS_DENIED)
             raise ProxyRefusal(403, f"The tunnel to {origin} was closed: {fault}.") from None
         await self._count(len(hello.data), is_sent=True)
-        destination.writer.write(hello.data)
+        destination.queue(hello.data)
         await _until_answered(
             self._copy(self._guest, destination), self._copy(destination, self._guest)
         )
@@ -95,7 +96,7 @@ class Transfer:
         upstream = self._owner.dialler.upstream_for(self.grant)
         head = client.send(messages.onward_request(request, self.grant, path, upstream)) or b""
         await self._count(len(head) + len(server.trailing_data[0]), is_sent=True)
-        destination.writer.write(head)
+        destination.queue(head)
         await _until_answered(
             self._send_body(server, client, destination),
             self._pass_answer(server, client, destination),
@@ -105,7 +106,7 @@ class Transfer:
         """Close the connection to the destination, if there was one, and return its bytes."""
         if not self._destination:
             return None
-        self._destination.writer.transport.abort()
+        self._destination.close()
         return Carried(self.grant.destination, self._sent, self._received)
 
     async def _dial(self, is_tunnel: bool) -> Streams:
@@ -119,7 +120,7 @@ class Transfer:
 
     async def _copy(self, source: Streams, target: Streams) -> None:
         while data := await self._read(source):
-            await _write(target, [data])
+            await target.write([data])
         target.end_writing()
 
     async def _send_body(
@@ -127,16 +128,16 @@ class Transfer:
     ) -> None:
         try:
             while isinstance(event := await self._next_event(server, self._guest), h11.Data):
-                await _write(destination, client.send_with_data_passthrough(event))
+                await destination.write(client.send_with_data_passthrough(event))
         except h11.RemoteProtocolError:
             raise ProxyRefusal(400, "The request's body is malformed or incomplete.") from None
-        await _write(destination, client.send_with_data_passthrough(h11.EndOfMessage()))
+        await destination.write(client.send_with_data_passthrough(h11.EndOfMessage()))
 
     async def _pass_answer(
         self, server: h11.Connection, client: h11.Connection, destination: Streams
     ) -> None:
         async def send(event: h11.Event) -> None:
-            await _write(self._guest, server.send_with_data_passthrough(event))
+            await self._guest.write(server.send_with_data_passthrough(event))
 
         mask = SecretMask(self.grant.secret) if self.grant.secret else None
         while not isinstance(event := await self._next_event(client, destination), h11.Response):
@@ -160,7 +161,7 @@ class Transfer:
         return event
 
     async def _read(self, source: Streams) -> bytes:
-        if data := await source.reader.read(4 * BUFFER_BYTES):
+        if data := await source.read():
             await self._count(len(data), is_sent=source is self._guest)
         return data
 
@@ -178,13 +179,6 @@ class Transfer:
         else:
             self._received += size
         self._on_activity()
-
-
-async def _write(target: Streams, pieces: list[bytes] | None) -> None:
-    if target.writer.is_closing():
-        raise ConnectionResetError
-    target.writer.writelines(pieces or ())
-    await target.writer.drain()
 
 
 async def _until_answered(

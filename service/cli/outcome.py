@@ -37,6 +37,7 @@ def report(reply: Mapping[str, Any], pictures: Path = Path()) -> None:
         notes.append("the output was cut at the service's limit")
     if error and status not in ("ok", "error") and not error["traceback"]:
         notes.append(f"{status}: {error['message']}")
+    notes += [f"refused: {each['reason']}" for each in reply.get("refused", ())]
     if "helper" in error:
         notes.append("to call a helper, name it with --callback")
     try:  # files first, so that no picture is given the name of one of them

@@ -8,6 +8,7 @@ import { bansPanel } from "./bans.js";
 import { el, fill } from "./dom.js";
 import { exposurePanel } from "./exposure.js";
 import { ladderPanel } from "./ladder.js";
+import { networkPanel } from "./network.js";
 import { ontologyPanel } from "./ontology.js";
 import { playgroundPanel } from "./playground.js";
 import { principalsPanel } from "./principals.js";
@@ -26,6 +27,7 @@ const PANELS = [
   { id: "workspaces", title: "Workspaces", make: workspacesPanel },
   { id: "exposure", title: "Exposure", make: exposurePanel },
   { id: "bans", title: "Bans", make: bansPanel },
+  { id: "network", title: "Network", make: networkPanel },
   { id: "principals", title: "Principals", make: principalsPanel },
   { id: "ladder", title: "Ladder", make: ladderPanel },
   { id: "playground", title: "Playground", make: playgroundPanel },

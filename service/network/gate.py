@@ -116,7 +116,7 @@ class NetworkGate:
         if isinstance(target, Origin):
             return Grant(found.name, target, connect_to)
         try:
-            secret = secret_of(found) if found.secret else b""
+            secret = secret_of(found.name, found.secret) if found.secret else b""
         except LookupError as fault:
             raise ProxyRefusal(403, f"{fault} Only the operator can mend that.") from None
         return Grant(found.name, split_url(found.origin)[0], connect_to, found.header, secret)

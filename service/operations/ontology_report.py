@@ -7,6 +7,7 @@ from typing import Any
 from ...kg import Changes, Difference, Ontology, banned
 from .. import audit
 from ..access.tokens import Tokens
+from ..network.secrets import secret_faults
 from ..workspaces.workspace import Workspace
 
 Report = dict[str, Any]
@@ -36,7 +37,7 @@ def report(
         "workspaces": _workspaces(changes, before, after, workspaces),
         "tokens": tokens.affected_by(after),
         "imports": {name: audit.digest(text.encode()) for name, text in after.imported.items()},
-        "warnings": after.warnings,
+        "warnings": [*after.warnings, *secret_faults(after)],
     }
 
 

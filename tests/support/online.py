@@ -43,7 +43,7 @@ class Internet:
         self.ontology = shipped_text() + self.turtle
 
 
-def check_way_out(service, internet, **place):
+def check_way_out(service, internet):
     """Runs, workspaces, commands and setup code reach what policy `online` grants, and no more."""
     client = service.client
     code = f"""{GET}
@@ -53,19 +53,30 @@ print(len(get("http://stock.test/bytes/1000000")), get("http://other.test/")[:14
 print(urllib.request.urlopen("http://stock.test/", b"x" * 1000000).status)
 unread.close()
 """
-    with client.workspace(policy="online", **place) as workspace:
-        for result in (
-            client.execute(code, policy="online", timeout_s=120, **place),
-            workspace.execute(code, timeout_s=120),
-        ):
-            assert result.stdout == "hello hello\n1000000 HTTP Error 403\n200\n", result
-            assert result.reached == ["stock", "api"]
-            assert [each["host"] for each in result.refused] == ["other.test:80"]
-            assert internet.secure.seen[-1].headers["Authorization"] == SECRET
-            assert len(internet.plain.seen[-1].body) == 1_000_000
-    with client.workspace(policy="online", **place) as workspace:
-        result = workspace.run(["python", "-c", f"{GET}print(get('http://stock.test/'))"])
-        assert (result.stdout, result.reached) == ("hello\n", ["stock"]), result
-    setup = f"{GET}FETCHED = get('http://stock.test/')  # {place}"
-    snapshot = client.create_snapshot(setup=setup, policy="online")
-    assert client.execute("FETCHED", snapshot=snapshot["id"], **place).result == "'hello'"
+
+    def check(result):
+        assert result.stdout == "hello hello\n1000000 HTTP Error 403\n200\n", result
+        assert result.reached == ["stock", "api"]
+        assert [each["host"] for each in result.refused] == ["other.test:80"]
+        assert internet.secure.seen[-1].headers["Authorization"] == SECRET
+        assert len(internet.plain.seen[-1].body) == 1_000_000
+        return result.rung
+
+    rung = check(client.execute(code, policy="online", timeout_s=120))
+    with client.workspace(policy="online") as workspace:
+        check(workspace.run(["python", "-c", code], timeout_s=120))
+        check(workspace.execute(code, timeout_s=120))
+    setup = f"{GET}FETCHED = get('http://stock.test/')"
+    snapshot = client.create_snapshot(setup=setup, policy="online")["id"]
+    assert client.execute("FETCHED", snapshot=snapshot).result == "'hello'"
+    client.delete_snapshot(snapshot)
+    return rung
+
+
+def rung_with_way_out(service, internet, capability):
+    """Checks the way out where a capability leads, and returns that rung. The edit is undone."""
+    before = service.client.ontology().text
+    service.client.apply_ontology(f"{before}{internet.turtle}:online :requires :{capability} .")
+    rung = check_way_out(service, internet)
+    service.client.apply_ontology(before)
+    return rung

@@ -10,6 +10,7 @@ from support.containers import Proxy, containers_of, engine, remove, state_of, w
 from support.images import debian_image
 from support.jails import CONTAINER, IS_ROOT
 from support.manual import example, shell
+from support.online import rung_with_way_out
 from support.services import in_background, wait_for
 from warmgraph.client import Refused
 from warmgraph.sandboxes.container import seccomp_profile
@@ -108,6 +109,11 @@ for attempt in (
         print("denied")
 """
         assert jailed.output(code, inputs={"pid": pid, "work": work}) == "denied\n" * 7
+
+
+def test_a_way_out_leads_from_a_container_that_has_no_network(new_service, internet):
+    service = new_service(env=with_engine() | internet.env)
+    assert rung_with_way_out(service, internet, "ContainerIsolation") == "container_fork"
 
 
 def test_a_workspace_branches(jails):

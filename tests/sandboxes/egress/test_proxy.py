@@ -7,6 +7,7 @@ import asyncio
 import random
 import socket
 import ssl
+import struct
 import threading
 from contextlib import ExitStack, suppress
 from http.client import HTTPConnection, HTTPSConnection, IncompleteRead
@@ -244,6 +245,25 @@ def test_a_secret_goes_to_its_own_origin_whatever_the_guest_says(bench, tls_site
     assert headers.get_all("Authorization") == [SECRET.decode()]
     assert headers["Host"] == origin.authority and "X-Forwarded-Host" not in headers
     assert bench.resolved == ["api.test", "api.test"]
+
+
+def test_a_large_answer_over_tls_comes_whole_to_a_guest_that_reads_late(bench, tls_site):
+    bench.grant("https", "api.test", tls_site, SECRET)
+    late = bench.request("/api/bytes/20000000")
+    assert bench.request("/api/").read() == b"hello"
+    assert late.read() == b"x" * 20_000_000
+
+
+def test_guests_that_hang_up_at_any_point_are_no_fault(bench, tls_site, caplog):
+    origin = bench.grant("https", "api.test", tls_site, SECRET)
+    for head in (f"CONNECT {origin.authority}", "GET /api/bytes/9000000", "GET /other") * 5:
+        with bench.connect() as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            connection.sendall(f"{head} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            if len(bench.judged) % 2:
+                connection.recv(1)
+    assert bench.request("/api/").read() == b"hello"
+    assert caplog.records == []
 
 
 def test_a_secret_is_not_sent_to_a_server_with_another_certificate(bench, tls_site):

@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 from support.answers import column, refusal
 from support.manual import example, shell
+from support.online import rung_with_way_out
 from support.rungs import require
 from support.services import RunningService, is_alive, wait_for
 from warmgraph.client import Result
@@ -34,9 +35,9 @@ FINAL_VAR("kernel", os.uname().release)
 
 
 @pytest.fixture(scope="module")
-def service():
+def service(internet):
     # With no growth, since a template that is being made has a machine that is no child.
-    with RunningService(qemu=QEMU, vm_ahead=0, grow=0) as running:
+    with RunningService(qemu=QEMU, vm_ahead=0, grow=0, env=internet.env) as running:
         require(running, "qemu")
         yield running
 
@@ -77,6 +78,10 @@ def test_children_cannot_see_each_others_files_and_have_no_network_device(servic
         for machine in machines(service):
             options = " ".join(machine.cmdline())
             assert "-nic none" in options and "share=off" in options
+
+
+def test_a_way_out_crosses_the_serial_port(service, internet):
+    assert rung_with_way_out(service, internet, "SeparateKernel") == "qemu"
 
 
 def test_strict_is_refused_with_the_fixes_of_both_rungs(service):

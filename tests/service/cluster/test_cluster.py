@@ -14,6 +14,7 @@ import pytest
 from support.answers import column, printed, refusal, rows
 from support.cluster import Cluster, kill
 from support.needs import lacking
+from support.online import Internet, rung_with_way_out
 from support.services import Pause, RunningService, in_background, is_alive, wait_for
 from support.wheels import build_wheel, only_from
 
@@ -43,10 +44,15 @@ def site(tmp_path_factory):
     except OSError as cause:
         lacking(str(cause))
     try:
-        processes = [cluster.add(OURS), cluster.add(OURS, **NO_BRANCHING)]
+        internet = Internet(cluster, folder)
+        trust = {"SSL_CERT_FILE": internet.authority.path}
+        processes = [cluster.add(OURS, **trust), cluster.add(OURS, **NO_BRANCHING)]
         flags = ("--ray", cluster.address, "--ray-label", OURS, "--helpers", folder / "helpers.py")
-        with RunningService(*flags, env=cluster.env | only_from(folder / "wheels")) as service:
-            yield SimpleNamespace(cluster=cluster, service=service, processes=processes)
+        env = cluster.env | internet.env | only_from(folder / "wheels")
+        with RunningService(*flags, env=env) as service:
+            yield SimpleNamespace(
+                cluster=cluster, service=service, processes=processes, internet=internet
+            )
     finally:
         cluster.close()
 
@@ -119,6 +125,10 @@ def test_streams_callbacks_files_and_packages_cross_to_a_node(service):
         next(events)
         events.cancel()
         assert list(events)[-1].status == "killed"
+
+
+def test_a_nodes_proxy_is_judged_and_given_secrets_by_the_front(site, service):
+    assert rung_with_way_out(service, site.internet, "Confined") == "forkserver"
 
 
 def test_hanging_up_ends_the_run_on_its_node(service):

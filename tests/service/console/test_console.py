@@ -2,6 +2,7 @@
 
 import httpx
 import pytest
+from support.online import GET
 from support.osv import affected, record
 
 pytestmark = pytest.mark.slow
@@ -14,6 +15,7 @@ PANELS = {
     "Workspaces": ".listing > *",
     "Exposure": "form",
     "Bans": ".listing > *",
+    "Network": ".listing > *",
     "Principals": ".listing table",
     "Ladder": ".ladder",
     "Playground": ".editor",
@@ -194,6 +196,17 @@ def test_a_workspace_is_listed_and_ended(page, enter, expect, service):
     press(page.get_by_role("dialog"), "End")
     expect(row).to_have_count(0)
     assert service.client.workspaces() == []
+
+
+def test_network_shows_grants_and_their_use(page, enter, expect, service, internet):
+    before = service.client.ontology().text
+    service.client.apply_ontology(before + internet.turtle)
+    service.execute(f"{GET}get('http://stock.test/'), get('http://other.test/')", policy="online")
+    enter("network")
+    expect(region(page, "Destinations")).to_contain_text("https://api.test")
+    expect(region(page, "Reached").get_by_role("row", name="stock")).to_contain_text("admin")
+    expect(region(page, "Refused")).to_contain_text("other.test:80")
+    service.client.apply_ontology(before)
 
 
 def test_principals_show_their_rights_and_one_token_is_revoked(page, enter, expect, service):

@@ -3,13 +3,12 @@
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack
 
 import pytest
 from support.answers import column, refusal, rows
 from support.manual import environment, example
 from support.needs import lacking
-from support.online import GET, SECRET, Internet, check_way_out
+from support.online import GET, SECRET, check_way_out
 from support.services import RunningService, wait_for
 from warmgraph.client import Client
 from warmgraph.kg import shipped_text
@@ -26,12 +25,6 @@ with socket.socket() as connection:
     print(connection.connect_ex(("127.0.0.1", 3128)) == 0)
 """
 CLOSED = "[]\nFalse\n"
-
-
-@pytest.fixture(scope="module")
-def internet(tmp_path_factory):
-    with ExitStack() as stack:
-        yield Internet(stack, tmp_path_factory.mktemp("internet"))
 
 
 @pytest.fixture(scope="module")
@@ -223,6 +216,6 @@ def test_the_manuals_example_is_valid_and_landlock_alone_has_no_way_out(new_serv
 
 @pytest.mark.slow
 def test_the_manuals_program_prints_what_it_says(online):
-    code = example("network-use")
+    code = example("network-use").replace("stock.internal", "stock.test")
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment(online))
     assert f"# prints: {printed.decode()}" in code
