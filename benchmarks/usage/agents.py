@@ -46,7 +46,7 @@ def main(parser: argparse.ArgumentParser) -> None:
         rows = [
             *ratio_rows(_calls(service, rounds), "ms"),
             *ratio_rows(_callbacks(service, max(rounds // 5, 1)), "ms"),
-            *ratio_rows(_branching(service, max(rounds // 10, 1)), "ms"),
+            *ratio_rows(branching_200_mb(service, max(rounds // 10, 1)), "ms"),
         ]
     with running_service() as service:
         rows += ratio_rows(_memory(service), "MB")
@@ -56,7 +56,7 @@ def main(parser: argparse.ArgumentParser) -> None:
 def _calls(service: Service, rounds: int) -> dict[str, float]:
     """Return the median ms of a call to a workspace, and to a Jupyter kernel."""
     with service.connect() as client, jupyter.kernel(fair_environment()) as kernel:
-        at = _open(client, "n = 0")
+        at = open_workspace(client, "n = 0")
         kernel("n = 0")
         medians = in_turns(
             rounds,
@@ -78,7 +78,7 @@ def _callbacks(service: Service, rounds: int) -> dict[str, float]:
         return lambda: execute(client, code, at, callbacks=[name])["vars"]["took"]
 
     with service.connect() as client:
-        at = _open(client, "")
+        at = open_workspace(client, "")
         return in_turns(
             rounds,
             {
@@ -89,14 +89,14 @@ def _callbacks(service: Service, rounds: int) -> dict[str, float]:
         )
 
 
-def _branching(service: Service, rounds: int) -> dict[str, float]:
+def branching_200_mb(service: Service, rounds: int) -> dict[str, float]:
     """Return the median ms to branch a workspace that holds 200 MB, and to fork as much."""
 
-    def branch() -> list[float]:
-        at = _open(client, _ARRAY)
+    def timer() -> list[float]:
+        at = open_workspace(client, _ARRAY)
         time.sleep(PAUSE_S)
         began = time.perf_counter()
-        (new,) = _branch(client, at, 1)
+        (new,) = branch(client, at, 1)
         took = time.perf_counter() - began
         _check_array(client, new)
         point = client.get(new).body["snapshot"]
@@ -111,7 +111,7 @@ def _branching(service: Service, rounds: int) -> dict[str, float]:
             rounds,
             {
                 "bare fork, 200 MB array": lambda: [seconds for seconds, _ in fork(0)],
-                "branch, 200 MB array": branch,
+                "branch, 200 MB array": timer,
             },
         )
 
@@ -121,9 +121,9 @@ def _memory(service: Service) -> dict[str, float]:
     with service.connect() as client:
         execute(client, "import numpy")
         idle = guests_pss(service)
-        at = _open(client, _ARRAY)
+        at = open_workspace(client, _ARRAY)
         alone = guests_pss(service) - idle
-        for each in _branch(client, at, _BRANCHES):
+        for each in branch(client, at, _BRANCHES):
             _check_array(client, each)
         return {
             "memory, one such workspace": alone / 1e6,
@@ -131,14 +131,15 @@ def _memory(service: Service) -> dict[str, float]:
         }
 
 
-def _open(client: LightClient, code: str) -> str:
+def open_workspace(client: LightClient, code: str) -> str:
     """Open a workspace, run `code` in it, and return its path."""
     reply = client.post("/workspaces", {"imports": ["numpy"] if "numpy" in code else []}).body
     execute(client, code, at := f"/workspaces/{reply['id']}")
     return at
 
 
-def _branch(client: LightClient, at: str, count: int) -> list[str]:
+def branch(client: LightClient, at: str, count: int) -> list[str]:
+    """Branch a workspace, and return the paths of the branches."""
     status, _, reply = client.post(f"{at}/branch", {"count": count})
     if status != 200:
         raise BenchmarkError(f"The workspace did not branch: {reply}")

@@ -11,7 +11,7 @@ from signal import SIGKILL
 from ..guest.system import folders, procfs
 from . import cgroups, landlock, marks, namespaces, view
 from .plan import DIRECTORIES, SCRATCH, Plan
-from .private import scratch, terminals
+from .private import layers, scratch, terminals
 from .private.loopback import Loopback
 
 
@@ -44,6 +44,13 @@ class Cell:
     def renew(self) -> None:
         """Replace the scratch directories with empty ones, and open them as `folder`."""
         raise NotImplementedError
+
+    def has_parents_files(self) -> bool:
+        """Return whether `renew` has put the parent's files in place, so that no copy is needed."""
+        return False
+
+    def share_files(self) -> None:
+        """Decide how nested cells get this one's files. Call it once its guest is a parent."""
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
         """Return new descriptors for one guest's `entry.enter`. The caller closes them."""
@@ -134,12 +141,18 @@ class NamespaceCell(Cell):
     home = view.HOME
     directories = DIRECTORIES
 
-    def __init__(self, plan: Plan, tree_cgroups: dict[str, int], depth: int = 0) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        tree_cgroups: dict[str, int],
+        depth: int = 0,
+        below: layers.Layers = layers.NO_LAYERS,
+    ) -> None:
         namespaces.begin_cell()
         if depth == 0:
             view.build(plan.directory, plan.readable)
         else:
-            scratch.unmount(plan.readable)
+            scratch.unmount(plan.readable, keep_home=len(below.names) == 1)  # the only layer
             view.replace_proc()
         terminals.mount()
         super().__init__(plan, tree_cgroups, depth, readable=["/"])
@@ -148,7 +161,11 @@ class NamespaceCell(Cell):
         self._loopback = Loopback()
         self._namespaces = {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
         self.lasting_fds |= self._namespaces
-        self._scratch = scratch.ScratchMount(plan.readable, plan.disk_bytes)
+        if below.names:
+            self._scratch = layers.LayeredScratch(plan.readable, plan.disk_bytes, below)
+        else:
+            self._scratch = scratch.ScratchMount(plan.readable, plan.disk_bytes)
+        self._shared = layers.NO_LAYERS  # what nested cells get in place of a copy
         self._sealed_ruleset = -1  # which lasts as long as the tmpfs that it names
 
     def renew(self) -> None:
@@ -158,6 +175,14 @@ class NamespaceCell(Cell):
         if not self._scratch.clean():
             self._forget_ruleset()
             self._set_folder(self._scratch.replace())
+
+    def has_parents_files(self) -> bool:
+        """Return whether the scratch space is an overlay of the parent's."""
+        return self._scratch.has_parents_files
+
+    def share_files(self) -> None:
+        """Give nested cells an overlay of these files, if they are many or large."""
+        self._shared = layers.to_share(self._scratch, self.plan.disk_bytes)
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
         """Return a Landlock ruleset for a sealed guest, if the plan has Landlock."""
@@ -211,7 +236,7 @@ class NamespaceCell(Cell):
         self._forget_ruleset()
         for fd in self._namespaces.values():
             os.close(fd)
-        return NamespaceCell(self.plan, self.tree_cgroups, self.depth + 1)
+        return NamespaceCell(self.plan, self.tree_cgroups, self.depth + 1, self._shared)
 
     def _replace_network(self) -> None:
         """Move to a new network namespace, under the descriptor that guests are given."""

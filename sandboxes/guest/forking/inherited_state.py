@@ -13,9 +13,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...jail.plan import SCRATCH
+from ...jail.private import layers, renaming
 from ...jail.view import HOME
 from ..notebook.session import Notebook
 from ..preloading.handover import Preloads
+from ..preloading.spies import Spy
 from ..snippet.finalisers import FrozenObjects
 from ..system import procfs
 from . import file_locks, fork_safety, mappings
@@ -111,6 +113,14 @@ class InheritedState:
             )
         return bool(self._files)
 
+    def allow_for_overlay(self) -> None:
+        """Let children rename directories, if the files are so many that they may be shared."""
+        if self._home == HOME and type(os.rename) is not Spy and layers.is_worth_sharing(HOME):
+            for name in ("rename", "replace"):
+                spy = Spy(getattr(os, name))
+                spy.listener = renaming.rename
+                setattr(os, name, spy)
+
     def _can_reopen(self, path: str, flags: int) -> bool:
         """Return whether a child, with only a copy of the scratch space, could open `path`."""
         top = path.removeprefix(self._home + "/").partition("/")[0]
@@ -131,8 +141,7 @@ class InheritedState:
         if self._files or self._mappings:
             self._restore_files(partial(_moved, old_home, home))
         self.randomness.refresh()
-        if self.has_setup:
-            self.libraries.restart_pools()
+        self.libraries.restart_pools()
 
     def _restore_files(self, moved: Callable[[str], str]) -> None:
         """Open, map and lock this child's own copy of each file, as its parent had the original."""

@@ -27,6 +27,16 @@ class ScratchMount:
         self._free_inodes = 0
         self._when_new: list[object] = []
 
+    @property
+    def own_files(self) -> int:
+        """The open directory of the tmpfs that holds what the guest has written."""
+        return self._folder
+
+    @property
+    def has_parents_files(self) -> bool:
+        """Whether it starts with its parent's files, and so needs no copy of them."""
+        return False
+
     def replace(self) -> int:
         """Mount an empty tmpfs in place of any earlier one, and bind the private paths into it.
 
@@ -85,11 +95,13 @@ class ScratchMount:
         return facts
 
 
-def unmount(readable: list[str]) -> None:
-    """Unmount the scratch space of a cell that shows `readable`."""
+def unmount(readable: list[str], keep_home: bool = False) -> None:
+    """Unmount the scratch space of a cell that shows `readable`, or only its private paths."""
     places, _, _ = _layout(*readable)
-    for place in (*places.values(), view.HOME):
+    for place in places.values():
         view.unmount(place)
+    if not keep_home:
+        view.unmount(view.HOME)
 
 
 @cache  # for the wardens forked from this one: about 5% of the time to open a workspace

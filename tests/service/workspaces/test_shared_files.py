@@ -1,0 +1,119 @@
+"""Branches of a workspace with many or large files share them, and still cannot see each other."""
+
+import pytest
+from support.agents import NAMESPACES, Host
+from support.jails import MIB, require_mechanism
+from support.services import RunningService
+
+DISK_BYTES = 128 * MIB
+FILES = """
+import os, shutil
+os.makedirs('src/lib'); os.chmod('src/lib', 0o750)
+for path in ('src/a', 'src/lib/b', '/tmp/t', '/mnt/data/d'): open(path, 'w').write('0')
+with open('large', 'wb') as file: os.posix_fallocate(file.fileno(), 0, 64 << 20)
+def tree(top):
+    paths = (f'{folder}/{name}' for folder, _, names in os.walk(top) for name in names)
+    return {path: open(path).read() for path in paths}
+"""
+IS_SHARED = "' /sandbox overlay ' in open('/proc/self/mounts').read()"
+
+
+@pytest.fixture(scope="module")
+def roomy_host(tmp_path_factory):
+    mounted = tmp_path_factory.mktemp("mounted")  # as a rule under /tmp, which the overlay covers
+    (mounted / "file").write_text("mounted")
+    with RunningService(
+        "--mount", mounted, jail="namespaces", max_disk_bytes=DISK_BYTES
+    ) as service:
+        require_mechanism(host := Host(service), NAMESPACES)
+        host.mounted = mounted
+        if not host.value(IS_SHARED, snapshot=host.snapshot(FILES)):
+            release = tuple(map(int, host.value("import os; os.uname().release").split(".")[:2]))
+            assert release < (6, 6) or "overlay" not in open("/proc/filesystems").read()  # noqa: SIM115
+            pytest.skip("this kernel cannot make an overlay of a tmpfs")
+        yield host
+
+
+@pytest.fixture
+def space(roomy_host):
+    opened = roomy_host.open()
+    opened.value(FILES)
+    yield opened
+    roomy_host.close_workspaces()
+
+
+def test_branches_hold_only_what_they_change_and_see_only_their_own_changes(space):
+    point, *branches = space.branch(2)
+    everyone = dict(zip("abc", [space, *branches], strict=True))
+    for mark, each in everyone.items():
+        each.value(
+            f"for path in ('src/a', '/tmp/t', '/mnt/data/d'): open(path, 'a').write('{mark}')"
+        )
+    look = "{open(path).read() for path in ('src/a', '/tmp/t', '/mnt/data/d')}"
+    for mark, each in everyone.items():
+        assert each.value(look) == {f"0{mark}"}
+        assert each.value("os.path.getsize('large')") == 64 * MIB
+        assert each.look().json()["memory_bytes"] < 32 * MIB
+        assert each.value(f"open('{space.host.mounted}/file').read()") == "mounted"
+    for _ in range(3):  # so that a cell is used again
+        code = f"found = {look}; open('src/a', 'w').close(); found"
+        assert space.host.value(code, snapshot=point) == {"0"}
+
+
+def test_changes_and_removals_last_through_branches_of_branches(space):
+    steps = [
+        "os.remove('src/a')",
+        "shutil.rmtree('src/lib'); os.mkdir('src/lib'); open('src/lib/c', 'w').write('1')",
+        "open('src/lib/c', 'a').write('2')",
+        "open('src/new', 'w').write('3')",
+    ]
+    for step in steps:
+        space = space.branch()[1]
+        space.value(step)
+    space = space.branch()[1]
+    assert space.value(f"tree('src'), {IS_SHARED}") == ({"src/lib/c": "12", "src/new": "3"}, True)
+    assert space.get("src/lib/c").content == b"12"
+
+
+def test_python_renames_a_directory_that_is_shared(space):
+    branch = space.branch()[1]
+    branch.value("""
+import pathlib
+os.chdir('src/lib'); pathlib.Path('/sandbox/work/src').rename('/sandbox/work/moved')
+here = os.getcwd(); os.chdir('/sandbox/work')""")
+    look = "tree('moved'), os.stat('moved/lib').st_mode & 0o777, here, sorted(os.listdir())"
+    files = {"moved/a": "0", "moved/lib/b": "0"}
+    assert branch.value(look) == (files, 0o750, "/sandbox/work/moved/lib", ["large", "moved"])
+    assert space.value("sorted(tree('src'))") == ["src/a", "src/lib/b"]
+
+
+def test_hard_links_stay_one_file(space):
+    space.value("os.link('src/a', 'src/lib/same')")
+    assert (
+        space.branch()[1].value("open('src/a', 'a').write('1'); open('src/lib/same').read()")
+        == "01"
+    )
+
+
+def test_shared_files_count_against_the_disk_limit(space):
+    branch = space.branch()[1]
+    fill = "with open('more', 'wb') as file: os.posix_fallocate(file.fileno(), 0, {} << 20)"
+    assert "No space left" in branch.run(fill.format(65))["stderr"]
+    branch.value(fill.format(56) + "\nos.remove('large')")
+    # So little room is left that the next branch is a copy, which frees the removed file's.
+    assert branch.branch()[1].value(f"{fill.format(120)}\n{IS_SHARED}") is False
+
+
+def test_a_private_path_that_has_become_a_link_is_not_followed(roomy_host):
+    setup = FILES + "os.rename('../data', '../old'); os.symlink('/proc', '../data')"
+    response = roomy_host.http.post("/snapshots", json={"setup": setup})
+    if response.is_success:
+        assert roomy_host.value("os.listdir('/mnt/data')", snapshot=response.json()["id"]) == []
+    else:
+        assert "data" in response.json()["detail"]
+
+
+def test_an_open_database_goes_on_in_each_branch(space):
+    space.value("import sqlite3; db = sqlite3.connect('a.db'); _ = db.execute('CREATE TABLE t(x)')")
+    code = "db.execute('INSERT INTO t VALUES (1)'); db.commit(); [*db.execute('SELECT * FROM t')]"
+    assert [each.value(code) for each in (space.branch()[1], space)] == [[(1,)], [(1,)]]
