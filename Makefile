@@ -86,6 +86,7 @@ $(LIBRARIES_READY): requirements-libraries.txt | $(DEV_READY)
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) install --quiet --disable-pip-version-check --no-compile \
 		--only-binary :all: --no-deps --requirement requirements-libraries.txt && touch $@ || true
+	@$(subst .venv/lib,$(@D)/lib,$(COMPILE_LIBRARIES))
 
 # pip is the last thing that `venv` writes, so an interrupted attempt is made again.
 $(BIN)/pip:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,8 +25,11 @@ from .protocol import (
     SandboxFatalError,
     SandboxResult,
     Unavailable,
+    WarmFailed,
 )
 from .registry import Lease
+
+log = logging.getLogger(__name__)
 
 # Time for a child to be made and a result to come back, on top of the longest that a run lasts.
 _MARGIN_S = 5
@@ -184,6 +188,18 @@ class ForkableSandbox(Sandbox, Generic[P]):
         return await self.registry.borrow(self.name, spec.key, lambda: self._build(spec), hold_s)
 
     async def _build(self, spec: WarmSpec) -> P:
+        """Warm a parent. If its setup cannot be forked, warm one whose children each do it."""
+        try:
+            return await self._derive(spec)
+        except WarmFailed as failure:
+            is_unforkable = failure.error["type"] == "Unforkable" and not failure.module
+            # A waiting child has no way out, and repeating setup there could repeat its effects.
+            if not is_unforkable or spec.snapshot.is_pure or spec.snapshot.network:
+                raise
+            log.info("each child of %s does its setup, because %s", spec.snapshot.id, failure)
+            return await self._derive(replace(spec, child_setup_bytes=failure.peak_bytes))
+
+    async def _derive(self, spec: WarmSpec) -> P:
         """Warm a parent, from its nearest usable ancestor if it has one."""
         if spec.snapshot.captured:
             detail = f"The process that held branch point {spec.snapshot.id} has ended."

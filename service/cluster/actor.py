@@ -308,6 +308,7 @@ class NodeActor:
             parent.template_name,
             parent.modules,
             dict(parent.import_ms),
+            parent.sets_up_each_child,
         )
 
     def _forking(self, rung: str) -> ForkableSandbox[ParentHandle]:

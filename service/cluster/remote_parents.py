@@ -17,6 +17,7 @@ class RemoteParent(ParentHandle):
         self.pid, self.memory_bytes = facts.pid, facts.memory_bytes
         self.modules, self.import_ms = facts.modules, facts.import_ms
         self.template_name = facts.template_name
+        self.sets_up_each_child = facts.sets_up_each_child
         self.is_gone = False
 
     def close(self, reason: str) -> None:

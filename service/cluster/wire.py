@@ -50,6 +50,7 @@ class ParentFacts:
     template_name: str | None
     modules: frozenset[str]
     import_ms: Mapping[str, float] = field(default_factory=dict)
+    sets_up_each_child: bool = False
 
 
 class Failure(NamedTuple):

@@ -113,8 +113,14 @@ def _warm_failure(failure: WarmFailed) -> Refusal:
     if failure.module:
         detail = f"Module {failure.module} cannot be imported ahead of time. {failure}."
         fix = "Correct the name, add its package to `packages`, or import it in the snippet."
+        if failure.error["type"] == "Unforkable":
+            cause = failure.error["message"]
+            detail = f"Module {failure.module} cannot be imported ahead of time: {cause}."
+            fix = "Import it in `setup` instead, or leave it for the snippet to import."
         return Refusal("import_failed", detail, fix, **extra)
     fix = "Correct the setup code."
+    if failure.error["type"] == "Unforkable":
+        fix = "Leave that to the snippet. Setup with a network is not repeated in each child."
     setting = _SETUP_LIMITS.get(failure.error["type"])
     if setting and not failure.error["traceback"]:  # or the code itself raised one of that name
         fix = f"Do less in it, or have {setting} raised."

@@ -156,6 +156,7 @@ class SnapshotReply(TypedDict):
     policy: str | None
     owner: str | None
     has_setup: bool
+    setup_in_each_child: bool
     setup: NotRequired[str]
     captured: bool
     resolved: dict[str, str]

@@ -17,6 +17,7 @@ from ...sandboxes.protocol import (
     Job,
     RandomSource,
     SandboxFatalError,
+    WarmFailed,
 )
 from .. import audit
 from ..access.permissions import require
@@ -286,8 +287,11 @@ class Snapshots:
     def describe(self, snapshots: list[Snapshot]) -> list[SnapshotReply]:
         """Return the API's description of each snapshot, with its live parents."""
         live: dict[str, list[LiveParent]] = {}
+        unforkable: set[str] = set()
         for parent in self._rungs.parents:
             handle = parent.handle
+            if handle.sets_up_each_child:
+                unforkable.add(parent.snapshot.id)
             reply = LiveParent(rung=parent.rung, pid=handle.pid, memory_bytes=handle.memory_bytes)
             if handle.node:
                 reply["node"] = handle.node
@@ -309,6 +313,7 @@ class Snapshots:
                 "policy": each.policy,
                 "owner": each.owner,
                 "has_setup": bool(each.recipe.setup),
+                "setup_in_each_child": each.id in unforkable,
                 "captured": bool(each.recipe.captured),
                 "resolved": dict(each.holds),
                 "parents": live.get(each.id, []),
@@ -325,3 +330,7 @@ class Snapshots:
         result = await rung.execute(Job(b"", await self.blueprint(draft)), Channel())
         if result.status == "fault":
             raise SandboxFatalError("its first child did not run")
+        if result.status == "timeout" and draft.recipe.setup:
+            message = "no run on it would end. If it starts a thread, make that a daemon"
+            error = {"type": "NeverEnds", "message": message, "traceback": ""}
+            raise WarmFailed(draft.id, None, error, "")

@@ -68,8 +68,10 @@ from sklearn.model_selection import cross_val_score
 from sklearn.tree import DecisionTreeClassifier
 tree = DecisionTreeClassifier(max_depth=3, random_state=0)
 first = cross_val_score(tree, X, y, cv=2, n_jobs=2)
+from joblib import Parallel, delayed
 """,
-        "first.tolist(), cross_val_score(tree, X, y, cv=2, n_jobs=2).tolist()",
+        # An array of this size reaches the workers as a mapped file.
+        "first.tolist(), Parallel(2)(delayed(len)(X) for _ in range(4))",
     ),
     "lightgbm": Use(
         f"""{_SAMPLES}

@@ -2,7 +2,7 @@
 
 1. `forking.fork_loop.ForkLoop.serve` returns in the new child, with its channel to a warden.
 2. `JobLoop._enter_cell` locks it in, gives it its own files and randomness, and says `hello`.
-3. It waits for one job from its warden:
+3. After `set_up`, if its snapshot's setup cannot be forked, it waits for one job from its warden:
    - `run`: `runner.run` runs the snippet, reports how it ended, and exits.
    - `open`: `WorkspaceLoop.serve` takes calls until the workspace ends or is branched.
    - `warm`: `forking.warmup.warm` does a snapshot's imports and setup.
@@ -65,6 +65,9 @@ class JobLoop:
         while True:
             home = self._enter_cell(channel)
             job, code, callback_fd = receive_job(channel)
+            if job["op"] == "set_up":
+                yield from warmup.set_up(job, channel, self._inherited)
+                job, code, callback_fd = receive_job(channel)
             if job["op"] == "run":
                 if job["restart"]:
                     self._restart(job, callback_fd, home)

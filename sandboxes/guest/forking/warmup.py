@@ -22,7 +22,7 @@ from .fork_safety import Unforkable
 from .inherited_state import InheritedState
 
 if TYPE_CHECKING:
-    from ..system.messages import WarmFrame
+    from ..system.messages import SetUpFrame, WarmFrame
 
 _layers: list[str] = []
 # A timer prints it, so it is no part of what the import does.
@@ -42,22 +42,26 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
         randomness.watch()
         for step in job["steps"]:
             if step["is_hidden"]:
+                if inherited.has_setup:  # or its pools would be blamed on these imports
+                    inherited.stop_pools(own_fds)
                 yield from _preload(step["imports"], channel, inherited, import_ms)
                 continue
             preloads.has_run_code = True
+            inherited.resume()
             for module in step["imports"]:
                 yield from _import(module, channel)
-                inherited.capture(own_fds)
             channel.send({"op": "importing", "module": None})
             if step["setup"]:
                 if not inherited.has_setup:  # so that setup's objects can be told from the rest
                     gc.collect()
-                    _freeze(inherited, own_fds)
+                    inherited.file_objects += shutdown.flush_files(gc.get_objects())
+                    randomness.find_generators()
+                    gc.freeze()
                 inherited.has_setup = True
                 with inherited.notebook.setup(step["id"], step["setup"]) as path:
                     if error := (yield from _run_setup(step["setup"], path)):
                         _fail(channel, error)
-        if inherited.has_setup:
+        if inherited.has_setup or not all(step["is_hidden"] for step in job["steps"]):
             inherited.stop_pools(own_fds)
         gc.collect()
         huge_pages.gather()
@@ -66,6 +70,22 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
         _fail(channel, obstacle.with_traceback(None))
     except Exception as error:  # a module has broken something that the agent relies on
         _fail(channel, error)
+
+
+def set_up(job: SetUpFrame, channel: Wire, inherited: InheritedState) -> Steps[None]:
+    """Do imports and setup for this child alone, and say so. On failure, say why and exit."""
+    inherited.preloads.has_run_code = True
+    inherited.randomness.watch()  # since a workspace may yet be branched
+    for step in job["steps"]:
+        imports = "\n".join(f"__import__({module!r})" for module in step["imports"])
+        error = yield from frameless.call(exec, imports, {"__name__": "__main__"})
+        with inherited.notebook.setup(step["id"], step["setup"]) as path:
+            error = error or (yield from _run_setup(step["setup"], path))
+        if error:
+            _fail(channel, error)
+    inherited.randomness.stop_watching()
+    shutdown.flush_standard_streams()
+    channel.send({"op": "exit", "code": 0})
 
 
 def _preload(
@@ -106,6 +126,7 @@ def become_parent(channel: Wire, inherited: InheritedState, import_ms: dict[str,
         script.new_main()  # after the freeze, so that a child can collect it as it ends
     script.forget_scratch()
     proxy_variables.forget(os.environ)
+    inherited.allow_for_overlay()
     inherited.randomness.prepare()
     preloads = inherited.preloads
     cpython.forget_temporary_names(preloads.catalogue.find)

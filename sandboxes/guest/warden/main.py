@@ -12,7 +12,7 @@ from ...jail.cell import Cell
 from ..forking.working_set import WorkingSet
 from ..system import copying, folders
 from ..system.sockets import Wire
-from . import priority, spawner, workspace_calls
+from . import priority, setting_up, spawner, workspace_calls
 from .child_process import PEER_TIMEOUT_S, ChildProcess, NoChild
 from .fork_requests import ForkRequests
 from .jobs import Jobs
@@ -129,7 +129,7 @@ class ForkingWarden(Warden):
         """Renew the cell, and ask the parent to fork a child into it."""
         cell = self._cell
         cell.renew()
-        if self._parent.folder >= 0:
+        if self._parent.folder >= 0 and not cell.has_parents_files():
             for name in cell.directories:
                 self._copy_from_parent(name)
         child = ChildProcess(cell, self._parent.sealed)
@@ -148,12 +148,18 @@ class ForkingWarden(Warden):
         os.close(source)
         os.close(target)
 
+    def _serve_order(self, child: ChildProcess) -> bool:
+        if self._parent.setup:
+            child.set_oom_score(priority.RUN_OOM_SCORE)
+            setting_up.set_up(self._link, child, self._parent.setup)
+        return super()._serve_order(child)
+
     def _wait_for_order(self, child: ChildProcess) -> None:
         self._working_set.arrived(child.pid)
         super()._wait_for_order(child)
 
     def _conclude(self, jobs: Jobs, job: RunFrame | WarmFrame, watch: Watch) -> bool:
         is_waiting = super()._conclude(jobs, job, watch)
-        if is_waiting and job["op"] == "run" and not job["restart"]:
+        if is_waiting and job["op"] == "run" and not (job["restart"] or self._parent.setup):
             self._working_set.note(jobs.child.pid)
         return is_waiting

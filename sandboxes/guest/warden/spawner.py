@@ -20,7 +20,7 @@ from ..system.sockets import Wire
 from .child_process import PEER_TIMEOUT_S, ChildProcess
 
 if TYPE_CHECKING:
-    from ..system.messages import FaultFrame, NewCellFrame
+    from ..system.messages import FaultFrame, NewCellFrame, SetUpFrame
 
 
 class ForkSource(NamedTuple):
@@ -30,6 +30,7 @@ class ForkSource(NamedTuple):
     folder: int  # the parent's files, of which each child gets a copy, or -1
     sealed: bool  # the children can never become parents
     oom_score: int | None  # which the children inherit
+    setup: SetUpFrame | None  # what each child does before it is ready
 
 
 def serve(
@@ -48,6 +49,8 @@ def serve(
     all_gone, still_here = os.pipe()
     pidfds = [parent.pidfd] if parent.pidfd >= 0 else []
     link.send({"op": "warmed", "depth": cell.depth, "report": report}, fds=pidfds)
+    if has_files:
+        cell.share_files()
 
     poller = select.poll()
     for fd in (link.fd, parent.channel.fd, parent.stdout, parent.stderr):
@@ -68,7 +71,9 @@ def serve(
                 link.close()
                 parent.close()
                 folder = os.dup(cell.folder) if has_files else -1
-                source = ForkSource(to_parent, folder, order["sealed"], parent.oom_score)
+                source = ForkSource(
+                    to_parent, folder, order["sealed"], parent.oom_score, order.get("setup")
+                )
                 return new_link, _nested_cell(cell, new_link), source
     link.close()
     os.close(still_here)

@@ -4,7 +4,6 @@ import random
 
 import pytest
 from support.jails import JAILS, in_modes
-from warmgraph.client import Refused
 
 pytestmark = in_modes(JAILS)
 
@@ -93,21 +92,6 @@ def test_seeding_one_generator_leaves_the_other_fresh(jailed):
 
 def test_children_of_one_parent_share_a_hash_seed(jailed):
     assert len({jailed.output("print(hash('a'))", snapshot="base") for _ in range(4)}) == 1
-
-
-@pytest.mark.parametrize(
-    ("setup", "named"),
-    [
-        ("import threading as t; t.Timer(20, int).start()", "thread"),
-        ("import os; ends = os.pipe()", "pipe"),
-        ("import socket; ends = socket.socketpair()", "socket"),
-        ("import mmap; shared = mmap.mmap(-1, 4096)", "shared memory"),
-    ],
-)
-def test_setup_that_leaves_something_shared_is_refused_by_name(jailed, setup, named):
-    with pytest.raises(Refused, match=named) as refusal:
-        jailed.snapshot(setup)
-    assert refusal.value.code == "setup_failed"
 
 
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto"])

@@ -11,15 +11,6 @@ UNFIT = {
     "raises": ("raise KeyError('rate')", "KeyError"),
     "does not parse": ("def (", "SyntaxError"),
     "exits": ("import os; os._exit(3)", "exit code 3"),
-    "thread": (
-        "import threading, time\n"
-        "threading.Thread(target=time.sleep, args=[30], name='poller').start()",
-        "poller",
-    ),
-    "process": ("import subprocess; p = subprocess.Popen(['sleep', '30'])", "process"),
-    "socket": ("import socket; pair = socket.socketpair()", "socket"),
-    "pipe": ("import os; pair = os.pipe()", "pipe"),
-    "shared memory": ("import mmap; shared = mmap.mmap(-1, 4096)", "shared memory"),
 }
 
 
