@@ -71,7 +71,15 @@ class KnowledgeGraph:
 
     def random_sources(self) -> list[dict[str, str]]:
         """Return the fields of each :RandomSource, by the names that random_sources.rq gives."""
-        fields = ("module", "generators", "system_seeded", "state", "first_state", "reseed")
+        fields = (
+            "module",
+            "generators",
+            "system_seeded",
+            "state",
+            "first_state",
+            "reseed",
+            "watch",
+        )
         rows = self.store.select("random_sources")
         return [{name: row[name].value for name in fields} for row in rows]
 

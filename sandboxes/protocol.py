@@ -42,6 +42,7 @@ class RandomSource:
     state: str
     first_state: str
     reseed: str
+    watch: str
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ libraries, as :RandomSource.
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +29,9 @@ if TYPE_CHECKING:
 _MERSENNE_WORDS = 624
 _SHORTEST_SEED_BYTES = 16
 _MOST_SEEDS = 100_000
-_LATEST_SEEDS = 4
+_LATEST_SEEDS = 16
+# The frames that lie between a caller and the system's entropy.
+_PASSING_ON = ("random", "secrets", __name__, Spy.__module__)
 
 
 class _Seeds:
@@ -88,6 +91,10 @@ class Randomness:
         self._spied: list[tuple[Any, str, Spy]] | None = None
         # While imports are recorded: each system-seeded generator, with its last known state.
         self._import_states: dict[int, tuple[Any, Any]] | None = None
+        self._is_in_setup = False
+        self._chosen_count = 0  # of the seeds and states that `random` has been given
+        # Once setup has read entropy itself: that count, and which generators had a chosen seed.
+        self._before_own_entropy: tuple[int, set[tuple[str, int]]] | None = None
         self._steps: list[Callable[[], object]] = []
 
     def watch(self) -> None:
@@ -96,6 +103,41 @@ class Randomness:
             self._spied = []
             for module in self._catalogue.find("random"):
                 self.watch_module(module)
+            for source in self.sources:
+                for module in self._catalogue.find(source["module"]):
+                    self.watch_library(source, module)
+
+    def watch_library(self, source: RandomSourceFields, module: Any) -> None:
+        """Run a source's :watch on a module that has been imported, if seeds are being noted."""
+        if self._spied is not None and source["watch"]:
+            names = {"module": module, "seeds": self._seeds, "spy": partial(self._spy, module)}
+            with suppress(Exception):  # it does not fit this version of the library
+                exec(_compile(source["watch"], "exec"), names)
+
+    @contextmanager
+    def watching_setup(self) -> Iterator[None]:
+        """Notice if the setup code in the block reads the system's entropy itself."""
+        spy = Spy(os.urandom)
+        spy.listener = self._on_os_urandom
+        os.urandom = spy
+        self._is_in_setup = True
+        yield
+        self._is_in_setup = False
+        spy.listener = None
+        if os.urandom is spy:
+            os.urandom = spy.__wrapped__
+
+    def refuse_own_seeds(self) -> None:
+        """Raise Unforkable if setup has read entropy, and has given a generator a seed since.
+
+        The seed may have come from that entropy. Each child then needs its own, and only running
+        the setup again keeps all that was made from it in step.
+        """
+        if self._before_own_entropy:
+            count, chosen = self._before_own_entropy
+            self._before_own_entropy = None
+            if self._chosen_count > count or self._chosen_generators() - chosen:
+                raise Unforkable("it may seed a random generator from entropy that it read itself")
 
     def watch_module(self, module: Any) -> None:
         """Spy on a `random` module that has just been imported, if seeds are being noted."""
@@ -113,13 +155,18 @@ class Randomness:
             (module, "_urandom", self._on_urandom),
         ]
         for holder, name, listener in listeners:
+            self._spy(holder, name, listener)
+
+    def _spy(self, holder: Any, name: str, listener: Listener) -> None:
+        """Have calls of a function go through `listener`, until `stop_watching`."""
+        if self._spied is not None and not any(each[:2] == (holder, name) for each in self._spied):
             spy = Spy(getattr(holder, name))
             spy.listener = listener
             setattr(holder, name, spy)
             self._spied.append((holder, name, spy))
 
     def stop_watching(self) -> None:
-        """Take the spies out of `random`. One that code has kept goes on noting seeds."""
+        """Take the spies out again. One that code has kept goes on noting seeds."""
         for holder, name, spy in self._spied or ():
             if vars(holder).get(name) is spy:
                 setattr(holder, name, spy.__wrapped__)
@@ -229,7 +276,28 @@ class Randomness:
     def _on_urandom(self, read: Any, size: int) -> bytes:
         data = read(size)
         self._seeds.add(data)
+        if self._is_in_setup:
+            self._note_own_entropy(size)
         return data
+
+    def _on_os_urandom(self, read: Any, size: int) -> bytes:
+        self._note_own_entropy(size)
+        return read(size)
+
+    def _note_own_entropy(self, size: int) -> None:
+        """Record how things stand, the first time that setup's own code reads entropy."""
+        if self._before_own_entropy is None and _is_read_by_main(size):
+            self._before_own_entropy = self._chosen_count, self._chosen_generators()
+
+    def _chosen_generators(self) -> set[tuple[str, int]]:
+        """Return the keys of the described generators that have been given a seed."""
+        self._seeds.has_new = True
+        self.find_generators()
+        return {
+            key
+            for key, each in self._found.items()
+            if (each.was_system_seeded or each.source["state"]) and not each.is_system_seeded()
+        }
 
     def _note_seeding(self, generator: Any, is_system: bool) -> None:
         key = id(generator)
@@ -239,14 +307,15 @@ class Randomness:
             if states is not None and not _is_finding_tmp():
                 states[key] = generator, generator.getstate()
         else:
+            self._chosen_count += 1
             self._system_seeded.pop(key, None)
             if states is not None:
                 states.pop(key, None)
 
 
 @cache
-def _compile(expression: str) -> CodeType:
-    return compile(expression or "None", "<:RandomSource>", "eval", dont_inherit=True)
+def _compile(text: str, mode: str = "eval") -> CodeType:
+    return compile(text or "None", "<:RandomSource>", mode, dont_inherit=True)
 
 
 def _evaluate(expression: str, names: dict[str, Any]) -> Any:
@@ -254,6 +323,17 @@ def _evaluate(expression: str, names: dict[str, Any]) -> Any:
     with suppress(Exception):
         return eval(_compile(expression), names)
     return None
+
+
+def _is_read_by_main(size: int) -> bool:
+    """Return whether it is the code of `__main__` that is asking for this much entropy."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__") in _PASSING_ON:
+        # numpy seeds itself so, from native code that has no frame. `seeds` follows that number.
+        if frame.f_code.co_name == "getrandbits" and size == _SHORTEST_SEED_BYTES:
+            return False
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "__main__"
 
 
 def _is_finding_tmp() -> bool:

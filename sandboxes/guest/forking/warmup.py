@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, NoReturn
 
@@ -35,6 +36,9 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
     import_ms: dict[str, float] = {}
     preloads, randomness = inherited.preloads, inherited.randomness
     randomness.sources = job["random_sources"]
+    for source in randomness.sources:
+        if source["watch"]:
+            preloads.on_load[source["module"]] = partial(randomness.watch_library, source)
     inherited.libraries.rules = job["fork_rules"]
     try:
         if job["layer"]:
@@ -58,9 +62,13 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
                     randomness.find_generators()
                     gc.freeze()
                 inherited.has_setup = True
-                with inherited.notebook.setup(step["id"], step["setup"]) as path:
+                with (
+                    inherited.notebook.setup(step["id"], step["setup"]) as path,
+                    randomness.watching_setup(),
+                ):
                     if error := (yield from _run_setup(step["setup"], path)):
                         _fail(channel, error)
+        randomness.refuse_own_seeds()
         if inherited.has_setup or not all(step["is_hidden"] for step in job["steps"]):
             inherited.stop_pools(own_fds)
         gc.collect()

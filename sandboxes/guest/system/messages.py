@@ -135,6 +135,7 @@ class RandomSourceFields(TypedDict):
     state: str
     first_state: str
     reseed: str
+    watch: str
 
 
 class ForkRuleFields(TypedDict):

@@ -1,6 +1,8 @@
 """What a fork would share and must not: randomness, threads, descriptors and mappings."""
 
 import random
+import subprocess
+import sys
 
 import pytest
 from support.jails import JAILS, in_modes
@@ -99,3 +101,43 @@ def test_setup_may_show_a_progress_bar_and_so_may_its_children(jailed, module):
     bar = f"from {module} import trange; print(sum(trange(4)))"
     snapshot = jailed.snapshot(bar)
     assert jailed.output(bar, snapshot=jailed.snapshot(bar, parent=snapshot)) == "6\n"
+
+
+@pytest.mark.parametrize(
+    ("setup", "draw"),
+    [
+        ("import os, random; random.seed(os.urandom(8))", "random.random()"),
+        ("import secrets, random; rng = random.Random(secrets.token_hex())", "rng.random()"),
+        ("import os, numpy; numpy.random.seed(list(os.urandom(8)))", "numpy.random.random()"),
+        (
+            "import secrets, numpy; rng = numpy.random.default_rng(secrets.randbits(32))",
+            "rng.random()",
+        ),
+        ("import numpy.random as r; r.seed(7); r.seed(); r.random(100_000)", "r.random()"),
+        (
+            "import numpy.random as r; old = r.get_state(); r.seed(7); r.set_state(old)",
+            "r.random()",
+        ),
+        ("import numpy.random as r; rng = r.Generator(r.PCG64().jumped())", "rng.random()"),
+    ],
+)
+def test_a_seed_that_came_from_the_system_differs_in_each_child(jailed, setup, draw):
+    snapshot = jailed.snapshot(setup)
+    assert len({jailed.output(f"print({draw})", snapshot=snapshot) for _ in range(3)}) == 3
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "r.set_state(r.RandomState(7).get_state()); rng = r",
+        "rng = r.default_rng(); rng.bit_generator.state = r.PCG64(7).state",
+        "rng = r.Generator(r.PCG64(7).jumped())",
+        "import uuid; name = uuid.uuid4(); other = r.default_rng(); rng = r.default_rng(7)",
+    ],
+)
+def test_a_state_that_setup_chose_is_kept_and_forked(jailed, setup):
+    setup = f"import numpy.random as r; {setup}"
+    snapshot = jailed.service.client.create_snapshot(setup=setup)
+    plain = subprocess.check_output([sys.executable, "-c", f"{setup}; print(rng.random())"])
+    assert jailed.output("print(rng.random())", snapshot=snapshot["id"]) == plain.decode()
+    assert not snapshot["setup_in_each_child"]
