@@ -13,10 +13,6 @@ BENCHMARKS = {
     "costs": ("latency.costs", "where a call's CPU time and page faults go"),
     "model": ("latency.model", "an embedding from a snapshot and from cold (--python PATH)"),
     "agents": ("usage.agents", "workspace calls, callbacks and branches"),
-    "branching": (
-        "usage.branching",
-        "branching 200 MB beside a fork, and 100,000 files beside 100",
-    ),
     "humaneval": ("usage.humaneval", "HumanEval as one batch, beside cold interpreters"),
     "languages": ("usage.languages", "100 test cases of a C++ program beside no jail"),
     "memory": ("usage.memory", "many live children beside a few interpreters"),
