@@ -146,7 +146,7 @@ class NamespaceCell(Cell):
         plan: Plan,
         tree_cgroups: dict[str, int],
         depth: int = 0,
-        below: layers.Layers = layers.NO_LAYERS,
+        below: layers.SharedFiles = layers.NO_LAYERS,
     ) -> None:
         namespaces.begin_cell()
         if depth == 0:

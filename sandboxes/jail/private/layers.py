@@ -26,7 +26,7 @@ _MANY_FILES, _MANY_BYTES = 10_000, 64 << 20
 _MOST_OF_LIMIT = 7 / 8
 
 
-class Layers(NamedTuple):
+class SharedFiles(NamedTuple):
     """A parent's files: directories in the tmpfs at `view.HOME`, and how much they hold."""
 
     names: tuple[str, ...]
@@ -34,7 +34,7 @@ class Layers(NamedTuple):
     files: int
 
 
-NO_LAYERS = Layers((), 0, 0)
+NO_LAYERS = SharedFiles((), 0, 0)
 
 
 def is_worth_sharing(folder: int | str) -> bool:
@@ -43,7 +43,7 @@ def is_worth_sharing(folder: int | str) -> bool:
     return size >= _MANY_BYTES or files >= _MANY_FILES
 
 
-def to_share(scratch: ScratchMount, disk_bytes: int) -> Layers:
+def to_share(scratch: ScratchMount, disk_bytes: int) -> SharedFiles:
     """Return the layers that a parent's children get, or none if they are to get a copy."""
     below = scratch.layers if isinstance(scratch, LayeredScratch) else NO_LAYERS
     own = scratch.own_files
@@ -56,14 +56,14 @@ def to_share(scratch: ScratchMount, disk_bytes: int) -> Layers:
     with suppress(OSError, RecursionError):
         if not _has_hard_links(own, set()):
             names = ("upper", *map(str, range(len(below.names)))) if below.names else (".",)
-            return Layers(names, size, files)
+            return SharedFiles(names, size, files)
     return NO_LAYERS
 
 
 class LayeredScratch(ScratchMount):
     """An overlay at `view.HOME`, or an empty tmpfs where the kernel will not make one."""
 
-    def __init__(self, readable: list[str], size: int, layers: Layers) -> None:
+    def __init__(self, readable: list[str], size: int, layers: SharedFiles) -> None:
         """Take hold of the layers. The tmpfs that has them must be the top mount at `view.HOME`."""
         super().__init__(readable, size)
         self.layers = layers
