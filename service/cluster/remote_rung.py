@@ -199,7 +199,7 @@ class RemoteRung(WorkspaceSandbox):
             keys = {
                 node: parent.key
                 for parent in LiveParents(self._cluster.parents.registry)
-                if parent.snapshot.id == snapshot.id and (node := parent.handle.node) in keys
+                if parent.snapshot.id == snapshot.id and (node := parent.handle.node or "") in keys
             }
         able = {nodes[name]: key for name, key in keys.items() if name not in self._failed}
         if snapshot.layer:
