@@ -13,6 +13,7 @@ BENCHMARKS = {
     "costs": ("latency.costs", "where a call's CPU time and page faults go"),
     "model": ("latency.model", "an embedding from a snapshot and from cold (--python PATH)"),
     "agents": ("usage.agents", "workspace calls, callbacks and branches"),
+    "commands": ("usage.commands", "`true` in a workspace beside docker exec"),
     "humaneval": ("usage.humaneval", "HumanEval as one batch, beside cold interpreters"),
     "languages": ("usage.languages", "100 test cases of a C++ program beside no jail"),
     "memory": ("usage.memory", "many live children beside a few interpreters"),

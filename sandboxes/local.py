@@ -51,7 +51,7 @@ class LocalSandbox(Sandbox):
         if snapshot.is_pure:
             snapshot = replace(snapshot, parent=None, imports=())
         began = perf_counter()
-        first = self._agents.start(HostJail(), hash_seed=hash_seed_of(job))
+        first = self._agents.start(HostJail(), hash_seed=hash_seed_of(job), has_workspaces=False)
         spec = WarmSpec("", snapshot)
         life_s = job.limits.timeout_s + longest_wait_s(job.limits.timeout_s) + 60
         parent = await AgentParent.first(spec, first, self.settings.warming, life_s, spare=0)

@@ -1,11 +1,12 @@
 """The programs in examples/ reach the right answers, and leave no workspace behind."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
-from support.needs import CHECKOUT, shared_file
+from support.needs import CHECKOUT, lacking, shared_file
 from support.services import clean_environment
 
 
@@ -33,6 +34,23 @@ def test_search_keeps_the_best_branch_of_each_round(service):
     scores = [json.loads(line.removeprefix("scores ").partition(", keeping")[0]) for line in rounds]
     assert scores == [[-1, 2, 3, 4], [-1, 5, 6, 4], [-1, 7, 6, 6]]
     assert total == "total: 4240.75"
+
+
+def test_repository_is_fixed_and_its_diff_has_only_the_edit(service):
+    if not shutil.which("git", path="/usr/local/bin:/usr/bin"):
+        lacking("git is not installed")
+    if not service.http.post("/plan", json={"code": "", "requires": ["Loopback"]}).is_success:
+        lacking("the jail has no namespaces")
+    lines = lines_from(service, "fix_a_repository.py")
+    assert lines[:4] == [
+        *("tests: FAILED (failures=1)", "tests: OK", "server: 12"),
+        "diff --git a/shop.py b/shop.py",
+    ]
+    assert lines[4].endswith(" 100755")
+    assert [line for line in lines[7:] if line.startswith(("+", "-", "diff"))] == [
+        "-    return sum(prices[1:])",
+        "+    return sum(prices)",
+    ]
 
 
 @pytest.mark.slow

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
+from contextlib import closing
+
 from ..egress import trial
+from ..guest.system.session_messages import SpawnFrame
 from ..jail.plan import PRIVATE_PATHS
 from ..protocol import Channel, Job, Limits, SandboxFatalError
+from ..workspaces import SessionLost
 from .parent import AgentParent
 
-FACILITIES = frozenset({"PrivatePaths", "Loopback", "Terminals", "Egress"})
+FACILITIES = frozenset({"Commands", "PrivatePaths", "Loopback", "Terminals", "Egress"})
 FIX = (
     "PrivatePaths, Loopback, Egress and Terminals need user namespaces: `warmgraph doctor` has the "
     "steps. PrivatePaths also needs that no --mount is at or above one of them, such as /mnt/data."
+    " Commands needs bash or sh in /bin."
 )
 
 _USES = b"""
@@ -41,6 +47,15 @@ for use in (PrivatePaths, Loopback, Terminals) if has_namespaces else (Terminals
         pass
 """
 _LIMITS = Limits(timeout_s=60)
+_SPAWN: SpawnFrame = {
+    "op": "spawn",
+    "cwd": "",
+    "env": {},
+    "timeout_s": _LIMITS.timeout_s,
+    "proxy_variables": {},
+    "has_input": False,
+    "terminal": None,
+}
 
 
 async def shown_by(parent: AgentParent, has_namespaces: bool) -> frozenset[str]:
@@ -52,6 +67,8 @@ async def shown_by(parent: AgentParent, has_namespaces: bool) -> frozenset[str]:
         reason = result.error["message"] if result.error else result.status
         raise SandboxFatalError(f"the probe did not run: {reason}")
     shown = FACILITIES.intersection(result.stdout.decode().split())
+    if await _runs_a_command(parent, may_branch=has_namespaces):
+        shown |= {"Commands"}
     if "Loopback" in shown and await _reaches_proxy(parent):
         return shown | {"Egress"}
     return shown
@@ -61,3 +78,20 @@ async def _reaches_proxy(parent: AgentParent) -> bool:
     async with trial.closed_network() as network:
         job = Job(trial.CODE, parent.spec.snapshot, limits=_LIMITS, network=network)
         return (await parent.run(job, Channel())).status == "ok"
+
+
+async def _runs_a_command(parent: AgentParent, may_branch: bool) -> bool:
+    """Return whether a shell command in a workspace of `parent` gives its exit code."""
+    job = Job.for_workspace(parent.spec.snapshot, _LIMITS)
+    workspace = await parent.open_workspace(job, _LIMITS.timeout_s, may_branch)
+    try:
+        with closing(await workspace.connect("command")) as session:
+            session.send(_SPAWN, b'"exit 42"')
+            async with asyncio.timeout(_LIMITS.timeout_s):
+                while (said := (await session.receive())[0])["op"] in ("spawned", "printed"):
+                    pass
+        return said["op"] == "finished" and said["exit_code"] == 42
+    except (SessionLost, TimeoutError):
+        return False
+    finally:
+        workspace.close("the probe is over")

@@ -14,7 +14,7 @@ from .parent import AgentParent
 from .resident import AgentResident
 
 # What the agent does wherever it runs.
-AGENT = NATIVE | {"WarmForkFanoutCapability", "HostCallbacks", "Workspaces", "Commands"}
+AGENT = NATIVE | {"WarmForkFanoutCapability", "HostCallbacks", "Workspaces"}
 
 
 class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     readable: list[str]  # host paths that guests may read and execute
     cgroups: dict[str, str]  # the tree's own directories, by the keys of `own_directories`
     disk_bytes: int
+    has_workspaces: bool = True  # if not, it needs no starter for their commands
 
     @property
     def confined(self) -> bool:

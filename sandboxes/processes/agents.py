@@ -84,7 +84,11 @@ class HostAgents:
         return [*self.interpreter.readable, *map(str, self._settings.mounts)]
 
     def start(
-        self, jail: HostJail, also: str | None = None, hash_seed: str | None = None
+        self,
+        jail: HostJail,
+        also: str | None = None,
+        hash_seed: str | None = None,
+        has_workspaces: bool = True,
     ) -> WardenPool:
         """Return the first warden of a new process tree, whose guests may also read `also`.
 
@@ -100,6 +104,7 @@ class HostAgents:
             [*self._readable, *([also] if also else [])],
             {name: f"{path}/{scratch.name}-{number}" for name, path in groups.items()},
             self._settings.disk_bytes,
+            has_workspaces,
         )
         env = environment.for_agent(self.interpreter.env, hash_seed) | orphans.label()
         order = encode({"op": "launch", "plan": plan._asdict()})

@@ -56,8 +56,8 @@ def _check_signal(name: str) -> str:
 class TerminalSize(Message):
     """The size of a command's terminal."""
 
-    rows: int = Field(24, ge=1, le=10_000)
-    columns: int = Field(80, ge=1, le=10_000)
+    rows: int = Field(default=24, ge=1, le=10_000)
+    columns: int = Field(default=80, ge=1, le=10_000)
 
 
 class CommandRequest(StdinFields):

@@ -198,6 +198,16 @@ def test_a_workspace_keeps_its_state(rung):
         assert workspace.execute("x").result == "1"
 
 
+@with_capabilities("Commands")
+def test_a_command_works_on_a_workspaces_files_and_has_a_deadline(rung):
+    with rung.service.client.workspace(**rung.place) as workspace:
+        workspace.upload("in", "file ")
+        result = workspace.run("cat in - | tee out; exit 3", stdin="input")
+        assert (result.exit_code, result.stdout) == (3, "file input")
+        assert workspace.download("out") == b"file input"
+        assert workspace.run("sleep 50 & wait", timeout_s=0.2).status == "timeout"
+
+
 @with_capabilities("Branching")
 def test_a_branch_changes_alone(rung):
     with rung.service.client.workspace(**rung.place) as workspace:

@@ -129,7 +129,7 @@ def _client():
         yield f"class {kind.__name__}", {kind.__name__}
         for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
             yield f"attribute {kind.__name__}.{field.name}", {field.name}
-        for name, member in vars(kind).items():
+        for name, member in _members(kind).items():
             if name == "__init__" and kind in made_by_users:
                 shown_as = kind.__name__
             elif not name.startswith("_"):
@@ -142,6 +142,12 @@ def _client():
     for kind in (bodies.RunFields, bodies.WorkspaceFields, bodies.SnapshotFields):
         for name in kind.__annotations__:
             yield f"keyword {kind.__name__}.{name}", {name}
+
+
+def _members(kind):
+    """Its own, and those that it has from our other classes."""
+    ours = [each for each in reversed(kind.__mro__) if each.__module__.startswith("warmgraph.")]
+    return {name: member for each in ours for name, member in vars(each).items()}
 
 
 def _arguments(method):

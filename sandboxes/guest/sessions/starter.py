@@ -34,6 +34,8 @@ def fork(plan: Plan, orders: int) -> None:
 
     It is forked twice, so that it is no child of the first guest.
     """
+    if not plan.has_workspaces:
+        return os.close(orders)
     if middle := os.fork():
         os.close(orders)
         os.waitpid(middle, 0)

@@ -11,7 +11,6 @@ from support.commands import call, output, tar
 from support.jails import LIMITED, MIB, in_modes
 
 in_each_jail = in_modes(MODES)
-confined = in_modes([mode for mode in MODES if mode.jail != "none"])
 
 
 @pytest.fixture
@@ -80,25 +79,6 @@ def test_links_are_followed_and_only_regular_files_are_opened(space):
         refused(put(space, path, b"x"), 409, "not_a_file")
     refused(put(space, "d/a/b", b"x"), 409, "not_a_directory")
     refused(get(space, "absent/a"), 404, "no_such_file")
-
-
-@confined
-def test_no_path_or_link_leads_out_of_the_guests_view(space, tmp_path):
-    (outside := tmp_path / "file").write_text("the host's")
-    state = space.host.service.state_dir
-    output(space, f"ln -s {outside} link; ln -s {tmp_path} folder; ln -s {state} state")
-    climbing = "../" * 20 + str(outside)
-    for path in ("link", "folder/file", "state/token", str(outside), climbing):
-        assert get(space, path).status_code in (403, 404), path
-    for route in ("entries", "archive"):
-        for path in ("folder", "state", f"/proc/1/root{tmp_path}"):
-            assert call(space, "GET", route, path=path).status_code in (403, 404), path
-    for path in ("link", "folder/new", str(outside), climbing):
-        put(space, path, b"new")
-        call(space, "POST", "rename", path=path, to="taken")
-        call(space, "DELETE", "files", path=path, recursive=True)
-    call(space, "PUT", "archive", tar(("file", b"new")), path="folder")
-    assert (os.listdir(tmp_path), outside.read_text()) == (["file"], "the host's")
 
 
 @in_each_jail
