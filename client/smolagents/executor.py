@@ -11,12 +11,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from io import BytesIO
 from threading import Lock, Thread
 from typing import Any, Self, Unpack
 
 from ..bodies import WorkspaceFields
 from ..clients import Client
 from ..errors import Refused, WarmgraphError
+from ..outputs import picture_of, text_of
 from ..results import Result
 from ..workspaces import ENDED_CODES, Workspace
 from . import values
@@ -24,11 +26,12 @@ from .in_workspace import install
 from .values import decode, encode
 
 try:
+    import PIL.Image
     from smolagents.default_tools import FinalAnswerTool
     from smolagents.local_python_executor import CodeOutput, InterpreterError, PythonExecutor
     from smolagents.utils import truncate_content
 except ModuleNotFoundError as missing:
-    if (missing.name or "").partition(".")[0] != "smolagents":
+    if (missing.name or "").partition(".")[0] not in ("smolagents", "PIL"):
         raise
     advice = "WarmgraphExecutor needs smolagents. In the checkout, run: pip install '.[smolagents]'"
     raise ModuleNotFoundError(advice, name="smolagents") from None
@@ -39,6 +42,8 @@ _STEP_S = 300
 _LONGEST_STEP_S = 600  # the service's limit
 _PIECE = 1 << 20  # well within a callback's 4 MiB, even with every character escaped
 _LARGEST_VARIABLES = 100 << 20  # a run's callbacks carry 256 MiB in all
+_MOST_PICTURES = 8
+_MOST_PIXELS = 25_000_000
 _STATE_IS_GONE = (
     "The variables, imports and files of earlier steps are gone, so make again what you need. "
     "The tools and the task's own variables are still there."
@@ -69,6 +74,7 @@ class WarmgraphExecutor(PythonExecutor):
         if timeout_s is not None and not 0 < timeout_s <= _LONGEST_STEP_S:
             raise ValueError(f"`timeout_s` must be above 0 and at most {_LONGEST_STEP_S}.")
         self.state = {"_print_outputs": ""}  # where the agent looks for the logs of a failed step
+        self.pictures: list[PIL.Image.Image] = []  # those that the last step showed
         self._client, self._url, self._token, self._fields = client, url, token, workspace
         self._timeout_s, self._longest_logs = timeout_s, max_print_outputs_length
         self._tools: Tools = {"final_answer": FinalAnswerTool()}
@@ -77,6 +83,7 @@ class WarmgraphExecutor(PythonExecutor):
         self._owned: _OwnedWorkspace | None = None
         self._notice = ""
         self._steps = 0
+        self._unattached: list[PIL.Image.Image] = []
         self._busy = Lock()
 
     @property
@@ -115,10 +122,17 @@ class WarmgraphExecutor(PythonExecutor):
         """Run one step, and return its value and logs. Raises InterpreterError if it fails."""
         with self._exclusively():
             self.state["_print_outputs"] = ""
+            self.pictures = []
             self._steps += 1
             with self._forgetting_if_ended():
                 return self._conclude(*self._run(code_action))
             return self._conclude(*self._run(code_action))  # it was refused, so nothing has run
+
+    def attach_pictures(self, step: Any) -> None:
+        """Give the model the pictures that a step showed. Put this in `step_callbacks`."""
+        pictures, self._unattached = self._unattached, []
+        if pictures:
+            step.observations_images = [*(step.observations_images or ()), *pictures]
 
     def cleanup(self) -> None:
         """End the workspace. A later run opens another."""
@@ -184,7 +198,9 @@ class WarmgraphExecutor(PythonExecutor):
 
     def _conclude(self, result: Result, step: "_Step") -> CodeOutput:
         """Turn a step's result into what smolagents expects, or raise InterpreterError."""
-        logs = truncate_content(result.stdout + result.stderr, self._longest_logs)
+        shown = "".join(f"{self._take_output(bundle)}\n" for bundle in result.outputs)
+        self._unattached = self.pictures
+        logs = truncate_content(result.stdout + result.stderr + shown, self._longest_logs)
         if result.truncated:
             logs += "\n[The step wrote more than the sandbox keeps, and the rest was dropped.]\n"
         logs = self.state["_print_outputs"] = self._notice + logs
@@ -205,6 +221,16 @@ class WarmgraphExecutor(PythonExecutor):
         if problems:
             raise InterpreterError("\n".join(problems))
         return CodeOutput(decode(result.vars.get("value")), logs, is_final_answer=False)
+
+    def _take_output(self, bundle: dict[str, Any]) -> str:
+        """Return the text for one of a step's outputs, and keep it if it is a picture."""
+        if (picture := picture_of(bundle)) and len(self.pictures) < _MOST_PICTURES:
+            with suppress(Exception):  # it is the guest's, and may be damaged in any way
+                image = PIL.Image.open(BytesIO(picture.data), formats=["PNG", "JPEG"])
+                if image.width * image.height <= _MOST_PIXELS:
+                    self.pictures.append(image.convert("RGB"))
+                    return f"[The step showed a picture of {image.width} by {image.height} pixels.]"
+        return text_of(bundle)
 
 
 class _OwnedWorkspace:

@@ -15,7 +15,6 @@ def install(piece_size: int) -> None:
     import builtins
     import itertools
     import json
-    import linecache
     import sys
     import traceback
     import unicodedata
@@ -56,7 +55,7 @@ def install(piece_size: int) -> None:
 
     def evaluate(code: str, file: str, namespace: dict[str, Any]) -> Any:
         """Run a step's code, and return the value of its last expression."""
-        linecache.cache[file] = len(code), None, [f"{line}\n" for line in code.split("\n")], file
+        code = builtin_names["__magics__"].transform_cell(code, file)
         tree: Any = compile(code, file, "exec", ast.PyCF_ONLY_AST)
         for node in ast.walk(tree):
             if isinstance(node, ast.Try) and node.handlers:  # so that a bare `except:` passes it on

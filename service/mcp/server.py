@@ -1,4 +1,4 @@
-"""The tools and resources. Each is a few lines over what REST calls, under the same permissions."""
+"""The table of tools, and the resources. They are under the same permissions as REST."""
 
 import json
 from collections.abc import Awaitable, Callable
@@ -9,54 +9,22 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server import ServerRequestContext
 from mcp.server.lowlevel import Server
-from pydantic import Field
 
 from ...kg import Permission, Principal, ontology_for
 from ..access.permissions import allows, require
 from ..app import Service
 from ..schema.reading import validate
 from ..schema.refusals import Refusal, refusal_for
-from ..schema.replies import ExecuteReply
-from ..schema.requests import (
-    CallRequest,
-    ExecuteRequest,
-    Message,
-    Name,
-    OperationRequest,
-    Packages,
-    WorkspaceRequest,
-)
+from ..schema.requests import Message, OperationRequest
 from . import digest
+from .arguments import CheckCommand, ReadFile, RunCode, RunCommand, RunPython, Sparql, WriteFile
+from .sandbox_tools import SandboxTools
 
 _ONTOLOGY = "warmgraph://ontology"
 _QUERIES = "warmgraph://queries/"
 _RESOURCE_NOT_FOUND = -32002
 _WITHOUT_NOT_FOUND = "2026-07-28"  # the first version of MCP that has no such code
-_NEW = "new"
-_GONE = ("unknown_workspace", "workspace_ended")
 _READING: tuple[Permission, ...] = ("Query", "Administer")
-
-
-class RunPython(Message):
-    """The arguments of `run_python`."""
-
-    code: str = Field(description="A Python program. A final expression's value is shown.")
-    workspace: Name | None = Field(
-        None,
-        description=f'To keep variables and files between calls: "{_NEW}" at first, and after '
-        "that the id in the reply. Without it each call starts afresh.",
-    )
-    close: bool = Field(False, description="End the workspace after this call.")
-    stdin: str = ""
-    packages: Packages = Field(default_factory=list, description='To install, as "tabulate>=0.9".')
-    snapshot: Name | None = Field(None, description="To start from, if not in an open workspace.")
-    timeout_s: float = Field(30, gt=0, le=600)
-
-
-class Sparql(Message):
-    """The arguments of `sparql`."""
-
-    query: str = Field(description="The prefixes :, rdf, rdfs, owl, xsd and prov are predeclared.")
 
 
 class _Tool(NamedTuple):
@@ -90,16 +58,9 @@ class McpHandlers:
                 ("Query",),
                 self._sparql,
             ),
-            "run_python": _Tool(
-                "Run Python in a sandbox with no network. Gives what it printed, any error, and "
-                "matplotlib's figures as images. Long output is cut in the middle.",
-                RunPython,
-                ("Execute",),
-                self._run_python,
-            ),
         }
-        if not service.settings.mcp_run_python:
-            del self._tools["run_python"]
+        if service.settings.mcp_run_python:
+            self._tools |= _sandbox_tools(SandboxTools(service, principal))
 
     def server(self) -> Server[Any]:
         """Return an SDK server that answers with these handlers."""
@@ -119,7 +80,7 @@ class McpHandlers:
                 name=name,
                 description=tool.description,
                 input_schema=tool.takes.model_json_schema(),
-                annotations=types.ToolAnnotations(read_only_hint=tool.takes is Sparql),
+                annotations=types.ToolAnnotations(read_only_hint=tool.takes in (Sparql, ReadFile)),
             )
             for name, tool in self._tools.items()
             if allows(self._principal, tool.needs)
@@ -151,49 +112,6 @@ class McpHandlers:
         answer = await self._service.queries.query(params.query, accept, asker=self._principal)
         warnings = "".join(f"Warning: {each}\n" for each in answer.warnings)
         return _text_result(warnings + answer.body.decode())
-
-    async def _run_python(self, params: RunPython) -> types.CallToolResult:
-        fields = params.model_dump(exclude_unset=True, exclude={"workspace", "close"})
-        if params.workspace:
-            reply, notes = await self._in_workspace(params.workspace, params.close, fields)
-        else:
-            request = ExecuteRequest(**fields)
-            notes = []
-            reply = await self._service.executor.execute(request, self._principal)
-        content = digest.of_run(reply, notes)
-        return types.CallToolResult(content=content, is_error=reply["status"] != "ok")
-
-    async def _in_workspace(
-        self, id: str, close: bool, fields: dict[str, Any]
-    ) -> tuple[ExecuteReply, list[str]]:
-        """Run code in a new or an open workspace. Return the reply, and notes for the model."""
-        workspaces = self._service.workspaces
-        executor = self._service.workspace_executor
-        principal = self._principal
-        start = WorkspaceRequest.model_validate({"snapshot": fields.pop("snapshot", None)})
-        try:
-            workspace = (
-                await executor.open(start, principal)
-                if id == _NEW
-                else workspaces.get(id, principal)
-            )
-        except Refusal as refusal:
-            if refusal.code in _GONE:
-                refusal.fix = f'Give `workspace` as "{_NEW}".'
-            elif refusal.status == 429:
-                ids = ", ".join(each.id for each in workspaces.all(principal)[:20])
-                refusal.fix = f"Use one that is open, or end one with `close`: {ids}."
-            raise
-        keep_open = id != _NEW  # a new one is of no use until the caller has its id
-        try:
-            reply = await executor.execute(workspace.id, CallRequest(**fields), principal)
-            keep_open = not close
-        finally:
-            if not keep_open:
-                workspaces.end(workspace, "it was closed")
-        if reply.get("state_lost"):
-            return reply, [f'The workspace has ended, and its state is lost. Give "{_NEW}".']
-        return reply, ["The workspace is closed." if close else f"workspace: {workspace.id}"]
 
     async def _list_resources(self, *_: object) -> types.ListResourcesResult:
         readable = self._resources() if allows(self._principal, _READING) else []
@@ -234,6 +152,49 @@ class McpHandlers:
         ]
 
 
+def _sandbox_tools(tools: SandboxTools) -> dict[str, _Tool]:
+    """Return the tools that need :Execute."""
+    described = {
+        "run_python": (
+            "Run Python in a sandbox with no network. Gives what it printed or displayed, any "
+            "error, and matplotlib's figures as images. Long output is cut in the middle. A "
+            "workspace is a notebook, with `!command` and `%pip install`.",
+            RunPython,
+            tools.run_code,
+        ),
+        "run_code": (
+            "Run a program in another language, as run_python does. It is compiled if need be.",
+            RunCode,
+            tools.run_code,
+        ),
+        "run_command": (
+            "Run a shell command on the files of a workspace, which run_python shares. There is "
+            "no network but localhost, though `pip install` works.",
+            RunCommand,
+            tools.run_command,
+        ),
+        "check_command": (
+            "See the output and state of a background command, or stop it.",
+            CheckCommand,
+            tools.check_command,
+        ),
+        "write_file": (
+            "Put a file in a workspace, from `text` or `base64`. Its directories are made.",
+            WriteFile,
+            tools.write_file,
+        ),
+        "read_file": (
+            "Get a file from a workspace: text as text, a PNG or JPEG as an image, and any other "
+            "as an attachment. A directory is listed.",
+            ReadFile,
+            tools.read_file,
+        ),
+    }
+    return {
+        name: _Tool(description, takes, ("Execute",), call)
+        for name, (description, takes, call) in described.items()
+    }
+
+
 def _text_result(text: str, is_error: bool = False) -> types.CallToolResult:
-    shown = types.TextContent(text=digest.cut(text, 2 * digest.MOST_CHARACTERS))
-    return types.CallToolResult(content=[shown], is_error=is_error)
+    return digest.of_text(digest.cut(text, 2 * digest.MOST_CHARACTERS), is_error=is_error)

@@ -136,6 +136,11 @@ class WorkspaceFiles:
         return message, blob
 
 
+async def in_one_piece(data: bytes) -> AsyncIterator[bytes]:
+    """Yield data that is at hand, for `write`."""
+    yield data
+
+
 def _checked(path: str) -> str:
     try:
         return guest_path(path)

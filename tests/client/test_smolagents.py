@@ -300,3 +300,26 @@ def test_only_the_executor_needs_smolagents_and_it_says_so(service):
     done = python(f"{code}print('fine')\nimport warmgraph.client.smolagents", service)
     assert done.stdout == "fine\n"
     assert done.stderr.endswith("pip install '.[smolagents]'\n")
+
+
+def test_a_step_can_use_commands_and_magics_on_files_that_were_put_in(agent):
+    steps = "%%bash\ntr a-z A-Z <in >out", "lines = !cat out\nfinal_answer(lines)"
+    shouting = agent(*steps)
+    shouting.python_executor.workspace.upload("in", "a\nb")
+    assert shouting.run("") == ["A", "B"]
+    assert shouting.python_executor.workspace.download("out") == b"A\nB"
+
+
+@pytest.mark.slow
+def test_tables_reach_the_logs_and_pictures_the_model(agent, wg):
+    executor = WarmgraphExecutor(wg)
+    shows = """import pandas as pd, matplotlib.pyplot as plt
+display(pd.DataFrame({'price': [40]}))
+plt.figure(figsize=(2, 1)); plt.plot([1]); plt.show()"""
+    options = {"executor": executor, "step_callbacks": [executor.attach_pictures]}
+    drawing = agent(shows, "final_answer(1)", **options)
+    drawing.run("")
+    first, last = drawing.memory.steps[-2:]
+    assert "price\n0     40" in first.observations and "200 by 100" in first.observations
+    assert [each.size for each in first.observations_images] == [(200, 100)]
+    assert not last.observations_images

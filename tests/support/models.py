@@ -14,5 +14,5 @@ class Scripted(Model):
         roles = [message.role for message in messages]
         if "assistant" in roles:
             told = [m for m in messages[-roles[::-1].index("assistant") :] if m.role != "tool-call"]
-            self.seen.append("\n".join(part["text"] for m in told for part in m.content))
+            self.seen.append("\n".join(part.get("text", "") for m in told for part in m.content))
         return ChatMessage(role="assistant", content=f"<code>\n{self.steps.pop(0)}\n</code>")

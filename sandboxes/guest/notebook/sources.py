@@ -67,14 +67,18 @@ class SourceFiles:
             del self.paths[forgotten]
             linecache.cache.pop(forgotten, None)
         path = f"{_folder()}/{name}.py"
-        self.paths[path] = None
-        lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
-        linecache.cache[path] = (len(text), None, lines, path)
+        self.add_unsaved(path, text)
         if _defines_code(text) or "__file__" in text:
             with suppress(OSError):  # on a full disk, the code must still run and free some
                 os.makedirs(_folder(), exist_ok=True)
                 _write(path, text, "w")
         return path
+
+    def add_unsaved(self, path: str, text: str) -> None:
+        """Record code that is compiled under this name, and has no file."""
+        self.paths[path] = None
+        lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")]
+        linecache.cache[path] = (len(text), None, lines, path)
 
     def text(self, path: str) -> str:
         """Return the code at one of `paths`."""

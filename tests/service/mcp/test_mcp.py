@@ -3,8 +3,9 @@
 import json
 import re
 import socket
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from contextlib import asynccontextmanager
+from functools import partial
 
 import httpx2
 import pytest
@@ -13,6 +14,14 @@ from mcp.client.streamable_http import streamable_http_client
 from support.services import WARMGRAPH, Pause, clean_environment, is_alive, wait_for
 
 PLOT = "import matplotlib.pyplot as plt\nplt.plot([1, 2])\nplt.show()"
+SANDBOX_TOOLS = {
+    "run_python",
+    "run_code",
+    "run_command",
+    "check_command",
+    "write_file",
+    "read_file",
+}
 
 
 @asynccontextmanager
@@ -46,7 +55,7 @@ async def test_each_tool_and_resource_works(service, way):
         over_stdio(service.state_dir, mode) if way == "stdio" else over_http(service, mode=mode)
     )
     async with opened as client:
-        assert await tools(client) == {"run_python", "sparql", "graph_sandbox"}
+        assert await tools(client) == {*SANDBOX_TOOLS, "sparql", "graph_sandbox"}
         assert await said(client, "run_python", code="print('grüß'); 6 * 7") == "grüß\n[result]\n42"
         (_, image) = (await client.call_tool("run_python", {"code": PLOT})).content
         assert (image.mime_type, b64decode(image.data)[:4]) == ("image/png", b"\x89PNG")
@@ -87,6 +96,77 @@ async def test_output_is_cut_and_what_is_no_picture_is_not_sent_as_one(service):
         assert "not shown" in only.text
 
 
+async def test_files_go_in_and_come_out_and_commands_work_on_them(service):
+    binary = b"%PDF-\xff\0"
+    async with over_http(service) as client:
+        first = await said(client, "write_file", path="in/a.csv", text="a\n" + "é\n" * 15_000)
+        (id,) = re.findall(r"workspace: (\w+)", first)
+        call = partial(said, client, workspace=id)
+        await call("write_file", path="/tmp/b.pdf", base64=b64encode(binary).decode())
+        assert (await call("run_command", command="wc -l <a.csv", cwd="in")).startswith("15001\n")
+        assert "exit code 3" in await call("run_command", True, command="exit 3")
+        assert (await call("read_file", path="in")).split() == ["file", "45002", "in/a.csv"]
+        assert (await call("read_file", path="in/a.csv")).endswith("offset 20000.]")
+        assert await call("read_file", path="in/a.csv", offset=30_000) == "é\n"
+        read = await client.call_tool("read_file", {"workspace": id, "path": "/tmp/b.pdf"})
+        attached = read.content[1].resource
+        assert (attached.mime_type, b64decode(attached.blob)) == ("application/pdf", binary)
+        await call("run_command", command=r"printf '\x89PNG' >c; truncate -s 9M large")
+        (image,) = (await client.call_tool("read_file", {"workspace": id, "path": "c"})).content
+        assert image.mime_type == "image/png"
+        assert "Take a part" in await call("read_file", True, path="large")
+        assert "no such file" in await call("read_file", True, path="absent")
+        assert "base64" in await call("write_file", True, path="empty")
+    async with over_http(service, service.client.create_token("agent")) as client:
+        for tool, given in (("read_file", {"path": "c"}), ("run_command", {"command": "true"})):
+            assert '"new"' in await said(client, tool, True, workspace=id, **given)
+    service.client.attach(id).close()
+
+
+async def test_another_language_runs_alone_or_on_a_workspaces_files(service):
+    async with over_http(service) as client:
+        run = partial(said, client, "run_code")
+        assert await run(language="bash", code="echo $((6 * 7))") == "42"
+        assert "cpp" in await run(True, language="cobol", code="")
+        first = await said(client, "write_file", path="a", text="kept")
+        (id,) = re.findall(r"workspace: (\w+)", first)
+        text = await run(language="bash", code="cat a", workspace=id, close=True)
+        assert text == "kept\n[The workspace is closed.]"
+
+
+async def test_a_background_command_can_be_checked_and_stopped(service):
+    async with over_http(service) as client:
+        started = await said(client, "run_command", command="echo up; sleep 50", background=True)
+        id, workspace = re.findall(r": (\w+)", started)
+        check = partial(said, client, "check_command", workspace=workspace, id=id)
+        while (text := await check(wait_s=0.05)) == "[It is still running.]":
+            pass
+        assert text == "up\n[It is still running.]"
+        assert (await check(stop=True)).endswith("[It has ended.]")
+        await said(client, "run_command", command="true", workspace=workspace, close=True)
+
+
+async def test_a_table_comes_as_text_with_all_its_columns(service):
+    code = """import pandas as pd
+display(pd.DataFrame({'a': [7]}))
+pd.DataFrame({f'a_long_name_{n}': [n] for n in range(12)})"""
+    async with over_http(service) as client:
+        displayed, result = (await said(client, "run_python", code=code)).split("[result]")
+    assert displayed.split() == ["[displayed]", "a", "0", "7"]
+    assert all(f"| a_long_name_{n}" in result for n in range(12))
+
+
+async def test_memory_can_be_asked_for_and_a_new_workspace_keeps_it(service):
+    code = "len(b'x' * (100 << 20))"
+    async with over_http(service) as client:
+        assert "memory_mb" in await said(client, "run_python", True, code=code, memory_mb=32)
+        first = await said(client, "run_python", code="", workspace="new", memory_mb=32)
+        (id,) = re.findall(r"workspace: (\w+)", first)
+        assert "32 MiB" in await said(
+            client, "run_python", True, code=code, workspace=id, close=True
+        )
+
+
 async def test_a_failure_and_a_refusal_are_results_with_the_cause(service):
     async with over_http(service) as client:
         for timeout_s in (0.3, 2, 8):  # a busy guest may not get to its first line
@@ -99,9 +179,9 @@ async def test_a_failure_and_a_refusal_are_results_with_the_cause(service):
         assert "only queries" in await said(client, "sparql", True, query="CLEAR ALL")
 
 
-async def test_an_agent_is_offered_and_allowed_only_run_python(service):
+async def test_an_agent_is_offered_and_allowed_only_the_sandbox(service):
     async with over_http(service, service.client.create_token("agent")) as client:
-        assert await tools(client) == {"run_python"}
+        assert await tools(client) == SANDBOX_TOOLS
         assert (await client.list_resources()).resources == []
         for tool, arguments in (("sparql", {"query": "ASK {}"}), ("graph_sandbox", {})):
             assert "may not" in await said(client, tool, True, **arguments)
