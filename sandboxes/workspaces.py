@@ -61,6 +61,7 @@ class Resident(ABC):
         # By `monotonic`, if it ends with a container or machine.
         self.container_started_at: float | None = None
         self.node: str | None = None  # in a cluster
+        self.on_pip: Callable[[], None] = lambda: None  # a pip in it has left a request
         self.on_death: Callable[[str], None] = lambda _: None
 
     @abstractmethod

@@ -60,7 +60,7 @@ class AgentResident(Resident):
         self._previous: asyncio.Task[Any] | None = None
         self._port: OpenPort | None = None
         self._opening_port = asyncio.Lock()
-        self._sessions = SessionOpener(self._note_file_bytes)
+        self._sessions = SessionOpener(self._note_file_bytes, lambda: self.on_pip())
         link.listener = self
 
     def count_setup(self, size: int) -> None:

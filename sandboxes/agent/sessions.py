@@ -68,7 +68,8 @@ class AgentSession(Session):
 class SessionOpener:
     """Opens one workspace's sessions, by a socket of its own to the warden."""
 
-    def __init__(self, on_file_bytes: Callable[[int], None]) -> None:
+    def __init__(self, on_file_bytes: Callable[[int], None], on_pip: Callable[[], None]) -> None:
+        self._on_pip = on_pip
         self.on_file_bytes = on_file_bytes
         self.open_sessions: set[AgentSession] = set()
         self._link: Link | None = None
@@ -96,7 +97,8 @@ class SessionOpener:
             session.close(reason)
 
     def on_frame(self, link: Link, message: Any, blob: bytes) -> None:
-        """Ignore a frame, since a warden sends none here."""
+        """Hear that a pip has left a request, which is all that a warden says here."""
+        self._on_pip()
 
     def on_close(self, link: Link, reason: str) -> None:
         """Do nothing. The workspace's own link tells why its warden has gone."""

@@ -354,6 +354,7 @@ class NodeActor:
         resident = await self._dispatch(rung, attempt, is_plain=False)
         self._rungs.registry.charge(resident)
         self._residents[number := next(self._numbers)] = resident
+        resident.on_pip = lambda: self._events.tell("pip", number)
         resident.on_death = lambda _: self._report(number, resident)
         began = resident.container_started_at
         age_s = None if began is None else monotonic() - began

@@ -300,6 +300,9 @@ class Node:
             case "resident", [number, *state]:
                 if resident := self.residents.get(number):
                     resident.hear(*state)
+            case "pip", [number]:
+                if resident := self.residents.get(number):
+                    resident.on_pip()
             case "rung", [name, state]:
                 self.rungs[name] = state
                 self._on_event(self, "changed")

@@ -100,12 +100,14 @@ class Environments:
         return self._installed
 
 
-def with_added(environment: Environment, pins: Iterable[tuple[str, str]]) -> Environment:
-    """Return a workspace's environment after these packages have replaced any that it had."""
+def with_added(
+    environment: Environment, pins: Iterable[tuple[str, str]], replaces: bool = True
+) -> Environment:
+    """Return a workspace's environment with these packages, which may replace any that it had."""
     added = _from("workspace", pins)
-    names = {name for name, _, _ in added}
+    names = {name for name, _, _ in added if replaces}
     kept = [each for each in environment.held if each[0] not in names]
-    return Environment(tuple(sorted([*added, *kept])))
+    return Environment(tuple(sorted({*added, *kept})))
 
 
 def _combined(first: Iterable[Held], below: Iterable[Held]) -> Environment:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ...kg import Ancestry, Decision, Execution, Journal, KnowledgeGraph, Routing
+from ...kg import Ancestry, Decision, Environment, Execution, Journal, KnowledgeGraph, Routing
 from ...kg.core.terms import minted
 from ...kg.history.records import Outcome
 from ...sandboxes.protocol import SandboxResult, Unfit
@@ -40,6 +40,13 @@ class Recorder:
         execution.cpu_ms = result.cpu_ms
         execution.peak_memory_bytes = result.peak_memory_bytes
         self.journal.ended(execution)
+
+    def note_packages(self, workspace_id: str, environment: Environment) -> None:
+        """Record that a workspace's calls and commands under way can now import more."""
+        for execution in list(self.journal.under_way.values()):
+            if execution.workspace == workspace_id:
+                execution.environment = environment
+                self.journal.started(execution)
 
     def ancestry(self, snapshot_id: str | None) -> Ancestry:
         """Return a snapshot and its ancestors, by the names that they have now."""

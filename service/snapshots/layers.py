@@ -64,7 +64,7 @@ class Layers:
                     fix = f"Ask for it to be added. Allowed: {', '.join(allowed)[:1000]}."
                     raise Refusal("package_not_allowed", detail, fix)
 
-    def plain(self, lines: Sequence[str]) -> list[str]:
+    def plain(self, lines: Sequence[str], extras: Sequence[str] = ()) -> list[str]:
         """Return the requirements whose markers hold for the guests, without those markers.
 
         Raises ValueError for a line that is anything but a name with extras and versions.
@@ -75,10 +75,11 @@ class Layers:
         kept = []
         for requirement in map(Requirement, lines):
             marker, requirement.marker = requirement.marker, None
+            if marker and not any(marker.evaluate(guests | {"extra": x}) for x in ("", *extras)):
+                continue
             if not is_plain_requirement(text := str(requirement), extras=True):
                 raise ValueError(f"{text[:200]!r} is not a name with version specifiers.")
-            if marker is None or marker.evaluate(guests):
-                kept.append(text)
+            kept.append(text)
         return kept
 
     def already_resolved(self, requirements: Iterable[str]) -> Pins | None:

@@ -22,6 +22,7 @@ from ..schema.replies import ExecuteReply
 from ..schema.requests import CallRequest, WorkspaceRequest
 from .manager import Workspaces
 from .packages import PackageAdder
+from .pip_requests import PipRequests
 from .workspace import Terms, Workspace
 
 # A workspace's warden ends it a little after we do, so that the reason given is ours.
@@ -47,6 +48,7 @@ class WorkspaceExecutor:
         self._router, self._planner, self._dispatcher = router, planner, dispatcher
         self._rungs, self._health = rungs, health
         self._workspaces, self._packages = workspaces, packages
+        self._pip = PipRequests(packages, context.recorder)
 
     async def open(self, request: WorkspaceRequest, principal: Principal) -> Workspace:
         """Open a workspace on the first rung of its route that can start one."""
@@ -100,6 +102,7 @@ class WorkspaceExecutor:
             age_s = time.monotonic() - resident.container_started_at
             ends_at = time.time() + self._rungs.registry.max_age_s - age_s - _SELF_EXPIRY_LAG_S
             workspace.expires_at = min(workspace.expires_at, ends_at)
+        resident.on_pip = lambda: self._pip.notice(workspace)
         resident.on_death = lambda reason: self._workspaces.end(workspace, reason)
         if workspace.ended:
             resident.close(workspace.ended.reason)

@@ -19,25 +19,20 @@ class PackageAdder:
     """Installs a call's `packages` into its workspace."""
 
     def __init__(self, layers: Layers, snapshots: Snapshots) -> None:
-        self._layers, self._snapshots = layers, snapshots
+        self.layers, self._snapshots = layers, snapshots
 
     async def add(self, workspace: Workspace, resident: Resident, packages: Sequence[str]) -> None:
         """Install what a workspace lacks of these packages.
 
         A version that it has imported is never changed.
         """
-        self._layers.check_allowed(packages)
         held = workspace.holds | workspace.added
-        if all(_is_met(requirement, held) for requirement in packages):
+        if not (new := await self.lacking(packages, held)):
             return
-        new = await self._lacking(packages, held)
-        if not new:
-            return
-        self._snapshots.refuse_banned(new)
-        directory = await self._layers.directory(new)
+        directory = await self.directory(new)
         for name, version in new:
             if name in held:
-                modules = await self._layers.modules_of(name, new)
+                modules = await self.layers.modules_of(name, new)
                 if await resident.imported(sorted(modules)):
                     raise Refusal(
                         "version_conflict",
@@ -49,18 +44,35 @@ class PackageAdder:
         workspace.added |= new
         workspace.environment = with_added(workspace.environment, new)
 
-    async def _lacking(self, packages: Sequence[str], held: Mapping[str, str]) -> Pins:
-        """Return the versions to add.
+    async def lacking(
+        self,
+        packages: Sequence[str],
+        held: Mapping[str, str],
+        upgrade: bool = False,
+        alone: bool = False,
+    ) -> Pins:
+        """Return the versions to add to those `held`, or refuse what the operator does not allow.
 
-        A resolver takes the newest of everything, so it is asked again to keep what is there.
+        With `upgrade` the packages named are the newest. With `alone` they lack their dependencies.
         """
-        pins = await self._layers.resolve(packages)
-        unmet = {name_of(each) for each in packages if not _is_met(each, held)}
+        self.layers.check_allowed(packages)
+        unmet = {name_of(each) for each in packages if upgrade or not _is_met(each, held)}
+        if not unmet:
+            return ()
+        pins = await self.layers.resolve(packages, afresh=upgrade)
+        # A resolver takes the newest of everything, so it is asked again to keep what is there.
         kept = [f"{n}=={held[n]}" for n, v in pins if n not in unmet and held.get(n, v) != v]
         if kept:
             with suppress(Refusal):
-                pins = await self._layers.resolve([*packages, *kept])
-        return tuple((name, version) for name, version in pins if held.get(name) != version)
+                pins = await self.layers.resolve([*packages, *kept], afresh=upgrade)
+        return tuple((n, v) for n, v in pins if held.get(n) != v and (n in unmet or not alone))
+
+    async def directory(self, pins: Pins) -> str:
+        """Return the layer with these versions, unless one is banned before or while it is made."""
+        self._snapshots.refuse_banned(pins)
+        directory = await self.layers.directory(pins)
+        self._snapshots.refuse_banned(pins)
+        return directory
 
 
 def _is_met(text: str, held: Mapping[str, str]) -> bool:

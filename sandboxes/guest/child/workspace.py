@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-from contextlib import suppress
 from os import _exit, close, dup2, getpid
 from signal import ITIMER_REAL, setitimer
 from traceback import print_exception
@@ -43,11 +41,11 @@ class WorkspaceLoop:
         self._inherited.has_setup = True
         self._warden.begin_job({}, None)
         script.set_environment(opening["env"])
+        self._notebook.open()
         self._environment = EnvironmentReport(self._warden)
         self._environment.send_if_changed()
         self._inherited.preloads.has_run_code = True
         self._inherited.randomness.watch()
-        self._notebook.open()
         yield from runner.import_first(opening["imports"])
         interrupts.install_handler()
         while True:
@@ -105,9 +103,11 @@ class WorkspaceLoop:
             self._warden.send({"op": "refused", "message": ", ".join(loaded), "modules": loaded})
             return
         if job["name"]:
-            cell_directory = os.path.dirname(script.work_directory())
-            with suppress(Exception):  # from a .pth file
-                warmup.add_layer(os.path.join(cell_directory, "home", job["name"]))
+            try:
+                self._notebook.packages.add(f"{script.home_directory()}/{job['name']}")
+            except OSError as cause:
+                self._warden.send({"op": "refused", "message": f"packages were not added: {cause}"})
+                return
         self._environment.send_if_changed()
         self._warden.send({"op": "exit", "code": 0})
 

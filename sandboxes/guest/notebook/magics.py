@@ -16,11 +16,16 @@ from typing import Any
 from ..snippet import rich_output, script
 from . import shell, syntax, timing
 from .autoreload import Reloader
+from .packages import AddedPackages, pip_launcher
+from .sources import SourceFiles
 
-_PROGRAMS = ("pip", "ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir")
+_PROGRAMS = ("ls", "cat", "cp", "mv", "rm", "mkdir", "rmdir")
 # They choose how a front end draws or prints, and here that is fixed.
 _WITHOUT_EFFECT = ("matplotlib", "config", "xmode", "colors")
 _INTERPRETERS = {"bash": "bash", "sh": "sh", "python": sys.executable, "python3": sys.executable}
+# A `<` or `>` of a requirement such as `a>=1,<2`, outside any quotes.
+_VERSION_BOUND = r"""(?<=[\w,\]])([<>])(?==?\d)(?=[^'"]*(?:(['"])[^'"]*\2[^'"]*)*$)"""
+_ESCAPED = r"\\\1"
 _FORMS = {
     "html": "text/html",
     "markdown": "text/markdown",
@@ -40,7 +45,9 @@ UsageError.__module__ = "builtins"
 class Magics:
     """What translated code calls. The first four methods have the names that IPython's do."""
 
-    def __init__(self) -> None:
+    def __init__(self, sources: SourceFiles, packages: AddedPackages) -> None:
+        self._packages = packages
+        self._sources = sources
         self.reloader = Reloader()
         self.until_call_ends = ExitStack()
         self._last_directory = ""
@@ -48,6 +55,7 @@ class Magics:
     def system(self, command: str) -> None:
         """Run `!command`. A failure raises nothing, and sets `_exit_code`."""
         _main()["_exit_code"] = shell.run(shell.for_shell(_expand(command)))
+        self._packages.refresh()
 
     def getoutput(self, command: str) -> list[str]:
         """Run `name = !command`, and return its lines."""
@@ -73,6 +81,12 @@ class Magics:
         if not hasattr(self, f"cell_{name}"):
             raise self._unknown("%%", name, "cell_", *_INTERPRETERS, *_FORMS)
         return getattr(self, f"cell_{name}")(arguments, body)
+
+    def transform_cell(self, text: str, path: str) -> str:
+        """Return code as plain Python, for a caller that runs it itself under `path`."""
+        python = syntax.translate(text)
+        self._sources.add_unsaved(path, python)
+        return python
 
     def surround(self, name: str, arguments: str) -> None:
         """Time the rest of the call, or capture its output."""
@@ -110,6 +124,11 @@ class Magics:
         if "q" not in options:
             print(timing.summary(figures))
         return figures if "o" in options else None
+
+    def line_pip(self, arguments: str) -> None:
+        """Run pip. A requirement needs no quotes, though a shell would take `>=` for a file."""
+        quoted = import_module("shlex").join([pip_launcher(), "-"])
+        self.system(f"{quoted} {re.sub(_VERSION_BOUND, _ESCAPED, arguments)}")
 
     def line_sx(self, command: str) -> list[str]:
         return self.getoutput(command)

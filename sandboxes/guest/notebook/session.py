@@ -14,6 +14,7 @@ from ..snippet.frameless import Steps
 from . import ipython_display, spawning, syntax
 from .figures import ShownFigures
 from .magics import Magics
+from .packages import AddedPackages, mentions_pip, redirect_pip
 from .sources import SourceFiles, as_main_file
 
 # The last three final values, newest first. They are builtins, so a variable hides them.
@@ -27,7 +28,8 @@ class Notebook:
     def __init__(self, preloads: Preloads) -> None:
         self._preloads = preloads
         self._sources = SourceFiles()
-        self._magics = Magics()
+        self.packages = AddedPackages()
+        self._magics = Magics(self._sources, self.packages)
         self._figures = ShownFigures()
         self._last_values: dict[str, Any] = {}
         self._is_open = False
@@ -36,12 +38,16 @@ class Notebook:
     def setup(self, snapshot: str, text: str) -> Iterator[str]:
         """Yield the path under which to compile a snapshot's setup code, and run it."""
         self._patch_for_sources()
+        if mentions_pip(text.encode(errors="replace")):
+            redirect_pip(self._preloads)
         path = self._sources.add(f"setup_{snapshot}", text)
         with as_main_file(path, text):
             yield path
 
     def open(self) -> None:
-        """Make this process a workspace. A branch is one already."""
+        """Make this process a workspace. A branch lacks only the files of pip's front."""
+        redirect_pip(self._preloads)
+        self.packages.open(self._preloads)
         if self._is_open:
             return
         self._is_open = True
@@ -66,6 +72,7 @@ class Notebook:
     @contextmanager
     def call(self, source: bytes) -> Iterator[tuple[bytes, str]]:
         """Yield a call's code as plain Python, and the path under which to compile and run it."""
+        self.packages.refresh()
         text = syntax.translate(source.decode(errors="surrogateescape"))
         path = self._sources.add_call(text)
         with as_main_file(path, text):

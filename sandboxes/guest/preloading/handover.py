@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import linecache
+import os
 import sys
 from _imp import acquire_lock, release_lock
 from collections.abc import Callable, Iterator
@@ -73,6 +74,11 @@ class Preloads:
         self._recorder: ImportRecorder | None = None
         self.has_run_code = False  # whether a caller's code has, which may have changed anything
         self._module_lock = internals.replace_module_locks(self._before_import)
+
+    def set_own_variable(self, name: str, value: str) -> None:
+        """Set an environment variable of the agent's, which makes no hidden module stale."""
+        os.environ[name] = value
+        self.catalogue.environment[name.encode()] = os.fsencode(value)
 
     def when_loaded(self, name: str, patch: Callable[[Any], None]) -> None:
         """Patch a module: now if it is loaded, in the program's sight or not, and on any import."""

@@ -24,6 +24,12 @@ class SessionFrame(TypedDict):
     memory_bytes: int | None
 
 
+class PipWantedFrame(TypedDict):
+    """From a warden, on the socket for `session`: a pip in its cell has left a request."""
+
+    op: Literal["pip_wanted"]
+
+
 class FlowFrame(TypedDict):
     """A piece of data, in the blob; the end of the data; or a request for the next piece."""
 

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 
 from ...jail.cell import Cell
 from ..sessions import descriptors, server
-from ..system import procfs, sockets
-from ..system.frames import GUEST_LIMIT, FrameError, Message
+from ..system import folders, procfs, sockets
+from ..system.frames import CHUNK, GUEST_LIMIT, FrameError, Message
 from ..system.sockets import Wire, is_readable
 from . import priority
 from .child_process import PEER_TIMEOUT_S
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ..system.session_messages import SessionFrame
 
 _EXIT_WITHIN_S = 2
+_PIP_FIFO = "pip-wanted"  # in the cell's directory. See `programs.pip_front`.
 # The socket to this tree's starter. The first warden sets it, and the others inherit it.
 _starter: socket.socket | None = None
 
@@ -77,6 +78,10 @@ class Sessions:
         self._selector = selectors.DefaultSelector()
         self._selector.register(orders, selectors.EVENT_READ, self._on_orders)
         jobs.side[self._selector.fileno()] = self._serve
+        folders.remove(_PIP_FIFO, self._cell.folder)
+        os.mkfifo(_PIP_FIFO, 0o600, dir_fd=self._cell.folder)
+        self._pip_fifo = os.open(_PIP_FIFO, os.O_RDWR | os.O_NONBLOCK, dir_fd=self._cell.folder)
+        self._listen_for_pip()
 
     def meet_interpreter(self) -> None:
         """Take a new interpreter's first frame, its variables, and spare it from now on."""
@@ -111,6 +116,7 @@ class Sessions:
     def close(self) -> None:
         """Close every socket, which ends the session server. Sessions end with the service's."""
         self._selector.close()
+        os.close(self._pip_fifo)
         for wire in (self._orders, self._server, *(each.wire for each in self._helpers.values())):
             if wire:
                 wire.close()
@@ -120,7 +126,19 @@ class Sessions:
         for key, _ in self._selector.select(0):
             key.data()
 
+    def _listen_for_pip(self) -> None:
+        if self._pip_fifo not in self._selector.get_map():
+            self._selector.register(self._pip_fifo, selectors.EVENT_READ, self._on_pip)
+
+    def _on_pip(self) -> None:
+        """Tell the service, and listen no more until it starts a session, so none can flood it."""
+        self._selector.unregister(self._pip_fifo)
+        with suppress(OSError):
+            os.read(self._pip_fifo, CHUNK)
+            self._orders.send({"op": "pip_wanted"})
+
     def _on_orders(self) -> None:
+        self._listen_for_pip()
         if not self._orders.fill(take_fds=True):
             self._selector.unregister(self._orders.fd)
         while frame := self._orders.pop():
