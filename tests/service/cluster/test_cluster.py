@@ -17,6 +17,7 @@ from support.needs import lacking
 from support.online import Internet, rung_with_way_out
 from support.services import Pause, RunningService, in_background, is_alive, wait_for
 from support.wheels import build_wheel, only_from
+from warmgraph.sandboxes.host import capacity
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -109,6 +110,19 @@ def test_a_requirement_that_one_node_meets_is_served_there_alone(service):
     results = service.client.map(["1"] * 40, requires=["Branching"])
     assert {each.node for each in results} == {the_head(service)}
     assert refusal(service.execute, "", policy="strict").code == "no_rung"
+
+
+def test_a_run_waits_on_its_node_for_memory(service):
+    there = {"requires": ["Branching"]}
+    held = service.hold(**there)
+    more_than_is_free = (capacity.memory_bytes() >> 20) - 1
+    large = in_background(service.execute, "1", memory_mb=more_than_is_free, **there)
+    wait_for(lambda: nodes(service)[the_head(service)]["running"] == 2, "the run to be sent")
+    assert service.execute("2", **there).result == "2"
+    assert not large.done()
+    held.end()
+    assert held.reply.result(60).ok
+    assert large.result(60).result == "1"
 
 
 def test_streams_callbacks_files_and_packages_cross_to_a_node(service):
