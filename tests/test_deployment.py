@@ -185,6 +185,7 @@ def test_under_compose_the_jail_is_whole_and_a_workspace_branches(compose):
     url = f"http://{compose('port', 'warmgraph', '8765')}"
     with Client(url, compose("exec", "-T", "warmgraph", "warmgraph", "token")) as client:
         assert "namespaces, Landlock" in client.status()["rungs"]["forkserver"]["detail"]
+        assert client.execute("", requires=["PrivatePaths", "Loopback", "Terminals"]).ok
         with client.workspace() as workspace:
             workspace.execute("x = [1]; open('/tmp/kept', 'w').close()")
             first, second = workspace.branch(2)

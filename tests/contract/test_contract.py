@@ -191,6 +191,12 @@ def test_no_connection_is_made(rung):
     }
 
 
+@with_capabilities("NativeRuntime")
+def test_a_program_in_another_language_runs(rung):
+    result = rung.execute("read n; echo $((n * 2)); exit 3", language="bash", stdin="21\n")
+    assert (result.stdout, result.exit_code) == ("42\n", 3)
+
+
 @with_capabilities("Workspaces")
 def test_a_workspace_keeps_its_state(rung):
     with rung.service.client.workspace(**rung.place) as workspace:

@@ -70,6 +70,16 @@ def test_no_trace_in_the_private_paths_is_left_for_the_next_run(jailed):
         assert {jailed.output(code) for _ in range(ROUNDS)} == {before}, name
 
 
+@in_modes(MODES[:1])
+def test_a_run_that_touches_only_its_work_directory_costs_no_new_mount_or_network(jailed):
+    code = """
+import os
+open("file", "w").close()
+print(os.stat("/tmp").st_ctime_ns, os.stat("/proc/self/ns/net").st_ino)
+"""
+    assert len({jailed.output(code) for _ in range(20)}) < 20
+
+
 @in_namespaces
 def test_a_branch_has_a_copy_of_the_private_paths(host):
     space = host.open()
