@@ -19,7 +19,7 @@ from .sources import SourceFiles, as_main_file
 
 # The last three final values, newest first. They are builtins, so a variable hides them.
 _LAST_VALUES = ("_", "__", "___")
-_BUILTINS = vars(builtins)
+_BUILTINS = builtins.__dict__
 
 
 class Notebook:

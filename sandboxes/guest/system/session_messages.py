@@ -236,6 +236,7 @@ class VerdictFrame(TypedDict):
 
 SessionMessage = (
     SessionFrame
+    | PipWantedFrame
     | ToSession
     | FromSession
     | EnterCellFrame
