@@ -14,6 +14,7 @@ BENCHMARKS = {
     "model": ("latency.model", "an embedding from a snapshot and from cold (--python PATH)"),
     "agents": ("usage.agents", "workspace calls, callbacks and branches"),
     "commands": ("usage.commands", "`true` in a workspace beside docker exec"),
+    "branching": ("usage.branching", "branching 200 MB beside a fork, and many files beside few"),
     "humaneval": ("usage.humaneval", "HumanEval as one batch, beside cold interpreters"),
     "languages": ("usage.languages", "100 test cases of a C++ program beside no jail"),
     "memory": ("usage.memory", "many live children beside a few interpreters"),

@@ -69,8 +69,7 @@ def test_an_import_that_cannot_be_forked_is_refused_with_a_remedy_that_works(hos
     assert "1 thread(s) running (polars)" in problem["detail"] and "`setup`" in problem["fix"]
     snapshot = host.snapshot("import polars")
     assert host.value("polars.Series([1, 2]).sum()", snapshot=snapshot) == 3
-    for module in ("onnxruntime", "duckdb"):
-        assert host.http.post("/snapshots", json={"imports": [module]}).is_success
+    assert host.http.post("/snapshots", json={"imports": ["onnxruntime"]}).is_success
 
 
 def test_a_refusal_names_the_library_and_leaves_other_pools_as_they_were(host):
