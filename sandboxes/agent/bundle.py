@@ -5,6 +5,8 @@ from __future__ import annotations
 import marshal
 import pkgutil
 import sys
+import zlib
+from base64 import b64encode
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -14,11 +16,15 @@ from ..guest import loader, programs
 from ..guest.system import messages
 
 _SANDBOXES = guest.__name__.rpartition(".")[0]
+_PORTABLE_FORMAT = 2  # of `marshal`, which every guest's interpreter reads
 
 
 @cache
 def script() -> bytes:
-    """Return the loader, followed by the source and bytecode of `guest` and `jail`."""
+    """Return the loader, followed by the source and bytecode of `guest` and `jail`.
+
+    They are compressed, since every parent keeps the script, and each page of it slows a fork.
+    """
     sources = {loader.PACKAGE: ""}
     compiled = {}
     for package in (guest, jail):
@@ -37,7 +43,8 @@ def script() -> bytes:
     del compiled[holder]
     version = (sys.implementation.cache_tag, sys.hexversion)
     head, _ = _read(loader.__name__)
-    return f"{head}\nSOURCES.update({sources!r})\nCOMPILED[{version!r}] = {compiled!r}\n".encode()
+    packed = zlib.compress(marshal.dumps((sources, version, compiled), _PORTABLE_FORMAT), level=1)
+    return f"{head}\nPACKED = {b64encode(packed)!r}\n".encode()
 
 
 def _read(name: str) -> tuple[str, bytes]:

@@ -13,9 +13,10 @@ _FIRST_MODULES = {
     "vm_init": "vm.init",
     "vm_eval": "vm.eval_transport",
 }
-SOURCES: dict[str, str] = {}
-# The same, compiled by the service, under its interpreter's cache tag and version.
-COMPILED: dict[tuple[str | None, int], dict[str, bytes]] = {}
+# The modules' sources; the cache tag and version of the service's interpreter; and its bytecode.
+PACKED = b""
+# `shutil` would load these, and their libraries' 20 mappings would slow every fork.
+_UNWANTED = ("bz2", "lzma")
 
 
 def start(script: bytes, role: str, fd: int) -> object:
@@ -32,22 +33,29 @@ def start(script: bytes, role: str, fd: int) -> object:
     # The agent's copies of `random` and `threading` are private, and need no upkeep after a fork.
     register_at_fork = os.register_at_fork
     os.register_at_fork = lambda **_: None
+    import binascii
     import builtins
     import marshal
+    import zlib
     from importlib import import_module
     from importlib.machinery import ModuleSpec
     from types import ModuleType
     from typing import Any
 
     own_builtins = dict(vars(builtins))
-    compiled = COMPILED.pop((sys.implementation.cache_tag, sys.hexversion), {})
-    packages = {name.rpartition(".")[0] for name in SOURCES}
+    packed = binascii.a2b_base64(globals().pop("PACKED"))
+    sources, version, compiled = marshal.loads(zlib.decompress(packed))
+    if version != (sys.implementation.cache_tag, sys.hexversion):
+        compiled.clear()
+    packages = {name.rpartition(".")[0] for name in sources}
 
     class Importer:
-        """Finds and loads the modules in `SOURCES`."""
+        """Finds and loads the modules in `sources`."""
 
         def find_spec(self: Any, name: str, *_: object) -> ModuleSpec | None:
-            if name not in SOURCES:
+            if name in _UNWANTED:
+                raise ImportError(name)
+            if name not in sources:
                 return None
             return ModuleSpec(name, self, is_package=name in packages)
 
@@ -60,7 +68,7 @@ def start(script: bytes, role: str, fd: int) -> object:
             if name in compiled:
                 code = marshal.loads(compiled[name])
             else:
-                code = compile(SOURCES[name], f"<{name}>", "exec", dont_inherit=True)
+                code = compile(sources[name], f"<{name}>", "exec", dont_inherit=True)
             exec(code, vars(module))
 
     importer: Any = Importer()
@@ -70,9 +78,9 @@ def start(script: bytes, role: str, fd: int) -> object:
     if script_module := sys.modules.get(f"{PACKAGE}.guest.snippet.script"):
         script_module.AT_START_UP.update(AT_START_UP)
     del sys.meta_path[0]
-    for name in SOURCES:
+    for name in sources:
         sys.modules.pop(name, None)
-    SOURCES.clear()
+    sources.clear()
     compiled.clear()
     sys.path[:] = path
     return first.main(script, role, fd)

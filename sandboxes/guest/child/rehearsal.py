@@ -15,6 +15,8 @@ from typing import Any
 
 from ..forking import heap
 from ..forking.inherited_state import InheritedState
+from ..preloading import internals, staleness
+from ..preloading.catalogue import Catalogue
 from ..snippet import rich_output, script
 from ..snippet.frameless import Steps
 from ..snippet.warden_client import WardenClient
@@ -46,7 +48,6 @@ try:
 except Exception:
     pass
 sys.stdout.buffer.write(b"")
-print(end="")
 '''
 
 
@@ -54,6 +55,7 @@ def prepare_for_children(inherited: InheritedState) -> Steps[None]:
     """Arrange the memory of a parent that has just warmed up, so that its children copy little."""
     if inherited.preloads.has_run_code:  # which could tell
         return heap.fill_holes()
+    internals.clear_attribute_cache()
     yield from _rehearse(inherited)
     gc.collect()
     gc.freeze()
@@ -65,12 +67,15 @@ def prepare_for_children(inherited: InheritedState) -> Steps[None]:
 def _rehearse(inherited: InheritedState) -> Steps[None]:
     """Receive, run and finish a sample snippet, over a socket that nobody else hears."""
     show, modules = rich_output.show, sys.modules.copy()
+    catalogue = inherited.preloads.catalogue
+    in_sight, sample = catalogue.state(), _SAMPLE + _harmless_import(catalogue) + b"print(end='')"
     near, far = map(Wire, sockets.pair())
     warden = WardenClient(near)
     gc.freeze()  # or the sockets would be finalised with the sample's objects
     for _ in range(_TIMES):
         script.new_main()
-        far.send({"op": "touch"}, _SAMPLE, [far.fd])
+        catalogue.prepare_for_children()
+        far.send({"op": "touch"}, sample, [far.fd])
         _, source, _ = receive_job(near)
         near.close_fds()
         job: Any = defaultdict(bool)  # with no option set
@@ -78,8 +83,19 @@ def _rehearse(inherited: InheritedState) -> Steps[None]:
         runner.finish(job, code_run, warden, inherited)
         code_run.send_exit()
         far.fill()
+        catalogue.hide_since(in_sight)
     near.close()
     far.close()
     rich_output.show = show
     sys.modules.clear()
     sys.modules.update(modules)
+
+
+def _harmless_import(catalogue: Catalogue) -> bytes:
+    """Return a line that imports a preloaded module which changes nothing else, if there is one."""
+    for number in catalogue.roots:
+        name = catalogue.names[number]
+        is_plain = catalogue.loaded >> number & 1 and not catalogue.closure_effects[number]
+        if is_plain and "." not in name and not staleness.is_stale(catalogue, number):
+            return f"__import__({name!r})\n".encode()
+    return b""

@@ -1,4 +1,4 @@
-"""Moves a large parent's memory into huge pages, which a fork shares in one step and not in 512.
+"""Moves a parent's memory into huge pages, which a fork shares in one step and not in 512.
 
 A child that writes to one still copies only the small page that it wrote.
 With a snapshot of 512 MiB, a call takes 9 ms of CPU in place of 22.
@@ -14,7 +14,7 @@ from . import pages
 
 _HUGE = PAGESIZE * PAGESIZE // 8  # as much as one page of the page table maps
 _COLLAPSE = 25  # from Linux 6.1
-_WORTH_IT_BYTES = 64 << 20
+_WORTH_IT_BYTES = 4 << 20
 # One with holes, or with pages that it shares with its own parent, would take more memory.
 _FULL_ENOUGH = 0.95 * _HUGE / PAGESIZE
 _LONGEST_S = 3.0

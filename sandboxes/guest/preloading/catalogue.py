@@ -114,7 +114,9 @@ class Catalogue:
             new = self.closures[number] & self.loaded & ~self.given
             if self._modules_count is not None and new.bit_count() >= _LARGE_IMPORT:
                 names, found = masks.select(self.names, new), masks.select(self.modules, new)
-                self._ready_tables[number] = sys.modules | dict(zip(names, found, strict=True))
+                table = sys.modules | dict(zip(names, found, strict=True))
+                table["__main__"] = None  # or it would outlive the end of the run
+                self._ready_tables[number] = table
 
     def has_only_given(self) -> bool:
         """Return True if `sys.modules` is known to hold the given modules and no others."""
@@ -160,7 +162,9 @@ class Catalogue:
         is_superset = not self.given & ~self.closures[number]
         # Another thread could run between the two halves of a swap.
         if table is not None and has_only_given and is_superset and not cpython.other_threads():
+            table["__main__"] = sys.modules["__main__"]
             internals.swap_items(sys.modules, table)
+            table["__main__"] = None
         else:
             self._add_to_sys_modules(new)
         self._modules_count = internals.change_count(sys.modules) if has_only_given else None

@@ -17,6 +17,11 @@ _IMPORTLIB = vars(modules["_frozen_importlib"])
 _ENVIRON = vars(os.environ)
 _C_ENVIRON = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
 _dropped_registries: list[object] = []
+# These modules' handlers of a fork only renew locks and forget other threads, so a fork that comes
+# before their first use needs none. From 3.13 that of `threading` also notes the new thread's id.
+NEED_NO_FORK_HANDLERS = {"logging", "concurrent.futures.thread"}
+if sys.version_info < (3, 13):
+    NEED_NO_FORK_HANDLERS.add("threading")
 
 
 @contextmanager
@@ -149,6 +154,16 @@ def swap_items(one: dict[str, Any], other: dict[str, Any]) -> None:
         memoryview(_MEMORY[second : second + 3].tobytes()).cast("Q"),
         memoryview(_MEMORY[first : first + 3].tobytes()).cast("Q"),
     )
+
+
+def clear_attribute_cache() -> None:
+    """Empty CPython's cache of classes' attributes.
+
+    Replacing an entry changes the reference count of the name in it, wherever that lies. That costs
+    a child that uses pandas 110 page faults.
+    """
+    names = vars(sys)
+    (names.get("_clear_internal_caches") or names["_clear_type_cache"])()
 
 
 def note_new_filters() -> None:

@@ -150,15 +150,18 @@ class ImportRecorder:
         return result
 
     def _on_fork_handlers(self, register: Any, /, **handlers: Any) -> None:
-        """Register an import's handlers. Those of `random` wait until a program has that module.
+        """Register an import's handlers of a fork, or leave that until a program has the module.
 
-        Until then `Randomness` reseeds it in each child, with a fifth of the page faults.
+        Each one that a parent has costs every child some 40 page faults. `random` can wait because
+        `Randomness` reseeds it too, but must then catch up with the program's own forks.
         """
-        if self._stack and self._catalogue.names[self._stack[-1]] == "random":
-            effect = Action(partial(_catch_up_with_forks, register, handlers))
-            self._catalogue.add_effect(self._stack[-1], effect)
-        else:
-            register(**handlers)
+        name = self._catalogue.names[self._stack[-1]] if self._stack else ""
+        if name != "random" and name not in internals.NEED_NO_FORK_HANDLERS:
+            return register(**handlers)
+        steps = [partial(register, **handlers)]
+        if name == "random":
+            steps.append(handlers["after_in_child"])
+        self._catalogue.add_effect(self._stack[-1], Action(partial(_do_unless_recording, steps)))
 
     def _on_signal(self, set_handler: Any, number: int, handler: Any) -> Any:
         before = set_handler(number, handler)
@@ -291,14 +294,11 @@ class ImportRecorder:
                 catalogue.given_effects &= ~(1 << index)
 
 
-def _catch_up_with_forks(register: Callable[..., None], handlers: dict[str, Any]) -> None:
-    """Register a module's handlers, and run the one for a child, as any fork so far would have.
-
-    That cannot be undone, so it is not done for an import that is being recorded.
-    """
+def _do_unless_recording(steps: list[Any]) -> None:
+    """Do steps that cannot be undone, unless the import that needs them is to be hidden again."""
     if not _spies.are_installed:
-        register(**handlers)
-        handlers["after_in_child"]()
+        for step in steps:
+            step()
 
 
 def _alias_main(name: str) -> None:

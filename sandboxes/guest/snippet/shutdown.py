@@ -33,7 +33,7 @@ from .statements import CodeRun
 # The exit code that Python gives when it cannot write what is left of its output.
 FLUSH_FAILED = 120
 
-_SYS = vars(sys)
+_SYS = sys.__dict__
 _BLOCKED: Any = None  # in `sys.modules`, where it makes an import fail
 # The classes of what is left after most runs, none of which does anything when it is freed.
 _INERT_KINDS = frozenset(

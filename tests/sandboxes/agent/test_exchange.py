@@ -1,6 +1,8 @@
 """What the service makes of a warden's frames. The test holds the warden's end of the socket."""
 
 import asyncio
+import base64
+import zlib
 
 import pytest
 from warmgraph.sandboxes.agent import bundle
@@ -147,5 +149,7 @@ async def test_a_failed_warm_up_does_not_close_the_link_of_the_next(wardens):
 
 
 def test_the_list_of_frames_is_not_sent_to_guests():
-    assert b"class ResultFrame" not in bundle.script()
-    assert b"class Warden" in bundle.script()
+    exec(bundle.script(), names := {})
+    modules = zlib.decompress(base64.b64decode(names["PACKED"]))
+    assert b"class ResultFrame" not in modules
+    assert b"class Warden" in modules

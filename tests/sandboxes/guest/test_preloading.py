@@ -202,3 +202,35 @@ def test_setup_code_comes_before_the_imports_that_follow_it(jailed):
     code = "import statistics, wave; print(statistics.tau)"
     assert jailed.output(code, snapshot=named) == "6\n"
     assert jailed.output(code, snapshot=named, imports=["wave"]) == "6\n"
+
+
+@in_modes(JAILS[:1])
+def test_a_large_import_does_not_keep_the_programs_globals_alive(jailed):
+    code = """
+import numpy
+import os, weakref
+class Kept: pass
+kept = Kept()
+os.watching = weakref.ref(kept, print)
+"""
+    assert jailed.output(code, snapshot="numpy").startswith("<weakref")
+
+
+@in_modes(JAILS[:1])
+def test_a_fork_renews_the_threads_and_locks_of_preloaded_modules(jailed):
+    code = """
+import pandas, logging, os, threading
+handler, is_held, may_end = logging.Handler(), threading.Event(), threading.Event()
+def hold():
+    with handler.lock:
+        is_held.set()
+        may_end.wait()
+threading.Thread(target=hold).start()
+is_held.wait()
+if not os.fork():
+    print(threading.active_count(), handler.lock.acquire(timeout=5), flush=True)
+    os._exit(0)
+os.wait()
+may_end.set()
+"""
+    assert jailed.output(code) == "1 True\n"
