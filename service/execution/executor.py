@@ -88,8 +88,8 @@ class Executor:
                 if await _prepare(rung, job, may_wait=plan.is_last(rung)):
                     run.charge("warm_ms")
             take_turn = partial(self._take_turn, run, ticket, job)
-            if program:
-                await program.compile_for(rung, job, run, self._compilations, take_turn)
+            if program and await program.compile_for(rung, job, run, self._compilations, take_turn):
+                run.charge("warm_ms")
             await take_turn()
             run.place(plan.routing, rung.name, job.snapshot.id)
             running = program.in_a_child(rung, job, run) if program else rung.execute(job, run)

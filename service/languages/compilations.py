@@ -83,8 +83,12 @@ class Compilations:
 
 
 async def compile_on(rung: Rung, language: Language, job: Job, channel: Channel) -> Compilation:
-    """Run a language's compiler on the job's code, in a fresh child."""
-    step = replace(in_a_run(job, language, language.compile, {}), fetch=(f"{BUILD}/**",))
+    """Run a language's compiler on the job's code, in a fresh child.
+
+    It gets no network, since its result is shared, and it may be tried again on another rung.
+    """
+    step = in_a_run(job, language, language.compile, {})
+    step = replace(step, fetch=(f"{BUILD}/**",), network=None)
     result = as_the_programs(await rung.execute(step, channel))
     built = {path: bytes(content) for path, content in result.files.items()}
     if result.status == "ok" and result.files_omitted:

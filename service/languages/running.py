@@ -28,13 +28,15 @@ class ProgramRun:
         run: Channel,
         compilations: Compilations,
         take_turn: Callable[[], Awaitable[None]],
-    ) -> None:
-        """Compile the program for `in_a_child`, if its language is compiled."""
+    ) -> bool:
+        """Compile the program for `in_a_child` if need be, and return whether a compiler ran."""
         self._refuse_files_in_the_way(job)
-        if self._language.compile:
-            found, was_cached = await compilations.get(self._program, rung, job, run, take_turn)
-            self._compilation = found
-            self._compile = steps.compile_reply(found.result, was_cached)
+        if not self._language.compile:
+            return False
+        found, was_cached = await compilations.get(self._program, rung, job, run, take_turn)
+        self._compilation = found
+        self._compile = steps.compile_reply(found.result, was_cached)
+        return not was_cached
 
     async def in_a_child(self, rung: Rung, job: Job, run: Channel) -> SandboxResult:
         """Run the program in a fresh child, or return its compiler's failure."""

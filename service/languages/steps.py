@@ -30,7 +30,8 @@ os.execv("/bin/sh", words)
 """
 # A workspace's interpreter has to stay, so the command is its child. No file of its is replaced.
 _IN_A_WORKSPACE = """
-import os, shutil, signal, sys
+import os, shutil, sys
+import _signal as signal  # which no file of the workspace can shadow
 folder = os.path.join(os.environ.get("TMPDIR", "/tmp"), {folder!r})
 source = os.path.join("" if {is_beside_files!r} else folder, {source!r})
 status = pid = None
