@@ -63,7 +63,8 @@ def onward_response(
     response: h11.Response, grant: Grant, is_by_name: bool, mask: SecretMask | None
 ) -> h11.Response:
     """Return the answer for the guest. A redirect within a base URL's origin stays under it."""
-    headers = _end_to_end(response)
+    is_chunked = b"transfer-encoding" in dict(response.headers)
+    headers = _end_to_end(response, [b"content-length"] if is_chunked else ())
     reason = response.reason
     if is_by_name:
         headers = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -148,12 +148,29 @@ class Transfer:
         response = messages.onward_response(event, self.grant, isinstance(self._target, str), mask)
         self.has_answered = True
         await send(response)
-        while isinstance(event := await self._next_event(client, destination), h11.Data):
-            if data := mask.feed(event.data) if mask else event.data:
+        async for piece in self._body_of(event, client, destination):
+            if data := mask.feed(piece) if mask else piece:
                 await send(h11.Data(data))
         if mask and mask.rest():
             await send(h11.Data(mask.rest()))
         await send(h11.EndOfMessage())
+
+    async def _body_of(
+        self, response: h11.Response, client: h11.Connection, source: Streams
+    ) -> AsyncIterator[bytes]:
+        """Yield an answer's body. If its length is known, the rest is spared h11's copying."""
+        headers = dict(response.headers)
+        length = None if b"transfer-encoding" in headers else headers.get(b"content-length")
+        while isinstance(event := await self._next_event(client, source), h11.Data):
+            yield event.data
+            if length is not None:
+                left = int(length) - len(event.data)
+                while left:
+                    if not (data := (await self._read(source))[:left]):
+                        raise ConnectionResetError
+                    left -= len(data)
+                    yield data
+                return
 
     async def _next_event(self, parser: h11.Connection, source: Streams) -> object:
         while (event := parser.next_event()) is h11.NEED_DATA:
