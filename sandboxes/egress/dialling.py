@@ -15,7 +15,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies_environment, proxy_bypass_environment
+from urllib.request import getproxies_environment, proxy_bypass
 
 from . import addresses
 from .access import Grant, ProxyRefusal
@@ -78,7 +78,7 @@ class Dialler:
         """Return the operator's proxy, if its variables send this grant's origin through one."""
         origin = grant.origin
         url = self._proxies.get(origin.scheme) or self._proxies.get("all")
-        if grant.connect_to or not url or proxy_bypass_environment(origin.authority, self._proxies):
+        if grant.connect_to or not url or proxy_bypass(origin.authority):
             return None
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")

@@ -317,8 +317,7 @@ class Run(Channel):
             )
         self._context.reports.add(facts, timings)
         reply = execute_reply(id, rung, result, timings)
-        reply.update(network_fields)
-        return reply
+        return {**network_fields, **reply} if network_fields else reply
 
     async def add_bulk(self, reply: ExecuteReply, result: SandboxResult) -> None:
         """Add a result's files and large values to its reply, letting other requests be served."""

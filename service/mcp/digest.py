@@ -66,6 +66,7 @@ def of_run(reply: ExecuteReply, *further_notes: str) -> CallToolResult:
         notes.append(f"{reply['status']}: {cut(said, 1000)}")
     if reply["truncated"]:
         notes.append("Some output was dropped at the service's limit.")
+    notes += [f"refused: {each['reason']}" for each in reply.get("refused", [])[:_MOST_TEXTS]]
     if left_out := len(pictures[_MOST_IMAGES:]) + len(others[_MOST_TEXTS:]):
         notes.append(f"{left_out} more outputs are not shown. Up to {_MOST_IMAGES} pictures are.")
     result = of_text("\n".join(parts), *notes, *further_notes, is_error=reply["status"] != "ok")

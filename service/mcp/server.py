@@ -156,9 +156,9 @@ def _sandbox_tools(tools: SandboxTools) -> dict[str, _Tool]:
     """Return the tools that need :Execute."""
     described = {
         "run_python": (
-            "Run Python in a sandbox with no network. Gives what it printed or displayed, any "
-            "error, and matplotlib's figures as images. Long output is cut in the middle. A "
-            "workspace is a notebook, with `!command` and `%pip install`.",
+            "Run Python in a sandbox, which has no network but what its policy grants. Gives what "
+            "it printed or displayed, any error, and matplotlib's figures as images. Long output "
+            "is cut in the middle. A workspace is a notebook, with `!command` and `%pip install`.",
             RunPython,
             tools.run_code,
         ),
@@ -169,7 +169,7 @@ def _sandbox_tools(tools: SandboxTools) -> dict[str, _Tool]:
         ),
         "run_command": (
             "Run a shell command on the files of a workspace, which run_python shares. There is "
-            "no network but localhost, though `pip install` works.",
+            "no network but localhost and what its policy grants, though `pip install` works.",
             RunCommand,
             tools.run_command,
         ),
