@@ -57,15 +57,16 @@ class WorkspaceCommand:
 
     async def follow(self, stdin: bytes, conclude: Callable[[SandboxResult], ExecuteReply]) -> None:
         """Feed it and take its output until it ends, and then wait for what it left running."""
-        feeding = asyncio.create_task(self._feed(stdin, then_close=not self._takes_input))
+        feeding = None
+        if stdin or (self.has_terminal and not self._takes_input):
+            feeding = asyncio.create_task(self._feed(stdin, then_close=not self._takes_input))
         began = time.perf_counter()
         result, has_survivors = SandboxResult("killed"), False
         try:
             result, has_survivors = await self._take_output()
-            if not has_survivors:  # or a branch just afterwards would find its supervisor
-                await self._wait_for_exit(_GRACE_S)
         finally:
-            feeding.cancel()
+            if feeding:
+                feeding.cancel()
             self.has_processes = has_survivors
             result.run_ms = (time.perf_counter() - began) * 1000
             self._reply = conclude(result)
@@ -74,7 +75,9 @@ class WorkspaceCommand:
             for follower in self._followers:
                 follower.add(None)
         try:
-            await self._wait_for_exit(None if has_survivors else 0)
+            with suppress(SessionLost):  # by which its supervisor says that the last has gone
+                while has_survivors:
+                    await self._session.receive()
         finally:
             self._session.close()
             self.has_processes = False
@@ -234,13 +237,6 @@ class WorkspaceCommand:
                 self._input_taken.clear()
                 self._session.send({"op": "piece" if piece else "end_of_data"}, piece)
                 await self._input_taken.wait()
-
-    async def _wait_for_exit(self, within_s: float | None) -> None:
-        """Wait until its supervisor has closed the session."""
-        with suppress(SessionLost, TimeoutError):
-            async with asyncio.timeout(within_s):
-                while within_s != 0:
-                    await self._session.receive()
 
     def _result(self, ended: CommandEndedFrame) -> SandboxResult:
         status, error = judge(ended["ending"], ended["exit_code"], self.limits)

@@ -22,7 +22,7 @@ from .manager import Workspaces
 from .workspace import Workspace
 
 _START_S = 90
-_ABOUT_THE_DIRECTORY = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP)
+_ABOUT_THE_DIRECTORY = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 
 
 class _CommandRun(Run):
@@ -196,7 +196,7 @@ async def _spawn(
             "env": request.env,
             "proxy_variables": proxy_variables,
             "timeout_s": limits.timeout_s,
-            "has_input": bool(request.stdin or request.stdin_base64) or request.keeps_stdin_open,
+            "has_input": bool(request.stdin_bytes) or request.keeps_stdin_open,
             "terminal": [terminal.rows, terminal.columns] if terminal else None,
         },
         request.as_json,

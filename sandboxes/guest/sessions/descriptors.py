@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
+from ...jail import kernel
 from ..system.frames import encode
-
-# These processes come from a tree's first guest, which has few descriptors open.
-_HIGHEST_FD = 255
 
 
 def close_all_but(kept: int) -> None:
@@ -16,14 +14,16 @@ def close_all_but(kept: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for fd in range(3):
         os.dup2(null, fd)
-    os.closerange(3, kept)
-    os.closerange(kept + 1, _HIGHEST_FD + 1)
+    for fd in map(int, os.listdir("/dev/fd")):
+        if fd > 2 and fd != kept:
+            with suppress(OSError):  # the listing's own
+                os.close(fd)
 
 
 def fork_or_fail(peer: int) -> int:
     """Return as `os.fork` does, or send the reason for a failure to `peer` and return -1."""
     try:
-        return os.fork()
+        return kernel.fork_without_handlers()
     except OSError as cause:
         send_failure(peer, cause)
         return -1

@@ -7,6 +7,7 @@ cannot kill them, and an upload does not count as the guest's memory.
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import socket
@@ -38,6 +39,7 @@ def serve(plan: Plan, warden: Wire) -> NoReturn:
     try:
         place, pid_namespaces = _enter(plan, warden)
         signal.signal(signal.SIGCHLD, _reap_and_resume)
+        gc.freeze()  # or a collection in a session would copy most of its pages
         while True:
             kind, fds, _, _ = socket.recv_fds(warden.socket, 1, 2)  # type: ignore[arg-type]
             if len(fds) != 2:

@@ -7,6 +7,7 @@ import fcntl
 import os
 import signal
 import struct
+from _signal import pthread_sigmask  # type: ignore
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
@@ -54,7 +55,7 @@ def spawn(
         outputs = {stdout: "stdout", stderr: "stderr"}
         streams = [far_stdin, far_stdout, far_stderr]
     failure, far_failure = os.pipe()
-    if not (pid := os.fork()):
+    if not (pid := kernel.fork_without_handlers()):
         _become_command(place, command, env, streams, terminal >= 0, far_failure)
     for fd in {*streams, far_failure}:
         os.close(fd)
@@ -101,8 +102,8 @@ def _become_command(
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
             signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        os.execvpe(argv[0], argv, env)
+        pthread_sigmask(signal.SIG_SETMASK, ())  # `signal` would make an enum of each old one
+        os.execve(_program(argv[0], env), argv, env)
     except OSError as cause:
         reason = cause.strerror
         if cause.errno == errno.ENOENT:
@@ -111,3 +112,14 @@ def _become_command(
         os.write(2, os.fsencode(f"{argv[0][:1000]}: {reason}\n"))
     finally:
         os._exit(code)
+
+
+def _program(name: str, env: dict[str, str]) -> str:
+    """Return the path of the program that a shell would run for this name."""
+    if "/" in name:
+        return name
+    paths = (f"{folder or '.'}/{name}" for folder in env.get("PATH", os.defpath).split(":"))
+    for path in paths:
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))

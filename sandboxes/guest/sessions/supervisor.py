@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _SAMPLE_EVERY_S = 0.1
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as it is, and as a shell reports it
+_BLOCKED = signal.valid_signals() - {signal.SIGCHLD}
 _END_OF_INPUT = b"\x04"  # in a terminal
 # What two pipes can hold. A process that survives the command could write for ever.
 _LAST_BYTES = 2 * CHUNK
@@ -36,7 +37,7 @@ class CommandSupervisor:
         self._service = service
         self._warden = warden
         # It leads the command's process group, and must outlast a signal to that group.
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGCHLD})
+        signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED)
         os.setsid()
         self._tree = ProcessTree(place.proc)
         self._child_ended = _pipe_woken_by_sigchld()
@@ -210,7 +211,7 @@ class CommandSupervisor:
                 "exit_code": self._tree.exit_code,
                 "exec_errno": self._process.exec_errno,
                 "cpu_ms": round(self._tree.reaped_cpu_s * 1000, 3),
-                "peak_memory_bytes": self._tree.peak_bytes,
+                "peak_memory_bytes": self._tree.peak_bytes(),
                 "file_bytes": self._place.file_bytes(),
                 "has_survivors": self._tree.reap(),
             }

@@ -9,7 +9,6 @@ from contextlib import suppress
 # Places in /proc/PID/stat, counted from the field after the command's name.
 _STATE, _PARENT, _GROUP, _CHILD_FAULTS, _THREADS = 0, 1, 2, 8, 17
 _SESSION, _FAULTS, _NICE, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 20, 21
-_FLAGS, _EXITING = 6, 0x4
 _OWN_TIMES, _CHILD_TIMES = slice(11, 13), slice(13, 15)
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
@@ -70,11 +69,6 @@ class Stat:
     def session(self) -> int:
         """The id of its session."""
         return int(self._fields[_SESSION])
-
-    @property
-    def is_exiting(self) -> bool:
-        """Whether it has begun to exit, and will run no more code."""
-        return bool(int(self._fields[_FLAGS]) & _EXITING)
 
     @property
     def nice(self) -> int:

@@ -102,7 +102,7 @@ class CommandEndedFrame(TypedDict):
     exit_code: int | None
     exec_errno: int | None  # why its program could not be started
     cpu_ms: float
-    peak_memory_bytes: int
+    peak_memory_bytes: int | None  # None if it was too small to measure
     file_bytes: int | None
     has_survivors: bool  # processes that it started are still running
 

@@ -54,8 +54,9 @@ class Meter:
         self._cpu_base = self._total_cpu_s()
 
     def limit_memory(self, memory_bytes: int) -> None:
-        """Set the limit on memory between a workspace's calls."""
-        self._limits = {**self._limits, "memory_bytes": memory_bytes}
+        """Change the limit on memory between a workspace's calls, unless it holds more already."""
+        if memory_bytes != self._limits["memory_bytes"] and self.held_bytes() < memory_bytes:
+            self.start({**self._limits, "memory_bytes": memory_bytes})
 
     def add_orphan(self, cpu_s: float) -> None:
         """Count the CPU time of processes that the warden has collected."""
@@ -217,10 +218,6 @@ class CgroupMeter(Meter):
         self._has_started = True
         self._limits = limits
         self._cpu_base = self._total_cpu_s()
-
-    def limit_memory(self, memory_bytes: int) -> None:
-        self._group.limit(memory_bytes + self._cell.touched_bytes, self._limits["processes"])
-        super().limit_memory(memory_bytes)
 
     def breach(self) -> str | None:
         if not self._group.has_exact_peak:

@@ -38,14 +38,18 @@ def set_oom_score(pid: int, score: int) -> None:
         _write_setting(pid, "oom_score_adj", score)
 
 
-def prefer_to_kill(pidfd: int, interpreter: int) -> None:
-    """Have the kernel kill a process's later children for memory before a workspace's interpreter.
+def oom_score_beside_commands() -> int:
+    """Return the score of a workspace that runs commands, which must be killed before it.
 
-    It goes by resident size too, and the interpreter's includes the pages of its parent.
+    The kernel goes by resident size too, and an interpreter's includes the pages of its parent.
     """
+    return int(procfs.read("/proc/self/oom_score_adj") or 0) + _ABOVE_SERVICE
+
+
+def kill_first(pidfd: int) -> None:
+    """Give a process a run's score, which its later children inherit."""
     with suppress(OSError):
         _write_by_pidfd(pidfd, "oom_score_adj", RUN_OOM_SCORE)
-    set_oom_score(interpreter, int(procfs.read("/proc/self/oom_score_adj") or 0) + _ABOVE_SERVICE)
 
 
 class CpuShare:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import selectors
 import socket
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -74,6 +75,7 @@ class Sessions:
         self._server: Wire | None = None
         self._server_pid = 0  # 0 where it is outside the cell's PID namespace
         self._helpers: dict[int, _Helper] = {}
+        self._ended: deque[int] = deque(maxlen=64)  # the latest helpers, which may be exiting still
         self._own_kills = 0
         self._selector = selectors.DefaultSelector()
         self._selector.register(orders, selectors.EVENT_READ, self._on_orders)
@@ -86,6 +88,8 @@ class Sessions:
     def meet_interpreter(self) -> None:
         """Take a new interpreter's first frame, its variables, and spare it from now on."""
         self._jobs.meter.relieve = self._relieve
+        if self._server:
+            self._jobs.child.set_oom_score(priority.oom_score_beside_commands())
         channel = self._jobs.child.channel
         if is_readable(channel.fd, PEER_TIMEOUT_S):
             with suppress(EOFError, FrameError):  # its death is noticed elsewhere
@@ -109,8 +113,11 @@ class Sessions:
     def wait_for_exits(self) -> None:
         """Wait for supervisors that have nothing left to supervise, and are about to exit."""
         deadline = monotonic() + _EXIT_WITHIN_S
-        for pid in self._cell.strays() if self._server else ():
-            while (stat := procfs.Stat(pid)).alive and stat.is_exiting and monotonic() < deadline:
+        supervisors = {*self._ended, *(each.wire.sender for each in self._helpers.values())}
+        for pid in supervisors.intersection(self._cell.strays() if supervisors else ()):
+            while procfs.is_running(pid) and monotonic() < deadline:
+                if procfs.listed_children(pid):
+                    break
                 sleep(0.001)
 
     def close(self) -> None:
@@ -154,7 +161,7 @@ class Sessions:
     def _start(self, order: SessionFrame, service: int) -> None:
         """Have the session server fork a process for the service's socket."""
         if order["memory_bytes"] and not self._is_in_call:
-            with suppress(OSError):  # it holds more than that already
+            with suppress(OSError):  # it has just taken more than that
                 self._jobs.meter.limit_memory(order["memory_bytes"])
         if not self._server or is_readable(self._server.fd, 0):  # it speaks only as it ends
             self._start_server()
@@ -210,8 +217,9 @@ class Sessions:
         self._server_pid = wire.sender
         self._cell.admit_other(wire.sender)
         for pidfd in wire.take_fds():
-            priority.prefer_to_kill(pidfd, self._cell.guest)
+            priority.kill_first(pidfd)
             os.close(pidfd)
+        self._jobs.child.set_oom_score(priority.oom_score_beside_commands())
 
     def _on_question(self, helper: _Helper) -> None:
         wire = helper.wire
@@ -225,6 +233,7 @@ class Sessions:
         if not is_open:
             self._selector.unregister(wire.fd)
             del self._helpers[wire.fd]
+            self._ended.append(wire.sender)
             wire.close()
 
     def _answer(self, helper: _Helper, question: Message) -> None:

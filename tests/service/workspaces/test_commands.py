@@ -176,6 +176,28 @@ def test_a_command_that_passes_the_memory_limit_is_killed_and_the_workspace_is_n
     assert bystander.wait()["status"] == "ok"
 
 
+@in_modes(LIMITED)
+def test_a_command_does_not_cost_the_variables_of_a_call_that_was_given_more_memory(host):
+    space = host.open(memory_mb=32)
+    space.value(f"held = b'x' * {60 * MIB}", memory_mb=200)
+    output(space, "sleep 0.05")
+    assert space.value("len(held)", memory_mb=200) == 60 * MIB
+
+
+@in_modes(MODES[:2], quick=[])
+def test_the_deadline_ends_processes_that_keep_forking(space):
+    relay = """import os, time
+os.fork(); os.fork()
+for _ in range(100):
+    if os.fork(): os._exit(0)
+    time.sleep(0.01)
+time.sleep(50)"""
+    reply = run(space, f"python3 -c {shlex.quote(relay)}; sleep 50", timeout_s=0.5)
+    assert reply["status"] == "timeout"
+    wait_for(lambda: not taken(space.host.http.get(f"{space.path}/commands")), "its last process")
+    assert space.value("x") == 1
+
+
 @in_modes(LIMITED, quick=[])
 def test_a_command_is_held_to_the_limit_on_processes(space):
     script = "import subprocess\nfor _ in range(300): subprocess.Popen(['sleep', '20'])\ninput()"
