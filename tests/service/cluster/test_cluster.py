@@ -158,6 +158,7 @@ def test_a_workspace_and_its_branches_stay_on_their_node(service):
     with service.client.workspace(requires=["Branching"]) as workspace:
         workspace.upload("big", content := bytes(range(256)) * 12_000)
         workspace.execute("import leaf; x = [leaf.VERSION]", packages=["leaf"])
+        assert workspace.execute("%pip install -t a leaf").stdout.startswith("Successfully")
         with workspace.branch(3) as branches:
             results = [each.execute("x.append(1); x") for each in (workspace, *branches)]
             assert {(each.result, each.node) for each in results} == {("['1.0', 1]", head)}

@@ -1,7 +1,7 @@
 """`pip install` in a workspace goes through the service's installer. Elsewhere it fails at once."""
 
 import pytest
-from support.agents import LANDLOCK, NAMESPACES, Host, taken
+from support.agents import MODES, Host, taken
 from support.answers import add_turtle, rows
 from support.jails import in_modes
 from support.wheels import build_wheel, only_from
@@ -42,7 +42,6 @@ def printed(space, text):
     return reply["stdout"]
 
 
-@in_modes([NAMESPACES, LANDLOCK])
 def test_a_package_can_be_used_by_the_command_or_call_that_installs_it(hosts, space):
     script = {"greeter-1.0.dist-info/entry_points.txt": "[console_scripts]\ngreet = greeter:main"}
     build_wheel(hosts.wheels, "greeter", "1.0", script | {"greeter.py": "def main(): print('hi')"})
@@ -54,6 +53,7 @@ def test_a_package_can_be_used_by_the_command_or_call_that_installs_it(hosts, sp
     assert space.output("%pip install leaf") == "Requirement already satisfied: leaf\n"
 
 
+@in_modes(MODES)
 def test_pip_and_packages_replace_each_others_versions(space):
     in_python = f"python -c '{VERSION}'"
     space.output("%pip install leaf>=1,<2")
