@@ -50,9 +50,15 @@ def leads_inward(address: str) -> bool:
 
 
 def operators_certificates() -> bytes:
-    """Return the certificates in the CA bundles that the service's variables name, and no key."""
+    """Return the certificates in the CA bundles that the service's variables name, and no key.
+
+    The system's are added unless SSL_CERT_DIR replaces them, since OpenSSL still trusts those.
+    """
+    paths = list(filter(None, map(os.environ.get, _CA_VARIABLES)))
+    if paths and not os.environ.get("SSL_CERT_DIR"):
+        paths.append(ssl.get_default_verify_paths().openssl_cafile)
     found: list[bytes] = []
-    for path in dict.fromkeys(filter(None, map(os.environ.get, _CA_VARIABLES))):
+    for path in dict.fromkeys(paths):
         with suppress(OSError):  # as OpenSSL does with such a variable
             found += _CERTIFICATE.findall(Path(path).read_bytes())
     return b"".join(each + b"\n" for each in dict.fromkeys(found))

@@ -18,6 +18,7 @@ from .origins import Origin
 from .streams import Streams
 
 CONNECT_S = 20
+_GREETING_PIECE = 1 << 13  # little, since a greeting in tiny records is slow to read
 _TLS_ACCESS_DENIED = bytes([21, 3, 3, 0, 2, 2, 49])
 
 
@@ -70,13 +71,13 @@ class Transfer:
         destination = await self._dial(is_tunnel=True)
         self._guest.queue(messages.ESTABLISHED)
         self.has_answered = True
-        if not (first := early or await self._guest.read()):
+        if not (first := early or await self._guest.read(_GREETING_PIECE)):
             return
         hello = ClientHello()
         try:
             hello.feed(first)
             while not hello.is_read:
-                hello.feed(await self._guest.read())
+                hello.feed(await self._guest.read(_GREETING_PIECE))
             is_unnamed_address = hello.server_name is None and origin.is_address
             if hello.server_name != origin.host and not is_unnamed_address:
                 raise ValueError("its TLS greeting does not name that host")
@@ -173,6 +174,7 @@ class Transfer:
                 return
 
     async def _next_event(self, parser: h11.Connection, source: Streams) -> object:
+        await asyncio.sleep(0)  # one read may hold thousands of chunks, and other cells are waiting
         while (event := parser.next_event()) is h11.NEED_DATA:
             parser.receive_data(await self._read(source))
         return event

@@ -24,7 +24,7 @@ from warmgraph.sandboxes.egress.access import (
     Reached,
     TurnedAway,
 )
-from warmgraph.sandboxes.egress.dialling import Dialler
+from warmgraph.sandboxes.egress.dialling import Dialler, operators_certificates
 from warmgraph.sandboxes.egress.origins import Origin
 from warmgraph.sandboxes.egress.proxy import Proxy
 
@@ -130,6 +130,7 @@ def stack(monkeypatch, authority):
     for name in (*PROXY_VARIABLES, *CA_VARIABLES):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("SSL_CERT_FILE", str(authority.path))
+    monkeypatch.setenv("SSL_CERT_DIR", str(authority.path.parent))
     with ExitStack() as stack:
         yield stack
 
@@ -337,6 +338,14 @@ def test_the_operators_own_proxy_is_used(stack, monkeypatch, site, tls_site, aut
         (f"http://api.test:{site.port}/a", "Basic bWU6cEBzcw=="),
         ("/b", None),
     ]
+
+
+def test_guests_get_the_certificates_of_a_bundle_and_not_its_key(tls_site, authority, monkeypatch):
+    with_key = authority.path.with_name("api.test.pem")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(with_key))
+    given = operators_certificates()
+    assert b"PRIVATE KEY" in with_key.read_bytes() and b"PRIVATE KEY" not in given
+    assert given.startswith(authority.pem) and given.count(b"BEGIN CERTIFICATE") == 2
 
 
 def test_a_destination_that_is_down_slow_or_cut_short_is_told_apart(stack, site):
