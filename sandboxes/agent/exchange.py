@@ -45,6 +45,8 @@ class Exchange:
     trusted, since a snippet may have taken over the kernel of the warden's virtual machine.
     """
 
+    _timer: asyncio.TimerHandle  # from `run` on
+
     def __init__(
         self, link: Link, limits: Limits, channel: Channel, release: Callable[[Link | None], None]
     ) -> None:
@@ -74,19 +76,18 @@ class Exchange:
         start_within_s: float | None = None,
     ) -> Answer:
         """Send the frames, and return the warden's answer, which must be one of `answers`."""
-        loop = asyncio.get_running_loop()
         self._expected = [op for kind in answers for op in validation.ops_of(kind)]
         sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
         timeout_s = self._limits.timeout_s
         wait_s = timeout_s + longest_wait_s(timeout_s) + _GRACE_S + sending_s
-        timers = [
-            loop.call_later(wait_s, self.on_close, self._link, "the sandbox stopped answering")
-        ]
+        start_s = min(start_within_s or _START_S + sending_s, wait_s)
+        if job:
+            self._set_timer(start_s, self._give_up_unless_started, wait_s - start_s)
+        else:
+            self._set_timer(wait_s, self._give_up)
         callbacks = None
         try:
             if job:
-                start_s = start_within_s or _START_S + sending_s
-                timers.append(loop.call_later(start_s, self._give_up_unless_started))
                 self._streams = job.stream
                 if job.callbacks:
                     callbacks = CallbackServer(job, self._channel)
@@ -94,8 +95,7 @@ class Exchange:
             self._link.send(frames, fds)
             return await self._done
         finally:
-            for timer in timers:
-                timer.cancel()
+            self._timer.cancel()
             self._abandon()
             if callbacks:
                 callbacks.close()
@@ -191,7 +191,13 @@ class Exchange:
         self._value_bytes += len(blob)
         return self._value_bytes > _MOST_PARSED_BYTES
 
-    def _give_up_unless_started(self) -> None:
+    def _set_timer(self, delay_s: float, callback: Callable[..., None], *args: float) -> None:
+        self._timer = self._done.get_loop().call_later(delay_s, callback, *args)
+
+    def _give_up(self) -> None:
+        self.on_close(self._link, "the sandbox stopped answering")
+
+    def _give_up_unless_started(self, time_left_s: float) -> None:
         """Stop reading, so that the warden cannot send `start`, and so does not start the job.
 
         In a virtual machine it may start all the same. That machine is then destroyed, and the
@@ -199,6 +205,7 @@ class Exchange:
         """
         if not self._started:
             self._link.shut_reading()
+        self._set_timer(time_left_s, self._give_up)
 
     def _finish(self, answer: AnswerFrame, blob: bytes) -> None:
         """Record the warden's answer, release the link, and wake the caller."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 Check = Callable[[Any], bool]
@@ -40,12 +40,7 @@ def _check_for(hint: Any) -> Check:
     if hint is float:
         return lambda value: type(value) in (int, float) and abs(value) < _LARGEST_FLOAT
     if is_typeddict(hint):
-        fields = {name: _check_for(each) for name, each in get_type_hints(hint).items()}
-        return lambda value: (
-            type(value) is dict
-            and value.keys() >= hint.__required_keys__
-            and all(name in fields and fields[name](item) for name, item in value.items())
-        )
+        return _check_for_fields(get_type_hints(hint), hint.__required_keys__)
     origin = get_origin(hint)
     if origin is Literal:
         return get_args(hint).__contains__
@@ -57,3 +52,25 @@ def _check_for(hint: Any) -> Check:
     if origin is dict:  # whose keys are always text in JSON
         return lambda value: type(value) is dict and all(map(inner[1], value.values()))
     return lambda value: type(value) is hint
+
+
+def _check_for_fields(hints: dict[str, Any], required: frozenset[str]) -> Check:
+    """Return a function that says whether a JSON value is an object with these fields."""
+    checks = {name: _check_for(hint) for name, hint in hints.items()}
+    # The types that a field may have whatever its value, which spares most fields a call.
+    plain = {
+        (name, kind)
+        for name, hint in hints.items()
+        for kind in (get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint])
+        if kind in (str, int, bool, NoneType)
+    }
+
+    def check(value: Any) -> bool:
+        if type(value) is not dict or not value.keys() >= required:
+            return False
+        for name, item in value.items():
+            if (name, type(item)) not in plain and not (name in checks and checks[name](item)):
+                return False
+        return True
+
+    return check

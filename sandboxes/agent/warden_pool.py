@@ -7,6 +7,7 @@ import errno
 import socket
 from collections import deque
 from collections.abc import Callable
+from math import inf
 
 from ..guest.system.frames import Message
 from ..protocol import NoSpace, NotStarted
@@ -46,7 +47,9 @@ class WardenPool:
         self._ready: deque[Link] = deque()
         self._busy = 0
         self._waiters: deque[asyncio.Future[Link]] = deque()
-        self._deadlines: dict[asyncio.Timeout, float] = {}  # each with its latest time
+        self._waiting_since: dict[asyncio.Future[Link], float] = {}
+        self._copying_at = -inf  # when a warden last said that it is copying files
+        self._expiring: asyncio.TimerHandle | None = None
         self._closed: str | None = None
         self._fewest_ready = 0
         self._trimming: asyncio.TimerHandle | None = None
@@ -111,8 +114,9 @@ class WardenPool:
     def close(self, reason: str) -> None:
         """Close every idle link, and fail the waiters. Runs under way go on."""
         self._closed = reason
-        if self._trimming:
-            self._trimming.cancel()
+        for timer in (self._trimming, self._expiring):
+            if timer:
+                timer.cancel()
         for link in (*self._filling, *self._ready):
             link.close()
         self._filling.clear()
@@ -122,7 +126,8 @@ class WardenPool:
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
         """Hand a warden that says "ready" to a waiter, or keep it. Most others are faults."""
         if message["op"] == "copying":
-            return self._wait_longer()
+            self._copying_at = asyncio.get_running_loop().time()
+            return None
         if message["op"] in ("asleep", "awake"):  # of a child that is doing its setup
             return None
         if message["op"] != "ready":
@@ -145,31 +150,37 @@ class WardenPool:
         self._waiters.append(waiter)
         self._fewest_ready = 0
         self._top_up()
-        deadline = asyncio.timeout(self._ready_within_s)
-        self._deadlines[deadline] = (
-            waiter.get_loop().time() + _LONGEST_COPY_S + self._ready_within_s
-        )
+        self._waiting_since[waiter] = waiter.get_loop().time()
+        if not self._expiring:
+            self._expiring = waiter.get_loop().call_later(self._ready_within_s, self._expire)
         try:
-            async with deadline:
-                return await waiter
-        except (asyncio.CancelledError, TimeoutError) as cause:
+            return await waiter
+        except asyncio.CancelledError:
             if waiter in self._waiters:
                 self._waiters.remove(waiter)
             elif not waiter.cancelled() and not waiter.exception():
                 waiter.result().close()
                 self._busy -= 1
-            if isinstance(cause, TimeoutError):
-                raise NotStarted(f"no child was ready in {self._ready_within_s:g} s") from None
             raise
         finally:
-            del self._deadlines[deadline]
+            del self._waiting_since[waiter]
 
-    def _wait_longer(self) -> None:
-        """Start the waiters' time afresh, since a child of a parent with many files is slow."""
-        later = asyncio.get_running_loop().time() + self._ready_within_s
-        for deadline, latest in self._deadlines.items():
-            if not deadline.expired():
-                deadline.reschedule(min(later, latest))
+    def _expire(self) -> None:
+        """Fail those that have waited too long. One timer serves all, since most wait briefly.
+
+        A child of a parent with many files is slow, so the wait starts afresh as they are copied.
+        """
+        self._expiring = None
+        loop = asyncio.get_running_loop()
+        for waiter, since in self._waiting_since.items():
+            due = min(max(since, self._copying_at), since + _LONGEST_COPY_S) + self._ready_within_s
+            if waiter.done():
+                continue
+            if due > loop.time():  # and so are those after it
+                self._expiring = loop.call_at(due, self._expire)
+                return
+            self._waiters.remove(waiter)
+            waiter.set_exception(NotStarted(f"no child was ready in {self._ready_within_s:g} s"))
 
     def _lose(self, link: Link, fault: NotStarted) -> None:
         """Forget a warden. Only a `take` replaces it, to spare a parent that cannot fork."""

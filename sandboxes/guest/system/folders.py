@@ -9,7 +9,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 MAX_DEPTH = 200
 
@@ -28,7 +28,7 @@ def enter(name: str, parent: int, needs: int = 0o500) -> int:
     if stat.S_ISDIR(mode) and mode & needs != needs:
         with suppress(NotImplementedError, ValueError):  # it has just become a link
             os.chmod(name, mode | needs, dir_fd=parent, follow_symlinks=False)
-    return os.open(name, _DIRECTORY, dir_fd=parent)
+    return os.open(name, DIRECTORY, dir_fd=parent)
 
 
 def make(name: str, parent: int) -> int:

@@ -30,6 +30,8 @@ _ASLEEP_SHARE = 0.05
 _ASLEEP_AFTER_S = 0.03
 # Letting small writes gather in the pipe spares a warden a wake-up for each of them.
 _GATHER_S = 0.001
+# Most runs are over within this time, and their output can wait in the pipes until then.
+_BRIEF_S = 0.003
 _REPR_S = 2.0
 _PICTURES_S = 10.0
 # A signal that comes before the code has begun is lost. The child heeds only one of the others.
@@ -80,7 +82,9 @@ class Watch:
         for fd, serve in side.items():
             self._handlers[fd] = lambda _, serve=serve: serve()
         for fd in self._handlers:
-            self._poller.register(fd, POLLIN)
+            if fd not in self._pipes:
+                self._poller.register(fd, POLLIN)
+        self._is_reading_output = False
 
     def run(self) -> str:
         """Watch the job until it ends or passes a limit. Returns `ending`."""
@@ -118,11 +122,11 @@ class Watch:
         tick_s = _TICK_WITH_CGROUP_S if self._child.cell.cgroup else _TICK_S
         next_tick = monotonic() + tick_s
         self._take_cancels()
+        if not self._is_reading_output:
+            self._wait_briefly(0 if self._streams_live else min(_BRIEF_S, within_s))
         while not self.ending:
             wait_s = max(min(next_tick - monotonic(), self._deadline - self._own_time()), 0)
-            for fd, events in self._poller.poll(wait_s * 1000):
-                if fd in self._handlers and events != POLLOUT:
-                    self._handlers[fd](fd)
+            self._serve_events(wait_s)
             if self._streams_live:
                 self._apply_backpressure()
             if not self.ending and self._is_out_of_time():
@@ -131,6 +135,22 @@ class Watch:
                 self.ending = self._tick() or ""
                 next_tick = monotonic() + (_TICK_ASLEEP_S if self._asleep else tick_s)
         return self.ending
+
+    def _wait_briefly(self, within_s: float) -> None:
+        """Wait with the output left in its pipes. If the job goes on, read it from then on."""
+        until = monotonic() + within_s
+        while not self.ending and (left_s := until - monotonic()) > 0:
+            self._serve_events(left_s)
+        if not self.ending:
+            self._is_reading_output = True
+            for fd in self._pipes:
+                self._poller.register(fd, POLLIN)
+
+    def _serve_events(self, within_s: float) -> None:
+        """Wait until a descriptor is ready or the time has passed, and serve those that are."""
+        for fd, events in self._poller.poll(within_s * 1000):
+            if fd in self._handlers and events != POLLOUT:
+                self._handlers[fd](fd)
 
     def _own_time(self) -> float:
         """Return a clock that leaves out the run's waits for a core."""
@@ -175,7 +195,8 @@ class Watch:
         return self._meter.breach_if_busy()
 
     def _stop_listening(self, fd: int) -> None:
-        self._poller.unregister(fd)
+        if self._is_reading_output or fd not in self._pipes:
+            self._poller.unregister(fd)
         self._pipes.pop(fd, None)
         del self._handlers[fd]
 

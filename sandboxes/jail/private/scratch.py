@@ -6,6 +6,7 @@ import os
 from functools import cache
 
 from ...guest.system import folders
+from ...guest.system.frames import MAIN
 from .. import view
 from ..plan import DIRECTORIES, MAX_FILES
 
@@ -69,7 +70,7 @@ class ScratchMount:
         if self._free_inodes - os.fstatvfs(self._folder).f_ffree > _MOST_FILES_TO_REMOVE:
             return False
         try:
-            folders.remove("work", self._folder)
+            self._remove_work()
             os.mkdir("work", dir_fd=self._folder)
             return self._describe() == self._when_new
         except OSError:
@@ -79,6 +80,18 @@ class ScratchMount:
         """Close the descriptors of the readable paths that the scratch space covers."""
         for fd in self._covered.values():
             os.close(fd)
+
+    def _remove_work(self) -> None:
+        """Remove the work directory, in four calls if it holds only the code, as most do."""
+        try:
+            work = os.open("work", folders.DIRECTORY, dir_fd=self._folder)
+            try:
+                os.unlink(MAIN, dir_fd=work)
+            finally:
+                os.close(work)
+            os.rmdir("work", dir_fd=self._folder)
+        except OSError:
+            folders.remove("work", self._folder)
 
     def _describe(self) -> list[object]:
         """Return all that a guest could have changed outside the work directory.

@@ -24,6 +24,8 @@ async def test_a_warden_that_is_copying_files_is_waited_for(monkeypatch, says_so
             for _ in range(5):
                 await asyncio.sleep(0)
             now += 30
+            for _ in range(5):
+                await asyncio.sleep(0)
         if says_so:
             (await taking).close()
         else:
