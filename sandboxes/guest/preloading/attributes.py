@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterator
 from itertools import compress, count
 from operator import is_, ne
+from types import WrapperDescriptorType
 from typing import Any
 
 from . import internals, masks
@@ -92,9 +93,9 @@ class AttributeTables:
         if not isinstance(holder, type):
             _put(self._tables[number], key, value)
         elif value is not ABSENT:
-            type.__setattr__(holder, key, value)
+            _native_method(holder, "__setattr__")(holder, key, value)
         elif key in self._tables[number]:
-            type.__delattr__(holder, key)
+            _native_method(holder, "__delattr__")(holder, key)
         _put(self._copies[number], key, value)
         if was_expected and _read_word:
             self._counts[number] = _read_word(self._counters[number])
@@ -106,6 +107,15 @@ def is_own_state(key: Any, before: Any) -> bool:
         return True
     is_private = isinstance(key, str) and key.startswith("_")
     return is_private and before is not ABSENT and not callable(before)
+
+
+def _native_method(kind: type, name: str) -> Any:
+    """Return a method of a class's metaclass, passing over any that is written in Python.
+
+    That of `type` itself refuses a class whose metaclass is native, as nanobind's is.
+    """
+    methods = (vars(base).get(name) for base in type(kind).__mro__)
+    return next(each for each in methods if type(each) is WrapperDescriptorType)
 
 
 def _put(table: dict[Any, Any], key: Any, value: Any) -> None:

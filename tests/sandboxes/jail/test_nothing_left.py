@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from support.jails import CONFINED, in_modes, running, unique_sleep, wait_until_gone
 from support.services import wait_for
-from warmgraph.client import Refused
 
 pytestmark = in_modes(CONFINED)
 
@@ -67,10 +66,11 @@ def test_no_process_outlives_its_run(jailed, how):
 
 
 @pytest.mark.parametrize("how", DETACHING)
-def test_setup_that_leaves_a_process_is_refused(jailed, how):
-    command = unique_sleep()
-    with pytest.raises(Refused, match="left a process running"):
-        jailed.snapshot(detaching(how, command))
+def test_a_process_that_setup_leaves_is_a_childs_own_and_ends_with_it(jailed, how):
+    command, client = unique_sleep(), jailed.service.client
+    snapshot = jailed.snapshot(detaching(how, command))
+    assert client.snapshot(snapshot)["setup_in_each_child"]
+    client.delete_snapshot(snapshot)
     wait_until_gone(command)
 
 

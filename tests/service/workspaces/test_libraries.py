@@ -82,3 +82,9 @@ def test_a_refusal_names_the_library_and_leaves_other_pools_as_they_were(host):
 options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 1
 session = onnxruntime.InferenceSession('m.onnx', options)""")
     assert space.branch()[1].value(THREADED_SESSION.work) == plain_answer(THREADED_SESSION)
+
+
+def test_duckdb_can_be_imported_ahead_of_time(host):
+    code = "import duckdb; duckdb.sql('SELECT sum(range) FROM range(2000000)').fetchall()"
+    snapshot = host.snapshot("", imports=["duckdb"])
+    assert host.value(code, snapshot=snapshot) == [(sum(range(2_000_000)),)]
