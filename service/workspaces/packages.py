@@ -59,12 +59,14 @@ class PackageAdder:
         unmet = {name_of(each) for each in packages if upgrade or not _is_met(each, held)}
         if not unmet:
             return ()
-        pins = await self.layers.resolve(packages, afresh=upgrade)
+        # An upgrade is not stored, or it would change what `packages` gives everyone else.
+        resolve = self.layers.resolver.resolve if upgrade else self.layers.resolve
+        pins = await resolve(packages)
         # A resolver takes the newest of everything, so it is asked again to keep what is there.
         kept = [f"{n}=={held[n]}" for n, v in pins if n not in unmet and held.get(n, v) != v]
         if kept:
             with suppress(Refusal):
-                pins = await self.layers.resolve([*packages, *kept], afresh=upgrade)
+                pins = await resolve([*packages, *kept])
         return tuple((n, v) for n, v in pins if held.get(n) != v and (n in unmet or not alone))
 
     async def directory(self, pins: Pins) -> str:

@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from time import time_ns
 from typing import Annotated
+from weakref import WeakKeyDictionary
 
 from pydantic import Field
 
@@ -27,7 +28,8 @@ from .workspace import Workspace
 _FOLDER = "../pip"
 _PACKAGES = f"../home/{PACKAGES}"
 _LARGEST_REQUEST = 256 * 1024
-_AFTER_FALSE_ALARM_S = 0.5
+_MOST_REQUESTS = 500  # of one workspace, since they take the service's time and disk
+_AFTER_BAD_REQUEST_S = 0.5
 
 
 class PipRequest(Message):
@@ -48,6 +50,7 @@ class PipRequests:
         self._packages, self._recorder = packages, recorder
         self._serving: dict[Workspace, asyncio.Task[None]] = {}
         self._waiting: set[Workspace] = set()
+        self._counts = WeakKeyDictionary[Workspace, int]()
 
     def notice(self, workspace: Workspace) -> None:
         """Hear that a workspace may have a new request."""
@@ -63,7 +66,7 @@ class PipRequests:
                 try:
                     request = await _take_request(files)
                 except (Refusal, ValueError):
-                    await asyncio.sleep(_AFTER_FALSE_ALARM_S)
+                    await asyncio.sleep(_AFTER_BAD_REQUEST_S)
                     continue
                 reply = json.dumps(await self._answer(workspace, request)).encode()
                 with suppress(Refusal):  # the workspace has ended
@@ -73,6 +76,10 @@ class PipRequests:
             del self._serving[workspace]
 
     async def _answer(self, workspace: Workspace, request: PipRequest) -> dict[str, object]:
+        self._counts[workspace] = self._counts.get(workspace, 0) + 1
+        if self._counts[workspace] > _MOST_REQUESTS:
+            await asyncio.sleep(_AFTER_BAD_REQUEST_S)
+            return {"error": f"pip has asked {_MOST_REQUESTS} times, the limit. Use `packages`."}
         try:
             requirements = self._packages.layers.plain(request.requirements, request.extras)
         except ValueError as fault:

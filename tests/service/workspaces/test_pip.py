@@ -64,6 +64,15 @@ def test_pip_and_packages_replace_each_others_versions(space):
     assert space.output("%pip install -U leaf") == "Successfully installed leaf-2.0\n"
 
 
+def test_an_upgrade_does_not_change_what_packages_gives_others(hosts, host, space):
+    code = "import moving; moving.VERSION"
+    build_wheel(hosts.wheels, "moving", "1.0")
+    assert host.value(code, packages=["moving"]) == "1.0"
+    build_wheel(hosts.wheels, "moving", "2.0")
+    assert space.value(f"%pip install -U moving\n{code}") == "2.0"
+    assert host.value(code, packages=["moving"]) == "1.0"
+
+
 def test_a_branch_has_what_was_installed_and_can_install_more(space):
     space.output("%pip install --no-deps app")
     branch = space.branch()[1]
