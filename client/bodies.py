@@ -51,6 +51,7 @@ class WorkspaceFields(_Resources, _Placement, total=False):
     """The fields of `POST /workspaces`."""
 
     idle_timeout_s: float | None
+    retention_s: float | None
 
 
 class SnapshotFields(TypedDict, total=False):

@@ -67,7 +67,10 @@ class Result:
         files: The content of each file that matched `fetch`.
         completed: Whether the last statement was reached. After `sys.exit(0)` it was not.
         warm: Whether the call waited for no warm-up.
-        state_lost: Whether the workspace ended during the call.
+        state_lost: Whether the workspace lost its variables, in this call or since the last one.
+        dropped: The variables that did not survive a pause since the last call.
+        commands_ended: The ids of the commands that were ended with the workspace's process.
+        notices: Sentences on why any of those were lost.
         compile: How the compiler ended, in a compiled language. Unless "ok", nothing was run.
         reached: The names of the destinations that it connected to.
         refused: What the proxy refused it.
@@ -92,6 +95,9 @@ class Result:
     warm: bool = False
     timings: Timings = field(default_factory=Timings)
     state_lost: bool = False
+    dropped: list[str] = field(default_factory=list)
+    commands_ended: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
     node: str | None = None
     reached: list[str] = field(default_factory=list)
     refused: list[RefusedHost] = field(default_factory=list)

@@ -36,7 +36,7 @@ class Workspace(CommandMethods, FileMethods):
         """Run `code` with the variables, imports and files that earlier calls left.
 
         The fields are those of `Client.execute`, less `snapshot`, `policy`, `requires` and `rung`.
-        Calls run one at a time. If the result has `state_lost`, the workspace has ended.
+        Calls run one at a time. If the result has `state_lost`, only the files are left.
         """
         return self._transport.execute({"code": code, **fields}, self.id, on_stdout, on_stderr)
 
@@ -55,6 +55,14 @@ class Workspace(CommandMethods, FileMethods):
         reply = self._transport.send(calls.branch(self.id, count))
         made = (Workspace(self._transport, each["id"]) for each in reply["workspaces"])
         return Branches(made, reply["snapshot"])
+
+    def pause(self) -> Json:
+        """Save the workspace to disk and end its processes. Its next use wakes it."""
+        return self._transport.send(calls.pause(self.id))
+
+    def rollback(self, snapshot: str) -> Json:
+        """Go back to the variables and files of a branch point, such as `branches.snapshot`."""
+        return self._transport.send(calls.rollback(self.id, snapshot))
 
     def info(self) -> Json:
         """Return the workspace's description. If it has ended, `Refused` says when and why."""
@@ -106,6 +114,14 @@ class AsyncWorkspace(AsyncCommandMethods, AsyncFileMethods):
             return AsyncBranches(made, reply["snapshot"])
 
         return Opening(self._transport, calls.branch(self.id, count), wrap)
+
+    async def pause(self) -> Json:
+        """Save the workspace to disk and end its processes. Its next use wakes it."""
+        return await self._transport.send(calls.pause(self.id))
+
+    async def rollback(self, snapshot: str) -> Json:
+        """Go back to the variables and files of a branch point, such as `branches.snapshot`."""
+        return await self._transport.send(calls.rollback(self.id, snapshot))
 
     async def info(self) -> Json:
         """Return the workspace's description. If it has ended, `Refused` says when and why."""

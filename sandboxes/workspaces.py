@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .guest.system.messages import ScanKind
 from .guest.system.session_messages import FromSession, SessionKind, ToSession
-from .protocol import Blueprint, Channel, Job, SandboxResult
+from .protocol import Blueprint, Channel, Job, Limits, SandboxResult
 from .registry import Lease
 
 if TYPE_CHECKING:
     from .egress.proxy import Network
 
+Sink = Callable[[bytes], Awaitable[None]]
+_CANNOT_SAVE = "its rung cannot save workspaces"
+
 
 class Ended(Exception):
-    """The workspace is gone, for the reason given."""
+    """The workspace's cell is gone, with its files, for the reason given."""
+
+
+class NoInterpreter(Exception):
+    """The workspace has lost its interpreter and cannot get another. Its files can be saved."""
 
 
 class Declined(Exception):
@@ -63,10 +71,12 @@ class Resident(ABC):
         self.node: str | None = None  # in a cluster
         self.on_pip: Callable[[], None] = lambda: None  # a pip in it has left a request
         self.on_death: Callable[[str], None] = lambda _: None
+        # Called when only the interpreter is lost. The files and the commands stay.
+        self.on_loss: Callable[[str], None] = lambda _: None
 
     @abstractmethod
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
-        """Run a job in the workspace. If that loses the state, `ended` is set on return."""
+        """Run a job in the workspace. If that loses the interpreter, `on_loss` is called first."""
 
     @abstractmethod
     async def connect(self, kind: SessionKind, memory_bytes: int | None = None) -> Session:
@@ -83,6 +93,36 @@ class Resident(ABC):
     @abstractmethod
     async def add_layer(self, directory: str) -> None:
         """Put a directory of packages ahead of those that it has."""
+
+    async def save_files(self, kind: ScanKind, sink: Sink) -> int:
+        """Give `sink` a log of the files that have changed, and return the size of all the files.
+
+        It may run beside a call. After a failure, only a whole log is sure to have every change.
+        """
+        raise Declined(_CANNOT_SAVE)
+
+    async def restore_files(self, log: AsyncIterable[bytes]) -> None:
+        """Apply the logs of an earlier process of the same snapshot, before any call."""
+        raise Declined(_CANNOT_SAVE)
+
+    async def digest_variables(self, limits: Limits) -> dict[str, str]:
+        """Return a digest of each of the snapshot's large values, before any call."""
+        raise Declined(_CANNOT_SAVE)
+
+    async def save_variables(
+        self, sink: Sink, limits: Limits, digests: dict[str, str], most_bytes: int
+    ) -> dict[str, str]:
+        """Give `sink` the variables, but for the snapshot's that still have those digests.
+
+        Returns those that could not be saved, each with the reason.
+        """
+        raise Declined(_CANNOT_SAVE)
+
+    async def load_variables(
+        self, save: AsyncIterable[bytes], limits: Limits, env: dict[str, str]
+    ) -> dict[str, str]:
+        """Load saved variables, and then set `env`. Returns those that failed, with the reasons."""
+        raise Declined(_CANNOT_SAVE)
 
     @abstractmethod
     def close(self, reason: str) -> None:

@@ -52,6 +52,12 @@ from .workspaces.commands import CommandRunner
 from .workspaces.executor import WorkspaceExecutor
 from .workspaces.manager import Workspaces
 from .workspaces.packages import PackageAdder
+from .workspaces.pausing import Pausing
+from .workspaces.rollback import Rollback
+from .workspaces.saves.points import BranchPoints
+from .workspaces.saves.saving import Saver
+from .workspaces.saves.store import SaveStore
+from .workspaces.waking import Waking
 
 
 class Service:
@@ -84,7 +90,8 @@ class Service:
         # What exists.
         archive = Archive(state, graph)
         archive.load()
-        self.workspaces = workspaces = Workspaces(graph, rungs, settings.max_workspaces)
+        saves = SaveStore(state)
+        self.workspaces = workspaces = Workspaces(graph, rungs, saves, settings.max_workspaces)
         self.snapshots = snapshots = Snapshots(
             graph, rungs, layers, archive, guests, workspaces, gate
         )
@@ -118,11 +125,29 @@ class Service:
         self.executor = Executor(context, planner, dispatcher, health, snapshots, growth, queue)
         self.warmer = Warmer(graph, router, rungs, dispatcher, snapshots, recipes, queue)
         packages = PackageAdder(layers, snapshots)
-        self.workspace_executor = WorkspaceExecutor(
-            context, router, planner, dispatcher, rungs, health, workspaces, packages, queue
+        saver = Saver(context, saves)
+        points = BranchPoints(graph, saver)
+        waking = Waking(context, router, rungs, snapshots, saver, points)
+        self.pausing = pausing = Pausing(context, rungs, workspaces, saver, waking, points)
+        self.workspace_executor = executor = WorkspaceExecutor(
+            context,
+            planner,
+            dispatcher,
+            rungs,
+            health,
+            workspaces,
+            packages,
+            queue,
+            waking,
+            pausing,
+            points,
         )
+        pausing.load()
         self.commands = CommandRunner(context, workspaces, self.workspace_executor, queue)
-        self.branching = Branching(context, snapshots, workspaces, self.workspace_executor)
+        self.branching = Branching(
+            context, snapshots, workspaces, executor, saver, waking, pausing, points
+        )
+        self.rollback = Rollback(context, snapshots, workspaces, executor, saver, points)
 
         # Operating.
         self.keep_warm = KeepWarm(graph, rungs, snapshots, self.warmer)
@@ -152,7 +177,7 @@ class Service:
             lambda: {rung.name for rung in graph.routes.rungs() if not rung.enabled},
         )
         self.operations = Operations(
-            graph, rungs, health, snapshots, workspaces, queue, self.sweep, state
+            graph, rungs, health, snapshots, workspaces, pausing, queue, self.sweep, state
         )
 
         self.metrics.add_gauge(
@@ -211,7 +236,7 @@ async def open_service(settings: Settings, embedded: bool = False) -> AsyncItera
         stack.push_async_callback(service.growth.close)
         stack.push_async_callback(service.health.close)
         stack.push_async_callback(service.commands.close)
-        stack.callback(service.workspaces.close)
+        stack.push_async_callback(service.pausing.close, keeps_state=not embedded)
         stack.push_async_callback(service.branching.close)
         if settings.skills:  # so that a malformed one is named as the service starts
             await service.skills.toolset()
@@ -251,7 +276,10 @@ def _chores(service: Service, embedded: bool) -> dict[Chore, float]:
     chores: dict[Chore, float] = {
         **dict.fromkeys(service.rungs.chores(), 1),
         service.workspaces.reap: 1,
-        service.workspaces.reap_branch_points: 1,
+        service.pausing.save_changes: 0.4,
+        service.pausing.pause_due: 0.5,
+        service.pausing.keep_branch_points: 1,
+        service.pausing.save_branch_points: 1,
         service.workspaces.trim_to_quotas: 1,
         service.health.probe_due: 0.25,
         service.snapshots.prune: 60,

@@ -102,6 +102,7 @@ class Settings(BaseModel):
     max_network_bytes: PositiveInt = 1 << 30
     network_idle_s: PositiveFloat = 120
     max_workspaces: PositiveInt = 256
+    max_saved_bytes: PositiveInt = 20 << 30
     max_waiting: int = Field(1000, ge=0)
     max_running: PositiveInt | None = None
     max_parents: PositiveInt | None = None

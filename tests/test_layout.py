@@ -52,6 +52,8 @@ ORDERS = {
             "sandboxes.guest.preloading",
             "sandboxes.guest.programs",
             "sandboxes.guest.notebook",
+            "sandboxes.guest.saved_files",
+            "sandboxes.guest.variables",
         ),
         *("sandboxes.guest.forking", "sandboxes.guest.warden", "sandboxes.guest.child"),
         *("sandboxes.guest.vm", "sandboxes.guest.launcher"),

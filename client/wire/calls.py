@@ -136,6 +136,17 @@ def delete_workspace(id: str) -> Call[None]:
     return Call("DELETE", workspace_path(id), no_content)
 
 
+def pause(id: str) -> Call[Json]:
+    """Pause a workspace."""
+    return Call("POST", f"{workspace_path(id)}/pause", _json, open_ended=True)
+
+
+def rollback(id: str, snapshot: str) -> Call[Json]:
+    """Take a workspace back to a branch point."""
+    body = encode({"snapshot": snapshot})
+    return Call("POST", f"{workspace_path(id)}/rollback", _json, body, JSON_BODY, open_ended=True)
+
+
 def branch(id: str, count: int) -> Call[Json]:
     """Fork a workspace `count` times."""
     body = encode({"count": count})

@@ -80,8 +80,9 @@ class Forest:
         # Revoked while declared, and since dropped. Their recipes stay revoked on a new parent.
         self._revoked_and_dropped: dict[str, Content] = {}
         self._unavailable: dict[str, str] = {}
-        # Branch points whose process is alive, and why that of others ended. They never come back.
+        # Branch points whose process is alive, those that are saved, and why others have ended.
         self._alive: set[str] = set()
+        self._saved: set[str] = set()
         self._endings: dict[str, str] = {}
 
         self.contents: Mapping[str, Content] = MappingProxyType(self._contents)
@@ -97,6 +98,7 @@ class Forest:
         forest.advisories = self.advisories
         forest._revoked = forest._revoked | self._revoked
         forest._alive = set(self._alive)
+        forest._saved = set(self._saved)
         forest._endings = dict(self._endings)
         for id in self._contents:
             if id in self._made:
@@ -197,9 +199,19 @@ class Forest:
         if reason and id in self._contents:
             self._endings[id] = reason
 
+    def set_saved(self, id: str, is_saved: bool) -> None:
+        """Record whether a branch point is on disk, and so outlasts its process."""
+        if is_saved:
+            self._saved.add(id)
+        else:
+            self._saved.discard(id)
+
     def is_gone(self, id: str) -> bool:
-        """Return whether the snapshot is a branch point whose process has ended."""
-        return bool(self._contents[id].recipe.captured) and id not in self._alive
+        """Return whether the snapshot is a branch point that has no process and no save."""
+        return bool(self._contents[id].recipe.captured) and not self._is_held(id)
+
+    def _is_held(self, id: str) -> bool:
+        return id in self._alive or id in self._saved
 
     def revocation(self, id: str) -> str | None:
         """Return why this snapshot itself was revoked, or None. Bans and ancestors do not count."""
@@ -300,7 +312,7 @@ class Forest:
             return "revoked", ban
         if recipe.captured and not (parent and parent.state == "revoked"):
             why = self._endings.get(id, "the service was restarted")
-            return ("ready", "") if id in self._alive else ("gone", f"Its process ended: {why}.")
+            return ("ready", "") if self._is_held(id) else ("gone", f"Its process ended: {why}.")
         if parent and parent.state != "ready":
             return parent.state, parent.reason
         if id in self._unavailable:

@@ -220,6 +220,12 @@ class Tree:
         if id in self.views:
             self._refresh([id])
 
+    def set_saved(self, id: str, is_saved: bool) -> None:
+        """Record whether a branch point is saved, even before the point is added."""
+        self._forest.set_saved(id, is_saved)
+        if id in self.views:
+            self._refresh([id])
+
     def set_holds(self, ref: str, distributions: Iterable[tuple[str, str]]) -> None:
         """Record the names and versions in the guests' interpreter, which every root holds."""
         if self.find(ref).parent is not None:

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .. import guest, jail
-from ..guest import loader, programs
+from ..guest import loader, programs, variables
 from ..guest.system import messages
 
 _SANDBOXES = guest.__name__.rpartition(".")[0]
@@ -32,22 +32,24 @@ def script() -> bytes:
         for name in (package.__name__, *(module.name for module in modules)):
             if name == messages.__name__:  # types only
                 continue
+            if name.startswith(variables.__name__):  # sent when it is needed
+                continue
             bundled = loader.PACKAGE + name.removeprefix(_SANDBOXES)
-            sources[bundled], compiled[bundled] = _read(name)
+            sources[bundled], compiled[bundled] = read(name)
     texts = {
-        module.name: _read(f"{programs.__name__}.{module.name}")[0]
+        module.name: read(f"{programs.__name__}.{module.name}")[0]
         for module in pkgutil.iter_modules(programs.__path__)
     }
     holder = loader.PACKAGE + programs.__name__.removeprefix(_SANDBOXES)
     sources[holder] += f"TEXTS.update({texts!r})\n"
     del compiled[holder]
     version = (sys.implementation.cache_tag, sys.hexversion)
-    head, _ = _read(loader.__name__)
+    head, _ = read(loader.__name__)
     packed = zlib.compress(marshal.dumps((sources, version, compiled), _PORTABLE_FORMAT), level=1)
     return f"{head}\nPACKED = {b64encode(packed)!r}\n".encode()
 
 
-def _read(name: str) -> tuple[str, bytes]:
+def read(name: str) -> tuple[str, bytes]:
     """Return a module's source and its marshalled bytecode."""
     spec: Any = find_spec(name)
     return spec.loader.get_source(name), marshal.dumps(spec.loader.get_code(name))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+import socket
+from collections.abc import AsyncIterable, Callable, Coroutine, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..guest.system.frames import Message, encode
@@ -16,15 +18,18 @@ from ..guest.system.messages import (
     OpenFrame,
     RefusedFrame,
     ResultFrame,
+    ScanKind,
 )
 from ..guest.system.session_messages import SessionKind
 from ..jail.plan import MAX_BRANCH_DEPTH
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..tasks import unattended
-from ..workspaces import Declined, Ended, Resident, Session
+from ..workspaces import Declined, Ended, NoInterpreter, Resident, Session, Sink
 from . import environment, orders
 from .exchange import Answer, Exchange
 from .link import Link
+from .saving.file_log import FileLogClient
+from .saving.variables import checked_report, receive_all, send_all, variables_order
 from .sessions import SessionOpener
 
 if TYPE_CHECKING:
@@ -61,6 +66,7 @@ class AgentResident(Resident):
         self._port: OpenPort | None = None
         self._opening_port = asyncio.Lock()
         self._sessions = SessionOpener(self._note_file_bytes, lambda: self.on_pip())
+        self._file_log = FileLogClient()
         link.listener = self
 
     def count_setup(self, size: int) -> None:
@@ -79,7 +85,9 @@ class AgentResident(Resident):
             "max_age_s": life_s,
         }
         frames = await orders.frames_for(job, order)
-        answer, _ = await self._ask(frames, DoneFrame, open_fds=lambda: [self._sessions.connect()])
+        answer, _ = await self._ask(
+            frames, DoneFrame, open_fds=lambda: [self._file_log.connect(), self._sessions.connect()]
+        )
         self._note_file_bytes(answer["file_bytes"])
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
@@ -91,10 +99,31 @@ class AgentResident(Resident):
         order: CallFrame = {"op": "call", **fields, "code_bytes": len(job.code)}
         frames = await orders.frames_for(job, order)
         answer, exchange = await self._ask(frames, ResultFrame, job=job, channel=channel)
-        if answer["held_bytes"] is not None:
-            self.memory_bytes = self._base_bytes + answer["held_bytes"]
-            self.file_bytes = answer["file_bytes"]
+        self._note_memory(answer)
         return exchange.result
+
+    async def save_files(self, kind: ScanKind, sink: Sink) -> int:
+        """Save the files. That goes on working once frozen, unless the machine has been saved."""
+        return await self._file_log.save(kind, sink)
+
+    async def restore_files(self, log: AsyncIterable[bytes]) -> None:
+        await self._file_log.restore(log)
+
+    async def digest_variables(self, limits: Limits) -> dict[str, str]:
+        order = variables_order("digest", limits)
+        return await self._transfer(order, limits, partial(receive_all, sink=_discard))
+
+    async def save_variables(
+        self, sink: Sink, limits: Limits, digests: dict[str, str], most_bytes: int
+    ) -> dict[str, str]:
+        order = variables_order("save", limits, digests, most_bytes)
+        return await self._transfer(order, limits, partial(receive_all, sink=sink))
+
+    async def load_variables(
+        self, save: AsyncIterable[bytes], limits: Limits, env: dict[str, str]
+    ) -> dict[str, str]:
+        order = variables_order("load", limits, env=env)
+        return await self._transfer(order, limits, partial(send_all, chunks=save))
 
     async def connect(self, kind: SessionKind, memory_bytes: int | None = None) -> Session:
         """Open a session for a command or a file operation."""
@@ -151,9 +180,12 @@ class AgentResident(Resident):
         self._link.expects_fds = True
         order = encode({"op": "freeze", "limits": orders.limits_field(limits)})
         answer, _ = await self._ask(order, BecameParentFrame, ResultFrame)
-        if self.ended or answer["op"] != "warmed":
-            self._die("it failed while it was being branched")
+        if self.ended:
             raise Ended(self.ended)
+        if answer["op"] != "warmed":
+            raise Declined("its interpreter was lost meanwhile", fix="Its files are kept")
+        if self.machine:
+            self._file_log.close("its machine is being saved")
         self.ended = "it has become a branch point"
         self._close_port()
         return self._link, answer["report"] | {"depth": answer["depth"]}
@@ -165,11 +197,13 @@ class AgentResident(Resident):
         self._sessions.close("the workspace was branched")
         self._sessions = child._sessions
         self._sessions.on_file_bytes = self._note_file_bytes
+        self._file_log = child._file_log
         self._link = child._link
         self._link.listener = self
 
     def close(self, reason: str) -> None:
         """End the workspace, its machine if it has one, and any call under way."""
+        self._file_log.close(reason)
         if not self.ended:
             self.ended = reason
             listener = self._link.listener
@@ -199,6 +233,44 @@ class AgentResident(Resident):
             self.close(reason)
             self.on_death(reason)
 
+    def _note_memory(self, answer: ResultFrame) -> None:
+        if answer["held_bytes"] is not None:
+            self.memory_bytes = self._base_bytes + answer["held_bytes"]
+            self.file_bytes = answer["file_bytes"]
+
+    def _lose_interpreter(self, reason: str) -> None:
+        self.memory_bytes = _SMALLEST_BYTES + self.file_bytes
+        self.on_loss(reason)
+
+    async def _transfer(
+        self,
+        order: bytes,
+        limits: Limits,
+        pump: Callable[[socket.socket], Coroutine[Any, Any, None]],
+    ) -> dict[str, str]:
+        """Send an order about the variables, while `pump` serves its socket. Returns its report."""
+        near, far = socket.socketpair()
+        near.setblocking(False)
+        pumping = unattended(asyncio.create_task(pump(near)))
+        try:
+            with far:
+                answer, exchange = await self._ask(
+                    order, ResultFrame, open_fds=lambda: [os.dup(far.fileno())], limits=limits
+                )
+            if answer["held_bytes"] is None or exchange.result.status != "ok":
+                raise Declined(_cause_of_death(answer, exchange.result))
+            await asyncio.wait_for(pumping, limits.timeout_s)
+        except Declined:
+            if pumping.done() and (failure := pumping.exception()):
+                raise failure from None  # which is why the interpreter could not go on
+            raise
+        finally:
+            pumping.cancel()
+            await asyncio.wait([pumping])
+            near.close()
+        self._note_memory(answer)
+        return checked_report(exchange.result.vars.get("report"))
+
     def _note_file_bytes(self, file_bytes: int) -> None:
         self.memory_bytes += file_bytes - self.file_bytes
         self.file_bytes = file_bytes
@@ -209,7 +281,7 @@ class AgentResident(Resident):
         order = encode({"op": "use_layer", "name": name, "modules": modules, "limits": limits})
         answer, _ = await self._ask(order, ResultFrame)
         if answer["held_bytes"] is None:
-            raise Ended(self.ended)
+            raise Declined("its interpreter was lost meanwhile")
 
     async def _ask(
         self,
@@ -218,6 +290,8 @@ class AgentResident(Resident):
         open_fds: Callable[[], Sequence[int]] = tuple,
         job: Job | None = None,
         channel: Channel | None = None,
+        limits: Limits | None = None,
+        is_repeat: bool = False,
     ) -> tuple[Answer, Exchange]:
         """Send one order after those before it, and return the answer. A refusal is Declined.
 
@@ -227,14 +301,16 @@ class AgentResident(Resident):
             await asyncio.wait([self._previous])
         if self.ended:
             raise Ended(self.ended)
-        limits = job.limits if job else self.limits
+        limits = job.limits if job else limits or self.limits
 
         def take_back(_: Link | None) -> None:
             """Listen again at once: the link's end may follow in this read, and say less."""
             self._link.listener = self
             last = exchange.answer
             if last and last["op"] == "result" and last["held_bytes"] is None:
-                self._die(f"a call ended its process: {_cause_of_death(exchange.result)}")
+                self._lose_interpreter(_cause_of_death(last, exchange.result))
+            elif last and last["op"] == "refused" and "has_interpreter" in last and last["message"]:
+                self._lose_interpreter(f"between calls, {last['message'][:1000]}")
 
         exchange = Exchange(self._link, limits, channel or Channel(), take_back)
 
@@ -254,6 +330,18 @@ class AgentResident(Resident):
         except asyncio.CancelledError:
             exchange.cancel()
             raise
+        if answer["op"] == "refused" and "has_interpreter" in answer:
+            if not answer["has_interpreter"] or is_repeat:
+                raise NoInterpreter
+            return await self._ask(
+                frames,
+                *answers,
+                open_fds=open_fds,
+                job=job,
+                channel=channel,
+                limits=limits,
+                is_repeat=True,
+            )
         if answer["op"] == "refused":
             raise _declined(answer)
         return answer, exchange
@@ -269,9 +357,16 @@ def _declined(refusal: RefusedFrame) -> Declined:
     )
 
 
-def _cause_of_death(result: SandboxResult) -> str:
-    """Return in words why a call ended its workspace's process."""
-    if result.error:
-        return result.error["message"][:1000]
+def _cause_of_death(answer: ResultFrame, result: SandboxResult) -> str:
+    """Return in words why a job ended its interpreter, and at which variable, if it was at one."""
     code = result.exit_code or 0
-    return f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"
+    cause = f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"
+    if result.error:
+        cause = result.error["message"][:1000]
+    return (
+        f"{cause}, at the variable {answer['importing'][:200]!a}" if answer["importing"] else cause
+    )
+
+
+async def _discard(_: bytes) -> None:
+    """Take bytes that nobody wants."""

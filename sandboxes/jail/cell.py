@@ -297,8 +297,9 @@ class DirectoryCell(Cell):
         if self.plan.landlock:
             self._hold_proc_entries([f"/proc/{pid}"])
         if marks.SUPPORTED:
-            self._mark = marks.new()
-            os.symlink(self.home, marks.link_path(self.plan.directory, self._mark))
+            if not self._has_others:  # which go on under the old one, beside a new interpreter
+                self._mark = marks.new()
+                os.symlink(self.home, marks.link_path(self.plan.directory, self._mark))
             self.admit_other(pid)
 
     def admit_other(self, pid: int) -> None:
@@ -320,6 +321,7 @@ class DirectoryCell(Cell):
 
     def kill(self) -> None:
         """Kill every marked process, with its process group."""
+        self._has_others = False
         # Once the link is gone the broker lets no member leave its process group.
         with suppress(FileNotFoundError):
             os.unlink(marks.link_path(self.plan.directory, self._mark))

@@ -356,6 +356,7 @@ class NodeActor:
         self._residents[number := next(self._numbers)] = resident
         resident.on_pip = lambda: self._events.tell("pip", number)
         resident.on_death = lambda _: self._report(number, resident)
+        resident.on_loss = partial(self._events.tell, "interpreter_lost", number)
         began = resident.container_started_at
         age_s = None if began is None else monotonic() - began
         return number, resident.memory_bytes, resident.file_bytes, age_s
@@ -380,6 +381,16 @@ class NodeActor:
                 case "connect", [kind, memory_bytes]:
                     report = partial(self._report, number, resident)
                     return await self._sessions.open(resident, report, kind, memory_bytes)
+                case "save_files", [kind]:
+                    return await resident.save_files(kind, channel.give)
+                case "restore_files", []:
+                    return await resident.restore_files(channel.chunks())
+                case "digest_variables", [limits]:
+                    return await resident.digest_variables(limits)
+                case "save_variables", [limits, digests, most_bytes]:
+                    return await resident.save_variables(channel.give, limits, digests, most_bytes)
+                case "load_variables", [limits, env]:
+                    return await resident.load_variables(channel.chunks(), limits, env)
                 case "add_layer", [directory]:
                     return await resident.add_layer(await self._files.copy_of(directory))
                 case "freeze", [rung, sent, life_s]:
@@ -398,6 +409,7 @@ class NodeActor:
     async def _freeze(self, resident: Resident, rung: str, sent: bytes, life_s: float) -> Any:
         sandbox = with_workspaces(self._rungs[rung])
         lease = await sandbox.freeze(resident, await self._files.blueprint(sent), life_s)
+        resident.close("it has become a branch point")
         with lease as parent:
             self._rungs.registry.keep_warm(lease.entry)  # until the front says otherwise
             return self._facts(rung, parent)

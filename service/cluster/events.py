@@ -99,7 +99,11 @@ class FrontChannel(Channel):
         asked = json.dumps([args, kwargs])
         return json.loads(await self._events.ask(self._call, "callback", name, asked))
 
+    async def give(self, data: bytes) -> None:
+        """Give the front a chunk of a save, and wait until it has taken it."""
+        await self._events.ask(self._call, "give", data)
+
     async def chunks(self) -> AsyncIterator[bytes]:
-        """Yield the chunks of an upload, fetched from the front."""
+        """Yield the chunks of a save, fetched from the front."""
         while (data := await self._events.ask(self._call, "chunk")) is not None:
             yield data

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from ...sandboxes.agent.callbacks import as_answer, as_host_error
 from ...sandboxes.protocol import Channel, NotStarted, SandboxFatalError, SandboxResult, Unfit
 from ...sandboxes.tasks import unattended
+from ...sandboxes.workspaces import Sink
 from ..execution.queue import most_quick
 from . import wire
 from .events import THE_NODE
@@ -47,6 +48,7 @@ class _Call:
         self._node, self.number = node, number
         self.channel = Channel()
         self.chunks: AsyncIterator[bytes] | None = None
+        self.sink: Sink | None = None
         self.so_far = SandboxResult()
         self.answering: set[asyncio.Task[Any]] = set()
         self.is_asleep = self._is_paused = False
@@ -87,8 +89,11 @@ class _Call:
                 raise
             raise as_host_error(error) from None
 
-    async def chunk(self) -> bytes | None:
-        """Return the next chunk of an upload, or None at its end."""
+    async def chunk(self, given: bytes | None = None) -> bytes | None:
+        """Take a chunk of a save; or return the next chunk of one, or None at its end."""
+        if given is not None:
+            assert self.sink
+            return await self.sink(given)
         assert self.chunks
         return await anext(self.chunks, None)
 
@@ -293,7 +298,7 @@ class Node:
                 elif number == THE_NODE:
                     self.answer_with(question, self._sender.chunk(*arguments))
                 elif call := self._calls.get(number):
-                    work = call.callback(*arguments) if what == "callback" else call.chunk()
+                    work = (call.callback if what == "callback" else call.chunk)(*arguments)
                     answering = self._answer(question, work)
                     call.answering.add(task := self.in_background(answering))
                     task.add_done_callback(call.answering.discard)
@@ -303,6 +308,9 @@ class Node:
             case "pip", [number]:
                 if resident := self.residents.get(number):
                     resident.on_pip()
+            case "interpreter_lost", [number, reason]:
+                if resident := self.residents.get(number):
+                    resident.on_loss(reason)
             case "rung", [name, state]:
                 self.rungs[name] = state
                 self._on_event(self, "changed")

@@ -1,13 +1,15 @@
 """A workspace whose process is on a node."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from contextlib import contextmanager
 from time import monotonic
 from typing import Any
 
 from ...sandboxes.egress.proxy import Network
+from ...sandboxes.guest.system.messages import ScanKind
 from ...sandboxes.guest.system.session_messages import SessionKind
-from ...sandboxes.protocol import Channel, Job, SandboxResult
-from ...sandboxes.workspaces import Ended, Resident, Session
+from ...sandboxes.protocol import Channel, Job, Limits, SandboxResult
+from ...sandboxes.workspaces import Ended, Resident, Session, Sink
 from . import wire
 from .node import Node, NodeLost
 from .sessions import RemoteSession
@@ -55,17 +57,65 @@ class RemoteResident(Resident):
     async def add_layer(self, directory: str) -> None:
         await self.ask("add_layer", directory)
 
+    async def save_files(self, kind: ScanKind, sink: Sink) -> int:
+        return await self.ask("save_files", kind, sink=sink)
+
+    async def restore_files(self, log: AsyncIterable[bytes]) -> None:
+        await self.ask("restore_files", chunks=log)
+
+    async def digest_variables(self, limits: Limits) -> dict[str, str]:
+        return await self.ask("digest_variables", limits)
+
+    async def save_variables(
+        self, sink: Sink, limits: Limits, digests: dict[str, str], most_bytes: int
+    ) -> dict[str, str]:
+        return await self.ask("save_variables", limits, digests, most_bytes, sink=sink)
+
+    async def load_variables(
+        self, save: AsyncIterable[bytes], limits: Limits, env: dict[str, str]
+    ) -> dict[str, str]:
+        return await self.ask("load_variables", limits, env, chunks=save)
+
     def close(self, reason: str) -> None:
         if not self.ended:
             self.ended = reason
             del self.host.residents[self._number]
             self.host.tell("resident", self._number, "close", reason)
 
-    async def ask(self, *what: Any, chunks: AsyncIterator[bytes] | None = None) -> Any:
-        """Have the node do one action on this workspace, and return the answer."""
+    async def ask(
+        self, *what: Any, chunks: AsyncIterable[bytes] | None = None, sink: Sink | None = None
+    ) -> Any:
+        """Have the node do one action on this workspace, and return the answer.
+
+        A failure of `chunks` or `sink` is the front's own, and is raised as it was.
+        """
+        failures: list[Exception] = []
+
+        async def read() -> AsyncIterator[bytes]:
+            with _noting(failures):
+                assert chunks
+                async for chunk in chunks:
+                    yield chunk
+
+        async def write(data: bytes) -> None:
+            with _noting(failures):
+                assert sink
+                await sink(data)
+
         call = self.host.new_call()
-        call.chunks = chunks
+        call.chunks, call.sink = read(), write
         try:
             return await self.host.ask("resident", self._number, *what, call=call)
         except NodeLost as loss:
             raise Ended(str(loss)) from None
+        except Exception as failure:
+            raise (failures or [failure])[0] from None
+
+
+@contextmanager
+def _noting(failures: list[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:
+        failures.append(failure)
+        raise

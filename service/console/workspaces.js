@@ -13,7 +13,7 @@ export function workspacesPanel() {
     columns: {
       Workspace: (each) => code(each.id),
       Owner: (each) => each.owner,
-      State: (each) => (each.busy ? badge("busy", "warm") : badge("idle")),
+      State: (each) => (each.busy ? badge("busy", "warm") : badge(each.state === "paused" ? "paused" : "idle")),
       Snapshot: (each) => snapshotLink(each.snapshot, each.snapshotName),
       Rung: place,
       Memory: (each) => bytes(each.memory_bytes),

@@ -19,6 +19,7 @@ from ..schema.requests import OperationRequest
 from ..snapshots.manager import Snapshots, require_usable
 from ..state import State
 from ..workspaces.manager import Workspaces
+from ..workspaces.pausing import Pausing
 from .sweep import Sweep
 
 # Enough for a container to be probed. A slower probe goes on, and is reported as under way.
@@ -36,6 +37,7 @@ class Operations:
         health: Health,
         snapshots: Snapshots,
         workspaces: Workspaces,
+        pausing: Pausing,
         queue: Queue,
         sweep: Sweep,
         state: State,
@@ -45,6 +47,7 @@ class Operations:
         self._health = health
         self._snapshots = snapshots
         self._workspaces = workspaces
+        self._pausing = pausing
         self._queue = queue
         self._sweep = sweep
         classes = installed_rung_classes()
@@ -97,7 +100,8 @@ class Operations:
                 for rung in self._graph.routes.rungs()
             },
             "pooled_parents": dict(Counter(parent.rung for parent in self._rungs.parents)),
-            "workspaces": len(self._workspaces.all()),
+            "workspaces": len(self._workspaces.running()),
+            "paused_workspaces": sum(each.is_paused for each in self._workspaces.all()),
             "running": self._queue.running,
             "waiting": self._queue.waiting,
             "unsaved": self._state.unsaved(),
@@ -112,10 +116,10 @@ class Operations:
         return None
 
     async def _reap(self, idle_s: float) -> dict[str, Any]:
-        """Close the workspaces and parents that have been idle for `idle_s`, and sweep orphans."""
-        workspaces = self._workspaces.end_idle(idle_s, _REAPED)
+        """Pause the workspaces and close the parents that have been idle for `idle_s`."""
+        workspaces = await self._pausing.pause_idle(idle_s, _REAPED)
         # A branch point serves the workspaces that are left, though none is using it just now.
-        needed = self._workspaces.needed_snapshots()
+        needed = self._workspaces.needed_in_memory()
         parents = self._rungs.parents.discard_idle(idle_s, needed, _REAPED)
         swept = await self._sweep.everything()
         return {"reaped": {"parents": parents, "workspaces": workspaces, **asdict(swept)}}

@@ -24,6 +24,8 @@ NEEDS: dict[tuple[Permission, ...], tuple[str, ...]] = {
         "POST /workspaces",
         "POST /workspaces/{id}/execute",
         "POST /workspaces/{id}/branch",
+        "POST /workspaces/{id}/pause",
+        "POST /workspaces/{id}/rollback",
         "GET /workspaces/{id}/files/{path:path}",
         "PUT /workspaces/{id}/files/{path:path}",
         "DELETE /workspaces/{id}/files/{path:path}",

@@ -3,7 +3,7 @@
 import asyncio
 from base64 import b64encode
 from collections.abc import Mapping
-from typing import Any, NotRequired
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
@@ -82,6 +82,9 @@ class ExecuteReply(NetworkFields):
     compile: NotRequired[CompileReply]
     node: NotRequired[str]
     state_lost: NotRequired[bool]
+    dropped: NotRequired[list[str]]
+    commands_ended: NotRequired[list[str]]
+    notices: NotRequired[list[str]]
 
 
 class WorkspaceReply(TypedDict):
@@ -91,8 +94,10 @@ class WorkspaceReply(TypedDict):
     owner: str
     rung: str
     snapshot: str
+    state: Literal["running", "paused"]
     expires_at: str
     idle_timeout_s: float
+    retention_s: float
     memory_bytes: int
     busy: bool
     node: NotRequired[str]

@@ -322,7 +322,14 @@ class WorkspaceRequest(Placement):
     packages: Packages = Field(default_factory=list, description="Installed as a cached layer.")
     env: Environment = Field(default_factory=dict, description="Added to a minimal environment.")
     memory_mb: MemoryMb = 1024
-    idle_timeout_s: float = Field(1800, gt=0, description="It ends after this long with no call.")
+    idle_timeout_s: float = Field(1800, gt=0, description="It is paused after this long unused.")
+    retention_s: float = Field(7 * 86400, gt=0, description="It is deleted once paused this long.")
+
+
+class RollbackRequest(Message):
+    """The branch point to which a workspace goes back."""
+
+    snapshot: Name = Field(description="The `snapshot` of a branching's reply.")
 
 
 class BranchRequest(Message):

@@ -10,7 +10,7 @@ import time
 
 from ...kg import ADMIN, Principal, Recipe
 from ...sandboxes.forkable import ParentHandle
-from ...sandboxes.protocol import MIB, Job
+from ...sandboxes.protocol import MIB, Blueprint, Job
 from ...sandboxes.registry import Lease
 from ...sandboxes.workspaces import Declined, Resident
 from ..access.permissions import over_quota
@@ -20,9 +20,15 @@ from ..schema.refusals import Refusal
 from ..snapshots.manager import Snapshots
 from .executor import WorkspaceExecutor
 from .manager import Workspaces
+from .pausing import Pausing
+from .saves.file_log import Parts
+from .saves.points import BranchPoints
+from .saves.saving import Save, Saver
+from .waking import Waking
 from .workspace import Workspace
 
 _AT_ONCE = 8
+_SAVE_FILES_AFTER_S = 0.1  # by when the branches have usually been opened
 
 
 class Branching:
@@ -34,9 +40,14 @@ class Branching:
         snapshots: Snapshots,
         workspaces: Workspaces,
         executor: WorkspaceExecutor,
+        saver: Saver,
+        waking: Waking,
+        pausing: Pausing,
+        points: BranchPoints,
     ) -> None:
         self._context, self._snapshots, self._workspaces = context, snapshots, workspaces
         self._graph, self._executor = context.graph, executor
+        self._saver, self._waking, self._pausing, self._points = saver, waking, pausing, points
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def branch(
@@ -68,8 +79,9 @@ class Branching:
     ) -> None:
         """Freeze the workspace if it has changed, open the branches, and set `answer`."""
         try:
-            async with workspace.turn() as resident:
+            async with workspace.sole_turn() as resident:
                 owner = workspace.terms.owner
+                await self._pausing.make_room_for_new(owner, count, resident.file_bytes)
                 with self._workspaces.room_for(owner, count, resident.file_bytes):
                     lease = None
                     if workspace.has_changed or not self._snapshots.is_usable(workspace.snapshot):
@@ -91,37 +103,62 @@ class Branching:
         self, workspace: Workspace, rung: Rung, resident: Resident
     ) -> Lease[ParentHandle]:
         """Turn the workspace's process into the parent of a new branch point, and lend it."""
-        terms = workspace.terms
-        if self._snapshots.find(workspace.snapshot) is None:
-            raise _refusal("the snapshot that it came from has been changed or deleted")
+        recipe, policy, point = await self._draft_point(workspace)
         self._check_memory(workspace, resident)
-        recipe = Recipe(
-            captured=os.urandom(12).hex(),
-            resolved=tuple(workspace.added.items()),
-            owner="" if terms.owner == ADMIN.name else terms.owner,
-        )
-        parent = workspace.snapshot
-        policy = None if terms.snapshot_policy else terms.policy
-        draft = self._graph.draft_snapshot(parent, recipe, policy=policy)
-        point = await self._snapshots.blueprint(draft)
+        parent, files = workspace.snapshot, workspace.files
         life_s = workspace.expires_at - time.time()
         try:
             lease = await with_workspaces(rung).freeze(resident, point, life_s)
         except Declined as obstacle:
             raise _refusal(str(obstacle), obstacle.fix) from None
         workspace.resident = None
-        workspace.blueprint = point
-        self._workspaces.add_branch_point(point.id, workspace)
-        self._context.recorder.environments.capture(point.id, workspace.environment)
-        workspace.holds |= workspace.added
-        workspace.added = {}
-        workspace.has_changed = False
+        self._move_to(workspace, point)
+
+        async def save_files() -> Parts:
+            try:
+                await asyncio.sleep(_SAVE_FILES_AFTER_S)
+                return await self._saver.update_log(files, workspace, resident, "thorough")
+            finally:
+                resident.close("it has become a branch point")
+
+        self._points.add_frozen(workspace, rung, save_files())
         try:
             self._snapshots.adopt(parent, recipe, policy=policy)
         except Exception:
             await self._fork_again(workspace, rung, lease)
             raise
         return lease
+
+    async def add_saved_point(self, workspace: Workspace, save: Save) -> None:
+        """Make a save of a workspace its new branch point, which has no process."""
+        recipe, policy, point = await self._draft_point(workspace)
+        parent = workspace.snapshot
+        await self._points.add_saved(point, workspace, save)
+        self._snapshots.adopt(parent, recipe, policy=policy)
+        self._move_to(workspace, point)
+
+    async def _draft_point(self, workspace: Workspace) -> tuple[Recipe, str | None, Blueprint]:
+        """Return the recipe, the policy and the blueprint of a workspace's next branch point."""
+        terms = workspace.terms
+        if self._snapshots.find(workspace.snapshot) is None:
+            raise _refusal("the snapshot that it came from has been changed or deleted")
+        recipe = Recipe(
+            captured=os.urandom(12).hex(),
+            resolved=tuple(workspace.added.items()),
+            owner="" if terms.owner == ADMIN.name else terms.owner,
+        )
+        policy = None if terms.snapshot_policy else terms.policy
+        draft = self._graph.draft_snapshot(workspace.snapshot, recipe, policy=policy)
+        return recipe, policy, await self._snapshots.blueprint(draft)
+
+    def _move_to(self, workspace: Workspace, point: Blueprint) -> None:
+        """Make a new branch point the workspace's snapshot."""
+        workspace.blueprint = point
+        self._workspaces.add_branch_point(point.id, workspace)
+        self._context.recorder.environments.capture(point.id, workspace.environment)
+        workspace.holds = workspace.holds | workspace.added
+        workspace.added = {}
+        workspace.has_changed = False
 
     def _check_memory(self, workspace: Workspace, resident: Resident) -> None:
         """Refuse if the workspace and its branch points pass the owner's memory quota.
@@ -161,9 +198,9 @@ class Branching:
         """Give a frozen workspace a new process, forked from its branch point."""
         with lease:
             try:
-                await self._executor.attach_process(workspace, rung, self._job(workspace))
+                await self._waking.attach(workspace, rung, self._job(workspace))
             except Exception as failure:
-                self._workspaces.end(workspace, f"it could not go on after a branch: {failure}")
+                workspace.lose_process(None, f"it could not go on after a branch: {failure}")
 
     def _job(self, workspace: Workspace) -> Job:
         return Job.for_workspace(

@@ -1,7 +1,6 @@
 """Opening a workspace, and running calls in it."""
 
 import errno
-import time
 from dataclasses import replace
 
 from ...kg import Environment, OpenWorkspace, Principal, Routing
@@ -14,19 +13,18 @@ from ..execution.run import Caller, Run, RunContext
 from ..languages.running import ProgramRun
 from ..languages.steps import Program
 from ..planning.planner import Planner
-from ..planning.router import Router
 from ..rungs.health import Health
-from ..rungs.protocol import Rung, Rungs, with_workspaces
+from ..rungs.protocol import Rung, Rungs
 from ..schema.refusals import Refusal, disk_full
 from ..schema.replies import ExecuteReply
 from ..schema.requests import CallRequest, WorkspaceRequest
 from .manager import Workspaces
 from .packages import PackageAdder
+from .pausing import Pausing
 from .pip_requests import PipRequests
-from .workspace import Terms, Workspace
-
-# A workspace's warden ends it a little after we do, so that the reason given is ours.
-_SELF_EXPIRY_LAG_S = 3
+from .saves.points import BranchPoints
+from .waking import Waking
+from .workspace import News, NotRun, Terms, Workspace
 
 
 class WorkspaceExecutor:
@@ -35,7 +33,6 @@ class WorkspaceExecutor:
     def __init__(
         self,
         context: RunContext,
-        router: Router,
         planner: Planner,
         dispatcher: Dispatcher,
         rungs: Rungs,
@@ -43,12 +40,16 @@ class WorkspaceExecutor:
         workspaces: Workspaces,
         packages: PackageAdder,
         queue: Queue,
+        waking: Waking,
+        pausing: Pausing,
+        points: BranchPoints,
     ) -> None:
         self._context, self._graph, self._queue = context, context.graph, queue
-        self._router, self._planner, self._dispatcher = router, planner, dispatcher
+        self._planner, self._dispatcher = planner, dispatcher
+        self._waking, self._pausing, self._points = waking, pausing, points
         self._rungs, self._health = rungs, health
         self._workspaces, self._packages = workspaces, packages
-        self._pip = PipRequests(packages, context.recorder)
+        workspaces.on_pip = PipRequests(packages, context.recorder).notice
 
     async def open(self, request: WorkspaceRequest, principal: Principal) -> Workspace:
         """Open a workspace on the first rung of its route that can start one."""
@@ -59,6 +60,7 @@ class WorkspaceExecutor:
         async def attempt(rung: Rung) -> Workspace:
             choice = await self._planner.choose(plan, rung)
             blueprint = await self._planner.blueprint(plan, rung, choice)
+            imports = self._planner.named_imports(plan)
             terms = Terms(
                 principal=principal.name,
                 owner=principal.key,
@@ -70,49 +72,52 @@ class WorkspaceExecutor:
                 requires=(*request.requires, "Workspaces"),
                 memory_mb=request.memory_mb,
                 idle_timeout_s=request.idle_timeout_s,
+                retention_s=request.retention_s,
+                env=dict(request.env),
+                imports=imports,
             )
             limits = self._context.limits(request.memory_mb)
-            imports = self._planner.named_imports(plan)
             job = Job.for_workspace(blueprint, limits, request.env, imports)
             workspace = await self.start(terms, rung, job)
             self._health.succeeded(rung.name)
             return workspace
 
+        await self._pausing.make_room_for_new(principal.key, 1, 0)
         with self._workspaces.room_for(principal.key, 1, 0), hiding_setup(self._graph, principal):
             return await self._dispatcher.dispatch(plan.rungs, attempt, plan)
 
     async def start(self, terms: Terms, rung: Rung, job: Job) -> Workspace:
-        """Fork a new workspace from the job's snapshot, and add it to the open ones."""
-        expires_at = time.time() + self._rungs.registry.max_age_s - _SELF_EXPIRY_LAG_S
-        holds = dict(self._graph.tree.holds(job.snapshot.id))
-        environments = self._context.recorder.environments
-        environment = environments.of(job.snapshot.id, rung.name)
-        workspace = Workspace(terms, job.snapshot, None, expires_at, holds, environment)
-        await self.attach_process(workspace, rung, job)
-        if workspace.node and job.snapshot.id in self._graph.tree.views:
-            workspace.environment = environments.of(job.snapshot.id, rung.name, workspace.node)
+        """Start a new workspace from the job's snapshot, and add it to the open ones."""
+        workspace = await self.start_unlisted(terms, rung, job)
         self._workspaces.add(workspace)
         return workspace
 
-    async def attach_process(self, workspace: Workspace, rung: Rung, job: Job) -> None:
-        """Fork the process that holds a workspace's state."""
-        life_s = workspace.expires_at - time.time() + _SELF_EXPIRY_LAG_S
-        resident = await with_workspaces(rung).open_workspace(job, life_s)
-        if resident.container_started_at is not None:
-            age_s = time.monotonic() - resident.container_started_at
-            ends_at = time.time() + self._rungs.registry.max_age_s - age_s - _SELF_EXPIRY_LAG_S
-            workspace.expires_at = min(workspace.expires_at, ends_at)
-        resident.on_pip = lambda: self._pip.notice(workspace)
-        resident.on_death = lambda reason: self._workspaces.end(workspace, reason)
-        if workspace.ended:
-            resident.close(workspace.ended.reason)
-        else:
-            workspace.resident, workspace.node = resident, resident.node
+    async def start_unlisted(self, terms: Terms, rung: Rung, job: Job) -> Workspace:
+        """Return a new workspace that has the state of the job's snapshot."""
+        if point := self._points.get(job.snapshot.id):  # its own are needed again on waking
+            first = point.state.terms
+            terms = replace(terms, env=first.env | dict(job.env), imports=first.imports)
+        holds = dict(self._graph.tree.holds(job.snapshot.id))
+        environments = self._context.recorder.environments
+        environment = environments.of(job.snapshot.id, rung.name)
+        workspace = Workspace(terms, job.snapshot, None, 0, holds, environment)
+        await self._waking.attach(workspace, rung, job)
+        if workspace.node and job.snapshot.id in self._graph.tree.views:
+            workspace.environment = environments.of(job.snapshot.id, rung.name, workspace.node)
+        return workspace
 
     async def execute(
         self, id: str, request: CallRequest, principal: Principal, caller: Caller | None = None
     ) -> ExecuteReply:
-        """Run code in a workspace, after the calls that came before."""
+        """Run code in a workspace, after the calls that came before. A paused one is woken."""
+        try:
+            return await self._call(id, request, principal, caller)
+        except NotRun:
+            return await self._call(id, request, principal, caller)
+
+    async def _call(
+        self, id: str, request: CallRequest, principal: Principal, caller: Caller | None
+    ) -> ExecuteReply:
         principal = current(self._graph, principal)
         workspace = self._workspaces.get(id, principal)
         terms = workspace.terms
@@ -120,7 +125,9 @@ class WorkspaceExecutor:
             request = with_defaults(request, memory_mb=terms.memory_mb)
         request = admitted(self._graph, principal, request)
         run = Run(self._context, request, principal, caller, workspace=id)
-        routing = self._route(workspace, principal, ["HostCallbacks"] if request.callbacks else [])
+        routing = self._waking.route(
+            workspace, principal, ["HostCallbacks"] if request.callbacks else []
+        )
         program = None
         if language := self._planner.languages.language_of(request):
             routing = await self._planner.languages.narrow(routing, language)
@@ -128,10 +135,10 @@ class WorkspaceExecutor:
         self._rungs.capable(routing)
         run.charge("plan_ms")
         with self._queue.join(principal.name) as ticket, run.memory, run:
-            async with workspace.turn() as resident:
+            async with workspace.turn(request.timeout_s) as resident:
                 run.charge("queue_ms")
                 await run.wait_for_quota(workspace.quota_bytes)
-                workspace.has_changed = True
+                workspace.has_changed, workspace.memory_mb = True, request.memory_mb
                 try:
                     if request.packages:
                         await self._packages.add(workspace, resident, request.packages)
@@ -149,7 +156,11 @@ class WorkspaceExecutor:
                 except Declined as cause:
                     raise _call_declined(cause) from None
                 reply = run.record(terms.rung, replace(result, snapshot=workspace.snapshot))
-                reply["state_lost"] = resident.ended is not None
+                if resident.ended:
+                    workspace.lose_process(resident, resident.ended)
+                news, workspace.news = workspace.news, News()
+                news.state_lost |= workspace.ended is not None
+                news.tell(reply)
         if program:
             program.add_to(reply)
         await run.add_bulk(reply, result)
@@ -170,30 +181,21 @@ class WorkspaceExecutor:
                 owner=each.terms.owner,
                 snapshot_id=each.snapshot,
                 rung=each.terms.rung,
-                state="running",
+                state="paused" if each.is_paused else "running",
                 memory_bytes=each.memory_bytes,
-                environment=self.environment_of(each),
+                environment=each.environment if each.is_paused else self.environment_of(each),
             )
             for each in self._workspaces.all()
         ]
 
     def check_route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Rung:
         """Return a workspace's rung, or refuse if it lacks `also` or is no longer allowed."""
-        return self._rungs.capable(self._route(workspace, principal, also))[0]
+        return self._rungs.capable(self._waking.route(workspace, principal, also))[0]
 
     def routing_for(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
         """Return a workspace's route, or refuse as `check_route` does."""
-        routing = self._route(workspace, principal, also)
+        routing = self._waking.route(workspace, principal, also)
         self._rungs.capable(routing)
-        return routing
-
-    def _route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
-        terms = workspace.terms
-        requires = [*terms.requires, *also]
-        routing = self._router.route_under(
-            principal, terms.snapshot_policy, terms.policy, requires, terms.rung, terms.shown
-        )
-        self._rungs.check_node(routing, terms.rung, workspace.node)
         return routing
 
 

@@ -1,7 +1,7 @@
 """The table of open workspaces: finding them, making room for more, and ending them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil
@@ -15,7 +15,8 @@ from ..access.permissions import over_quota
 from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from ..snapshots.manager import find_snapshot
-from .workspace import Ending, Workspace
+from .saves.store import SaveStore
+from .workspace import Workspace
 
 _SMALLEST_BYTES = 4 * MIB
 _REMEMBERED = 10_000
@@ -31,10 +32,15 @@ class _Reservation:
 
 
 class Workspaces:
-    """The open workspaces, and the most recent ones that have ended."""
+    """The open workspaces, running or paused, and the most recent ones that have ended."""
 
-    def __init__(self, graph: KnowledgeGraph, rungs: Rungs, most_open: int) -> None:
-        self._graph, self._most_open = graph, most_open
+    def __init__(
+        self, graph: KnowledgeGraph, rungs: Rungs, store: SaveStore, most_open: int
+    ) -> None:
+        self._graph, self._store, self._most_open = graph, store, most_open
+        # Each workspace is given these, which the parts that are made after this one set.
+        self.prepare: Callable[[Workspace, float | None], Awaitable[None]] | None = None
+        self.on_pip: Callable[[Workspace], None] | None = None
         self._registry, self._parents = rungs.registry, rungs.parents
         self._open: dict[str, Workspace] = {}
         self._ended: FIFOCache[str, Workspace] = FIFOCache(_REMEMBERED)
@@ -46,6 +52,10 @@ class Workspaces:
     def all(self, principal: Principal = ADMIN) -> list[Workspace]:
         """Return the open workspaces that a caller's token opened. An administrator gets all."""
         return [each for each in self._open.values() if principal.lists(each.terms.token)]
+
+    def running(self) -> list[Workspace]:
+        """Return the workspaces that are not paused."""
+        return [each for each in self._open.values() if not each.is_paused]
 
     def is_listed(self, snapshot: Snapshot, principal: Principal) -> bool:
         """Return whether a caller's listings show a snapshot.
@@ -68,7 +78,11 @@ class Workspaces:
             if id in self._ended:
                 raise found.gone()
             return found
-        detail = f"There is no workspace {id[:100]!r}. None outlasts a restart of the service."
+        if id in self._store.damaged:
+            detail = f"The record workspaces/{id}.json in the state directory is damaged."
+            fix = "Have the operator mend it from a backup, and restart. Its files are kept."
+            raise Refusal("save_damaged", detail, fix)
+        detail = f"There is no workspace {id[:100]!r}."
         raise Refusal("unknown_workspace", detail, "Open one with POST /workspaces.")
 
     def snapshot_ids(self) -> set[str]:
@@ -77,32 +91,41 @@ class Workspaces:
 
     def needed_snapshots(self) -> set[str]:
         """Return the snapshots from which open workspaces descend."""
+        return self._with_ancestors(self.snapshot_ids())
+
+    def needed_in_memory(self) -> set[str]:
+        """Return the snapshots from which running workspaces descend."""
+        return self._with_ancestors(each.snapshot for each in self.running())
+
+    def _with_ancestors(self, ids: Iterable[str]) -> set[str]:
         needed: set[str] = set()
-        for id in self.snapshot_ids():
+        for id in ids:
             while id not in needed and (snapshot := find_snapshot(self._graph, id)):
                 needed.add(id)
                 id = snapshot.parent or id
         return needed
 
     def add(self, workspace: Workspace) -> None:
-        """Add a workspace that has just been forked, and end it if it was disallowed meanwhile."""
+        """Add a workspace that has been loaded, forked or woken. One that is disallowed ends."""
+        if workspace.ended:
+            return
         self._open[workspace.id] = workspace
-        self._registry.charge(workspace)
-        self._end_unless_allowed(workspace)
+        workspace.prepare, workspace.on_pip = self.prepare, self.on_pip
+        if not workspace.is_paused:
+            self._registry.charge(workspace)
+            self._end_unless_allowed(workspace)
 
     def end(self, workspace: Workspace, reason: str) -> None:
-        """End a workspace and its process. It keeps the first reason that it is given."""
-        workspace.ended = workspace.ended or Ending(time.time(), reason)
-        if workspace.resident:
-            workspace.resident.close(reason)
-        workspace.resident = None
+        """End a workspace, with its process and its save."""
+        workspace.end(reason)
+        self._store.delete_record(workspace.id)
         self._registry.release(workspace)
         if self._open.pop(workspace.id, None):
             self._ended[workspace.id] = workspace
 
-    async def reap_branch_points(self) -> None:
-        """Close old branch points from which no workspace descends. A search leaves many."""
-        self._parents.reap_branch_points(self.needed_snapshots(), self._owner_of)
+    def reap_branch_points(self, unsaved: set[str]) -> None:
+        """Close old branch points that no running workspace descends from, unless `unsaved`."""
+        self._parents.reap_branch_points(self.needed_in_memory() | unsaved, self._owner_of)
         live = {parent.snapshot.id for parent in self._parents}
         for id in self._point_distributions.keys() - live:
             del self._point_distributions[id]
@@ -113,58 +136,49 @@ class Workspaces:
             self.memory_quotas.trim(principal)
 
     async def reap(self) -> None:
-        """End the workspaces that have died, expired or been idle for too long."""
+        """End the workspaces that have been paused for longer than they were to be kept."""
         now = time.time()
-        for workspace in self.all():
-            idle_s = workspace.terms.idle_timeout_s
-            if workspace.ended:  # it was found dead by a call
-                self.end(workspace, workspace.ended.reason)
-            elif now >= workspace.expires_at:
-                self.end(workspace, "it expired, at the maximum age")
-            elif (
-                not (workspace.users or workspace.commands.running())
-                and now - workspace.used_at >= idle_s
-            ):
-                self.end(workspace, f"it expired, after being idle for {idle_s:g} s")
-
-    def end_idle(self, for_s: float, reason: str) -> int:
-        """End the workspaces that have been idle for `for_s`, and return how many."""
-        since = time.time() - for_s
-        idle = [each for each in self.all() if not each.users and each.used_at <= since]
-        for workspace in idle:
-            self.end(workspace, reason)
-        return len(idle)
+        for workspace in self._open.copy().values():
+            if workspace.is_paused and not workspace.users:
+                self._registry.release(workspace)
+                if now >= workspace.ends_at:
+                    kept_s = workspace.terms.retention_s
+                    self.end(workspace, f"it expired, after being paused for {kept_s:g} s")
 
     def review(self) -> None:
-        """End the workspaces and branch points that a revocation or a ban disallows."""
-        for workspace in self.all():
+        """End the workspaces and branch points that a revocation or a ban disallows.
+
+        A paused workspace runs nothing, so it is kept, and is checked when it is woken.
+        """
+        for workspace in self.running():
             self._end_unless_allowed(workspace)
         for id, distributions in self._point_distributions.items():
             if ban := self._graph.tree.ban_on(distributions):
                 self._parents.retire([id], ban.rstrip("."))
 
-    def close(self) -> None:
-        """End all workspaces, as the service stops."""
-        for workspace in self.all():
-            self.end(workspace, "the service stopped")
+    @staticmethod
+    def memory_for(count: int, file_bytes: int) -> int:
+        """Return the memory that new workspaces with these files need."""
+        return count * (_SMALLEST_BYTES + file_bytes)
 
     @contextmanager
     def room_for(self, owner: str, count: int, file_bytes: int) -> Iterator[None]:
         """Reserve room while `count` workspaces are opened, or refuse by the limit in the way."""
         most = self._most_open
-        fix = "Delete workspaces that are no longer needed, or wait for idle ones to end."
+        fix = "Pause or delete workspaces that are not in use, or wait for idle ones to pause."
         if (principal := self._graph.owners.get(owner, ADMIN)).team:
             # With no quota, it still leaves half to the others.
             quota = ceil(most / 2) if principal.max_workspaces is None else principal.max_workspaces
-            own = sum(each.terms.owner == owner for each in self.all())
+            own = sum(each.terms.owner == owner for each in self.running())
             own += sum(each.count for each in self._reservations if each.owner == owner)
             if own + count > quota:
-                fact = f"has {own} open"
+                fact = f"has {own} running"
                 raise over_quota(principal.name, "maxWorkspaces", quota, fact, fix, temporary=True)
-        if len(self._open) + sum(each.count for each in self._reservations) + count > most:
-            detail = f"{len(self._open)} workspaces are open, and the limit is {most}."
+        running = len(self.running())
+        if running + sum(each.count for each in self._reservations) + count > most:
+            detail = f"{running} workspaces are running, and the limit is {most}."
             raise Refusal("too_many_workspaces", detail, fix)
-        size = count * (_SMALLEST_BYTES + file_bytes)
+        size = self.memory_for(count, file_bytes)
         self.memory_quotas.require_room(principal, size)
         if not self._registry.make_room(size):
             detail = f"There is no room for {size // MIB} MiB more in the service's memory budget."
@@ -188,7 +202,7 @@ class Workspaces:
 
     def _evict_parent_of(self, owner: str) -> bool:
         """Close one idle parent of a principal's that no workspace needs. False if it has none."""
-        needed = self.needed_snapshots()
+        needed = self.needed_in_memory()
         return self._parents.discard_one_idle(
             lambda id: id not in needed and self._owner_of(id) == owner,
             "its memory was needed (its owner's :maxTotalMemoryMb)",

@@ -3,18 +3,31 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from ...kg import Environment
 from ...sandboxes.protocol import Blueprint
-from ...sandboxes.workspaces import Ended, Resident
+from ...sandboxes.workspaces import Ended, NoInterpreter, Resident
 from ..schema.refusals import Refusal
-from ..schema.replies import WorkspaceReply
+from ..schema.replies import ExecuteReply, WorkspaceReply
 from .command import CommandTable
+from .saves.file_log import FileLog
+from .saves.store import Blob
+
+_MOST_NOTICES = 20
+_ACCESSES_S = 2
+_LAST_MOMENT = 253_402_300_799  # the end of the year 9999
+
+
+class NotRun(Refusal):
+    """Nothing was run, since the workspace needs a new process. Its next use gives it one."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__("not_started", f"Nothing was run: {cause}.", "Try again.")
 
 
 class Ending(NamedTuple):
@@ -38,16 +51,50 @@ class Terms:
     requires: tuple[str, ...]
     memory_mb: int
     idle_timeout_s: float
+    retention_s: float
+    env: dict[str, str]
+    imports: tuple[str, ...]  # those of the snapshot that it named
+
+
+@dataclass(slots=True)
+class News:
+    """What a workspace has lost since its last call. The next call's reply says so."""
+
+    state_lost: bool = False
+    dropped: dict[str, str] = field(default_factory=dict)  # variables, each with the reason
+    commands_ended: list[str] = field(default_factory=list)  # their ids
+    notices: list[str] = field(default_factory=list)
+
+    def lose_state(self, reason: str) -> None:
+        """Note that all the variables are gone."""
+        self.state_lost, self.dropped = True, {}
+        self.notices.append(f"The variables are lost, and the files are kept: {reason}.")
+
+    def add(self, later: "News") -> None:
+        """Add what has been lost since."""
+        self.state_lost |= later.state_lost
+        self.dropped = {} if later.state_lost else self.dropped | later.dropped
+        self.commands_ended += later.commands_ended
+        self.notices = [*self.notices, *later.notices][-_MOST_NOTICES:]
+
+    def tell(self, reply: ExecuteReply) -> None:
+        """Put the news in a call's reply."""
+        reply["state_lost"], reply["dropped"] = self.state_lost, list(self.dropped)
+        if self.commands_ended:
+            reply["commands_ended"] = self.commands_ended
+        if self.notices or self.dropped:
+            dropped = [f"{name} was not kept: {why}." for name, why in self.dropped.items()]
+            reply["notices"] = [*self.notices, *dropped[:_MOST_NOTICES]]
 
 
 @dataclass(eq=False)
 class Workspace:
-    """A workspace's record in the service."""
+    """A workspace's record in the service. It is paused while it has no process."""
 
     terms: Terms
-    blueprint: Blueprint  # of the snapshot that its process was forked from
-    resident: Resident | None  # None only while it is being forked again, after a branch
-    expires_at: float
+    blueprint: Blueprint  # of the snapshot that it was opened on, or its last branch point
+    resident: Resident | None  # None while it is paused, or is being forked again after a branch
+    expires_at: float  # when its process reaches the maximum age
     holds: dict[str, str]  # that snapshot's distributions, which outlast an edit that drops it
     environment: Environment  # all that it could have imported so far
     id: str = field(default_factory=lambda: os.urandom(12).hex())
@@ -60,6 +107,51 @@ class Workspace:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a change to its files
     commands: CommandTable = field(default_factory=CommandTable)
+    memory_mb: int = 0  # the limit of its last call
+
+    files: FileLog = field(default_factory=FileLog)
+    variables: Blob | None = None  # while it is paused
+    paused_at: float | None = None
+    news: News = field(default_factory=News)
+    is_unsaved: bool = True  # its files or its record may have changed since they were written
+    record_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    losses: int = 0  # of its interpreter
+    needs_new_cell: bool = False
+    is_blueprint_whole: bool = True  # one that was read from a record has only the ids
+    has_snapshot_state: bool = field(init=False)  # its recipe has setup code, files or packages
+    # Gives it a process, and with a call's timeout, one that will outlast the call.
+    prepare: Callable[["Workspace", float | None], Awaitable[None]] | None = None
+    on_pip: Callable[["Workspace"], None] | None = None
+    _gate: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while its process changes
+    _accesses: int = 0
+    _no_access: asyncio.Event | None = None
+
+    def __post_init__(self) -> None:
+        self.memory_mb = self.terms.memory_mb
+        steps = self.blueprint.lineage()
+        self.has_snapshot_state = any(step.setup or step.files or step.layer for step in steps)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether it is only a save on disk."""
+        return self.paused_at is not None
+
+    @property
+    def has_commands(self) -> bool:
+        """Whether any of its commands is running."""
+        return bool(self.resident and self.commands.running())
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has a process that nothing is using."""
+        return bool(self.resident) and not self.users and not self.has_commands
+
+    @property
+    def ends_at(self) -> float:
+        """When it will be deleted, unless it is used before then."""
+        if self.paused_at is None:
+            return self.used_at + self.terms.idle_timeout_s + self.terms.retention_s
+        return self.paused_at + self.terms.retention_s
 
     @property
     def snapshot(self) -> str:
@@ -78,7 +170,7 @@ class Workspace:
     @property
     def memory_bytes(self) -> int:
         """The memory that its process holds beyond its parent's, with its commands' output."""
-        return (self.resident.memory_bytes if self.resident else 0) + self.commands.output_bytes
+        return self.resident.memory_bytes + self.commands.output_bytes if self.resident else 0
 
     @property
     def quota_bytes(self) -> int:
@@ -87,41 +179,145 @@ class Workspace:
 
     def note_change(self) -> None:
         """Note that its files may have changed, other than by a call."""
-        self.has_changed = True
+        self.has_changed = self.is_unsaved = True
 
     @asynccontextmanager
     async def access(self) -> AsyncIterator[Resident]:
-        """Yield the workspace's process at once, also while a call is running."""
+        """Yield the workspace's process, woken if need be, also while a call is running."""
+        with self._in_use():
+            # One that is under way may be waiting for this, as a command does for its pip.
+            async with nullcontext() if self._accesses and self.resident else self._gate:
+                resident = await self._prepared(None)
+                self._accesses += 1
+            try:
+                with self._noticing_loss(resident):
+                    yield resident
+            finally:
+                self._accesses -= 1
+                if self._no_access and not self._accesses:
+                    self._no_access.set()
+
+    @asynccontextmanager
+    async def turn(self, timeout_s: float = 0) -> AsyncIterator[Resident]:
+        """Yield a process that will outlast a call to one caller at a time, in their order."""
+        with self._in_use():
+            async with self.lock:
+                async with self._gate:
+                    resident = await self._prepared(timeout_s)
+                try:
+                    with self._noticing_loss(resident):
+                        yield resident
+                finally:
+                    self.is_unsaved = True
+
+    @asynccontextmanager
+    async def sole_turn(self) -> AsyncIterator[Resident]:
+        """Take a turn, during which no access begins. Those under way are given a moment to end."""
+        async with self.turn() as resident, self._gate:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.wait_for_accesses(), _ACCESSES_S)
+            yield resident
+
+    @asynccontextmanager
+    async def exclusively(self) -> AsyncIterator[None]:
+        """Hold the workspace, awake or not, once the calls and accesses before this have ended."""
+        async with self.lock, self._gate:
+            await self.wait_for_accesses()
+            if self.ended:
+                raise self.gone()
+            yield
+
+    async def wait_for_accesses(self) -> None:
+        """Wait until no access is under way. The caller holds the gate."""
+        if self._accesses:
+            self._no_access = asyncio.Event()
+            await self._no_access.wait()
+
+    def take(self, resident: Resident) -> None:
+        """Go on in a new process."""
+        if self.ended:
+            return resident.close(self.ended.reason)
+        self.resident, self.node = resident, resident.node
+        self.paused_at = self.variables = None
+        self.needs_new_cell = False
+        resident.on_death = lambda reason: self.lose_process(resident, reason)
+        resident.on_pip = lambda: self.on_pip(self) if self.on_pip else None
+        resident.on_loss = lambda reason: self.lose_interpreter(resident, reason)
+        if resident.ended:
+            self.lose_process(resident, resident.ended)
+
+    def lose_interpreter(self, resident: Resident, reason: str) -> None:
+        """Note that a process of this workspace has lost its variables."""
+        if resident is self.resident:
+            self.losses += 1
+            self.news.lose_state(reason)
+            self.note_change()
+
+    def lose_process(self, resident: Resident | None, reason: str) -> None:
+        """Go back to the last save of the files, since the whole of a process has gone."""
+        if resident is self.resident and not self.ended and not self.is_paused:
+            self.news.lose_state(f"{reason}. They are as they were last saved")
+            self.set_aside(reason)
+            self.is_unsaved = True
+
+    def name_commands(self) -> None:
+        """Have the next reply name the commands that are running, as they are about to be ended."""
+        named = self.news.commands_ended
+        named += [each.id for each in self.commands.running() if each.id not in named]
+
+    def end_commands(self, reason: str) -> None:
+        """End the commands that are running, and have the next reply name them."""
+        self.name_commands()
+        self.commands.end_all(reason)
+
+    def set_aside(self, reason: str, variables: Blob | None = None) -> None:
+        """End the process, and leave the workspace paused."""
+        self.end_commands(reason)
+        resident, self.resident, self.node = self.resident, None, None
+        self.variables, self.paused_at = variables, time.time()
+        if resident:
+            resident.close(reason)
+
+    def end(self, reason: str) -> None:
+        """End the workspace for good, and let go of its save. It keeps its first reason."""
+        self.ended = self.ended or Ending(time.time(), reason)
+        resident, self.resident = self.resident, None
+        self.files, self.variables = FileLog(), None
+        if resident:
+            resident.close(reason)
+
+    async def _prepared(self, timeout_s: float | None) -> Resident:
+        if not self.ended and self.prepare:
+            await self.prepare(self, timeout_s)
+        if self.ended:
+            raise self.gone()
+        if self.resident is None:
+            raise NotRun("the workspace's new process was lost")
+        return self.resident
+
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
         self.users += 1
         try:
-            if self.resident is None or self.resident.ended:  # it may be being branched
-                async with self.lock:
-                    pass
-            if self.ended or self.resident is None:
-                raise self.gone()
-            yield self.resident
-        except Ended as cause:
-            self.ended = self.ended or Ending(time.time(), str(cause))
-            raise self.gone() from None
+            yield
         finally:
             self.users -= 1
             self.used_at = time.time()
 
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[Resident]:
-        """Yield the workspace's process to one caller at a time, in the order that they came."""
-        self.users += 1
+    @contextmanager
+    def _noticing_loss(self, resident: Resident) -> Iterator[None]:
+        """Turn the loss of the process, or of its interpreter, into a refusal."""
         try:
-            async with self.lock:
-                if self.ended or self.resident is None:
-                    raise self.gone()
-                yield self.resident
+            yield
+        except NoInterpreter:
+            self.needs_new_cell = True
+            raise NotRun("the workspace had lost its interpreter") from None
         except Ended as cause:
-            self.ended = self.ended or Ending(time.time(), str(cause))
-            raise self.gone() from None
-        finally:
-            self.users -= 1
-            self.used_at = time.time()
+            self.lose_process(resident, str(cause))
+            if self.ended:
+                raise self.gone() from None
+            detail = f"The workspace lost its process: {cause}."
+            raise Refusal("not_started", detail, "Try again. Its saved files are kept.") from None
 
     def gone(self) -> Refusal:
         """Return the refusal that says when and why the workspace ended."""
@@ -137,7 +333,9 @@ class Workspace:
             "owner": self.terms.owner,
             "rung": self.terms.rung,
             "snapshot": self.snapshot,
-            "expires_at": _timestamp(self.expires_at),
+            "state": "paused" if self.is_paused else "running",
+            "expires_at": _timestamp(self.ends_at),
+            "retention_s": self.terms.retention_s,
             "idle_timeout_s": self.terms.idle_timeout_s,
             "memory_bytes": self.memory_bytes,
             "busy": self.users > 0,
@@ -148,4 +346,5 @@ class Workspace:
 
 
 def _timestamp(moment: float) -> str:
+    moment = min(moment, _LAST_MOMENT)
     return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

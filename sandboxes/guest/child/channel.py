@@ -17,7 +17,7 @@ CHANNEL_FD = 63
 
 
 def receive_job(channel: Wire) -> tuple[ToChild, bytes, int | None]:
-    """Return the next frame, its blob and its socket for callbacks. Exits if the warden is gone."""
+    """Return the next frame, its blob and any socket that it has. Exits if the warden is gone."""
     try:
         job, blob = channel.receive(take_fds=True)
     except (EOFError, OSError):
@@ -25,7 +25,8 @@ def receive_job(channel: Wire) -> tuple[ToChild, bytes, int | None]:
     if "proxy_variables" in job:
         proxy_variables.apply(job["proxy_variables"], os.environ)
     callback_fd = None
-    if job.get("callbacks"):  # the socket may have come in one read with the frame before
+    # The socket may have come in one read with the frame before.
+    if job.get("callbacks") or job["op"] == "save_or_load":
         for fd in channel.take_fds():
             callback_fd = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, CHANNEL_FD + 1)
             os.close(fd)

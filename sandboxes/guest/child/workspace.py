@@ -21,6 +21,7 @@ from . import runner
 from .channel import receive_job
 from .environment_report import EnvironmentReport
 from .event_loop import LastingEventLoop, needs_running_loop
+from .saved_state import SavedState
 
 if TYPE_CHECKING:
     from ..system.messages import CallFrame, OpenFrame, UseLayerFrame
@@ -34,11 +35,15 @@ class WorkspaceLoop:
         self._inherited = inherited
         self._notebook = inherited.notebook
         self._event_loop = LastingEventLoop()
+        self._saved_state = SavedState(warden, inherited)
         self._has_stdin = False
 
     def serve(self, opening: OpenFrame) -> Steps[None]:
         """Do one job after another. Returns only once this process is the parent of branches."""
         self._inherited.has_setup = True
+        self._saved_state.note_snapshot()
+        if opening.get("is_replacement"):
+            self._saved_state.start_afresh()
         self._warden.begin_job({}, None)
         script.set_environment(opening["env"])
         self._notebook.open()
@@ -54,6 +59,10 @@ class WorkspaceLoop:
             interrupts.accept_one()
             if job["op"] == "call":
                 yield from self._call(job, blob, callback_fd)
+            elif job["op"] == "save_or_load" and callback_fd is not None:
+                ending = self._saved_state.serve(job, blob, callback_fd)
+                self._environment.send_if_changed()
+                self._warden.send(ending)
             elif job["op"] == "use_layer":
                 self._use_layer(job)
             elif job["op"] == "freeze" and self._become_parent(job.get("strays", [])):

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from importlib import import_module
 from itertools import islice
 from os import urandom
 from types import CodeType
@@ -251,6 +252,19 @@ class Randomness:
                 code = compile(each.source["reseed"], "<:reseed>", "exec", dont_inherit=True)
                 steps.append(partial(exec, code, each.names))
         self._steps = steps
+
+    def chosen_states(self) -> dict[str, Any]:
+        """Return the state of each module's own generator that code has seeded, by module."""
+        states = {}
+        shared = getattr(sys.modules.get("random"), "_inst", None)
+        if shared and id(shared) in self._shared.keys() - self._system_seeded.keys():
+            states["random"] = shared.getstate()
+        return states
+
+    def restore_chosen(self, states: dict[str, Any]) -> None:
+        """Set the generators from another interpreter's `chosen_states`."""
+        if "random" in states:
+            import_module("random").setstate(states["random"])
 
     def refresh(self) -> None:
         """Reseed the generators of a new child."""

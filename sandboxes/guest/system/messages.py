@@ -181,7 +181,11 @@ class SetUpFrame(TypedDict):
     limits: JobLimits
 
 
-class OpenFrame(TypedDict):
+class _Replacement(TypedDict, total=False):
+    is_replacement: bool  # from the warden, for an interpreter that takes the place of a lost one
+
+
+class OpenFrame(_Replacement):
     """Stay as a workspace, with the socket for its sessions (`session_messages`) passed last.
 
     The messages from here to `CopyLayerFrame` are for a workspace.
@@ -214,6 +218,25 @@ class _Strays(TypedDict, total=False):
     strays: list[int]  # from the warden: other processes, which the child has to end or refuse for
 
 
+VariablesAction = Literal["digest", "save", "load"]
+
+
+class SaveOrLoadFrame(TypedDict):
+    """Save or load the variables on the socket that is passed, or digest the snapshot's.
+
+    The blob is the bytecode of `sources`, for this `version` of Python. The report is a `var`.
+    """
+
+    op: Literal["save_or_load"]
+    action: VariablesAction
+    sources: dict[str, str]
+    version: int
+    digests: dict[str, str]  # to save: of the snapshot's large values, as a new child has them
+    most_bytes: int  # to save
+    env: dict[str, str]  # to load: set on top of the saved environment
+    limits: JobLimits
+
+
 class FreezeFrame(_Strays):
     """Become the parent of branches."""
 
@@ -228,7 +251,7 @@ class CopyLayerFrame(TypedDict):
     name: str
 
 
-JobFrame = RunFrame | WarmFrame | CallFrame | UseLayerFrame | FreezeFrame
+JobFrame = RunFrame | WarmFrame | CallFrame | UseLayerFrame | SaveOrLoadFrame | FreezeFrame
 OrderFrame = JobFrame | PortFrame | OpenFrame | CopyLayerFrame
 ToWarden = OrderFrame | FileFrame | StdinFrame | CancelFrame
 
@@ -302,6 +325,7 @@ class DoneFrame(TypedDict):
 class _RefusalDetails(TypedDict, total=False):
     fix: str
     errno: int | None
+    has_interpreter: bool  # given only if the last was lost, for the reason in `message`, if any
     modules: list[str]  # for `use_layer`: those that are imported already
 
 
@@ -438,6 +462,34 @@ FromChild = (
     | NoticeFrame
     | VariablesFrame
 )
+
+# Between the service and a workspace's warden, on the socket for saving files (`saved_files`).
+
+ScanKind = Literal["routine", "thorough", "whole"]
+
+
+class ScanFrame(TypedDict):
+    """Begin a log of the files that have changed or, if it is to be whole, of all of them."""
+
+    op: Literal["scan"]
+    kind: ScanKind
+
+
+class LogPromptFrame(TypedDict):
+    """Send more of that log; or apply the part of a log in the blob, which is empty at the end."""
+
+    op: Literal["more", "replay"]
+
+
+class LogPartFrame(TypedDict):
+    """The answer to each of those, with any part of the log in the blob."""
+
+    op: Literal["log_part"]
+    total_bytes: int | None  # of all the files, once the log is complete
+    failure: str | None
+
+
+ToFileLog = ScanFrame | LogPromptFrame
 
 # Between a child and the service, on the socket for callbacks.
 
@@ -582,6 +634,8 @@ _Agent = LaunchFrame | NewCellFrame | ToWarden | FromWarden | ToChild | FromChil
 _Wasm = LoadFrame | LoadedFrame | DamagedFrame | RunnerPromptFrame
 AnyMessage = (
     _Agent
+    | ToFileLog
+    | LogPartFrame
     | CallbackFrame
     | ReturnFrame
     | ClosedFrame

@@ -182,6 +182,7 @@ class ChildProcess:
         for fd in (*held, *self.fds.values()):
             if fd >= 0:
                 os.close(fd)
+        self.pid, self.pidfd = 0, -1
 
 
 def nameless_file() -> int:

@@ -6,9 +6,10 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from signal import SIGKILL
+from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
-from ..system import folders
+from ..system import folders, procfs
 from ..system.frames import MAIN
 from ..system.sockets import Wire
 from . import fetch, proxy_port
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # In a workspace these endings first interrupt the code, and kill it only if it does not stop.
 _INTERRUPTING = ("time", "cpu", "cancelled")
+_SPARING_S = 5
 
 
 class Jobs:
@@ -32,6 +34,8 @@ class Jobs:
         self.meter = child.new_meter()
         # Descriptors that a workspace's warden serves both during calls and between them.
         self.side: dict[int, Callable[[], None]] = {}
+        # The members that outlive a workspace's interpreter: its commands, and what serves them.
+        self.spared: Callable[[], set[int]] = set
         self._is_stdin_sealed = False
 
     def receive(self) -> tuple[OrderFrame, bytes]:
@@ -89,6 +93,19 @@ class Jobs:
         self.child.reap_orphans()
         return bool(self.cell.strays())
 
+    def end_interpreter(self) -> None:
+        """Kill all in the cell but what is `spared`. If that cannot be done, kill those too."""
+        deadline = monotonic() + _SPARING_S
+        while self.spared() and monotonic() < deadline:
+            running = set(filter(procfs.is_running, self.cell.members()))
+            if not (others := running - self.spared()):
+                return
+            for pid in others:
+                with suppress(OSError):
+                    os.kill(pid, SIGKILL)
+            sleep(0.001)
+        self.cell.kill()
+
     def died_for_host_memory(self) -> bool:
         """Return whether the child, which has died, seems to have gone for the host's memory."""
         return self.child.end() in (-SIGKILL, None) and self.meter.host_has_just_killed()
@@ -108,7 +125,7 @@ class Jobs:
             is_waiting = False
         exit_code = watch.said.get("exit", {}).get("code")
         if not is_waiting:
-            self.cell.kill()
+            self.end_interpreter()
             exit_code = self.child.end()
         if ending == "died" and self.died_for_host_memory():
             ending = "host_memory"
@@ -121,7 +138,7 @@ class Jobs:
                 is_waiting = watch.interrupt() == "rested"
             watch.collect_output()
         stays = is_workspace and is_waiting
-        if has_forked and not stays:
+        if has_forked and not stays and not is_workspace:
             self.cell.kill()
             self.cell.wait_for_strays()
         value = watch.said.get("described", ended).get("result")

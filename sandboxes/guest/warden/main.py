@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ...jail.cell import Cell
 from ..forking.working_set import WorkingSet
+from ..saved_files.server import FileLogServer
 from ..system import copying, folders
 from ..system.sockets import Wire
 from . import priority, setting_up, spawner, workspace_calls
@@ -31,6 +32,7 @@ class Warden:
     def __init__(self, link: Wire, cell: Cell) -> None:
         self._link = link
         self._cell = cell
+        self._first_files = -1  # the directory from which each child gets its files
         link.set_send_timeout(PEER_TIMEOUT_S)
 
     def serve(self, child: ChildProcess | None = None) -> NoReturn:
@@ -62,6 +64,10 @@ class Warden:
         """Start the cell's next child. The first cell of a tree has no parent to fork one."""
         raise StopServing
 
+    def _fork_child(self) -> ChildProcess:
+        """Start a child in the cell as it is."""
+        raise NoChild("the first cell of a tree has no parent")
+
     def _serve_order(self, child: ChildProcess) -> bool:
         """Tell the service that the child is ready, and serve its order. True if it then waits."""
         jobs = Jobs(self._link, child)
@@ -69,8 +75,10 @@ class Warden:
         self._wait_for_order(child)
         order, code = jobs.receive()
         if order["op"] == "open":
-            watch, life_s = workspace_calls.serve(jobs, order)
-            self._become_spawner(child, watch, life_s, has_files=True)
+            watch, life_s, file_log = workspace_calls.serve(
+                jobs, order, self._fork_child, self._first_files
+            )
+            self._become_spawner(jobs.child, watch, life_s, has_files=True, file_log=file_log)
         if order["op"] != "run" and order["op"] != "warm":
             raise OSError(f"a {order['op']!r} frame is only for a workspace")
         child.set_oom_score(priority.RUN_OOM_SCORE)
@@ -103,13 +111,18 @@ class Warden:
             child.reap_orphans()
 
     def _become_spawner(
-        self, child: ChildProcess, watch: Watch, life_s: float, has_files: bool
+        self,
+        child: ChildProcess,
+        watch: Watch,
+        life_s: float,
+        has_files: bool,
+        file_log: FileLogServer | None = None,
     ) -> NoReturn:
         """Fork wardens for the children of `child`, which has just become a parent."""
         watch.collect_output()
         watch.relay.send_all()
         link, cell, parent = spawner.serve(
-            self._link, child, watch.said["warmed"], life_s, has_files
+            self._link, child, watch.said["warmed"], life_s, has_files, file_log
         )
         if child.requests:  # the spawner's, and not this new warden's
             child.requests.close()
@@ -122,6 +135,7 @@ class ForkingWarden(Warden):
     def __init__(self, link: Wire, cell: Cell, parent: spawner.ForkSource) -> None:
         super().__init__(link, cell)
         self._parent = parent
+        self._first_files = parent.folder
         self._requests = ForkRequests(parent.wire)
         self._working_set = WorkingSet()
 
@@ -138,6 +152,15 @@ class ForkingWarden(Warden):
         if pages and cell.cgroup:  # which still has the limit of the run before
             cell.cgroup.allow_at_least(cell.touched_bytes + _START_UP_BYTES)
         child.request_fork(self._requests, pages)
+        return child
+
+    def _fork_child(self) -> ChildProcess:
+        if self._parent.setup:
+            raise NoChild("its setup would write over the files that the cell has by now")
+        child = ChildProcess(self._cell, self._parent.sealed)
+        child.oom_score = self._parent.oom_score
+        self._cell.touched_bytes = 0
+        child.request_fork(self._requests, b"")
         return child
 
     def _copy_from_parent(self, name: str) -> None:

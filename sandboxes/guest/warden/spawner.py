@@ -14,6 +14,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ...jail.cell import Cell
+from ..saved_files.server import FileLogServer
 from ..system import folders, sockets
 from ..system.frames import CHUNK, Message
 from ..system.sockets import Wire
@@ -34,9 +35,17 @@ class ForkSource(NamedTuple):
 
 
 def serve(
-    link: Wire, parent: ChildProcess, report: Message, life_s: float, has_files: bool
+    link: Wire,
+    parent: ChildProcess,
+    report: Message,
+    life_s: float,
+    has_files: bool,
+    file_log: FileLogServer | None = None,
 ) -> tuple[Wire, Cell, ForkSource]:
-    """Fork a warden for each `cell` frame. Returns only in a new warden, with its link and cell."""
+    """Fork a warden for each `cell` frame. Returns only in a new warden, with its link and cell.
+
+    A branch point's last changes to its files are saved from here, so that no branch waits for it.
+    """
     cell = parent.cell
     expiry = monotonic() + life_s
     near, far = sockets.pair(sockets.PACKETS)
@@ -55,10 +64,16 @@ def serve(
     poller = select.poll()
     for fd in (link.fd, parent.channel.fd, parent.stdout, parent.stderr):
         poller.register(fd, select.POLLIN)
+    if file_log:
+        poller.register(file_log.fd, select.POLLIN)
     while (left_s := expiry - monotonic()) > 0:
         ready = [fd for fd, _ in poller.poll(left_s * 1000)]
         if parent.channel.fd in ready or (link.fd in ready and not link.fill(take_fds=True)):
             break
+        if file_log and file_log.fd in ready and not file_log.serve():
+            poller.unregister(file_log.fd)
+            file_log.close()
+            file_log = None
         for fd in (parent.stdout, parent.stderr):
             if fd in ready and not os.read(fd, CHUNK):
                 poller.unregister(fd)
@@ -67,6 +82,8 @@ def serve(
             new_link = Wire(link.fds.pop(0))
             if _fork_warden(cell, new_link):
                 os.close(all_gone)
+                if file_log:
+                    file_log.close()
                 link.close_fds()
                 link.close()
                 parent.close()

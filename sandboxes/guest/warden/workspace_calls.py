@@ -5,15 +5,20 @@ from __future__ import annotations
 import errno
 import os
 import select
+from collections.abc import Callable
 from contextlib import ExitStack
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from ...jail.cell import Cell
+from ..saved_files.changes import Known
+from ..saved_files.server import FileLogServer
 from ..system import copying, folders
 from ..system.frames import Message
-from . import priority, proxy_port
+from . import proxy_port
+from .child_process import ChildProcess
 from .jobs import Jobs
+from .recovery.interpreters import Interpreters
 from .sessions import Sessions
 from .watch import StopServing, Watch
 
@@ -22,22 +27,32 @@ if TYPE_CHECKING:
 
 _IDLE_TICK_MS = 200
 _LONGEST_TEXT = 2000
+_LOSSES = {
+    "died": "its process ended",
+    "host_memory": "the host ran out of memory, and the kernel killed it",
+}
 
 
-def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
-    """Serve a workspace. Returns only if it becomes a parent: with its last watch and time left."""
+def serve(
+    jobs: Jobs, opening: OpenFrame, fork_child: Callable[[], ChildProcess], first_files: int
+) -> tuple[Watch, float, FileLogServer]:
+    """Serve a workspace, whose files came from the directory `first_files`, unless that is -1.
+
+    Returns only if it becomes a parent: with its last watch, its time left, and its files' log.
+    """
     link = jobs.link
-    jobs.child.set_oom_score(priority.workspace_oom_score())
-    jobs.meter.start(opening["limits"])
     sessions = Sessions(link.fds.pop(), jobs)
-    jobs.child.channel.send(opening)
+    file_log = _serve_file_log(jobs, link.fds.pop(), first_files)
+    jobs.spared = sessions.pids
+    interpreters = Interpreters(jobs, sessions, opening, fork_child)
     link.send({"op": "done", "file_bytes": jobs.cell.scratch_bytes()})
     sessions.meet_interpreter()
     expiry = monotonic() + opening["max_age_s"]
     while True:
-        _wait_for_order(jobs, expiry)
+        while limit := _wait_for_order(jobs, expiry):
+            interpreters.replace(limit, _LOSSES.get(limit, f"it passed its limit on {limit}"))
         try:
-            started = _start_or_answer(jobs, sessions)
+            started = _start_or_answer(jobs, sessions, interpreters)
         except ConnectionError:
             raise StopServing from None
         except OSError as cause:
@@ -53,15 +68,33 @@ def serve(jobs: Jobs, opening: OpenFrame) -> tuple[Watch, float]:
             if jobs.has_strays():  # too late to decline, and no limit would hold it from here on
                 raise OSError("it started a process while it was being branched")
             sessions.close()
-            return watch, expiry - monotonic()
+            return watch, expiry - monotonic(), file_log
         if ending == "refused":
             link.send(_checked_refusal(watch.said["refused"]))
         elif not jobs.conclude(job, watch, is_workspace=True):
+            interpreters.replace(jobs.meter.memory_ending() or ending)
+
+
+def _serve_file_log(jobs: Jobs, fd: int, first_files: int) -> FileLogServer:
+    """Start answering the service's requests to save and restore the files."""
+    known = Known(jobs.cell.folder, jobs.cell.directories, first_files)
+    if first_files >= 0:
+        known.take_all_as_saved()
+    server = FileLogServer(fd, known, lambda size: jobs.meter.add_given_file(size))
+
+    def serve_or_stop() -> None:
+        if not server.serve():
             raise StopServing
 
+    jobs.side[fd] = serve_or_stop
+    return server
 
-def _wait_for_order(jobs: Jobs, expiry: float) -> None:
-    """Block until the service sends something. Limits still hold, since threads may be running."""
+
+def _wait_for_order(jobs: Jobs, expiry: float) -> str | None:
+    """Block until the service sends something, or return the ending of the interpreter.
+
+    Limits still hold, since threads may be running.
+    """
     poller = select.poll()
     for fd in (jobs.link.fd, jobs.child.pidfd, *jobs.side):
         if fd >= 0:
@@ -72,24 +105,28 @@ def _wait_for_order(jobs: Jobs, expiry: float) -> None:
             jobs.side[fd]()
             ready.remove(fd)
         if jobs.link.fd in ready and jobs.child.pidfd not in ready:
-            return
+            return None
         jobs.child.reap_orphans()
         jobs.meter.cpu_s()
         limit = (jobs.meter.memory_ending() if ready else None) or jobs.meter.breach_if_busy()
         if limit == "host_memory" or (ready and not limit and jobs.died_for_host_memory()):
-            raise OSError("the host ran out of memory, and the kernel killed it between calls")
-        if limit:
-            raise OSError(f"it passed its limit on {limit} between calls")
-        if ready:
-            raise OSError("its process ended between calls")
+            return "host_memory"
+        if limit or ready:
+            return limit or "died"
         if monotonic() > expiry:
             raise OSError("it reached the maximum age")
+    return None
 
 
-def _start_or_answer(jobs: Jobs, sessions: Sessions) -> tuple[JobFrame, Watch] | None:
+def _start_or_answer(
+    jobs: Jobs, sessions: Sessions, interpreters: Interpreters
+) -> tuple[JobFrame, Watch] | None:
     """Take the next order. Start it if it is for the child, and otherwise do and answer it here."""
     order, blob = jobs.receive()
     link, cell = jobs.link, jobs.cell
+    if order["op"] not in ("layer", "open_port") and (refusal := interpreters.refusal()):
+        link.close_fds()
+        return link.send(refusal)
     if order["op"] == "freeze":
         sessions.wait_for_exits()
     if order["op"] == "layer":

@@ -92,14 +92,14 @@ def reap(
     as_json: AsJson = False,
     state_dir: StateDir = None,
 ) -> None:
-    """Close idle parents and idle workspaces now, and sweep up orphans."""
+    """Close idle parents and pause idle workspaces now, and sweep up orphans."""
     with any_service(state_dir, "there is only the sweep to do") as client:
         reply = client.reap(idle_s)
     reaped = reply["reaped"]
     if as_json:
         print_json(reply)
     else:
-        print(f"Closed {reaped['parents']} parents and {reaped['workspaces']} workspaces.")
+        print(f"Closed {reaped['parents']} parents, and paused {reaped['workspaces']} workspaces.")
         for each in reaped["removed"]:
             print(printable(f"Swept up {each}."))
         for part, why in reaped["failures"].items():

@@ -39,7 +39,11 @@ def open_workspace(
     rung: flags.Rung = None,
     memory_mb: flags.MemoryMb = None,
     idle_timeout_s: Annotated[
-        float | None, Option(callback=flags.finite, help="Default: 1800.")
+        float | None, Option(callback=flags.finite, help="Pause it after this. Default: 1800.")
+    ] = None,
+    retention_s: Annotated[
+        float | None,
+        Option(callback=flags.finite, help="Keep it paused for this. Default: 7 days."),
     ] = None,
     state_dir: StateDir = None,
 ) -> None:
@@ -55,6 +59,7 @@ def open_workspace(
             rung=rung,
             memory_mb=memory_mb,
             idle_timeout_s=idle_timeout_s,
+            retention_s=retention_s,
         )
     print(workspace.id)
 
@@ -71,7 +76,7 @@ def list_workspaces(as_json: AsJson = False, state_dir: StateDir = None) -> None
         (
             (
                 *(each["id"], each["owner"]),
-                "busy" if each["busy"] else each.get("state", "running"),
+                "busy" if each["busy"] else each["state"],
                 *(each["rung"], str(each["memory_bytes"] >> 20)),
             )
             for each in found
@@ -91,6 +96,24 @@ def delete(id: WorkspaceId, state_dir: StateDir = None) -> None:
     """Delete a workspace, with its files."""
     with attached(id, state_dir) as workspace:
         workspace.close()
+
+
+@app.command()
+def pause(id: WorkspaceId, state_dir: StateDir = None) -> None:
+    """Save a workspace to disk, and end its processes. Its next use wakes it."""
+    with attached(id, state_dir) as workspace:
+        workspace.pause()
+
+
+@app.command()
+def rollback(
+    id: WorkspaceId,
+    snapshot: Annotated[str, Argument(help="A branch point: `show` gives the latest.")],
+    state_dir: StateDir = None,
+) -> None:
+    """Take a workspace back to the variables and files of a branch point."""
+    with attached(id, state_dir) as workspace:
+        workspace.rollback(snapshot)
 
 
 @app.command()

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from ...schema.replies import BranchReply, ExecuteReply, WorkspaceReply, bulk_of
-from ...schema.requests import BranchRequest, CallRequest, WorkspaceRequest
+from ...schema.requests import BranchRequest, CallRequest, RollbackRequest, WorkspaceRequest
 from ...workspaces.workspace import Workspace
 from ..bodies import (
     REFUSALS,
@@ -26,7 +26,7 @@ router = APIRouter(prefix="/workspaces", tags=["workspaces"], responses=REFUSALS
     openapi_extra=takes(WorkspaceRequest, may_be_empty=True),
 )
 async def open_workspace(request: Request) -> Response:
-    """Open a workspace. It ends when it has been idle for `idle_timeout_s`, or at `expires_at`."""
+    """Open a workspace. It is paused after `idle_timeout_s`, and then kept for `retention_s`."""
     message = await read_message(request, WorkspaceRequest, may_be_empty=True)
     workspace = await service_of(request).workspace_executor.open(message, principal_of(request))
     return json_response(workspace.describe(), 201)
@@ -53,7 +53,7 @@ async def delete_workspace(request: Request, id: str) -> None:
 
 @router.post("/{id}/execute", response_model=ExecuteReply, openapi_extra=takes(CallRequest))
 async def call(request: Request, id: str) -> Response:
-    """Run code in a workspace, after earlier calls. `state_lost` says if the workspace ended."""
+    """Run code in a workspace, after earlier calls. `state_lost` says if variables are gone."""
     message = await read_message(request, CallRequest)
     work = service_of(request).workspace_executor.execute(id, message, principal_of(request))
     reply = await unless_hung_up(request, work)
@@ -71,6 +71,22 @@ async def branch(request: Request, id: str) -> Response:
     work = service_of(request).branching.branch(id, message.count, principal_of(request))
     point, branches = await unless_hung_up(request, work)
     return json_response({"snapshot": point, "workspaces": [each.describe() for each in branches]})
+
+
+@router.post("/{id}/pause", response_model=WorkspaceReply)
+async def pause(request: Request, id: str) -> Response:
+    """Save a workspace to disk and end its processes, after its calls. Its next use wakes it."""
+    workspace = _find(request, id)
+    await service_of(request).pausing.pause(workspace, "that was asked for")
+    return json_response(workspace.describe())
+
+
+@router.post("/{id}/rollback", response_model=WorkspaceReply, openapi_extra=takes(RollbackRequest))
+async def rollback(request: Request, id: str) -> Response:
+    """Take a workspace back to a branch point: its variables and files, under the same id."""
+    message = await read_message(request, RollbackRequest)
+    rolling = service_of(request).rollback.roll_back(id, message.snapshot, principal_of(request))
+    return json_response((await rolling).describe())
 
 
 def _find(request: Request, id: str) -> Workspace:

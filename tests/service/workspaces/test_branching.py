@@ -189,21 +189,21 @@ def test_a_branch_point_inherits_its_workspaces_policy(host):
 
 
 @pytest.mark.slow
-def test_after_a_restart_a_branch_point_is_gone_and_its_lineage_is_kept(new_service, host):
+def test_after_kill_9_saved_branch_points_serve_and_their_lineage_is_kept(new_service, host):
     service = new_service()
     space = Host(service).open(snapshot=(made := Host(service).snapshot("x = 1")))
     first, branch = space.branch()
     branch.value("x = 2")
     second, _ = branch.branch()
     exported = service.http.get("/ontology?include=snapshots").text
+    records = [service.state_dir / f"workspaces/{id}.json" for id in (first, second)]
+    wait_for(lambda: all(record.exists() for record in records), "the points to be saved")
     restarted = Host(service.restart(signal.SIGKILL))
-    refused(restarted.post("x", snapshot=second), 410, "snapshot_gone")
-    refused(service.http.post("/workspaces", json={"snapshot": first}), 410, "snapshot_gone")
-    assert "restart" in refused(service.http.get(space.path), 404, "unknown_workspace")["detail"]
+    assert [restarted.open(snapshot=id).value("x") for id in (first, second)] == [1, 2]
     service.client.apply_ontology(exported)
     ancestors = taken(service.http.get(f"/snapshots/{second}/lineage"))["ancestors"]
     states = [(each["id"], each["state"]) for each in ancestors[:2]]
-    assert states == [(first, "gone"), (made, "ready")]
+    assert states == [(first, "ready"), (made, "ready")]
 
 
 @in_modes([LANDLOCK])

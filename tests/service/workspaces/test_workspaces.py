@@ -146,7 +146,8 @@ def test_a_call_that_ends_the_process_says_that_the_state_is_lost(host, code, st
     space = host.open(memory_mb=64)
     reply = space.run(f"print('so far')\n{code}", timeout_s=0.5 if status == "timeout" else 30)
     assert (reply["status"], reply["state_lost"], reply["stdout"]) == (status, True, "so far\n")
-    assert reason in why_it_ended(space)
+    assert reason in reply["notices"][0]
+    assert space.value("1") == 1
 
 
 @in_each_jail
@@ -173,7 +174,8 @@ def grow():
     held = b"x" * (200 << 20); time.sleep(50)
 threading.Thread(target=grow).start()""")
     space.put("go", b"")
-    assert "memory" in why_it_ended(space)
+    notices = wait_for(lambda: space.run("1").get("notices"), "the limit to be noticed")
+    assert "memory" in notices[0]
 
 
 def test_calls_run_one_at_a_time_in_the_order_they_came(host, space):
@@ -315,11 +317,13 @@ def test_a_package_can_be_added_later_but_not_changed_once_imported(space):
     assert space.value("import app; leaf.VERSION, x", packages=["app"]) == ("1.0", 2)
 
 
-def test_an_idle_workspace_expires_and_a_busy_one_does_not(host):
-    space = host.open(idle_timeout_s=2)
+def test_an_idle_workspace_is_paused_and_a_busy_one_is_not(host):
+    space = host.open(idle_timeout_s=0.1)
     with host.stream("mine()", workspace=space.id, callbacks=["mine"]) as stream:
         call = stream.until("call")
-        assert "idle for 2 s" in why_it_ended(host.open(idle_timeout_s=2))
+        idle = host.open(idle_timeout_s=0.1)
+        wait_for(lambda: taken(idle.look())["state"] == "paused", "its pause")
+        assert taken(space.look())["state"] == "running"
         stream.send(type="return", id=call["id"], value=1)
         assert value_of(stream.until("result")) == 1
 
@@ -374,7 +378,12 @@ def test_workspaces_are_counted_and_none_outlives_a_killed_service(new_service, 
     refused(host.http.post("/workspaces"), 429, "too_many_workspaces")
     spaces.pop().delete()
     spaces[0].value(f"held = b'x' * {120 * MIB}")
-    refused(host.http.post("/workspaces"), 429, "memory_budget_full")
+    with host.stream("mine()", workspace=spaces[0].id, callbacks=["mine"]) as stream:
+        call = stream.until("call")  # busy, so that it cannot be paused to make room
+        refused(host.http.post("/workspaces"), 429, "memory_budget_full")
+        stream.send(type="return", id=call["id"])
+        stream.until("result")
+    spaces[1].value("1")
     spaces[0].value("del held")
     if jail == "namespaces":
         refused(spaces[0].try_branch(2), 429, "too_many_workspaces")

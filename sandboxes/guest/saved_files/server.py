@@ -1,0 +1,81 @@
+"""The warden's end of the socket on which a workspace's files are saved and restored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from math import inf
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from ..system.sockets import Wire
+from .changes import Known, Scan
+from .replay import Replay
+
+if TYPE_CHECKING:
+    from ..system.messages import LogPartFrame, ToFileLog
+
+# Each answer is this much work at most, since the warden may also be watching a call.
+_SLICE_S = 0.003
+_PART_BYTES = 1 << 18
+_ROUTINELY_COMPARED_BYTES = 8 << 20
+_SEND_TIMEOUT_S = 30
+
+
+class FileLogServer:
+    """Answers each request with one `log_part` frame. `on_written` is told of restored bytes."""
+
+    def __init__(self, fd: int, known: Known, on_written: Callable[[int], None]) -> None:
+        self.fd = fd
+        self._wire = Wire(fd)
+        self._wire.set_send_timeout(_SEND_TIMEOUT_S)
+        self._known = known
+        self._on_written = on_written
+        self._scan = Scan(known, False, 0)
+        self._records: Iterator[bytes] = iter(())
+        self._replay: Replay | None = None
+
+    def serve(self) -> bool:
+        """Answer the requests that have come. Returns False once the service has closed its end."""
+        if not self._wire.fill():
+            return False
+        while frame := self._wire.pop():
+            answer: LogPartFrame = {"op": "log_part", "total_bytes": None, "failure": None}
+            data = b""
+            try:
+                data = self._do(*frame, answer)
+            except (OSError, ValueError, LookupError, TypeError) as cause:
+                answer["failure"] = getattr(cause, "strerror", None) or str(cause)
+            try:
+                self._wire.send(answer, data)
+            except OSError:
+                return False
+        return True
+
+    def close(self) -> None:
+        """Close the socket, and any directories that a scan holds open."""
+        self._records = iter(())
+        self._wire.close()
+
+    def _do(self, request: ToFileLog, blob: bytes, answer: LogPartFrame) -> bytes:
+        if request["op"] == "replay":
+            self._replay = self._replay or Replay(self._known)
+            if blob:
+                self._replay.feed(blob)
+            else:
+                self._replay.finish()
+                self._replay = None
+            self._on_written(len(blob))
+            return b""
+        if request["op"] == "scan":
+            compared_bytes = _ROUTINELY_COMPARED_BYTES if request["kind"] == "routine" else inf
+            self._scan = Scan(self._known, request["kind"] == "whole", compared_bytes)
+            self._records = self._scan.records()
+        part = bytearray()
+        deadline = monotonic() + _SLICE_S
+        for piece in self._records:
+            part += piece
+            if len(part) >= _PART_BYTES or monotonic() > deadline:
+                break
+        else:
+            answer["total_bytes"] = self._scan.total_bytes
+        return bytes(part)

@@ -1,0 +1,112 @@
+"""Reads a save into a new interpreter, and says which variables could not be made again."""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from . import snapshot_values
+from .sections import SectionReader, describe, time_limit
+from .snapshot_values import SCRIPT_NAMES
+
+_GROUP_S = 30
+
+
+def read_header(stream: io.BufferedReader) -> dict[str, Any]:
+    """Return the first section of a save."""
+    return json.loads(SectionReader(stream).readall())
+
+
+class Loading:
+    """One load into `namespace`. `inherited` is the namespace as the snapshot left it."""
+
+    def __init__(
+        self, namespace: dict[str, Any], inherited: dict[str, Any], announce: Callable[[str], None]
+    ) -> None:
+        self._namespace = namespace
+        self._inherited = inherited
+        self._announce = announce
+        self._digests: dict[str, str] = {}
+        self._parts: dict[str, list[Any] | None] = {}
+        self.extras: dict[str, Any] = {}
+
+    def read(self, stream: io.BufferedReader, header: dict[str, Any]) -> dict[str, str]:
+        """Set the variables. Returns those that could not be loaded, each with the reason."""
+        namespace, builtins = self._namespace, self._namespace["__builtins__"]
+        self._digests = header["unchanged"]
+        for name in self._digests:  # before anything that is loaded can change them
+            self._announce(name)
+            found = snapshot_values.parts_if_same(
+                name, self._digests[name], namespace, self._inherited
+            )
+            self._parts[name] = found
+        loaded: dict[str, Any] = {}
+        dropped: dict[str, str] = {}
+        for keys in header["groups"]:
+            self._announce(keys[0])
+            section = SectionReader(stream)
+            buffered = io.BufferedReader(section)
+            try:
+                with time_limit(_GROUP_S, f"it took more than {_GROUP_S} s to load"):
+                    values = _Unpickler(buffered, self._resolve).load()
+                loaded.update(zip(keys, values, strict=True))
+            except BaseException as error:
+                dropped |= dict.fromkeys(keys, describe(error))
+            section.skip_rest()
+        for name in header["submodules"]:
+            if name not in sys.modules and name.partition(".")[0] in sys.modules:
+                with suppress(Exception):
+                    import_module(name)
+        self._assign(header, loaded, dropped)
+        namespace["__builtins__"] = builtins  # cloudpickle sets its own with each function
+        return {name: why for name, why in dropped.items() if name in header["names"]}
+
+    def _assign(
+        self, header: dict[str, Any], loaded: dict[str, Any], dropped: dict[str, str]
+    ) -> None:
+        """Replace the namespace's variables, in their old order, and set the other entries."""
+        namespace = self._namespace
+        for name in namespace.keys() - SCRIPT_NAMES:
+            del namespace[name]
+        as_inherited = {*header["as_inherited"], *(dropped.keys() & self._digests.keys())}
+        for name in header["names"]:
+            if name in loaded:
+                namespace[name] = loaded.pop(name)
+            elif name in as_inherited and name in self._inherited:
+                namespace[name] = self._inherited[name]
+        for key, value in loaded.items():
+            kind, *holder, name = key.split(":")
+            with suppress(Exception):
+                if kind == "extra":
+                    self.extras[name] = value
+                elif kind == "class":
+                    setattr(self._inherited[holder[0]], name, value)
+                else:
+                    setattr(import_module(holder[0]), name, value)
+
+    def _resolve(self, kind: str, name: str = "", which: Any = None) -> Any:
+        """Return the object that a save refers to, and does not hold."""
+        if kind == "namespace":
+            return self._namespace
+        if kind == "inherited":
+            return self._inherited[name]
+        if kind == "attribute":
+            return getattr(import_module(name), which)
+        if (parts := self._parts[name]) is None:
+            raise LookupError(f"the snapshot's setup has run again, and gave another {name}")
+        return parts[which]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BufferedReader, resolve: Callable[..., Any]) -> None:
+        super().__init__(file)
+        self._resolve = resolve
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._resolve(*pid)

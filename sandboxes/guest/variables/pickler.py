@@ -1,0 +1,129 @@
+"""cloudpickle's pickler, with the rules that keep a restored namespace true to the old one."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+from _blake2 import blake2b
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from . import rebuilding
+from .sections import Abandoned, extend_time_limit, time_limit
+
+cloudpickle: Any = import_module(".cloudpickle", __package__)  # which the service has added
+
+STALL_S = 5
+_STALLED = f"its pickling made no progress for {STALL_S} s"
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_CachedFunction = type(functools.lru_cache(len))
+
+Reference = tuple[Any, ...]  # a kind, and how the new interpreter finds the object
+NAMESPACE: Reference = ("namespace",)
+
+
+class VariablePickler(cloudpickle.Pickler):
+    """Pickles the objects in `references`, by their id, as those references.
+
+    `views` has the arrays, by their id, that are to share the memory of another.
+    """
+
+    def __init__(
+        self, write: Callable[[Any], None], references: Mapping[int, Reference], views: Any
+    ) -> None:
+        super().__init__(_Sink(write), protocol=5)
+        self._references = references
+        self._views = views
+
+    def persistent_id(self, value: object) -> Reference | None:
+        return self._references.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) in self._views:
+            owner = self._views[id(value)]
+            offset = _address(value) - _address(owner)
+            layout = value.shape, value.dtype, value.strides
+            return rebuilding.array_view, (kind, owner, offset, layout, value.flags.writeable)
+        if kind in _FILES and value is not sys.stdout and value is not sys.stderr:
+            return _reduce_file(value)
+        if kind is _CachedFunction and value.__module__ == "__main__":
+            return rebuilding.cached_function, (value.__wrapped__, value.cache_parameters())
+        reduced = super().reducer_override(value)
+        is_by_value = kind is FunctionType and reduced is not NotImplemented
+        if is_by_value and self._references.get(id(value.__globals__)) == NAMESPACE:
+            # cloudpickle would give the function a copy of the globals that it names.
+            make, (code, _, *others), (attributes, slots), *rest = reduced
+            slots = slots | {"__globals__": {}, "_cloudpickle_submodules": []}
+            return make, (code, value.__globals__, *others), (attributes, slots), *rest
+        return reduced
+
+    def dump_in_time(self, value: object) -> None:
+        """Pickle a value. Raises Abandoned if that stalls."""
+        with time_limit(STALL_S, _STALLED):
+            self.dump(value)
+
+    def parts(self) -> list[Any]:
+        """Return the objects that have been pickled, in the order in which they were met."""
+        return [part for _, part in sorted(self.memo.copy().values(), key=lambda each: each[0])]
+
+
+class Measure(NamedTuple):
+    """The size of a value's pickle, its digest if that was asked for, and the objects in it."""
+
+    size: int
+    digest: str
+    parts: list[Any]
+
+
+def measure(
+    value: object,
+    references: Mapping[int, Reference],
+    views: Any = (),
+    most_bytes: float = float("inf"),
+    with_digest: bool = False,
+) -> Measure:
+    """Pickle a value and keep none of the bytes. Raises whatever pickling it raises."""
+    size = 0
+    digest = blake2b(digest_size=16)
+
+    def count(data: Any) -> None:
+        nonlocal size
+        size += len(data)
+        if size > most_bytes:
+            raise Abandoned("it is too large for the space that is left for saves")
+        if with_digest:
+            digest.update(data)
+
+    pickler = VariablePickler(count, references, views)
+    pickler.dump_in_time(value)
+    return Measure(size, digest.hexdigest(), pickler.parts())
+
+
+class _Sink:
+    """A file for a pickler. Each write counts as progress, and the time that it takes is free."""
+
+    def __init__(self, write: Callable[[Any], None]) -> None:
+        self._write = write
+
+    def write(self, data: Any) -> None:
+        extend_time_limit(0)
+        if view := pickle.PickleBuffer(data).raw():
+            self._write(view)
+        extend_time_limit(STALL_S)
+
+
+def _reduce_file(file: Any) -> Any:
+    if file.closed:
+        return rebuilding.closed_file, (getattr(file, "name", None), hasattr(file, "encoding"))
+    if file.writable():
+        file.flush()  # so that the saved files have what was written
+    raise Abandoned("it holds an open file")
+
+
+def _address(array: Any) -> int:
+    return array.__array_interface__["data"][0]

@@ -1,0 +1,31 @@
+"""The functions that a save's pickles call, to make values that pickle has no rule for."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+from collections.abc import Callable
+from typing import Any
+
+
+def closed_file(name: object, is_text: bool) -> Any:
+    """Return a closed file object, such as a `with` block leaves. The file is not touched."""
+    raw = io.FileIO(os.devnull)
+    raw.name = name
+    file = io.TextIOWrapper(raw, encoding="utf-8") if is_text else io.BufferedReader(raw)
+    file.close()
+    return file
+
+
+def cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    """Return a function under `functools.lru_cache`, with an empty cache."""
+    return functools.lru_cache(**parameters)(function)
+
+
+def array_view(kind: type, owner: Any, offset: int, layout: tuple[Any, ...], writable: bool) -> Any:
+    """Return an array that shares the memory of `owner`. `layout` is shape, type and strides."""
+    shape, dtype, strides = layout
+    view = kind(shape, dtype, owner.ravel("K"), offset, strides)
+    view.flags.writeable = writable
+    return view

@@ -1,0 +1,85 @@
+"""A workspace's saved files: a log of changes to those of its snapshot, in blobs."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from ....sandboxes.guest.system.messages import ScanKind
+from ....sandboxes.protocol import MIB
+from ....sandboxes.workspaces import Declined, Resident
+from .store import Blob, SaveStore
+
+Parts = tuple[Blob, ...]
+
+_SMALL_BYTES = MIB // 4  # a last part of this size is joined to the next, so that parts stay few
+_SLACK_BYTES = 16 * MIB
+
+
+class FileLog:
+    """The parts of a log, in order. Branches share those from before their branch point.
+
+    `start` gives those, or None if they could not be saved, while the point is still being saved.
+    """
+
+    def __init__(
+        self, parts: Parts = (), start: asyncio.Future[Parts | None] | None = None
+    ) -> None:
+        self.parts = parts
+        self.file_bytes = 0  # the size of the files themselves, at the last update
+        self._start = start
+        self._needs_whole = False
+        self._whole_bytes = 0  # the log's size when it was last written afresh
+        self._lock = asyncio.Lock()
+
+    async def settled(self) -> Parts:
+        """Return the parts, once the branch point's are known."""
+        if start := self._start:
+            parts = await asyncio.shield(start)
+            if self._start:
+                self._start = None
+                self._needs_whole = parts is None
+                self.parts = self.parts if parts is None else parts
+        return self.parts
+
+    async def update(
+        self, store: SaveStore, owner: str, resident: Resident, kind: ScanKind, most_bytes: int
+    ) -> Parts:
+        """Add what has changed since the last update. Raises OSError, Declined or Ended."""
+        async with self._lock:
+            parts = await self.settled()
+            size = sum(part.size for part in parts)
+            is_wasteful = size > 2 * max(self.file_bytes, self._whole_bytes) + _SLACK_BYTES
+            if is_whole := self._needs_whole or (is_wasteful and self.file_bytes > 0):
+                kind, parts = "whole", ()
+            self._needs_whole = True  # if this fails, the warden may count it as saved
+            joined = parts[-1:] if parts and parts[-1].size <= _SMALL_BYTES else ()
+            with store.new_blob(owner) as blob:
+
+                async def add(data: bytes) -> None:
+                    if not blob.size:
+                        async for earlier in store.read(joined):
+                            await blob.write(earlier)
+                    if blob.size > most_bytes:
+                        raise Declined("they are larger than a workspace's disk")
+                    await blob.write(data)
+
+                self.file_bytes = await resident.save_files(kind, add)
+                if blob.size:
+                    self.parts = (*parts[: len(parts) - len(joined)], await blob.finish())
+            if is_whole:
+                self._whole_bytes = blob.size
+            self._needs_whole = False
+            return self.parts
+
+    async def restore(self, store: SaveStore, resident: Resident) -> None:
+        """Give a new process the saved files. Raises DamagedSave, Declined or Ended."""
+        async with self._lock:
+            await resident.restore_files(store.read(await self.settled()))
+            self._needs_whole = False
+
+
+async def parts_or_none(updating: Awaitable[Parts]) -> Parts | None:
+    """Return the outcome of an update as the `start` of other logs."""
+    try:
+        return await updating
+    except Exception:
+        return None

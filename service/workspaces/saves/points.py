@@ -1,0 +1,135 @@
+"""Branch points' saves, by which they outlast their processes and the service."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Collection
+from dataclasses import dataclass, field
+
+from ....kg import KnowledgeGraph
+from ....sandboxes.protocol import Blueprint, Job
+from ....sandboxes.workspaces import Declined, Ended
+from ...rungs.protocol import Rung, with_workspaces
+from ..workspace import News, Workspace
+from .file_log import FileLog, Parts, parts_or_none
+from .saving import SAVE_S, Save, Saver
+
+log = logging.getLogger(__name__)
+
+_SAVE_AFTER_S = 2  # a search drops most of its points sooner
+_RETRY_S = 60
+_UNUSED_LIFE_S = 300
+
+
+@dataclass(eq=False)
+class Point:
+    """One branch point. `state` is a paused workspace that is never woken, only copied."""
+
+    state: Workspace
+    files: asyncio.Future[Parts | None]
+    rung: Rung | None = None  # which has its process
+    is_saved: bool = False
+    save_at: float = field(default_factory=lambda: time.time() + _SAVE_AFTER_S)
+    # Until when it is kept with no process and no workspace.
+    kept_until: float = 0
+
+
+class BranchPoints:
+    """The branch points that are alive or saved."""
+
+    def __init__(self, graph: KnowledgeGraph, saver: Saver) -> None:
+        self._graph, self._saver = graph, saver
+        self._points: dict[str, Point] = {}
+        self._one_at_a_time = asyncio.Lock()
+
+    def get(self, id: str) -> Point | None:
+        """Return the branch point with this snapshot's id, if there is one."""
+        return self._points.get(id)
+
+    def all(self) -> list[Point]:
+        """Return every branch point."""
+        return list(self._points.values())
+
+    def add_frozen(self, workspace: Workspace, rung: Rung, files: Awaitable[Parts]) -> None:
+        """Add the point that a workspace has just become. `save_due` saves its variables later."""
+        saving = asyncio.ensure_future(parts_or_none(files))
+        self._points[workspace.snapshot] = Point(
+            _state_of(workspace.blueprint, workspace), saving, rung
+        )
+
+    async def add_saved(self, point: Blueprint, workspace: Workspace, save: Save) -> None:
+        """Add a workspace's save as a point that has no process. Raises OSError."""
+        state = _state_of(point, workspace)
+        state.files, state.variables = FileLog(save.files), save.variables
+        state.news.dropped = dict(save.dropped)
+        await self._saver.write_record(state, is_point=True)
+        self.add_loaded(state)
+
+    def add_loaded(self, state: Workspace) -> None:
+        """Add a point whose record is on disk."""
+        files: asyncio.Future[Parts | None] = asyncio.Future()
+        files.set_result(state.files.parts)
+        kept_until = time.time() + _UNUSED_LIFE_S
+        self._points[state.id] = Point(state, files, is_saved=True, kept_until=kept_until)
+        self._graph.tree.set_saved(state.id, True)
+
+    def unsaved(self) -> set[str]:
+        """Return the points that only their processes hold."""
+        return {id for id, point in self._points.items() if not point.is_saved}
+
+    async def save_due(self, wanted: Collection[str], is_urgent: bool = False) -> None:
+        """Save the variables of the `wanted` points, each in a child that is forked for that."""
+        async with self._one_at_a_time:
+            for id in self.unsaved().intersection(wanted):
+                point = self._points.get(id)
+                if point and (is_urgent or point.save_at <= time.time()):
+                    try:
+                        await self._save(point)
+                    except Exception as cause:
+                        point.save_at = time.time() + _RETRY_S
+                        log.warning("branch point %s could not be saved: %s", id, cause)
+
+    def drop_unused(self, needed: Collection[str], live: Collection[str]) -> None:
+        """Drop the points that have no process, unless they are saved and still of use."""
+        now = time.time()
+        for id, point in list(self._points.items()):
+            is_kept = point.is_saved and (id in needed or now < point.kept_until)
+            if not (is_kept or id in live) or id not in self._graph.tree.views:
+                del self._points[id]
+                self._saver.store.delete_record(id)
+                point.state.end("no workspace descends from it")
+                self._graph.tree.set_saved(id, False)
+
+    async def _save(self, point: Point) -> None:
+        state, rung = point.state, point.rung
+        assert rung
+        self._saver.require_room(state.terms.owner)
+        parts = await asyncio.shield(point.files)
+        job = Job.for_workspace(state.blueprint, self._saver.limits(state))
+        child = await with_workspaces(rung).open_workspace(job, 4 * SAVE_S)
+        state.news = News()
+        try:
+            state.files = FileLog(start=point.files)
+            if parts is None:
+                parts = await self._saver.save_files(state, child, "whole")
+                point.files = asyncio.Future()
+                point.files.set_result(parts)
+            try:
+                saved = await self._saver.save_variables(state, rung, child)
+                state.variables, state.news.dropped = saved
+            except (Declined, Ended) as cause:
+                state.news.lose_state(f"they could not be saved: {cause}")
+        finally:
+            child.close("the branch point is saved")
+        await self._saver.write_record(state, is_point=True)
+        if self._points.get(state.id) is point:
+            point.is_saved = True
+            self._graph.tree.set_saved(state.id, True)
+
+
+def _state_of(point: Blueprint, workspace: Workspace) -> Workspace:
+    """Return a paused workspace with the terms and packages of this one, and the point's id."""
+    holds = workspace.holds | workspace.added
+    state = Workspace(workspace.terms, point, None, 0, holds, workspace.environment, point.id)
+    state.memory_mb, state.paused_at = workspace.memory_mb, time.time()
+    return state

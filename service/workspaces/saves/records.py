@@ -1,0 +1,82 @@
+"""Workspaces and branch points as JSON records, and back."""
+
+import time
+from dataclasses import asdict
+from typing import Any
+
+from ....kg import Environment
+from ....sandboxes.protocol import Blueprint
+from ..workspace import News, Terms, Workspace
+from .file_log import FileLog
+from .store import Blob, SaveStore
+
+_RESTARTED = "the service stopped before it could save them"
+
+
+def blobs_of(workspace: Workspace) -> list[Blob]:
+    """Return the blobs that a workspace's record names."""
+    return [*workspace.files.parts, *filter(None, [workspace.variables])]
+
+
+def as_record(workspace: Workspace, is_point: bool) -> dict[str, Any]:
+    """Return all that a new service needs in order to wake a workspace."""
+    terms, variables = workspace.terms, workspace.variables
+    return {
+        "id": workspace.id,
+        "is_point": is_point,
+        "terms": vars(terms) | {"shown": sorted(terms.shown)},
+        "lineage": [step.id for step in workspace.blueprint.lineage()],
+        "has_state": workspace.has_snapshot_state,
+        "holds": workspace.holds,
+        "added": workspace.added,
+        "environment": workspace.environment.held,
+        "memory_mb": workspace.memory_mb,
+        "files": [asdict(part) for part in workspace.files.parts],
+        "file_bytes": workspace.files.file_bytes,
+        "variables": variables and asdict(variables),
+        "paused_at": workspace.paused_at,
+        "news": asdict(workspace.news),
+    }
+
+
+class RecordReader:
+    """Makes paused workspaces of records. Equal values are shared, since there may be thousands."""
+
+    def __init__(self, store: SaveStore) -> None:
+        self._store = store
+        self._shared: dict[str, Any] = {}
+
+    def read(self, record: dict[str, Any]) -> Workspace:
+        """Return the workspace of a record. Raises a built-in error for a damaged one."""
+        fields = record["terms"]
+        terms = Terms(
+            **fields
+            | {"shown": self._share(frozenset(fields["shown"]))}
+            | {name: tuple(fields[name]) for name in ("requires", "imports")}
+        )
+        blueprint = None
+        for id in reversed(record["lineage"]):  # only the ids: waking asks the graph for the rest
+            blueprint = Blueprint(id, blueprint)
+        if blueprint is None or not record["id"].isalnum():
+            raise ValueError("it has no id or no snapshot")
+        held = tuple(map(tuple, record["environment"]))
+        environment = self._shared.setdefault(repr(held), Environment(held))
+        workspace = Workspace(terms, blueprint, None, 0, self._share(record["holds"]), environment)
+        workspace.id, workspace.added = record["id"], dict(record["added"])
+        workspace.is_blueprint_whole = False
+        workspace.has_snapshot_state = bool(record["has_state"])
+        workspace.memory_mb = int(record["memory_mb"])
+        parts = (self._store.blob(terms.owner, **part) for part in record["files"])
+        workspace.files = FileLog(tuple(parts))
+        workspace.files.file_bytes = int(record["file_bytes"])
+        if record["variables"]:
+            workspace.variables = self._store.blob(terms.owner, **record["variables"])
+        workspace.news = News(**record["news"])
+        workspace.used_at = workspace.paused_at = float(record["paused_at"] or time.time())
+        workspace.is_unsaved = record["paused_at"] is None
+        if record["paused_at"] is None:
+            workspace.news.lose_state(_RESTARTED)
+        return workspace
+
+    def _share(self, value: Any) -> Any:
+        return self._shared.setdefault(repr(value), value)

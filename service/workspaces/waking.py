@@ -1,0 +1,196 @@
+"""Gives a workspace a process: a fork of its snapshot, or a new one with its save restored."""
+
+import time
+
+from ...kg import ADMIN, Principal, Routing
+from ...sandboxes.protocol import Blueprint, Job, JobRefused, NotStarted, ParentLost
+from ...sandboxes.workspaces import Declined, Ended, NoInterpreter, Resident
+from ..access.permissions import hiding_setup, over_quota, require
+from ..execution.environments import with_added
+from ..execution.run import RunContext
+from ..planning.router import Router
+from ..rungs.protocol import Rung, Rungs, with_workspaces
+from ..schema.refusals import Refusal
+from ..snapshots.manager import Snapshots, require_usable
+from .saves.file_log import FileLog
+from .saves.points import BranchPoints
+from .saves.saving import Saver, recipe_of
+from .saves.store import DamagedSave
+from .workspace import News, Workspace
+
+# A workspace's warden ends it a little after we do, so that the reason given is ours.
+_SELF_EXPIRY_LAG_S = 3
+
+
+class Waking:
+    """Starts workspaces' processes."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        router: Router,
+        rungs: Rungs,
+        snapshots: Snapshots,
+        saver: Saver,
+        points: BranchPoints,
+    ) -> None:
+        self._context, self._graph = context, context.graph
+        self._router, self._rungs, self._snapshots = router, rungs, snapshots
+        self._saver, self._points = saver, points
+
+    def route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
+        """Route a workspace to its own rung, or refuse if that lacks `also` or is not allowed."""
+        terms = workspace.terms
+        requires = [*terms.requires, *also]
+        routing = self._router.route_under(
+            principal, terms.snapshot_policy, terms.policy, requires, terms.rung, terms.shown
+        )
+        if workspace.node:
+            self._rungs.check_node(routing, terms.rung, workspace.node)
+        return routing
+
+    async def allowed_rung(self, workspace: Workspace) -> Rung:
+        """Return the rung on which a workspace may have a new process, by today's rules."""
+        terms = workspace.terms
+        owner = self._owner(workspace)
+        require(owner, "Execute", to="use a workspace")
+        if (most := owner.max_memory_mb) is not None and terms.memory_mb > most:
+            fact = f"the workspace was opened with {terms.memory_mb}"
+            raise over_quota(owner.name, "maxMemoryMb", most, fact, "Have the quota raised.")
+        if ban := self._graph.tree.ban_on(list(self._holds_now(workspace).items())):
+            detail = f"Workspace {workspace.id} cannot be woken. {ban}"
+            raise Refusal("package_banned", detail, "Its files are kept. Have the ban lifted.")
+        for step in workspace.blueprint.lineage():
+            if (snapshot := self._snapshots.find(step.id)) and snapshot.state == "revoked":
+                require_usable(snapshot)
+        # After a restart, this waits for the rung's first probe.
+        policy = terms.policy or terms.snapshot_policy
+        await self._router.route(owner, None, policy, terms.requires, terms.rung)
+        return self._rungs.capable(self.route(workspace, owner, []))[0]
+
+    async def attach(self, workspace: Workspace, rung: Rung, job: Job) -> None:
+        """Give a workspace the state of the job's snapshot, which may be a saved branch point."""
+        point = self._points.get(job.snapshot.id)
+        if point and (ban := self._graph.tree.ban_on(point.state.distributions)):
+            raise Refusal("package_banned", ban, "Use another snapshot, or have the ban lifted.")
+        if point:
+            workspace.files = FileLog(workspace.files.parts, start=point.files)
+        try:
+            resident = await self._fork(workspace, rung, job)
+        except JobRefused as refusal:
+            if refusal.code != "snapshot_gone" or not point or not point.is_saved:
+                raise
+            workspace.variables = point.state.variables
+            workspace.memory_mb = max(workspace.memory_mb, point.state.memory_mb)
+            workspace.news.add(point.state.news)
+            resident = await self._restored(workspace, rung, 0, dict(job.env))
+        workspace.take(resident)
+
+    async def wake(self, workspace: Workspace, rung: Rung, needs_s: float) -> None:
+        """Give a paused workspace a process that has `needs_s` to live. Raises with no change."""
+        workspace.blueprint = await self._current_blueprint(workspace)
+        resident = await self._restored(workspace, rung, needs_s, {})
+        # The new process has today's interpreter, and not the versions that were replaced.
+        added = _own_versions(workspace, "workspace").items()
+        environments = self._context.recorder.environments
+        if self._snapshots.find(recipe := recipe_of(workspace.blueprint).id):
+            environment = environments.of(recipe, rung.name, resident.node)
+            workspace.environment = with_added(environment, added) if added else environment
+            workspace.holds = dict(self._graph.tree.holds(recipe)) | dict(added)
+        workspace.has_changed = workspace.is_blueprint_whole = True
+        workspace.take(resident)
+
+    def _holds_now(self, workspace: Workspace) -> dict[str, str]:
+        """Return the version of each distribution that a new process of the workspace would see."""
+        return dict(self._graph.tree.interpreter) | _own_versions(workspace, "layer", "workspace")
+
+    async def _restored(
+        self, workspace: Workspace, rung: Rung, needs_s: float, new_env: dict[str, str]
+    ) -> Resident:
+        """Return a child of the workspace's recipe, with the saved files and variables."""
+        terms, store = workspace.terms, self._saver.store
+        # A rung lends a parent that will last for twice the job's timeout.
+        limits = self._context.limits(terms.memory_mb, max(30, needs_s / 2))
+        job = Job.for_workspace(recipe_of(workspace.blueprint), limits, terms.env, terms.imports)
+        news = News()
+        variables = workspace.variables
+        while True:
+            with hiding_setup(self._graph, self._owner(workspace)):
+                resident = await self._fork_retrying(workspace, rung, job)
+            try:
+                await self._restore_files(workspace, resident)
+                if variables:
+                    loading = store.read([variables])
+                    limits = self._saver.limits(workspace)
+                    news.dropped = await resident.load_variables(loading, limits, new_env)
+            except (DamagedSave, Declined, NoInterpreter) as cause:
+                resident.close("its variables could not be loaded")
+                news.lose_state(f"their save could not be loaded: {cause}")
+                variables = None  # and once more, without them
+            except BaseException as failure:
+                resident.close("it could not be woken")
+                raise NotStarted(str(failure)) if isinstance(failure, Ended) else failure from None
+            else:
+                workspace.news.add(news)
+                return resident
+
+    async def _restore_files(self, workspace: Workspace, resident: Resident) -> None:
+        try:
+            await workspace.files.restore(self._saver.store, resident)
+        except (DamagedSave, Declined) as cause:
+            detail = f"The files of workspace {workspace.id} cannot be restored: {cause}."
+            fix = (
+                "Its save is unchanged. Have the operator mend that, from a backup or with more "
+                "disk for workspaces, or else roll it back or delete it."
+            )
+            raise Refusal("save_damaged", detail, fix) from None
+
+    async def _fork_retrying(self, workspace: Workspace, rung: Rung, job: Job) -> Resident:
+        for _ in range(ParentLost.RETRIES):
+            try:
+                return await self._fork(workspace, rung, job)
+            except ParentLost:
+                continue  # with a new parent
+        return await self._fork(workspace, rung, job)
+
+    async def _fork(self, workspace: Workspace, rung: Rung, job: Job) -> Resident:
+        """Open a process for a workspace, and note when it reaches the maximum age."""
+        max_age_s = self._rungs.registry.max_age_s
+        resident = await with_workspaces(rung).open_workspace(job, max_age_s)
+        if resident.container_started_at is None:
+            began = time.time()  # not before a warm-up that it had to wait for
+        else:
+            began = time.time() - (time.monotonic() - resident.container_started_at)
+        workspace.expires_at = began + max_age_s - _SELF_EXPIRY_LAG_S
+        return resident
+
+    async def _current_blueprint(self, workspace: Workspace) -> Blueprint:
+        """Return the blueprint of a workspace's snapshot.
+
+        If an edit has removed that, and a restart has forgotten it, the nearest ancestor serves.
+        """
+        if snapshot := self._snapshots.find(workspace.snapshot):
+            return await self._snapshots.blueprint(snapshot)
+        if workspace.is_blueprint_whole:
+            return workspace.blueprint
+        found = (self._snapshots.find(step.id) for step in workspace.blueprint.lineage())
+        ancestor = next(filter(None, found), self._graph.snapshot("base"))
+        if workspace.has_snapshot_state:
+            workspace.news.notices.append(
+                f"Its snapshot {workspace.snapshot} has been changed or removed, so it goes on "
+                f"from {ancestor.name or ancestor.id}, without what only that snapshot had."
+            )
+        return await self._snapshots.blueprint(ancestor)
+
+    def _owner(self, workspace: Workspace) -> Principal:
+        key = workspace.terms.owner
+        if owner := ADMIN if key == ADMIN.name else self._graph.owners.get(key):
+            return owner
+        detail = f'The workspace\'s owner, "{workspace.terms.principal}", is no longer a principal.'
+        raise Refusal("forbidden", detail, "Put it back in the ontology, or delete the workspace.")
+
+
+def _own_versions(workspace: Workspace, *sources: str) -> dict[str, str]:
+    """Return the distributions that a workspace has now from these sources, with their versions."""
+    names = {name for name, _, source in workspace.environment.held if source in sources}
+    return {name: v for name, v in (workspace.holds | workspace.added).items() if name in names}
