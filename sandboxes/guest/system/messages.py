@@ -85,13 +85,18 @@ class StdinFrame(TypedDict):
 
 
 class PortFrame(TypedDict):
-    """Open the proxy's port, and pass its listener on the socket that is passed.
+    """Open the proxy's port for the next job, and pass its listener on the socket that is passed.
 
-    The blob is the operator's CA bundle, if any. `port` comes ahead of a job, as a file does, and
-    `open_port` is an order for a workspace.
+    The blob is the operator's CA bundle, if there is one.
     """
 
-    op: Literal["port", "open_port"]
+    op: Literal["port"]
+
+
+class OpenPortFrame(TypedDict):
+    """The same as an order for a workspace, which answers it."""
+
+    op: Literal["open_port"]
 
 
 class _WithNetwork(TypedDict, total=False):
@@ -252,8 +257,8 @@ class CopyLayerFrame(TypedDict):
 
 
 JobFrame = RunFrame | WarmFrame | CallFrame | UseLayerFrame | SaveOrLoadFrame | FreezeFrame
-OrderFrame = JobFrame | PortFrame | OpenFrame | CopyLayerFrame
-ToWarden = OrderFrame | FileFrame | StdinFrame | CancelFrame
+OrderFrame = JobFrame | OpenPortFrame | OpenFrame | CopyLayerFrame
+ToWarden = OrderFrame | FileFrame | StdinFrame | PortFrame | CancelFrame
 
 # From a warden to the service.
 
