@@ -10,8 +10,10 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.utils import ClientDisconnected
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from websockets.frames import CloseCode, Frame
+from websockets.protocol import State
 
 from ..access.buffers import UNCOUNTED_BYTES, Buffers, Holding
 from ..schema.refusals import Refusal
@@ -24,6 +26,7 @@ _LONGEST_HEAD = 64 << 10
 _MOST_PIPELINED = 100
 _PROGRESS_BYTES = 16 << 10  # less than this does not count, or a trickle would never be dropped
 _HEAVY_BYTES = 8 << 20
+_FRAGMENT = 1 << 20  # characters
 
 _STALLED_S = 60
 # A caller may take its time over each line of a batch, and TCP shows that progress only in lumps.
@@ -163,6 +166,7 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
     """A WebSocket whose frames count in the budget, and which shutdown leaves open for its run."""
 
     _unfinished_bytes = 0  # of the message that is arriving
+    _leaving_size = 0  # of the message that is being sent in fragments
     _drains = 0
     _closing: asyncio.TimerHandle | None = None  # set once the connection has failed
 
@@ -182,6 +186,25 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
                 return self.handle_parser_exception()
             self._buffers.charge(self._holding, len(data))
         super().data_received(self._fragmenter.feed(data) if self.handshake_initiated else data)
+
+    async def send(self, message: Any) -> None:
+        """Send a long text in fragments, so that other requests are served in between."""
+        text = message.get("text") or ""
+        if len(text) <= _FRAGMENT:
+            return await super().send(message)
+        self._leaving_size = len(text)
+        try:
+            for start in range(0, len(text), _FRAGMENT):
+                await self.writable.wait()
+                if self.disconnected or self.close_sent or self.conn.state is not State.OPEN:
+                    raise ClientDisconnected
+                send_fragment = self.conn.send_continuation if start else self.conn.send_text
+                end = start + _FRAGMENT
+                send_fragment(text[start:end].encode(), fin=end >= len(text))
+                self.transport.write(b"".join(self.conn.data_to_send()))
+                await asyncio.sleep(0)
+        finally:
+            self._leaving_size = 0
 
     def handle_text(self, event: Frame) -> None:
         """Pass text on as bytes, so that a large frame is not decoded on the event loop."""
@@ -222,7 +245,7 @@ class WebSocketConnection(WebSocketsSansIOProtocol):
 
     def held_bytes(self) -> int:
         """Return the size of the message that is arriving and of what is unsent."""
-        return self._holding.size + self.transport.get_write_buffer_size()
+        return self._holding.size + self._leaving_size + self.transport.get_write_buffer_size()
 
     def is_in_the_way(self) -> bool:
         return False
