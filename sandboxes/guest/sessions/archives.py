@@ -8,7 +8,7 @@ import os
 import stat
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from ..system import folders
 from ..system.frames import CHUNK
@@ -24,7 +24,7 @@ _DEEPEST = 100
 _MOST_MEMBERS = 100_000
 
 
-def pack(directory: str, output: io.BufferedWriter, disk_bytes: int) -> None:
+def pack(directory: str, output: IO[bytes], disk_bytes: int) -> None:
     """Write what is in a directory as a tar stream, without its FIFOs, sockets and devices."""
     import tarfile
 

@@ -64,7 +64,7 @@ def _enter(plan: Plan, warden: Wire) -> tuple[Place, _PidNamespaces | None]:
     own_fds = []
     with suppress(OSError):
         own_fds.append(kernel.pidfd_open(os.getpid()))
-    warden.send({"op": "hello"}, fds=own_fds)
+    warden.send({"op": "hello", "pid": os.getpid()}, fds=own_fds)
     for fd in own_fds:
         os.close(fd)
     order: EnterCellFrame = warden.receive(take_fds=True)[0]

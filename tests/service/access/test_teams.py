@@ -253,10 +253,13 @@ def test_anothers_workspace_and_branch_point_do_not_exist(teams):
         assert described["owner"] == "research" and teams["sales"].workspaces() == []
         for method, ending in (
             *(("GET", ""), ("DELETE", ""), ("POST", "/execute"), ("POST", "/branch")),
-            *(("GET", "/files/a"), ("PUT", "/files/a")),
+            *(("GET", "/files/a"), ("PUT", "/files/a"), ("DELETE", "/files?path=a")),
+            *(("GET", "/entries"), ("GET", "/archive")),
+            *(("GET", "/commands"), ("POST", "/commands")),
         ):
-            body = {"code": ""} if ending == "/execute" else {}
-            assert teams.request("sales", method, path + ending, json=body).status_code == 404
+            body = {"/execute": {"code": ""}, "/commands": {"command": "true"}}.get(ending, {})
+            reply = teams.request("sales", method, path + ending, json=body)
+            assert (reply.status_code, reply.json()["code"]) == (404, "unknown_workspace")
         point = described["snapshot"]
         assert refusal(teams["sales"].execute, "secret", snapshot=point).status == 404
         assert teams["research"].execute("secret", snapshot=point).result == "1"
@@ -347,6 +350,18 @@ def test_the_total_of_memory_covers_workspaces_runs_and_snapshots(teams):
     made = [capped.create_snapshot(setup=f"{hold}; n = {n}")["id"] for n in range(2)]
     wait_for(lambda: not capped.snapshot(made[0])["live"], "the older parent to be evicted")
     assert capped.execute("print(n)", snapshot=made[1]).stdout == "1\n"
+
+
+def test_commands_are_held_to_the_quotas_on_time_and_memory(teams):
+    with teams["brief"].workspace() as workspace:
+        assert refusal(workspace.run, "true", timeout_s=1).problem["quota"] == "maxTimeoutS"
+        assert workspace.run("sleep 50", background=True).wait().status == "timeout"
+    with teams["capped"].workspace(memory_mb=100) as workspace:
+        command = workspace.run("sleep 50", background=True)
+        assert workspace.run("true").ok and workspace.execute("1").ok
+        assert refusal(teams["capped"].execute, "", memory_mb=100).status == 429
+        command.kill()
+        assert teams["capped"].execute("", memory_mb=100).ok
 
 
 def test_a_principal_with_no_quota_leaves_workspaces_to_the_others(teams):

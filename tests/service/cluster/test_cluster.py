@@ -163,6 +163,8 @@ def test_a_workspace_and_its_branches_stay_on_their_node(service):
             results = [each.execute("x.append(1); x") for each in (workspace, *branches)]
             assert {(each.result, each.node) for each in results} == {("['1.0', 1]", head)}
             assert branches[0].download("big") == content
+            echoed = branches[2].run("cat - big", stdin="in")
+            assert (echoed.stdout_bytes, echoed.node) == (b"in" + content, head)
             point = service.execute("x", snapshot=results[0].snapshot)
             assert (point.result, point.node) == ("['1.0']", head)
             assert branches[1].execute("import os; os._exit(3)").state_lost

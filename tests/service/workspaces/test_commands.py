@@ -3,12 +3,14 @@
 import os
 import shlex
 from base64 import b64decode, b64encode
+from contextlib import contextmanager
 
 import pytest
-from support.agents import MODES, refused, taken
+from support.agents import MODES, Stream, refused, taken
 from support.commands import Background, output, post_command, run
 from support.jails import LIMITED, MIB, in_modes, running, unique_sleep, wait_until_gone
 from support.services import in_background, wait_for
+from websockets.sync.client import connect
 
 in_each_jail = in_modes(MODES)
 HOG = "python3 -c \"held = b'x' * (300 << 20); import time; time.sleep(50)\""
@@ -150,6 +152,29 @@ def test_a_command_ends_with_its_deletion_or_its_workspace(space):
     assert (first.look()["status"], running(sleeps[0])) == ("killed", [])
     space.delete()
     wait_until_gone(sleeps[1])
+
+
+def test_a_stream_takes_input_and_signals_and_a_bad_frame_ends_its_command(host, space):
+    @contextmanager
+    def streaming(**first):
+        address = f"ws{host.service.url.removeprefix('http')}{space.path}/commands/stream"
+        token = {"Authorization": host.http.headers["Authorization"]}
+        with connect(address, additional_headers=token, proxy=None) as socket:
+            (stream := Stream(socket)).send(**first)
+            yield stream
+
+    with streaming(command="od -An -tx1; exec sleep 50", open_stdin=True) as stream:
+        stream.send(type="stdin", data="a")
+        stream.send(type="stdin", base64="/w==")
+        stream.send(type="close_stdin")
+        assert stream.until("stdout")["data"].split() == ["61", "ff"]
+        stream.send(type="signal", signal="SIGHUP")
+        assert stream.until("result")["exit_code"] == -1
+    with streaming(command=(sleep := unique_sleep())) as stream:
+        wait_for(lambda: running(sleep), "the command")
+        stream.send(type="junk")
+        assert stream.until("result")["problem"]["code"] == "bad_frame"
+        wait_until_gone(sleep)
 
 
 def test_a_flood_is_cut_and_the_command_still_ends(space):
