@@ -52,7 +52,7 @@ class Notebook:
             return
         self._is_open = True
         self._patch_for_sources()
-        _BUILTINS[syntax.MAGICS] = self._magics
+        self._preloads.set_own_attribute(_BUILTINS, syntax.MAGICS, self._magics)
         rich_output.after_show = self._figures.close
         self._preloads.when_loaded("matplotlib.figure", self._figures.patch_savefig)
         for name in ipython_display.MODULES:
@@ -61,7 +61,7 @@ class Notebook:
     def _patch_for_sources(self) -> None:
         if not self._sources.paths:
             when_loaded = self._preloads.when_loaded
-            when_loaded("inspect", self._sources.patch_inspect)
+            when_loaded("inspect", partial(self._sources.patch_inspect, self._preloads))
             when_loaded("multiprocessing.spawn", partial(spawning.patch_spawn, self._sources))
 
     def reload_modules(self) -> Steps[None]:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from types import FunctionType
 from typing import Any
 
+from ..preloading.handover import Preloads
 from ..snippet import script
 
 _MOST_RECENT = 50
@@ -84,7 +85,7 @@ class SourceFiles:
         """Return the code at one of `paths`."""
         return "".join(linecache.getlines(path))
 
-    def patch_inspect(self, inspect: Any) -> None:
+    def patch_inspect(self, preloads: Preloads, inspect: Any) -> None:
         """Have `inspect` find a class of `__main__`, which it would look for in `__file__`."""
         original = inspect.getfile
 
@@ -94,7 +95,7 @@ class SourceFiles:
             is_ours = isinstance(object, type) and object.__module__ == "__main__"
             return (is_ours and self._file_of_class(object)) or original(object)
 
-        inspect.getfile = getfile
+        preloads.set_own_attribute(vars(inspect), "getfile", getfile)
 
     def _file_of_class(self, kind: type) -> str | None:
         """Return the file of a class's methods, or else the newest with a class of that name."""

@@ -86,6 +86,13 @@ class AttributeTables:
         """Return a table's value for a key, or ABSENT."""
         return self._tables[number].get(key, ABSENT)
 
+    def assign_in(self, table: dict[str, Any], key: str, value: Any) -> None:
+        """Set a value in a module's dict, as an expected change if that is being watched."""
+        if (number := self._numbers.get(id(table))) is None:
+            table[key] = value
+        else:
+            self.assign(number, key, value)
+
     def assign(self, number: int, key: Any, value: Any) -> None:
         """Set a value, or with ABSENT delete it, as an expected change."""
         was_expected = _read_word and _read_word(self._counters[number]) == self._counts[number]

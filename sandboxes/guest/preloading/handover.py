@@ -80,6 +80,10 @@ class Preloads:
         os.environ[name] = value
         self.catalogue.environment[name.encode()] = os.fsencode(value)
 
+    def set_own_attribute(self, table: dict[str, Any], name: str, value: Any) -> None:
+        """Set a value of the agent's in a module's dict, so that no import has to compare that."""
+        self.catalogue.tables.assign_in(table, name, value)
+
     def when_loaded(self, name: str, patch: Callable[[Any], None]) -> None:
         """Patch a module: now if it is loaded, in the program's sight or not, and on any import."""
         self.on_load[name] = lambda module: module and patch(module)

@@ -81,7 +81,8 @@ def forget_scratch() -> None:
 
 def set_environment(env: dict[str, str]) -> None:
     """Set environment variables, and apply TZ if it is among them."""
-    os.environ.update(env)
+    for name, value in env.items():
+        os.environ[name] = value
     if "TZ" in env:
         time.tzset()
 
