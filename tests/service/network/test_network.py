@@ -155,6 +155,21 @@ def test_an_edit_takes_effect_at_once_in_open_workspaces_and_tunnels(online, edi
 
 
 @pytest.mark.slow
+def test_the_way_out_outlasts_a_crash_and_a_pause_and_is_judged_anew(online, edit):
+    code = f"{GET}get('https://api.test/')"
+    with online.client.workspace(policy="online") as workspace:
+        assert workspace.execute(code).result == "'hello'"
+        assert workspace.execute("os._exit(1)").state_lost
+        assert workspace.execute(code).result == "'hello'"
+        workspace.pause()
+        assert workspace.execute(code).result == "'hello'"
+        workspace.pause()
+        edit(":mayReach :api, :stock", ":mayReach :stock")
+        assert "403" in workspace.execute(code).result
+        assert workspace.execute("'WARMGRAPH_DESTINATION_API' in os.environ").result == "False"
+
+
+@pytest.mark.slow
 def test_a_workspace_follows_its_owners_default_policy(online, edit):
     with client_of(online, "acme") as acme, acme.workspace() as workspace:
         assert workspace.execute(f"{GET}get('http://stock.test/')").result == "'hello'"
