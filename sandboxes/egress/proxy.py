@@ -105,7 +105,10 @@ class Network:
     def frame(self, is_order: bool) -> bytes:
         """Return the frame that has a warden open the port. `wardens_end` goes with it."""
         assert self.proxy
-        return encode({"op": "open_port" if is_order else "port"}, self.proxy.dialler.certificates)
+        certificates = self.proxy.dialler.certificates
+        if is_order:
+            return encode({"op": "open_port"}, certificates)
+        return encode({"op": "port"}, certificates)
 
     def open(self) -> OpenPort:
         """Begin to serve a cell."""
