@@ -23,6 +23,7 @@ MOST_RUNNING = 64
 _MOST_ENDED = 100
 # The output that a workspace's ended commands may keep, as a multiple of one stream's limit.
 _KEPT_STREAMS = 4
+_KEPT_WHILE_PAUSED = 128 << 10
 _INPUT_PIECE = 1 << 18
 _LONGEST_SHOWN = 10_000  # characters of a command, in its description
 # A supervisor enforces the deadline. This is for one that has stopped answering.
@@ -303,21 +304,29 @@ class CommandTable:
 
     def tidy(self) -> None:
         """Forget ended commands: foreground ones at once, and others when there are too many."""
-        count = size = 0
-        for command in reversed(self.all()):
-            if not command.has_processes:
-                count += command.is_background
-                if not command.is_background or count > _MOST_ENDED:
-                    del self._commands[command.id]
-                elif (size := size + command.output.size) > (
-                    _KEPT_STREAMS * command.limits.output_bytes
-                ):
-                    command.output.drop()
+        ended = [each for each in self._commands.values() if not each.has_processes]
+        kept = [each for each in ended if each.is_background][-_MOST_ENDED:]
+        for command in set(ended).difference(kept):
+            del self._commands[command.id]
+        if kept:
+            _cut_output(kept, _KEPT_STREAMS * kept[-1].limits.output_bytes)
+
+    def shrink(self) -> None:
+        """Keep only the end of the latest output, as the workspace is paused."""
+        _cut_output([each for each in self.all() if each.is_background], _KEPT_WHILE_PAUSED)
 
     def end_all(self, reason: str) -> None:
         """End every command, for a reason that each one's result gives."""
         for command in self.running():
             command.end(reason)
+
+
+def _cut_output(commands: list[WorkspaceCommand], room_bytes: int) -> None:
+    """Fit these commands' output in this much room, from which the later ones take first."""
+    for command in reversed(commands):
+        if command.output.size > room_bytes:
+            command.output.cut_to(room_bytes // len(STREAMS))
+        room_bytes -= command.output.size
 
 
 def _shortened(command: str | list[str]) -> str | list[str]:

@@ -65,10 +65,12 @@ class KeptOutput:
             else:
                 del kept[self._limit :]
 
-    def drop(self) -> None:
-        """Free all that is kept."""
-        self.overflowed.update(name for name in STREAMS if self.streams[name])
-        self.streams = {name: bytearray() for name in STREAMS}
+    def cut_to(self, size: int) -> None:
+        """Free all but the last `size` bytes of each stream."""
+        for name, kept in self.streams.items():
+            if len(kept) > size:
+                self.overflowed.add(name)
+                self.streams[name] = kept[len(kept) - size :]
 
 
 def _weight(piece: tuple[str, bytes] | None) -> int:

@@ -98,7 +98,7 @@ class CommandRunner:
     ) -> WorkspaceCommand:
         """Wait for a turn and for memory, start the command, and follow it in a task of its own."""
         table, terms = workspace.commands, workspace.terms
-        rung = terms.rung
+        rung, losses = terms.rung, workspace.losses
 
         def place() -> None:
             run.place(routing, rung, workspace.snapshot, self._executor.environment_of(workspace))
@@ -108,7 +108,7 @@ class CommandRunner:
             result.snapshot, result.node = snapshot, workspace.node
             workspace.note_change()
             reply = run.record(rung, result)
-            reply["state_lost"] = False
+            reply["state_lost"] = workspace.losses != losses
             return reply
 
         # Its claim on memory is given back once it has started, and the table reserves that.

@@ -273,6 +273,7 @@ class Workspace:
     def set_aside(self, reason: str, variables: Blob | None = None) -> None:
         """End the process, and leave the workspace paused."""
         self.end_commands(reason)
+        self.commands.shrink()
         resident, self.resident, self.node = self.resident, None, None
         self.variables, self.paused_at = variables, time.time()
         if resident:
@@ -283,6 +284,7 @@ class Workspace:
         self.ended = self.ended or Ending(time.time(), reason)
         resident, self.resident = self.resident, None
         self.files, self.variables = FileLog(), None
+        self.commands = CommandTable()  # its record is remembered, and need not keep their output
         if resident:
             resident.close(reason)
 

@@ -280,6 +280,24 @@ def test_a_workspace_branches_by_fork_after_commands_and_each_branch_has_its_own
     assert output(space, "cat a") == "one\n"
 
 
+@in_each_jail
+def test_commands_outlive_the_interpreter(space):
+    command = Background(space, f"{until_file('go')}; echo $OPENED")
+    assert space.run("import os; os.abort()", packages=["leaf"])["state_lost"]
+    assert output(space, "python3 -c 'import leaf'") == ""
+    assert output(space, "touch go; echo $OPENED") == command.wait()["stdout"] == "o\n"
+
+
+def test_a_command_wakes_a_workspace_and_has_its_variables_and_packages(host, space):
+    space.value("import os; os.environ['SET'] = 's'", packages=["leaf==1.0"])
+    ended, cut_short = Background(space, "echo kept"), Background(space, "sleep 50")
+    ended.wait()
+    taken(host.http.post(f"{space.path}/pause"))
+    assert (ended.look()["stdout"], cut_short.wait()["status"]) == ("kept\n", "killed")
+    script = "echo $OPENED$SET; python3 -c 'import leaf; print(leaf.VERSION)'"
+    assert output(space, script) == "os\n1.0\n"
+
+
 def test_a_command_is_on_record_with_what_it_could_import(host):
     space = host.open(packages=["leaf==1.0"])
     reply = run(space, "python3 -c 'import leaf; print(leaf.VERSION)'")
