@@ -47,14 +47,15 @@ class Workspace(CommandMethods, FileMethods):
         """
         return self._transport.stream({"code": code, **fields}, self.id)
 
-    def branch(self, count: int = 1) -> "Branches":
+    def branch(self, count: int = 1, *, allow_dropping: bool = False) -> "Branches":
         """Fork the workspace, memory and files, into `count` independent ones, and keep it too.
 
-        Raises `Refused` if it holds what a fork cannot carry, such as a live thread or a socket.
+        Where no fork can carry its state, as with a live thread, it is copied. That raises
+        `Refused` if a variable cannot be pickled, unless `allow_dropping` is given.
         """
-        reply = self._transport.send(calls.branch(self.id, count))
+        reply = self._transport.send(calls.branch(self.id, count, allow_dropping))
         made = (Workspace(self._transport, each["id"]) for each in reply["workspaces"])
-        return Branches(made, reply["snapshot"])
+        return Branches(made, reply)
 
     def pause(self) -> Json:
         """Save the workspace to disk and end its processes. Its next use wakes it."""
@@ -106,14 +107,14 @@ class AsyncWorkspace(AsyncCommandMethods, AsyncFileMethods):
         """Return an async iterator over a call: each `Output`, and last the `Result`."""
         return self._transport.stream({"code": code, **fields}, self.id)
 
-    def branch(self, count: int = 1) -> "Opening[AsyncBranches]":
+    def branch(self, count: int = 1, *, allow_dropping: bool = False) -> "Opening[AsyncBranches]":
         """Fork the workspace into `count` independent ones, with `await` or `async with`."""
 
         def wrap(reply: Json) -> AsyncBranches:
             made = (AsyncWorkspace(self._transport, each["id"]) for each in reply["workspaces"])
-            return AsyncBranches(made, reply["snapshot"])
+            return AsyncBranches(made, reply)
 
-        return Opening(self._transport, calls.branch(self.id, count), wrap)
+        return Opening(self._transport, calls.branch(self.id, count, allow_dropping), wrap)
 
     async def pause(self) -> Json:
         """Save the workspace to disk and end its processes. Its next use wakes it."""
@@ -145,12 +146,16 @@ class AsyncWorkspace(AsyncCommandMethods, AsyncFileMethods):
 class Branches(list[Workspace]):
     """The workspaces that one `branch` made, as a list.
 
-    `snapshot` is the branch point's id. Leaving a `with` block deletes those still listed.
+    `snapshot` is the branch point's id, and `method` is "fork" or "copy". A copy has the `reason`
+    for that, and the names that were `dropped`. Leaving a `with` block deletes those still listed.
     """
 
-    def __init__(self, workspaces: Iterable[Workspace], snapshot: str) -> None:
+    def __init__(self, workspaces: Iterable[Workspace], reply: Json) -> None:
         super().__init__(workspaces)
-        self.snapshot = snapshot
+        self.snapshot: str = reply["snapshot"]
+        self.method: str = reply["method"]
+        self.dropped: list[str] = reply["dropped"]
+        self.reason: str | None = reply["reason"]
 
     def __enter__(self) -> Self:
         return self
@@ -163,9 +168,12 @@ class Branches(list[Workspace]):
 class AsyncBranches(list[AsyncWorkspace]):
     """`Branches` for asyncio."""
 
-    def __init__(self, workspaces: Iterable[AsyncWorkspace], snapshot: str) -> None:
+    def __init__(self, workspaces: Iterable[AsyncWorkspace], reply: Json) -> None:
         super().__init__(workspaces)
-        self.snapshot = snapshot
+        self.snapshot: str = reply["snapshot"]
+        self.method: str = reply["method"]
+        self.dropped: list[str] = reply["dropped"]
+        self.reason: str | None = reply["reason"]
 
     async def __aenter__(self) -> Self:
         return self

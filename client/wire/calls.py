@@ -147,9 +147,9 @@ def rollback(id: str, snapshot: str) -> Call[Json]:
     return Call("POST", f"{workspace_path(id)}/rollback", _json, body, JSON_BODY, open_ended=True)
 
 
-def branch(id: str, count: int) -> Call[Json]:
-    """Fork a workspace `count` times."""
-    body = encode({"count": count})
+def branch(id: str, count: int, allow_dropping: bool) -> Call[Json]:
+    """Branch a workspace `count` times."""
+    body = encode({"count": count} | ({"allow_dropping": True} if allow_dropping else {}))
     return Call("POST", f"{workspace_path(id)}/branch", _json, body, JSON_BODY, open_ended=True)
 
 

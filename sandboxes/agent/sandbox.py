@@ -63,4 +63,5 @@ class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
         link, warmed = await resident.freeze()
         parent = AgentParent(self.warm_spec(point), link, warmed, spare=0)
         parent.memory_bytes = resident.memory_bytes
+        parent.unsealed_pool.order_one()  # its cell is built while the service saves the point
         return self.registry.adopt(self.name, parent.spec.key, self.watched(parent), life_s)

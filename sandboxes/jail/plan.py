@@ -22,6 +22,9 @@ MAX_DEPTH = 12
 # Branches are made only in namespaces. This leaves room for a container of our own.
 MAX_BRANCH_DEPTH = 28
 MAX_FILES = 200_000
+# From either of these a parent's files are shared with its children. With less, a copy takes a
+# fraction of a second, and behaves as any directory does.
+SHARED_FROM_FILES, SHARED_FROM_BYTES = 10_000, 64 << 20
 
 
 class Plan(NamedTuple):

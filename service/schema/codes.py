@@ -56,7 +56,7 @@ CODES = {
     "cannot_roll_back": Code(
         409, "The snapshot is not a branch point that the workspace may take."
     ),
-    "cannot_branch": Code(409, "The workspace's process cannot be copied."),
+    "cannot_branch": Code(409, "The workspace cannot be forked, and a copy would lack something."),
     "command_closed": Code(409, "The command has ended, or has no open input or terminal."),
     "directory_not_empty": Code(409, "A directory cannot be removed or replaced."),
     "file_changed": Code(409, "A file changed while it was being sent."),

@@ -104,10 +104,13 @@ class WorkspaceReply(TypedDict):
 
 
 class BranchReply(TypedDict):
-    """A branch point, and the workspaces that were forked from it."""
+    """A branch point, and the workspaces that were forked or copied from it."""
 
     snapshot: str
     workspaces: list[WorkspaceReply]
+    method: Literal["fork", "copy"]
+    dropped: list[str]
+    reason: str | None
 
 
 class Step(TypedDict):

@@ -333,9 +333,12 @@ class RollbackRequest(Message):
 
 
 class BranchRequest(Message):
-    """How many branches to fork from a workspace."""
+    """How many branches to make of a workspace, and what they may lack."""
 
     count: int = Field(1, ge=1, le=256)
+    allow_dropping: bool = Field(
+        False, description="Accept a copy that lacks some variables, or the running commands."
+    )
 
 
 class OperationRequest(Message):

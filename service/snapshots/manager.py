@@ -92,6 +92,10 @@ class Snapshots:
         found = self.find(id)
         return found is not None and found.state == "ready"
 
+    def is_live(self, id: str) -> bool:
+        """Return whether a snapshot is ready, and has a parent to fork."""
+        return self.is_usable(id) and any(each.snapshot.id == id for each in self._rungs.parents)
+
     def retire_unless_usable(
         self, id: str, reason: str = "its snapshot is gone or revoked"
     ) -> bool:

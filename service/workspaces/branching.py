@@ -1,23 +1,28 @@
-"""Forks a workspace into several.
+"""Branches a workspace into several.
 
 Its process is frozen as the parent of a new snapshot, the branch point. The branches are children
 of that, and so is the workspace itself from then on, which leaves none able to reach another.
+Where that cannot be done, the branch point is a save, and each branch is restored from it.
 """
 
 import asyncio
 import os
 import time
+from typing import Literal, NamedTuple
 
-from ...kg import ADMIN, Principal, Recipe
+from ...kg import ADMIN, GraphError, Principal, Recipe
 from ...sandboxes.forkable import ParentHandle
-from ...sandboxes.protocol import MIB, Blueprint, Job
+from ...sandboxes.jail.plan import SHARED_FROM_BYTES
+from ...sandboxes.protocol import MIB, Blueprint, Job, Unfit
 from ...sandboxes.registry import Lease
 from ...sandboxes.workspaces import Declined, Resident
 from ..access.permissions import over_quota
 from ..execution.run import RunContext
 from ..rungs.protocol import Rung, with_workspaces
 from ..schema.refusals import Refusal
+from ..schema.requests import BranchRequest
 from ..snapshots.manager import Snapshots
+from .copying import NotForked, dropped_by_copies, save_for_copies
 from .executor import WorkspaceExecutor
 from .manager import Workspaces
 from .pausing import Pausing
@@ -29,6 +34,16 @@ from .workspace import Workspace
 
 _AT_ONCE = 8
 _SAVE_FILES_AFTER_S = 0.1  # by when the branches have usually been opened
+
+
+class Branched(NamedTuple):
+    """A branch point's id and its branches. A copy has the `reason` for which it is no fork."""
+
+    snapshot: str
+    workspaces: list[Workspace]
+    method: Literal["fork", "copy"] = "fork"
+    dropped: tuple[str, ...] = ()
+    reason: str | None = None
 
 
 class Branching:
@@ -50,18 +65,19 @@ class Branching:
         self._saver, self._waking, self._pausing, self._points = saver, waking, pausing, points
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def branch(
-        self, id: str, count: int, principal: Principal
-    ) -> tuple[str, list[Workspace]]:
-        """Fork a workspace `count` times. Return the branch point's id and the branches.
+    async def branch(self, id: str, request: BranchRequest, principal: Principal) -> Branched:
+        """Branch a workspace by a fork or, failing that, by a copy.
 
         The work has its own task, so that a caller who hangs up does not leave the workspace
         frozen.
         """
         workspace = self._workspaces.get(id, principal)
-        rung = self._executor.check_route(workspace, principal, ["Branching"])
-        answer: asyncio.Future[tuple[str, list[Workspace]]] = asyncio.Future()
-        task = asyncio.create_task(self._branch(workspace, rung, count, answer))
+        try:
+            rung, can_fork = self._executor.check_route(workspace, principal, ["Branching"]), True
+        except (GraphError, Refusal, Unfit):
+            rung, can_fork = self._executor.check_route(workspace, principal, []), False
+        answer: asyncio.Future[Branched] = asyncio.Future()
+        task = asyncio.create_task(self._branch(workspace, rung, can_fork, request, answer))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return await answer
@@ -74,30 +90,80 @@ class Branching:
         self,
         workspace: Workspace,
         rung: Rung,
-        count: int,
-        answer: asyncio.Future[tuple[str, list[Workspace]]],
+        can_fork: bool,
+        request: BranchRequest,
+        answer: asyncio.Future[Branched],
     ) -> None:
-        """Freeze the workspace if it has changed, open the branches, and set `answer`."""
+        """Take the workspace's turn, branch it, and set `answer`."""
         try:
             async with workspace.sole_turn() as resident:
-                owner = workspace.terms.owner
-                await self._pausing.make_room_for_new(owner, count, resident.file_bytes)
-                with self._workspaces.room_for(owner, count, resident.file_bytes):
-                    lease = None
-                    if workspace.has_changed or not self._snapshots.is_usable(workspace.snapshot):
-                        lease = await self._freeze(workspace, rung, resident)
-                    try:
-                        branches = await self._open(workspace, rung, count)
-                        if answer.cancelled():
-                            self._end(branches, "its caller hung up")
-                        else:
-                            answer.set_result((workspace.snapshot, branches))
-                    finally:
-                        if lease:  # after the answer, since nothing in it depends on this
-                            await self._fork_again(workspace, rung, lease)
+                try:
+                    if not can_fork:
+                        raise NotForked(f"the rung {rung.name} does not offer Branching here")
+                    await self._fork(workspace, rung, resident, request.count, answer)
+                except NotForked as obstacle:
+                    self._give(
+                        await self._copy(workspace, rung, resident, request, obstacle), answer
+                    )
         except Exception as failure:
             if not answer.done():
                 answer.set_exception(failure)
+
+    async def _fork(
+        self,
+        workspace: Workspace,
+        rung: Rung,
+        resident: Resident,
+        count: int,
+        answer: asyncio.Future[Branched],
+    ) -> None:
+        """Freeze the workspace unless a live branch point has its state, and fork the branches."""
+        owner, file_bytes = workspace.terms.owner, resident.file_bytes
+        # So many will as a rule be shared. Room is kept for one copy, until the first branch tells.
+        may_share = file_bytes >= SHARED_FROM_BYTES
+        each_bytes = file_bytes // count if may_share else file_bytes
+        await self._pausing.make_room_for_new(owner, count, each_bytes)
+        with self._workspaces.room_for(owner, count, each_bytes):
+            lease = None
+            if workspace.has_changed or not self._snapshots.is_live(workspace.snapshot):
+                lease = await self._freeze(workspace, rung, resident)
+            try:
+                opening = self._open_after_one if may_share else self._open
+                branches = await opening(workspace, rung, count)
+                self._give(Branched(workspace.snapshot, branches), answer)
+            finally:
+                if lease:  # after the answer, since nothing in it depends on this
+                    await self._fork_again(workspace, rung, lease)
+
+    async def _copy(
+        self,
+        workspace: Workspace,
+        rung: Rung,
+        resident: Resident,
+        request: BranchRequest,
+        obstacle: NotForked,
+    ) -> Branched:
+        """Save the workspace as a branch point, and restore each branch from that."""
+        owner, count = workspace.terms.owner, request.count
+        await self._pausing.make_room_for_new(owner, count, resident.memory_bytes)
+        with self._workspaces.room_for(owner, count, resident.memory_bytes):
+            may_drop = request.allow_dropping
+            save = await save_for_copies(self._saver, workspace, rung, resident, obstacle, may_drop)
+            await self.add_saved_point(workspace, save)
+            branches = await self._open(workspace, rung, count)
+        try:
+            dropped = dropped_by_copies(branches, obstacle, may_drop)
+        except Refusal:
+            self._end(branches, "its variables could not be loaded")
+            raise
+        return Branched(workspace.snapshot, branches, "copy", dropped, str(obstacle))
+
+    def _give(self, branched: Branched, answer: asyncio.Future[Branched]) -> None:
+        """Hand the branches to the caller, or end them if it has gone."""
+        if answer.cancelled():
+            self._end(branched.workspaces, "its caller hung up")
+        else:
+            answer.set_result(branched)
 
     async def _freeze(
         self, workspace: Workspace, rung: Rung, resident: Resident
@@ -110,7 +176,7 @@ class Branching:
         try:
             lease = await with_workspaces(rung).freeze(resident, point, life_s)
         except Declined as obstacle:
-            raise _refusal(str(obstacle), obstacle.fix) from None
+            raise NotForked(str(obstacle), obstacle.fix) from None
         workspace.resident = None
         self._move_to(workspace, point)
 
@@ -173,6 +239,19 @@ class Branching:
                 fix = "Branch an earlier point, or open a new workspace."
                 raise over_quota(owner.name, "maxMemoryMb", quota, fact, fix)
 
+    async def _open_after_one(
+        self, workspace: Workspace, rung: Rung, count: int
+    ) -> list[Workspace]:
+        """Do as `_open`, with room for the other branches' files as the first one shows them."""
+        (first,) = await self._open(workspace, rung, 1)
+        size = (count - 1) * (first.resident.file_bytes if first.resident else 0)
+        try:
+            with self._workspaces.memory_reserved(workspace.terms.owner, size):
+                return [first, *await self._open(workspace, rung, count - 1)]
+        except BaseException:
+            self._end([first], "another branch could not be made")
+            raise
+
     async def _open(self, workspace: Workspace, rung: Rung, count: int) -> list[Workspace]:
         """Open `count` branches from the workspace's branch point: all of them, or none."""
         job = self._job(workspace)
@@ -212,6 +291,6 @@ class Branching:
             self._workspaces.end(branch, reason)
 
 
-def _refusal(cause: str, fix: str = "") -> Refusal:
+def _refusal(cause: str) -> Refusal:
     detail = f"The workspace cannot be branched: {cause}."
-    return Refusal("cannot_branch", detail, f"{fix or 'Open a new workspace'}.")
+    return Refusal("cannot_branch", detail, "Open a new workspace.")

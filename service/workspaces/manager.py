@@ -18,6 +18,7 @@ from ..snapshots.manager import find_snapshot
 from .saves.store import SaveStore
 from .workspace import Workspace
 
+_MAKE_ROOM = "Pause or delete workspaces that are not in use, or wait for idle ones to pause."
 _SMALLEST_BYTES = 4 * MIB
 _REMEMBERED = 10_000
 
@@ -165,7 +166,6 @@ class Workspaces:
     def room_for(self, owner: str, count: int, file_bytes: int) -> Iterator[None]:
         """Reserve room while `count` workspaces are opened, or refuse by the limit in the way."""
         most = self._most_open
-        fix = "Pause or delete workspaces that are not in use, or wait for idle ones to pause."
         if (principal := self._graph.owners.get(owner, ADMIN)).team:
             # With no quota, it still leaves half to the others.
             quota = ceil(most / 2) if principal.max_workspaces is None else principal.max_workspaces
@@ -173,16 +173,23 @@ class Workspaces:
             own += sum(each.count for each in self._reservations if each.owner == owner)
             if own + count > quota:
                 fact = f"has {own} running"
-                raise over_quota(principal.name, "maxWorkspaces", quota, fact, fix, temporary=True)
+                raise over_quota(
+                    principal.name, "maxWorkspaces", quota, fact, _MAKE_ROOM, temporary=True
+                )
         running = len(self.running())
         if running + sum(each.count for each in self._reservations) + count > most:
             detail = f"{running} workspaces are running, and the limit is {most}."
-            raise Refusal("too_many_workspaces", detail, fix)
-        size = self.memory_for(count, file_bytes)
-        self.memory_quotas.require_room(principal, size)
+            raise Refusal("too_many_workspaces", detail, _MAKE_ROOM)
+        with self.memory_reserved(owner, self.memory_for(count, file_bytes), count):
+            yield
+
+    @contextmanager
+    def memory_reserved(self, owner: str, size: int, count: int = 0) -> Iterator[None]:
+        """Reserve memory, and places for `count` workspaces, or refuse if there is too little."""
+        self.memory_quotas.require_room(self._graph.owners.get(owner, ADMIN), size)
         if not self._registry.make_room(size):
             detail = f"There is no room for {size // MIB} MiB more in the service's memory budget."
-            raise Refusal("memory_budget_full", detail, fix)
+            raise Refusal("memory_budget_full", detail, _MAKE_ROOM)
         self._reservations.add(reservation := _Reservation(owner, count, size))
         self._registry.charge(reservation)
         try:

@@ -73,7 +73,7 @@ class SavedState:
             "environment": environment,
             "path": [entry for entry in sys.path if isinstance(entry, str)],
         }
-        extras = self._notebook.saved_state() | {"random": self._randomness.chosen_states()}
+        extras = self._notebook.saved_state() | self._randomness.saved_state()
         saving = _import("saving").Saving(_namespace(), self._from_snapshot, self._announce)
         with open(fd, "wb", closefd=False) as stream:
             return saving.write(stream, job, header, extras)
@@ -89,7 +89,7 @@ class SavedState:
             script.set_environment(env)
             self._notebook.packages.refresh()
             dropped = loading.read(stream, header)
-        self._randomness.restore_chosen(loading.extras.pop("random", {}))
+        self._randomness.restore(loading.extras)
         self._notebook.restore(loading.extras)
         return dropped
 

@@ -31,6 +31,7 @@ _MERSENNE_WORDS = 624
 _SHORTEST_SEED_BYTES = 16
 _MOST_SEEDS = 100_000
 _LATEST_SEEDS = 16
+_FRESH = "fresh_generator_"
 # The frames that lie between a caller and the system's entropy.
 _PASSING_ON = ("random", "secrets", __name__, Spy.__module__)
 
@@ -92,6 +93,8 @@ class Randomness:
         self._spied: list[tuple[Any, str, Spy]] | None = None
         # While imports are recorded: each system-seeded generator, with its last known state.
         self._import_states: dict[int, tuple[Any, Any]] | None = None
+        # By module: how to get the state of its own generator if that was chosen, and to set it.
+        self._kept: dict[str, tuple[Callable[..., Any], ...]] = {}
         self._is_in_setup = False
         self._chosen_count = 0  # of the seeds and states that `random` has been given
         # Once setup has read entropy itself: that count, and which generators had a chosen seed.
@@ -112,6 +115,7 @@ class Randomness:
         """Run a source's :watch on a module that has been imported, if seeds are being noted."""
         if self._spied is not None and source["watch"]:
             names = {"module": module, "seeds": self._seeds, "spy": partial(self._spy, module)}
+            names["keep"] = lambda *both: self._kept.update({source["module"]: both})
             with suppress(Exception):  # it does not fit this version of the library
                 exec(_compile(source["watch"], "exec"), names)
 
@@ -240,7 +244,7 @@ class Randomness:
             partial(generator.setstate, generator.getstate())  # `random` reseeds it at any fork
             for key, generator in self._shared.items()
             if key not in self._system_seeded
-        ]
+        ]  # pyright: ignore[reportAttributeAccessIssue]
         for key, each in self._system_seeded.items():
             if key in self._shared:  # and so of `random`'s own class, whose C half will do
                 each.gauss_next = None
@@ -253,18 +257,48 @@ class Randomness:
                 steps.append(partial(exec, code, each.names))
         self._steps = steps
 
-    def chosen_states(self) -> dict[str, Any]:
-        """Return the state of each module's own generator that code has seeded, by module."""
-        states = {}
+    def saved_state(self) -> dict[str, Any]:
+        """Return what to pickle with a workspace's variables, for `restore`.
+
+        That is the state of each module's own generator that code has seeded, and each generator
+        that the system has seeded. Those are entries of their own, so that one fails alone.
+        """
+        chosen = {}
         shared = getattr(sys.modules.get("random"), "_inst", None)
         if shared and id(shared) in self._shared.keys() - self._system_seeded.keys():
-            states["random"] = shared.getstate()
-        return states
+            chosen["random"] = shared.getstate()
+        for name, (get_state, _) in self._kept.items():
+            with suppress(Exception):
+                if name in sys.modules and (state := get_state()) is not None:
+                    chosen[name] = state
+        self.find_generators()
+        fresh = [
+            ("", "generator.seed()", each)
+            for key, each in self._system_seeded.items()
+            if key not in self._shared
+        ]
+        fresh += [
+            (each.source["module"], each.source["reseed"], each.names["generator"])
+            for each in self._found.values()
+            if each.names["generator"] is not each.names["module"] and each.is_system_seeded()
+        ]
+        entries = {f"{_FRESH}{number}": each for number, each in enumerate(fresh)}
+        return entries | {"random": chosen, "random_seeds": list(self._seeds.numbers)}
 
-    def restore_chosen(self, states: dict[str, Any]) -> None:
-        """Set the generators from another interpreter's `chosen_states`."""
-        if "random" in states:
-            import_module("random").setstate(states["random"])
+    def restore(self, entries: dict[str, Any]) -> None:
+        """Take another interpreter's `saved_state` out of `entries`, and do as a fork would."""
+        self._seeds.numbers |= dict.fromkeys(entries.pop("random_seeds", ()))
+        self._seeds.has_new = True
+        for name, state in entries.pop("random", {}).items():
+            with suppress(Exception):
+                module = import_module(name)
+                set_state = module.setstate if name == "random" else self._kept[name][1]
+                set_state(state)
+        for key in [key for key in entries if key.startswith(_FRESH)]:
+            name, reseed, generator = entries.pop(key)
+            names = {"module": sys.modules.get(name), "generator": generator, "urandom": urandom}
+            with suppress(Exception):
+                exec(_compile(reseed, "exec"), names | {"seeds": self._seeds})
 
     def refresh(self) -> None:
         """Reseed the generators of a new child."""

@@ -17,11 +17,9 @@ from typing import NamedTuple
 
 from ...guest.system import folders
 from .. import view
-from ..plan import MAX_FILES
+from ..plan import MAX_FILES, SHARED_FROM_BYTES, SHARED_FROM_FILES
 from .scratch import ScratchMount, unmount
 
-# With less than both, a copy takes a fraction of a second, and behaves as any directory does.
-_MANY_FILES, _MANY_BYTES = 10_000, 64 << 20
 # Layers count against the limits even where their files have been removed. A copy frees that.
 _MOST_OF_LIMIT = 7 / 8
 
@@ -40,7 +38,7 @@ NO_LAYERS = SharedFiles((), 0, 0)
 def is_worth_sharing(folder: int | str) -> bool:
     """Return whether a tmpfs holds so much that its guest's children may get an overlay."""
     size, files = _in_use(folder)
-    return size >= _MANY_BYTES or files >= _MANY_FILES
+    return size >= SHARED_FROM_BYTES or files >= SHARED_FROM_FILES
 
 
 def to_share(scratch: ScratchMount, disk_bytes: int) -> SharedFiles:

@@ -120,12 +120,19 @@ def rollback(
 def branch(
     id: WorkspaceId,
     count: Annotated[int, Option(help="How many branches.")] = 1,
+    allow_dropping: Annotated[
+        bool, Option("--allow-dropping", help="Accept a copy that lacks some variables.")
+    ] = False,
     state_dir: StateDir = None,
 ) -> None:
     """Branch a workspace, and print the id of each branch."""
     with attached(id, state_dir) as workspace:
-        for each in workspace.branch(count):
+        branches = workspace.branch(count, allow_dropping=allow_dropping)
+        for each in branches:
             print(each.id)
+        if branches.method == "copy":
+            dropped = f" Dropped: {', '.join(branches.dropped)}." if branches.dropped else ""
+            print(f"These are copies, since {branches.reason}.{dropped}", file=sys.stderr)
 
 
 @app.command()

@@ -66,11 +66,18 @@ async def call(request: Request, id: str) -> Response:
     openapi_extra=takes(BranchRequest, may_be_empty=True),
 )
 async def branch(request: Request, id: str) -> Response:
-    """Fork a workspace, memory and files, into `count` independent ones. It goes on too."""
+    """Fork or copy a workspace, with its files, into `count` independent ones. It goes on too."""
     message = await read_message(request, BranchRequest, may_be_empty=True)
-    work = service_of(request).branching.branch(id, message.count, principal_of(request))
-    point, branches = await unless_hung_up(request, work)
-    return json_response({"snapshot": point, "workspaces": [each.describe() for each in branches]})
+    work = service_of(request).branching.branch(id, message, principal_of(request))
+    branched = await unless_hung_up(request, work)
+    reply: BranchReply = {
+        "snapshot": branched.snapshot,
+        "workspaces": [each.describe() for each in branched.workspaces],
+        "method": branched.method,
+        "dropped": list(branched.dropped),
+        "reason": branched.reason,
+    }
+    return json_response(reply)
 
 
 @router.post("/{id}/pause", response_model=WorkspaceReply)

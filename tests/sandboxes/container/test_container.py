@@ -125,11 +125,12 @@ def test_a_workspace_branches(jails):
         assert (result.rung, result.result) == ("container_fork", "[1]")
 
 
-def test_under_landlock_alone_a_workspace_says_that_it_cannot_branch(jails):
+def test_under_landlock_alone_a_workspace_branches_by_copy(jails):
     with jails[UNDER_LANDLOCK].service.client.workspace() as workspace:
-        with pytest.raises(Refused, match="Branching"):
-            workspace.branch(1)
-        assert workspace.execute("1").rung == "container_fork"
+        workspace.execute("x = 7")
+        with workspace.branch(1) as branches:
+            result = branches[0].execute("x")
+        assert (branches.method, result.rung, result.result) == ("copy", "container_fork", "7")
 
 
 def test_a_container_killed_under_a_run_is_a_fault_and_is_replaced(new_service):

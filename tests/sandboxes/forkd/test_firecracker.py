@@ -119,14 +119,15 @@ def test_a_machine_that_dies_under_a_run_is_a_fault(shared):
     wait_for(lambda: not forkd.sandboxes(), "the machines to be deleted")
 
 
-def test_a_full_controller_refuses_a_branch_and_the_workspace_goes_on(shared):
+def test_if_the_controller_cannot_save_a_machine_the_branch_is_a_copy(shared):
     service, forkd = shared
     with service.client.workspace(**THERE) as workspace:
         workspace.execute("x = 7")
         forkd.fault("full", on="branch")
-        refused = refusal(workspace.branch, 1)
-        forkd.heal()
-        assert refused.code == "cannot_branch" and "is full" in refused.detail
+        with workspace.branch(1) as branches:
+            forkd.heal()
+            assert branches.method == "copy" and "is full" in branches.reason
+            assert branches[0].execute("x").result == "7"
         assert workspace.execute("x").result == "7"
     wait_for(lambda: not forkd.sandboxes(), "the machines to be deleted")
 

@@ -3,9 +3,8 @@
 import signal
 
 import pytest
-from support.agents import LANDLOCK, Host, refused, taken
+from support.agents import Host, Space, refused, taken
 from support.answers import column
-from support.jails import in_modes
 from support.services import in_background, is_alive, wait_for
 from warmgraph.sandboxes.jail.plan import MAX_BRANCH_DEPTH
 
@@ -120,12 +119,12 @@ def test_branch_points_have_lineage_in_the_graph(host, space):
         ("f = open('/proc/self/status')", "status", "f.close()"),
     ],
 )
-def test_what_a_fork_cannot_carry_is_refused_by_name_and_harms_nothing(
-    space, holding, named, letting_go
-):
+def test_what_a_fork_cannot_carry_is_named_and_never_forked(space, holding, named, letting_go):
     space.value(f"import mmap, socket, subprocess, threading\n{holding}")
-    assert named in refused(space.try_branch(), 409, "cannot_branch")["detail"]
+    reply = taken(space.host.http.post(f"{space.path}/branch", json={"allow_dropping": True}))
+    assert reply["method"] == "copy" and named in reply["reason"]
     space.value(f"{letting_go}; x.append(1)")
+    assert taken(space.try_branch())["method"] == "fork"
     assert space.branch()[1].value("x") == space.value("x") == [0, 1]
 
 
@@ -161,19 +160,22 @@ def test_branches_and_calls_that_come_at_once_are_all_served(space):
     assert space.value("len(x)") == 5
 
 
-def test_depth_is_capped_and_the_cap_is_stated(host, space):
+def test_past_the_depth_of_namespaces_a_branch_is_a_copy(host, space):
     before = set(host.service.descendants())
     points = []
-    while (response := space.try_branch()).is_success:
+    while (response := space.try_branch()).json()["method"] == "fork":
         host.http.delete(f"/workspaces/{response.json()['workspaces'][0]['id']}")
         points.append(response.json()["snapshot"])
         space.value(f"x = {len(points)}")
-    assert f"limit is {MAX_BRANCH_DEPTH}" in refused(response, 409, "cannot_branch")["detail"]
+    assert f"limit is {MAX_BRANCH_DEPTH}" in response.json()["reason"]
+    copy = Space(host, response.json()["workspaces"][0]["id"])
+    assert copy.value("x") == len(points)
+    copy.delete()
     assert space.value("x") == len(points) == MAX_BRANCH_DEPTH - 1
     assert host.value("x", snapshot=points[-1]) == len(points) - 1
     made = set(host.service.descendants()) - before
     space.delete()
-    for point in reversed(points):
+    for point in reversed([*points, response.json()["snapshot"]]):
         assert host.http.delete(f"/snapshots/{point}").is_success
     wait_for(lambda: not any(map(is_alive, made)), "their processes to end")
 
@@ -204,9 +206,3 @@ def test_after_kill_9_saved_branch_points_serve_and_their_lineage_is_kept(new_se
     ancestors = taken(service.http.get(f"/snapshots/{second}/lineage"))["ancestors"]
     states = [(each["id"], each["state"]) for each in ancestors[:2]]
     assert states == [(first, "ready"), (made, "ready")]
-
-
-@in_modes([LANDLOCK])
-def test_under_landlock_alone_a_branch_is_refused_and_the_workspace_goes_on(space):
-    assert "Branching" in refused(space.try_branch(), 422, "no_rung")["detail"]
-    assert space.value("x") == [0]

@@ -5,7 +5,7 @@ import tempfile
 from functools import cache
 
 import pytest
-from support.agents import NAMESPACES, Host, refused
+from support.agents import NAMESPACES, Host, Space, refused, taken
 from support.jails import require_mechanism
 from support.libraries import THREADED_SESSION, USES, python_with_libraries
 from support.services import RunningService
@@ -29,6 +29,12 @@ def host(library_host):
     library_host.service.client.reap()
 
 
+def branched(space, method):
+    reply = taken(space.try_branch())
+    assert (reply["method"], reply["dropped"]) == (method, []), reply["reason"]
+    return Space(space.host, reply["workspaces"][0]["id"])
+
+
 @cache
 def plain_answer(use):
     with tempfile.TemporaryDirectory() as folder:
@@ -36,15 +42,15 @@ def plain_answer(use):
         return eval(subprocess.check_output(command, cwd=folder, env=BASE, timeout=200))
 
 
-@pytest.mark.parametrize("name", [name for name, use in USES.items() if use.can_fork])
-def test_a_workspace_forks_after_a_library_and_both_sides_go_on_using_it(host, name):
+@pytest.mark.parametrize("name", USES)
+def test_a_workspace_branches_after_a_library_and_both_sides_go_on_using_it(host, name):
     use, space = USES[name], host.open()
-    space.run(use.setup, **PATIENT)
-    _, branch = space.branch()
+    assert space.run(use.setup, **PATIENT)["status"] == "ok"
+    branch = branched(space, "fork" if use.can_fork else "copy")
     assert branch.value(use.work, **PATIENT) == plain_answer(use)
-    _, second = branch.branch()  # with pools that were started again, and objects that are frozen
     assert space.value(use.work, **PATIENT) == plain_answer(use)
-    assert second.value(use.work, **PATIENT) == plain_answer(use)
+    if use.can_fork:  # with pools that were started again, and objects that are frozen
+        assert branched(branch, "fork").value(use.work, **PATIENT) == plain_answer(use)
 
 
 @pytest.mark.parametrize("name", USES)
@@ -81,7 +87,7 @@ def test_a_refusal_names_the_library_and_leaves_other_pools_as_they_were(host):
     space.value("""
 options = onnxruntime.SessionOptions(); options.intra_op_num_threads = 1
 session = onnxruntime.InferenceSession('m.onnx', options)""")
-    assert space.branch()[1].value(THREADED_SESSION.work) == plain_answer(THREADED_SESSION)
+    assert branched(space, "fork").value(THREADED_SESSION.work) == plain_answer(THREADED_SESSION)
 
 
 def test_duckdb_can_be_imported_ahead_of_time(host):
