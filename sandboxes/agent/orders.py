@@ -5,12 +5,17 @@ from __future__ import annotations
 import asyncio
 import json
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, cast
 
 from ..encoded import EncodedInputs
+from ..guest.programs import mentions_pip
 from ..guest.system.frames import encode, header
 from ..guest.system.messages import CallFrame, JobLimits, OpenFrame, RunFrame, SnippetFields
 from ..protocol import MIB, Job, Limits
+
+_SEARCHED_FILES = 50
+_SEARCHED_BYTES = 16_384
 
 
 def limits_field(limits: Limits) -> JobLimits:
@@ -86,6 +91,14 @@ def _order_text(job: Job, order: Mapping[str, Any]) -> list[bytes]:
 
 def _frame(text: list[bytes], blob: list[bytes]) -> list[bytes]:
     return [header(sum(map(len, text)), sum(map(len, blob))), *text, *blob]
+
+
+def may_run_pip(job: Job) -> bool:
+    """Return whether a job's code, or the start of one of its first files, has the word pip."""
+    if not job.files:
+        return mentions_pip(job.code)
+    starts = (data[:_SEARCHED_BYTES] for data in islice(job.files.values(), _SEARCHED_FILES))
+    return any(map(mentions_pip, (job.code, *starts)))
 
 
 def module_names(job: Job) -> list[str]:

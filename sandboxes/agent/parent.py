@@ -175,6 +175,8 @@ class AgentParent(ParentHandle):
             "restart": restart,
             "may_start_again": may_start_again,
         }
+        if orders.may_run_pip(job):
+            order["may_run_pip"] = True
         frames = await orders.frames_for(job, order)
         link = await self._sealed_pool.take()
         release = self._discard if job.network else self._sealed_pool.give_back

@@ -17,6 +17,8 @@ from ..snippet.frameless import Steps
 
 # Code that names one of these runs a loop itself, or is testing whether one is running.
 _NEEDS_NO_LOOP = {"run", "run_until_complete", "run_forever", "RuntimeError"}
+# Each task that waits for another needs a turn or two in order to hear of its end.
+_TURNS = 10
 
 
 def needs_running_loop(code: CodeType) -> bool:
@@ -27,8 +29,8 @@ def needs_running_loop(code: CodeType) -> bool:
 class LastingEventLoop:
     """One asyncio loop for all of a workspace's calls, since locks and tasks are bound to it.
 
-    It runs only while a call awaits, so that other calls can use `asyncio.run`. They can still add
-    tasks to it.
+    It runs while a call awaits, and for a moment before and after each call. So a call that does
+    not await can use `asyncio.run`, and can still add tasks to this loop.
     """
 
     def __init__(self) -> None:
@@ -81,6 +83,16 @@ class LastingEventLoop:
         elif not task.cancelled():
             task.exception()  # or asyncio would report it a second time
         return error
+
+    def catch_up(self) -> Steps[BaseException | None]:
+        """Let tasks do what is due, and wait for none. Returns any interrupt."""
+        loop = self._loop
+        if loop and not (self._is_suspended or loop.is_closed() or loop.is_running()):
+            for _ in range(_TURNS if import_module("asyncio").all_tasks(loop) else 0):
+                loop.stop()  # which makes it take one turn
+                if error := (yield from frameless.call(loop.run_forever)):
+                    return error
+        return None
 
     def objects(self) -> list[object]:
         """Return the loop and its tasks, which no script would have left for Python to finalise."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ..cpython import other_threads
 from ..forking.inherited_state import InheritedState
-from ..notebook.packages import mentions_pip, redirect_pip
+from ..notebook.packages import redirect_pip
 from ..preloading.handover import Preloads
 from ..snippet import frameless, outcome, rich_output, script, shutdown
 from ..snippet.compiling import CompiledScript, compile_script
@@ -59,7 +59,7 @@ def run_code(
     prepare(job, source, callback_fd, warden, preloads)
     if job["may_start_again"]:
         preloads.start_again = partial(_start_again, warden)
-    if mentions_pip(source):
+    if "may_run_pip" in job:
         redirect_pip(preloads)
     if job["shadowed"]:
         script.forget_modules(job["shadowed"], all_others=False)

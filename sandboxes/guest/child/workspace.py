@@ -77,10 +77,14 @@ class WorkspaceLoop:
         sys.path_importer_cache.pop(script.work_directory(), None)
         runner.prepare(job, source, callback_fd, self._warden, self._inherited.preloads)
         self._event_loop.begin_call(source)
-        yield from self._notebook.reload_modules()
+        interrupt = yield from self._event_loop.catch_up()
+        interrupt = interrupt or (yield from self._notebook.reload_modules())
         code_run = CodeRun(self._warden, self._event_loop.run, self._notebook.conclude)
         with self._notebook.call(source) as (python, path):
-            yield from code_run.execute(*_compile(python, path), print_exception)
+            compiled, error = (None, interrupt) if interrupt else _compile(python, path)
+            yield from code_run.execute(compiled, error, print_exception)
+        if not code_run.exit_code and getpid() == pid:
+            yield from self._event_loop.catch_up()
         setitimer(ITIMER_REAL, 0)  # an alarm that went off between calls would end the process
         shutdown.flush_standard_streams()
         if getpid() != pid:  # a copy that the code forked has run to the end

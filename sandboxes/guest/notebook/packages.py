@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import site
 import sys
 from contextlib import suppress
@@ -18,11 +17,6 @@ _LAUNCHER = """#!/bin/sh
 exec {python} -I -B -c 'import sys; sys.path.insert(0, sys.argv.pop(1))
 from programs.pip_front import main; main()' "${{0%/*}}" "$@"
 """
-
-
-def mentions_pip(source: bytes) -> bool:
-    """Return whether code has the word pip, and so may run it."""
-    return b"pip" in source and re.search(rb"\bpip\d*\b", source) is not None
 
 
 def pip_launcher() -> str:

@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any
 
 from ..preloading.handover import Preloads
+from ..programs import mentions_pip
 from ..snippet import compiling, frameless, rich_output
 from ..snippet.frameless import Steps
+from ..snippet.warden_client import WardenClient
 from . import ipython_display, spawning, syntax
 from .figures import ShownFigures
 from .magics import Magics
-from .packages import AddedPackages, mentions_pip, redirect_pip
+from .packages import AddedPackages, redirect_pip
 from .sources import SourceFiles, as_main_file
 
 # The last three final values, newest first. They are builtins, so a variable hides them.
@@ -53,6 +55,8 @@ class Notebook:
         self._is_open = True
         self._patch_for_sources()
         self._preloads.set_own_attribute(_BUILTINS, syntax.MAGICS, self._magics)
+        if isinstance(getattr(_BUILTINS.get("display"), "__self__", None), WardenClient):
+            _BUILTINS["display"] = ipython_display.display  # which takes IPython's options
         rich_output.after_show = self._figures.close
         self._preloads.when_loaded("matplotlib.figure", self._figures.patch_savefig)
         for name in ipython_display.MODULES:
@@ -64,10 +68,11 @@ class Notebook:
             when_loaded("inspect", partial(self._sources.patch_inspect, self._preloads))
             when_loaded("multiprocessing.spawn", partial(spawning.patch_spawn, self._sources))
 
-    def reload_modules(self) -> Steps[None]:
-        """Under `%autoreload`, import again the modules that have changed."""
-        if self._magics.reloader.is_on:
-            yield from frameless.call(self._magics.reloader.reload_changed)
+    def reload_modules(self) -> Steps[BaseException | None]:
+        """Under `%autoreload`, reload the modules that have changed. Returns any interrupt."""
+        if not self._magics.reloader.is_on:
+            return None
+        return (yield from frameless.call(self._magics.reloader.reload_changed))
 
     @contextmanager
     def call(self, source: bytes) -> Iterator[tuple[bytes, str]]:

@@ -121,7 +121,11 @@ class SnippetFields(_WithNetwork):
     may_show: bool  # code other than the blob's may draw a figure
 
 
-class RunFrame(SnippetFields):
+class _MayRunPip(TypedDict, total=False):
+    may_run_pip: bool  # its code or its files have that word
+
+
+class RunFrame(SnippetFields, _MayRunPip):
     """Run the blob as main.py, and end."""
 
     op: Literal["run"]

@@ -107,6 +107,14 @@ PRINTED = {
         "print(asyncio.get_event_loop().run_until_complete(t))",
         "1\n",
     ),
+    "a task that nothing awaits": (
+        [
+            "import asyncio, time; t = asyncio.create_task(asyncio.sleep(0.01, 3))",
+            "time.sleep(0.02)",
+        ],
+        "print(t.result())",
+        "3\n",
+    ),
     "the running loop": (
         ["import asyncio; f = asyncio.get_running_loop().create_future()", "f.set_result(2)"],
         "print(await f)",
@@ -189,6 +197,19 @@ def test_a_timeout_ends_a_command_with_all_that_it_started(space):
     assert (reply["status"], reply["state_lost"]) == ("timeout", False)
     running = "[p for p in psutil.process_iter() if p.name() == 'sleep' and p.status() != 'zombie']"
     space.output(f"while {running}: pass")
+
+
+def test_a_task_that_never_yields_is_interrupted_and_the_state_is_kept(space):
+    code = (
+        "import asyncio\nasync def spin():\n    while True: pass\nt = asyncio.create_task(spin());"
+    )
+    reply = space.run(code, timeout_s=1)
+    assert (reply["status"], reply["state_lost"]) == ("timeout", False)
+    assert space.value("t.done()")
+
+
+def test_the_builtin_display_takes_ipythons_options(space):
+    assert space.run("display({'text/plain': 'a'}, raw=True)")["outputs"] == [{"text/plain": "a"}]
 
 
 def test_a_one_shot_run_is_a_script(host):

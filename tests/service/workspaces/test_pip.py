@@ -73,6 +73,16 @@ def test_an_upgrade_does_not_change_what_packages_gives_others(hosts, host, spac
     assert host.value(code, packages=["moving"]) == "1.0"
 
 
+def test_packages_and_the_notebooks_state_outlast_a_pause_and_pip_outlasts_a_crash(space):
+    space.output("%pip install -q --no-deps app\nimport app")
+    space.value("from __future__ import annotations\nclass A: x: Later\n42")
+    taken(space.host.http.post(f"{space.path}/pause"))
+    code = "import inspect\ndef f(x: Missing): pass\n_, app.VERSION, inspect.getsource(A)"
+    assert space.value(code) == (42, "1.0", "class A: x: Later\n")
+    assert space.run("import os; os._exit(1)")["state_lost"]
+    assert space.output(f"%pip install -q leaf\nimport app; {VERSION}") == "2.0\n"
+
+
 def test_a_branch_has_what_was_installed_and_can_install_more(space):
     space.output("%pip install --no-deps app")
     branch = space.branch()[1]
@@ -136,6 +146,7 @@ def test_bans_the_allow_list_and_the_record_hold(hosts, new_service):
 def test_in_a_one_shot_run_pip_fails_and_names_packages(host):
     reply = host.run(BY_SUBPROCESS.format("'install', 'leaf'"))
     assert reply["result"] == "1" and "`packages`" in reply["stderr"]
+    assert "`packages`" in host.run("pip install leaf", language="bash")["stderr"]
     assert host.value(BY_SUBPROCESS.format("'install', 'leaf'"), packages=["leaf"]) == 0
     assert (
         host.value("import os; 'pi' 'p' in os.listdir('..') or 'PI' 'P_PYTHON' in os.environ")
