@@ -197,7 +197,7 @@ len(held)
     assert "Inappropriate ioctl" in typed["error"]["message"]
 
 
-@pytest.mark.parametrize("capability", ["PrivatePaths", "Loopback", "Terminals"])
+@pytest.mark.parametrize("capability", ["PrivatePaths", "Loopback", "Terminals", "Egress"])
 def test_each_is_offered_in_namespaces_and_refused_under_landlock_alone(jails, capability):
     assert jails[Mode("auto", OWN_USER)].execute("", requires=[capability]).ok
     with pytest.raises(Refused, match=capability) as refusal:
