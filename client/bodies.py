@@ -46,6 +46,8 @@ class CallFields(_Resources, total=False):
 class RunFields(CallFields, _Placement, total=False):
     """The fields of `POST /execute`."""
 
+    args: Sequence[str] | None
+
 
 class WorkspaceFields(_Resources, _Placement, total=False):
     """The fields of `POST /workspaces`."""

@@ -92,6 +92,7 @@ class Client:
             on_stdout, on_stderr: Called with text as it is written.
             language: "python" unless given; or "bash", "javascript", "c", "cpp", "java" and so on.
             compile_timeout_s: The compiler's limit, 30 s unless given.
+            args: The program's arguments, as in `sys.argv[1:]`.
             stdin: Text or bytes for standard input.
             inputs: JSON values to set as globals.
             env: Variables to add to a minimal environment.

@@ -118,6 +118,7 @@ class Job:
     code: bytes  # the content of main.py
     snapshot: Blueprint
     stdin: bytes = b""
+    args: tuple[str, ...] = ()  # for `sys.argv[1:]`
     inputs: Mapping[str, Any] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, bytes] = field(default_factory=dict)

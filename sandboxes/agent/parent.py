@@ -172,6 +172,7 @@ class AgentParent(ParentHandle):
             **orders.snippet_fields(job, may_show),
             "imports": list(job.imports),
             "shadowed": [] if self._is_pure else orders.module_names(job),
+            "args": list(job.args),
             "restart": restart,
             "may_start_again": may_start_again,
         }

@@ -168,6 +168,7 @@ def run_order(job: Job) -> RunFrame:
     """Return a job's `run` frame. The instance finds which of `shadowed` it has imported."""
     return {
         "op": "run",
+        "args": [],
         **orders.snippet_fields(job, may_show=False),
         "shadowed": [name for name in orders.module_names(job) if name.isidentifier()],
         "imports": [],

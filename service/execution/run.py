@@ -36,7 +36,7 @@ from ..schema.parsing import Parser
 from ..schema.reading import refuse_large_code
 from ..schema.refusals import Refusal
 from ..schema.replies import ExecuteReply, NetworkFields, Timings, add_files, execute_reply
-from ..schema.requests import CallRequest, source_bytes
+from ..schema.requests import CallRequest, ExecuteRequest, source_bytes
 from ..schema.values import add_unparsed
 from ..settings import Settings
 from .memory import MemoryBudget, MemoryClaim
@@ -232,6 +232,7 @@ class Run(Channel):
             self._code,
             snapshot,
             stdin=request.stdin_bytes,
+            args=tuple(request.args) if isinstance(request, ExecuteRequest) else (),
             inputs=request.inputs,
             env=request.env,
             files={path: file.content for path, file in request.files.items()},

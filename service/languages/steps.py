@@ -11,7 +11,7 @@ BUILD = ".build"  # in a run's work directory, for what the compiler makes
 # A limit that suits a program is often too small for its compiler.
 _COMPILER_BYTES = 1024 * MIB
 _GIVEN_MAIN = ".main.py.given"  # a request's own main.py, until ours has started
-_VARIABLES = "SOURCE=$1 BUILD=$2 MEMORY_MB=$3 PYTHON=$4; set --; "
+_VARIABLES = "SOURCE=$1 BUILD=$2 MEMORY_MB=$3 PYTHON=$4; shift 4; "
 
 # A run's process becomes the command, so its signals and exit code are the program's own.
 _IN_A_RUN = """
@@ -26,7 +26,7 @@ for path in {built!r}:
 for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
     _signal.signal(number, _signal.SIG_DFL)
 words = ["sh", "-c", {script!r}, "sh", {source!r}, {build!r}, {memory!r}, sys.executable]
-os.execv("/bin/sh", words)
+os.execv("/bin/sh", words + sys.argv[1:])
 """
 # A workspace's interpreter has to stay, so the command is its child. No file of its is replaced.
 _IN_A_WORKSPACE = """
@@ -68,7 +68,9 @@ class Program(NamedTuple):
 
     def compiling(self, job: Job) -> Job:
         """Return the job with a compiler's limits, and with no input, stream or files to fetch."""
-        return replace(job, limits=self._limits(job.limits), stdin=b"", stream=False, fetch=())
+        return replace(
+            job, limits=self._limits(job.limits), stdin=b"", args=(), stream=False, fetch=()
+        )
 
     def _limits(self, limits: Limits) -> Limits:
         principal = self.principal

@@ -74,6 +74,8 @@ def read_requirements(
     """Add what the request's fields and code need to `found`, which has its snapshot's needs."""
     if request.stdin or request.stdin_base64 or request.files or request.fetch:
         found.add("FileSystem", "it has files or standard input")
+    if request.args:
+        found.add(NATIVE_RUNTIME, "it has arguments")
     if request.packages:
         found.add("ThirdPartyLibraries", "it has packages")
     for name in request.env:

@@ -113,6 +113,14 @@ def _check_environment(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _check_arguments(args: list[str]) -> list[str]:
+    if any("\0" in each for each in args):
+        raise ValueError("one has a NUL character")
+    if sum(len(to_bytes(each)) for each in args) > _LONGEST_VARIABLE:
+        raise ValueError("they are over 128 KiB. Send more in stdin, inputs or files")
+    return args
+
+
 def _check_json_depth(values: dict[str, Any]) -> dict[str, Any]:
     try:
         json.dumps([[[[values]]]], allow_nan=False)
@@ -218,6 +226,7 @@ Imports = Annotated[list[Annotated[str, AfterValidator(_check_module_name)]], Fi
 Packages = Annotated[
     list[Annotated[str, AfterValidator(_check_requirement)]], Field(max_length=200)
 ]
+Arguments = Annotated[list[str], Field(max_length=10_000), AfterValidator(_check_arguments)]
 Callback = Annotated[Name, AfterValidator(_check_callback_name)]
 Labels = Annotated[dict[Name, Name], _at_most(32)]
 MemoryMb = Annotated[int, Field(ge=8, description="On top of what the snapshot holds.")]
@@ -294,6 +303,8 @@ class CallRequest(StdinFields):
 
 class ExecuteRequest(Placement, CallRequest):
     """Code to run in a fresh child, with its input, limits and placement."""
+
+    args: Arguments = Field(default_factory=list, description="The program's `sys.argv[1:]`.")
 
 
 class StreamOptions(Message):

@@ -61,6 +61,9 @@ def run_code(
         preloads.start_again = partial(_start_again, warden)
     if "may_run_pip" in job:
         redirect_pip(preloads)
+    if job["args"]:
+        sys.argv += job["args"]
+        sys.orig_argv += job["args"]
     if job["shadowed"]:
         script.forget_modules(job["shadowed"], all_others=False)
     if job["imports"]:

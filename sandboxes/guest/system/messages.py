@@ -131,6 +131,7 @@ class RunFrame(SnippetFields, _MayRunPip):
     op: Literal["run"]
     imports: list[str]  # those of a named snapshot, which come before the code
     shadowed: list[str]  # modules in sight, as after setup code, that the job's files replace
+    args: list[str]  # for `sys.argv[1:]`
     restart: bool  # it needs a new interpreter
     may_start_again: bool  # it can have no effect outside its cell, so it may end as `stale`
 

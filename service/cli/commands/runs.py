@@ -1,12 +1,13 @@
 """`warmgraph run` and `warmgraph plan`."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from ....client import Output, Result, Stream
+from ....client import Output, Result, Stream, WarmgraphError
 from .. import flags
 from ..connect import any_service
 from ..exits import INTERRUPTED, reader_has_gone
@@ -21,6 +22,7 @@ Code = Annotated[str | None, Option("-c", metavar="CODE", help="The code itself.
 
 def run(
     file: Source = None,
+    args: Annotated[list[str] | None, Argument(help="Its arguments. Put -- before flags.")] = None,
     code: Code = None,
     stdin: Annotated[str | None, Option(help="Text, in place of our own standard input.")] = None,
     language: flags.LanguageName = None,
@@ -48,8 +50,14 @@ def run(
 ) -> None:
     """Run a script in the sandbox, with the same output and exit code as `python` gives."""
     try:
+        if code is not None and file is not None:  # as for `python -c CODE ARG`
+            file, args = None, [file, *(args or ())]
+        if file and os.path.isdir(file):  # as for `python DIRECTORY`
+            file, files = _main_of(file), [f".={file}", *(files or ())]
         source = source_of(file, code)
-        fields = flags.request_fields(locals())
+        fields = flags.request_fields(locals()) | {"args": args}
+        if file and fields["files"].get("main.py") == source.encode(errors="surrogateescape"):
+            del fields["files"]["main.py"]  # the script itself, in a directory that was sent
         if stdin is None and file != "-":
             modules = (text for name, text in fields["files"].items() if name.endswith(".py"))
             texts = [source, *(text.decode(errors="replace") for text in modules)]
@@ -111,6 +119,14 @@ def plan(
         print(f"capable:  {step['rung']} (score {step['score']:g})")
     for rejection in answer["rejected"]:
         print(f"rejected: {rejection['rung']}. {rejection['reason']}")
+
+
+def _main_of(directory: str) -> str:
+    """Return the path of the script that runs a directory."""
+    if not os.path.isfile(path := os.path.join(directory, "__main__.py")):
+        detail = f"{directory} is a directory, and has no __main__.py."
+        raise WarmgraphError(detail, "Name a script, and send the directory with --file.")
+    return path
 
 
 def _relay(events: Stream, waiting: ExitStack) -> Result:

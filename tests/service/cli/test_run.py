@@ -53,6 +53,34 @@ def test_piped_input_arrives_byte_for_byte(service, data):
     assert outcome(service.cli("run", "-c", code, input=data)) == (0, data, b"")
 
 
+def test_a_directory_is_run_with_its_modules_and_the_arguments(service, tmp_path):
+    (tmp_path / "app/pkg").mkdir(parents=True)
+    (tmp_path / "app/pkg/name.py").write_text("NAME = 'n'")
+    script = "import sys; from pkg.name import NAME; print(NAME, sys.argv[1:])"
+    (tmp_path / "app/__main__.py").write_text(script)
+    arguments = ["app", "a b", "--", "--flag", ""]
+    assert service.cli("run", *arguments, cwd=tmp_path).stdout == b"n ['a b', '--flag', '']\n"
+
+
+@pytest.mark.slow
+def test_a_directory_is_sent_unless_a_link_leads_out_of_it(service, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a").write_text("A")
+    (tmp_path / "main.py").write_text("print(open('data/a').read())")
+    assert service.cli("run", "main.py", "--file", ".", cwd=tmp_path).stdout == b"A\n"
+    (tmp_path / "data/out").symlink_to(tmp_path / "main.py")
+    done = service.cli("run", "main.py", "--file", "data", cwd=tmp_path)
+    assert (done.returncode, b"leads outside" in done.stderr) == (2, True)
+
+
+def test_arguments_reach_a_new_interpreter_and_another_language(service):
+    args = ["$a 'b'", "-c"]
+    code = "import json, sys; print(*sys.argv[1:], sep='|')"
+    for fields in ({}, {"env": {"PYTHONUTF8": "1"}}):
+        assert service.execute(code, args=args, **fields).stdout == "$a 'b'|-c\n"
+    assert service.execute('echo "$1|$2"', args=args, language="bash").stdout == "$a 'b'|-c\n"
+
+
 def test_slow_pipe_is_awaited(service):
     with subprocess.Popen("sleep 1; echo late", shell=True, stdout=subprocess.PIPE) as slow:
         assert service.cli("run", "-c", "print(input())", stdin=slow.stdout).stdout == b"late\n"
@@ -92,7 +120,7 @@ def test_dash_reads_the_code_from_standard_input(service):
         (["-c", "b'x' * 2**29", "--memory-mb", "64"], 137, b"memory_mb"),
         (["-c", "print('y' * 5_000_000)"], 0, b"was cut"),
         (["absent.py"], 2, b"Cannot read absent.py"),
-        (["."], 2, b"Is a directory"),
+        (["."], 2, b"has no __main__.py"),
         ([], 2, b"-c CODE"),
         (["-c", "", "--policy", "strict"], 2, b"HardwareIsolation"),
         (["-c", "", "--timeout", "inf"], 2, b"seconds"),
