@@ -25,6 +25,8 @@ from .outcome import exit_code, report, write_output
 # From RFC 6455, section 5.2: a frame's first byte, and the flag and escapes in its second.
 _TEXT_FRAME = 0x81
 _CLOSE_FRAME = 0x88
+_FINAL = 0x80
+_CONTROL = 0x08
 _MASKED = 0x80
 _LENGTH_IN_2_BYTES = 126
 _LENGTH_IN_8_BYTES = 127
@@ -92,7 +94,8 @@ def _as_frame(message: bytes) -> bytes:
 
 
 def _messages(incoming: BufferedReader) -> Iterator[bytes]:
-    """Yield text messages until the connection ends. The service splits none, and needs no pong."""
+    """Yield text messages until the connection ends. The service needs no pong."""
+    fragments: list[bytes] = []
     try:
         while len(head := incoming.read(2)) == 2 and head[0] != _CLOSE_FRAME:
             kind, size = head
@@ -100,9 +103,12 @@ def _messages(incoming: BufferedReader) -> Iterator[bytes]:
                 size = int.from_bytes(incoming.read(2))
             elif size == _LENGTH_IN_8_BYTES:
                 size = int.from_bytes(incoming.read(8))
-            message = incoming.read(size)
-            if kind == _TEXT_FRAME and len(message) == size:
-                yield message
+            data = incoming.read(size)
+            if not kind & _CONTROL and len(data) == size:
+                fragments.append(data)
+                if kind & _FINAL:
+                    yield b"".join(fragments)
+                    fragments.clear()
     except ConnectionError:
         return
 
