@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 HOOKS = """
 import os, schemathesis
 schemathesis.serializer.alias(["application/sparql-query", "text/turtle"], "text/plain")
+schemathesis.serializer.alias("application/x-tar", "application/octet-stream")
 
 @schemathesis.hook
 def before_call(context, case, kwargs):  # or no request would get past "no such workspace"
