@@ -71,3 +71,13 @@ while time.process_time() < 0.6: pass"""
     snapshot = host.snapshot(setup)
     assert host.value(code, snapshot=snapshot, memory_mb=64, cpu_limit_s=0.5) == 16 << 20
     assert host.run("b'y' * (200 << 20)", snapshot=snapshot, memory_mb=64)["status"] == "memory"
+
+
+def test_a_workspace_on_one_keeps_its_files_through_a_crash_and_a_pause(host):
+    space = host.open(snapshot=create(host, WORKER, files={"given": "x"})["id"])
+    space.value("log.write('y'); log.flush()")
+    assert space.run("import os; os.kill(os.getpid(), 9)")["state_lost"]
+    code = "pool.submit(abs, -2).result(), open('log').read()"
+    assert space.value(f"kept = 1; {code}") == (2, "xy")
+    assert host.http.post(f"{space.path}/pause").is_success
+    assert space.value(f"kept, ({code})") == (1, (2, "xy"))

@@ -4,6 +4,7 @@ import pytest
 from support.agents import NAMESPACES, Host
 from support.jails import MIB, require_mechanism
 from support.services import RunningService
+from warmgraph.sandboxes.jail.plan import SHARED_FROM_FILES
 
 DISK_BYTES = 128 * MIB
 FILES = """
@@ -117,3 +118,24 @@ def test_an_open_database_goes_on_in_each_branch(space):
     space.value("import sqlite3; db = sqlite3.connect('a.db'); _ = db.execute('CREATE TABLE t(x)')")
     code = "db.execute('INSERT INTO t VALUES (1)'); db.commit(); [*db.execute('SELECT * FROM t')]"
     assert [each.value(code) for each in (space.branch()[1], space)] == [[(1,)], [(1,)]]
+
+
+def test_shared_files_and_changes_to_them_outlast_a_crash_and_a_pause(space):
+    branch = space.branch()[1]
+    branch.value(
+        "os.remove('src/a'); os.rename('src', 'moved'); open('moved/lib/b', 'a').write('1')"
+    )
+    assert branch.run("os.kill(os.getpid(), 9)")["state_lost"]
+    look = "import os; sorted(os.listdir()), os.listdir('moved'), open('moved/lib/b').read()"
+    expected = (["large", "moved"], ["lib"], "01")
+    assert branch.value(look) == expected
+    assert space.host.http.post(f"{branch.path}/pause").is_success
+    assert branch.value(look) == expected
+    assert branch.value("os.path.getsize('large'), open('/tmp/t').read()") == (64 * MIB, "0")
+
+
+def test_many_small_files_are_shared_too(roomy_host):
+    space = roomy_host.open()
+    space.value(f"import os\nfor number in range({SHARED_FROM_FILES}): os.mknod(str(number))")
+    assert space.branch()[1].value(f"len(os.listdir()), {IS_SHARED}") == (SHARED_FROM_FILES, True)
+    roomy_host.close_workspaces()
