@@ -109,7 +109,7 @@ def jail_checks(jail: HostJail, failures: dict[str, str], settings: RungSettings
             jail.namespaces,
             "Each child has its own user, mount, PID, network and IPC namespaces.",
             "Children get no namespaces, so a jail has no loopback, terminals or /tmp, and "
-            "workspaces cannot branch in it",
+            "workspaces branch only by copy",
             "In Docker, use compose.yaml. On Ubuntu, load the AppArmor profile "
             "deploy/apparmor/warmgraph. Elsewhere, run "
             "`sudo sysctl user.max_user_namespaces=15000`.",

@@ -20,7 +20,7 @@ from .meter import Meter
 from .relay import OutputRelay
 
 if TYPE_CHECKING:
-    from ..system.messages import JobFrame, JobLimits
+    from ..system.messages import JobFrame, JobLimits, SetUpFrame
 
 _TICK_S = 0.01
 _TICK_WITH_CGROUP_S = 0.035
@@ -53,7 +53,7 @@ class Watch:
         link: Wire,
         child: ChildProcess,
         meter: Meter,
-        job: JobFrame,
+        job: JobFrame | SetUpFrame,
         side: dict[int, Callable[[], None]],
     ) -> None:
         self._link = link

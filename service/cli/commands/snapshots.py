@@ -159,5 +159,7 @@ def _adds(snapshot: Snapshot) -> str:
     """Return what a snapshot adds to its parent, in a few words."""
     added = [*snapshot["packages"], *snapshot["imports"]]
     if snapshot["has_setup"]:
-        added.append("setup code")
+        added.append(
+            "setup code in each child" if snapshot["setup_in_each_child"] else "setup code"
+        )
     return ", ".join(added[:5]) + (f" and {len(added) - 5} more" if len(added) > 5 else "")
