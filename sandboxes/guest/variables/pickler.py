@@ -9,7 +9,7 @@ import sys
 from _blake2 import blake2b
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from . import rebuilding
@@ -20,6 +20,7 @@ cloudpickle: Any = import_module(".cloudpickle", __package__)  # which the servi
 STALL_S = 5
 _STALLED = f"its pickling made no progress for {STALL_S} s"
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_AGENT = "_warmgraph."  # how the names of its modules begin
 _CachedFunction = type(functools.lru_cache(len))
 
 Reference = tuple[Any, ...]  # a kind, and how the new interpreter finds the object
@@ -38,6 +39,7 @@ class VariablePickler(cloudpickle.Pickler):
         super().__init__(_Sink(write), protocol=5)
         self._references = references
         self._views = views
+        self.keeps_file_names = True  # of code, by which tracebacks and `inspect` find its source
 
     def persistent_id(self, value: object) -> Reference | None:
         return self._references.get(id(value))
@@ -53,6 +55,11 @@ class VariablePickler(cloudpickle.Pickler):
             return _reduce_file(value)
         if kind is _CachedFunction and value.__module__ == "__main__":
             return rebuilding.cached_function, (value.__wrapped__, value.cache_parameters())
+        if kind is CodeType and self.keeps_file_names:
+            _, fields = self.dispatch_table[CodeType](value)
+            return rebuilding.code_in_file, (value.co_filename, *fields)
+        if kind is FunctionType and (holder := _module_patched_with(value)):
+            return rebuilding.attribute, (holder, value.__name__)
         reduced = super().reducer_override(value)
         is_by_value = kind is FunctionType and reduced is not NotImplemented
         if is_by_value and self._references.get(id(value.__globals__)) == NAMESPACE:
@@ -100,6 +107,7 @@ def measure(
             digest.update(data)
 
     pickler = VariablePickler(count, references, views)
+    pickler.keeps_file_names = False  # since a digest must not depend on the cell's directory
     pickler.dump_in_time(value)
     return Measure(size, digest.hexdigest(), pickler.parts())
 
@@ -115,6 +123,19 @@ class _Sink:
         if view := pickle.PickleBuffer(data).raw():
             self._write(view)
         extend_time_limit(STALL_S)
+
+
+def _module_patched_with(function: FunctionType) -> str | None:
+    """Return the module in which the agent has put a function of its own, as it does `display`."""
+    if not str(function.__module__).startswith(_AGENT):
+        return None
+    for name, module in list(sys.modules.items()):
+        if (
+            name != "__main__"
+            and getattr(module, "__dict__", {}).get(function.__name__) is function
+        ):
+            return name
+    return None
 
 
 def _reduce_file(file: Any) -> Any:

@@ -6,6 +6,8 @@ import functools
 import io
 import os
 from collections.abc import Callable
+from importlib import import_module
+from types import CodeType
 from typing import Any
 
 
@@ -29,3 +31,13 @@ def array_view(kind: type, owner: Any, offset: int, layout: tuple[Any, ...], wri
     view = kind(shape, dtype, owner.ravel("K"), offset, strides)
     view.flags.writeable = writable
     return view
+
+
+def code_in_file(path: str, *fields: Any) -> CodeType:
+    """Return a code object with the name of its file, which cloudpickle leaves out of `fields`."""
+    return CodeType(*fields).replace(co_filename=path)
+
+
+def attribute(module: str, name: str) -> Any:
+    """Return what a module has under a name."""
+    return getattr(import_module(module), name)

@@ -219,6 +219,15 @@ def test_a_one_shot_run_is_a_script(host):
     assert host.value("6 * 7;") == 42
 
 
+def test_after_a_pause_a_function_has_its_source_and_the_workspaces_builtins(space):
+    source = "def show():\n    display(getsource(show)); FINAL_VAR('a', 1)\n"
+    space.value(f"from inspect import getfile, getsource\nshow_too = display\n{source}")
+    taken(space.host.http.post(f"{space.path}/pause"))
+    reply = space.run("show(); show_too is display")
+    assert (reply["result"], reply["vars"], reply.get("dropped", [])) == ("True", {"a": 1}, [])
+    assert reply["outputs"] == [{"text/plain": repr(source)}]
+
+
 def test_a_branch_has_the_notebooks_state(space):
     last_of(space, "from __future__ import annotations\nclass A: x: Later", "42")
     code = "import inspect\ndef f(x: Missing): pass\n_, inspect.getsource(A)"
