@@ -158,6 +158,8 @@ class NamespaceCell(Cell):
         super().__init__(plan, tree_cgroups, depth, readable=["/"])
         if plan.landlock:
             self._rules += landlock.rules_for(plan.landlock, terminals.DEVICES, landlock.DEVICE)
+        self._guest_count = 0  # since the last renewal; a workspace's interpreter may be replaced
+        self._load_average = os.open("/proc/loadavg", os.O_RDONLY)
         self._loopback = Loopback()
         self._namespaces = {kind: namespaces.open_own(kind) for kind in ("pid", *namespaces.JOINED)}
         self.lasting_fds |= self._namespaces
@@ -170,6 +172,7 @@ class NamespaceCell(Cell):
 
     def renew(self) -> None:
         """Leave nothing of the last guest in the scratch space or on the loopback."""
+        self._guest_count = 0
         if self._loopback.has_been_used():
             self._replace_network()
         if not self._scratch.clean():
@@ -193,6 +196,11 @@ class NamespaceCell(Cell):
             self._sealed_ruleset = self._ruleset([], list(self._scratch.places.values()))
         return {"landlock": os.dup(self._sealed_ruleset)}
 
+    def admit(self, pid: int) -> None:
+        """Record `pid` as the guest, and count it."""
+        super().admit(pid)
+        self._guest_count += 1
+
     def members(self) -> list[int]:
         """Return the ids of all processes in the PID namespace but the warden and the starter's."""
         pids = [pid for pid in procfs.pids() if pid != 1]
@@ -207,8 +215,13 @@ class NamespaceCell(Cell):
 
     def has_forked(self) -> bool:
         """Return whether the namespace has given out a process id since the guest's."""
-        newest_pid = int(procfs.read("/proc/loadavg").split()[-1])
+        newest_pid = int(os.pread(self._load_average, 128, 0).split()[-1])
         return newest_pid != self.guest
+
+    def wait_for_strays(self) -> None:
+        """Wait as any cell does, unless the guest is the only process since the last renewal."""
+        if self._guest_count != 1 or self.has_forked():
+            super().wait_for_strays()
 
     def kill(self) -> None:
         """Kill every process in this PID namespace and in those nested in it, but the warden."""
@@ -234,7 +247,7 @@ class NamespaceCell(Cell):
         self._scratch.close()
         self._loopback.close()
         self._forget_ruleset()
-        for fd in self._namespaces.values():
+        for fd in (*self._namespaces.values(), self._load_average):
             os.close(fd)
         return NamespaceCell(self.plan, self.tree_cgroups, self.depth + 1, self._shared)
 

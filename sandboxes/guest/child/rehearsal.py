@@ -49,6 +49,7 @@ except Exception:
     pass
 sys.stdout.buffer.write(b"")
 '''
+_LAST_LINE = b"print(end='')"
 
 
 def prepare_for_children(inherited: InheritedState) -> Steps[None]:
@@ -68,14 +69,15 @@ def _rehearse(inherited: InheritedState) -> Steps[None]:
     """Receive, run and finish a sample snippet, over a socket that nobody else hears."""
     show, modules = rich_output.show, sys.modules.copy()
     catalogue = inherited.preloads.catalogue
-    in_sight, sample = catalogue.state(), _SAMPLE + _harmless_import(catalogue) + b"print(end='')"
+    in_sight, importing = catalogue.state(), _harmless_import(catalogue)
+    samples = (importing + _SAMPLE, _SAMPLE + importing)  # a first import takes another path
     near, far = map(Wire, sockets.pair())
     warden = WardenClient(near)
     gc.freeze()  # or the sockets would be finalised with the sample's objects
-    for _ in range(_TIMES):
+    for sample in samples * _TIMES:
         script.new_main()
         catalogue.prepare_for_children()
-        far.send({"op": "touch"}, sample, [far.fd])
+        far.send({"op": "touch"}, sample + _LAST_LINE, [far.fd])
         _, source, _ = receive_job(near)
         near.close_fds()
         job: Any = defaultdict(bool)  # with no option set
@@ -97,5 +99,5 @@ def _harmless_import(catalogue: Catalogue) -> bytes:
         name = catalogue.names[number]
         is_plain = catalogue.loaded >> number & 1 and not catalogue.closure_effects[number]
         if is_plain and "." not in name and not staleness.is_stale(catalogue, number):
-            return f"__import__({name!r})\n".encode()
+            return f"import {name}\n".encode()
     return b""

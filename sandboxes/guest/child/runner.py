@@ -70,6 +70,8 @@ def run_code(
         yield from import_first(job["imports"])
     code_run = CodeRun(warden)
     compiled, error = _compile(source, warden, may_await=bool(job["callbacks"]))
+    if compiled and compiled.first_imports and not preloads.has_run_code:
+        preloads.first_imports.give(compiled.first_imports)
     yield from code_run.execute(compiled, error, DEFAULT_HOOK)
     return code_run
 

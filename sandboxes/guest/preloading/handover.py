@@ -17,6 +17,7 @@ from ..snippet import script
 from . import internals, masks, native, staleness
 from .catalogue import Catalogue
 from .effects import current_list
+from .first_imports import FirstImports
 from .inputs import EntropyWatch
 from .recorder import ImportRecorder
 
@@ -64,6 +65,7 @@ class Preloads:
 
     def __init__(self) -> None:
         self.catalogue = Catalogue()
+        self.first_imports = FirstImports(self.catalogue)
         # Ends the run so that it starts again in a new interpreter. It returns if it cannot.
         self.start_again: Callable[[], None] | None = None
         # What the agent does to a module once it has been loaded, by the module's name.
@@ -108,6 +110,7 @@ class Preloads:
         catalogue.tables.settle()
         if not self.has_run_code:
             catalogue.prepare_for_children()
+            self.first_imports.check()
             for number in catalogue.roots[-1:] * _REHEARSALS:
                 staleness.is_stale(catalogue, number)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 import __future__
 
 import ast
+from collections.abc import Sequence
 from types import CodeType, TracebackType
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class CompiledScript(NamedTuple):
     code: CodeType
     last_lines: range
     final_line: int = 1
+    first_imports: Sequence[tuple[str, list[str]]] = ()  # see `_first_imports`
 
     def exited_in_last_statement(self, traceback: TracebackType | None) -> bool:
         """Return whether the last statement itself exited, as `sys.exit(main())` does."""
@@ -48,6 +50,7 @@ def compile_script(
     try:
         tree = compile(source, path, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
         assert isinstance(tree, ast.Module)
+        first_imports = _first_imports(tree.body)
         last_lines = _last_lines(tree.body)
         final_line = tree.body[-1].lineno if tree.body else 1
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
@@ -57,9 +60,29 @@ def compile_script(
         if must_await:
             tree.body += ast.parse("if 0: await 0").body
         code = compile(tree, path, "exec", flags, dont_inherit=True)
-        return CompiledScript(code, last_lines, final_line)
+        return CompiledScript(code, last_lines, final_line, first_imports)
     except RecursionError:  # the compiler itself goes deeper than its trees of Python objects do
         return CompiledScript(compile(source, path, "exec", flags, dont_inherit=True), range(0))
+
+
+def _first_imports(body: list[ast.stmt]) -> list[tuple[str, list[str]]]:
+    """Return the modules that are imported before all else, each with the names taken from it."""
+    found: list[tuple[str, list[str]]] = []
+    for statement in body:
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:
+                found += _with_packages(alias.name, [])
+        elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
+            found += _with_packages(statement.module, [alias.name for alias in statement.names])
+        elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
+            break
+    return found
+
+
+def _with_packages(module: str, taken: list[str]) -> list[tuple[str, list[str]]]:
+    """Return a module after the packages that hold it, in the order of their imports."""
+    package = module.rpartition(".")[0]
+    return [*(_with_packages(package, []) if package else ()), (module, taken)]
 
 
 def _last_lines(body: list[ast.stmt]) -> range:

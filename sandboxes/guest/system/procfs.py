@@ -10,6 +10,7 @@ from contextlib import suppress
 _STATE, _PARENT, _GROUP, _CHILD_FAULTS, _THREADS = 0, 1, 2, 8, 17
 _SESSION, _FAULTS, _NICE, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 20, 21
 _OWN_TIMES, _CHILD_TIMES = slice(11, 13), slice(13, 15)
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
 
@@ -135,6 +136,13 @@ def has_had_children(pid: int) -> bool:
 def sizes(pid: int, file: str, *names: bytes) -> list[int]:
     """Return the named figures, in bytes, from a /proc/PID file of `Name: 12 kB` lines."""
     return _sizes_in(read(f"/proc/{pid}/{file}"), *names)
+
+
+def resident_bytes(pid: int) -> tuple[int, int]:
+    """Return a process's VmRSS and RssAnon, from a file that is far shorter than `status`."""
+    figures = read(f"/proc/{pid}/statm").split()
+    resident, of_files = map(int, figures[1:3]) if figures else (0, 0)
+    return resident * _PAGE_BYTES, (resident - of_files) * _PAGE_BYTES
 
 
 def host_shared_bytes() -> int:

@@ -67,7 +67,7 @@ class Jobs:
         """Apply the job's limits and hand it to the child. Returns a watch that has yet to run."""
         try:
             if job["op"] == "run":
-                self._write_file(MAIN, blob)
+                self._write_main(blob)
             self.meter.start(job["limits"])
             watch = Watch(self.link, self.child, self.meter, job, self.side)
             if job.get("stream"):  # a slow reader may hold the last of the output for that long
@@ -181,6 +181,26 @@ class Jobs:
         finally:
             os.close(work)
 
+    def _write_main(self, code: bytes) -> None:
+        """Write main.py, in five system calls if nothing is in the way."""
+        try:
+            work = os.open("work", folders.DIRECTORY, dir_fd=self.cell.folder)
+            try:
+                fd = os.open(MAIN, folders.NEW_FILE, 0o666, dir_fd=work)
+            finally:
+                os.close(work)
+        except OSError:
+            return self._write_file(MAIN, code)
+        self._fill(fd, code)
+
+    def _fill(self, fd: int, data: bytes) -> None:
+        """Write a new file's content, and close it."""
+        try:
+            folders.fill(fd, data)
+        finally:
+            os.close(fd)
+        self.meter.add_given_file(len(data))
+
     def _write_file(self, path: str, data: bytes) -> None:
         """Write a file in the work directory, and remove any bytecode of the one that it replaces.
 
@@ -193,11 +213,7 @@ class Jobs:
             if cause.errno in folders.PathInTheWay.ERRNOS:
                 raise folders.PathInTheWay(cause.errno, cause.strerror, path) from None
             raise
-        try:
-            folders.fill(fd, data)
-        finally:
-            os.close(fd)
-        self.meter.add_given_file(len(data))
+        self._fill(fd, data)
         if path.endswith(".py") and path != MAIN:
             with suppress(OSError), folders.opened(parts[:-1], self.cell.folder) as folder:
                 folders.remove("__pycache__", folder)

@@ -42,7 +42,7 @@ class Meter:
         self._given_bytes = 0  # in files that the warden wrote, which are not the guest's memory
         self._host_kills: deque[int] = deque(maxlen=2)
         self._host_kills_due = 0.0
-        self._resident, self._anonymous = procfs.sizes(cell.guest, "status", b"VmRSS", b"RssAnon")
+        self._resident, self._anonymous = procfs.resident_bytes(cell.guest)
 
     def start(self, limits: JobLimits) -> None:
         """Begin to measure a job against these limits."""

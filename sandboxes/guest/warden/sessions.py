@@ -8,7 +8,6 @@ import socket
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from signal import SIGKILL
 from time import monotonic, sleep
@@ -50,14 +49,14 @@ def meet_starter(fd: int, first_cell: Cell) -> None:
     _starter = socket.socket(fileno=wire.socket.detach())
 
 
-@dataclass
 class _Helper:
     """A supervisor or a file worker, at the other end of `wire`."""
 
-    wire: Wire
-    is_supervisor: bool
-    kills_before: int  # for memory, in the whole cell, when it began
-    limit_hit: str | None = None
+    def __init__(self, wire: Wire, is_supervisor: bool, kills_before: int) -> None:
+        self.wire = wire
+        self.is_supervisor = is_supervisor
+        self.kills_before = kills_before  # for memory, in the whole cell, when it began
+        self.limit_hit: str | None = None
 
 
 class Sessions:

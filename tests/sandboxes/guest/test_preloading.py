@@ -234,3 +234,23 @@ os.wait()
 may_end.set()
 """
     assert jailed.output(code) == "1 True\n"
+
+
+FIRST_IMPORTS = {
+    "several": {"code": '"""Text."""\nimport sys, json, random\nfrom typing import List'},
+    "nested": {"code": "import sys, numpy.random, json"},
+    "a submodule by name": {"code": "import sys\nfrom json import tool\nimport decimal"},
+    "a missing name": {"code": "from json import absent\nimport decimal"},
+    "an own file": {"code": "import sys, json, heapq", "files": {"heapq.py": "print('own')"}},
+    "a variable": {
+        "code": "import sys, numpy\nprint(numpy._core.multiarray._get_madvise_hugepage())",
+        "env": {"NUMPY_MADVISE_HUGEPAGE": "0"},
+    },
+}
+
+
+@pytest.mark.parametrize("name", FIRST_IMPORTS)
+@in_modes(JAILS[:1])
+def test_a_programs_first_imports_give_pythons_answer(jailed, name):
+    case = FIRST_IMPORTS[name] | {"code": FIRST_IMPORTS[name]["code"] + SHARED_STATE}
+    assert in_service(jailed, case) == in_python(case)
