@@ -15,6 +15,7 @@ BENCHMARKS = {
     "agents": ("usage.agents", "workspace calls, callbacks and branches"),
     "commands": ("usage.commands", "`true` in a workspace beside docker exec"),
     "branching": ("usage.branching", "branching 200 MB beside a fork, and many files beside few"),
+    "pausing": ("usage.pausing", "waking beside a new Jupyter kernel, and 1,000 paused workspaces"),
     "humaneval": ("usage.humaneval", "HumanEval as one batch, beside cold interpreters"),
     "languages": ("usage.languages", "100 test cases of a C++ program beside no jail"),
     "memory": ("usage.memory", "many live children beside a few interpreters"),

@@ -203,8 +203,7 @@ class ForkableSandbox(Sandbox, Generic[P]):
         """Warm a parent, from its nearest usable ancestor if it has one."""
         if spec.snapshot.captured:
             detail = f"The process that held branch point {spec.snapshot.id} has ended."
-            fix = "If it is still ready, open a workspace on it. Then branch a workspace again."
-            raise JobRefused("snapshot_gone", detail, fix)
+            raise JobRefused("snapshot_gone", detail, "Branch a workspace again.")
         # A fork cannot widen its view of the files, so a new layer starts from a new process.
         same_layer = [step for step in spec.snapshot.lineage() if step.layer == spec.snapshot.layer]
         # The base is the nearest ancestor that keeps the chain of parents within `max_chain`.

@@ -53,6 +53,7 @@ from .workspaces.executor import WorkspaceExecutor
 from .workspaces.manager import Workspaces
 from .workspaces.packages import PackageAdder
 from .workspaces.pausing import Pausing
+from .workspaces.revival import Revival
 from .workspaces.rollback import Rollback
 from .workspaces.saves.points import BranchPoints
 from .workspaces.saves.saving import Saver
@@ -188,6 +189,7 @@ class Service:
 
         # The only calls from a lower part to one that is made after it.
         rungs.registry.listeners.append(ParentRecorder(graph, self.metrics.evicted))
+        planner.revive = Revival(context, snapshots, executor, points).revive
         rungs.listeners.append(self.reconciler.after_probes)
         layers.resolver.build = WheelBuilder(graph, router, rungs, layers, snapshots).build
 

@@ -15,7 +15,7 @@ _EDIT_EVERY = 1000  # an edit takes about a second of CPU
 _TIMEOUT_S = 120
 _EDITED = '\n:soak a :WarmSnapshot ; :name "soak" ; :derivedFrom :base ; :setup "N = {}" .\n'
 # What a task may be told if a parent that it uses is killed under it.
-_AFTER_A_KILL = ("snapshot_gone", "workspace_ended", "cannot_branch", "not_started")
+_AFTER_A_KILL = ("snapshot_gone", "cannot_branch", "not_started")
 _one_edit = threading.Lock()
 
 Task = Callable[[Service, LightClient, int], None]
@@ -30,12 +30,15 @@ class Interrupted(Exception):
 
 
 def workspace(service: Service, client: LightClient, number: int) -> None:
-    """Keep a variable and an uploaded file from one call to the next."""
+    """Keep a variable and an uploaded file through a pause, and the file through a crash."""
     path = _open_workspace(client)
     try:
         _run(client, f"n = {number}", "", at=path)
         _body(client.put(f"{path}/files/data", b"%d" % number), 204)
+        _body(client.post(f"{path}/pause", {}))
         _run(client, "print(n, open('data').read())", f"{number} {number}\n", at=path)
+        _body(client.post(f"{path}/execute", {"code": "import os; os._exit(1)"}))
+        _run(client, "print(open('data').read())", f"{number}\n", at=path)
     finally:
         client.delete(path)
 
@@ -133,6 +136,8 @@ def _run(client: LightClient, code: str, printed: str, at: str = "", **fields: s
 def _check_run(reply: dict[str, Any], printed: str) -> None:
     if reply["status"] == "fault" and printed.startswith(reply["stdout"]):
         raise Interrupted(str(reply["error"]))
+    if reply.get("state_lost"):
+        raise Interrupted(str(reply.get("notices")))
     if (reply["status"], reply.get("stdout")) != ("ok", printed):
         raise Flaw(f"expected {printed!r}, and got {str(reply)[:400]}")
 

@@ -108,7 +108,7 @@ class AdvisoryManager:
         after = self._tree.revoked_under(advisories)
         ended = [
             each
-            for each in self._workspaces.all()
+            for each in self._workspaces.running()
             if each.snapshot in after or advisories.ban_on(each.distributions)
         ]
         return {

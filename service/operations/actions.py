@@ -119,8 +119,9 @@ class Operations:
         """Pause the workspaces and close the parents that have been idle for `idle_s`."""
         workspaces = await self._pausing.pause_idle(idle_s, _REAPED)
         # A branch point serves the workspaces that are left, though none is using it just now.
-        needed = self._workspaces.needed_in_memory()
+        needed = self._pausing.points_to_keep_alive()
         parents = self._rungs.parents.discard_idle(idle_s, needed, _REAPED)
+        await self._pausing.keep_branch_points()
         swept = await self._sweep.everything()
         return {"reaped": {"parents": parents, "workspaces": workspaces, **asdict(swept)}}
 

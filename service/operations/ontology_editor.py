@@ -193,4 +193,4 @@ class OntologyEditor:
         return outcome
 
     def _report(self, changes: Changes, before: Ontology, after: Ontology) -> Report:
-        return report(changes, before, after, self._workspaces.all(), self._tokens)
+        return report(changes, before, after, self._workspaces.running(), self._tokens)

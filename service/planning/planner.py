@@ -4,6 +4,7 @@ Every request has a *start*: the snapshot that it names, or else `base`, with it
 A named start is used as it is. From any other, the graph picks the descendant that suits best.
 """
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ...kg import KnowledgeGraph, Language, Principal, Recipe, Routing, Snapshot
@@ -71,6 +72,8 @@ class Planner:
     ) -> None:
         self._graph, self._router, self._snapshots = graph, router, snapshots
         self._rungs, self._recipes, self._guests = rungs, recipes, guests
+        # Gives a saved branch point a parent. A part that is made after this one sets it.
+        self.revive: Callable[[Rung, Blueprint], Awaitable[None]] | None = None
         self.languages = LanguageRouter(graph, rungs, snapshots)
 
     async def plan(self, request: ExecuteRequest, principal: Principal) -> RunPlan:
@@ -167,6 +170,8 @@ class Planner:
         blueprint = await self._snapshots.blueprint(choice.snapshot)
         if not plan.is_last(rung) and (status := start_any_build(rung, blueprint)):
             raise Unfit(status)
+        if blueprint.captured and self.revive and isinstance(plan.request, ExecuteRequest):
+            await self.revive(rung, blueprint)
         return blueprint
 
     def named_imports(self, plan: RunPlan) -> tuple[str, ...]:

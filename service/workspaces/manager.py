@@ -124,9 +124,9 @@ class Workspaces:
         if self._open.pop(workspace.id, None):
             self._ended[workspace.id] = workspace
 
-    def reap_branch_points(self, unsaved: set[str]) -> None:
-        """Close old branch points that no running workspace descends from, unless `unsaved`."""
-        self._parents.reap_branch_points(self.needed_in_memory() | unsaved, self._owner_of)
+    def reap_branch_points(self, needed: set[str]) -> None:
+        """Close old branch points that are not `needed`. A search leaves many."""
+        self._parents.reap_branch_points(needed, self._owner_of)
         live = {parent.snapshot.id for parent in self._parents}
         for id in self._point_distributions.keys() - live:
             del self._point_distributions[id]
@@ -137,10 +137,12 @@ class Workspaces:
             self.memory_quotas.trim(principal)
 
     async def reap(self) -> None:
-        """End the workspaces that have been paused for longer than they were to be kept."""
+        """End the workspaces whose retention is over, and any process at the maximum age."""
         now = time.time()
         for workspace in self._open.copy().values():
-            if workspace.is_paused and not workspace.users:
+            if workspace.resident and now >= workspace.expires_at:  # its pause has not come off
+                workspace.lose_process(workspace.resident, "it reached the maximum age")
+            elif workspace.is_paused and not workspace.users:
                 self._registry.release(workspace)
                 if now >= workspace.ends_at:
                     kept_s = workspace.terms.retention_s

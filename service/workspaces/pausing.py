@@ -81,7 +81,8 @@ class Pausing:
         """Pause the workspaces that have been idle for `for_s`, and return how many."""
         idle = self._idle(for_s)
         await asyncio.gather(*(self._try_pause(each, reason) for each in idle))
-        await self._points.save_due(self._workspaces.needed_snapshots(), is_urgent=True)
+        if idle:  # the processes of their branch points may be closed next
+            await self._points.save_due(self._workspaces.needed_snapshots(), is_urgent=True)
         return sum(each.is_paused for each in idle)
 
     async def make_room_for_new(self, owner: str, count: int, file_bytes: int) -> None:
@@ -126,10 +127,15 @@ class Pausing:
             self._start(self._try_pause(idle[0], "its memory was needed"))
 
     async def keep_branch_points(self) -> None:
-        """Close and drop the branch points that nothing needs, and save those that are needed."""
-        needed = self._workspaces.needed_snapshots()
-        self._workspaces.reap_branch_points(needed & self._points.unsaved())
-        self._points.drop_unused(needed, {parent.snapshot.id for parent in self._rungs.parents})
+        """Close the branch points that nothing needs in memory, and drop those of no use."""
+        self._workspaces.reap_branch_points(self.points_to_keep_alive())
+        live = {parent.snapshot.id for parent in self._rungs.parents}
+        self._points.drop_unused(self._workspaces.needed_snapshots(), live)
+
+    def points_to_keep_alive(self) -> set[str]:
+        """Return the ancestors of running workspaces, and those of paused ones until saved."""
+        unsaved = self._workspaces.needed_snapshots() & self._points.unsaved()
+        return self._workspaces.needed_in_memory() | unsaved
 
     async def save_branch_points(self) -> None:
         """Save the branch points from which workspaces descend."""

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from ...kg import Environment
 from ...sandboxes.protocol import Blueprint
@@ -107,6 +108,7 @@ class Workspace:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a change to its files
     commands: CommandTable = field(default_factory=CommandTable)
+    notes: dict[str, Any] = field(default_factory=dict)  # JSON that a way in saves with it
     memory_mb: int = 0  # the limit of its last call
 
     files: FileLog = field(default_factory=FileLog)
@@ -256,7 +258,7 @@ class Workspace:
     def lose_process(self, resident: Resident | None, reason: str) -> None:
         """Go back to the last save of the files, since the whole of a process has gone."""
         if resident is self.resident and not self.ended and not self.is_paused:
-            self.news.lose_state(f"{reason}. They are as they were last saved")
+            self.news.lose_state(f"{reason}. The files are as they were last saved")
             self.set_aside(reason)
             self.is_unsaved = True
 
@@ -276,6 +278,7 @@ class Workspace:
         self.commands.shrink()
         resident, self.resident, self.node = self.resident, None, None
         self.variables, self.paused_at = variables, time.time()
+        self.holds = _shared_dict(tuple(self.holds.items()))
         if resident:
             resident.close(reason)
 
@@ -345,6 +348,12 @@ class Workspace:
         if self.node:
             described["node"] = self.node
         return described
+
+
+@lru_cache(maxsize=64)
+def _shared_dict(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    """Return one dictionary for all that have these items. Thousands of workspaces may."""
+    return dict(items)
 
 
 def _timestamp(moment: float) -> str:

@@ -167,7 +167,7 @@ class _Finder:
 def _importable(sources: dict[str, str], compiled: bytes) -> Iterator[None]:
     """Let a block import the package `variables`, and take it out of sight afterwards."""
     finder: Any = _Finder(sources, marshal.loads(compiled) if compiled else {})
-    sys.meta_path.insert(0, finder)
+    sys.meta_path.append(finder)  # ahead of the others, it would make preloaded modules stale
     try:
         yield
     finally:

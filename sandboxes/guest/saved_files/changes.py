@@ -33,6 +33,7 @@ class Known:
         self.originals = originals  # the directory that the first files came from, or -1
         self.since_ns = 0  # all that changed before this is in the log
         self.opened_ns = 0
+        self.is_empty = True  # nothing has been saved or restored in this cell yet
         self.clock_offset_ns = _clock_offset_ns()
         self.folders: dict[Names, int] = {}  # by which a directory that has moved is noticed
         self.checksums: dict[Names, int] = {}
@@ -99,6 +100,7 @@ class Scan:
                 yield from self._entry(path, folder)
             yield b""
         known.since_ns, known.clock_offset_ns = began_ns, offset_ns
+        known.is_empty = False
         known.folders, known.checksums = self._folders, self._checksums
 
     def _visit(
@@ -132,7 +134,10 @@ class Scan:
         """Add an entry that is no directory to those that will be written, if it has changed."""
         known = self._known
         self.total_bytes += status.st_blocks * 512
-        has_changed = is_new or status.st_ctime_ns >= known.since_ns
+        has_changed = status.st_ctime_ns >= known.since_ns
+        if is_new and not has_changed:
+            has_changed = not (yield from self._is_original(path, folder, status))
+        has_changed |= self._is_whole
         if not has_changed and stat.S_ISREG(status.st_mode):
             if path in known.checksums:
                 self._checksums[path] = known.checksums[path]
@@ -144,6 +149,23 @@ class Scan:
         if has_changed:
             self._changed.append(path)
         yield _record("empty", path) if has_changed else b""
+
+    def _is_original(
+        self, path: Names, folder: int, status: os.stat_result
+    ) -> Generator[bytes, None, bool]:
+        """Return whether an old file is one of the first files, still at its first path.
+
+        A cell's first scan cannot tell a directory that has gained a file from one that has moved.
+        """
+        if self._is_whole or not self._known.is_empty or not stat.S_ISREG(status.st_mode):
+            return False
+        try:
+            with folders.opened(path[:-1], self._known.originals) as above:
+                original = os.lstat(path[-1], dir_fd=above)
+        except OSError:
+            return False
+        is_alike = _stamp(original) == _stamp(status) and original.st_size == status.st_size
+        return is_alike and not (yield from self._differs(path, folder))
 
     def _differs(self, path: Names, folder: int) -> Generator[bytes, None, bool]:
         """Return whether a file's content is not what the log holds."""

@@ -48,6 +48,7 @@ class Replay:
             with suppress(OSError), folders.opened(path, self._known.root) as folder:
                 _set_stamp(folder, *self._stamps[path])
         self._known.take_all_as_saved()
+        self._known.is_empty = False
 
     def _apply(self, path: Names, record: Message, folder: int) -> None:
         """Apply one record to the entry that `path` ends with, in the open directory above it."""

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from support.needs import lacking
 from support.services import WARMGRAPH, RunningService, wait_for
-from warmgraph.client import Refused
 from warmgraph.sandboxes.jail import cgroups
 
 pytestmark = pytest.mark.slow
@@ -34,7 +33,9 @@ def small_host(request):
         if no_swap.exists():
             no_swap.write_text("0")
         command = ("sh", "-c", 'echo 0 >"$0" && exec "$@"', group / "cgroup.procs", WARMGRAPH)
-        with RunningService(command=command, cgroups=int(request.param == "cgroups")) as service:
+        # With so large a budget, no workspace is paused to make room.
+        settings = {"cgroups": int(request.param == "cgroups"), "parents_memory_mb": 4 * HOST_MB}
+        with RunningService(command=command, **settings) as service:
             assert f"limits by {request.param}" in str(service.client.query("rungs"))
             yield service
     finally:
@@ -71,7 +72,6 @@ def test_a_workspace_goes_before_the_service_and_is_told_why(small_host, bystand
     with small_host.client.workspace() as first, small_host.client.workspace() as second:
         assert first.execute(taking(150)).ok
         assert second.execute(taking(180)).ok
-        wait_for(lambda: len(small_host.client.workspaces()) == 2, "the largest to be ended")
-        with pytest.raises(Refused, match="the host ran out of memory"):
-            bystander.execute("")
+        notices = wait_for(lambda: bystander.execute("").notices, "the largest to be killed")
+        assert "the host ran out of memory" in notices[0]
     assert small_host.execute("print(1)").stdout == "1\n"

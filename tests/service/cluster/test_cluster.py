@@ -168,6 +168,11 @@ def test_a_workspace_and_its_branches_stay_on_their_node(service):
             point = service.execute("x", snapshot=results[0].snapshot)
             assert (point.result, point.node) == ("['1.0']", head)
             assert branches[1].execute("import os; os._exit(3)").state_lost
+            assert branches[1].download("big") == content
+            branches[0].pause()
+            assert branches[0].execute("x, len(open('big', 'rb').read())").result == repr(
+                (["1.0", 1], len(content))
+            )
     assert [each["workspaces"] for each in nodes(service).values()] == [0, 0]
 
 
@@ -216,6 +221,9 @@ def test_a_node_killed_during_a_batch_costs_only_its_started_runs(site, service)
         workspaces.append(service.client.workspace())
     for each in workspaces[:-1]:
         each.close()
+    moved = workspaces[-1]
+    moved.execute("x = 1; open('notes', 'w').write('kept')")
+    moved.pause()
     guests = site.processes[2].children(recursive=True)
     items = [{"code": "began(n); n", "inputs": {"n": n}} for n in range(1000)]
     replies = []
@@ -232,7 +240,9 @@ def test_a_node_killed_during_a_batch_costs_only_its_started_runs(site, service)
     starts = json.loads(service.execute("starts()", callbacks=["starts"]).result)
     assert set(starts) == {1} and len(starts) >= statuses["ok"]
 
-    assert f"node {site.newest} is gone" in refusal(workspaces[-1].execute, "").detail
+    woken = moved.execute("x, open('notes').read()")
+    assert (woken.result, woken.node == site.newest) == ("(1, 'kept')", False)
+    moved.close()
     assert site.newest not in nodes(service)
     left = f'ASK {{ GRAPH :runtime {{ ?s ?p "{site.newest}" }} }}'
     assert service.client.sparql(left)["boolean"] is False

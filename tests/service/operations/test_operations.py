@@ -6,7 +6,6 @@ import subprocess
 
 import pytest
 from support.services import WARMGRAPH, RunningService, clean_environment, wait_for
-from warmgraph.client import Refused
 from warmgraph.kg import shipped_text
 
 
@@ -50,9 +49,9 @@ def test_reap_closes_what_is_idle_and_warm_pays_the_start(own):
     finally:
         busy.end()
     assert busy.reply.result(30).stdout == "before\nafter\n"
-    with pytest.raises(Refused, match="an operator reaped it"):
-        idle.execute("")
-    assert own.cli("reap").stdout.startswith(b"Closed 1 parents and 0 workspaces.\n")
+    assert idle.info()["state"] == "paused"
+    idle.close()
+    assert own.cli("reap").stdout.startswith(b"Closed 1 parents, and paused 0 workspaces.\n")
     assert own.client.status()["pooled_parents"] == {}
     assert own.cli("warm", "forkserver").returncode == 0
     assert own.client.warm("forkserver")["warmed"]["was_warm"]

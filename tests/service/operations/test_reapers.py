@@ -5,7 +5,6 @@ import signal
 import subprocess
 import time
 from contextlib import ExitStack, suppress
-from datetime import datetime
 
 import psutil
 import pytest
@@ -172,12 +171,13 @@ def test_a_process_parent_ends_itself_while_its_service_is_stopped(serving, rung
 def test_one_reaper_raising_does_not_stop_the_others(serving, label, raising, working):
     service = serving(*ALL[1:], raising=raising.split())
     service.allows_tracebacks = True
-    workspace = service.client.workspace(idle_timeout_s=0.1)
+    workspace = service.client.workspace(idle_timeout_s=0.1, retention_s=0.1)
     container, _ = spinning(service, label)
     wait_for(lambda: state_of(container) is None, f"the {working}")
     assert service.log().count("a chore failed") > 2
     if "workspaces" not in raising:
-        with pytest.raises(Refused, match="idle"):
+        wait_for(lambda: not service.client.workspaces(), "the workspace's end")
+        with pytest.raises(Refused, match="expired"):
             workspace.execute("")
 
 
@@ -191,11 +191,8 @@ def test_parents_in_use_roll_over_with_no_failed_or_cold_call(serving, label):
 
     first = {rung: run(rung).result for rung in reversed(rungs)}
     (container,) = (each for each in containers_of(service, label) if each["State"] == "running")
-    with service.client.workspace(**BOXED) as workspace:
-        (described,) = service.client.workspaces()
-        assert described["id"] == workspace.id
-    expires_at = datetime.fromisoformat(described["expires_at"]).timestamp()
-    assert expires_at <= container["Created"] + cap_s
+    workspace = service.client.workspace(**BOXED)
+    workspace.execute("kept = 1")
     replies = []
     while age_s(container) < cap_s + 2:
         replies += map(run, rungs)
@@ -203,6 +200,7 @@ def test_parents_in_use_roll_over_with_no_failed_or_cold_call(serving, label):
     assert {(reply.status, reply.warm) for reply in replies} == {("ok", True)}
     assert all(reply.result != first[reply.rung] for reply in replies[-2:])
     assert state_of(container) is None
+    assert workspace.execute("kept").result == "1"
 
 
 def test_nothing_raises_the_maximum_age():

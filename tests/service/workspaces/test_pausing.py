@@ -10,7 +10,7 @@ import psutil
 import pytest
 from support import reapers
 from support.agents import MODES, Host, Space, refused, taken
-from support.answers import add_turtle
+from support.answers import add_turtle, column
 from support.jails import MIB, in_modes, running, unique_sleep
 from support.services import RunningService, wait_for
 
@@ -144,11 +144,13 @@ def test_arrays_that_shared_memory_still_do_and_frames_that_did_not_still_do_not
 def test_snapshots_own_data_is_saved_only_if_a_call_changed_it(host):
     setup = (
         "class Row:\n    made = 0\n"
-        f"rows = [Row(), b'r' * {2 * MIB}]; small = []; gone = 1; open('data', 'wb').write(rows[1])"
+        f"rows = [Row(), b'r' * {2 * MIB}]; small = []; gone = 1; import os\n"
+        "os.mkdir('in'); open('in/data', 'wb').write(rows[1])"
     )
     space = host.open(snapshot=taken(host.http.post("/snapshots", json={"setup": setup}))["id"])
     space.value(
-        "first = rows[0]; small.append(1); Row.made = 5; del gone; len(open('data').read())"
+        "first = rows[0]; small.append(1); Row.made = 5; del gone; len(open('in/data').read())\n"
+        "open('in/new', 'w').close()"
     )
     pause(space)
     assert saved_bytes(host.service, space) < MIB
@@ -160,13 +162,12 @@ def test_snapshots_own_data_is_saved_only_if_a_call_changed_it(host):
 
 
 @pytest.mark.slow
-def test_value_whose_pickling_hangs_or_never_ends_is_named(host):
+def test_value_whose_pickling_hangs_or_is_huge_is_named(host):
     space = host.open(memory_mb=64)
     space.value(
-        "import itertools, time\nkept = 1; open('a', 'w').write('kept')\n"
+        "import time\nkept = 1; open('a', 'w').write('kept')\n"
         "class Hangs:\n    def __reduce__(self): time.sleep(50)\n"
-        "class Huge:\n"
-        "    def __reduce__(self): return list, (), None, itertools.repeat(1e300, 10**8)\n"
+        "class Huge:\n    def __reduce__(self): return bytes, (bytes(400 << 20),)\n"
         "hangs, huge = Hangs(), Huge()"
     )
     pause(space)
@@ -214,7 +215,7 @@ def test_reap_pauses_and_deleting_frees_the_disk(host):
     space.value("x = 1; open('a', 'w').write('a')")
     status = host.service.client.reap()
     assert (status["workspaces"], status["paused_workspaces"]) == (0, 1)
-    assert [row["state"] for row in host.service.client.query("workspaces")] == ["paused"]
+    assert column(host.service.client.query("workspaces"), "state") == ["paused"]
     assert space.value("x") == 1
     pause(space)
     names = [blob["name"] for blob in record_of(host.service, space)["files"]]
@@ -240,7 +241,7 @@ def test_ban_is_checked_on_waking_and_costs_no_file(host):
     space.value("import leaf; open('a', 'w').write('kept')", packages=["leaf==1.0"])
     pause(space)
     before = host.http.get("/ontology").text
-    add_turtle(host.service, ':no a :PackageBan ; :package "leaf" ; :reason "It is bad." .')
+    add_turtle(host.service, ':no a :PackageBan ; :requirement "leaf<2" .')
     try:
         assert "leaf" in refused(space.post("1"), 403, "package_banned")["detail"]
     finally:
@@ -278,6 +279,7 @@ def test_workspaces_and_branch_points_outlast_a_restart():
         assert branch.value("scale(1), open('own').read()") == (3, "branch")
         assert space.value("'shared' in dir(), os.listdir('..')") == (False, ["inner"])
         assert host.open(snapshot=point).value(CHECK) == CHECKED
+        assert service.execute(CHECK, snapshot=point).result == repr(CHECKED)
         service.client.attach(space.id).rollback(point)
         assert space.value(CHECK) == CHECKED
         branch.delete()
