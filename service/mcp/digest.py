@@ -64,6 +64,8 @@ def of_run(reply: ExecuteReply, *further_notes: str) -> CallToolResult:
         error = reply["error"] or {"message": f"exit code {reply['exit_code']}"}
         said = ": ".join(filter(None, (error.get("type"), error.get("message"))))
         notes.append(f"{reply['status']}: {cut(said, 1000)}")
+    if dropped := reply.get("dropped"):
+        notes.append(f"These variables were lost in a pause: {cut(', '.join(dropped), 1000)}.")
     if reply["truncated"]:
         notes.append("Some output was dropped at the service's limit.")
     notes += [f"refused: {each['reason']}" for each in reply.get("refused", [])[:_MOST_TEXTS]]

@@ -45,8 +45,8 @@ class McpHandlers:
         self._tools = {
             "graph_sandbox": _Tool(
                 "Look after the sandboxes. `status` shows each rung (way of isolating code) and "
-                "the warm parents. `warm` starts a rung now. `reap` closes idle parents and idle "
-                "workspaces, whose state is lost. It runs no code.",
+                "the warm parents. `warm` starts a rung now. `reap` closes idle parents, and "
+                "pauses idle workspaces. It runs no code.",
                 OperationRequest,
                 _READING,
                 self._graph_sandbox,

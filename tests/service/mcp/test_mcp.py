@@ -79,7 +79,11 @@ async def test_a_workspace_keeps_state_and_a_lost_one_says_how_to_go_on(service)
         assert "[result]\n2" in await said(client, "run_python", code="x + 1", workspace=id)
         assert "NameError" in await said(client, "run_python", True, code="x")
         ending = "import os; os._exit(3)"
-        assert "is lost" in await said(client, "run_python", True, code=ending, workspace=id)
+        assert "are lost" in await said(client, "run_python", True, code=ending, workspace=id)
+        await said(client, "run_python", code="squares = (n * n for n in [1])", workspace=id)
+        service.http.post(f"/workspaces/{id}/pause").raise_for_status()
+        woken = await said(client, "run_python", code="", workspace=id, close=True)
+        assert "lost in a pause: squares" in woken
         assert '"new"' in await said(client, "run_python", True, code="x", workspace=id)
         before = len(service.client.workspaces())
         await said(client, "run_python", True, code="#" * (2 << 20), workspace="new")
