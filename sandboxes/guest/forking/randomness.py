@@ -244,11 +244,12 @@ class Randomness:
             partial(generator.setstate, generator.getstate())  # `random` reseeds it at any fork
             for key, generator in self._shared.items()
             if key not in self._system_seeded
-        ]  # pyright: ignore[reportAttributeAccessIssue]
+        ]
         for key, each in self._system_seeded.items():
             if key in self._shared:  # and so of `random`'s own class, whose C half will do
                 each.gauss_next = None
-                steps.append(super(type(each), each).seed)
+                native: Any = super(type(each), each)
+                steps.append(native.seed)
             else:
                 steps.append(each.seed)
         for each in self._found.values():

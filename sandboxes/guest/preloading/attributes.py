@@ -121,7 +121,8 @@ def _native_method(kind: type, name: str) -> Any:
 
     That of `type` itself refuses a class whose metaclass is native, as nanobind's is.
     """
-    methods = (vars(base).get(name) for base in type(kind).__mro__)
+    metaclass: Any = type(kind)
+    methods = (vars(base).get(name) for base in metaclass.__mro__)
     return next(each for each in methods if type(each) is WrapperDescriptorType)
 
 
