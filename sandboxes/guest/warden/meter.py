@@ -11,7 +11,7 @@ from ...jail.cell import Cell
 from ..system import procfs
 from .disk_use import DiskUse
 from .memory_use import MemoryUse
-from .priority import CpuShare
+from .priority import RUN_OOM_SCORE, CpuShare, set_oom_score
 
 if TYPE_CHECKING:
     from ..system.messages import JobLimits
@@ -207,11 +207,13 @@ class CgroupMeter(Meter):
         self._oom_kills = self._group.oom_kills()
         # The count of kills that a workspace's interpreter has been seen to outlive, and when.
         self._outlived = (self._oom_kills, 0.0)
+        self._ranked: set[int] = set()  # a workspace's members that have their score
         self._cpu_share = CpuShare(cell.guest)
 
     def start(self, limits: JobLimits) -> None:
         self._group.limit(limits["memory_bytes"] + self._cell.touched_bytes, limits["processes"])
         if self._has_started:
+            self._oom_kills = self._group.oom_kills()
             self._group.reset_peak()
             if not self._group.has_exact_peak:
                 (self._old_high_water,) = procfs.sizes(self._cell.guest, "status", b"VmHWM")
@@ -224,7 +226,16 @@ class CgroupMeter(Meter):
             self._group.peak_bytes()  # which takes a sample
         if not self._group.shares_cpu:
             self._cpu_share.enforce(self._member_stats())
+        if self.relieve and self._cell.has_forked():
+            self._rank_subprocesses()
         return self.memory_ending()
+
+    def _rank_subprocesses(self) -> None:
+        """Have the kernel kill an interpreter's subprocesses before it, as it does commands."""
+        others = set(self._cell.members()) - {self._cell.guest}
+        for pid in others - self._ranked:
+            set_oom_score(pid, RUN_OOM_SCORE)
+        self._ranked = others
 
     def memory_ending(self) -> str | None:
         """Return "memory" or "host_memory" if the kernel has killed a member for one of those.

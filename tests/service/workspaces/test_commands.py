@@ -8,11 +8,12 @@ from contextlib import contextmanager
 import pytest
 from support.agents import MODES, Stream, refused, taken
 from support.commands import Background, output, post_command, run
-from support.jails import LIMITED, MIB, in_modes, running, unique_sleep, wait_until_gone
+from support.jails import LIMITED, MIB, Mode, in_modes, running, unique_sleep, wait_until_gone
 from support.services import in_background, wait_for
 from websockets.sync.client import connect
 
 in_each_jail = in_modes(MODES)
+in_each_meter = in_modes(LIMITED, quick=[Mode("namespaces", limits="cgroups")])
 HOG = "python3 -c \"held = b'x' * (300 << 20); import time; time.sleep(50)\""
 
 
@@ -82,8 +83,10 @@ def test_a_command_starts_as_a_shell_would_start_it(space):
 def test_the_deadline_ends_the_whole_tree(space):
     sleeps = [unique_sleep() for _ in range(3)]
     first, second, third = map(shlex.join, sleeps)
-    script = f"echo so far; (setsid {first} &); nohup {second} & trap '' TERM; {third}"
-    reply = run(space, script, timeout_s=1)
+    script = f"(setsid {first} &); nohup {second} & trap '' TERM; echo so far; {third}"
+    for timeout_s in (0.3, 2, 8):  # a busy machine may not get that far
+        if (reply := run(space, script, timeout_s=timeout_s))["stdout"]:
+            break
     assert (reply["status"], reply["error"]["type"]) == ("timeout", "Timeout")
     assert reply["stdout"] == "so far\n"
     assert not any(map(running, sleeps))
@@ -187,7 +190,7 @@ def test_a_flood_is_cut_and_the_command_still_ends(space):
     assert latest["stdout"].endswith("xlast\n")
 
 
-@in_modes(LIMITED)
+@in_each_meter
 def test_a_command_that_passes_the_memory_limit_is_killed_and_the_workspace_is_not(host):
     space = host.open(memory_mb=100)
     space.value(f"held = b'x' * {55 * MIB}")
@@ -195,13 +198,12 @@ def test_a_command_that_passes_the_memory_limit_is_killed_and_the_workspace_is_n
     reply = run(space, HOG)
     assert (reply["status"], reply["error"]["type"]) == ("memory", "MemoryLimit")
     assert space.value("len(held)") == 55 * MIB
-    space.value("del held")
-    assert space.value(f"import os; os.system({HOG!r}) != 0")
     space.put("go", b"")
     assert bystander.wait()["status"] == "ok"
+    assert space.value(f"import os; del held; os.system({HOG!r}) != 0")
 
 
-@in_modes(LIMITED)
+@in_each_meter
 def test_a_command_does_not_cost_the_variables_of_a_call_that_was_given_more_memory(host):
     space = host.open(memory_mb=32)
     space.value(f"held = b'x' * {60 * MIB}", memory_mb=200)
@@ -235,7 +237,7 @@ def test_a_command_is_held_to_the_limit_on_processes(space):
 def test_a_terminal_has_a_size_job_control_and_keys(space):
     assert output(space, "cat > typed; stty size", pty=True, stdin="a").endswith("24 80\r\n")
     assert space.get("typed").content == b"a"
-    shell = Background(space, ["bash", "--norc"], pty={"rows": 30, "columns": 100})
+    shell = Background(space, ["bash", "--norc", "--noediting"], pty={"rows": 30, "columns": 100})
 
     def typed(keys, expected):
         shell.post("stdin", content=keys.encode())

@@ -55,8 +55,6 @@ def test_an_upload_keeps_the_mode_and_a_mode_binds(space):
     output(space, "touch run.sh locked secret; chmod 755 run.sh; chmod 444 locked; chmod 0 secret")
     put(space, "run.sh", b"#!/bin/sh\necho new")
     assert output(space, ["./run.sh"]) == "new\n"
-    if space.host._policy:  # with no jail, root keeps its powers
-        return
     refused(put(space, "locked", b"x"), 403, "permission_denied")
     refused(get(space, "secret"), 403, "permission_denied")
 
@@ -167,7 +165,7 @@ def test_a_bad_archive_changes_nothing(space):
     assert (names(space), get(space, "d/a").text) == (["d", "d/a"], "old")
 
 
-@in_each_jail
+@in_modes(MODES, quick=[])
 def test_a_tar_bomb_is_refused_and_the_workspace_is_whole(space):
     space.value("x = 1")
     third = bytes(DISK_BYTES // 3)
@@ -176,7 +174,7 @@ def test_a_tar_bomb_is_refused_and_the_workspace_is_whole(space):
     assert (names(space), space.value("import time; time.sleep(0.1); x")) == ([], 1)
 
 
-@in_modes(LIMITED)
+@in_modes(LIMITED, quick=[])
 def test_an_upload_does_not_count_against_the_memory_limit(host):
     space = host.open(memory_mb=12)
     for name in "abc":
