@@ -9,8 +9,11 @@ since imports push the agent's entries out of that cache.
 from __future__ import annotations
 
 import gc
+import os
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..forking import heap
@@ -47,9 +50,8 @@ try:
     value: int = len(str(name).split("."))
 except Exception:
     pass
-sys.stdout.buffer.write(b"")
 '''
-_LAST_LINE = b"print(end='')"
+_LAST_LINE = b"print(name)"
 
 
 def prepare_for_children(inherited: InheritedState) -> Steps[None]:
@@ -67,27 +69,42 @@ def prepare_for_children(inherited: InheritedState) -> Steps[None]:
 
 def _rehearse(inherited: InheritedState) -> Steps[None]:
     """Receive, run and finish a sample snippet, over a socket that nobody else hears."""
-    show, modules = rich_output.show, sys.modules.copy()
     catalogue = inherited.preloads.catalogue
     in_sight, importing = catalogue.state(), _harmless_import(catalogue)
     samples = (importing + _SAMPLE, _SAMPLE + importing)  # a first import takes another path
+    with _leaving_no_trace() as (near, far):
+        warden = WardenClient(near)
+        gc.freeze()  # or these objects would be finalised with the sample's
+        for sample in samples * _TIMES:
+            script.new_main()
+            catalogue.prepare_for_children()
+            far.send({"op": "touch"}, sample + _LAST_LINE, [far.fd])
+            _, source, _ = receive_job(near)
+            near.close_fds()
+            job: Any = defaultdict(bool)  # with no option set
+            code_run = yield from runner.run_code(job, source, None, warden, inherited)
+            runner.finish(job, code_run, warden, inherited)
+            code_run.send_exit()
+            far.fill()
+            catalogue.hide_since(in_sight)
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[tuple[Wire, Wire]]:
+    """Yield a pair of sockets and discard output. Then put back what a run's end takes away."""
+    show, modules = rich_output.show, sys.modules.copy()
+    streams = sys.stdin, sys.stdout, sys.stderr  # which a package's .pth file may have replaced
     near, far = map(Wire, sockets.pair())
-    warden = WardenClient(near)
-    gc.freeze()  # or the sockets would be finalised with the sample's objects
-    for sample in samples * _TIMES:
-        script.new_main()
-        catalogue.prepare_for_children()
-        far.send({"op": "touch"}, sample + _LAST_LINE, [far.fd])
-        _, source, _ = receive_job(near)
-        near.close_fds()
-        job: Any = defaultdict(bool)  # with no option set
-        code_run = yield from runner.run_code(job, source, None, warden, inherited)
-        runner.finish(job, code_run, warden, inherited)
-        code_run.send_exit()
-        far.fill()
-        catalogue.hide_since(in_sight)
+    stdout, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    sys.stdout = sys.__stdout__
+    yield near, far
+    os.dup2(stdout, 1)
+    for fd in (stdout, nowhere):
+        os.close(fd)
     near.close()
     far.close()
+    sys.stdin, sys.stdout, sys.stderr = streams
     rich_output.show = show
     sys.modules.clear()
     sys.modules.update(modules)

@@ -131,6 +131,15 @@ def test_a_library_that_asks_for_the_temporary_folder_stays_warm(new_service, tm
     assert service.execute(code, imports=["after"]).stdout == "mine\n"
 
 
+@slow
+def test_a_stream_that_a_package_replaced_at_start_up_stays_replaced(new_service, tmp_path):
+    venv.create(tmp_path / "guest", symlinks=True)
+    (packages,) = (tmp_path / "guest").glob("lib/python*/site-packages")
+    (packages / "own_input.pth").write_text("import io, sys; sys.stdin = io.StringIO('own')")
+    service = new_service("--python", tmp_path / "guest/bin/python")
+    assert service.execute("import sys; print(sys.stdin.read())").stdout == "own\n"
+
+
 CONFIGURES_NUMPY = """
 import os
 print('before')
