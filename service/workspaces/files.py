@@ -102,12 +102,9 @@ class WorkspaceFiles:
                 frame = await self._receive(session, order)
 
     async def _change(self, order: FileOrder, chunks: AsyncIterable[bytes] | None = None) -> bool:
-        """Carry out an order that writes, and return whether it changed anything.
-
-        They go one at a time, since two could each find room that only one can have.
-        """
+        """Carry out an order that writes, and return whether it changed anything."""
         workspace = self._workspace
-        async with workspace.access() as resident, workspace.writing:
+        async with workspace.write_access() as resident:
             pieces = _regrouped(chunks) if chunks else None
             with closing(await resident.connect("files")) as session:
                 session.send(order)

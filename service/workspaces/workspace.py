@@ -200,6 +200,20 @@ class Workspace:
                     self._no_access.set()
 
     @asynccontextmanager
+    async def write_access(self) -> AsyncIterator[Resident]:
+        """Yield as `access` does, to one change of the files at a time.
+
+        Two at once could each find room that only one can have.
+        """
+        with self._in_use():
+            await self.writing.acquire()
+        try:
+            async with self.access() as resident:
+                yield resident
+        finally:
+            self.writing.release()
+
+    @asynccontextmanager
     async def turn(self, timeout_s: float = 0) -> AsyncIterator[Resident]:
         """Yield a process that will outlast a call to one caller at a time, in their order."""
         with self._in_use():
@@ -214,8 +228,11 @@ class Workspace:
 
     @asynccontextmanager
     async def sole_turn(self) -> AsyncIterator[Resident]:
-        """Take a turn, during which no access begins. Those under way are given a moment to end."""
-        async with self.turn() as resident, self._gate:
+        """Take a turn, during which no access begins. Those under way are given a moment to end.
+
+        A change to the files is waited for, or a branch would get half of it.
+        """
+        async with self.turn() as resident, self.writing, self._gate:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.wait_for_accesses(), _ACCESSES_S)
             yield resident

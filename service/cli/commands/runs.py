@@ -55,7 +55,8 @@ def run(
         if file and os.path.isdir(file):  # as for `python DIRECTORY`
             file, files = _main_of(file), [f".={file}", *(files or ())]
         source = source_of(file, code)
-        fields = flags.request_fields(locals()) | {"args": args}
+        fields = flags.request_fields(locals())
+        fields["args"] = args
         if file and fields["files"].get("main.py") == source.encode(errors="surrogateescape"):
             del fields["files"]["main.py"]  # the script itself, in a directory that was sent
         if stdin is None and file != "-":

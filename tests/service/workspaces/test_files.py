@@ -3,12 +3,14 @@
 import io
 import os
 import tarfile
+import time
 from tarfile import CHRTYPE, DIRTYPE, FIFOTYPE, LNKTYPE, SYMTYPE
 
 import pytest
 from support.agents import DISK_BYTES, MODES, refused, taken
 from support.commands import call, output, tar
 from support.jails import LIMITED, MIB, in_modes
+from support.services import in_background, wait_for
 
 in_each_jail = in_modes(MODES)
 
@@ -189,3 +191,17 @@ def test_files_are_served_while_a_call_is_running(host, space):
         assert names(space) == ["a"]
         stream.send(type="return", id=asked["id"])
         assert stream.until("result")["result"] == "'meanwhile'"
+
+
+@pytest.mark.slow
+def test_a_branch_waits_for_a_slow_upload(space):
+    def slowly():
+        for _ in range(30):  # for longer than a branch waits for a command
+            yield bytes(1 << 16)
+            time.sleep(0.1)
+
+    upload = in_background(put, space, "a", slowly())
+    wait_for(lambda: names(space), "its draft")
+    _, branch = space.branch()
+    assert upload.result(60).status_code == 204
+    assert names(branch) == names(space) == ["a"]
