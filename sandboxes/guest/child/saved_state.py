@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import json
 import marshal
 import os
@@ -154,6 +155,8 @@ class _Finder:
             code = marshal.loads(self._compiled[name])
         else:
             code = compile(self._sources[name], f"<{name}>", "exec", dont_inherit=True)
+        if name == "cloudpickle":  # it gives its own to each function that it loads
+            vars(module)["__builtins__"] = vars(builtins)
         # A file such as the program's own uuid.py must not stand in for the standard library.
         path = sys.path[:]
         sys.path[:] = [entry for entry in path if entry not in ("", script.work_directory())]

@@ -12,7 +12,6 @@ from importlib import import_module
 from typing import Any
 
 from . import snapshot_values
-from .pickler import cloudpickle
 from .sections import SectionReader, describe, time_limit
 from .snapshot_values import SCRIPT_NAMES
 
@@ -40,8 +39,6 @@ class Loading:
     def read(self, stream: io.BufferedReader, header: dict[str, Any]) -> dict[str, str]:
         """Set the variables. Returns those that could not be loaded, each with the reason."""
         namespace, builtins = self._namespace, self._namespace["__builtins__"]
-        # cloudpickle gives each function its own builtins, which would be the agent's.
-        vars(cloudpickle)["__builtins__"] = vars(import_module("builtins"))
         self._digests = header["unchanged"]
         for name in self._digests:  # before anything that is loaded can change them
             self._announce(name)

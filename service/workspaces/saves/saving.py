@@ -80,7 +80,9 @@ class Saver:
         await workspace.files.settled()
         async with workspace.record_lock:
             if not workspace.ended:
-                vars(state := copy(workspace)).update(changes)
+                state = copy(workspace)
+                for name, value in changes.items():
+                    setattr(state, name, value)
                 record, blobs = records.as_record(state, is_point), records.blobs_of(state)
                 await self.store.write_record(workspace.id, workspace.terms.owner, record, blobs)
 
