@@ -63,7 +63,7 @@ def test_snapshots_and_workspaces_can_derive_from_one(host):
     assert "division by zero" in problem["detail"]
 
 
-@in_modes(MODES[:2])
+@in_modes(MODES[:2], quick=[])
 def test_setups_memory_and_time_do_not_count_against_a_run(host):
     setup = """import os, time; ends = os.pipe(); held = b'x' * (96 << 20)
 while time.process_time() < 0.6: pass"""
@@ -73,6 +73,7 @@ while time.process_time() < 0.6: pass"""
     assert host.run("b'y' * (200 << 20)", snapshot=snapshot, memory_mb=64)["status"] == "memory"
 
 
+@pytest.mark.slow
 def test_a_workspace_on_one_keeps_its_files_through_a_crash_and_a_pause(host):
     space = host.open(snapshot=create(host, WORKER, files={"given": "x"})["id"])
     space.value("log.write('y'); log.flush()")

@@ -4,7 +4,7 @@ import pytest
 from support.agents import LANDLOCK, Space, refused, taken
 from support.jails import in_modes
 
-THREAD = "import threading, time; threading.Thread(target=time.sleep, args=[50], name='w').start()"
+THREAD = "import threading, time; threading.Thread(target=time.sleep, args=[600], name='w').start()"
 
 
 @pytest.fixture
@@ -43,6 +43,7 @@ def test_with_an_unknown_thread_the_branches_are_copies_and_the_thread_goes_on(s
     assert space.value("x, open('a').read()") == ([0], "0")
 
 
+@pytest.mark.slow
 def test_branching_again_with_no_change_still_says_copy(space):
     space.value(THREAD)
     copies(space)
@@ -67,6 +68,7 @@ def test_a_copy_drops_variables_only_if_that_is_allowed(space):
     assert space.value("next(numbers)") == 0
 
 
+@pytest.mark.slow
 def test_a_value_that_is_saved_and_does_not_load_counts_as_dropped(space):
     space.value(f"""{THREAD}
 class Broken:
@@ -85,6 +87,7 @@ def test_a_copy_leaves_out_a_running_command_only_if_that_is_allowed(space):
     assert_independent([space, *copies(space, allow_dropping=True)[1]])
 
 
+@pytest.mark.slow
 def test_copies_have_fresh_randomness_unless_it_was_seeded(space):
     draw = "random.random(), own.random(), float(numpy.random.random()), float(rng.random())"
     space.value(f"""{THREAD}

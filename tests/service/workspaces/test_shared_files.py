@@ -6,6 +6,7 @@ from support.jails import MIB, require_mechanism
 from support.services import RunningService
 from warmgraph.sandboxes.jail.plan import SHARED_FROM_FILES
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("shared_files")]
 DISK_BYTES = 128 * MIB
 FILES = """
 import os, shutil
