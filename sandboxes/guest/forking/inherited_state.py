@@ -19,7 +19,7 @@ from ..notebook.session import Notebook
 from ..preloading.handover import Preloads
 from ..preloading.spies import Spy
 from ..snippet.finalisers import FrozenObjects
-from ..system import procfs
+from ..system import procfs, proxy_connections
 from . import file_locks, fork_safety, mappings
 from .databases import OpenDatabases
 from .fork_safety import Unforkable
@@ -62,6 +62,7 @@ class InheritedState:
         self._home = ""
         self._directory = ""
         self._files: list[_OpenFile] = []
+        self._connections: list[proxy_connections.EndedConnection] = []
 
     def stop_pools(self, own_fds: tuple[int, ...]) -> None:
         """Stop the threads and processes that libraries can start again, if there may be any."""
@@ -88,7 +89,9 @@ class InheritedState:
                     "share",
                     "Close it, or map it with ACCESS_COPY or from a file that has a name",
                 )
-        fds = _other_fds(own_fds)
+        ended = {fd: proxy_connections.as_ended(fd) for fd in _other_fds(own_fds)}
+        self._connections = [each for each in ended.values() if each]
+        fds = [fd for fd in ended if not ended[fd]]
         self._files = [_inspect_fd(fd) for fd in fds]
         for file in self._files:
             if file.content is None and not self._can_reopen(file.path, file.flags):
@@ -138,7 +141,7 @@ class InheritedState:
             self.preloads.catalogue.follow_home()
         if self.has_setup:
             os.chdir(_moved(old_home, home, self._directory))
-        if self._files or self._mappings:
+        if self._files or self._mappings or self._connections:
             self._restore_files(partial(_moved, old_home, home))
         self.randomness.refresh()
         self.libraries.restart_pools()
@@ -153,6 +156,8 @@ class InheritedState:
                 os.dup2(fd, file.fd)
                 os.close(fd)
             os.set_inheritable(file.fd, file.inheritable)
+        for connection in self._connections:
+            connection.replace()
         for file in self._files:  # last, since closing any descriptor of a file releases its locks
             for lock in file.locks:
                 with suppress(BlockingIOError):  # the file is the host's, and the parent has it
