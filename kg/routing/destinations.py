@@ -39,12 +39,25 @@ class Destinations:
             found[row["policy"].value].append(_destination(row, "origin"))
         self.by_policy = dict(found)
 
+    def open_to(self, policy: str, snapshot_policy: str | None) -> list[Destination]:
+        """Return a policy's destinations, less any that its snapshot's policy does not grant."""
+        granted = self.by_policy.get(policy, [])
+        return [
+            each for each in granted if each in self.by_policy.get(snapshot_policy or policy, ())
+        ]
+
     def granting(
-        self, policy: str, asker: Principal, *, origin: str = "", name: str = ""
+        self,
+        policy: str,
+        asker: Principal,
+        snapshot_policy: str | None = None,
+        *,
+        origin: str = "",
+        name: str = "",
     ) -> Destination | None:
         """Ask may_reach.rq for the destination that grants an origin, or that has a name."""
         values = {"policy": policy, "principal": asker.team, "origin": origin, "name": name}
-        rows = self._store.select("may_reach", **values)
+        rows = self._store.select("may_reach", snapshotPolicy=snapshot_policy or "", **values)
         return _destination(rows[0], "granted") if rows else None
 
 

@@ -28,6 +28,8 @@ class Access:
     id: str  # of the run, the workspace or the snapshot
     destinations: tuple[str, ...]  # the names of those that get a base URL in the guest
     limits: NetworkLimits = NetworkLimits()
+    owner: str = ""  # the principal's key, which a later holder of its name does not have
+    snapshot_policy: str | None = None  # if its snapshot has one, that must grant a destination too
 
 
 @dataclass(frozen=True)

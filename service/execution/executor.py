@@ -45,11 +45,13 @@ class Executor:
         request = admitted(self._context.graph, principal, request)
         run = Run(self._context, request, principal, caller)
         plan = await self._planner.plan(request, principal)
+        named = request.snapshot
+        snapshot_policy = None if named is None else self._context.graph.snapshot(named).policy
         program = None
         if plan.language:
             program = ProgramRun(Program(plan.language, principal, request.compile_timeout_s))
         with self._queue.join(principal.name) as ticket, run.memory, run:
-            run.join_network(principal.name, str(plan.routing.asked["policy"]))
+            run.join_network(principal.key, str(plan.routing.asked["policy"]), snapshot_policy)
             await run.wait_for_quota()
             attempt = partial(self._attempt, run, plan, program, ticket)
             try:

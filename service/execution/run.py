@@ -170,14 +170,14 @@ class Run(Channel):
             self._workspace,
         )
 
-    def join_network(self, principal: str, policy: str | None) -> None:
-        """Take the way out that a policy grants, if any, and begin to gather the traffic.
+    def join_network(self, owner: str, policy: str | None, snapshot_policy: str | None) -> None:
+        """Take the way out that `NetworkGate.network_for` gives, and begin to gather the traffic.
 
         A workspace may still have a way out from before an edit, so its traffic is always watched.
         """
         gate, id = self._context.gate, self._workspace or self.id
         kind = "workspace" if self._workspace else "run"
-        self._network = gate.network_for(principal, policy, kind, id)
+        self._network = gate.network_for(owner, policy, snapshot_policy, kind, id)
         if self._network or self._workspace:
             self._traffic = Traffic(self._record_traffic)
             gate.watch(id, self._traffic)

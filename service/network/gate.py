@@ -15,6 +15,7 @@ from ...kg import (
     Execution,
     Journal,
     KnowledgeGraph,
+    Principal,
     Snapshot,
 )
 from ...kg.core.terms import minted
@@ -58,16 +59,27 @@ class NetworkGate:
 
     def network_for(
         self,
-        principal: str,
+        owner: str,
         policy: str | None,
+        snapshot_policy: str | None,
         kind: Literal["run", "workspace", "setup"],
         id: str,
     ) -> Network | None:
-        """Return the way out for code under a policy, or None if the policy grants nothing."""
-        if not (granted := self._graph.destinations.by_policy.get(self._policy(principal, policy))):
+        """Return the way out for a principal's code, or None if its policy grants nothing.
+
+        `owner` is the principal's key. With no policy of either kind, its default one applies.
+        """
+        destinations, policy = self._graph.destinations, policy or snapshot_policy
+        if not destinations.by_policy or not (principal := self._principal(owner)):
             return None
+        if (applies := policy or principal.default_policy) not in destinations.by_policy:
+            return None
+        granted = destinations.open_to(applies, snapshot_policy)
         names = tuple(each.name for each in granted if not each.is_wildcard)
-        return Network(Access(principal, policy, kind, id, names, self._limits), self.proxy)
+        access = Access(
+            principal.name, policy, kind, id, names, self._limits, owner, snapshot_policy
+        )
+        return Network(access, self.proxy)
 
     def network_for_setup(self, snapshot: Snapshot) -> Network | None:
         """Return the way out for setup code, while this snapshot is being warmed.
@@ -75,10 +87,10 @@ class NetworkGate:
         It is that of the snapshot's policy, or else of its owner's default one. A shared snapshot
         needs a policy, since anyone may add packages on top of one that has none.
         """
-        owner = self._graph.owners.get(snapshot.owner) if snapshot.owner else ADMIN
-        if owner is None or not (snapshot.policy or owner.team):
+        owner = snapshot.owner or ADMIN.key
+        if owner == ADMIN.key and not snapshot.policy:
             return None
-        return self.network_for(owner.name, snapshot.policy, "setup", snapshot.id)
+        return self.network_for(owner, None, snapshot.policy, "setup", snapshot.id)
 
     def after_edit(self) -> None:
         """Have every proxy judge its open connections again."""
@@ -107,11 +119,12 @@ class NetworkGate:
     async def judge(self, access: Access, target: Origin | str) -> Grant:
         """Return the grant that may_reach.rq gives, or raise the refusal for the guest."""
         asked = {"name": target} if isinstance(target, str) else {"origin": str(target)}
-        principal = self._graph.principals.get(access.principal)
-        policy = self._policy(access.principal, access.policy)
-        found = principal and self._graph.destinations.granting(policy, principal, **asked)
-        if not found:
-            raise ProxyRefusal(403, self._why_not(access.principal, policy, target))
+        principal = self._principal(access.owner)
+        if not principal or (access.kind != "setup" and "Execute" not in principal.may):
+            raise ProxyRefusal(403, f'Principal "{access.principal}" may no longer run code.')
+        policy, destinations = self._policy(access), self._graph.destinations
+        if not (found := destinations.granting(policy, principal, access.snapshot_policy, **asked)):
+            raise ProxyRefusal(403, self._why_not(principal, access, target))
         connect_to = Origin.of("http", found.connect_to) if found.connect_to else None
         if isinstance(target, Origin):
             return Grant(found.name, target, connect_to)
@@ -134,31 +147,38 @@ class NetworkGate:
         for listener in self.listeners:
             listener(access, event)
 
-    def _policy(self, principal: str, named: str | None) -> str:
-        """Return the name of the policy that applies now. A removed principal has no default."""
-        found = self._graph.principals.get(principal)
-        return named or (found.default_policy if found else "")
+    def _principal(self, key: str) -> Principal | None:
+        """Return the principal that has this key now, unless it has been removed."""
+        return ADMIN if key == ADMIN.key else self._graph.owners.get(key)
 
-    def _why_not(self, name: str, policy: str, target: Origin | str) -> str:
+    def _policy(self, access: Access) -> str:
+        """Return the name of the policy that applies now. A removed principal has no default."""
+        found = self._principal(access.owner)
+        return access.policy or (found.default_policy if found else "")
+
+    def _why_not(self, principal: Principal, access: Access, target: Origin | str) -> str:
         """Return a refusal's reason, with what the guest could reach instead."""
-        principal = self._graph.principals.get(name)
-        if not principal or (principal.policies and policy not in principal.policies):
-            return f'Principal "{name}" may no longer use policy "{policy}".'
-        granted = self._graph.destinations.by_policy.get(policy, [])
+        policy = self._policy(access)
+        if principal.policies and policy not in principal.policies:
+            return f'Principal "{principal.name}" may no longer use policy "{policy}".'
+        granted = self._graph.destinations.open_to(policy, access.snapshot_policy)
         origins = list(dict.fromkeys(each.origin for each in granted))
         if len(origins) > _ORIGINS_NAMED:
             origins[_ORIGINS_NAMED:] = [f"and {len(origins) - _ORIGINS_NAMED} more"]
         allowed = ", ".join(origins) or "nothing"
         what = f'A destination named "{target}"' if isinstance(target, str) else target
+        rule = f'policy "{policy}"'
+        if access.snapshot_policy not in (None, policy):
+            rule += f' on a snapshot that has policy "{access.snapshot_policy}"'
         return (
-            f'{what} is not allowed by policy "{policy}", which may reach {allowed}. '
+            f"{what} is not allowed by {rule}, which may reach {allowed}. "
             "Retrying will not help: ask the operator to add it to :mayReach."
         )
 
     def _record_alone(self, access: Access, event: NetworkEvent) -> None:
         """Record an event of setup code, or of a workspace between calls, as an execution."""
         ontology = self._graph.ontology
-        principal, policy = access.principal, self._policy(access.principal, access.policy)
+        principal, policy = access.principal, self._policy(access)
         decision = Decision(
             principal,
             ontology.principals.get(principal) or minted("principal", principal).value,

@@ -116,7 +116,7 @@ class CommandRunner:
             await run.wait_for_quota(workspace.quota_bytes)
             await run.take_turn(ticket)
             leaving.callback(run.leave_network)
-            run.join_network(terms.principal, terms.policy or terms.snapshot_policy)
+            run.join_network(terms.owner, terms.policy, terms.snapshot_policy)
             job = run.job(workspace.blueprint)
             limits, snapshot = job.limits, workspace.snapshot
             variables = await _proxy_variables(resident, job)

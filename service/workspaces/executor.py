@@ -96,7 +96,8 @@ class WorkspaceExecutor:
         """Return a new workspace that has the state of the job's snapshot."""
         if point := self._points.get(job.snapshot.id):  # its own are needed again on waking
             first = point.state.terms
-            terms = replace(terms, env=first.env | dict(job.env), imports=first.imports)
+            env, policy = first.env | dict(job.env), terms.policy or first.policy
+            terms = replace(terms, env=env, imports=first.imports, policy=policy)
         holds = dict(self._graph.tree.holds(job.snapshot.id))
         environments = self._context.recorder.environments
         environment = environments.of(job.snapshot.id, rung.name)
@@ -144,7 +145,7 @@ class WorkspaceExecutor:
                         await self._packages.add(workspace, resident, request.packages)
                         run.charge("warm_ms")
                     await run.take_turn(ticket)
-                    run.join_network(terms.principal, terms.policy or terms.snapshot_policy)
+                    run.join_network(terms.owner, terms.policy, terms.snapshot_policy)
                     environment = self.environment_of(workspace)
                     run.place(routing, terms.rung, workspace.snapshot, environment)
                     job = run.job(workspace.blueprint)

@@ -55,8 +55,10 @@ class Rollback:
         return workspace
 
 
-def _confinement(terms: Terms) -> tuple[str, str, str | None]:
-    return terms.owner, terms.rung, terms.policy or terms.snapshot_policy
+def _confinement(terms: Terms) -> tuple[str | None, ...]:
+    """Return the owner, the rung, the policy that applies, and the one that limits its network."""
+    policy = terms.policy or terms.snapshot_policy
+    return terms.owner, terms.rung, policy, terms.snapshot_policy or policy
 
 
 def _become(workspace: Workspace, new: Workspace) -> None:

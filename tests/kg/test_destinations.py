@@ -48,6 +48,16 @@ def test_no_grant_means_no_destination_and_a_principal_needs_the_policy(graph, g
     assert list(graph.destinations.by_policy) == ["online"]
 
 
+def test_a_snapshots_policy_must_grant_a_destination_too(graph, edited):
+    narrow = ':narrow a :Policy ; :name "narrow" ; :requires :Confined ; :mayReach :eu, :unused .'
+    graph.apply(edited(GRANTS + narrow))
+    for own, expected in (("narrow", ["eu"]), ("default", []), ("online", ["api", "eu"])):
+        names = ("api", "eu", "unused")
+        found = [n for n in names if graph.destinations.granting("online", ADMIN, own, name=n)]
+        listed = [each.name for each in graph.destinations.open_to("online", own)]
+        assert found == [name for name in listed if name in names] == expected
+
+
 def test_a_policy_with_a_destination_goes_only_to_a_rung_that_shows_egress(graph, granted):
     assert [rung for rung, _ in graph.routes.route("online").chain] == ["forkserver"]
     graph.routes.set_probe("forkserver", True, frozenset(graph.routes.capabilities()) - {"Egress"})
