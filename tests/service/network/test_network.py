@@ -3,7 +3,9 @@
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from support.answers import column, refusal, rows
 from support.manual import environment, example
@@ -76,6 +78,30 @@ def test_a_guest_has_no_resolver_and_no_route(online):
     assert online.execute(code, policy="online").result == "(False, [])"
 
 
+def test_an_address_that_changes_during_connect_leads_nowhere_else(online, internet):
+    """A thread flips one byte, between the guest's own listener and the test's server."""
+    code = """
+import ctypes, socket, struct, threading
+own = socket.create_server(("127.0.0.2", port), backlog=100)
+packed = struct.pack("H", socket.AF_INET) + struct.pack("!H4B8x", port, 127, 0, 0, 2)
+address, libc, peers = ctypes.create_string_buffer(packed), ctypes.CDLL(None), set()
+done = threading.Event()
+def flip():
+    while not done.is_set():
+        address[7] = 3 - ord(address[7])
+threading.Thread(target=flip).start()
+for _ in range(20):
+    with socket.socket() as connection:
+        if libc.connect(connection.fileno(), address, 16) == 0:
+            peers.add(connection.getpeername()[0])
+done.set()
+peers - {"127.0.0.2"}, socket.socket().connect_ex(("127.0.0.1", port)) == 0
+"""
+    before = internet.plain.connections
+    result = online.execute(code, inputs={"port": internet.plain.port}, policy="online")
+    assert (result.result, internet.plain.connections) == ("(set(), False)", before)
+
+
 def test_a_refusal_says_why_and_both_kinds_are_on_record(online):
     code = f"{GET}get('http://stock.test/'); print(get('https://Other.test'))"
     result = online.execute(code, policy="online")
@@ -106,6 +132,20 @@ print(get(os.environ["WARMGRAPH_DESTINATION_UNSET"]), get("https://api.test/"))
     assert "SECRET_API" not in online.log()  # as a misspelt setting would be
 
 
+def test_a_secret_enters_no_other_process_and_no_save(online):
+    code = f"{GET}echoed = get(os.environ['WARMGRAPH_DESTINATION_API'] + '/echo')"
+    assert online.execute("1", policy="light").rung == "monty"
+    with online.client.workspace(policy="online") as workspace:
+        assert workspace.execute(code).reached == ["api"]
+        for process in psutil.Process(online.process.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                assert SECRET not in process.environ().values(), process.cmdline()
+        workspace.pause()
+        for path in online.state_dir.rglob("*"):
+            with suppress(OSError):
+                assert SECRET.split()[1].encode() not in path.read_bytes(), path
+
+
 def test_a_snapshot_or_a_branch_passes_on_no_way_out(online):
     setup = f"{GET}FETCHED = get('http://stock.test/')"
     with client_of(online, "acme") as acme:
@@ -122,6 +162,78 @@ def test_a_snapshot_or_a_branch_passes_on_no_way_out(online):
     assert ("setup", "acme", snapshot) in reached(online, "status", "principal", "id")
     shared = online.client.create_snapshot(setup="import os; HAD = 'HTTP_PROXY' in os.environ")
     assert online.execute("HAD", snapshot=shared["id"], policy="online").result == "False"
+
+
+def test_a_request_cannot_open_what_its_snapshots_policy_closes(online, internet):
+    code = f"{GET}print(get('http://stock.test/'), get('http://127.0.0.1:3128/api'))"
+    rule = 'policy "online" on a snapshot that has policy "default", which may reach nothing'
+    before = internet.plain.connections, internet.secure.connections
+    closed = online.client.create_snapshot(setup="PRIVATE = 1", policy="default")["id"]
+    assert online.execute(code, snapshot=closed, policy="online").stdout.count(rule) == 2
+    with online.client.workspace(snapshot=closed, policy="online") as workspace:
+        assert workspace.run(["python", "-c", code]).stdout.count(rule) == 2
+        with workspace.branch() as branches, online.client.workspace(policy="online") as other:
+            for each in (workspace, *branches):
+                assert each.execute(code).stdout.count(rule) == 2
+            assert refusal(other.rollback, branches.snapshot).code == "cannot_roll_back"
+    assert (internet.plain.connections, internet.secure.connections) == before
+
+
+def test_a_closed_workspace_on_an_online_snapshot_stays_closed_from_its_branch_point(online):
+    snapshot = online.client.create_snapshot(setup="A = 1", policy="online")["id"]
+    with (
+        online.client.workspace(snapshot=snapshot, policy="default") as workspace,
+        workspace.branch() as branches,
+        online.client.workspace(snapshot=branches.snapshot) as again,
+    ):
+        for each in (workspace, *branches, again):
+            assert each.execute(LOOK).stdout == CLOSED
+
+
+def test_connections_kept_for_reuse_do_not_stop_a_fork(online):
+    code = f"""{GET}
+import http.client, httpx, requests
+clients = [httpx.Client(), requests.Session()]
+def ask():
+    return [each.get("https://api.test/").text for each in clients]
+ask()
+unread = urllib.request.urlopen("http://stock.test/bytes/20000")
+"""
+    wait_for_end = (
+        "import select; p = select.poll(); p.register(unread, select.POLLRDHUP); p.poll()"
+    )
+    with online.client.workspace(policy="online") as workspace:
+        assert workspace.execute(code + wait_for_end).status == "ok"
+        with workspace.branch() as first, first[0].branch() as second:
+            assert (first.method, second.method) == ("fork", "fork")
+            for each in (workspace, *first, *second):
+                result = each.execute("ask(), len(unread.read())")
+                assert (result.result, result.reached) == ("(['hello', 'hello'], 20000)", ["api"])
+    setup = "import requests; session = requests.Session(); session.get('https://api.test/')"
+    snapshot = online.client.create_snapshot(setup=setup, policy="online")["id"]
+    again = "session.get('https://api.test/').text"
+    assert online.execute(again, snapshot=snapshot).result == "'hello'"
+    assert online.execute(again, snapshot=snapshot, policy="default").status == "error"
+
+
+def test_a_fork_never_makes_half_an_answer_look_whole(online):
+    code = """
+import select, socket
+def request(path):
+    connection = socket.create_connection(("127.0.0.1", 3128))
+    connection.sendall(b"GET /stock/%s HTTP/1.0\\r\\n\\r\\n" % path)
+    return connection
+waiting = request(b"silent")
+"""
+    with online.client.workspace(policy="online") as workspace:
+        workspace.execute(code)
+        with workspace.branch() as first, first[0].branch() as second:
+            for each in (workspace, *first, *second):
+                assert "ConnectionResetError" in each.execute("waiting.recv(1)").stderr
+        workspace.execute("busy = request(b'bytes/30000000'); select.select([busy], [], [])")
+        with workspace.branch(allow_dropping=True) as copies:
+            assert copies.method == "copy" and "socket" in copies.reason
+        assert workspace.execute("len(busy.makefile('rb').read()) > 30000000").result == "True"
 
 
 def test_what_a_workspace_does_between_calls_is_on_record(online):
@@ -175,6 +287,34 @@ def test_a_workspace_follows_its_owners_default_policy(online, edit):
         assert workspace.execute(f"{GET}get('http://stock.test/')").result == "'hello'"
         edit(":defaultPolicy :online", ":defaultPolicy :default")
         assert 'policy "default"' in workspace.execute("get('http://stock.test/')").result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(":acme a", ":successor a"), (":may :Execute, :CreateSnapshot", ":may :CreateSnapshot")],
+    ids=["another takes its name", "it may not execute"],
+)
+def test_a_workspace_loses_its_way_out_with_its_owners_rights(online, edit, old, new):
+    code = f"""{GET}
+import threading, time
+def later():
+    while not os.path.exists("go"):
+        time.sleep(0.02)
+    with open("draft", "w") as draft:
+        draft.write(get("http://stock.test/"))
+    os.rename("draft", "answer")
+threading.Thread(target=later).start()
+"""
+    with client_of(online, "acme") as acme:
+        workspace = acme.workspace()
+        workspace.execute(code)
+    path = f"/workspaces/{workspace.id}"
+    edit(old, new)
+    online.http.put(f"{path}/files/go", content=b"")
+    wait_for(lambda: online.http.get(f"{path}/files/answer").is_success, "the request")
+    assert '"acme" may no longer run code' in online.http.get(f"{path}/files/answer").text
+    online.http.delete(path)
 
 
 @pytest.mark.slow
