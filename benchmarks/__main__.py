@@ -14,6 +14,7 @@ BENCHMARKS = {
     "model": ("latency.model", "an embedding from a snapshot and from cold (--python PATH)"),
     "agents": ("usage.agents", "workspace calls, callbacks and branches"),
     "commands": ("usage.commands", "`true` in a workspace beside docker exec"),
+    "e2b": ("usage.e2b_sdk", "a sandbox through E2B's SDK beside a fresh Jupyter kernel"),
     "branching": ("usage.branching", "branching 200 MB beside a fork, and many files beside few"),
     "pausing": ("usage.pausing", "waking beside a new Jupyter kernel, and 1,000 paused workspaces"),
     "humaneval": ("usage.humaneval", "HumanEval as one batch, beside cold interpreters"),

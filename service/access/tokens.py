@@ -75,7 +75,13 @@ class Tokens:
 
     def require_active(self, secret: bytes) -> Token:
         """Return the token that has this secret, or raise a Refusal that says why it is no good."""
-        token = self._by_hash.get(hashlib.sha256(secret).hexdigest())
+        return self._active(self._by_hash.get(hashlib.sha256(secret).hexdigest()))
+
+    def require_active_id(self, id: str) -> Token:
+        """Do as `require_active`, for a caller who has proved by other means that it has this."""
+        return self._active(next((each for each in self._by_hash.values() if each.id == id), None))
+
+    def _active(self, token: Token | None) -> Token:
         if token is None:
             detail = "The token is not this service's, or is no longer."
             raise Refusal("wrong_token", detail, GET_A_TOKEN)

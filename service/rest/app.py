@@ -15,6 +15,7 @@ from ..schema.reading import invalid_request
 from ..schema.refusals import Refusal
 from ..schema.replies import Problem
 from .bodies import BODY_MODELS, refusal_response
+from .e2b.front import E2bFront
 from .express import Express
 from .gate import Gate
 from .route_permissions import DOCS_FILES
@@ -68,6 +69,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         app.include_router(routes.router)
     app.add_middleware(Express)
     app.add_middleware(Gate, service=service, token=token)
+    app.add_middleware(E2bFront, service=service, token=token)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

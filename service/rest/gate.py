@@ -27,7 +27,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Gate:
-    """The outermost middleware.
+    """The middleware in front of every route but E2B's.
 
     With no token every caller is the admin, and only `Host` and `Origin` are checked.
     """
@@ -73,19 +73,8 @@ class Gate:
     def _identify(self, scope: Scope) -> Principal | None:
         """Return the request's principal, or None on a route that is open to all, or refuse it."""
         headers: dict[bytes, bytes] = dict(scope["headers"])
-        host = headers.get(b"host", b"").decode("latin-1")
         scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
-        if self._token is None and not is_loopback(_host_name(host)):
-            detail = (
-                f"Without a token the service answers only as localhost, not as {host[:200]!r}."
-            )
-            raise Refusal("foreign_host", detail, "Call 127.0.0.1, or drop --no-auth.")
-        # A browser adds a remembered Basic password to any page's request, but never a Bearer.
-        if b"origin" in headers and (self._token is None or scheme.lower() != b"bearer"):
-            origin = headers[b"origin"].decode("latin-1")
-            if origin.partition("://")[2] != host:
-                detail = f"The request comes from a page at {origin[:200]!r}."
-                raise Refusal("foreign_origin", detail, "Call the service from a program.")
+        refuse_foreign(headers, has_token=self._token is not None)
         if is_open(scope["path"]):
             return None
         secret = _token_in(scheme.lower(), credentials.strip())
@@ -95,6 +84,21 @@ class Gate:
             raise Refusal("missing_token", "The request has no token.", GET_A_TOKEN)
         token = self._service.tokens.require_active(secret)
         return replace(self._service.graph.principals[token.principal], token=token.id)
+
+
+def refuse_foreign(headers: dict[bytes, bytes], has_token: bool) -> None:
+    """Refuse a request that a page of another site could have had a browser send."""
+    host = headers.get(b"host", b"").decode("latin-1")
+    if not has_token and not is_loopback(_host_name(host)):
+        detail = f"Without a token the service answers only as localhost, not as {host[:200]!r}."
+        raise Refusal("foreign_host", detail, "Call 127.0.0.1, or drop --no-auth.")
+    if b"origin" in headers:
+        # A browser adds a remembered Basic password to any page's request, but never a Bearer.
+        scheme = headers.get(b"authorization", b"").partition(b" ")[0]
+        origin = headers[b"origin"].decode("latin-1")
+        if not (has_token and scheme.lower() == b"bearer") and origin.partition("://")[2] != host:
+            detail = f"The request comes from a page at {origin[:200]!r}."
+            raise Refusal("foreign_origin", detail, "Call the service from a program.")
 
 
 def _token_in(scheme: bytes, credentials: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """Workspaces and branch points as JSON records, and back."""
 
 import time
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
 
@@ -36,6 +37,7 @@ def as_record(workspace: Workspace, is_point: bool) -> dict[str, Any]:
         "variables": variables and asdict(variables),
         "paused_at": workspace.paused_at,
         "news": asdict(workspace.news),
+        "notes": deepcopy(workspace.notes),
     }
 
 
@@ -72,6 +74,7 @@ class RecordReader:
         if record["variables"]:
             workspace.variables = self._store.blob(terms.owner, **record["variables"])
         workspace.news = News(**record["news"])
+        workspace.notes = dict(record["notes"])
         workspace.used_at = workspace.paused_at = float(record["paused_at"] or time.time())
         workspace.is_unsaved = record["paused_at"] is None
         if record["paused_at"] is None:

@@ -1,0 +1,128 @@
+"""Authenticates and routes the requests under /e2b, and words their refusals as E2B does."""
+
+from collections.abc import Sequence
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ....kg import ADMIN, Principal
+from ... import audit
+from ...access.permissions import require
+from ...app import Service
+from ...schema.refusals import Refusal, refusal_for
+from ..gate import refuse_foreign
+from . import control, files, interpreter, processes
+from .access import KEYS, SANDBOX, SANDBOXES, E2bKeys, refuse_other_user
+from .messages import DEFAULT_TIMEOUT_S, not_supported
+from .sandboxes import E2bSandboxes
+from .wire import control_refusal, sandbox_refusal
+
+_SEE_THE_GUIDE = "The guide to E2B's SDK lists what works."
+# What is refused, by a word in its path.
+_LACKING = {
+    "template": ("template builds", "A template is a snapshot: `warmgraph snapshot create`."),
+    "network": ("changing a sandbox's network", "Its principal's policy decides that."),
+    "Watch": ("watching a directory", "Call `files.list` again."),
+    "metrics": ("a sandbox's metrics", "GET /workspaces/{id} gives its memory."),
+    "volume": ("volumes", "Have the operator --mount the data."),
+    "secret": ("E2B's secrets", "Give a :Destination a :secret."),
+}
+
+
+async def _health(_: Request) -> Response:
+    return Response(status_code=204)
+
+
+_SANDBOX_ROUTES = [
+    *interpreter.ROUTES,
+    *processes.ROUTES,
+    *files.ROUTES,
+    Route("/e2b/health", _health),
+]
+
+
+class E2bFront:
+    """Middleware that serves /e2b in place of the gate, and passes every other request on.
+
+    A request that names a sandbox in `E2b-Sandbox-Id` needs that sandbox's access token, and any
+    other an API key. Either way its principal needs :Execute.
+    """
+
+    def __init__(self, app: ASGIApp, service: Service, token: str | None) -> None:
+        self._app, self._service, self._has_token = app, service, bool(token)
+        self._sandboxes = E2bSandboxes(service)
+        self._keys = E2bKeys(service, token)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not scope["path"].startswith("/e2b/"):
+            return await self._app(scope, receive, send)
+        has_begun = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        scope[SANDBOXES], scope[KEYS] = self._sandboxes, self._keys
+        request = Request(scope, receive)
+        sandbox_id = request.headers.get("e2b-sandbox-id")
+        audit.actor.set(None)
+        try:
+            refuse_foreign(dict(scope["headers"]), self._has_token)
+            scope["principal"] = principal = self._identify(request, sandbox_id)
+            audit.actor.set(principal.name)
+            require(principal, "Execute", to="use E2B's API")
+            with self._service.in_flight.track(principal, ("Execute",)):
+                if sandbox_id is not None:
+                    await self._admit_to_sandbox(request)
+                route = _route_for(scope, control.ROUTES if sandbox_id is None else _SANDBOX_ROUTES)
+                response = await route.endpoint(request)
+                await response(scope, receive, send_and_note)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            refusal = refusal_for(error, f"{request.method} {scope['path']}")
+            if has_begun:  # a streamed reply, which the caller will find cut short
+                return
+            if sandbox_id is None:
+                await control_refusal(refusal)(scope, receive, send)
+            else:
+                await sandbox_refusal(request, refusal)(scope, receive, send)
+
+    def _identify(self, request: Request, sandbox_id: str | None) -> Principal:
+        if sandbox_id is None:
+            return self._keys.principal_for_key(request)
+        try:
+            sandbox = self._sandboxes.get(sandbox_id, ADMIN)
+        except Refusal:  # its cause is not for a caller whose token can no longer be checked
+            detail = "It has been killed, or has reached its timeout."
+            raise Refusal("unknown_workspace", detail, "Create another.") from None
+        principal = self._keys.principal_for_sandbox(request, sandbox)
+        request.scope[SANDBOX] = self._sandboxes.get(sandbox_id, principal)
+        return principal
+
+    async def _admit_to_sandbox(self, request: Request) -> None:
+        """Refuse a call as another user, or to a paused sandbox that does not resume by itself."""
+        refuse_other_user(request)
+        sandbox = request.scope[SANDBOX]
+        if sandbox.note["is_paused"]:
+            if not sandbox.note["auto_resume"]:
+                detail = "It is paused, and `connect()` resumes it."
+                raise Refusal("unknown_workspace", detail, "Connect to it.")
+            await self._sandboxes.resume(sandbox, DEFAULT_TIMEOUT_S)
+
+
+def _route_for(scope: Scope, routes: Sequence[Route]) -> Route:
+    """Return a request's route and note its parameters, or refuse it by its feature's name."""
+    for route in routes:
+        match, found = route.matches(scope)
+        if match == Match.FULL:
+            scope["path_params"] = found["path_params"]
+            return route
+    path = scope["path"]
+    for word, (feature, fix) in _LACKING.items():
+        if word in path:
+            raise not_supported(feature, fix)
+    raise not_supported(f"{scope['method']} {path[:200]}", _SEE_THE_GUIDE)
