@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -88,7 +88,7 @@ class News:
             reply["notices"] = [*self.notices, *dropped[:_MOST_NOTICES]]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Workspace:
     """A workspace's record in the service. It is paused while it has no process."""
 
@@ -296,6 +296,7 @@ class Workspace:
         resident, self.resident, self.node = self.resident, None, None
         self.variables, self.paused_at = variables, time.time()
         self.holds = _shared_dict(tuple(self.holds.items()))
+        self.terms = replace(self.terms, shown=_shared_set(self.terms.shown))
         if resident:
             resident.close(reason)
 
@@ -371,6 +372,12 @@ class Workspace:
 def _shared_dict(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
     """Return one dictionary for all that have these items. Thousands of workspaces may."""
     return dict(items)
+
+
+@lru_cache(maxsize=64)
+def _shared_set(names: frozenset[str]) -> frozenset[str]:
+    """Return one object for all sets of these names."""
+    return names
 
 
 def _timestamp(moment: float) -> str:

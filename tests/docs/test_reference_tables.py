@@ -61,7 +61,7 @@ def test_workspaces_page_has_every_field_and_the_cap():
         set(WorkspaceRequest.model_fields),
         set(WorkspaceReply.__annotations__),
     ]
-    assert f"lies {MAX_BRANCH_DEPTH} forks" in WORKSPACES
+    assert f"lies {MAX_BRANCH_DEPTH} snapshots" in WORKSPACES
 
 
 def test_callbacks_page_has_what_a_first_frame_adds():

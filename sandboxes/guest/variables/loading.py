@@ -104,7 +104,7 @@ class Loading:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BufferedReader, resolve: Callable[..., Any]) -> None:
+    def __init__(self, file: Any, resolve: Callable[..., Any]) -> None:
         super().__init__(file)
         self._resolve = resolve
 
