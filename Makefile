@@ -7,6 +7,7 @@ PARTS := client kg sandboxes service
 DEMO_READY := .venv/.demo-ready
 DEV_READY := .venv/.dev-ready
 LIBRARIES_READY := .venv/libraries/.ready
+FRAMEWORKS_READY := .venv/frameworks/.ready
 
 NEW_ENOUGH := -c 'import sys; sys.exit(sys.version_info < (3, 11))'
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
@@ -21,7 +22,7 @@ COMPILE_LIBRARIES := $(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .
 # pip does not compile an editable package, and PYTHONDONTWRITEBYTECODE would leave it so.
 COMPILE := $(BIN)/python -m compileall -q $(PARTS)
 
-.PHONY: help demo test test-slow test-all lint bench soak dev libraries
+.PHONY: help demo test test-slow test-all lint bench soak dev libraries frameworks
 .NOTPARALLEL:
 
 help:
@@ -42,13 +43,13 @@ demo: $(DEMO_READY)
 test: dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: dev libraries
+test-slow: dev libraries frameworks
 	$(PYTEST) -m slow $(ARGS)
 
-test-all: dev libraries
+test-all: dev libraries frameworks
 	$(PYTEST) $(ARGS)
 
-lint: $(DEV_READY)
+lint: $(DEV_READY) frameworks
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/basedpyright
@@ -67,6 +68,8 @@ dev: $(DEV_READY)
 	@$(COMPILE)
 
 libraries: $(LIBRARIES_READY)
+
+frameworks: $(FRAMEWORKS_READY)
 
 $(DEMO_READY): pyproject.toml | $(BIN)/pip
 	@echo "Installing warmgraph, numpy and pandas into .venv (about a minute, once)."
@@ -87,6 +90,14 @@ $(LIBRARIES_READY): requirements-libraries.txt | $(DEV_READY)
 	$(BIN)/python -m pip --python $(@D) install --quiet --disable-pip-version-check --no-compile \
 		--only-binary :all: --no-deps --requirement requirements-libraries.txt && touch $@ || true
 	@$(subst .venv/lib,$(@D)/lib,$(COMPILE_LIBRARIES))
+
+# Only the type checker and the frameworks' tests need these. uv takes a fraction of pip's time.
+$(FRAMEWORKS_READY): requirements-frameworks.txt | $(DEV_READY)
+	@echo "Installing Inspect and deepagents into .venv/frameworks (200 MB, once)."
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --no-deps \
+		--requirement requirements-frameworks.txt
+	@touch $@
 
 # pip is the last thing that `venv` writes, so an interrupted attempt is made again.
 $(BIN)/pip:
