@@ -6,8 +6,8 @@
 Start with `clients`. Its methods describe a request with `wire`, and send it through `transport`.
 
 This part imports the standard library, httpx and websockets, and no other part of warmgraph. Only
-the executor needs smolagents. The exports load on first use, so that a command which only looks for
-the service pays for none of these.
+`smolagents`, `inspect_ai` and `deepagents` need those frameworks. The exports load on first use, so
+that a command which only looks for the service pays for none of these.
 """
 
 from importlib import import_module
