@@ -75,9 +75,10 @@ class JobLoop:
             elif job["op"] == "open":
                 yield from workspace.serve(job)
             elif job["op"] == "warm":
-                yield from warmup.warm(job, channel, self._inherited)
+                warmed = yield from warmup.warm(job, channel, self._inherited)
                 del job
                 yield from rehearsal.prepare_for_children(self._inherited)
+                channel.socket.sendall(warmed)  # only now, since a virtual machine is then saved
             dup2(self._fork_loop.serve(channel), CHANNEL_FD, inheritable=False)
 
     def _enter_cell(self, channel: Wire) -> str:

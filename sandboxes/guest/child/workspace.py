@@ -132,7 +132,8 @@ class WorkspaceLoop:
             self._inherited.frozen.exempt = self._event_loop.objects()
             self._inherited.stop_pools((0, 1, 2, self._warden.channel.fd))
             fork_safety.refuse_processes(strays)
-            warmup.become_parent(self._warden.channel, self._inherited, {})
+            channel = self._warden.channel
+            channel.socket.sendall(warmup.become_parent(channel, self._inherited, {}))
             return True
         except fork_safety.Unforkable as obstacle:
             cause, fix = obstacle.cause, obstacle.fix

@@ -17,6 +17,7 @@ from .. import cpython
 from ..snippet import compiling, frameless, outcome, script, shutdown
 from ..snippet.frameless import Steps
 from ..system import procfs, proxy_variables
+from ..system.frames import encode
 from ..system.sockets import Wire
 from . import huge_pages
 from .fork_safety import Unforkable
@@ -30,8 +31,8 @@ _layers: list[str] = []
 _FONT_CACHE_NOTICE = b"Matplotlib is building the font cache; this may take a moment.\n"
 
 
-def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None]:
-    """Do a snapshot's imports and setup, and become a parent. On failure, say why and exit."""
+def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[bytes]:
+    """Do a snapshot's imports and setup, and end as `become_parent` does. On failure, exit."""
     own_fds = (0, 1, 2, channel.fd)
     import_ms: dict[str, float] = {}
     preloads, randomness = inherited.preloads, inherited.randomness
@@ -73,7 +74,7 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[None
             inherited.stop_pools(own_fds)
         gc.collect()
         huge_pages.gather()
-        become_parent(channel, inherited, import_ms)
+        return become_parent(channel, inherited, import_ms)
     except Unforkable as obstacle:
         _fail(channel, obstacle.with_traceback(None))
     except Exception as error:  # a module has broken something that the agent relies on
@@ -127,8 +128,8 @@ def _import(
         return (_own_time_s() - started) * 1000
 
 
-def become_parent(channel: Wire, inherited: InheritedState, import_ms: dict[str, float]) -> None:
-    """Get ready to be forked, and send `warmed`. Raises Unforkable, with nothing changed."""
+def become_parent(channel: Wire, inherited: InheritedState, import_ms: dict[str, float]) -> bytes:
+    """Get ready to fork, and return the `warmed` frame. Raises Unforkable, changing nothing."""
     _freeze(inherited, (0, 1, 2, channel.fd))
     if not inherited.has_setup:
         script.new_main()  # after the freeze, so that a child can collect it as it ends
@@ -139,7 +140,7 @@ def become_parent(channel: Wire, inherited: InheritedState, import_ms: dict[str,
     preloads = inherited.preloads
     cpython.forget_temporary_names(preloads.catalogue.find)
     preloads.settle()
-    channel.send(
+    return encode(
         {
             "op": "warmed",
             "modules": [name for name in sys.modules if isinstance(name, str)],
