@@ -79,18 +79,17 @@ def move(path: str, to: str) -> None:
             raise
         import shutil
 
+        transfers.require_removable(path)
         draft = transfers.draft_name(os.path.dirname(to))
         try:
             if stat.S_ISDIR(os.lstat(path).st_mode):
                 shutil.copytree(path, draft, symlinks=True)
             else:
                 shutil.copy2(path, draft, follow_symlinks=False)
-            if not os.access(os.path.dirname(path), os.W_OK):
-                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
             os.rename(draft, to)
         finally:
-            folders.remove_path(draft)
-        folders.remove_path(path)
+            transfers.remove_tree(draft)
+        transfers.remove_tree(path)
 
 
 def _extract(source: Any, draft: str, room: DiskRoom, disk_bytes: int) -> dict[str, int]:
@@ -125,6 +124,7 @@ def _extract(source: Any, draft: str, room: DiskRoom, disk_bytes: int) -> dict[s
                 if member.size > disk_bytes:
                     raise OSError(errno.EFBIG, f"{member.name!r:.200} is larger than the disk")
                 _extract_member(archive, member, root, room, modes)
+            _refuse_links_that_leave(archive, draft)
         for _ in range(disk_bytes // CHUNK + 1):  # to the checksum, and the end of the upload
             if not source.read(CHUNK):
                 return modes
@@ -185,6 +185,16 @@ def _make_file(
             os.link(original, name, src_dir_fd=its_folder, dst_dir_fd=folder)
     else:
         raise _bad(f"{member.name!r:.200} is a FIFO or a device")
+
+
+def _refuse_links_that_leave(archive: TarFile, draft: str) -> None:
+    """Refuse a link that leads out by way of another, as `up/..` does if `up` is a link to `.`."""
+    top = os.path.realpath(draft)
+    for member in archive.getmembers():
+        if member.issym() and ".." in member.linkname:
+            real = os.path.realpath(os.path.join(top, member.name))
+            if os.path.commonpath([top, real]) != top:
+                raise _bad(f"{member.name!r:.200} leads outside the directory")
 
 
 def _parts_inside(path: str, member: TarInfo) -> list[str]:

@@ -63,8 +63,10 @@ def _carry_out(order: FileOrder, place: Place, service: Wire, room: DiskRoom) ->
         _refuse_if_fixed(path, place)
         _remove(path, order["recursive"])
     elif order["op"] == "rename":
+        to = os.path.join(place.work_directory, order["to"])
         _refuse_if_fixed(path, place)
-        _rename(path, os.path.join(place.work_directory, order["to"]))
+        _refuse_if_fixed(to, place)
+        _rename(path, to)
     else:
         _answer(order, path, place, service)
         return False
@@ -94,8 +96,15 @@ def _send_file(path: str, service: Wire, disk_bytes: int) -> None:
     fd = _open_regular(path, os.O_RDONLY)
     first = os.fstat(fd)
     archives.refuse_if_hollow(first, disk_bytes)
-    service.send({"op": "size", "size": first.st_size})
     output = OutgoingData(service)
+    if not first.st_size:  # as a file in /proc says of itself, whatever it holds
+        with open(fd, "rb") as file:
+            data = file.read(CHUNK)
+        service.send({"op": "size", "size": len(data)})
+        if data:
+            output.write(data)
+        return
+    service.send({"op": "size", "size": first.st_size})
     left = first.st_size
     while left:
         data = os.read(fd, min(left, CHUNK))
@@ -166,7 +175,9 @@ def _remove(path: str, recursive: bool) -> None:
     if not stat.S_ISDIR(os.lstat(path).st_mode):
         os.unlink(path)
     elif recursive:
-        folders.remove_path(os.path.realpath(path))
+        path = os.path.realpath(path)
+        transfers.require_removable(path)
+        transfers.remove_tree(path)
     else:
         os.rmdir(path)
 

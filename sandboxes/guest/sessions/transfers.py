@@ -5,10 +5,12 @@ from __future__ import annotations
 import errno
 import io
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ..system import folders
 from ..system.frames import CHUNK
 from ..system.sockets import Wire
 
@@ -133,6 +135,28 @@ def making_directories(path: str) -> Iterator[None]:
             with suppress(OSError):
                 os.rmdir(directory)
         raise
+
+
+def require_removable(path: str) -> None:
+    """Raise EACCES if a path's directory is read-only, before anything at the path is touched."""
+    if not os.access(os.path.dirname(path), os.W_OK):
+        raise OSError(errno.EACCES, "the directory that holds it is not writable")
+
+
+def remove_tree(path: str) -> None:
+    """Remove the file or tree at a path, with any read-only directories in it.
+
+    `folders` changes a mode through /proc/self, which a file worker in namespaces does not have.
+    """
+    left = [path]
+    while left:
+        with suppress(OSError):  # the removal will say what is wrong
+            mode = os.lstat(directory := left.pop()).st_mode
+            if stat.S_ISDIR(mode):
+                if mode & stat.S_IRWXU != stat.S_IRWXU:
+                    os.chmod(directory, mode | stat.S_IRWXU)
+                left += [each.path for each in os.scandir(directory) if each.is_dir()]
+    folders.remove_path(path)
 
 
 def remove_bytecode(path: str) -> None:

@@ -109,6 +109,32 @@ def test_entries_are_listed_made_moved_and_removed(space):
 
 
 @in_each_jail
+def test_a_tree_with_read_only_directories_is_moved_and_removed(space):
+    output(space, "mkdir -p a/b/c kept; touch a/b/c/f; ln -s $PWD/kept a/b/l; chmod 555 a/b/c a/b")
+    output(space, "chmod 555 kept")
+    moved = output(space, "printf $TMPDIR") + "/a"
+    assert call(space, "POST", "rename", path="a", to=moved).status_code == 204
+    assert (names(space), get(space, f"{moved}/b/c/f").status_code) == (["kept"], 200)
+    assert call(space, "DELETE", "files", path=moved, recursive=True).status_code == 204
+    assert output(space, f"test ! -e {moved} && stat -c %a kept") == "555\n"
+
+
+def test_a_file_that_gives_its_size_as_zero_is_read_to_its_end(space):
+    put(space, "empty", b"")
+    assert (get(space, "empty").status_code, get(space, "empty").content) == (200, b"")
+    assert get(space, "/proc/version").text == output(space, "cat /proc/version") != ""
+
+
+def test_a_refused_removal_or_move_loses_nothing(space):
+    files = "/mnt/data/f /home/user/f /var/tmp/f fixed/d/f"
+    output(space, f"mkdir -p fixed/d new; touch {files}; chmod 555 fixed")
+    for path in ("/mnt", "/home", "/var", "fixed/d"):
+        refused(call(space, "DELETE", "files", path=path, recursive=True), 403, "permission_denied")
+    refused(call(space, "POST", "rename", path="new", to="../tmp"), 403, "permission_denied")
+    output(space, f"cat {files} && touch /tmp/f")
+
+
+@in_each_jail
 @pytest.mark.parametrize("compression", ["", "gz"])
 def test_a_directory_goes_in_and_out_as_tar(space, compression):
     big = os.urandom(2 * MIB)
@@ -155,6 +181,7 @@ def test_a_bad_archive_changes_nothing(space):
         *(tar(good, ("l", link(target))) for target in ("/etc", "../x", "s/../../x")),
         *(tar(good, ("n", {"type": kind})) for kind in (FIFOTYPE, CHRTYPE)),
         tar(good, ("l", link(".")), ("l/x", b"")),
+        tar(good, ("out", link("l/..")), ("l", link("."))),
         tar(good, ("h", {"type": LNKTYPE, "linkname": "/etc/passwd"})),
         *(b"", b"not a tar" * 99, whole[:1100], whole[:3000], whole[:1024] + b"?" + whole[1025:]),
         tar(good, mode="w:gz")[:-6],
