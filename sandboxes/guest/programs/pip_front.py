@@ -23,6 +23,7 @@ import sys
 import tempfile
 import time
 from importlib import import_module, metadata
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -60,7 +61,7 @@ def main() -> None:
     """Take the path of pip's own program, or `-` for this interpreter's, and pip's arguments."""
     runner, *arguments = sys.argv[1:]
     pip = RealPip(runner)
-    command = next((word for word in arguments if not word.startswith("-")), "")
+    command = _command_in(arguments)
     asks_for_help = not {"-h", "--help"}.isdisjoint(arguments)
     if command == "uninstall" and not (pip.venv or asks_for_help) and _FIFO.exists():
         _fail(_NO_UNINSTALL)
@@ -73,6 +74,14 @@ def main() -> None:
         Installation(pip, _parse(arguments)).run(arguments)
     except OSError as cause:
         _fail(str(cause))
+
+
+def _command_in(arguments: list[str]) -> str:
+    """Return the first word that is not an option or its value, as in `--timeout 60 install`."""
+    for before, word in pairwise(["", *arguments]):
+        if not word.startswith("-") and before not in _VALUES_WITHOUT_EFFECT:
+            return word
+    return ""
 
 
 class RealPip:

@@ -107,6 +107,10 @@ def test_a_project_is_built_in_the_workspace_with_what_it_needs(space):
     assert printed(space, "cd / && python -c 'import mine'") == "mine\n"
 
 
+def test_options_may_come_before_the_command(space):
+    assert printed(space, "pip --timeout 60 install leaf") == "Successfully installed leaf-2.0\n"
+
+
 def test_a_target_gets_even_what_the_workspace_has(space):
     space.output("%pip install -q leaf\n%pip install -q -t here app")
     assert printed(space, "ls here/*.py") == "here/app.py\nhere/leaf.py\n"
