@@ -13,6 +13,7 @@ from io import StringIO
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
+from ..sessions.transfers import remove_bytecode
 from ..snippet import rich_output, script
 from . import shell, syntax, timing
 from .autoreload import Reloader
@@ -154,6 +155,7 @@ class Magics:
             print(f"Appending to {path}" if appends else f"Overwriting {path}")
         with open(path, "a" if appends else "w", encoding="utf-8") as file:
             file.write(body if body.endswith("\n") else f"{body}\n")
+        remove_bytecode(path)
 
     cell_file = cell_writefile
 

@@ -151,6 +151,15 @@ PRINTED = {
         "print(given)",
         "('__main__', ['a', 'b c'])\n",
     ),
+    "%%writefile over a module of the same size and second": (
+        [
+            "%%writefile m.py\nn = 1",
+            "!touch -d @9 m.py; python -m py_compile m.py",
+            "%%writefile m.py\nn = 2",
+        ],
+        "!touch -d @9 m.py; python -c 'import m; print(m.n)'",
+        "2\n",
+    ),
     "%time": (["x = %time 6 * 7", "%time y = 1"], "print(x, y)", "42 1\n"),
     "%%time awaits": (["%%time\nimport asyncio\nawait asyncio.sleep(0, 4)"], "print(_)", "4\n"),
     "%timeit": (["seen = []", "%timeit -n 3 -r2 seen.append(1)"], "print(len(seen))", "6\n"),
