@@ -204,6 +204,16 @@ def test_a_workspace_keeps_its_state(rung):
         assert workspace.execute("x").result == "1"
 
 
+@with_capabilities("Workspaces")
+def test_a_workspace_wakes_whole_and_keeps_its_files_through_a_crash(rung):
+    with rung.service.client.workspace(**rung.place) as workspace:
+        workspace.execute("x = 1; open('notes', 'w').write('kept')\ndef f(): return x")
+        workspace.pause()
+        assert workspace.execute("x += 1; f()").result == "2"
+        assert workspace.execute("import os; os._exit(1)").state_lost
+        assert workspace.execute("open('notes').read()").result == "'kept'"
+
+
 @with_capabilities("Commands")
 def test_a_command_works_on_a_workspaces_files_and_has_a_deadline(rung):
     with rung.service.client.workspace(**rung.place) as workspace:
