@@ -15,41 +15,53 @@ from .sandboxes import HOME, E2bSandbox
 
 DEFAULT_CONTEXT = "default"
 
-# Runs in the guest, with the globals that `Contexts.enter` gives it. The contexts that are
-# not in use are kept in a variable, so that pausing and branching keep them too.
-_SWITCH = """
+# These run in the guest, with the globals that `Contexts.enter` gives them. Most sandboxes never
+# need the second, and are spared compiling it.
+_ENTER = """
 import os, sys
 main = vars(sys.modules["__main__"])
-state = main.setdefault("_e2b_state", {"current": None, "others": {}, "env": {}})
-def take_globals():
-    is_shared = lambda name: name == "_e2b_state" or name[:2] == name[-2:] == "__"
-    return {name: main.pop(name) for name in list(main) if not is_shared(name)}
-if forget is not None:
-    state["others"].pop(forget, None)
-    if forget == (state["current"] or "default"):
-        take_globals()
-        state["current"] = None
-if state["current"] != context:
-    variables, directory = state["others"].get(context, ({}, cwd))
-    os.makedirs(directory, exist_ok=True)
-    if state["current"] or context != "default":
-        try:
-            here = os.getcwd() if state["current"] else home
-        except FileNotFoundError:
-            here = home
-        state["others"][state["current"] or "default"] = take_globals(), here
-    os.chdir(directory)
-    main.update(variables)
-    state["others"].pop(context, None)
-    state["current"] = context
-for name, value in state["env"].items():
-    os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-state["env"] = {name: os.environ.get(name) for name in env}
-os.environ.update(env)
+if "__e2b" not in main:
+    os.chdir(home)
+    main["__e2b"] = {"current": "default", "directories": {}, "env": {}}
+state = main["__e2b"]
 if "" not in sys.path:
     sys.path.insert(0, "")
 if sys.excepthook is sys.__excepthook__:
     sys.excepthook = lambda *_: None  # an error is an event of its own, and not in stderr
+if context != state["current"] or forget or env or state["env"]:
+    exec(switch)
+"""
+# Each variable of a context that is not in use stays a global under another name, so that pausing
+# and branching treat it as any other. `%reset` spares names that begin with two underscores.
+_SWITCH = """
+def prefix(context):
+    return f"__e2b {context}: "
+def take(context):
+    names = [name for name in main if name.startswith(prefix(context))]
+    return {name.removeprefix(prefix(context)): main.pop(name) for name in names}
+if context != state["current"] or forget:
+    directories = state["directories"]
+    try:
+        directories[state["current"]] = os.getcwd()
+    except FileNotFoundError:
+        pass
+    directories.pop(forget, None)
+    os.makedirs(directories.setdefault(context, cwd), exist_ok=True)
+    os.chdir(directories[context])
+    for name in list(main):
+        if not (name.startswith("__e2b") or name[:2] == name[-2:] == "__"):
+            main[prefix(state["current"]) + name] = main.pop(name)
+    if forget:
+        take(forget)
+    main.update(take(context))
+    state["current"] = context
+for name, earlier in state["env"].items():
+    if earlier is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = earlier
+state["env"] = {name: os.environ.get(name) for name in env}
+os.environ.update(env)
 """
 
 
@@ -93,8 +105,9 @@ class Contexts:
             return []
         self._state.entered = None
         cwd = self.all()[self.require(id)]
-        given = {"context": id, "cwd": cwd, "home": HOME, "env": dict(env), "forget": forget}
-        code = f"__import__('builtins').exec({_SWITCH!r}, {given!a})"
+        given = {"context": id, "cwd": cwd, "env": dict(env), "forget": forget}
+        given |= {"home": HOME, "switch": _SWITCH}
+        code = f"__import__('builtins').exec({_ENTER!r}, {given!a})"
         call = validate({"code": code, "labels": self._sandbox.note["metadata"]}, CallRequest)
         executor = self._service.workspace_executor
         reply = await executor.execute(self._sandbox.id, call, self._principal)

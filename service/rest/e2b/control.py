@@ -28,7 +28,11 @@ _PAGE = 100
 async def create(request: Request) -> Response:
     """Create a sandbox."""
     new = await read_message(request, NewSandbox)
-    creating = sandboxes_of(request).create(new, principal_of(request))
+    sandboxes, principal = sandboxes_of(request), principal_of(request)
+    if key := request.headers.get("idempotency-key"):
+        creating = sandboxes.create_once(new, principal, key[:255])
+    else:
+        creating = sandboxes.create(new, principal)
     return json_response(_with_tokens(request, await unless_hung_up(request, creating)), 201)
 
 

@@ -113,8 +113,8 @@ async def _entry_at(request: Request, path: str) -> Response:
 def _entry(entry: EntryReply) -> dict[str, Any]:
     kind, type_bits = _TYPES[entry["type"]]
     return {
-        "name": _readable(posixpath.basename(entry["path"])),
-        "path": _readable(entry["path"]),
+        "name": readable(posixpath.basename(entry["path"])),
+        "path": readable(entry["path"]),
         "type": kind,
         "size": str(entry["size"]),
         "mode": entry["mode"],
@@ -122,11 +122,11 @@ def _entry(entry: EntryReply) -> dict[str, Any]:
         "owner": "user",
         "group": "user",
         "modifiedTime": entry["modified"],
-        "symlinkTarget": _readable(entry["target"]) if "target" in entry else None,
+        "symlinkTarget": readable(entry["target"]) if "target" in entry else None,
     }
 
 
-def _readable(name: str) -> str:
+def readable(name: str) -> str:
     """Replace the bytes of a name that are not UTF-8, for which the SDK would refuse a listing."""
     return name.encode(errors="surrogateescape").decode(errors="replace")
 

@@ -13,7 +13,7 @@ from ...access.permissions import require
 from ...app import Service
 from ...schema.refusals import Refusal, refusal_for
 from ..gate import refuse_foreign
-from . import control, files, interpreter, processes
+from . import control, files, interpreter, processes, watchers
 from .access import KEYS, SANDBOX, SANDBOXES, E2bKeys, refuse_other_user
 from .messages import DEFAULT_TIMEOUT_S, not_supported
 from .sandboxes import E2bSandboxes
@@ -24,7 +24,6 @@ _SEE_THE_GUIDE = "The guide to E2B's SDK lists what works."
 _LACKING = {
     "template": ("template builds", "A template is a snapshot: `warmgraph snapshot create`."),
     "network": ("changing a sandbox's network", "Its principal's policy decides that."),
-    "Watch": ("watching a directory", "Call `files.list` again."),
     "metrics": ("a sandbox's metrics", "GET /workspaces/{id} gives its memory."),
     "volume": ("volumes", "Have the operator --mount the data."),
     "secret": ("E2B's secrets", "Give a :Destination a :secret."),
@@ -39,6 +38,7 @@ _SANDBOX_ROUTES = [
     *interpreter.ROUTES,
     *processes.ROUTES,
     *files.ROUTES,
+    *watchers.ROUTES,
     Route("/e2b/health", _health),
 ]
 
@@ -104,9 +104,10 @@ class E2bFront:
         return principal
 
     async def _admit_to_sandbox(self, request: Request) -> None:
-        """Refuse a call as another user, or to a paused sandbox that does not resume by itself."""
+        """Refuse a call that cannot be served as it was meant. A paused sandbox may resume."""
         refuse_other_user(request)
         sandbox = request.scope[SANDBOX]
+        self._sandboxes.refuse_unwanted_network(sandbox)
         if sandbox.note["is_paused"]:
             if not sandbox.note["auto_resume"]:
                 detail = "It is paused, and `connect()` resumes it."

@@ -1,8 +1,6 @@
 """The code interpreter's routes: `run_code`, and its contexts."""
 
 import asyncio
-import codecs
-import time
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -11,23 +9,21 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ....sandboxes.protocol import Controls
 from ...access.permissions import with_defaults
-from ...execution.run import Caller
 from ...schema.reading import validate
 from ...schema.refusals import Refusal
 from ...schema.replies import ExecuteReply
 from ...schema.requests import PYTHON, CallRequest
-from ..bodies import json_response, principal_of, read_message, service_of, to_json
+from ..bodies import json_response, principal_of, read_message, service_of
 from .access import sandbox_of
 from .contexts import DEFAULT_CONTEXT, Contexts
 from .files import absolute_path
 from .messages import CodeToRun, NewContext, not_supported
+from .output_relay import EventRelay, event, output_event
 from .wire import StreamedReply, Write
 
 _LONGEST_CALL_S = 600  # the SDK sends no timeout, but hangs up at its own
 _MOST_CONTEXTS = 100
-_BACKLOG = 1 << 18
 # The field of a result for each MIME type. Other types go in `extra`.
 _FIELDS = {
     "text/plain": "text",
@@ -43,45 +39,6 @@ _FIELDS = {
 }
 
 
-class _OutputRelay(Caller):
-    """Passes a call's output on as events, and holds the call up while its caller is behind."""
-
-    streams = True
-
-    def __init__(self, write: Write) -> None:
-        self._write = write
-        self._controls: Controls | None = None
-        self._unsent = bytearray()
-        self._has_news = asyncio.Event()
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self._decoders = {name: decoder("replace") for name in ("stdout", "stderr")}
-
-    def started(self, controls: Controls) -> None:
-        self._controls = controls
-
-    def output(self, stream: str, data: bytes) -> None:
-        self._unsent += _output_line(stream, self._decoders[stream].decode(data))
-        self._has_news.set()
-        if self._controls and len(self._unsent) > _BACKLOG:
-            self._controls.pause()
-
-    async def follow(self, call: asyncio.Task[ExecuteReply]) -> ExecuteReply:
-        """Write the call's output until it ends, and return its reply."""
-        call.add_done_callback(lambda _: self._has_news.set())
-        while self._unsent or not call.done():
-            await self._has_news.wait()
-            self._has_news.clear()
-            if unsent := bytes(self._unsent):
-                self._unsent.clear()
-                await self._write(unsent)
-                if self._controls and not call.done():
-                    self._controls.resume()
-        for stream, decoder in self._decoders.items():
-            if rest := _output_line(stream, decoder.decode(b"", final=True)):
-                await self._write(rest)
-        return call.result()
-
-
 async def run_code(request: Request) -> Response:
     """Run code in a context, and stream its events. If the caller hangs up, it is interrupted."""
     order, sandbox = await read_message(request, CodeToRun), sandbox_of(request)
@@ -93,7 +50,7 @@ async def run_code(request: Request) -> Response:
     async def produce(write: Write) -> None:
         async with contexts.lock:
             notices = await contexts.enter(context, order.env_vars or {})
-            relay = _OutputRelay(write)
+            relay = EventRelay(write)
             running = executor.execute(sandbox.id, wanted, principal_of(request), relay)
             call = asyncio.create_task(running)
             try:
@@ -106,9 +63,9 @@ async def run_code(request: Request) -> Response:
                 notices += await contexts.enter(context, {})
         counts = sandbox.note["executions"]
         counts[context] = counts.get(context, 0) + 1
-        await write(b"".join(_last_lines(reply, notices, counts[context])))
+        await write(b"".join(_last_events(reply, notices, counts[context])))
 
-    return StreamedReply(request, "application/x-ndjson", produce, _refusal_line)
+    return StreamedReply(request, "application/x-ndjson", produce, _refusal_event)
 
 
 async def create_context(request: Request) -> Response:
@@ -165,24 +122,24 @@ def _as_call(order: CodeToRun, labels: dict[str, str]) -> CallRequest:
     return with_defaults(call, timeout_s=_LONGEST_CALL_S)
 
 
-def _last_lines(reply: ExecuteReply, notices: list[str], count: int) -> Iterator[bytes]:
+def _last_events(reply: ExecuteReply, notices: list[str], count: int) -> Iterator[bytes]:
     """Yield the events that follow a call's output."""
     notices = notices + reply.get("notices", [])
     if reply["truncated"]:
         notices.append("Some of the output or the results was over a limit, and is left out.")
     for notice in notices:
-        yield _output_line("stderr", f"warmgraph: {notice}\n")
-    yield _line("number_of_executions", execution_count=count)
+        yield output_event("stderr", f"warmgraph: {notice}\n")
+    yield event("number_of_executions", execution_count=count)
     for result in _results(reply):
-        yield _line("result", **result)
+        yield event("result", **result)
     if error := reply["error"]:
-        yield _line(
+        yield event(
             "error", name=error["type"], value=error["message"], traceback=error["traceback"]
         )
     elif reply["status"] != "ok":
         name = "SystemExit" if reply["status"] == "error" else reply["status"].capitalize()
-        yield _line("error", name=name, value=str(reply["exit_code"]), traceback="")
-    yield _line("end_of_execution")
+        yield event("error", name=name, value=str(reply["exit_code"]), traceback="")
+    yield event("end_of_execution")
 
 
 def _results(reply: ExecuteReply) -> list[dict[str, Any]]:
@@ -208,16 +165,8 @@ def _is_rich_form_of(result: dict[str, Any], text: str) -> bool:
     return is_rich and result.get("text") == text
 
 
-def _refusal_line(refusal: Refusal) -> bytes:
-    return _line("error", name=refusal.code, value=str(refusal), traceback="")
-
-
-def _output_line(stream: str, text: str) -> bytes:
-    return _line(stream, text=text, timestamp=time.time_ns()) if text else b""
-
-
-def _line(type: str, **fields: object) -> bytes:
-    return f"{to_json({'type': type, **fields})}\n".encode()
+def _refusal_event(refusal: Refusal) -> bytes:
+    return event("error", name=refusal.code, value=str(refusal), traceback="")
 
 
 ROUTES = [

@@ -104,6 +104,14 @@ class PathOrder(E2bMessage):
     destination: str = ""
 
 
+class WatchOrder(E2bMessage):
+    """A directory to watch, or the id of its watcher."""
+
+    path: str = ""
+    recursive: bool = False
+    watcher_id: str = ""
+
+
 class ProcessConfig(E2bMessage):
     """A program, with its arguments, variables and directory."""
 

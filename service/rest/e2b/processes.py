@@ -4,7 +4,7 @@ import asyncio
 import signal
 from base64 import b64encode
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from starlette.requests import Request
@@ -19,7 +19,7 @@ from ...workspaces.command import WorkspaceCommand
 from ..bodies import json_response, principal_of, read_message, service_of, unless_hung_up
 from .access import sandbox_of
 from .files import absolute_path
-from .messages import E2bMessage, InputEvent, ProcessOrder, StartOrder
+from .messages import InputEvent, ProcessOrder, StartOrder
 from .sandboxes import HOME, E2bSandbox
 from .wire import (
     CONNECT_STREAM,
@@ -28,10 +28,9 @@ from .wire import (
     envelope,
     last_envelope,
     malformed,
+    only_message,
     read_envelopes,
 )
-
-M = TypeVar("M", bound=E2bMessage)
 
 _KEEPALIVE_S = 50
 # What each command was started with, for listings.
@@ -40,7 +39,7 @@ _ORDERS: WeakKeyDictionary[WorkspaceCommand, StartOrder] = WeakKeyDictionary()
 
 async def start(request: Request) -> Response:
     """Start a command, and stream its events. It goes on if the caller hangs up."""
-    order, sandbox = await _only_message(request, StartOrder), sandbox_of(request)
+    order, sandbox = await only_message(request, StartOrder), sandbox_of(request)
     process = order.process
     fields = {
         "command": [process.cmd, *process.args],
@@ -73,7 +72,7 @@ async def start(request: Request) -> Response:
 
 async def connect(request: Request) -> Response:
     """Stream the events of a running command, beginning with the output that is kept."""
-    command = _running(request, await _only_message(request, ProcessOrder))
+    command = _running(request, await only_message(request, ProcessOrder))
     produce = partial(_send_events, sandbox_of(request), command)
     return StreamedReply(request, CONNECT_STREAM, produce, last_envelope)
 
@@ -133,15 +132,6 @@ async def resize(request: Request) -> Response:
     order = await read_message(request, ProcessOrder)
     _running(request, order).resize(validate(order.pty.as_terminal(), TerminalSize))
     return json_response({})
-
-
-async def _only_message(request: Request, model: type[M]) -> M:
-    """Return the one message in the body of a method whose reply is a stream."""
-    messages = read_envelopes(request)
-    message = await anext(messages, None)
-    if message is None or await anext(messages, None) is not None:
-        raise malformed("The request does not have exactly one message")
-    return await service_of(request).parser.parse(read_json, message, model)
 
 
 def _timeout_s(request: Request) -> float:

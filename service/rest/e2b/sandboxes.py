@@ -7,6 +7,7 @@ import time
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, TypedDict, cast
+from weakref import WeakValueDictionary
 
 from ....kg import Principal, UnknownName
 from ...app import Service
@@ -31,11 +32,13 @@ class SandboxNote(TypedDict):
     template: str
     metadata: dict[str, str]
     salt: str  # of its access tokens
+    idempotency_key: str | None
     started_at: float
     ends_at: float
     is_paused: bool  # to its callers. The service may pause a workspace unseen.
     auto_pause: bool
     auto_resume: bool
+    forbids_network: bool
     contexts: dict[str, str]  # the first directory of each but the default one, by id
     executions: dict[str, int]  # by context
 
@@ -76,6 +79,7 @@ class E2bSandboxes:
         self._service, self._workspaces = service, service.workspaces
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._creating: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         for workspace in self._workspaces.all():
             if _SANDBOX in workspace.notes and not E2bSandbox(workspace).note["is_paused"]:
                 self._watch_deadline(E2bSandbox(workspace))
@@ -98,27 +102,47 @@ class E2bSandboxes:
         if not new.auto_pause_memory:
             raise not_supported("pausing only the files")
         workspace = await self._open(new, principal)
-        terms = workspace.terms
-        policy = terms.policy or terms.snapshot_policy
-        if new.forbids_network and self._service.gate.network_for(
-            terms.principal, policy, "workspace", workspace.id
-        ):
-            self._workspaces.end(workspace, "its caller wanted no network")
-            fix = "Use a key or a template whose policy has no :mayReach."
-            raise not_supported("denying one sandbox the hosts that its policy grants", fix)
         note: SandboxNote = {
             "template": new.template,
             "metadata": new.metadata,
             "salt": "",
+            "idempotency_key": None,
             "started_at": 0,
             "ends_at": 0,
             "is_paused": False,
             "auto_pause": new.auto_pause,
             "auto_resume": bool(new.auto_resume and new.auto_resume.enabled),
+            "forbids_network": new.forbids_network,
             "contexts": {},
             "executions": {},
         }
-        return self._begin(workspace, note, new.timeout)
+        sandbox = self._begin(workspace, note, new.timeout)
+        try:
+            self.refuse_unwanted_network(sandbox)
+        except Refusal:
+            self.kill(sandbox, "its caller wanted no network")
+            raise
+        return sandbox
+
+    def refuse_unwanted_network(self, sandbox: E2bSandbox) -> None:
+        """Refuse to use a sandbox that was to have no network, if its policy now grants a host."""
+        terms, gate = sandbox.workspace.terms, self._service.gate
+        if sandbox.note["forbids_network"] and gate.network_for(
+            terms.owner, terms.policy, terms.snapshot_policy, "workspace", sandbox.id
+        ):
+            fix = "Use a key or a template whose policy has no :mayReach."
+            raise not_supported("denying one sandbox the hosts that its policy grants", fix)
+
+    async def create_once(self, new: NewSandbox, principal: Principal, key: str) -> E2bSandbox:
+        """Create a sandbox, unless one that the caller made with this idempotency key is open."""
+        async with self._creating.setdefault((principal.key, key), asyncio.Lock()):
+            for each in self.all(principal):
+                is_own = each.workspace.terms.owner == principal.key
+                if is_own and each.note["idempotency_key"] == key:
+                    return each
+            sandbox = await self.create(new, principal)
+            sandbox.note["idempotency_key"] = key
+            return sandbox
 
     def kill(self, sandbox: E2bSandbox, reason: str) -> None:
         """End a sandbox, with its files."""
@@ -230,6 +254,7 @@ class E2bSandboxes:
     def _begin(self, workspace: Workspace, note: SandboxNote, timeout_s: float) -> E2bSandbox:
         """Make a new workspace a sandbox, with tokens and a deadline of its own."""
         note.update(salt=secrets.token_hex(16), started_at=time.time(), is_paused=False)
+        note["idempotency_key"] = None
         workspace.notes[_SANDBOX] = note
         self.set_timeout(sandbox := E2bSandbox(workspace), timeout_s)
         return sandbox

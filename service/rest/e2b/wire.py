@@ -2,14 +2,18 @@
 
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ...schema.reading import read_json
 from ...schema.refusals import Refusal, refusal_for
-from ..bodies import json_response, to_json, unless_hung_up
+from ..bodies import json_response, service_of, to_json, unless_hung_up
+from .messages import E2bMessage
 
+M = TypeVar("M", bound=E2bMessage)
 Write = Callable[[bytes], Awaitable[None]]
 
 CONNECT_STREAM = "application/connect+json"
@@ -96,6 +100,15 @@ async def read_envelopes(request: Request) -> AsyncIterator[bytes]:
             del held[:end]
     if held:
         raise malformed("The last message is cut short")
+
+
+async def only_message(request: Request, model: type[M]) -> M:
+    """Return the one message in the body of a method whose reply is a stream."""
+    messages = read_envelopes(request)
+    message = await anext(messages, None)
+    if message is None or await anext(messages, None) is not None:
+        raise malformed("The request does not have exactly one message")
+    return await service_of(request).parser.parse(read_json, message, model)
 
 
 def malformed(cause: str) -> Refusal:

@@ -1,5 +1,6 @@
 """Commands, terminals and files, through E2B's own SDK."""
 
+import asyncio
 import io
 import sys
 
@@ -89,8 +90,23 @@ def test_files_are_listed_moved_and_removed(sandbox):
         files.read("new")
 
 
+def test_a_watcher_sees_what_has_changed(sandbox):
+    sandbox.commands.run("mkdir -p d/e; touch d/old d/e/kept d/mode")
+    watcher = sandbox.files.watch_dir("d", recursive=True)
+    sandbox.commands.run("cd d; rm old; echo 1 > e/kept; touch new; chmod 700 mode")
+    events = {each.name: each.type.value for each in watcher.get_new_events()}
+    assert events == {"old": "remove", "e/kept": "write", "new": "create", "mode": "chmod"}
+    assert watcher.get_new_events() == []
+    watcher.stop()
+
+
 async def test_the_async_sdk():
     async with await e2b.AsyncSandbox.create() as sandbox:
+        events = asyncio.Queue()
+        watcher = await sandbox.files.watch_dir("/tmp", events.put)
+        await sandbox.files.make_dir("/tmp/new")
+        assert (await events.get()).name == "new"
+        await watcher.stop()
         await sandbox.files.write("a", "b\na\n")
         seen = []
         await sandbox.commands.run("sort a | tee b", on_stdout=seen.append)

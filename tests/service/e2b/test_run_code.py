@@ -71,6 +71,29 @@ def test_each_context_has_its_own_variables_and_directory(sandbox):
         sandbox.run_code("1", context=other)
 
 
+def test_what_one_context_loses_costs_no_other_anything(sandbox):
+    first, second = sandbox.create_code_context(), sandbox.create_code_context()
+    sandbox.run_code("x = 0")
+    sandbox.run_code("x = 1; unpicklable = (n for n in [1])", context=first)
+    sandbox.run_code("y = 2\n%reset -f\nx = 2", context=second)
+    sandbox.pause()
+    woken = sandbox.connect().run_code("x, __import__('os').getcwd()")
+    assert woken.text == "(0, '/home/user')"
+    assert "unpicklable was not kept" in "".join(woken.logs.stderr)
+    assert [sandbox.run_code("x", context=each).text for each in (first, second)] == ["1", "2"]
+
+
+def test_a_line_is_not_cut_between_events(sandbox):
+    assert sandbox.run_code("print('a', 1, flush=True, end=' '); print(2)").logs.stdout == [
+        "a 1 2\n"
+    ]
+
+
+def test_long_output_comes_whole(sandbox):
+    logs = sandbox.run_code("print('x' * 3_000_000)").logs
+    assert (len("".join(logs.stdout)), logs.stderr) == (3_000_001, [])
+
+
 def test_code_is_interrupted_at_the_callers_timeout(sandbox):
     sandbox.run_code("import time")
     with pytest.raises(e2b.TimeoutException):

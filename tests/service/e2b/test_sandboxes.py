@@ -38,6 +38,12 @@ def test_a_sandbox_is_created_found_and_killed(service):
         again.files.list(".")
 
 
+def test_an_idempotency_key_makes_one_sandbox():
+    ids = [Sandbox.create("base", idempotency_key=key).sandbox_id for key in ("a", "a", "b")]
+    assert listed(order="asc") == ids[1:]
+    assert ids[0] == ids[1]
+
+
 def test_a_listing_is_filtered_and_paged():
     ids = [Sandbox.create("base", metadata={"k": v}).sandbox_id for v in ("é %20&", "x", "é %20&")]
     assert listed(limit=2) == ids[::-1]
@@ -135,6 +141,19 @@ def test_the_policy_decides_the_network_and_a_denial_is_never_ignored():
     assert len(listed()) == 3
 
 
+@pytest.mark.slow
+def test_a_later_grant_does_not_reach_a_sandbox_that_was_to_have_no_network(service):
+    sandbox = Sandbox.create("base", allow_internet_access=False)
+    before = service.client.ontology().text
+    service.client.apply_ontology(f"{before}\n:default :mayReach :stock .")
+    try:
+        with pytest.raises(e2b.SandboxException, match="hosts that its policy grants"):
+            sandbox.commands.run("true")
+    finally:
+        service.client.apply_ontology(before)
+    assert sandbox.commands.run("true").exit_code == 0
+
+
 def test_what_is_lacking_is_refused_by_name(service, sandbox):
     for name, attempt in {
         "allowOut": lambda: Sandbox.create(network={"allow_out": ["127.0.0.1"]}),
@@ -142,7 +161,6 @@ def test_what_is_lacking_is_refused_by_name(service, sandbox):
         "metrics": sandbox.get_metrics,
         "only the files": lambda: sandbox.pause(mode="filesystem"),
         "second user": lambda: sandbox.commands.run("id", user="postgres"),
-        "watching": lambda: sandbox.files.watch_dir("."),
         "contexts in r": lambda: sandbox.create_code_context(language="r"),
     }.items():
         with pytest.raises(e2b.SandboxException, match=name):
