@@ -19,12 +19,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 # It has what requirements-frameworks.txt lists.
 LIBRARIES = CHECKOUT / ".venv/frameworks"
 TESTS = Path(__file__).with_name("frameworks")
+LIMITED = """
+:limited a :Principal ; :name "limited" ; :may :Execute ; :maxTimeoutS 60 .
+"""
 
 
 @pytest.fixture(scope="module")
 def service():
-    """One of their own, since they check that no workspace is left."""
+    """One of their own, since they check that no workspace is left. `limited` has a quota."""
     with RunningService() as running:
+        running.client.apply_ontology(running.client.ontology().text + LIMITED)
         yield running
 
 
@@ -41,6 +45,7 @@ def outcomes_of(service, tmp_path):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "WARMGRAPH_URL": service.url,
         "WARMGRAPH_TOKEN": service.token,
+        "LIMITED_TOKEN": service.client.create_token("limited"),
     }
 
     def run(name):

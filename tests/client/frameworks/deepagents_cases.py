@@ -1,5 +1,6 @@
 """A whole agent with a scripted model, and what deepagents' own suite leaves out."""
 
+import os
 import re
 import runpy
 
@@ -69,6 +70,12 @@ def test_a_timeout_keeps_the_output_so_far(sandbox):
 
 def test_a_timeout_is_cut_to_the_longest_allowed(sandbox):
     assert [sandbox.execute("true", timeout=each).exit_code for each in (0, 100_000)] == [0, 0]
+
+
+def test_the_default_timeout_is_cut_to_the_quota(monkeypatch):
+    monkeypatch.setenv("WARMGRAPH_TOKEN", os.environ["LIMITED_TOKEN"])
+    with WarmgraphSandbox() as sandbox:
+        assert sandbox.execute("echo 1").output == "1\n"
 
 
 def test_cut_output_says_so(sandbox):

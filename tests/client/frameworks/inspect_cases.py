@@ -136,6 +136,15 @@ async def test_a_timeout_of_over_an_hour_is_taken(box):
     assert (await box.exec(["true"], timeout=100_000)).success
 
 
+async def test_the_default_number_of_samples_fits_in_a_default_service():
+    provider = WarmgraphSandboxEnvironment
+    count = provider.default_concurrency()
+    opened = await asyncio.gather(*(provider.sample_init("test", None, {}) for _ in range(count)))
+    results = await asyncio.gather(*(each["default"].exec(["echo", "1"]) for each in opened))
+    await asyncio.gather(*(provider.sample_cleanup("test", None, each, False) for each in opened))
+    assert [result.stdout for result in results] == ["1\n"] * count
+
+
 async def test_a_server_outlives_the_command_that_started_it_and_its_timeout(box):
     started = await box.exec(["sh", "-c", "sleep 50 & echo $!"], timeout=2)
     await asyncio.sleep(2.5)
