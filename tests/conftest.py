@@ -3,7 +3,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from support.online import Internet
 from support.scheduling import longest_first
 from support.services import RunningService
 
@@ -50,5 +49,8 @@ def new_service():
 @pytest.fixture(scope="module")
 def internet(tmp_path_factory):
     """Servers on loopback that a service can be told to let its guests reach."""
+    # Only now, since the test of the oldest dependencies runs without the library for certificates.
+    from support.online import Internet
+
     with ExitStack() as stack:
         yield Internet(stack, tmp_path_factory.mktemp("internet"))
