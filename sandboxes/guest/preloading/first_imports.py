@@ -7,6 +7,7 @@ child 70 page faults, and one that imports pandas half a millisecond.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from os import listdir
 from sys import modules
@@ -46,7 +47,11 @@ class FirstImports:
         program's own statements, as any import is.
         """
         catalogue = self._catalogue
-        is_as_checked = catalogue.has_only_given() and _environment == catalogue.environment
+        is_as_checked = (
+            catalogue.has_only_given()
+            and _environment == catalogue.environment
+            and sys.argv == catalogue.argv
+        )
         if not (self._fresh and is_as_checked and listdir() == [MAIN]):
             return
         for name, taken in imports:

@@ -123,6 +123,12 @@ def test_an_import_sees_what_came_before_it(service, python, name):
         assert_agrees(service, python, f"{before}\nimport {name}\nprint({name}.X)")
 
 
+def test_a_first_import_sees_the_requests_arguments(service):
+    code, imports = "import reads_argv; print(reads_argv.X)", list(CHANGES | CONSULTS)
+    assert is_preloaded(service, "reads_argv", imports)
+    assert output(service, code, imports=imports, args=["-v"]) == "['-v']"
+
+
 @pytest.mark.parametrize("name", RANDOM)
 def test_what_an_import_takes_from_entropy_or_the_clock_is_new_in_each_run(service, name):
     code = f"import {name}; print({name}.draw())"
