@@ -77,6 +77,10 @@ _NETWORK_IOCTLS = (0x8905, 0x8910, 0x8912, 0x8913, 0x8915, 0x8919, 0x891B, 0x892
 _ETHTOOL = 0x8946
 _AF_NETLINK, _NETLINK_ROUTE = 16, 0
 _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
+# Each sets something that outlasts the process, and that a cell's renewal would not notice: a
+# number in an inode, and a label in the network namespace.
+_F_SET_RW_HINT, _IPV6_FLOWLABEL_MGR = 1036, 32
+_REFUSED_FCNTLS = (_F_SETLEASE, _F_NOTIFY, _F_SET_RW_HINT)
 _AT_FDCWD = -100
 _WARDEN = 1
 # Python opens a file for reading with O_CLOEXEC alone of these. Most other programs do without it.
@@ -124,18 +128,20 @@ def _in_namespaces() -> dict[str, Instructions]:
     """Return the rules that namespaces add. They hide others' files, processes and ports."""
     # As for a device that has no such settings, which psutil expects.
     other_ioctls = if_among(1, [_ETHTOOL], fail(ENOTSUP), fail(ENOTTY))
+    ipv6_options = if_among(2, [_IPV6_FLOWLABEL_MGR], _REFUSE, ALLOW)
     paths = "open openat truncate link linkat unlink unlinkat"
     processes = "setsid setpgid setpriority setrlimit pidfd_send_signal"
     return {
         **_each(f"{paths} {processes} {_METADATA} {_ATTRIBUTES} {_WATCHES}", ALLOW),
         "listen": ALLOW,
         "socket": _unix_stream_or(_loopback_sockets()),
+        "setsockopt": if_among(1, [socket.IPPROTO_IPV6], ipv6_options, ALLOW),
         "ioctl": if_among(1, _IOCTLS + _TERMINAL_IOCTLS + _NETWORK_IOCTLS, ALLOW, other_ioctls),
         # A parent moves its children into their cells. A child has no capability to use this.
         "setns": ALLOW,
         # The warden is the one process in sight that is not the guest's own.
         **_each(f"{SIGNALS} {TUNING} prlimit64", if_among(0, [_WARDEN], _REFUSE, ALLOW)),
-        "fcntl": if_among(1, [_F_SETLEASE, _F_NOTIFY], _REFUSE, ALLOW),
+        "fcntl": if_among(1, _REFUSED_FCNTLS, _REFUSE, ALLOW),
     }
 
 
@@ -144,7 +150,7 @@ def _under_landlock(abi: int) -> dict[str, Instructions]:
     scoped = abi >= landlock.ABI_SCOPES
     truncates = abi >= landlock.ABI_TRUNCATE
     itself_or_ask = if_among(0, [0], ALLOW, ASK_BROKER)
-    refused_commands = [_F_SETLEASE, _F_NOTIFY, *([] if scoped else [_F_SETOWN, _F_SETOWN_EX])]
+    refused_commands = [*_REFUSED_FCNTLS, *([] if scoped else [_F_SETOWN, _F_SETOWN_EX])]
 
     # Landlock lets only a cell's first process read its own part of /proc, so the broker opens
     # that for the programs that it starts. They have their C library at another address.

@@ -127,6 +127,26 @@ client.close()
 
 
 @in_namespaces
+def test_no_write_hint_or_flow_label_is_left_for_the_next_run(jailed):
+    code = """
+import fcntl, os, socket, struct
+from contextlib import suppress
+F_GET_RW_HINT, F_SET_RW_HINT, IPV6_FLOWLABEL_MGR = 1035, 1036, 32
+folder = os.open("/tmp", os.O_RDONLY)
+print(any(fcntl.fcntl(folder, F_GET_RW_HINT, bytes(8))), end=" ")
+labels = "/proc/net/ip6_flowlabel"
+print(open(labels).readlines()[1:] if os.path.exists(labels) else [])
+with suppress(OSError):
+    fcntl.fcntl(folder, F_SET_RW_HINT, struct.pack("Q", 4))
+with suppress(OSError), socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as udp:
+    # A new label for ::1, which anyone may share, and which lingers for 30 seconds.
+    request = struct.pack("=16sIBBHHH4x", bytes(15) + b"\\1", 0, 0, 255, 1, 30, 30)
+    udp.setsockopt(socket.IPPROTO_IPV6, IPV6_FLOWLABEL_MGR, request)
+"""
+    assert {jailed.output(code) for _ in range(2 * ROUNDS)} == {"False []\n"}
+
+
+@in_namespaces
 def test_a_port_is_open_neither_to_the_host_nor_to_a_sibling(host):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
