@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import resource
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from signal import SIGKILL
 
 from ..guest.system import folders, procfs
@@ -51,6 +51,10 @@ class Cell:
 
     def share_files(self) -> None:
         """Decide how nested cells get this one's files. Call it once its guest is a parent."""
+
+    def room_to_restore(self) -> AbstractContextManager[None]:
+        """Return a block in which saved files may take more than the limit on the way."""
+        return nullcontext()
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
         """Return new descriptors for one guest's `entry.enter`. The caller closes them."""
@@ -186,6 +190,10 @@ class NamespaceCell(Cell):
     def share_files(self) -> None:
         """Give nested cells an overlay of these files, if they are many or large."""
         self._shared = layers.to_share(self._scratch, self.plan.disk_bytes)
+
+    def room_to_restore(self) -> AbstractContextManager[None]:
+        """Return a block in which the tmpfs is larger."""
+        return self._scratch.room_to_restore()
 
     def guest_fds(self, sealed: bool) -> dict[str, int]:
         """Return a Landlock ruleset for a sealed guest, if the plan has Landlock."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack
 from math import inf
 from time import monotonic
 from typing import TYPE_CHECKING
@@ -22,14 +23,24 @@ _SEND_TIMEOUT_S = 30
 
 
 class FileLogServer:
-    """Answers each request with one `log_part` frame. `on_written` is told of restored bytes."""
+    """Answers each request with one `log_part` frame.
 
-    def __init__(self, fd: int, known: Known, on_written: Callable[[int], None]) -> None:
+    `on_written` is told of restored bytes, and a replay runs in a block of `extra_room`.
+    """
+
+    def __init__(
+        self,
+        fd: int,
+        known: Known,
+        on_written: Callable[[int], None],
+        extra_room: Callable[[], AbstractContextManager[None]],
+    ) -> None:
         self.fd = fd
         self._wire = Wire(fd)
         self._wire.set_send_timeout(_SEND_TIMEOUT_S)
         self._known = known
         self._on_written = on_written
+        self._extra_room, self._room = extra_room, ExitStack()
         self._scan = Scan(known, False, 0)
         self._records: Iterator[bytes] = iter(())
         self._replay: Replay | None = None
@@ -58,12 +69,15 @@ class FileLogServer:
 
     def _do(self, request: ToFileLog, blob: bytes, answer: LogPartFrame) -> bytes:
         if request["op"] == "replay":
-            self._replay = self._replay or Replay(self._known)
+            if self._replay is None:
+                self._room.enter_context(self._extra_room())
+                self._replay = Replay(self._known)
             if blob:
                 self._replay.feed(blob)
             else:
                 self._replay.finish()
                 self._replay = None
+                self._room.close()
             self._on_written(len(blob))
             return b""
         if request["op"] == "scan":

@@ -80,7 +80,9 @@ def _serve_file_log(jobs: Jobs, fd: int, first_files: int) -> FileLogServer:
     known = Known(jobs.cell.folder, jobs.cell.directories, first_files)
     if first_files >= 0:
         known.take_all_as_saved()
-    server = FileLogServer(fd, known, lambda size: jobs.meter.add_given_file(size))
+    server = FileLogServer(
+        fd, known, lambda size: jobs.meter.add_given_file(size), jobs.cell.room_to_restore
+    )
 
     def serve_or_stop() -> None:
         if not server.serve():

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from ...guest.system import folders
 from .. import view
 from ..plan import MAX_FILES, SHARED_FROM_BYTES, SHARED_FROM_FILES
-from .scratch import ScratchMount, unmount
+from .scratch import ScratchMount, in_use, resize, unmount
 
 # Layers count against the limits even where their files have been removed. A copy frees that.
 _MOST_OF_LIMIT = 7 / 8
@@ -37,7 +37,7 @@ NO_LAYERS = SharedFiles((), 0, 0)
 
 def is_worth_sharing(folder: int | str) -> bool:
     """Return whether a tmpfs holds so much that its guest's children may get an overlay."""
-    size, files = _in_use(folder)
+    size, files = in_use(folder)
     return size >= SHARED_FROM_BYTES or files >= SHARED_FROM_FILES
 
 
@@ -45,7 +45,7 @@ def to_share(scratch: ScratchMount, disk_bytes: int) -> SharedFiles:
     """Return the layers that a parent's children get, or none if they are to get a copy."""
     below = scratch.layers if isinstance(scratch, LayeredScratch) else NO_LAYERS
     own = scratch.own_files
-    size, files = _in_use(own)
+    size, files = in_use(own)
     size, files = size + below.size, files + below.files
     is_too_full = size > disk_bytes * _MOST_OF_LIMIT or files > MAX_FILES * _MOST_OF_LIMIT
     if is_too_full or not (below.names or is_worth_sharing(own)):
@@ -65,9 +65,8 @@ class LayeredScratch(ScratchMount):
         """Take hold of the layers. The tmpfs that has them must be the top mount at `view.HOME`."""
         super().__init__(readable, size)
         self.layers = layers
-        self._size = size
         self._layer_fds = [os.open(f"{view.HOME}/{name}", os.O_PATH) for name in layers.names]
-        self._upper = -1
+        self._tmpfs = self._upper = -1
 
     @property
     def own_files(self) -> int:
@@ -84,13 +83,15 @@ class LayeredScratch(ScratchMount):
             unmount(self._readable)
             view.unmount(view.HOME)
             os.close(self._upper)
+            os.close(self._tmpfs)
         try:
             with ExitStack() as undo:
                 self._mount_overlay(undo)
                 self._mount_private_paths(undo)
                 undo.pop_all()
         except OSError:
-            self.layers, self._folder, self._upper = NO_LAYERS, -1, -1
+            self.layers = NO_LAYERS
+            self._folder = self._tmpfs = self._upper = -1
             return super().replace()
         return self._folder
 
@@ -99,9 +100,25 @@ class LayeredScratch(ScratchMount):
 
     def close(self) -> None:
         super().close()
-        for fd in (*self._layer_fds, self._upper):
+        for fd in (*self._layer_fds, self._tmpfs, self._upper):
             if fd >= 0:
                 os.close(fd)
+
+    def _limits(self) -> tuple[int, int]:
+        """Return the room that the layers leave. If it is short, only files in sight count.
+
+        The save of a workspace that had a copy may have used the room of files that it removed.
+        """
+        size, files = self._size - self.layers.size, MAX_FILES - self.layers.files
+        own_size, own_files = in_use(self.own_files)
+        if not self.layers.names or (own_size <= size / 2 and own_files <= files / 2):
+            return size, files
+        seen = [status.st_blocks * 512 for _, _, status in folders.walk(self._folder)]
+        free_size, free_files = self._size - sum(seen), MAX_FILES - len(seen)
+        return max(size, own_size + free_size), max(files, own_files + free_files)
+
+    def _resize(self, size: int, files: int) -> None:
+        resize(self._tmpfs if self.layers.names else self._folder, size, files)
 
     def _mount_overlay(self, undo: ExitStack) -> None:
         """Mount a tmpfs with the room that the layers leave, and the overlay on top of it."""
@@ -109,6 +126,8 @@ class LayeredScratch(ScratchMount):
         room = f"size={self._size - self.layers.size},nr_inodes={MAX_FILES - self.layers.files}"
         view.mount("tmpfs", home, "tmpfs", flags, f"{room},mode=700")
         undo.callback(view.unmount, home)
+        self._tmpfs = os.open(home, os.O_RDONLY)
+        undo.callback(os.close, self._tmpfs)
         lower = [f"{home}/{number}" for number in range(len(self._layer_fds))]
         for path in (f"{home}/upper", f"{home}/work", *lower):
             os.mkdir(path, 0o700)
@@ -139,12 +158,6 @@ class LayeredScratch(ScratchMount):
                 target = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
                 stack.callback(os.close, target)
                 view.bind(f"/proc/self/fd/{source}", f"/proc/self/fd/{target}")
-
-
-def _in_use(folder: int | str) -> tuple[int, int]:
-    """Return the bytes and the files that a tmpfs holds."""
-    space = os.statvfs(folder)
-    return (space.f_blocks - space.f_bfree) * space.f_frsize, space.f_files - space.f_ffree
 
 
 def _has_hard_links(folder: int, seen: set[int]) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from ...guest.system import folders
@@ -20,6 +22,7 @@ class ScratchMount:
     def __init__(self, readable: list[str], size: int) -> None:
         self.places, targets, self._links = _layout(*readable)
         self._readable = readable
+        self._size = size
         self._options = f"size={size},nr_inodes={MAX_FILES},mode=700"
         # An interpreter or a mount that lives under /tmp has to be put back on top each time.
         self._covered = {path: os.open(path, os.O_PATH) for path in targets}
@@ -76,10 +79,30 @@ class ScratchMount:
         except OSError:
             return False
 
+    @contextmanager
+    def room_to_restore(self) -> Iterator[None]:
+        """Double the limits while saved files are put back, which may take more than they end with.
+
+        A limit that the files have passed by the block's end is set to what they take.
+        """
+        self._resize(2 * self._size, 2 * MAX_FILES)
+        try:
+            yield
+        finally:
+            self._resize(*map(max, self._limits(), in_use(self.own_files)))
+
     def close(self) -> None:
         """Close the descriptors of the readable paths that the scratch space covers."""
         for fd in self._covered.values():
             os.close(fd)
+
+    def _limits(self) -> tuple[int, int]:
+        """Return the bytes and the files that the guest's own tmpfs may hold."""
+        return self._size, MAX_FILES
+
+    def _resize(self, size: int, files: int) -> None:
+        """Set the limits of the guest's own tmpfs."""
+        resize(self._folder, size, files)
 
     def _remove_work(self) -> None:
         """Remove the work directory, in four calls if it holds only the code, as most do."""
@@ -106,6 +129,18 @@ class ScratchMount:
             facts += (entry, entry.st_atime_ns, entry.st_mtime_ns, entry.st_ctime_ns)
             facts.append(os.listxattr(path, follow_symlinks=False))
         return facts
+
+
+def in_use(folder: int | str) -> tuple[int, int]:
+    """Return the bytes and the files that a tmpfs holds."""
+    space = os.statvfs(folder)
+    return (space.f_blocks - space.f_bfree) * space.f_frsize, space.f_files - space.f_ffree
+
+
+def resize(top: int, size: int, files: int) -> None:
+    """Set the limits of the tmpfs whose top directory is open, even under another mount."""
+    flags = view.REMOUNT | view.NOSUID | view.NODEV
+    view.mount("tmpfs", f"/proc/self/fd/{top}", "tmpfs", flags, f"size={size},nr_inodes={files}")
 
 
 def unmount(readable: list[str], keep_home: bool = False) -> None:

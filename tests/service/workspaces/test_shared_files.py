@@ -140,3 +140,18 @@ def test_many_small_files_are_shared_too(roomy_host):
     space.value(f"import os\nfor number in range({SHARED_FROM_FILES}): os.mknod(str(number))")
     assert space.branch()[1].value(f"len(os.listdir()), {IS_SHARED}") == (SHARED_FROM_FILES, True)
     roomy_host.close_workspaces()
+
+
+def test_workspace_that_has_reused_the_room_of_its_snapshots_files_wakes(roomy_host):
+    fill = "with open('{}', 'wb') as file: os.posix_fallocate(file.fileno(), 0, {} << 20)\n"
+    write = "with open('{}', 'wb') as file: file.writelines([b'x' * (1 << 20)] * {})\n"
+    space = roomy_host.open(snapshot=roomy_host.snapshot(FILES))
+    space.value(fill.format("more", 56) + "os.remove('large')")
+    branch = space.branch()[1]  # a copy, in which the removed file takes no room
+    branch.value(write.format("more", 90))
+    assert roomy_host.http.post(f"{branch.path}/pause").is_success
+    assert branch.value("os.path.getsize('more'), os.path.exists('large')") == (90 * MIB, False)
+    assert "No space left" in branch.run(fill.format("rest", 39))["stderr"]
+    branch.value(fill.format("rest", 36))
+    assert branch.branch()[1].value("os.path.getsize('more')") == 90 * MIB
+    roomy_host.close_workspaces()
