@@ -12,7 +12,7 @@ import stat
 import time
 from binascii import crc32
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from ..system import folders
@@ -37,6 +37,7 @@ class Known:
         self.clock_offset_ns = _clock_offset_ns()
         self.folders: dict[Names, int] = {}  # by which a directory that has moved is noticed
         self.checksums: dict[Names, int] = {}
+        self.missed: set[Names] = set()  # files whose directory was away when they were to be read
 
     def take_all_as_saved(self) -> None:
         """Count the files as they are now as held by the log."""
@@ -95,13 +96,16 @@ class Scan:
             for path in unchanged if len(unchanged) < len(names) else ():
                 self._changed.append(path)
                 yield _record("empty", path)
+        missed = set(self._changed)
         for path in self._changed:
-            with _unless_gone(), folders.opened(path[:-1], known.root) as folder:
+            with _unless_gone(), _opened(path[:-1], known.root) as folder:
                 yield from self._entry(path, folder)
+                if os.fstat(folder).st_ino == self._folders.get(path[:-1]):
+                    missed.discard(path)
             yield b""
         known.since_ns, known.clock_offset_ns = began_ns, offset_ns
         known.is_empty = False
-        known.folders, known.checksums = self._folders, self._checksums
+        known.folders, known.checksums, known.missed = self._folders, self._checksums, missed
 
     def _visit(
         self, path: Names, parent: int, status: os.stat_result, is_new: bool
@@ -110,8 +114,7 @@ class Scan:
         since_ns = self._known.since_ns
         has_changed = status.st_ctime_ns >= since_ns
         is_new |= has_changed and self._known.folders.get(path) != status.st_ino
-        folder = folders.enter(path[-1], parent)
-        try:
+        with _opened(path[-1:], parent) as folder:
             names = os.listdir(folder)
             self._folders[path] = status.st_ino
             if is_new or has_changed:
@@ -123,10 +126,6 @@ class Scan:
                         yield from self._note((*path, name), folder, found, is_new)
                     elif found.st_dev == status.st_dev and len(path) <= folders.MAX_DEPTH:
                         yield from self._visit((*path, name), folder, found, is_new)
-        finally:
-            if status.st_mode & 0o500 != 0o500:
-                os.fchmod(folder, stat.S_IMODE(status.st_mode))  # as it was before `enter`
-            os.close(folder)
 
     def _note(
         self, path: Names, folder: int, status: os.stat_result, is_new: bool
@@ -137,7 +136,7 @@ class Scan:
         has_changed = status.st_ctime_ns >= known.since_ns
         if is_new and not has_changed:
             has_changed = not (yield from self._is_original(path, folder, status))
-        has_changed |= self._is_whole
+        has_changed |= self._is_whole or path in known.missed
         if not has_changed and stat.S_ISREG(status.st_mode):
             if path in known.checksums:
                 self._checksums[path] = known.checksums[path]
@@ -160,7 +159,7 @@ class Scan:
         if self._is_whole or not self._known.is_empty or not stat.S_ISREG(status.st_mode):
             return False
         try:
-            with folders.opened(path[:-1], self._known.originals) as above:
+            with _opened(path[:-1], self._known.originals) as above:
                 original = os.lstat(path[-1], dir_fd=above)
         except OSError:
             return False
@@ -171,7 +170,7 @@ class Scan:
         """Return whether a file's content is not what the log holds."""
         if path not in self._checksums:
             try:
-                with folders.opened(path[:-1], self._known.originals) as original:
+                with _opened(path[:-1], self._known.originals) as original:
                     self._checksums[path] = yield from _checksum(path[-1], original)
             except OSError:
                 return True
@@ -223,6 +222,25 @@ def _unless_gone() -> Iterator[None]:
     except OSError as cause:
         if cause.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL, errno.ENXIO):
             raise
+
+
+@contextmanager
+def _opened(names: Names, root: int) -> Iterator[int]:
+    """Open a directory as `folders.opened` does, and put back the modes that that has to change."""
+    with ExitStack() as stack:
+        folder = root
+        for name in names:
+            mode = os.lstat(name, dir_fd=folder).st_mode
+            folder = folders.enter(name, folder)
+            stack.callback(os.close, folder)
+            if mode & 0o500 != 0o500:
+                stack.callback(_put_mode_back, folder, mode)
+        yield folder
+
+
+def _put_mode_back(folder: int, mode: int) -> None:
+    if os.fstat(folder).st_mode == mode | 0o500:  # or the guest has changed it meanwhile
+        os.fchmod(folder, stat.S_IMODE(mode))
 
 
 @contextmanager
