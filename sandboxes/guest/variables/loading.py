@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from . import snapshot_values
@@ -16,6 +17,16 @@ from .sections import SectionReader, describe, time_limit
 from .snapshot_values import SCRIPT_NAMES
 
 _GROUP_S = 30
+_DEFINITIONS = (ModuleType, type, FunctionType, BuiltinFunctionType, int, float, str, type(None))
+
+
+def is_definition(value: object) -> bool:
+    """Return whether a value is a module, a class, a function or a constant.
+
+    These are loaded first and set at once, since a `__setstate__` or `__hash__` may name them.
+    Data is not, or such code could change what has been loaded.
+    """
+    return issubclass(type(value), _DEFINITIONS)
 
 
 def read_header(stream: io.BufferedReader) -> dict[str, Any]:
@@ -54,8 +65,7 @@ class Loading:
             buffered = io.BufferedReader(section)
             try:
                 with time_limit(_GROUP_S, f"it took more than {_GROUP_S} s to load"):
-                    values = _Unpickler(buffered, self._resolve).load()
-                loaded.update(zip(keys, values, strict=True))
+                    loaded |= self._read_group(buffered, keys)
             except BaseException as error:
                 dropped |= dict.fromkeys(keys, describe(error))
             section.skip_rest()
@@ -66,6 +76,16 @@ class Loading:
         self._assign(header, loaded, dropped)
         namespace["__builtins__"] = builtins  # cloudpickle sets its own with each function
         return {name: why for name, why in dropped.items() if name in header["names"]}
+
+    def _read_group(self, stream: io.BufferedReader, keys: list[str]) -> dict[str, Any]:
+        """Return a group's values. Each is a pickle, which may refer to those before it."""
+        unpickler = _Unpickler(stream, self._resolve)
+        values = {}
+        for key in keys:
+            values[key] = unpickler.load()
+            if is_definition(values[key]):
+                self._namespace[key] = values[key]
+        return values
 
     def _assign(
         self, header: dict[str, Any], loaded: dict[str, Any], dropped: dict[str, str]

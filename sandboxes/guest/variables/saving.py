@@ -12,6 +12,7 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, BinaryIO
 
 from . import snapshot_values
+from .loading import is_definition
 from .pickler import VariablePickler, measure
 from .sections import Abandoned, describe, write_piece
 from .snapshot_values import SCRIPT_NAMES
@@ -71,7 +72,8 @@ class Saving:
             self._announce(keys[0])
             pickler = VariablePickler(partial(write_piece, stream), self._references, self._views)
             try:
-                pickler.dump_in_time([self._entries[key] for key in keys])
+                for key in keys:
+                    pickler.dump_in_time(self._entries[key])
             except BaseException as error:  # the section is left unfinished, and will not load
                 self._dropped |= dict.fromkeys(keys, describe(error))
             write_piece(stream, b"")
@@ -136,9 +138,12 @@ class Saving:
             for holder in {holders.setdefault(id(part), key) for part in shared}:
                 leaders[leader_of(key)] = leader_of(holder)
         groups: dict[str, list[str]] = {}
-        for key in leaders:
+        for key in sorted(leaders, key=self._is_data):
             groups.setdefault(leader_of(key), []).append(key)
-        return list(groups.values())
+        return sorted(groups.values(), key=lambda keys: self._is_data(keys[-1]))
+
+    def _is_data(self, key: str) -> bool:
+        return not is_definition(self._entries[key])
 
 
 def _may_be_shared(value: object) -> bool:
