@@ -57,12 +57,7 @@ class Waking:
         if (most := owner.max_memory_mb) is not None and terms.memory_mb > most:
             fact = f"the workspace was opened with {terms.memory_mb}"
             raise over_quota(owner.name, "maxMemoryMb", most, fact, "Have the quota raised.")
-        if ban := self._graph.tree.ban_on(list(self._holds_now(workspace).items())):
-            detail = f"Workspace {workspace.id} cannot be woken. {ban}"
-            raise Refusal("package_banned", detail, "Its files are kept. Have the ban lifted.")
-        for step in workspace.blueprint.lineage():
-            if (snapshot := self._snapshots.find(step.id)) and snapshot.state == "revoked":
-                require_usable(snapshot)
+        self._require_allowed(workspace, list(self._holds_now(workspace).items()))
         # After a restart, this waits for the rung's first probe.
         policy = terms.policy or terms.snapshot_policy
         await self._router.route(owner, None, policy, terms.requires, terms.rung)
@@ -97,8 +92,22 @@ class Waking:
             environment = environments.of(recipe, rung.name, resident.node)
             workspace.environment = with_added(environment, added) if added else environment
             workspace.holds = dict(self._graph.tree.holds(recipe)) | dict(added)
+        try:  # again, since a running workspace that is disallowed would end, with its files
+            self._require_allowed(workspace, workspace.distributions)
+        except Refusal:
+            resident.close("it was disallowed as it woke")
+            raise
         workspace.has_changed = workspace.is_blueprint_whole = True
         workspace.take(resident)
+
+    def _require_allowed(self, workspace: Workspace, distributions: list[tuple[str, str]]) -> None:
+        """Refuse if one of the distributions is banned, or the workspace's snapshot is revoked."""
+        if ban := self._graph.tree.ban_on(distributions):
+            detail = f"Workspace {workspace.id} cannot be woken. {ban}"
+            raise Refusal("package_banned", detail, "Its files are kept. Have the ban lifted.")
+        for step in workspace.blueprint.lineage():
+            if (snapshot := self._snapshots.find(step.id)) and snapshot.state == "revoked":
+                require_usable(snapshot)
 
     def _holds_now(self, workspace: Workspace) -> dict[str, str]:
         """Return the version of each distribution that a new process of the workspace would see."""
