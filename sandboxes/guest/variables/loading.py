@@ -65,7 +65,7 @@ class Loading:
             buffered = io.BufferedReader(section)
             try:
                 with time_limit(_GROUP_S, f"it took more than {_GROUP_S} s to load"):
-                    loaded |= self._read_group(buffered, keys)
+                    loaded |= self._read_group(_Unpickler(buffered, self._resolve), keys)
             except BaseException as error:
                 dropped |= dict.fromkeys(keys, describe(error))
             section.skip_rest()
@@ -77,9 +77,8 @@ class Loading:
         namespace["__builtins__"] = builtins  # cloudpickle sets its own with each function
         return {name: why for name, why in dropped.items() if name in header["names"]}
 
-    def _read_group(self, stream: io.BufferedReader, keys: list[str]) -> dict[str, Any]:
+    def _read_group(self, unpickler: pickle.Unpickler, keys: list[str]) -> dict[str, Any]:
         """Return a group's values. Each is a pickle, which may refer to those before it."""
-        unpickler = _Unpickler(stream, self._resolve)
         values = {}
         for key in keys:
             values[key] = unpickler.load()
