@@ -27,10 +27,10 @@ class EventRelay(Caller):
         self._write = write
         self._controls: Controls | None = None
         self._unsent = {name: bytearray() for name in STREAMS}
-        self._line_began = dict.fromkeys(STREAMS, 0.0)  # when each unfinished last line did
-        self._decoders = {
-            name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS
-        }
+        # When each stream's unfinished last line began.
+        self._line_began: dict[str, float] = dict.fromkeys(STREAMS, 0.0)
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {name: decoder("replace") for name in STREAMS}
         self._is_urgent = asyncio.Event()
 
     def started(self, controls: Controls) -> None:
