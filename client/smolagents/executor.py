@@ -191,7 +191,13 @@ class WarmgraphExecutor(PythonExecutor):
         step = _Step(self._tools, self._unsent)
         call = f"_warmgraph_step({code!a}, {self._steps}, {list(self._tools)!a})"
         callbacks = {"_warmgraph_host": step.exchange}
-        result = workspace.execute(call, callbacks=callbacks, timeout_s=self._timeout_s or _STEP_S)
+        timeout_s = self._timeout_s or _STEP_S
+        result = workspace.execute(call, callbacks=callbacks, timeout_s=timeout_s)
+        if _lacks_installation(result):
+            if dropped := [name for name in result.dropped if name not in self._tools]:
+                self._notice += f"The workspace was paused, and lost: {', '.join(dropped)}.\n"
+            call = f"{_installer()}\n{call}"
+            result = workspace.execute(call, callbacks=callbacks, timeout_s=timeout_s)
         if "has_variables" in result.vars:  # or the step was cut short as it set them
             self._unsent = {}
         return result, step
@@ -250,7 +256,7 @@ class _OwnedWorkspace:
         self._finalizer.detach()
         atexit.unregister(self.end)
         if os.getpid() == self._pid:
-            # If the service is out of reach or the client closed, the idle timeout will end it.
+            # If the service is out of reach or the client closed, its retention will end it.
             with suppress(WarmgraphError, RuntimeError):
                 self._stack.close()
 
@@ -297,6 +303,13 @@ def _why_it_ended(result: Result) -> str:
     if result.error:
         return truncate_content(f"{result.error['type']}: {result.error['message']}")
     return f"Its process ended with exit code {result.exit_code}."
+
+
+def _lacks_installation(result: Result) -> bool:
+    """Whether a step did not begin because a pause has reset the workspace's built-ins."""
+    if result.state_lost or not result.error or "has_variables" in result.vars:
+        return False
+    return result.error["type"] == "NameError" and "_warmgraph_step" in result.error["message"]
 
 
 def _installer() -> str:

@@ -246,6 +246,19 @@ def test_step_after_its_workspace_ended_runs_in_a_new_one(agent):
     assert re.search(r"This step ran in a new one.*\nFalse 5\n", ended.model.seen[1])
 
 
+def test_steps_go_on_after_a_pause_and_the_model_is_told_what_was_dropped(agent):
+    first = "x = 2; pending = (n for n in [1])\ndef total(): return double(x) + given"
+    paused = agent(
+        first,
+        "print(total())",
+        "final_answer(total())",
+        tools=[tool("double", lambda value: 2 * value)],
+        step_callbacks=[lambda _, agent: agent.python_executor.workspace.pause()],
+    )
+    assert paused.run("", additional_args={"given": 5}) == 9
+    assert "was paused, and lost: pending.\n9\n" in paused.model.seen[1]
+
+
 def test_variable_is_set_once_a_run_and_not_at_each_step(agent):
     adding = agent("items.append(2)", "final_answer(items)", "final_answer(items)")
     assert (adding.run("", additional_args={"items": [1]}), adding.run("")) == ([1, 2], [1])
