@@ -6,10 +6,10 @@ import secrets
 import time
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, cast
+from typing import Any, TypedDict
 from weakref import WeakValueDictionary
 
-from ....kg import Principal, UnknownName
+from ....kg import ADMIN, Principal, UnknownName
 from ...app import Service
 from ...schema.reading import validate
 from ...schema.refusals import Refusal, as_refusal
@@ -189,7 +189,7 @@ class E2bSandboxes:
     ) -> Workspace:
         """Keep a sandbox's state until it is deleted. Returns the branch that keeps it."""
         [keeper] = await self._branch(sandbox, 1, principal)
-        keeper.terms = replace(keeper.terms, retention_s=A_CENTURY_S)
+        keeper.terms = replace(keeper.terms, retention_s=A_CENTURY_S, token=principal.token)
         keeper.notes[_SNAPSHOT] = SnapshotNote(sandbox=sandbox.id, name=name, made_at=time.time())
         try:
             await self._service.pausing.pause(keeper, "it only keeps a snapshot")
@@ -199,18 +199,22 @@ class E2bSandboxes:
         return keeper
 
     def snapshots(self, principal: Principal) -> list[tuple[Workspace, SnapshotNote]]:
-        """Return the keepers of a principal's own snapshots with their notes, newest first."""
-        found = [
-            (each, cast(SnapshotNote, each.notes[_SNAPSHOT]))
-            for each in self._workspaces.all()
-            if _SNAPSHOT in each.notes and each.terms.owner == principal.key
-        ]
-        return sorted(found, key=lambda pair: -pair[1]["made_at"])
+        """Return the keepers of the snapshots that a caller's listings show, with their notes."""
+        listed = self._workspaces.all(principal)
+        return [(each, each.notes[_SNAPSHOT]) for each in listed if _SNAPSHOT in each.notes]
 
     def find_snapshot(self, ref: str, principal: Principal) -> Workspace | None:
-        """Return the keeper of the snapshot with this id, or of the newest with this name."""
-        kept = self.snapshots(principal)
-        return next((keeper for keeper, note in kept if ref in (keeper.id, note["name"])), None)
+        """Return the keeper of the snapshot with this id, or of the newest with this name.
+
+        Each principal has its own names.
+        """
+        found = [
+            (note["made_at"], keeper)
+            for keeper, note in self.snapshots(ADMIN)
+            if (ref == keeper.id and principal.sees(keeper.terms.owner))
+            or (ref == note["name"] and keeper.terms.owner == principal.key)
+        ]
+        return max(found, key=lambda pair: pair[0])[1] if found else None
 
     async def _open(self, new: NewSandbox, principal: Principal) -> Workspace:
         fields: dict[str, Any] = {

@@ -131,6 +131,17 @@ def test_a_key_has_its_principals_rights_and_takes_its_sandbox_tokens_with_it(se
         own.commands.run("true")
 
 
+def test_a_key_lists_only_the_snapshots_that_it_made(service):
+    first, second, other = map(service.client.create_token, ("blue", "blue", "red"))
+    kept = Sandbox.create("base", api_key=first).create_snapshot(name="kept")
+    pages = (Sandbox.list_snapshots(api_key=key) for key in (first, second, other))
+    assert [len(each.next_items()) for each in pages] == [1, 0, 0]
+    assert Sandbox.create("kept", api_key=second).is_running()
+    for ref in ("kept", kept.snapshot_id):
+        assert not Sandbox.delete_snapshot(ref, api_key=other)
+    assert [Sandbox.delete_snapshot(ref) for ref in ("kept", kept.snapshot_id)] == [False, True]
+
+
 def test_the_policy_decides_the_network_and_a_denial_is_never_ignored():
     proxy = "echo ${HTTP_PROXY:+set}"
     assert Sandbox.create("base", allow_internet_access=True).commands.run(proxy).stdout == "\n"
