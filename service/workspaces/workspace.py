@@ -19,6 +19,9 @@ from .command import CommandTable
 from .saves.file_log import FileLog
 from .saves.store import Blob
 
+# The key in `Workspace.notes` of a Unix time before which its retention does not begin.
+RETAINED_FROM = "retained_from"
+
 _MOST_NOTICES = 20
 _ACCESSES_S = 2
 _LAST_MOMENT = 253_402_300_799  # the end of the year 9999
@@ -151,9 +154,10 @@ class Workspace:
     @property
     def ends_at(self) -> float:
         """When it will be deleted, unless it is used before then."""
-        if self.paused_at is None:
-            return self.used_at + self.terms.idle_timeout_s + self.terms.retention_s
-        return self.paused_at + self.terms.retention_s
+        paused_at = self.paused_at
+        if paused_at is None:
+            paused_at = self.used_at + self.terms.idle_timeout_s
+        return max(paused_at, self.notes.get(RETAINED_FROM, 0)) + self.terms.retention_s
 
     @property
     def snapshot(self) -> str:

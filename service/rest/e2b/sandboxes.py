@@ -14,7 +14,7 @@ from ...app import Service
 from ...schema.reading import validate
 from ...schema.refusals import Refusal, as_refusal
 from ...schema.requests import BranchRequest, WorkspaceRequest
-from ...workspaces.workspace import Workspace
+from ...workspaces.workspace import RETAINED_FROM, Workspace
 from .messages import A_CENTURY_S, NewSandbox, not_supported
 
 log = logging.getLogger(__name__)
@@ -168,6 +168,7 @@ class E2bSandboxes:
         """Save a sandbox to disk. It has no deadline until it is resumed."""
         self._forget_deadline(sandbox)
         sandbox.note["is_paused"] = True
+        sandbox.workspace.notes[RETAINED_FROM] = time.time()
         sandbox.save()
         try:
             await self._service.pausing.pause(sandbox.workspace, reason, is_forced)
@@ -264,7 +265,9 @@ class E2bSandboxes:
         return sandbox
 
     def _watch_deadline(self, sandbox: E2bSandbox) -> None:
+        """Act at the sandbox's deadline. Until then it is kept, even if paused for being idle."""
         self._forget_deadline(sandbox)
+        sandbox.workspace.notes[RETAINED_FROM] = sandbox.note["ends_at"]
         left_s = sandbox.note["ends_at"] - time.time()
         loop = asyncio.get_running_loop()
         self._timers[sandbox.id] = loop.call_later(left_s, self._at_deadline, sandbox)

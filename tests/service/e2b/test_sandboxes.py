@@ -1,5 +1,7 @@
 """The life of a sandbox and who may use it, through E2B's own SDK."""
 
+from datetime import datetime
+
 import e2b
 import pytest
 from e2b_code_interpreter import Sandbox
@@ -61,6 +63,19 @@ def test_at_its_timeout_a_sandbox_is_killed_or_paused(sandbox):
     wait_for(lambda: lasting.get_info().state == "paused", "the pause")
     assert lasting.run_code("x").text == "5"
     assert listed() == [lasting.sandbox_id]
+
+
+def test_a_sandbox_that_the_service_pauses_is_kept_until_its_timeout(service):
+    sandbox = Sandbox.create("base", timeout=30 * 86400)
+    path, deadline = f"/workspaces/{sandbox.sandbox_id}", sandbox.get_info().end_at
+
+    def deleted_at():
+        return datetime.fromisoformat(service.http.get(path).json()["expires_at"])
+
+    service.http.post(f"{path}/pause").raise_for_status()
+    assert deleted_at() > deadline
+    sandbox.pause()
+    assert deleted_at() < deadline
 
 
 def test_a_paused_sandbox_keeps_its_variables_and_files(sandbox):
