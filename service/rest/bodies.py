@@ -120,7 +120,7 @@ async def read_body(request: Request, most: int | None = None) -> bytes:
     declared = next((int(v) for k, v in request.scope["headers"] if k == b"content-length"), 0)
     if declared > limit:
         raise _too_large(limit)
-    reserved = await _reserve(request, declared) if declared > UNCOUNTED_BYTES else 0
+    reserved = await reserve(request, declared) if declared > UNCOUNTED_BYTES else 0
     chunks: list[bytes] = []
     size = 0
     while True:
@@ -134,13 +134,14 @@ async def read_body(request: Request, most: int | None = None) -> bytes:
         if not message.get("more_body"):
             break
         if size > UNCOUNTED_BYTES and not reserved:  # it is chunked, so its size is not known
-            reserved = await _reserve(request, limit)
+            reserved = await reserve(request, limit)
     if reserved > size:
         charge(request, size - reserved)
     return b"".join(chunks) if size < LARGE_BODY else await asyncio.to_thread(b"".join, chunks)
 
 
-async def _reserve(request: Request, size: int) -> int:
+async def reserve(request: Request, size: int) -> int:
+    """Wait for room in the service's budget, count `size` bytes in it, and return `size`."""
     await service_of(request).buffers.reserve(_holding_of(request), size, principal_of(request))
     return size
 

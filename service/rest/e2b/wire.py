@@ -8,9 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ...access.buffers import UNCOUNTED_BYTES
 from ...schema.reading import read_json
 from ...schema.refusals import Refusal, refusal_for
-from ..bodies import json_response, service_of, to_json, unless_hung_up
+from ..bodies import json_response, reserve, service_of, to_json, unless_hung_up
 from .messages import E2bMessage
 
 M = TypeVar("M", bound=E2bMessage)
@@ -85,14 +86,20 @@ def last_envelope(refusal: Refusal) -> bytes:
 
 
 async def read_envelopes(request: Request) -> AsyncIterator[bytes]:
-    """Yield the JSON of each message of a request's Connect stream, as it comes."""
-    held = bytearray()
+    """Yield the JSON of each message of a request's Connect stream, as it comes.
+
+    Each is bounded and counted in the service's budget as a request's body is.
+    """
+    most = min(service_of(request).settings.max_request_bytes, _LARGEST_MESSAGE)
+    held, reserved = bytearray(), 0
     async for chunk in request.stream():
         held += chunk
         while len(held) >= _HEADER.size:
             flags, size = _HEADER.unpack_from(held)
-            if flags or size > _LARGEST_MESSAGE:
-                raise malformed("A message is compressed, or is over 8 MiB")
+            if flags or size > most:
+                raise malformed(f"A message is compressed, or is over {most} bytes")
+            if size > max(reserved, UNCOUNTED_BYTES):  # room for the largest is kept to the end
+                reserved += await reserve(request, size - reserved)
             end = _HEADER.size + size
             if len(held) < end:
                 break

@@ -211,3 +211,12 @@ def test_a_damaged_upload_changes_nothing(service, sandbox, kind, body):
     where = sandbox.sandbox_id, sandbox.traffic_access_token, "POST", "/files?path=a"
     assert call(service, *where, headers=headers, content=body).status_code == 400
     assert sandbox.files.read("a") == "old"
+
+
+@pytest.mark.slow
+def test_a_streamed_message_is_bounded_as_a_body_is(new_service, monkeypatch):
+    point_sdk_at(new_service(max_request_bytes=100_000), monkeypatch)
+    commands = Sandbox.create("base").commands
+    assert commands.run("echo ${#A}", envs={"A": "a" * 80_000}).stdout == "80000\n"
+    with pytest.raises(e2b.InvalidArgumentException, match="over 100000 bytes"):
+        commands.run("true", envs={"A": "a" * 110_000})
