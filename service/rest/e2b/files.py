@@ -80,22 +80,28 @@ async def make_directory(request: Request) -> Response:
 
 async def move(request: Request) -> Response:
     """Move a file or a directory, and make the directories above its new place."""
-    order, files = await _order(request), _files(request)
-    source, destination = absolute_path(order.source), absolute_path(order.destination)
-    await files.stat(source, follow_links=False)
-    await files.make_directory(posixpath.dirname(destination.rstrip("/")))
-    await files.rename(source, destination)
+    order = await _order(request)
+    source, destination = _named(order.source), _named(order.destination)
+    await _files(request).rename(source, destination)
     return await _entry_at(request, destination)
 
 
 async def remove(request: Request) -> Response:
     """Remove what is at a path, if anything is, with all that it holds."""
+    path = _named((await _order(request)).path)
     try:
-        await _files(request).remove(absolute_path((await _order(request)).path), recursive=True)
+        await _files(request).remove(path, recursive=True)
     except Refusal as refusal:
         if refusal.code != "no_such_file":
             raise
     return json_response({})
+
+
+def _named(path: str) -> str:
+    """Return the absolute path of what is to be moved or removed. An empty one is not the home."""
+    if not path:
+        raise Refusal("invalid_path", "The path is empty.", "Name a file or a directory.")
+    return absolute_path(path)
 
 
 def _files(request: Request) -> WorkspaceFiles:

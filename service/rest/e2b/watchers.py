@@ -107,6 +107,8 @@ async def watch(request: Request) -> Response:
 async def _add(workspace: Workspace, order: WatchOrder) -> str:
     watcher = _Watcher(order)
     await watcher.changes(workspace)
+    for each in [each for each in _WATCHERS if each.ended]:  # the service remembers thousands
+        _WATCHERS[each].clear()
     watchers = _WATCHERS.setdefault(workspace, {})
     if len(watchers) >= _MOST_WATCHERS:
         detail = f"The sandbox has {_MOST_WATCHERS} watchers, which is the limit."

@@ -90,6 +90,17 @@ def test_files_are_listed_moved_and_removed(sandbox):
         files.read("new")
 
 
+def test_a_refused_removal_or_move_changes_nothing(sandbox):
+    files = sandbox.files
+    files.write("d/a", "kept")
+    with pytest.raises(e2b.InvalidArgumentException, match="is empty"):
+        files.remove("")
+    for source, destination in (("", "/tmp/all"), ("d", "d/new/inside")):
+        with pytest.raises(e2b.SandboxException):
+            files.rename(source, destination)
+    assert [each.name for each in files.list("d")] == ["a"]
+
+
 def test_a_watcher_sees_what_has_changed(sandbox):
     sandbox.commands.run("mkdir -p d/e; touch d/old d/e/kept d/mode")
     watcher = sandbox.files.watch_dir("d", recursive=True)
