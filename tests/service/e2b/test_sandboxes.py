@@ -220,3 +220,45 @@ def test_a_streamed_message_is_bounded_as_a_body_is(new_service, monkeypatch):
     assert commands.run("echo ${#A}", envs={"A": "a" * 80_000}).stdout == "80000\n"
     with pytest.raises(e2b.InvalidArgumentException, match="over 100000 bytes"):
         commands.run("true", envs={"A": "a" * 110_000})
+
+
+@pytest.mark.slow
+def test_a_sandboxs_token_follows_its_keys_permissions_quotas_and_life(service):
+    before = service.client.ontology().text
+
+    def declare(facts):
+        service.client.apply_ontology(f'{before}\n:green a :Principal ; :name "green" ; {facts} .')
+
+    def status(sandbox):
+        return call(service, sandbox.sandbox_id, sandbox.traffic_access_token).status_code
+
+    allowed = ":may :Execute ; :maxWorkspaces 1 ; :maxMemoryMb 256"
+    declare(allowed)
+    try:
+        key = service.client.create_token("green")
+        with pytest.raises(e2b.SandboxException, match="maxMemoryMb"):
+            Sandbox.create("base", memory_mb=512, api_key=key)
+        own = Sandbox.create("base", api_key=key)
+        for path in ("/sandboxes", f"/sandboxes/{own.sandbox_id}/fork"):
+            refused = service.http.post(f"/e2b{path}", json={}, headers={"X-API-KEY": key})
+            assert "maxWorkspaces" in refused.json()["message"]
+        declare(":may :Query")
+        assert status(own) == 403
+        service.client.apply_ontology(before)
+        assert status(own) == 401
+        declare(allowed)
+        assert status(own) == 204
+    finally:
+        service.client.apply_ontology(before)
+
+
+@pytest.mark.slow
+def test_a_sandboxs_token_expires_with_its_key(service):
+    id = Sandbox.create("base", api_key=service.client.create_token("blue")).sandbox_id
+    for life_s in (1, 4, 16):  # a slow machine may need a longer one
+        brief = service.client.create_token("blue", expires_in_s=life_s)
+        connected = service.http.post(f"/e2b/sandboxes/{id}/connect", headers={"X-API-KEY": brief})
+        if connected.is_success:
+            break
+    token = connected.json()["envdAccessToken"]
+    wait_for(lambda: "expired" in call(service, id, token).text, "the key's expiry")
