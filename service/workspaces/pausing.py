@@ -186,8 +186,7 @@ class Pausing:
         with self._workspaces.room_for(owner, 1, file_bytes):
             await self._waking.wake(workspace, rung, needs_s)
         self._workspaces.add(workspace)
-        # Before any call, or `kill -9` would bring back the saved variables as if they were new.
-        await asyncio.shield(self._start(self._saver.write_record_or_later(workspace)))
+        workspace.recording_wake = self._start(self._saver.write_record_or_later(workspace))
 
     async def _pause_in_turn(self, workspace: Workspace, reason: str, is_forced: bool) -> None:
         async with workspace.exclusively(), self._turns:

@@ -120,6 +120,8 @@ class Workspace:
     news: News = field(default_factory=News)
     is_unsaved: bool = True  # its files or its record may have changed since they were written
     record_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # No call is answered before this, or `kill -9` would bring back older variables unannounced.
+    recording_wake: asyncio.Task[None] | None = None
     losses: int = 0  # of its interpreter
     needs_new_cell: bool = False
     is_blueprint_whole: bool = True  # one that was read from a record has only the ids
@@ -229,6 +231,9 @@ class Workspace:
                         yield resident
                 finally:
                     self.is_unsaved = True
+                if self.recording_wake:
+                    await asyncio.shield(self.recording_wake)
+                    self.recording_wake = None
 
     @asynccontextmanager
     async def sole_turn(self) -> AsyncIterator[Resident]:
