@@ -48,6 +48,10 @@ _STATE_IS_GONE = (
     "The variables, imports and files of earlier steps are gone, so make again what you need. "
     "The tools and the task's own variables are still there."
 )
+_VARIABLES_ARE_GONE = (
+    "The variables and imports of earlier steps are gone, so make again what you need. "
+    "Their files, the tools and the task's own variables are still there."
+)
 
 
 class WarmgraphExecutor(PythonExecutor):
@@ -194,7 +198,10 @@ class WarmgraphExecutor(PythonExecutor):
         timeout_s = self._timeout_s or _STEP_S
         result = workspace.execute(call, callbacks=callbacks, timeout_s=timeout_s)
         if _lacks_installation(result):
-            if dropped := [name for name in result.dropped if name not in self._tools]:
+            if result.state_lost:
+                self._notice += f"The interpreter ended before this step. {_VARIABLES_ARE_GONE}\n"
+                step = _Step(self._tools, self._variables)
+            elif dropped := [name for name in result.dropped if name not in self._tools]:
                 self._notice += f"The workspace was paused, and lost: {', '.join(dropped)}.\n"
             call = f"{_installer()}\n{call}"
             result = workspace.execute(call, callbacks=callbacks, timeout_s=timeout_s)
@@ -212,10 +219,10 @@ class WarmgraphExecutor(PythonExecutor):
         logs = self.state["_print_outputs"] = self._notice + logs
         self._notice = ""
         if result.state_lost:
-            self._release()
+            self._unsent = dict(self._variables)
         if step.answers:  # which stands, whatever became of the step afterwards
             if result.state_lost:
-                self._notice = f"The workspace ended in the step before. {_STATE_IS_GONE}\n"
+                self._notice = f"The interpreter ended in the step before. {_VARIABLES_ARE_GONE}\n"
             return CodeOutput(step.answers[0], logs, is_final_answer=True)
         problems = [truncate_content(str(result.vars["error"]))] if "error" in result.vars else []
         if not result.ok:
@@ -223,7 +230,7 @@ class WarmgraphExecutor(PythonExecutor):
         if result.status == "timeout":
             problems.append("Time spent in tools counts too. Do less in one step.")
         if result.state_lost:
-            problems.append(f"The next step will run in a new workspace. {_STATE_IS_GONE}")
+            problems.append(f"The next step will run in a new interpreter. {_VARIABLES_ARE_GONE}")
         if problems:
             raise InterpreterError("\n".join(problems))
         return CodeOutput(decode(result.vars.get("value")), logs, is_final_answer=False)
@@ -306,8 +313,8 @@ def _why_it_ended(result: Result) -> str:
 
 
 def _lacks_installation(result: Result) -> bool:
-    """Whether a step did not begin because a pause has reset the workspace's built-ins."""
-    if result.state_lost or not result.error or "has_variables" in result.vars:
+    """Whether a step did not begin because the workspace has a new interpreter."""
+    if not result.error or "has_variables" in result.vars:
         return False
     return result.error["type"] == "NameError" and "_warmgraph_step" in result.error["message"]
 

@@ -233,9 +233,10 @@ def test_slow_tool_times_the_step_out_and_the_state_is_kept(agent):
     ("code", "cause"), [("import os; os._exit(7)", "code 7"), ("b'x' * 2**28", "MemoryLimit")]
 )
 def test_model_is_told_of_lost_state_and_goes_on(agent, code, cause):
-    after = "final_answer(('x' in globals(), given))"
-    lossy = agent(f"x = 1\n{code}", after, options={"memory_mb": 100})
-    assert lossy.run("", additional_args={"given": 5}) == (False, 5)
+    after = "final_answer(('x' in globals(), given, open('note').read()))"
+    first = f"x = 1\nwith open('note', 'w') as note: note.write('kept')\n{code}"
+    lossy = agent(first, after, options={"memory_mb": 100})
+    assert lossy.run("", additional_args={"given": 5}) == (False, 5, "kept")
     assert cause in lossy.model.seen[0] and "earlier steps are gone" in lossy.model.seen[0]
 
 
