@@ -94,9 +94,10 @@ class Resident(ABC):
     async def add_layer(self, directory: str) -> None:
         """Put a directory of packages ahead of those that it has."""
 
-    async def save_files(self, kind: ScanKind, sink: Sink) -> int:
-        """Give `sink` a log of the files that have changed, and return the size of all the files.
+    async def save_files(self, kind: ScanKind, sink: Sink) -> tuple[int, str | None]:
+        """Give `sink` a log of the files that have changed.
 
+        Returns the size of all the files, and where any directory too deep for the log lies.
         It may run beside a call. After a failure, only a whole log is sure to have every change.
         """
         raise Declined(_CANNOT_SAVE)

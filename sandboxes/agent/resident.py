@@ -102,7 +102,7 @@ class AgentResident(Resident):
         self._note_memory(answer)
         return exchange.result
 
-    async def save_files(self, kind: ScanKind, sink: Sink) -> int:
+    async def save_files(self, kind: ScanKind, sink: Sink) -> tuple[int, str | None]:
         """Save the files. That goes on working once frozen, unless the machine has been saved."""
         return await self._file_log.save(kind, sink)
 

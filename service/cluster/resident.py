@@ -57,7 +57,7 @@ class RemoteResident(Resident):
     async def add_layer(self, directory: str) -> None:
         await self.ask("add_layer", directory)
 
-    async def save_files(self, kind: ScanKind, sink: Sink) -> int:
+    async def save_files(self, kind: ScanKind, sink: Sink) -> tuple[int, str | None]:
         return await self.ask("save_files", kind, sink=sink)
 
     async def restore_files(self, log: AsyncIterable[bytes]) -> None:

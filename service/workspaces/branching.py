@@ -8,6 +8,7 @@ Where that cannot be done, the branch point is a save, and each branch is restor
 import asyncio
 import os
 import time
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from ...kg import ADMIN, GraphError, Principal, Recipe
@@ -97,6 +98,7 @@ class Branching:
         """Take the workspace's turn, branch it, and set `answer`."""
         try:
             async with workspace.sole_turn() as resident:
+                await self._require_no_file_left_out(workspace, resident)
                 try:
                     if not can_fork:
                         raise NotForked(f"the rung {rung.name} does not offer Branching here")
@@ -108,6 +110,15 @@ class Branching:
         except Exception as failure:
             if not answer.done():
                 answer.set_exception(failure)
+
+    async def _require_no_file_left_out(self, workspace: Workspace, resident: Resident) -> None:
+        """Refuse if the last save left something out, and it is still there to be lost."""
+        if workspace.files.left_out:
+            with suppress(OSError, Declined):
+                await self._saver.save_files(workspace, resident, "routine")
+        if left_out := workspace.files.left_out:
+            detail = f"Branching would lose the workspace's {left_out}."
+            raise Refusal("cannot_branch", detail, "Move or delete them, and try again.")
 
     async def _fork(
         self,

@@ -201,12 +201,17 @@ class Pausing:
         try:
             # First, since pickling runs the workspace's code, which may end its process.
             await self._saver.save_files(workspace, resident, "routine")
+            if not is_forced:
+                _require_all_saved(workspace)
             if workspace.has_commands:  # which must not be writing while the files are saved
                 ending = [each.kill() for each in workspace.commands.running()]
                 workspace.name_commands()
                 await asyncio.gather(*ending)
             variables = await self._save_variables(workspace, resident, news, is_forced)
             await self._saver.save_files(workspace, resident, "thorough")
+            if not is_forced:
+                _require_all_saved(workspace)
+            news.lose_files(workspace.files.left_out)
             (told := deepcopy(workspace.news)).add(news)
             await self._saver.write_record(
                 workspace, variables=variables, news=told, paused_at=time.time()
@@ -311,6 +316,11 @@ class Pausing:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _require_all_saved(workspace: Workspace) -> None:
+    if left_out := workspace.files.left_out:
+        raise Declined(f"it has {left_out}")
 
 
 def _not_paused(cause: Exception) -> Refusal:

@@ -74,6 +74,11 @@ class News:
         self.state_lost, self.dropped = True, {}
         self.notices.append(f"The variables are lost, and the files are kept: {reason}.")
 
+    def lose_files(self, left_out: str | None) -> None:
+        """Note the loss of what a save left out, if it left anything out."""
+        if left_out:
+            self.notices.append(f"Its {left_out}, could not be saved and are lost.")
+
     def add(self, later: "News") -> None:
         """Add what has been lost since."""
         self.state_lost |= later.state_lost
@@ -285,6 +290,7 @@ class Workspace:
         """Go back to the last save of the files, since the whole of a process has gone."""
         if resident is self.resident and not self.ended and not self.is_paused:
             self.news.lose_state(f"{reason}. The files are as they were last saved")
+            self.news.lose_files(self.files.left_out)
             self.set_aside(reason)
             self.is_unsaved = True
 

@@ -31,15 +31,16 @@ class FileLogClient:
         self._link = Link(near, self)
         return far.detach()
 
-    async def save(self, kind: ScanKind, sink: Sink) -> int:
-        """Give the log of changes to `sink`, and return the size of all the files."""
+    async def save(self, kind: ScanKind, sink: Sink) -> tuple[int, str | None]:
+        """Do as `Resident.save_files`."""
         request: ToFileLog = {"op": "scan", "kind": kind}
         while True:
             answer, data = await self._ask(request)
             if data:
                 await sink(data)
             if answer["total_bytes"] is not None:
-                return answer["total_bytes"]
+                too_deep = answer["too_deep"]
+                return answer["total_bytes"], too_deep and too_deep[:_LONGEST_TEXT]
             request = {"op": "more"}
 
     async def restore(self, chunks: AsyncIterable[bytes]) -> None:

@@ -76,6 +76,7 @@ class Scan:
         self._links: dict[int, dict[Names, bool]] = {}  # by inode: whether each name has changed
         self._first_names: dict[int, Names] = {}
         self.total_bytes = 0  # of all the files, changed or not
+        self.too_deep: Names = ()  # a directory that was left out for its depth
 
     def records(self) -> Iterator[bytes]:
         """Yield the log of changes, with many empty pieces. All that frees space comes first."""
@@ -124,7 +125,11 @@ class Scan:
                     found = os.lstat(name, dir_fd=folder)
                     if not stat.S_ISDIR(found.st_mode):
                         yield from self._note((*path, name), folder, found, is_new)
-                    elif found.st_dev == status.st_dev and len(path) <= folders.MAX_DEPTH:
+                    elif found.st_dev != status.st_dev:
+                        continue
+                    elif len(path) > folders.MAX_DEPTH:
+                        self.too_deep = (*path, name)
+                    else:
                         yield from self._visit((*path, name), folder, found, is_new)
 
     def _note(

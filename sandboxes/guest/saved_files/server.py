@@ -50,7 +50,12 @@ class FileLogServer:
         if not self._wire.fill():
             return False
         while frame := self._wire.pop():
-            answer: LogPartFrame = {"op": "log_part", "total_bytes": None, "failure": None}
+            answer: LogPartFrame = {
+                "op": "log_part",
+                "total_bytes": None,
+                "too_deep": None,
+                "failure": None,
+            }
             data = b""
             try:
                 data = self._do(*frame, answer)
@@ -92,4 +97,6 @@ class FileLogServer:
                 break
         else:
             answer["total_bytes"] = self._scan.total_bytes
+            if path := self._scan.too_deep:
+                answer["too_deep"] = ascii("/".join(path[:2]))
         return bytes(part)

@@ -496,6 +496,7 @@ class LogPartFrame(TypedDict):
 
     op: Literal["log_part"]
     total_bytes: int | None  # of all the files, once the log is complete
+    too_deep: str | None  # how the path of a directory that it leaves out begins, in quotes
     failure: str | None
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable
 
+from ....sandboxes.guest.system.folders import MAX_DEPTH
 from ....sandboxes.guest.system.messages import ScanKind
 from ....sandboxes.protocol import MIB
 from ....sandboxes.workspaces import Declined, Resident
@@ -25,6 +26,7 @@ class FileLog:
     ) -> None:
         self.parts = parts
         self.file_bytes = 0  # the size of the files themselves, at the last update
+        self.left_out: str | None = None  # what the last update could not save, in words
         self._start = start
         self._needs_whole = False
         self._whole_bytes = 0  # the log's size when it was last written afresh
@@ -62,7 +64,8 @@ class FileLog:
                         raise Declined("they are larger than a workspace's disk")
                     await blob.write(data)
 
-                self.file_bytes = await resident.save_files(kind, add)
+                self.file_bytes, too_deep = await resident.save_files(kind, add)
+                self.left_out = too_deep and f"directories over {MAX_DEPTH} deep, in {too_deep}"
                 if blob.size:
                     self.parts = (*parts[: len(parts) - len(joined)], await blob.finish())
             if is_whole:
@@ -74,7 +77,7 @@ class FileLog:
         """Give a new process the saved files. Raises DamagedSave, Declined or Ended."""
         async with self._lock:
             await resident.restore_files(store.read(await self.settled()))
-            self._needs_whole = False
+            self._needs_whole, self.left_out = False, None
 
 
 async def parts_or_none(updating: Awaitable[Parts]) -> Parts | None:

@@ -14,7 +14,7 @@ from ....sandboxes.workspaces import Declined, Resident
 from ...execution.run import RunContext
 from ...rungs.protocol import Rung, with_workspaces
 from ...schema.refusals import Refusal
-from ..workspace import Workspace
+from ..workspace import News, Workspace
 from . import records
 from .file_log import FileLog, Parts
 from .store import Blob, SaveStore
@@ -53,8 +53,12 @@ class Saver:
     ) -> Parts:
         """Do as `save_files`, for a log that the workspace may since have left behind."""
         most_bytes = 2 * self._context.settings.max_disk_bytes + 4 * _SLACK_BYTES
-        owner = workspace.terms.owner
-        return await files.update(self.store, owner, resident, kind, most_bytes)
+        known = files.left_out
+        parts = await files.update(self.store, workspace.terms.owner, resident, kind, most_bytes)
+        if files.left_out and files.left_out != known:
+            warning = f"No save or branch of this workspace holds its {files.left_out}."
+            workspace.news.add(News(notices=[warning]))
+        return parts
 
     async def save_variables(
         self, workspace: Workspace, rung: Rung, resident: Resident

@@ -55,6 +55,12 @@ def tree(top="."):
                 found[path] = s.st_mode, s.st_size, s.st_nlink, s.st_mtime_ns, data
     return found
 """
+NEST = """
+import os
+def nest(depth):
+    os.makedirs(path := "/".join("d" * depth))
+    open(f"{path}/leaf", "w").write("kept")
+"""
 
 
 def pause(space):
@@ -187,6 +193,17 @@ def test_value_whose_pickling_crashes_is_named_and_no_file_is_lost(host):
     assert "'fatal'" in reply["notices"][0]
 
 
+def test_directories_too_deep_to_save_are_named_and_stop_a_pause_or_a_branch(host):
+    space = host.open()
+    space.value(NEST + "nest(201)")
+    detail = refused(host.http.post(f"{space.path}/pause"), 409, "cannot_pause")["detail"]
+    assert "over 200 deep, in 'work/d'" in detail
+    assert "over 200 deep" in refused(space.try_branch(), 409, "cannot_branch")["detail"]
+    space.value("os.rename('d/d', 'e')")
+    pause(space)
+    assert space.value("open('e/' + 'd/' * 199 + 'leaf').read()") == "kept"
+
+
 def test_damaged_save_is_named_and_left_as_it_is(host):
     space = host.open()
     space.value("x = 1; open('a', 'w').write('kept')")
@@ -285,6 +302,16 @@ def test_workspaces_and_branch_points_outlast_a_restart():
         branch.delete()
         service.restart(signal.SIGKILL)
         assert branch.id not in [each["id"] for each in service.client.workspaces()]
+
+
+@pytest.mark.slow
+def test_directories_too_deep_to_save_are_named_as_lost_after_a_stop():
+    with RunningService() as service:
+        space = Host(service).open()
+        space.value(NEST + "nest(201); open('a', 'w').write('kept')")
+        reply = Space(Host(service.restart()), space.id).run("open('a').read()")
+        assert reply["result"] == "'kept'"
+        assert "'work/d', could not be saved and are lost" in reply["notices"][-1]
 
 
 @pytest.mark.slow
