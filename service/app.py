@@ -144,7 +144,7 @@ class Service:
             points,
         )
         pausing.load()
-        self.commands = CommandRunner(context, workspaces, self.workspace_executor, queue)
+        self.commands = CommandRunner(context, workspaces, self.workspace_executor, queue, pausing)
         self.branching = Branching(
             context, snapshots, workspaces, executor, saver, waking, pausing, points
         )

@@ -19,6 +19,7 @@ from .command import MOST_RUNNING, WorkspaceCommand
 from .executor import WorkspaceExecutor
 from .file_refusals import file_refusal
 from .manager import Workspaces
+from .pausing import Pausing
 from .workspace import Workspace
 
 _START_S = 90
@@ -41,10 +42,16 @@ class CommandRunner:
     """The request path for commands, as `WorkspaceExecutor` is for calls."""
 
     def __init__(
-        self, context: RunContext, workspaces: Workspaces, executor: WorkspaceExecutor, queue: Queue
+        self,
+        context: RunContext,
+        workspaces: Workspaces,
+        executor: WorkspaceExecutor,
+        queue: Queue,
+        pausing: Pausing,
     ) -> None:
         self._context, self._graph = context, context.graph
         self._workspaces, self._executor, self._queue = workspaces, executor, queue
+        self._pausing = pausing
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self, id: str, request: CommandRequest, principal: Principal) -> ExecuteReply:
@@ -75,6 +82,8 @@ class CommandRunner:
         routing = self._executor.routing_for(workspace, principal, needs)
         run.charge("plan_ms")
         with self._queue.join(principal.name) as ticket:
+            if not request.background:
+                await self._pausing.renew_for_command(workspace, request.timeout_s)
             async with workspace.access() as resident:
                 command = await self._start(workspace, resident, request, run, routing, ticket)
                 if not request.background:

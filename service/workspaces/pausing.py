@@ -85,6 +85,17 @@ class Pausing:
             await self._points.save_due(self._workspaces.needed_snapshots(), is_urgent=True)
         return sum(each.is_paused for each in idle)
 
+    async def renew_for_command(self, workspace: Workspace, timeout_s: float) -> None:
+        """Give a workspace a new process if the maximum age could cut a foreground command.
+
+        Only then does the command wait for the calls before it.
+        """
+        async with workspace.access():  # which wakes it
+            is_old = time.time() + self._life_needed_s(timeout_s) > workspace.expires_at
+        if is_old:
+            async with workspace.turn(timeout_s):
+                pass
+
     async def make_room_for_new(self, owner: str, count: int, file_bytes: int) -> None:
         """Refuse new workspaces if there is no disk for them, and free memory for them."""
         self._saver.require_room(owner)
@@ -163,11 +174,12 @@ class Pausing:
         """
         needs_s = 0.0
         if timeout_s is not None:
-            needs_s = timeout_s + longest_wait_s(timeout_s) + self._margin_s()
-            needs_s = min(needs_s, self._registry.max_age_s / 2)
+            needs_s = self._life_needed_s(timeout_s)
             is_old = time.time() + needs_s > workspace.expires_at
             if workspace.resident and (is_old or workspace.needs_new_cell):
                 reason = _AT_MAX_AGE if is_old else "its interpreter could not be replaced"
+                if not workspace.needs_new_cell:  # foreground commands may run to their end
+                    await workspace.wait_for_accesses()
                 workspace.end_commands(reason)
                 await workspace.wait_for_accesses()
                 await self._pause(workspace, reason, is_forced=False)
@@ -307,6 +319,11 @@ class Pausing:
         busy = self._pausing | self._retry_at.keys()
         idle = [each for each in self._workspaces.running() if each.is_idle and each not in busy]
         return sorted((each for each in idle if each.used_at <= since), key=lambda e: e.used_at)
+
+    def _life_needed_s(self, timeout_s: float) -> float:
+        """Return how long a process must have left to live, for work with this timeout."""
+        needs_s = timeout_s + longest_wait_s(timeout_s) + self._margin_s()
+        return min(needs_s, self._registry.max_age_s / 2)
 
     def _margin_s(self) -> float:
         """Return how long before the maximum age a workspace is paused."""

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -326,6 +327,28 @@ def test_no_call_is_cut_by_the_maximum_age_and_no_process_passes_it():
             calls += 1
             assert space.value("time.sleep(0.5); count += 1; count", timeout_s=2) == calls
         assert not first.is_running()
+
+
+@pytest.mark.slow
+def test_no_foreground_command_is_cut_by_the_maximum_age():
+    def command(space):
+        reply = taken(host.http.post(f"{space.path}/commands", json={"command": "sleep 0.5"}))
+        assert reply["status"] == "ok", reply
+
+    def call(space):
+        space.value("import time; time.sleep(0.1)")
+
+    def repeat(action, space):
+        while time.monotonic() < until:
+            action(space)
+
+    cap_s = 24  # a process is renewed for work after 9 s, and paused by force after 15 s
+    with RunningService(**reapers.under(cap_s, f"wg-commands-{os.getpid()}")) as service:
+        host = Host(service)
+        alone, beside_calls = host.open(), host.open()
+        until = time.monotonic() + 17
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(repeat, [command, command, call], [alone, beside_calls, beside_calls]))
 
 
 @pytest.mark.slow
