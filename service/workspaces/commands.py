@@ -82,6 +82,7 @@ class CommandRunner:
         routing = self._executor.routing_for(workspace, principal, needs)
         run.charge("plan_ms")
         with self._queue.join(principal.name) as ticket:
+            self._pausing.require_room(workspace)
             if not request.background:
                 await self._pausing.renew_for_command(workspace, request.timeout_s)
             async with workspace.access() as resident:

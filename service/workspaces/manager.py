@@ -41,6 +41,7 @@ class Workspaces:
         self._graph, self._store, self._most_open = graph, store, most_open
         # Each workspace is given these, which the parts that are made after this one set.
         self.prepare: Callable[[Workspace, float | None], Awaitable[None]] | None = None
+        self.require_room: Callable[[Workspace], None] | None = None
         self.on_pip: Callable[[Workspace], None] | None = None
         self._registry, self._parents = rungs.registry, rungs.parents
         self._open: dict[str, Workspace] = {}
@@ -112,6 +113,7 @@ class Workspaces:
             return
         self._open[workspace.id] = workspace
         workspace.prepare, workspace.on_pip = self.prepare, self.on_pip
+        workspace.require_room = self.require_room
         if not workspace.is_paused:
             self._registry.charge(workspace)
             self._end_unless_allowed(workspace)

@@ -52,7 +52,7 @@ class Pausing:
         self._pausing: set[Workspace] = set()
         self._retry_at: dict[Workspace, float] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        workspaces.prepare = self._prepare
+        workspaces.prepare, workspaces.require_room = self._prepare, self.require_room
 
     def load(self) -> None:
         """Add the workspaces and branch points that the state directory has, all paused."""
@@ -95,6 +95,13 @@ class Pausing:
         if is_old:
             async with workspace.turn(timeout_s):
                 pass
+
+    def require_room(self, workspace: Workspace) -> None:
+        """Refuse to put a workspace back to work while its owner's other saves fill the quota."""
+        if workspace.is_paused or workspace.lacks_room:
+            own_bytes = sum(each.size for each in records.blobs_of(workspace))
+            self._saver.require_room(workspace.terms.owner, own_bytes + MIB)
+            workspace.lacks_room = False
 
     async def make_room_for_new(self, owner: str, count: int, file_bytes: int) -> None:
         """Refuse new workspaces if there is no disk for them, and free memory for them."""
@@ -183,15 +190,18 @@ class Pausing:
                 workspace.end_commands(reason)
                 await workspace.wait_for_accesses()
                 await self._pause(workspace, reason, is_forced=False)
+            self.require_room(workspace)
         if workspace.is_paused:
             await self._wake(workspace, needs_s)
 
     async def _wake(self, workspace: Workspace, needs_s: float) -> None:
         owner = workspace.terms.owner
         rung = await self._waking.allowed_rung(workspace)
-        self._saver.require_room(
-            owner, sum(each.size for each in records.blobs_of(workspace)) + MIB
-        )
+        try:
+            self.require_room(workspace)
+        except Refusal:
+            workspace.lacks_room = True
+        workspace.woken_variable_bytes = workspace.variables.size if workspace.variables else 0
         # One that has outgrown the budget must still be able to wake.
         file_bytes = min(workspace.files.file_bytes, self._registry.memory_bytes // 4)
         await self._make_room(1, file_bytes)

@@ -129,10 +129,15 @@ class Workspace:
     recording_wake: asyncio.Task[None] | None = None
     losses: int = 0  # of its interpreter
     needs_new_cell: bool = False
+    # It was woken with its owner's quota of saves full, so its files can only be read or deleted.
+    lacks_room: bool = False
+    woken_variable_bytes: int = 0  # the size of the save that it was woken from
     is_blueprint_whole: bool = True  # one that was read from a record has only the ids
     has_snapshot_state: bool = field(init=False)  # its recipe has setup code, files or packages
     # Gives it a process, and with a call's timeout, one that will outlast the call.
     prepare: Callable[["Workspace", float | None], Awaitable[None]] | None = None
+    # Refuses work that could add to its save, if it is paused or `lacks_room`, and there is none.
+    require_room: Callable[["Workspace"], None] | None = None
     on_pip: Callable[["Workspace"], None] | None = None
     _gate: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while its process changes
     _accesses: int = 0

@@ -66,7 +66,9 @@ class Saver:
         """Save the variables that can be pickled and that fit. Return them, and those dropped."""
         owner, limits = workspace.terms.owner, self.limits(workspace)
         digests = await self._snapshot_digests(workspace, rung)
-        most_bytes = min(max(self._room_bytes(owner), MIB), 2 * limits.memory_bytes)
+        # Being woken only to have its files read must not cost it the variables that it had.
+        least_bytes = MIB + (workspace.woken_variable_bytes if workspace.lacks_room else 0)
+        most_bytes = min(max(self._room_bytes(owner), least_bytes), 2 * limits.memory_bytes)
         with self.store.new_blob(owner) as blob:
 
             async def add(data: bytes) -> None:

@@ -352,6 +352,30 @@ def test_no_foreground_command_is_cut_by_the_maximum_age():
 
 
 @pytest.mark.slow
+def test_files_can_be_read_and_deleted_while_other_saves_fill_the_quota():
+    with RunningService(max_saved_bytes=8 * MIB) as service:
+        host = Host(service)
+        space, other = host.open(), host.open()
+        space.value(f"import os; x = os.urandom({2 * MIB}); open('b', 'w').close()")
+        space.value("open('a', 'w').write('kept')")
+        pause(space)
+        other.value(f"open('large', 'wb').write(b'b' * {12 * MIB})")
+        pause(other)
+        for _ in ("paused", "woken by the download"):
+            refused(space.post("1"), 429, "saves_full")
+            refused(space.put("c", b"new"), 429, "saves_full")
+            command = host.http.post(f"{space.path}/commands", json={"command": "true"})
+            refused(command, 429, "saves_full")
+            assert space.get("a").content == b"kept"
+        assert host.http.delete(f"{space.path}/files/b").is_success
+        pause(space)
+        assert space.get("a").content == b"kept"
+        other.delete()
+        wait_for(lambda: space.post("1").is_success, "the room to be free")
+        assert space.value("len(x), os.listdir()") == (2 * MIB, ["a"])
+
+
+@pytest.mark.slow
 def test_full_disk_quota_and_short_memory():
     with RunningService(max_saved_bytes=8 * MIB, parents_memory_mb=150) as service:
         host = Host(service)
