@@ -242,7 +242,7 @@ class Pausing:
             return
         except _FAILURES as cause:
             if not is_forced:
-                raise _not_paused(cause) from None
+                raise _not_paused(cause, workspace.news) from None
             log.error("workspace %s could not be saved as %s: %s", workspace.id, reason, cause)
             news.notices.append(f"Its latest changes to files may not have been saved: {cause}.")
             if not variables and not news.state_lost:
@@ -350,8 +350,13 @@ def _require_all_saved(workspace: Workspace) -> None:
         raise Declined(f"it has {left_out}")
 
 
-def _not_paused(cause: Exception) -> Refusal:
-    detail = f"The workspace could not be saved, so it goes on running, with nothing lost: {cause}."
+def _not_paused(cause: Exception, news: News) -> Refusal:
+    """Return the refusal of a pause. The attempt may have ended commands, or the interpreter."""
+    detail = f"The workspace could not be saved, so it goes on running, with its files: {cause}."
+    if news.commands_ended:
+        detail += f" Commands ended since its last call: {', '.join(news.commands_ended)}."
+    if news.state_lost:
+        detail += " Its variables have been lost since its last call."
     if isinstance(cause, OSError):
         return Refusal("disk_full", detail, "Have the operator free space in the state directory.")
     return Refusal("cannot_pause", detail, "Delete what is in the way, and try again.")

@@ -205,6 +205,17 @@ def test_directories_too_deep_to_save_are_named_and_stop_a_pause_or_a_branch(hos
     assert space.value("open('e/' + 'd/' * 199 + 'leaf').read()") == "kept"
 
 
+def test_pause_that_fails_names_the_commands_that_it_had_ended(host):
+    space, sleep = host.open(), unique_sleep()
+    space.value(
+        NEST + "class Nests:\n    def __reduce__(self): nest(201); return int, ()\nnests = Nests()"
+    )
+    started = host.http.post(f"{space.path}/commands", json={"command": sleep, "background": True})
+    detail = refused(host.http.post(f"{space.path}/pause"), 409, "cannot_pause")["detail"]
+    assert started.json()["id"] in detail and "nothing lost" not in detail
+    assert not running(sleep)
+
+
 def test_damaged_save_is_named_and_left_as_it_is(host):
     space = host.open()
     space.value("x = 1; open('a', 'w').write('kept')")
