@@ -18,6 +18,7 @@ from cachetools import TTLCache, cached
 from uv import find_uv_bin
 
 from ..schema.refusals import Refusal
+from ..settings import SECRET_PREFIX
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class IndexSettings(NamedTuple):
 @cached(TTLCache(1, _KEPT_S), lock=Lock())
 def index_settings() -> IndexSettings:
     """Return pip's settings in uv's terms, under uv's own. It blocks for about a second."""
-    pip = json.loads(_output("pip", [sys.executable, "-P", "-c", _ASK_PIP], dict(os.environ)))
+    pip = json.loads(_output("pip", [sys.executable, "-P", "-c", _ASK_PIP], _environment()))
     found = _connection_variables(pip)
     is_off = os.environ.get("UV_NO_INDEX", "").lower() in ("1", "true", "yes", "on")
     uvs, stock = _uvs_indexes()
@@ -55,7 +56,7 @@ def index_settings() -> IndexSettings:
     elif uvs[:1] == stock[:1]:  # uv only adds to the public index, which pip's has replaced
         found["UV_DEFAULT_INDEX"] = pip["index_url"]
     env = {name: value for name, value in found.items() if value}
-    env |= {name: value for name, value in os.environ.items() if value or name not in env}
+    env |= {name: value for name, value in _environment().items() if value or name not in env}
     return IndexSettings(env, ["--no-index"] if is_off else [])
 
 
@@ -70,6 +71,11 @@ def search_places() -> tuple[list[str], list[str]]:
         for wanted in ("--extra-index-url", "--index-url", "--find-links")
     )
     return [] if "--no-index" in settings.flags else extra + default, links
+
+
+def _environment() -> dict[str, str]:
+    """Return the service's environment without destinations' secrets, which no tool needs."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(SECRET_PREFIX)}
 
 
 def _index_variables(index: str | None, extras: list[str]) -> dict[str, str]:
@@ -105,7 +111,7 @@ def _connection_variables(pip: dict[str, Any]) -> dict[str, str | None]:
 def _uvs_indexes() -> tuple[list[str], list[str]]:
     """Return the indexes that uv lists with its settings and with none, the default one first."""
     command = _listing_command()
-    configured = _output("uv", command, dict(os.environ))
+    configured = _output("uv", command, _environment())
     stock = _output("uv", [*command, "--no-config"], {})
     return configured.splitlines(), stock.splitlines()
 

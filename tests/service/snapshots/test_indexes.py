@@ -66,6 +66,15 @@ async def resolve(*requirements):
     return dict(await installer.resolve(Settings().python, requirements))
 
 
+def test_neither_pip_nor_uv_is_given_destinations_secrets(configure, tmp_path):
+    seen = tmp_path / "config/seen"
+    spy = f"import os; print(*os.environ, file=open({str(seen)!r}, 'a'), flush=True)"
+    variables = {"WARMGRAPH_SECRET_API": "hidden", "OTHER": "shown", "PYTHONPATH": "{config}/site"}
+    configure(variables, {"site/sitecustomize.py": spy})
+    for names in (index_settings().env, seen.read_text().split()):
+        assert "OTHER" in names and "WARMGRAPH_SECRET_API" not in names
+
+
 async def test_the_index_outranks_the_extra_ones(configure):
     configure({"PIP_INDEX_URL": "{}/1.0", "PIP_EXTRA_INDEX_URL": "{0}/2.0 {0}/403"})
     assert await resolve("leaf", "other") == {"leaf": "1.0", "other": "1.0"}
