@@ -179,8 +179,9 @@ def test_every_query_of_the_library_answers(service):
             given["pin"] = f"numpy=={version('numpy')}"
         if not rows(service.client.query(query["name"], **given)):
             empty.append(query["name"])
-    # The first two are for a cluster.
-    assert empty == ["nodes", "place", "unpreloadable", "workspaces"]
+    for_a_cluster = {"nodes", "place"}
+    for_a_network = {"destinations", "may_reach", "reached", "refused"}
+    assert set(empty) == {*for_a_cluster, *for_a_network, "unpreloadable", "workspaces"}
 
 
 def test_a_named_query_refuses_wrong_names(service):
