@@ -81,11 +81,16 @@ def imported_names(source, package):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
+@cache
+def imports_of_file(path):
+    return list(imported_names(path.read_bytes(), package_of(path)))
+
+
 def imports(folder):
     return [
         (str(path.relative_to(ROOT)), name)
         for path in sources(folder)
-        for name in imported_names(path.read_bytes(), package_of(path))
+        for name in imports_of_file(path)
     ]
 
 
@@ -103,7 +108,7 @@ def import_graph():
     paths = {module_of(path): path for part in PARTS for path in sources(part)}
     graph = {}
     for module, path in paths.items():
-        names = imported_names(path.read_bytes(), package_of(path))
+        names = imports_of_file(path)
         graph[module] = {name if name in paths else name.rpartition(".")[0] for name in names}
         graph[module] &= paths.keys()
     return graph

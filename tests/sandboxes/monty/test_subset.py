@@ -152,6 +152,7 @@ def test_the_package_loads_and_says_what_to_install_without_the_extra():
     assert printed == "False pip install '.[monty]' in the checkout\n"
 
 
+@pytest.mark.slow
 async def test_humaneval_programs_that_fit_pass_and_their_controls_fail(rung):
     with gzip.open(shared_file("data/HumanEval.jsonl.gz"), "rt") as lines:
         problems = [json.loads(line) for line in lines]
