@@ -18,10 +18,10 @@ class EnvironmentReport:
         self._sent: dict[str, str] | None = None
 
     def send_if_changed(self) -> None:
-        """Send the variables, unless the warden has them already."""
+        """Send the variables, or null if they are too large, unless the warden has them."""
         with suppress(Exception):  # the code may have broken `os`
             if (now := environ.copy()) != self._sent:
                 self._sent = now
                 text = "".join(json_chunks(now, 0)).encode("ascii")
-                if len(text) < GUEST_LIMIT // 2:  # or no program could be started with them
-                    self._warden.send({"op": "environment"}, text)
+                fits = len(text) < GUEST_LIMIT // 2  # or no program could be started with them
+                self._warden.send({"op": "environment"}, text if fits else b"null")

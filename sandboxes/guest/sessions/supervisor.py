@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import signal
@@ -74,6 +75,8 @@ class CommandSupervisor:
         """Start the command in its directory, with the workspace's variables and its own."""
         self._warden.send({"op": "environment"})
         variables = from_json(self._warden.receive()[1].decode())
+        if variables is None:
+            raise OSError(errno.E2BIG, "the workspace's environment variables are too large")
         if self._order["proxy_variables"]:
             proxy_variables.apply(self._order["proxy_variables"], variables)
         os.chdir(os.path.join(self._place.work_directory, self._order["cwd"]))

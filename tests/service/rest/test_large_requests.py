@@ -49,7 +49,10 @@ def test_very_many_inputs_and_large_variables_arrive(host):
     assert host.value("v49999", inputs=inputs) == 49_999
     env = {f"V{number}": "é" * 60_000 for number in range(20)}
     code = "import os; [len(os.environ[f'V{number}']) for number in range(20)]"
-    assert host.value(code, env=env) == host.open(env=env).value(code) == [60_000] * 20
+    space = host.open(env=env)
+    assert host.value(code, env=env) == space.value(code) == [60_000] * 20
+    command = host.http.post(f"{space.path}/commands", json={"command": "true"})
+    assert "environment variables are too large" in command.text
 
 
 @pytest.mark.slow
