@@ -111,6 +111,9 @@ def _serve_as_broker(plan: Plan, warden: int, from_guest: Wire) -> NoReturn:
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda *_: os.kill(warden, signal.SIGKILL))
+    # Or a signal would fail a call that is being made for a guest, and the guest would get EINTR.
+    signal.siginterrupt(signal.SIGCHLD, False)
+    signal.siginterrupt(signal.SIGTERM, False)
     poller = select.poll()
     poller.register(woken, select.POLLIN)
     broker = None

@@ -171,3 +171,21 @@ def test_namespaces_hold_under_another_programs_listener(jails, new_service):
     assert (result.rung, result.error["type"]) == ("forkserver", "PermissionError")
     with pytest.raises(Refused, match="another program's seccomp listener"):
         new_service(command=command, jail="landlock").execute("")
+
+
+@in_modes([LANDLOCK], quick=[])
+def test_orphans_that_end_do_not_interrupt_the_brokers_answers(jailed):
+    code = """
+import multiprocessing, os
+if (maker := os.fork()) == 0:
+    for _ in range(200):
+        if (middle := os.fork()) == 0:
+            os.fork()
+            os._exit(0)
+        os.waitpid(middle, 0)
+    os._exit(0)
+while os.waitpid(maker, os.WNOHANG)[0] == 0:
+    multiprocessing.Lock()
+"""
+    result = jailed.execute(code, timeout_s=50)
+    assert (result.status, result.stderr) == ("ok", "")
