@@ -197,7 +197,8 @@ def test_revoking_and_reaping_end_parents_on_the_nodes(service):
     service.client.revoke(made["id"])
     wait_for(lambda: not any(map(is_alive, parents)), "its parent to end", 10)
     parents = [psutil.Process(each["pid"]) for each in service.client.snapshot("base")["parents"]]
-    assert service.client.reap()["pooled_parents"] == {}
+    # Reaping spares a parent that is in use, and earlier runs may have begun to grow the tree.
+    wait_for(lambda: service.client.reap()["pooled_parents"] == {}, "no parent to be left", 20)
     wait_for(lambda: not any(map(is_alive, parents)), "the others to end", 10)
 
 
