@@ -91,7 +91,13 @@ class Meter:
         self._checked_cpu_s = self._last_cpu_s
         if is_busy and (limit := self.breach()):
             return limit
-        return "disk" if self._disk and self._disk.is_over_limit(is_busy) else None
+        if not self._disk:
+            return None
+        known_bytes = self._disk.used_bytes
+        if self._disk.is_over_limit(is_busy):
+            return "disk"
+        # A walk can find files after the guest has gone quiet, and they may count as its memory.
+        return self.breach() if self._disk.used_bytes > known_bytes else None
 
     def breach(self) -> str | None:
         """Return the ending that the cell's memory or processes call for now, if any."""

@@ -84,7 +84,8 @@ def test_files_under_a_tmpdir_in_memory_count_as_a_runs_memory(new_service):
     code = "import time; held = b'x' * 6 * 2**20; time.sleep(0.3)"
     assert service.execute(code, memory_mb=9).ok
     writing = "for _ in range(56): open('own', 'ab', 0).write(b'x' * 2**16)\n"
-    assert service.execute(writing + code, memory_mb=9).status == "memory"
+    waiting = "; time.sleep(20)"  # for the next walk over its files, which a busy host delays
+    assert service.execute(writing + code + waiting, memory_mb=9, timeout_s=30).status == "memory"
 
 
 @pytest.mark.slow
