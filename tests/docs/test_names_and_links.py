@@ -134,7 +134,7 @@ def test_the_make_targets_exist():
     targets = set(re.findall(r"^([\w-]+):", (CHECKOUT / "Makefile").read_text(), re.M))
     listing = [sys.executable, "-m", "benchmarks"]
     listed = subprocess.check_output(listing, cwd=CHECKOUT, text=True)
-    targets |= {f"bench-{name}" for name in re.findall(r"^  ([a-z]+)  ", listed, re.M)}
+    targets |= {f"bench-{name}" for name in re.findall(r"^  ([a-z0-9]+)  ", listed, re.M)}
     manual = "".join(path.read_text() for path in PAGES if path.stem != "CHANGELOG")
     named = set(re.findall(r"(?:`|^)make ([\w-]+)(?:`| ARGS| +#|$)", manual, re.M))
     assert "test" in named and named - targets == set()
