@@ -4,9 +4,9 @@ Among the runs are workspaces, branches, streams, batches, new snapshots, failin
 of the ontology. Each echoes its own number. No answer may be crossed, missing or a 500, and only
 work whose parent was killed may end in a fault.
 
-Afterwards the service's descriptors, processes and directories
-must be back at their baseline, and its memory within 20% of what it was after the first tenth
-of the runs. Any failure makes the exit status 1.
+Afterwards the service's descriptors, processes and directories must be back at their baseline, and
+its memory within 20% of what it was after the first tenth of the runs. Any failure makes the exit
+status 1.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from .runs import WELL_BEHAVED, kind_of
 from .tasks import FREQUENT, Flaw, Interrupted, Task, edit, task_of
 
 MEMORY_GROWTH = 0.20
+_PROGRESS_EVERY = 1000
 _QUEUE_TIMEOUT_S = 120.0
 _KILL_SLACK_S = 1.0  # A kill and its record are not one instant, nor is its discovery.
 
@@ -119,8 +120,10 @@ def _send_all(service: Service, numbers: range, width: int) -> list[Answer]:
         with service.connect() as client:
             while not stop.is_set() and (number := next(waiting, None)) is not None:
                 answers.append(_send(client, number))
+                _show_progress(answers[-1])
                 if answers[-1].status != "missing" and (task := task_of(number)):
                     answers.append(_perform(task, service, client, number))
+                    _show_progress(answers[-1])
                 if answers[-1].status == "missing":
                     break  # A service that hangs would otherwise cost a timeout for every run.
         return answers
@@ -134,6 +137,14 @@ def _send_all(service: Service, numbers: range, width: int) -> list[Answer]:
     if missing := [answer for answer in answers if answer.status == "missing"]:
         raise BenchmarkError(f"The service stopped answering: {missing[0]}")
     return answers
+
+
+def _show_progress(answer: Answer) -> None:
+    """Print a flawed answer at once, and a line for every thousand runs."""
+    if answer.flaw:
+        print(f"{answer.task or 'run'} {answer.number:,}: {answer.flaw}", file=sys.stderr)
+    elif answer.number % _PROGRESS_EVERY == 0 and not answer.task:
+        print(f"run {answer.number:,} answered at {time.strftime('%X')}", file=sys.stderr)
 
 
 def _send(client: LightClient, number: int) -> Answer:
