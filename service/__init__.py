@@ -2,6 +2,6 @@
 
 Start at `execution/executor.py`, which is the request path, and `app.py`, which wires it. It may
 import every other part. Its own folders import one way, each only from those named before it:
-schema, access, rungs, callbacks, snapshots, planning, execution, workspaces, operations, cluster,
-then `app.py`, and last the ways in (rest, mcp, cli).
+schema, access, rungs, callbacks, network, snapshots, languages, planning, execution, workspaces,
+advisories, operations, cluster, then `app.py`, and last the ways in (console, mcp, rest, cli).
 """

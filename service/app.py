@@ -14,6 +14,7 @@ from .access.tokens import Tokens
 from .advisories.manager import AdvisoryManager
 from .callbacks.helpers import Helpers
 from .callbacks.skills import Skills
+from .execution.context import RunContext
 from .execution.dispatch import Dispatcher
 from .execution.environments import Environments
 from .execution.executor import Executor
@@ -21,7 +22,6 @@ from .execution.metrics import Metrics
 from .execution.queue import Queue
 from .execution.recorder import Recorder
 from .execution.reports import Reports
-from .execution.run import RunContext
 from .execution.warming import Warmer
 from .execution.wheel_builder import WheelBuilder
 from .network.gate import NetworkGate

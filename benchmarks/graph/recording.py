@@ -19,10 +19,10 @@ from warmgraph.service.cli import main
 from warmgraph.service.execution.recorder import Recorder
 from warmgraph.service.execution.run import Run
 
-def place(self, routing, rung, *_):
+def begin_attempt(self, routing, rung, *_):
     self._records[rung] = None
 
-Run.place = place
+Run.begin_attempt = begin_attempt
 Recorder.end = Journal.started = lambda *_: None
 main()
 """

@@ -1,4 +1,6 @@
-"""Many snippets in one request. Items wait here, not in the queue, so others get their turns.
+"""Runs a batch: many snippets in one request.
+
+Items wait here, and not in the queue, so that other callers get their turns.
 
 Items are read in groups, and replies are handed on in groups. The runs in between push the
 service's code out of the processor's caches, so a step costs far less when it is repeated at once.
@@ -16,14 +18,16 @@ from ..schema.batches import Items
 from ..schema.refusals import Refusal, refusal_for
 from ..schema.replies import ExecuteReply
 from ..schema.requests import ExecuteRequest
+from .caller import Caller
 from .executor import Executor
 from .queue import Queue
-from .run import Caller
 
-# Enough that a free turn never goes unused, and few enough that another caller is not kept long.
-_IN_LINE = 2
+# How many of a batch's items may wait in the queue. It is enough that a free turn never goes
+# unused, and few enough that another caller is not kept long.
+_MOST_QUEUED = 2
 # The longest that a reply waits for others to be sent with.
 _GATHER_S = 0.02
+# How often an item asks whether a crowded queue has room.
 _QUEUE_FULL_S = 0.05
 # How long a batch waits for rungs that are set aside, and how often it asks meanwhile.
 _RECOVERY_S = 60
@@ -56,14 +60,14 @@ class BatchRunner:
     ) -> None:
         self._executor, self._queue, self._principal = executor, queue, principal
         self._items, self._read = items, read
-        # Some turns are left for others even if every item sleeps. One is held until its reply is
-        # taken, so a caller who does not read holds up only their own batch.
-        self._share = max(1, queue.most_running * 3 // 4)
+        # Some turns are left for others even if every item sleeps. An item counts as started until
+        # its reply is taken, so a caller who does not read holds up only their own batch.
+        self._most_started = max(1, queue.most_running * 3 // 4)
         self._unstarted: deque[ExecuteRequest | Exception] = deque()
         self._all_started = asyncio.Event()
-        self._started = self._in_line = self._taken = 0
+        self._started = self._queued = self._taken = 0
         self._ended: list[dict[str, Any]] = []
-        self._is_due = asyncio.Event()
+        self._replies_due = asyncio.Event()
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._sick_since: float | None = None
 
@@ -72,8 +76,8 @@ class BatchRunner:
         reading = asyncio.create_task(self._read_items())
         try:
             while self._taken < self._items.total:
-                await self._is_due.wait()
-                self._is_due.clear()
+                await self._replies_due.wait()
+                self._replies_due.clear()
                 ended, self._ended = self._ended, []
                 if ended:
                     yield ended
@@ -98,23 +102,23 @@ class BatchRunner:
             await self._all_started.wait()
 
     def _start_items(self) -> None:
-        """Start as many items as the line and the batch's share have room for."""
+        """Start as many items as the limits on queued and on started items allow."""
         while self._unstarted:
-            if self._in_line >= _IN_LINE or self._started - self._taken >= self._share:
+            if self._queued >= _MOST_QUEUED or self._started - self._taken >= self._most_started:
                 return
             index = self._started
             self._started += 1
-            self._in_line += 1
+            self._queued += 1
             self._tasks[index] = asyncio.create_task(self._run(index, self._unstarted.popleft()))
         self._all_started.set()
 
-    def _left_line(self) -> None:
-        self._in_line -= 1
+    def _left_queue(self) -> None:
+        self._queued -= 1
         self._start_items()
 
     async def _run(self, index: int, request: ExecuteRequest | Exception) -> None:
         """Run one item, and add its reply or its refusal to those that have ended."""
-        item = _Item(self._left_line)
+        item = _Item(self._left_queue)
         try:
             if isinstance(request, Exception):
                 raise request
@@ -126,10 +130,10 @@ class BatchRunner:
             del self._tasks[index]
             item.took_turn()
         self._ended.append(reply)
-        if len(self._ended) >= self._share // 3 or not self._tasks:
-            self._is_due.set()
+        if len(self._ended) >= self._most_started // 3 or not self._tasks:
+            self._replies_due.set()
         elif len(self._ended) == 1:
-            asyncio.get_running_loop().call_later(_GATHER_S, self._is_due.set)
+            asyncio.get_running_loop().call_later(_GATHER_S, self._replies_due.set)
 
     async def _execute(self, request: ExecuteRequest, item: _Item) -> ExecuteReply:
         """Return an item's reply. The batch as a whole waits a while for a rung to recover."""

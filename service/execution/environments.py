@@ -1,4 +1,4 @@
-"""Working out every distribution that a run or a workspace could import."""
+"""Works out every distribution that a run or a workspace could import, for the history."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ from ..rungs.interpreter import GuestPython
 from ..rungs.protocol import Rungs
 from .memo import Memo
 
-Held = tuple[str, str, Source]
+Distribution = tuple[str, str, Source]  # a name, a version, and where it comes from
 
 _NOTHING = Environment(())
 # A folder's time has a coarse grain, so a listing made this soon after a change may miss the next.
@@ -30,15 +30,15 @@ class Environments:
         self._captured = LRUCache[str, Environment](10_000)
         self._stamp: list[int] | None = None
         self._installed = _NOTHING
-        self._noticed = graph.tree.interpreter
+        self._known_to_graph = graph.tree.interpreter
 
     def of(self, snapshot_id: str, rung: str, node: str | None = None) -> Environment:
         """Return the environment of a child of a snapshot, on a rung."""
         if snapshot_id in self._captured:
             return self.refreshed(self._captured[snapshot_id], rung, node)
-        installed = self._interpreters(rung, node)
-        if self._graph.tree.interpreter is not self._noticed:
-            self._noticed = self._graph.tree.interpreter
+        installed = self._installed_on(rung, node)
+        if self._graph.tree.interpreter is not self._known_to_graph:
+            self._known_to_graph = self._graph.tree.interpreter
             self._known.clear()
         key = (snapshot_id, rung, installed, self._graph.routes.edition)
         if (found := self._known.get(key)) is None:
@@ -53,7 +53,7 @@ class Environments:
         """
         if environment is _NOTHING and not self._can_import_libraries(rung):
             return environment
-        installed = self._interpreters(rung, node)
+        installed = self._installed_on(rung, node)
         key = (environment, installed)
         if (found := self._known.get(key)) is None:
             found = _combined(environment.held, installed.held)
@@ -63,7 +63,7 @@ class Environments:
         return found
 
     def capture(self, snapshot_id: str, environment: Environment) -> None:
-        """Note that a branch point is a process that had this environment."""
+        """Record the environment of the workspace from which a branch point was made."""
         self._captured[snapshot_id] = environment
 
     def _of_snapshot(self, snapshot: Snapshot, rung: str, installed: Environment) -> Environment:
@@ -76,23 +76,23 @@ class Environments:
         below = list(installed.held)
         if installed is self._installed and (has_libraries or snapshot.has_state):
             # Until the service has noticed an upgrade, the parent has the old version in memory.
-            below += _from("interpreter", self._noticed)
-        return _combined(_from("layer", snapshot.holds), below)
+            below += _with_source("interpreter", self._known_to_graph)
+        return _combined(_with_source("layer", snapshot.holds), below)
 
     def _can_import_libraries(self, rung: str) -> bool:
         shown = self._graph.routes.shown(rung)
         return not shown or "ThirdPartyLibraries" in shown
 
-    def _interpreters(self, rung: str, node: str | None) -> Environment:
+    def _installed_on(self, rung: str, node: str | None) -> Environment:
         """Return what a rung's interpreter has now: the same object, until that changes."""
         if own := self._rungs.own_distributions(rung, node):
             if (found := self._known.get(own)) is None:
-                found = self._known[own] = Environment(tuple(sorted(_from(*own))))
+                found = self._known[own] = Environment(tuple(sorted(_with_source(*own))))
             return found
         interpreter = self._guests.interpreter
         stamp = interpreter.package_stamp()
         if stamp != self._stamp:
-            held = tuple(sorted(_from("interpreter", interpreter.distributions().items())))
+            held = tuple(sorted(_with_source("interpreter", interpreter.distributions().items())))
             if held != self._installed.held:
                 self._installed = Environment(held)
             is_settled = abs(time.time_ns() - max(stamp, default=0)) > _SETTLING_NS
@@ -104,13 +104,13 @@ def with_added(
     environment: Environment, pins: Iterable[tuple[str, str]], replaces: bool = True
 ) -> Environment:
     """Return a workspace's environment with these packages, which may replace any that it had."""
-    added = _from("workspace", pins)
+    added = _with_source("workspace", pins)
     names = {name for name, _, _ in added if replaces}
     kept = [each for each in environment.held if each[0] not in names]
     return Environment(tuple(sorted({*added, *kept})))
 
 
-def _combined(first: Iterable[Held], below: Iterable[Held]) -> Environment:
+def _combined(first: Iterable[Distribution], below: Iterable[Distribution]) -> Environment:
     """Return all of `first`, and those from `below` that no layer or workspace hides."""
     held = set(first)
     hidden = {name for name, _, source in held if source in ("layer", "workspace")}
@@ -118,5 +118,5 @@ def _combined(first: Iterable[Held], below: Iterable[Held]) -> Environment:
     return Environment(tuple(sorted(held)))
 
 
-def _from(source: Source, pins: Iterable[tuple[str, str]]) -> list[Held]:
+def _with_source(source: Source, pins: Iterable[tuple[str, str]]) -> list[Distribution]:
     return [(distribution_name(name), version, source) for name, version in pins]

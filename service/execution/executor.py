@@ -15,9 +15,11 @@ from ..rungs.protocol import Rung
 from ..schema.replies import ExecuteReply, PlanReply
 from ..schema.requests import ExecuteRequest
 from ..snapshots.manager import Snapshots
+from .caller import Caller
+from .context import RunContext
 from .dispatch import Dispatcher
 from .queue import Queue, Ticket
-from .run import Caller, Run, RunContext
+from .run import Run
 
 
 class Executor:
@@ -82,23 +84,23 @@ class Executor:
             choice = await self._planner.choose(plan, rung)
             blueprint = await self._planner.blueprint(plan, rung, choice)
             job = run.job(blueprint, self._planner.named_imports(plan))
-            run.charge("warm_ms" if choice.waited else "plan_ms")
+            run.end_phase("warm_ms" if choice.waited else "plan_ms")
             # Warming comes before the turn, so that waiting for it keeps no other run from a core.
             if rung.name not in choice.snapshot.live:
                 if choice.snapshot.recipe.owner:  # but a team's setup code counts as its run
                     await run.take_turn(ticket)
                 if await _prepare(rung, job, may_wait=plan.is_last(rung)):
-                    run.charge("warm_ms")
+                    run.end_phase("warm_ms")
             take_turn = partial(self._take_turn, run, ticket, job)
             if program and await program.compile_for(rung, job, run, self._compilations, take_turn):
-                run.charge("warm_ms")
+                run.end_phase("warm_ms")
             await take_turn()
-            run.place(plan.routing, rung.name, job.snapshot.id)
+            run.begin_attempt(plan.routing, rung.name, job.snapshot.id)
             running = program.in_a_child(rung, job, run) if program else rung.execute(job, run)
             result = await run.outcome(rung.name, job.snapshot.id, running)
         except Exception as failure:
             run.pass_over(rung.name, failure)
-            run.charge("warm_ms" if isinstance(failure, WarmFailed) else "queue_ms")
+            run.end_phase("warm_ms" if isinstance(failure, WarmFailed) else "queue_ms")
             raise
         self._health.ran(rung.name, result)
         if choice.missing and self._context.settings.grow:
@@ -106,7 +108,7 @@ class Executor:
         return rung.name, result
 
     async def _take_turn(self, run: Run, ticket: Ticket, job: Job) -> None:
-        """Wait for the run's turn. Raises SnapshotWithdrawn if its snapshot went meanwhile."""
+        """Wait for the run's turn. Raises SnapshotWithdrawn if its snapshot is unusable by then."""
         await run.take_turn(ticket)
         if self._snapshots.retire_unless_usable(job.snapshot.id):
             raise SnapshotWithdrawn

@@ -15,7 +15,7 @@ from ..schema.requests import CallRequest
 
 # What a run that names no `memory_mb` is expected to need. Most need far less than the default.
 _TYPICAL_BYTES = 128 * MIB
-# An older run counts only by what it has taken, which the host's own figure shows.
+# How long a run's reservation lasts. After that, the host's free memory shows what it has taken.
 _RESERVED_FOR_S = 10
 _PATIENCE_S = 30
 _MEASURE_EVERY_S = 0.2
@@ -41,7 +41,7 @@ class _Waiter:
 
     number: int  # in one series with those of admitted runs
     since: float
-    over: asyncio.Future[None]
+    admitted: asyncio.Future[None]
 
 
 class MemoryBudget:
@@ -95,8 +95,8 @@ class MemoryBudget:
         wait = self._waiting[run] = _Waiter(
             next(self._numbers), self._clock(), loop.create_future()
         )
-        self._timer = self._timer or loop.call_later(_MEASURE_EVERY_S, self._look_again)
-        await wait.over
+        self._timer = self._timer or loop.call_later(_MEASURE_EVERY_S, self._poll)
+        await wait.admitted
 
     def release(self, run: Reservation) -> None:
         """Forget a run, however far it got, and admit those that now fit."""
@@ -139,14 +139,14 @@ class MemoryBudget:
         """Admit each waiting run that fits, in order of arrival."""
         self._overdue = None
         for run, wait in list(self._waiting.items()):
-            if wait.over.cancelled():
+            if wait.admitted.cancelled():
                 continue
             if not self._overdue and run.is_large and self._is_overdue(wait):
                 self._overdue = run
             if self._has_room(run):
                 del self._waiting[run]
                 self._admit(run)
-                wait.over.set_result(None)
+                wait.admitted.set_result(None)
                 if run is self._overdue:
                     self._overdue = None
 
@@ -154,14 +154,14 @@ class MemoryBudget:
         oldest = next(iter(self._admitted.values()), inf)
         return oldest > wait.number and self._clock() - wait.since >= _PATIENCE_S
 
-    def _look_again(self) -> None:
+    def _poll(self) -> None:
         """Admit what fits by now, since memory is freed by more than the end of a run."""
         self._admit_waiting()
         loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_MEASURE_EVERY_S, self._look_again) if self._waiting else None
+        self._timer = loop.call_later(_MEASURE_EVERY_S, self._poll) if self._waiting else None
 
     def _measure_if_due(self) -> None:
-        """Read the host's figure, which from now on stands for the runs that are old enough."""
+        """Measure the host's free memory, and drop the reservations of runs that it now counts."""
         if (now := self._clock()) < self._measure_at:
             return
         self._available_bytes = self._measure()

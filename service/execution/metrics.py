@@ -17,7 +17,7 @@ from .queue import Queue
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
 _PHASES = ("plan", "queue", "warm", "run", "total")
-# A reason is a sentence. One that has none of these words is a fault's.
+# The label for an eviction, by words in the sentence that gives its reason. Any other is "fault".
 _REASONS = {
     "rollover": ("was replaced",),
     "max_age": ("maximum age",),

@@ -36,7 +36,7 @@ class Queue:
         quotas_of: Callable[[str], Principal] = lambda _: ADMIN,
         clock: Callable[[], float] = monotonic,
     ) -> None:
-        self.clock = clock
+        self._clock = clock
         self.most_waiting = most_waiting
         self.awake = 0
         self.running = 0  # runs that have a turn
@@ -68,13 +68,15 @@ class Queue:
         quota = self._quotas_of(principal).max_queued
         if quota is None and self.waiting < self.most_waiting:
             return None
-        room, own = self._room(principal), self.waiting_of[principal]
+        room, own = self._free_turns(principal), self.waiting_of[principal]
         if quota is not None and own >= quota + room:
             fact = f"has {self.running_of[principal]} running and {own} waiting"
             return over_quota(principal, "maxQueued", quota, fact, _SEND_FEWER, temporary=True)
         if self.waiting < self.most_waiting + room:
             return None
-        if own < self.most_waiting / len({principal, *+self.waiting_of}) + room:
+        waiting_principals = {name for name, count in self.waiting_of.items() if count > 0}
+        even_share = self.most_waiting / len(waiting_principals | {principal})
+        if own < even_share + room:
             return None
         detail = f"The queue is full: {self.running} running, and {self.waiting} waiting."
         return Refusal("queue_full", detail, _SEND_FEWER)
@@ -82,7 +84,7 @@ class Queue:
     def is_crowded(self, principal: str) -> bool:
         """Return whether a batch should hold its items back, leaving half the queue to others."""
         over_half = self.waiting_of[principal] - self.most_waiting // 2
-        if over_half >= 0 and over_half >= self._room(principal):
+        if over_half >= 0 and over_half >= self._free_turns(principal):
             return True
         return bool(self.refusal(principal))
 
@@ -95,12 +97,12 @@ class Queue:
 
     async def take_turn(self, ticket: "Ticket") -> None:
         """Wait until a ticket is given a turn."""
-        if ticket.principal not in self._lines and self._room(ticket.principal):
+        if ticket.principal not in self._lines and self._free_turns(ticket.principal):
             return ticket.begin()
         turn = asyncio.get_running_loop().create_future()
         line = self._lines.setdefault(ticket.principal, OrderedDict())
         line[ticket] = turn
-        if ticket.has_stepped_back:
+        if ticket.heads_line:
             line.move_to_end(ticket, last=False)
         try:
             await turn
@@ -111,7 +113,7 @@ class Queue:
 
     def advance(self) -> None:
         """Give out free turns: to the principal with the fewest runs, then the longest wait."""
-        while ready := [principal for principal in self._lines if self._room(principal)]:
+        while ready := [principal for principal in self._lines if self._free_turns(principal)]:
             principal = min(ready, key=self.running_of.__getitem__)
             line = self._lines.pop(principal)
             ticket, turn = line.popitem(last=False)
@@ -121,24 +123,30 @@ class Queue:
                 ticket.begin()
                 turn.set_result(None)
 
-    def free_core(self, awake_s: float) -> None:
-        """Count a run as no longer awake, and let more or fewer in by how long it was."""
+    def take_core(self) -> float:
+        """Count a run as awake. Return the time, to be given to `free_core`."""
+        self.awake += 1
+        return self._clock()
+
+    def free_core(self, awake_since: float) -> None:
+        """Count a run as no longer awake. Let more in if it was quick, and fewer if it was not."""
         self.awake -= 1
-        if awake_s > QUICK_S:
+        if self._clock() - awake_since > QUICK_S:
             self._extra //= 2
         elif self._lines:
             self._extra = min(self._extra + 1, most_quick(self.most_busy) - self.most_busy)
-        elif not self.awake:  # the next crowd may be of another kind
+        elif not self.awake:  # the next burst of runs may not be quick
             self._extra = 0
 
-    def _room(self, principal: str) -> int:
+    def _free_turns(self, principal: str) -> int:
         """Return how many runs a principal could start now. Its first need not wait for a core."""
         own, quotas = self.running_of[principal], self._quotas_of(principal)
         # Runs can sleep for minutes, so a team that has any leaves the last few turns to others.
         kept = ceil(self.most_running / 8) if own and quotas.team else 0
         free = self.most_running - kept - self.running
-        room = min(max(self.most_busy + self._extra - self.awake, 0 if own else 1), free)
-        return max(0, min(room, (quotas.max_concurrent or self.most_running) - own))
+        cores = max(self.most_busy + self._extra - self.awake, 0 if own else 1)
+        within_quota = (quotas.max_concurrent or self.most_running) - own
+        return max(0, min(cores, free, within_quota))
 
 
 class Ticket:
@@ -147,7 +155,7 @@ class Ticket:
     def __init__(self, queue: Queue, principal: str) -> None:
         self.principal = principal
         self._queue = queue
-        self._has_turn = self.has_stepped_back = False
+        self._has_turn = self.heads_line = False
         self._awake_since: float | None = None
         queue.count(principal, waiting=1)
 
@@ -162,9 +170,9 @@ class Ticket:
         self._queue.count(self.principal, waiting=-1, running=1)
         self._set_awake(True)
 
-    def step_back(self) -> None:
-        """Give the turn to another, and count as waiting. The next `turn` heads the line."""
-        self.has_stepped_back = True
+    def give_up_turn(self) -> None:
+        """End the turn, and count as waiting again, at the head of the principal's line."""
+        self.heads_line = True
         self._queue.count(self.principal, waiting=1)
         self._end_turn()
 
@@ -182,10 +190,9 @@ class Ticket:
 
     def _set_awake(self, is_awake: bool) -> None:
         if is_awake and self._awake_since is None:
-            self._awake_since = self._queue.clock()
-            self._queue.awake += 1
+            self._awake_since = self._queue.take_core()
         elif not is_awake and self._awake_since is not None:
-            self._queue.free_core(self._queue.clock() - self._awake_since)
+            self._queue.free_core(self._awake_since)
             self._awake_since = None
 
     def __enter__(self) -> "Ticket":

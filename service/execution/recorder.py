@@ -1,4 +1,4 @@
-"""Making the record of a run, from parts that are worked out once and then shared."""
+"""Builds the history's record of a run, from parts that are worked out once and then shared."""
 
 import time
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from .memo import Memo
 
 
 class Recorder:
-    """What a run needs in order to put itself on record."""
+    """Works out a run's ancestry and routing decision, and gives its record to the journal."""
 
     def __init__(self, graph: KnowledgeGraph, journal: Journal, environments: Environments) -> None:
         self._graph = graph
@@ -76,7 +76,7 @@ class Recorder:
         self, routing: Routing, principal: str, chosen: str, failures: Mapping[str, str]
     ) -> Decision:
         ontology = self._graph.ontology
-        # After the colon comes what in the code needs it, and code is never recorded.
+        # What follows the colon quotes the code, and code is never recorded.
         required_by = {name: who.partition(":")[0] for name, who in routing.required_by.items()}
         rejected = dict(replace(routing, required_by=required_by).rejected)
         verdicts: list[tuple[str, Outcome, str]] = []

@@ -6,107 +6,34 @@ import os
 import time
 from collections.abc import Awaitable
 from dataclasses import replace
-from functools import lru_cache
-from math import inf
 from time import perf_counter
 from typing import Any
 
-from ...kg import Environment, Execution, KnowledgeGraph, Principal, Routing
+from ...kg import Environment, Execution, Principal, Routing
 from ...sandboxes.egress.proxy import Network
-from ...sandboxes.host import capacity
 from ...sandboxes.protocol import (
-    MIB,
     Blueprint,
     Channel,
     Controls,
     Job,
-    Limits,
     SandboxFatalError,
     SandboxResult,
     Unfit,
 )
 from .. import audit
-from ..access.memory_quota import MemoryQuotas
 from ..access.permissions import require_callback
-from ..callbacks.helpers import Helpers
 from ..logs import fields
-from ..network.gate import NetworkGate
 from ..network.traffic import Traffic
-from ..schema.parsing import Parser
-from ..schema.reading import refuse_large_code
-from ..schema.refusals import Refusal
 from ..schema.replies import ExecuteReply, NetworkFields, Timings, add_files, execute_reply
-from ..schema.requests import CallRequest, ExecuteRequest, source_bytes
+from ..schema.requests import CallRequest, ExecuteRequest
 from ..schema.values import add_unparsed
-from ..settings import Settings
-from .memory import MemoryBudget, MemoryClaim
+from .caller import Caller
+from .context import RunContext
+from .memory import MemoryClaim
 from .queue import Ticket
-from .recorder import Recorder, reason_for
-from .reports import Reports
+from .recorder import reason_for
 
 log = logging.getLogger(__name__)
-
-
-class Caller(Channel):
-    """Whoever is waiting for a run. This one only waits; a stream also listens and serves calls."""
-
-    streams = False
-    has_large_stack = False  # whether its run's stack may grow to the limit on memory
-
-    def serves(self, name: str, has_helper: bool) -> bool | None:
-        """Return whether the caller's callback of this name is async, or None if it has none."""
-        return None
-
-    def took_turn(self) -> None:
-        """Hear that the run has left the queue."""
-
-
-class RunContext:
-    """The settings and services that all runs share."""
-
-    def __init__(
-        self,
-        settings: Settings,
-        graph: KnowledgeGraph,
-        helpers: Helpers,
-        reports: Reports,
-        quotas: MemoryQuotas,
-        recorder: Recorder,
-        gate: NetworkGate,
-        parser: Parser,
-    ) -> None:
-        self.settings, self.graph, self.helpers, self.reports = settings, graph, helpers, reports
-        self.recorder, self.quotas, self.parser = recorder, quotas, parser
-        self.limits = lru_cache(maxsize=64)(self._limits)
-        self.gate = gate
-        if settings.ray is None:
-            self._host_memory = capacity.memory_bytes()
-            self.memory = MemoryBudget(capacity.available_bytes, host_bytes=self._host_memory)
-        else:  # runs use the nodes' memory, and each node has a budget of its own
-            self._host_memory = 1 << 60
-            self.memory = MemoryBudget(lambda: inf)
-
-    def _limits(self, memory_mb: int, timeout_s: float = 30, cpu_s: float | None = None) -> Limits:
-        """Return a run's limits: these, and the operator's."""
-        return Limits(
-            timeout_s=timeout_s,
-            cpu_s=cpu_s,
-            memory_bytes=min(memory_mb * MIB, self._host_memory),
-            processes=self.settings.max_processes,
-            output_bytes=self.settings.max_output_bytes,
-            fetch_bytes=self.settings.max_fetch_bytes,
-            calls=self.settings.max_calls,
-        )
-
-    def checked_source(self, request: CallRequest) -> bytes:
-        """Return the bytes of main.py, or refuse a request whose code or files are too large."""
-        source, settings = source_bytes(request.code), self.settings
-        refuse_large_code(len(source), settings.max_code_bytes)
-        files = request.files.values()
-        if files and sum(len(file.content) for file in files) > settings.max_disk_bytes:
-            detail = f"The files do not fit in a run's {settings.max_disk_bytes} bytes of disk."
-            raise Refusal("files_too_large", detail, "Have the operator --mount them.")
-        return source
 
 
 class Run(Channel):
@@ -123,7 +50,7 @@ class Run(Channel):
         caller: Caller | None = None,
         workspace: str | None = None,
     ) -> None:
-        self._began = self._last = perf_counter()
+        self._began = self._phase_began = perf_counter()
         self._spent = {"plan_ms": 0.0, "queue_ms": 0.0, "warm_ms": 0.0}
         self.id = os.urandom(12).hex()
         self._started_at = time.time()
@@ -140,9 +67,9 @@ class Run(Channel):
         self._traffic: Traffic | None = None
         self._code = context.checked_source(request)
         self.memory = MemoryClaim(context.memory, context.quotas, principal, request)
-        self._callers_own: set[str] = set()
+        self._served_by_caller: set[str] = set()
         self._callbacks = {
-            name: self._is_awaited(name) for name in request.callbacks if name != "FINAL_VAR"
+            name: self._assign_callback(name) for name in request.callbacks if name != "FINAL_VAR"
         }
 
     def __enter__(self) -> "Run":
@@ -154,7 +81,7 @@ class Run(Channel):
         if execution := self._context.recorder.journal.under_way.get(self.id):
             self._context.recorder.end(execution, SandboxResult(snapshot=execution.ancestry.id))
 
-    def place(
+    def begin_attempt(
         self, routing: Routing, rung: str, snapshot: str, environment: Environment | None = None
     ) -> None:
         """Begin the record of an attempt. A workspace gives its own environment."""
@@ -171,9 +98,9 @@ class Run(Channel):
         )
 
     def join_network(self, owner: str, policy: str | None, snapshot_policy: str | None) -> None:
-        """Take the way out that `NetworkGate.network_for` gives, and begin to gather the traffic.
+        """Get the run's network access, if its policy gives any, and begin to collect its traffic.
 
-        A workspace may still have a way out from before an edit, so its traffic is always watched.
+        A workspace may still have access from before an edit, so its traffic is always collected.
         """
         gate, id = self._context.gate, self._workspace or self.id
         kind = "workspace" if self._workspace else "run"
@@ -183,13 +110,16 @@ class Run(Channel):
             gate.watch(id, self._traffic)
 
     def leave_network(self) -> None:
-        """Stop gathering traffic."""
+        """Stop collecting traffic."""
         if self._traffic:
             self._context.gate.stop_watching(self._workspace or self.id, self._traffic)
             self._traffic = None
 
     def _record_traffic(self) -> None:
-        """Put the traffic so far in the journal, where it outlasts a crash. It is an effect."""
+        """Put the traffic so far in the journal, where it outlasts a crash.
+
+        Traffic is an effect, so the run can no longer move to another rung.
+        """
         self._had_effect = True
         journal = self._context.recorder.journal
         if self._traffic and (execution := journal.under_way.get(self.id)):
@@ -201,26 +131,26 @@ class Run(Channel):
         if isinstance(failure, Unfit | SandboxFatalError):
             self._failures[rung] = reason_for(failure)
 
-    def charge(self, phase: str) -> None:
-        """Add the time since the last charge to one phase of the reply's timings."""
+    def end_phase(self, phase: str) -> None:
+        """Add the time since the last phase ended to one of the reply's timings."""
         self._spent[phase] += self._lap_ms()
 
     async def wait_for_quota(self, held_bytes: int = 0) -> None:
         """Wait until the run fits its principal's total of memory. Call it before `job`."""
-        self.charge("plan_ms")
+        self.end_phase("plan_ms")
         await self.memory.wait_for_quota(held_bytes)
-        self.charge("queue_ms")
+        self.end_phase("queue_ms")
 
     async def take_turn(self, ticket: Ticket) -> None:
         """Wait for a turn in the queue and for memory, unless the run has them already."""
         self._ticket = ticket
         await ticket.turn()
         while not self.memory.try_start():
-            ticket.step_back()
+            ticket.give_up_turn()
             await self.memory.wait_for_host()
             await ticket.turn()
         self._caller.took_turn()
-        self.charge("queue_ms")
+        self.end_phase("queue_ms")
 
     def job(self, snapshot: Blueprint, imports: tuple[str, ...] = ()) -> Job:
         """Return the job that runs this request on a snapshot, after `imports`."""
@@ -343,7 +273,7 @@ class Run(Channel):
             self._caller.started(self)
 
     def did_not_start(self) -> None:
-        """Take back a presumed start, so that another rung may try."""
+        """Forget a start that the rung had only presumed, so that another rung may try."""
         self._controls = None
 
     def pause(self) -> None:
@@ -371,22 +301,22 @@ class Run(Channel):
     async def call(self, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Serve a callback, by the caller or a helper. That is an effect too."""
         self._had_effect = True
-        server = self._caller if name in self._callers_own else self._context.helpers
+        server = self._caller if name in self._served_by_caller else self._context.helpers
         return await server.call(name, args, kwargs)
 
-    def _is_awaited(self, name: str) -> bool:
+    def _assign_callback(self, name: str) -> bool:
         """Decide who serves a callback, and return whether the guest awaits it."""
         helpers = self._context.helpers
         if (is_awaited := self._caller.serves(name, name in helpers)) is None:
             if name in helpers:
                 require_callback(self._principal, name)
             return helpers.is_awaited(name)
-        self._callers_own.add(name)
+        self._served_by_caller.add(name)
         return is_awaited
 
     def _lap_ms(self) -> float:
-        before, self._last = self._last, perf_counter()
-        return (self._last - before) * 1000
+        before, self._phase_began = self._phase_began, perf_counter()
+        return (self._phase_began - before) * 1000
 
     def _timings(self, result: SandboxResult) -> Timings:
         return {

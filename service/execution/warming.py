@@ -79,7 +79,8 @@ class Warmer:
                 now = self._snapshots.find(snapshot.id)  # an edit may have come meanwhile
                 self._rungs.registry.keep_warm(lease.entry, bool(now and now.keep_warm))
 
-        if rungs := [*filter(keeps_parents, await self._route(snapshot, None, ADMIN))]:
+        route = await self._route(snapshot, None, ADMIN)
+        if rungs := [rung for rung in route if keeps_parents(rung)]:
             await self._dispatcher.dispatch(rungs, keep)
 
     async def warm_root(self, prebuild: bool) -> None:

@@ -62,9 +62,11 @@ class WheelBuilder:
         """Read the build system, ask it what else it needs, and build. Raises ValueError."""
         project = await self._run(source, {"do": "read"}, [])
         system = _LEGACY | tomllib.loads(_text(project, "pyproject.toml")).get("build-system", {})
-        step = {"backend": str(system["build-backend"])}
-        step |= {"backend_path": system.get("backend-path", [])}
-        requires = [*map(str, system["requires"])]
+        step = {
+            "backend": str(system["build-backend"]),
+            "backend_path": system.get("backend-path", []),
+        }
+        requires = [str(each) for each in system["requires"]]
         asked = await self._run(source, step | {"do": "ask"}, requires)
         requires += _text(asked, "needs").splitlines()
         made = await self._run(source, step | {"do": "build"}, requires)

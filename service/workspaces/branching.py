@@ -18,7 +18,7 @@ from ...sandboxes.protocol import MIB, Blueprint, Job, Unfit
 from ...sandboxes.registry import Lease
 from ...sandboxes.workspaces import Declined, Resident
 from ..access.permissions import over_quota
-from ..execution.run import RunContext
+from ..execution.context import RunContext
 from ..rungs.protocol import Rung, with_workspaces
 from ..schema.refusals import Refusal
 from ..schema.requests import BranchRequest

@@ -9,8 +9,9 @@ from ...kg import Principal, Routing
 from ...sandboxes.protocol import Job, Limits, NotStarted, SandboxResult
 from ...sandboxes.workspaces import Declined, Resident, Session, SessionLost
 from ..access.permissions import admitted, current, with_defaults
+from ..execution.context import RunContext
 from ..execution.queue import QUICK_S, Queue, Ticket
-from ..execution.run import Run, RunContext
+from ..execution.run import Run
 from ..schema.commands import LONGEST_COMMAND_S, CommandRequest
 from ..schema.refusals import Refusal
 from ..schema.replies import ExecuteReply
@@ -80,7 +81,7 @@ class CommandRunner:
         run = _CommandRun(self._context, request, principal, workspace)
         needs = ["Commands", "Terminals"] if request.pty else ["Commands"]
         routing = self._executor.routing_for(workspace, principal, needs)
-        run.charge("plan_ms")
+        run.end_phase("plan_ms")
         with self._queue.join(principal.name) as ticket:
             self._pausing.require_room(workspace)
             if not request.background:
@@ -111,7 +112,9 @@ class CommandRunner:
         rung, losses = terms.rung, workspace.losses
 
         def place() -> None:
-            run.place(routing, rung, workspace.snapshot, self._executor.environment_of(workspace))
+            run.begin_attempt(
+                routing, rung, workspace.snapshot, self._executor.environment_of(workspace)
+            )
 
         def conclude(result: SandboxResult) -> ExecuteReply:
             place()  # again, since packages may have been added while it ran

@@ -7,9 +7,11 @@ from ...kg import Environment, OpenWorkspace, Principal, Routing
 from ...sandboxes.protocol import Job
 from ...sandboxes.workspaces import Declined
 from ..access.permissions import admitted, current, hiding_setup, with_defaults
+from ..execution.caller import Caller
+from ..execution.context import RunContext
 from ..execution.dispatch import Dispatcher
 from ..execution.queue import Queue
-from ..execution.run import Caller, Run, RunContext
+from ..execution.run import Run
 from ..languages.running import ProgramRun
 from ..languages.steps import Program
 from ..planning.planner import Planner
@@ -134,20 +136,20 @@ class WorkspaceExecutor:
             routing = await self._planner.languages.narrow(routing, language)
             program = ProgramRun(Program(language, principal, request.compile_timeout_s))
         self._rungs.capable(routing)
-        run.charge("plan_ms")
+        run.end_phase("plan_ms")
         with self._queue.join(principal.name) as ticket, run.memory, run:
             async with workspace.turn(request.timeout_s) as resident:
-                run.charge("queue_ms")
+                run.end_phase("queue_ms")
                 await run.wait_for_quota(workspace.quota_bytes)
                 workspace.has_changed, workspace.memory_mb = True, request.memory_mb
                 try:
                     if request.packages:
                         await self._packages.add(workspace, resident, request.packages)
-                        run.charge("warm_ms")
+                        run.end_phase("warm_ms")
                     await run.take_turn(ticket)
                     run.join_network(terms.owner, terms.policy, terms.snapshot_policy)
                     environment = self.environment_of(workspace)
-                    run.place(routing, terms.rung, workspace.snapshot, environment)
+                    run.begin_attempt(routing, terms.rung, workspace.snapshot, environment)
                     job = run.job(workspace.blueprint)
                     if program:
                         running = program.in_a_workspace(resident, job, run)

@@ -12,7 +12,7 @@ from ...kg import ADMIN
 from ...sandboxes.guest.system.core_waits import longest_wait_s
 from ...sandboxes.protocol import MIB
 from ...sandboxes.workspaces import Declined, Ended, NoInterpreter, Resident
-from ..execution.run import RunContext
+from ..execution.context import RunContext
 from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from .manager import Workspaces

@@ -5,7 +5,7 @@ import time
 
 from ...sandboxes.protocol import Blueprint, Job
 from ...sandboxes.workspaces import Declined, Ended
-from ..execution.run import RunContext
+from ..execution.context import RunContext
 from ..rungs.protocol import Rung, with_workspaces
 from ..schema.refusals import Refusal
 from ..snapshots.manager import Snapshots

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 from ...kg import Principal
 from ...sandboxes.protocol import Job
-from ..execution.run import RunContext
+from ..execution.context import RunContext
 from ..schema.refusals import Refusal
 from ..snapshots.manager import Snapshots, require_usable
 from .executor import WorkspaceExecutor

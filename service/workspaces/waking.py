@@ -6,8 +6,8 @@ from ...kg import ADMIN, Principal, Routing
 from ...sandboxes.protocol import Blueprint, Job, JobRefused, NotStarted, ParentLost
 from ...sandboxes.workspaces import Declined, Ended, NoInterpreter, Resident
 from ..access.permissions import hiding_setup, over_quota, require
+from ..execution.context import RunContext
 from ..execution.environments import with_added
-from ..execution.run import RunContext
 from ..planning.router import Router
 from ..rungs.protocol import Rung, Rungs, with_workspaces
 from ..schema.refusals import Refusal

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from ....sandboxes.protocol import Controls
-from ...execution.run import Caller
+from ...execution.caller import Caller
 from ...schema.replies import ExecuteReply
 from ...workspaces.command_output import STREAMS
 from ..bodies import to_json

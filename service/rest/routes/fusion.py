@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from ....kg import Principal
 from ...access.permissions import with_defaults
 from ...app import Service
-from ...execution.run import Caller
+from ...execution.caller import Caller
 from ...schema.fusion import NO_LIMIT_MB, RunCodeRequest, Untranslatable, read_run_code
 from ...schema.refusals import Refusal, as_refusal, refusal_for
 from ...schema.replies import CompileReply, ExecuteReply, bulk_of

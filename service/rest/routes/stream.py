@@ -11,7 +11,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from ....sandboxes.protocol import Controls, HostError
 from ...access.buffers import UNCOUNTED_BYTES
 from ...app import Service
-from ...execution.run import Caller
+from ...execution.caller import Caller
 from ...schema.refusals import Refusal, refusal_for
 from ...schema.replies import output_frame
 from ...schema.requests import ExecuteRequest

@@ -11,7 +11,7 @@ from ....kg import ADMIN
 from ....sandboxes.guest.system.messages import ScanKind
 from ....sandboxes.protocol import MIB, Blueprint, Job, Limits
 from ....sandboxes.workspaces import Declined, Resident
-from ...execution.run import RunContext
+from ...execution.context import RunContext
 from ...rungs.protocol import Rung, with_workspaces
 from ...schema.refusals import Refusal
 from ..workspace import News, Workspace

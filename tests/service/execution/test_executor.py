@@ -13,8 +13,8 @@ from warmgraph.sandboxes.protocol import (
     Unfit,
     WarmFailed,
 )
+from warmgraph.service.execution.caller import Caller
 from warmgraph.service.execution.dispatch import MOST_ATTEMPTS
-from warmgraph.service.execution.run import Caller
 from warmgraph.service.planning.planner import SnapshotWithdrawn
 from warmgraph.service.schema.refusals import Refusal
 from warmgraph.service.schema.requests import WorkspaceRequest
