@@ -9,7 +9,7 @@ from contextlib import suppress
 # Places in /proc/PID/stat, counted from the field after the command's name.
 _STATE, _PARENT, _GROUP, _CHILD_FAULTS, _THREADS = 0, 1, 2, 8, 17
 _SESSION, _FAULTS, _NICE, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 20, 21
-_OWN_TIMES, _CHILD_TIMES = slice(11, 13), slice(13, 15)
+_ALL_FAULTS, _OWN_TIMES, _CHILD_TIMES = slice(7, 11), slice(11, 13), slice(13, 15)
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
@@ -75,6 +75,11 @@ class Stat:
     def nice(self) -> int:
         """Its nice value."""
         return int(self._fields[_NICE])
+
+    @property
+    def faults(self) -> int:
+        """Its page faults, with those of the children that it has waited for."""
+        return sum(map(int, self._fields[_ALL_FAULTS]))
 
     @property
     def memory_activity(self) -> tuple[int, ...]:
@@ -145,9 +150,14 @@ def resident_bytes(pid: int) -> tuple[int, int]:
     return resident * _PAGE_BYTES, (resident - of_files) * _PAGE_BYTES
 
 
-def host_shared_bytes() -> int:
-    """Return the host's shared memory, with its files in memory."""
-    return _sizes_in(read("/proc/meminfo"), b"Shmem")[0]
+def host_shared_bytes() -> list[int]:
+    """Return the host's shared memory, with its files in memory, and the part in huge pages."""
+    return _sizes_in(read("/proc/meminfo"), b"Shmem", b"ShmemHugePages")
+
+
+def newest_pid() -> int:
+    """Return the id that this PID namespace last gave to a process or a thread."""
+    return int(read("/proc/loadavg").rpartition(b" ")[2] or 0)
 
 
 def host_oom_kills() -> int:

@@ -9,15 +9,54 @@ from ..system import procfs
 
 # How /proc/PID/maps names shared memory that is in no directory.
 _SHARED_NAMES = (b"/dev/zero", b"/memfd:", b"[anon_shmem:")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+class MappingBounds:
+    """Upper bounds on how much of a cell's shared mappings has been filled.
+
+    The pages of a shared mapping outlast the worker that filled them, and no unprivileged process
+    can then ask how many there are. But each one adds to the host's shared memory, and each one of
+    an anonymous mapping takes a page fault in the cell.
+    """
+
+    def __init__(self, guest: int) -> None:
+        self.host_growth_bytes = 0
+        self.faulted_bytes = 0
+        # The figures of the last sample.
+        self._host_bytes, self._host_huge_bytes = procfs.host_shared_bytes()
+        self._last_growth = 0
+        self._pids = {guest}
+        self._newest_pid = guest
+        self._faults = 0
+
+    def follow(self, members: dict[int, procfs.Stat], has_mappings: bool) -> None:
+        """Add what may have been filled since the last sample. With no mappings, start afresh."""
+        host, huge = procfs.host_shared_bytes()
+        newest_pid = procfs.newest_pid()
+        faults = sum(each.faults for each in members.values())
+        growth = max(host - self._host_bytes, 0)  # which others' freeing must not undo
+        self.host_growth_bytes = min(self.host_growth_bytes + growth, host)
+        self.faulted_bytes += max(faults - self._faults, 0) * _PAGE_BYTES
+        self.faulted_bytes += max(huge - self._host_huge_bytes, 0)  # one fault fills a huge page
+        # A process that nobody waits for takes its count of faults with it. A fork takes faults
+        # too, which tells it from another program's where the PID namespace is the host's.
+        may_have_forked = newest_pid != self._newest_pid and faults != self._faults
+        if may_have_forked or members.keys() != self._pids:
+            self.faulted_bytes += growth + self._last_growth  # the members were read earlier
+        if not has_mappings:
+            self.host_growth_bytes = self.faulted_bytes = growth = 0
+        self._host_bytes, self._host_huge_bytes, self._last_growth = host, huge, growth
+        self._pids, self._newest_pid, self._faults = set(members), newest_pid, faults
 
 
 class MemoryUse:
     """Adds a cell's heaps, memfds, shared mappings and files in memory, without its parent's.
 
-    The pages of a shared mapping outlast the worker that filled them, and no unprivileged process
-    can then ask how many there are. So a mapping counts at its full length, but for no more than
-    the host's shared memory has grown while it was mapped.
+    A shared mapping counts at its full length, or at its `MappingBounds` if those are less.
     """
+
+    _bounds: MappingBounds  # from `start` on
 
     def __init__(self, cell: Cell, inherited_bytes: int, stdin: int) -> None:
         self._cell = cell
@@ -27,15 +66,19 @@ class MemoryUse:
         self._heap_bytes = 0
         self._resident_shared_bytes = 0
         self._mappings: dict[int, int] = {}  # lengths, by inode
-        self._host_shared_bytes = 0
-        self._host_growth_bytes = 0
+        self._mapped_memfds: set[int] = set()  # the inodes among those that are memfds
 
-    def follow_host(self) -> None:
-        """Add to the growth of the host's shared memory, which others' freeing must not undo."""
-        now = procfs.host_shared_bytes()
-        growth = self._host_growth_bytes + max(now - self._host_shared_bytes, 0)
-        self._host_growth_bytes = min(growth, now) if self._mappings else 0
-        self._host_shared_bytes = now
+    def start(self) -> None:
+        """Begin to follow the host. What it did while the guest waited is not the guest's."""
+        self._bounds = MappingBounds(self._cell.guest)
+
+    def has_mappings(self) -> bool:
+        """Return whether the last measurement found a shared mapping."""
+        return bool(self._mappings)
+
+    def follow_host(self, members: dict[int, procfs.Stat]) -> None:
+        """Bring the bounds on the shared mappings up to date."""
+        self._bounds.follow(members, self.has_mappings())
 
     def total_bytes(self, members: dict[int, procfs.Stat], file_bytes: int) -> int:
         """Return the memory that these processes hold now, given that of their files."""
@@ -43,17 +86,23 @@ class MemoryUse:
         if activity != self._activity:
             self._activity = activity
             self._measure_processes(list(members))
-        self.follow_host()
+        self.follow_host(members)
         memfds = procfs.deleted_files(members, are_memfds=True)
-        mapped = sum(length for inode, length in self._mappings.items() if inode not in memfds)
+        # A memfd can be filled with no page fault, and then mapped and closed.
+        closed = sum(self._mappings[inode] for inode in self._mapped_memfds - memfds.keys())
+        anonymous = sum(
+            length for inode, length in self._mappings.items() if inode not in self._mapped_memfds
+        )
+        mapped = closed + min(anonymous, self._bounds.faulted_bytes)
         memfds.pop(os.fstat(self._stdin).st_ino, None)  # the warden's
-        shared = sum(memfds.values()) + file_bytes + min(mapped, self._host_growth_bytes)
+        shared = sum(memfds.values()) + file_bytes + min(mapped, self._bounds.host_growth_bytes)
         return self._heap_bytes + max(shared, self._resident_shared_bytes)
 
     def _measure_processes(self, pids: list[int]) -> None:
         """Read the heaps and mappings, which takes a walk over every page."""
         private = proportional = largest = resident_shared = 0
         mappings: dict[int, int] = {}
+        self._mapped_memfds = set()
         for pid in pids:
             largest = max(largest, *procfs.sizes(pid, "status", b"RssAnon"))
             dirty, anonymous, shared = procfs.sizes(
@@ -62,7 +111,9 @@ class MemoryUse:
             private += max(min(dirty - shared, anonymous), 0)
             proportional += anonymous
             resident_shared += shared
-            for inode, length in _shared_mappings(pid):
+            for inode, length, is_memfd in _shared_mappings(pid):
+                if is_memfd:
+                    self._mapped_memfds.add(inode)
                 # Unmapping a part frees none of it.
                 mappings[inode] = max(length, mappings.get(inode, 0), self._mappings.get(inode, 0))
         # Each is a lower bound: pages that only one process has, or all pages but the parent's.
@@ -75,8 +126,8 @@ class MemoryUse:
         self._mappings = mappings
 
 
-def _shared_mappings(pid: int) -> list[tuple[int, int]]:
-    """Return the inode of each nameless shared object that a process maps, and how far it does."""
+def _shared_mappings(pid: int) -> list[tuple[int, int, bool]]:
+    """Return each nameless shared object that a process maps: inode, extent, and if a memfd."""
     maps = procfs.read_all(f"/proc/{pid}/maps")
     if not any(name in maps for name in _SHARED_NAMES):
         return []
@@ -85,5 +136,6 @@ def _shared_mappings(pid: int) -> list[tuple[int, int]]:
         addresses, _, offset, _, inode, *name = line.split(None, 5)
         if name and name[0].startswith(_SHARED_NAMES) and name[0] != b"/dev/zero":
             start, end = (int(address, 16) for address in addresses.split(b"-"))
-            found.append((int(inode), int(offset, 16) + end - start))
+            extent = int(offset, 16) + end - start
+            found.append((int(inode), extent, name[0].startswith(b"/memfd:")))
     return found

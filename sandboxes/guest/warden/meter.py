@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..system.messages import JobLimits
 
 _HOST_KILLS_EVERY_S = 1.0
+_IDLE_FOLLOW_EVERY_S = 1.0
 _PAGE_BYTES = 4096
 # An interpreter that is still running this long after a kill for memory was not its victim.
 _DYING_S = 1.0
@@ -91,6 +92,8 @@ class Meter:
         self._checked_cpu_s = self._last_cpu_s
         if is_busy and (limit := self.breach()):
             return limit
+        if not is_busy:
+            self._note_idle()
         if not self._disk:
             return None
         known_bytes = self._disk.used_bytes
@@ -127,6 +130,9 @@ class Meter:
             return None
         return max(self._peak, self._high_water()[0] - self._resident)
 
+    def _note_idle(self) -> None:
+        """Note that nothing has run in the cell since the last check."""
+
     def _total_cpu_s(self) -> float:
         """Return the CPU time of all the cell's processes, past and present."""
         total = self._guest_cpu_s()
@@ -161,10 +167,15 @@ class WatchdogMeter(Meter):
     def __init__(self, cell: Cell, stdin: int) -> None:
         super().__init__(cell)
         self._memory = MemoryUse(cell, self._anonymous, stdin)
-        self._memory.follow_host()
+        self._idle_follow_due = 0.0
         self._cpu_share = CpuShare(cell.guest)
         self._sampled_bytes = 0
         self._given_bytes = self._file_bytes(afresh=True)  # the snapshot's
+
+    def start(self, limits: JobLimits) -> None:
+        if not self._has_started:
+            self._memory.start()
+        super().start(limits)
 
     def breach(self) -> str | None:
         members = self._member_stats()
@@ -185,6 +196,12 @@ class WatchdogMeter(Meter):
         if not self._cell.has_forked():
             return super().held_bytes()
         return max(self._sampled_bytes, super().held_bytes())
+
+    def _note_idle(self) -> None:
+        """Follow the host, so that its growth during a sleep is not counted on waking."""
+        if self._memory.has_mappings() or time.monotonic() >= self._idle_follow_due:
+            self._idle_follow_due = time.monotonic() + _IDLE_FOLLOW_EVERY_S
+            self._memory.follow_host(self._member_stats())
 
     def _sample(self, members: dict[int, procfs.Stat], afresh: bool) -> int:
         """Return the memory that the guest has taken, in processes and in files."""

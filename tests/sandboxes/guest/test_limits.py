@@ -1,6 +1,7 @@
 """Every limit has a named outcome. Each program would end by itself if its limit did not hold."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,6 +35,36 @@ for start in range(0, len(buffer), SLICE):
     worker = multiprocessing.get_context("fork").Process(target=fill, args=(start,))
     worker.start()
     worker.join()
+time.sleep(10)
+"""
+# The kernel adds the page faults of these workers to no one's.
+FILLED_BY_UNAWAITED = """
+import mmap, os, signal, time
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+SLICE = 2 * 2**20
+buffer, block = mmap.mmap(-1, 160 * SLICE), b"x" * SLICE
+for start in range(0, len(buffer), SLICE):
+    if not os.fork():
+        buffer[start : start + SLICE] = block
+        os._exit(0)
+    time.sleep(0.01)
+time.sleep(10)
+"""
+FILLED_AND_DROPPED = """
+import mmap, time
+buffer = mmap.mmap(-1, 320 * 2**20)
+for _ in range(320):
+    buffer.write(b"x" * 2**20)
+    buffer.madvise(mmap.MADV_DONTNEED)
+time.sleep(10)
+"""
+FILLED_AND_CLOSED = """
+import ctypes, os, time
+libc, block = ctypes.CDLL(None), b"x" * 2**23
+for _ in range(40):
+    os.write(fd := libc.memfd_create(b"m", 0), block)
+    libc.mmap(None, ctypes.c_size_t(2**23), 1, 1, fd, ctypes.c_long(0))
+    os.close(fd)
 time.sleep(10)
 """
 MEMFD = "import ctypes, mmap, os, time\nfd = ctypes.CDLL(None).memfd_create(b'm', 0)\n"
@@ -133,6 +164,36 @@ def test_passing_the_memory_budget_ends_in_memory(jailed, code):
 @pytest.mark.slow
 def test_shared_memory_counts_once_and_only_as_far_as_it_is_used(jailed, code):
     assert verdict(jailed.execute(f"{code}\ntime.sleep(0.15)", memory_mb=64)) == ("ok", None)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [FILLED_BY_UNAWAITED, FILLED_AND_DROPPED, FILLED_AND_CLOSED],
+    ids=["by workers that nobody waits for", "and dropped", "as memory files, and closed"],
+)
+@pytest.mark.slow
+def test_shared_memory_counts_though_no_process_shows_its_pages(jailed, code):
+    assert verdict(jailed.execute(code, memory_mb=128)) == ("memory", "MemoryLimit")
+
+
+@pytest.mark.slow
+def test_an_unused_mapping_is_not_charged_with_others_shared_memory(jailed):
+    code = """
+import mmap, time
+buffer = mmap.mmap(-1, 2**31)
+time.sleep(0.1)
+grow()
+buffer[:5] = b"small"
+time.sleep(0.1)
+"""
+    with open(os.memfd_create("others"), "wb", 0) as others:
+
+        def grow():
+            others.write(bytes(128 * MIB))
+            time.sleep(0.3)  # for the watchdog to see that the run had no part in it
+
+        result = jailed.execute(code, memory_mb=64, callbacks={"grow": grow})
+    assert verdict(result) == ("ok", None)
 
 
 @pytest.mark.slow
