@@ -24,6 +24,7 @@ from .syscall_policy import SIGNALS, TUNING
 
 _SHM = "/dev/shm/"
 _CONNECT_WAIT_S = 0.02
+_UNIX_FAMILY = socket.AF_UNIX.to_bytes(2, "little")
 _PROC_FILE = re.compile(
     r"/proc/(self|[0-9]{1,9})/(cgroup|cmdline|comm|io|limits|maps|smaps_rollup|stat|statm|status)"
 )
@@ -122,11 +123,14 @@ class Broker:
         """Connect the caller's socket to a port or a Unix socket in its own cell."""
         address = call.memory(1, min(max(call.integer(2), 0), 110))
         if self._plan.namespaces and int.from_bytes(address[:2], "little") != socket.AF_UNIX:
-            return _connect_on_loopback(call.descriptor(0), address)
+            return _connect_briefly(call.descriptor(0), address)
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         if not path:  # an abstract name, which could be anyone's
             raise os_error(errno.EPERM)
         name = self._path_if_own(call, call.locate(path))
+        if self._may_copy_descriptors:
+            return _connect_briefly(call.descriptor(0), _UNIX_FAMILY + name.encode())
+        # A new socket takes the place of the caller's, whose options and duplicates are lost.
         flags = procfs.descriptor_flags(call.pid, call.integer(0))
         with _connected_to(name) as connection:
             connection.setblocking(not flags & os.O_NONBLOCK)
@@ -232,11 +236,11 @@ class Broker:
             self._require_same_cell(call, call.integer(1))
 
 
-def _connect_on_loopback(fd: int, address: bytes) -> int:
-    """Connect a guest's socket to an address that is not a path, within the guest's own network.
+def _connect_briefly(fd: int, address: bytes) -> int:
+    """Connect a guest's socket to a checked path, or to an address in the guest's own network.
 
     Only a listener whose queue is full makes that wait. Others wait for the broker, so the caller
-    then gets EINTR, which means that the connection is still being made.
+    then gets EINTR. A TCP connection is then still being made, and a Unix one must be tried again.
     """
     signal.signal(signal.SIGALRM, lambda *_: None)
     signal.setitimer(signal.ITIMER_REAL, _CONNECT_WAIT_S, _CONNECT_WAIT_S)

@@ -50,6 +50,24 @@ server.bind("socket"); server.listen(); client.connect("socket")
 client.send(b"a"); client.send(b"b")
 print(server.accept()[0].recv(9))
 """,
+    "a socket that is prepared before it connects": """
+import select, socket
+server, client = socket.socket(socket.AF_UNIX), socket.socket(socket.AF_UNIX)
+server.bind("socket"); server.listen()
+client.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 12345)
+copy, poller = client.dup(), select.epoll()
+poller.register(client, select.EPOLLOUT)
+client.connect("socket")
+print(client.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF), poller.poll(5)[0][1], copy.send(b"a"))
+""",
+    "a connection that waits for room": """
+import socket, threading
+server, first, second = (socket.socket(socket.AF_UNIX) for _ in range(3))
+server.bind("socket"); server.listen(0); first.connect("socket")
+threading.Timer(0.2, lambda: server.accept()[0].close()).start()
+second.connect("socket")
+print(second.send(b"a"))
+""",
     "a subprocess that looks at itself": """
 import subprocess, sys
 look = "import os; print([open(f'/proc/{p}/comm').read()[:6] for p in ('self', os.getpid())])"
