@@ -154,6 +154,8 @@ def _exit_error(code: int, request: Header) -> tuple[str, str, str]:
     if code in (-signal.SIGSEGV, -signal.SIGBUS):
         detail = "The query is too long or too deeply nested for the engine."
         return "query_too_complex", detail, "Use fewer brackets, terms and UNIONs."
+    if code == -signal.SIGKILL:  # by the host, since no limit of a query's sends that
+        return "query_worker_lost", "The query's process was killed.", "Try it again."
     return "query_failed", f"The query's process ended with status {code}.", "Try it again."
 
 

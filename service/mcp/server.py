@@ -91,10 +91,12 @@ class McpHandlers:
         self, _: object, params: types.CallToolRequestParams
     ) -> types.CallToolResult:
         """Run a tool. A refusal is returned as a result, so that the model reads its fix."""
+        if not (tool := self._tools.get(params.name)):  # which MCP makes a protocol error
+            detail = f"The service has no tool {params.name[:200]!r}, or has it turned off."
+            unknown = Refusal("unknown_tool", detail, f"It has {', '.join(self._tools)}.")
+            refusal = refusal_for(unknown, "MCP call")
+            raise MCPError(types.INVALID_PARAMS, f"{refusal.detail} {refusal.fix}")
         try:
-            if not (tool := self._tools.get(params.name)):
-                detail = f"The service has no tool {params.name[:200]!r}, or has it turned off."
-                raise Refusal("unknown_tool", detail, f"It has {', '.join(self._tools)}.")
             require(self._principal, *tool.needs, to=f"use {params.name}")
             with self._service.in_flight.track(self._principal, tool.needs):
                 return await tool.call(validate(params.arguments or {}, tool.takes))

@@ -168,6 +168,15 @@ async def test_a_slow_query_blocks_no_other_and_ends_when_abandoned(graph, journ
         await queries.close()
 
 
+async def test_a_query_whose_process_is_killed_is_not_blamed(queries):
+    slow = asyncio.create_task(code_of(queries, ENDLESS))
+    await asyncio.sleep(0)
+    await queries.query("ASK {}")
+    [child] = worker_of(psutil.Process()).children()
+    child.kill()
+    assert await slow == "query_worker_lost"
+
+
 async def test_a_killed_worker_is_replaced(queries):
     slow = asyncio.create_task(code_of(queries, ENDLESS))
     await asyncio.sleep(0)

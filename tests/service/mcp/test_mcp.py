@@ -70,6 +70,9 @@ async def test_each_tool_and_resource_works(service, way):
         assert (await client.list_resource_templates()).resource_templates == []
         with pytest.raises(MCPError, match="no resource"):
             await client.read_resource("warmgraph://nothing")
+        with pytest.raises(MCPError, match=r"no tool 'nothing'.*run_python") as unknown:
+            await client.call_tool("nothing", {})
+        assert unknown.value.code == -32602
 
 
 async def test_a_workspace_keeps_state_and_a_lost_one_says_how_to_go_on(service):
@@ -209,5 +212,6 @@ def test_hanging_up_ends_the_run(service):
 async def test_with_no_service_it_has_its_own_and_run_python_can_be_left_off(tmp_path):
     async with over_stdio(tmp_path, WARMGRAPH_MCP_RUN_PYTHON=0) as client:
         assert await tools(client) == {"sparql", "graph_sandbox"}
-        assert "turned off" in await said(client, "run_python", True, code="1")
+        with pytest.raises(MCPError, match="turned off"):
+            await client.call_tool("run_python", {"code": "1"})
         assert "true" in await said(client, "sparql", query="ASK { :base a :WarmSnapshot }")
