@@ -130,6 +130,13 @@ def test_a_file_where_the_snapshot_has_a_directory_is_refused_and_the_parent_sta
     assert host.value("N", snapshot=snapshot) == before
 
 
+@pytest.mark.parametrize("action", ["", "/{id}/branch", "/{id}/execute", "/{id}/rollback"])
+def test_openapi_calls_a_body_required_only_if_it_is(host, action):
+    described = taken(host.http.get("/openapi.json"))["paths"][f"/workspaces{action}"]["post"]
+    reply = host.http.post(f"/workspaces{action}".format(id=host.open().id))
+    assert described["requestBody"]["required"] == reply.is_client_error
+
+
 def test_allow_names_every_method_of_a_path(host):
     assert host.http.patch("/snapshots").headers["allow"] == "GET, POST"
     assert host.http.patch("/workspaces/a/files/b").headers["allow"] == "DELETE, GET, PUT"

@@ -57,6 +57,13 @@ def test_under_landlock_alone_the_branches_are_copies(space):
     assert_independent([space, *branches])
 
 
+def test_a_full_stop_in_a_threads_name_stays_out_of_the_fix(space):
+    space.value(THREAD.replace("'w'", "'Dr. Who'") + "; numbers = (n for n in range(3))")
+    problem = refused(space.try_branch(), 409, "cannot_branch")
+    assert "running (Dr. Who)" in problem["detail"]
+    assert "For a fork: " in problem["fix"] and "Who" not in problem["fix"]
+
+
 def test_a_copy_drops_variables_only_if_that_is_allowed(space):
     space.value(f"{THREAD}; numbers = (n for n in range(3))")
     problem = refused(space.try_branch(), 409, "cannot_branch")
