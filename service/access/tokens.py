@@ -15,7 +15,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from ...client.discovery import PRINCIPALS_PREFIX
-from ...kg import ADMIN, Ontology, UnknownName
+from ...kg import ADMIN, KnowledgeGraph, Ontology, Principal, UnknownName
 from ...sandboxes.protocol import SetupError
 from .. import audit
 from ..logs import timestamp
@@ -55,6 +55,11 @@ class Token:
         return self.expires is not None and datetime.fromisoformat(self.expires).timestamp() <= now
 
 
+def holder_of(graph: KnowledgeGraph, token: Token) -> Principal:
+    """Return the principal of an active token, marked with that token's id."""
+    return replace(graph.principals[token.principal], token=token.id)
+
+
 class Tokens:
     """The principals' tokens by their hashes, in memory and in `tokens.json`."""
 
@@ -78,7 +83,7 @@ class Tokens:
         return self._active(self._by_hash.get(hashlib.sha256(secret).hexdigest()))
 
     def require_active_id(self, id: str) -> Token:
-        """Do as `require_active`, for a caller who has proved by other means that it has this."""
+        """Return the token with this id, for a caller who has proved otherwise that it holds it."""
         return self._active(next((each for each in self._by_hash.values() if each.id == id), None))
 
     def _active(self, token: Token | None) -> Token:

@@ -15,7 +15,8 @@ from ..network.gate import NetworkGate
 from ..schema.parsing import Parser
 from ..schema.reading import refuse_large_code
 from ..schema.refusals import Refusal
-from ..schema.requests import CallRequest, source_bytes
+from ..schema.requests import CallRequest
+from ..schema.text import source_bytes
 from ..settings import Settings
 from .memory import MemoryBudget
 from .recorder import Recorder

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ..schema.requests import File, Message, Name, Packages
+from ..schema.fields import Name, Packages
+from ..schema.requests import File, Message
 
 NEW = "new"
 

@@ -18,7 +18,8 @@ from ...kg import CodeRule
 from ...sandboxes.encoded import EncodedInputs
 from ...sandboxes.parsing import parse
 from ...sandboxes.protocol import Sandbox
-from ..schema.requests import ExecuteRequest, source_bytes
+from ..schema.requests import ExecuteRequest
+from ..schema.text import source_bytes
 from .annotations import early_annotation
 
 NATIVE_RUNTIME = "NativeRuntime"

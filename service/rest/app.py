@@ -15,8 +15,7 @@ from ..schema.reading import invalid_request
 from ..schema.refusals import Refusal
 from ..schema.replies import Problem
 from .bodies import BODY_MODELS, refusal_response
-from .e2b.front import E2bFront
-from .express import Express
+from .direct_routes import DirectRoutes
 from .gate import Gate
 from .route_permissions import DOCS_FILES
 from .routes import (
@@ -49,6 +48,9 @@ _ROUTES = (
     ontology,
     operations,
     tokens,
+    advisories,
+    mcp,
+    console,
 )
 
 
@@ -65,11 +67,10 @@ def create_app(service: Service, token: str | None) -> FastAPI:
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.service = service
-    for routes in (*_ROUTES, advisories, mcp, console):
+    for routes in _ROUTES:
         app.include_router(routes.router)
-    app.add_middleware(Express)
+    app.add_middleware(DirectRoutes)
     app.add_middleware(Gate, service=service, token=token)
-    app.add_middleware(E2bFront, service=service, token=token)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -92,7 +93,7 @@ def create_app(service: Service, token: str | None) -> FastAPI:
 def _methods_for(path: str) -> str:
     """Return every method that some route takes at a path, as `Allow` lists them."""
     methods: set[str] = set()
-    for module in (*_ROUTES, mcp, console):
+    for module in _ROUTES:
         for route in module.router.routes:
             if isinstance(route, Route) and route.path_regex.fullmatch(path):
                 methods |= route.methods or set()

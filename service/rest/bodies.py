@@ -159,6 +159,11 @@ async def read_message(request: Request, model: type[M], may_be_empty: bool = Fa
     return await service_of(request).parser.parse(read_json, body, model)
 
 
+def hung_up() -> Refusal:
+    """Return the refusal that is recorded for a caller who has gone."""
+    return Refusal("hung_up", "The caller has gone.", "No one reads this.")
+
+
 async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:
     """Await `work`, and cancel it if the caller goes away. The body must have been read."""
     task = asyncio.current_task()
@@ -180,7 +185,7 @@ async def unless_hung_up(request: Request, work: Awaitable[T]) -> T:
     except asyncio.CancelledError:
         if not (watcher and watcher.done()) or task.uncancel():
             raise
-        raise Refusal("hung_up", "The caller has gone.", "No one reads this.") from None
+        raise hung_up() from None
     finally:
         timer.cancel()
         if watcher:

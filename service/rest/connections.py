@@ -28,11 +28,13 @@ _PROGRESS_BYTES = 16 << 10  # less than this does not count, or a trickle would 
 _HEAVY_BYTES = 8 << 20
 _FRAGMENT = 1 << 20  # characters
 
+# How long a caller may make no progress: as a rule, and in the cases below.
 _STALLED_S = 60
 # A caller may take its time over each line of a batch, and TCP shows that progress only in lumps.
 _SLOW_READER_S = 600
-_IN_THE_WAY_S = 5
-_STOPPING_S = 3
+_IN_THE_WAY_S = 5  # while it holds a workspace or memory that another request is waiting for
+_STOPPING_S = 3  # while the service is shutting down
+# A failed WebSocket is closed once its caller has sent nothing for this long.
 _QUIET_S = 0.5
 
 

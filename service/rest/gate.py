@@ -4,18 +4,19 @@ import hmac
 import ipaddress
 from base64 import b64decode
 from contextlib import suppress
-from dataclasses import replace
 from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...kg import ADMIN, Principal
 from .. import audit
-from ..access.tokens import GET_A_TOKEN
+from ..access.tokens import GET_A_TOKEN, holder_of
 from ..app import Service
 from ..schema.refusals import Refusal, refusal_for
 from .bodies import refusal_response
+from .e2b.front import E2bFront
 from .route_permissions import admit, is_open
 
 
@@ -27,7 +28,7 @@ def is_loopback(host: str) -> bool:
 
 
 class Gate:
-    """The middleware in front of every route but E2B's.
+    """The middleware in front of every route. `E2bFront` authenticates those under /e2b.
 
     With no token every caller is the admin, and only `Host` and `Origin` are checked.
     """
@@ -36,6 +37,7 @@ class Gate:
         self._app = app
         self._service = service
         self._token = token.encode(errors="surrogateescape") if token else None
+        self._e2b = E2bFront(service, token)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -49,9 +51,14 @@ class Gate:
 
         method = scope.get("method", "WS")
         path = scope["path"]
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        is_e2b = path.startswith("/e2b/") and scope["type"] == "http"
         audit.actor.set(None)
         try:
-            if principal := self._identify(scope):
+            _refuse_foreign(headers, has_token=self._token is not None)
+            if is_e2b:
+                return await self._e2b.serve(scope, receive, send_and_note)
+            if principal := self._identify(path, headers):
                 scope["principal"] = principal
                 audit.actor.set(principal.name)
             if principal is None or principal is ADMIN:
@@ -64,29 +71,32 @@ class Gate:
             refusal = refusal_for(error, f"{method} {path}")
             if has_begun:  # a streamed reply, which the caller will find cut short
                 return
-            response = refusal_response(refusal)
-            if refusal.status == 401:
-                for scheme in ("Bearer", "Basic"):
-                    response.headers.append("WWW-Authenticate", f'{scheme} realm="warmgraph"')
+            response = self._e2b.refusal_response(scope, refusal) if is_e2b else _response(refusal)
             await response(scope, receive, send)
 
-    def _identify(self, scope: Scope) -> Principal | None:
+    def _identify(self, path: str, headers: dict[bytes, bytes]) -> Principal | None:
         """Return the request's principal, or None on a route that is open to all, or refuse it."""
-        headers: dict[bytes, bytes] = dict(scope["headers"])
-        scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
-        refuse_foreign(headers, has_token=self._token is not None)
-        if is_open(scope["path"]):
+        if is_open(path):
             return None
+        scheme, _, credentials = headers.get(b"authorization", b"").partition(b" ")
         secret = _token_in(scheme.lower(), credentials.strip())
         if self._token is None or hmac.compare_digest(secret, self._token):
             return ADMIN
         if not credentials:
             raise Refusal("missing_token", "The request has no token.", GET_A_TOKEN)
-        token = self._service.tokens.require_active(secret)
-        return replace(self._service.graph.principals[token.principal], token=token.id)
+        return holder_of(self._service.graph, self._service.tokens.require_active(secret))
 
 
-def refuse_foreign(headers: dict[bytes, bytes], has_token: bool) -> None:
+def _response(refusal: Refusal) -> Response:
+    """Return the reply for a refusal. One for want of a token says how to send it."""
+    response = refusal_response(refusal)
+    if refusal.status == 401:
+        for scheme in ("Bearer", "Basic"):
+            response.headers.append("WWW-Authenticate", f'{scheme} realm="warmgraph"')
+    return response
+
+
+def _refuse_foreign(headers: dict[bytes, bytes], has_token: bool) -> None:
     """Refuse a request that a page of another site could have had a browser send."""
     host = headers.get(b"host", b"").decode("latin-1")
     if not has_token and not is_loopback(_host_name(host)):

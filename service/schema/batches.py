@@ -43,14 +43,14 @@ def read_batch(body: bytes) -> tuple[ExecuteRequest, Items]:
 
 
 def read_item(line: bytes) -> ExecuteRequest | str:
-    """Return the fields that one item gives, for `with_defaults`, or its code if that is all."""
+    """Return the fields that one item gives, for `complete_item`, or its code if that is all."""
     fields = parse_json(line, "The item")
     if len(fields) == 1 and isinstance(code := fields.get("code"), str) and len(line) < LARGE_BODY:
         return code
     return _some_fields(fields)
 
 
-def with_defaults(item: ExecuteRequest | str, defaults: ExecuteRequest) -> ExecuteRequest:
+def complete_item(item: ExecuteRequest | str, defaults: ExecuteRequest) -> ExecuteRequest:
     """Return an item's whole request, or raise a Refusal if the two do not make one."""
     if isinstance(item, str):
         given = {"code": item}

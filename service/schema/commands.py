@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal, NotRequired
 from pydantic import AfterValidator, BeforeValidator, Field
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from .fields import Environment, Labels, Name, Variable
 from .paths import GuestPath
 from .reading import parse_json, validate
 from .refusals import Refusal
-from .requests import Environment, Labels, Message, Name, StdinFields, Variable, to_bytes
+from .requests import Message, StdinFields
+from .text import to_bytes
 
 # No process lives longer.
 LONGEST_COMMAND_S = 3600

@@ -6,14 +6,15 @@ from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from .paths import relative_path
 from .reading import read_json, validate
 from .refusals import Refusal
-from .requests import ExecuteRequest, relative_path
+from .requests import ExecuteRequest
 
 # verl hangs up 10 s after the two timeouts together. A 504 that comes sooner is tried again.
 _GRACE_S = 8
 NO_LIMIT_MB = 4096
-_LEFT_OUT = "IGNORE_THIS_FILE"
+_IGNORED_FILE_MARK = "IGNORE_THIS_FILE"
 
 
 def _refuse_boolean(value: object) -> object:
@@ -75,7 +76,7 @@ def read_run_code(
         "files": {
             path: {"base64": content}
             for path, content in given.files.items()
-            if content is not None and _LEFT_OUT not in path
+            if content is not None and _IGNORED_FILE_MARK not in path
         },
     }
     if given.compile_timeout > 0:

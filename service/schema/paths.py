@@ -1,12 +1,26 @@
-"""Paths in a workspace, and the description of what is at one."""
+"""Paths in a run or a workspace, and the description of what is at one."""
 
 from typing import Annotated, Literal, NotRequired
 
 from pydantic import AfterValidator
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from .text import check_system_text
+
 _LONGEST_NAME = 255
 _DEEPEST_PATH = 100
+
+
+def relative_path(path: str) -> str:
+    """Return a normalised path inside the work directory, or raise ValueError."""
+    parts = [part for part in check_system_text(path).split("/") if part not in ("", ".")]
+    if path.startswith("/") or ".." in parts:
+        raise ValueError(f"{path[:200]!r} leaves the work directory. Give a relative path, no '..'")
+    if not parts or len(parts) > _DEEPEST_PATH:
+        raise ValueError(f"a path has 1 to {_DEEPEST_PATH} names")
+    if any(len(part.encode()) > _LONGEST_NAME for part in parts):
+        raise ValueError(f"a name in a path has at most {_LONGEST_NAME} bytes")
+    return "/".join(parts)
 
 
 def guest_path(path: str) -> str:

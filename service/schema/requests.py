@@ -1,29 +1,37 @@
 """What callers send. Each field is checked here, so that nothing further in has to."""
 
-import codecs
-import json
-import keyword
-import re
-from base64 import b64decode
-from collections.abc import Mapping
-from contextlib import suppress
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
-    GetPydanticSchema,
     PrivateAttr,
     ValidationInfo,
     model_validator,
 )
 
-from ...kg import is_plain_requirement
 from ...sandboxes.encoded import EncodedInputs
+from .fields import (
+    Arguments,
+    Base64,
+    Callback,
+    Environment,
+    Imports,
+    Inputs,
+    Labels,
+    MemoryMb,
+    Name,
+    Packages,
+    Text,
+    at_most,
+    decode_base64,
+    read_as,
+)
+from .paths import relative_path
+from .text import to_bytes
 
 PYTHON = "python"
 A_FILE = 'a file is {"text": …} or {"base64": …}'
@@ -31,114 +39,6 @@ MAIN_IS_TAKEN = "main.py is where `code` goes. Send it there, or rename the file
 ONE_STDIN = "give stdin or stdin_base64, not both"
 
 _MOST_FILES = 10_000
-_LONGEST_NAME = 255
-_DEEPEST_PATH = 100
-# The kernel refuses to start a program with a longer variable.
-_LONGEST_VARIABLE = 128 * 1024 - 1
-# They are for host names, and take time that grows with the square of the text.
-_SLOW_CODECS = ("punycode", "idna")
-_CODING_LINE = re.compile(r"(?:[ \t\f]*(?:#.*)?\r?\n)??[ \t\f]*#.*?coding[:=][ \t]*([-\w.]+)", re.A)
-
-
-def to_bytes(text: str, encoding: str = "utf-8") -> bytes:
-    """Encode text, with U+DC80 to U+DCFF standing for single bytes as in Python's file names."""
-    try:
-        return text.encode(encoding, "surrogateescape")
-    except (ValueError, LookupError):
-        return text.encode("utf-8", "surrogatepass")
-
-
-def source_bytes(code: str) -> bytes:
-    """Return the bytes of `main.py` for this code, in the encoding that its coding line names."""
-    with suppress(UnicodeEncodeError):  # text of ASCII and escaped bytes is a file already
-        return code.encode("ascii", "surrogateescape")
-    if declared := _CODING_LINE.match(code[:1000]):
-        with suppress(LookupError):
-            if codecs.lookup(declared[1]).name not in _SLOW_CODECS:
-                return to_bytes(code, declared[1])
-    return to_bytes(code)
-
-
-def _check_text(value: str) -> str:
-    if not value.isascii() and value != value.encode(errors="replace").decode():
-        raise ValueError("it has a lone surrogate, so it is not text")
-    return value
-
-
-def _check_system_text(value: str) -> str:
-    if "\0" in value:
-        raise ValueError("it has a NUL character")
-    return _check_text(value)
-
-
-def relative_path(path: str) -> str:
-    """Return a normalised path inside the work directory, or raise ValueError."""
-    parts = [part for part in _check_system_text(path).split("/") if part not in ("", ".")]
-    if path.startswith("/") or ".." in parts:
-        raise ValueError(f"{path[:200]!r} leaves the work directory. Give a relative path, no '..'")
-    if not parts or len(parts) > _DEEPEST_PATH:
-        raise ValueError(f"a path has 1 to {_DEEPEST_PATH} names")
-    if any(len(part.encode()) > _LONGEST_NAME for part in parts):
-        raise ValueError(f"a name in a path has at most {_LONGEST_NAME} bytes")
-    return "/".join(parts)
-
-
-def _check_module_name(name: str) -> str:
-    if len(name) > _LONGEST_NAME or not all(part.isidentifier() for part in name.split(".")):
-        raise ValueError(f"{name[:200]!r} is not a module's name, such as scipy.stats")
-    return name
-
-
-def _check_callback_name(name: str) -> str:
-    if not (name.isidentifier() and name.isascii()) or keyword.iskeyword(name) or "__" in name[:2]:
-        raise ValueError(f"{name[:200]!r} cannot be a function's name. Use one such as search")
-    return name
-
-
-def _check_requirement(text: str) -> str:
-    if len(text) > _LONGEST_NAME or not is_plain_requirement(text.strip(), extras=True):
-        raise ValueError(
-            f"{text[:200]!r} is not a name with version specifiers, such as tabulate>=0.9. "
-            "URLs, paths and options are not taken"
-        )
-    return text.strip()
-
-
-def _check_environment(env: dict[str, str]) -> dict[str, str]:
-    for name, value in env.items():
-        if not name or "=" in name:
-            raise ValueError(f"{name[:200]!r} cannot be the name of a variable")
-        if len(f"{name}={value}".encode()) > _LONGEST_VARIABLE:
-            raise ValueError(f"{name[:200]} is over 128 KiB. Send it in stdin, inputs or files")
-    return env
-
-
-def _check_arguments(args: list[str]) -> list[str]:
-    if any("\0" in each for each in args):
-        raise ValueError("one has a NUL character")
-    if sum(len(to_bytes(each)) for each in args) > _LONGEST_VARIABLE:
-        raise ValueError("they are over 128 KiB. Send more in stdin, inputs or files")
-    return args
-
-
-def _check_json_depth(values: dict[str, Any]) -> dict[str, Any]:
-    try:
-        json.dumps([[[[values]]]], allow_nan=False)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    return values
-
-
-def _decode_base64(text: str) -> bytes:
-    try:
-        return b64decode("".join(text.split()), validate=True)
-    except ValueError:
-        raise ValueError("it is not base64") from None
-
-
-def _check_base64(text: str) -> str:
-    _decode_base64(text)
-    return text
 
 
 class Message(BaseModel):
@@ -163,7 +63,7 @@ class File(Message):
         if (self.text is None) == (self.base64 is None):
             raise ValueError(A_FILE)
         self._content = (
-            _decode_base64(self.base64 or "") if self.text is None else to_bytes(self.text)
+            decode_base64(self.base64 or "") if self.text is None else to_bytes(self.text)
         )
         return self
 
@@ -194,42 +94,7 @@ def _check_file_paths(files: dict[str, File], given: ValidationInfo) -> dict[str
     return placed
 
 
-def _at_most(entries: int) -> BeforeValidator:
-    """Return a validator that limits a mapping's size before its entries are checked.
-
-    pydantic would otherwise check every entry first, and keep an error for each.
-    """
-
-    def count(given: object) -> object:
-        if isinstance(given, dict) and len(given) > entries:
-            raise ValueError(f"it has {len(given)} entries, and the limit is {entries}")
-        return given
-
-    return BeforeValidator(count)
-
-
-def _read_as(kind: Any) -> GetPydanticSchema:
-    """Mark a field that is checked as `kind`, and may hold another type once it is compacted."""
-    return GetPydanticSchema(lambda _, handler: handler(kind))
-
-
-Text = Annotated[str, AfterValidator(_check_text)]
-Base64 = Annotated[str | bytes, _read_as(str), AfterValidator(_check_base64)]
-Inputs = Annotated[Mapping[str, Any], _read_as(dict[str, Any]), AfterValidator(_check_json_depth)]
-Name = Annotated[str, Field(max_length=1000)]
-Variable = Annotated[str, AfterValidator(_check_system_text)]
-Files = Annotated[dict[str, File], _at_most(_MOST_FILES), AfterValidator(_check_file_paths)]
-Environment = Annotated[
-    dict[Variable, Variable], _at_most(1000), AfterValidator(_check_environment)
-]
-Imports = Annotated[list[Annotated[str, AfterValidator(_check_module_name)]], Field(max_length=200)]
-Packages = Annotated[
-    list[Annotated[str, AfterValidator(_check_requirement)]], Field(max_length=200)
-]
-Arguments = Annotated[list[str], Field(max_length=10_000), AfterValidator(_check_arguments)]
-Callback = Annotated[Name, AfterValidator(_check_callback_name)]
-Labels = Annotated[dict[Name, Name], _at_most(32)]
-MemoryMb = Annotated[int, Field(ge=8, description="On top of what the snapshot holds.")]
+Files = Annotated[dict[str, File], at_most(_MOST_FILES), AfterValidator(_check_file_paths)]
 
 
 class Placement(Message):
@@ -244,7 +109,7 @@ class Placement(Message):
 class StdinFields(Message):
     """A program's standard input, as text or as bytes."""
 
-    stdin: Annotated[str | bytes, _read_as(str)] = ""
+    stdin: Annotated[str | bytes, read_as(str)] = ""
     stdin_base64: Base64 | None = Field(None, description="In place of `stdin`, for bytes.")
 
     @model_validator(mode="after")
@@ -259,7 +124,7 @@ class StdinFields(Message):
         given = self.stdin if self.stdin_base64 is None else self.stdin_base64
         if isinstance(given, bytes):
             return given
-        return to_bytes(given) if self.stdin_base64 is None else _decode_base64(given)
+        return to_bytes(given) if self.stdin_base64 is None else decode_base64(given)
 
     def compacted(self) -> Self:
         return self.model_copy(update=self._compacted_stdin())
@@ -312,7 +177,7 @@ class StreamOptions(Message):
 
     type: Literal["start"] = "start"
     workspace: Name | None = None
-    serves: Annotated[dict[Callback, Literal["sync", "async"]], _at_most(100)] = Field(
+    serves: Annotated[dict[Callback, Literal["sync", "async"]], at_most(100)] = Field(
         default_factory=dict, description="The callbacks that are the caller's own."
     )
 

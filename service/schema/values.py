@@ -16,7 +16,7 @@ from .refusals import Refusal
 
 # Text with no more commas and brackets than this is parsed on the event loop, however long it is.
 _FEW_VALUES = 20_000
-_UNBROKEN_BYTES = 256 << 10
+_YIELD_EVERY_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +46,14 @@ def read_bundle(sent: bytes) -> dict[str, str | JsonText] | None:
 
 def _as_text(value: object) -> JsonText:
     """Write a value as JSON, or raise if it would be too deep for a caller's parser in a reply."""
-    return JsonText(json.dumps([[[[value]]]], allow_nan=False, separators=(",", ":"))[4:-4])
+    # The four lists stand for the levels that a reply puts around the value.
+    nested = json.dumps([[[[value]]]], allow_nan=False, separators=(",", ":"))
+    return JsonText(nested[4:-4])
 
 
 async def add_unparsed(reply: Any, unparsed: Mapping[str | int, bytes], parser: Parser) -> None:
     """Put a result's `unparsed` values into its reply. One that is no JSON counts as truncated."""
-    unbroken = 0
+    since_yield = 0
     for place, sent in unparsed.items():
         read = read_variable if isinstance(place, str) else read_bundle
         try:
@@ -63,9 +65,9 @@ async def add_unparsed(reply: Any, unparsed: Mapping[str | int, bytes], parser: 
             reply["truncated"] = True
         if value is None and isinstance(place, str):
             del reply["vars"][place]
-        unbroken += len(sent)
-        if unbroken >= _UNBROKEN_BYTES:
-            unbroken = 0
+        since_yield += len(sent)
+        if since_yield >= _YIELD_EVERY_BYTES:
+            since_yield = 0
             await asyncio.sleep(0)
     reply["outputs"] = [bundle for bundle in reply["outputs"] if bundle is not None]
 

@@ -3,11 +3,11 @@
 import hmac
 from base64 import b64decode
 from contextlib import suppress
-from dataclasses import replace
 
 from starlette.requests import Request
 
 from ....kg import ADMIN, Principal
+from ...access.tokens import holder_of
 from ...app import Service
 from ...schema.refusals import Refusal
 from .messages import not_supported
@@ -40,8 +40,7 @@ class E2bKeys:
             return ADMIN
         if not key:
             raise Refusal("missing_token", "The request has no X-API-KEY.", _SET_A_KEY)
-        token = self._service.tokens.require_active(key)
-        return replace(self._service.graph.principals[token.principal], token=token.id)
+        return holder_of(self._service.graph, self._service.tokens.require_active(key))
 
     def access_token(self, sandbox: E2bSandbox, key_id: str) -> str:
         """Return the token by which the holder of an API key calls this sandbox."""
@@ -60,8 +59,7 @@ class E2bKeys:
             raise Refusal("wrong_token", detail, "`Sandbox.connect(id)` gets it.")
         if not key_id:
             return ADMIN
-        token = self._service.tokens.require_active_id(key_id)
-        return replace(self._service.graph.principals[token.principal], token=token.id)
+        return holder_of(self._service.graph, self._service.tokens.require_active_id(key_id))
 
 
 def refuse_other_user(request: Request) -> None:

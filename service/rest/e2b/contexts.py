@@ -101,7 +101,7 @@ class Contexts:
         The variables of the context `forget` are dropped first. Returns any notices of what the
         workspace has lost since its last call.
         """
-        if not (env or forget) and self._state.entered == self._mark(id):
+        if not (env or forget) and self._state.entered == self._state_key(id):
             return []
         self._state.entered = None
         cwd = self.all()[self.require(id)]
@@ -116,11 +116,11 @@ class Contexts:
             detail = f"The context {id} cannot be entered: {cause}."
             raise Refusal("call_declined", detail, "Check its `cwd`, or restart it.")
         if not env:
-            self._state.entered = self._mark(id)
+            self._state.entered = self._state_key(id)
         return reply.get("notices", [])
 
-    def _mark(self, id: str) -> tuple[object, ...]:
-        """Return a value that differs once the context, the process or its interpreter does."""
+    def _state_key(self, id: str) -> tuple[object, ...]:
+        """Return a value that changes when the context, the process or its interpreter does."""
         workspace = self._sandbox.workspace
         process = ref(workspace.resident) if workspace.resident else object()
         return id, process, workspace.losses

@@ -2,23 +2,23 @@
 
 from collections.abc import Sequence
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from ....kg import ADMIN, Principal
 from ... import audit
 from ...access.permissions import require
 from ...app import Service
-from ...schema.refusals import Refusal, refusal_for
-from ..gate import refuse_foreign
+from ...schema.refusals import Refusal
 from . import control, files, interpreter, processes, watchers
 from .access import KEYS, SANDBOX, SANDBOXES, E2bKeys, refuse_other_user
 from .messages import DEFAULT_TIMEOUT_S, not_supported
 from .sandboxes import E2bSandboxes
 from .wire import control_refusal, sandbox_refusal
 
+_SANDBOX_HEADER = "e2b-sandbox-id"
 _SEE_THE_GUIDE = "The guide to E2B's SDK lists what works."
 # What is refused, by a word in its path.
 _LACKING = {
@@ -44,52 +44,38 @@ _SANDBOX_ROUTES = [
 
 
 class E2bFront:
-    """Middleware that serves /e2b in place of the gate, and passes every other request on.
+    """Serves the requests under /e2b, which the gate hands to it.
 
     A request that names a sandbox in `E2b-Sandbox-Id` needs that sandbox's access token, and any
     other an API key. Either way its principal needs :Execute.
     """
 
-    def __init__(self, app: ASGIApp, service: Service, token: str | None) -> None:
-        self._app, self._service, self._has_token = app, service, bool(token)
+    def __init__(self, service: Service, token: str | None) -> None:
+        self._service = service
         self._sandboxes = E2bSandboxes(service)
         self._keys = E2bKeys(service, token)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith("/e2b/"):
-            return await self._app(scope, receive, send)
-        has_begun = False
-
-        async def send_and_note(message: Message) -> None:
-            nonlocal has_begun
-            has_begun = True
-            await send(message)
-
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Authenticate a request, and answer it by its route. Raises whatever that does."""
         scope[SANDBOXES], scope[KEYS] = self._sandboxes, self._keys
         request = Request(scope, receive)
-        sandbox_id = request.headers.get("e2b-sandbox-id")
-        audit.actor.set(None)
-        try:
-            refuse_foreign(dict(scope["headers"]), self._has_token)
-            scope["principal"] = principal = self._identify(request, sandbox_id)
-            audit.actor.set(principal.name)
-            require(principal, "Execute", to="use E2B's API")
-            with self._service.in_flight.track(principal, ("Execute",)):
-                if sandbox_id is not None:
-                    await self._admit_to_sandbox(request)
-                route = _route_for(scope, control.ROUTES if sandbox_id is None else _SANDBOX_ROUTES)
-                response = await route.endpoint(request)
-                await response(scope, receive, send_and_note)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            refusal = refusal_for(error, f"{request.method} {scope['path']}")
-            if has_begun:  # a streamed reply, which the caller will find cut short
-                return
-            if sandbox_id is None:
-                await control_refusal(refusal)(scope, receive, send)
-            else:
-                await sandbox_refusal(request, refusal)(scope, receive, send)
+        sandbox_id = request.headers.get(_SANDBOX_HEADER)
+        scope["principal"] = principal = self._identify(request, sandbox_id)
+        audit.actor.set(principal.name)
+        require(principal, "Execute", to="use E2B's API")
+        with self._service.in_flight.track(principal, ("Execute",)):
+            if sandbox_id is not None:
+                await self._admit_to_sandbox(request)
+            route = _route_for(scope, control.ROUTES if sandbox_id is None else _SANDBOX_ROUTES)
+            response = await route.endpoint(request)
+            await response(scope, receive, send)
+
+    def refusal_response(self, scope: Scope, refusal: Refusal) -> Response:
+        """Return the reply for a refusal, in the form that E2B has for this kind of request."""
+        request = Request(scope)
+        if _SANDBOX_HEADER in request.headers:
+            return sandbox_refusal(request, refusal)
+        return control_refusal(refusal)
 
     def _identify(self, request: Request, sandbox_id: str | None) -> Principal:
         if sandbox_id is None:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
+from ...schema.fields import Environment, Labels, Name
 from ...schema.refusals import Refusal
-from ...schema.requests import Environment, Labels, Message, Name
+from ...schema.requests import Message
 
 A_CENTURY_S = 100 * 365 * 86400
 DEFAULT_TIMEOUT_S = 300

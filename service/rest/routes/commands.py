@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response, WebSocket, WebSocketDisconnect
 from starlette.requests import HTTPConnection
 
-from ...access.buffers import UNCOUNTED_BYTES
 from ...schema.commands import (
     AttachFrame,
     CommandReply,
@@ -19,13 +18,12 @@ from ...schema.commands import (
     read_opening_frame,
     read_steering_frame,
 )
-from ...schema.refusals import Refusal, refusal_for
+from ...schema.refusals import refusal_for
 from ...schema.replies import ExecuteReply, bulk_of, output_frame
 from ...workspaces.command import CommandTable, WorkspaceCommand
 from ...workspaces.command_output import STREAMS, Follower
 from ..bodies import (
     REFUSALS,
-    charge,
     json_response,
     principal_of,
     read_body,
@@ -36,13 +34,13 @@ from ..bodies import (
     unless_hung_up,
 )
 from ..large_replies import run_response
+from ..websocket_frames import receive_first_frame, receive_frame
 
 router = APIRouter(prefix="/workspaces/{id}/commands", tags=["commands"], responses=REFUSALS)
 
 _BYTES = {
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 }
-_FIRST_FRAME_S = 30
 # Input that a stream may send ahead of what its command has taken.
 _MOST_WAITING_FRAMES = 8
 
@@ -129,13 +127,7 @@ class _CommandStream:
 
     async def serve(self) -> dict[str, Any]:
         """Follow the command that the first frame names or describes, and return its result."""
-        try:
-            frame = await asyncio.wait_for(self._receive(), _FIRST_FRAME_S)
-        except TimeoutError:
-            detail = f"No frame came within {_FIRST_FRAME_S} s."
-            raise Refusal("no_request", detail, "Send a command, or the `id` of one.") from None
-        if len(frame) > UNCOUNTED_BYTES:
-            charge(self._socket, len(frame))
+        frame = await receive_first_frame(self._socket, "Send a command, or the `id` of one.")
         opening = await self._service.parser.parse(read_opening_frame, frame)
         async with AsyncExitStack() as stack:
             if isinstance(opening, AttachFrame):
@@ -145,7 +137,11 @@ class _CommandStream:
                 running = self._service.commands.running(self._workspace, opening, principal)
                 command = await stack.enter_async_context(running)
             follower = stack.enter_context(command.following())
-            work = (self._send_output(command, follower), self._steer(command), self._feed(command))
+            work = (
+                self._send_output(command, follower),
+                self._obey_frames(command),
+                self._write_input(command),
+            )
             tasks = [asyncio.create_task(each) for each in work]
             for task in tasks:
                 stack.callback(task.cancel)
@@ -166,10 +162,10 @@ class _CommandStream:
         for stream, decoder in decoders.items():
             await self._send_text(stream, decoder.decode(b"", final=True))
 
-    async def _steer(self, command: WorkspaceCommand) -> None:
+    async def _obey_frames(self, command: WorkspaceCommand) -> None:
         """Obey the caller's frames. A bad one ends the stream, as a hang-up does."""
         while True:
-            frame = await self._receive()
+            frame = await receive_frame(self._socket)
             order = await self._service.parser.parse(read_steering_frame, frame)
             if not command.is_running:  # its result is on the way
                 continue
@@ -185,18 +181,12 @@ class _CommandStream:
                 case _:
                     command.cancel()
 
-    async def _feed(self, command: WorkspaceCommand) -> None:
+    async def _write_input(self, command: WorkspaceCommand) -> None:
         """Write the caller's input. It has its own task, so that no signal waits for it."""
         while True:
             data = await self._input.get()
             if command.is_running:
                 await command.write(data or b"", then_close=data is None)
-
-    async def _receive(self) -> bytes:
-        event = await self._socket.receive()
-        if event["type"] == "websocket.disconnect":
-            raise WebSocketDisconnect
-        return event.get("bytes") or (event.get("text") or "").encode()
 
     async def _send_text(self, stream: str, text: str) -> None:
         if text:

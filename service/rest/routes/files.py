@@ -7,9 +7,8 @@ from urllib.parse import parse_qs
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...schema.paths import EntryReply
+from ...schema.paths import EntryReply, relative_path
 from ...schema.refusals import Refusal
-from ...schema.requests import relative_path
 from ...workspaces.files import WorkspaceFiles
 from ...workspaces.workspace import Workspace
 from ..bodies import IS_IN_THE_WAY, REFUSALS, json_response, principal_of, service_of

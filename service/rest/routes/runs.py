@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from ...execution.batch import BatchRunner
-from ...schema.batches import read_batch, read_item, with_defaults
+from ...schema.batches import complete_item, read_batch, read_item
 from ...schema.replies import ExecuteReply, PlanReply, bulk_of
 from ...schema.requests import BatchRequest, ExecuteRequest
 from ..bodies import (
@@ -45,7 +45,7 @@ async def execute_batch(request: Request) -> Response:
     defaults, items = await service.parser.parse(read_batch, await read_body(request))
 
     async def read(line: bytes) -> ExecuteRequest:
-        return with_defaults(await service.parser.parse(read_item, line), defaults)
+        return complete_item(await service.parser.parse(read_item, line), defaults)
 
     batch = BatchRunner(service.executor, service.queue, items, read, principal_of(request))
     return StreamingResponse(json_lines(request, batch.replies()), media_type=_NDJSON)

@@ -31,7 +31,7 @@ async def create_snapshot(request: Request) -> Response:
     message = await read_message(request, SnapshotRequest)
     refuse_large_code(len(message.setup.encode()), service.settings.max_code_bytes)
     snapshot, is_new = await service.warmer.create_snapshot(message, principal_of(request))
-    return json_response(_described(request, [snapshot])[0], 201 if is_new else 200)
+    return json_response(_describe_all(request, [snapshot])[0], 201 if is_new else 200)
 
 
 @router.get("/{ref:any_text}/lineage", response_model=Lineage)
@@ -103,14 +103,14 @@ def _find(request: Request, ref: str) -> Snapshot:
 def _describe_visible(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
     service = service_of(request)
     seen = [each for each in snapshots if service.workspaces.is_listed(each, principal_of(request))]
-    return _described(request, seen)
+    return _describe_all(request, seen)
 
 
 def _describe(request: Request, ref: str) -> SnapshotReply:
-    return _described(request, [_find(request, ref)])[0]
+    return _describe_all(request, [_find(request, ref)])[0]
 
 
-def _described(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
+def _describe_all(request: Request, snapshots: list[Snapshot]) -> list[SnapshotReply]:
     service = service_of(request)
     named = [service.graph.tree.named_for(each, principal_of(request)) for each in snapshots]
     return service.snapshots.describe(named)

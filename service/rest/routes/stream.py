@@ -9,19 +9,18 @@ from typing import Any
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
 from ....sandboxes.protocol import Controls, HostError
-from ...access.buffers import UNCOUNTED_BYTES
 from ...app import Service
 from ...execution.caller import Caller
 from ...schema.refusals import Refusal, refusal_for
 from ...schema.replies import output_frame
 from ...schema.requests import ExecuteRequest
 from ...schema.streams import VALID_FRAMES, Returned, read_first_frame, read_later_frame
-from ..bodies import charge, principal_of, service_of, to_json
+from ..bodies import hung_up, principal_of, service_of, to_json
 from ..large_replies import json_text
+from ..websocket_frames import receive_first_frame, receive_frame
 
 router = APIRouter()
 
-_FIRST_FRAME_S = 30
 # With this much output unsent, the run is made to wait for the caller.
 _BACKLOG = 1 << 18
 
@@ -63,9 +62,8 @@ class _StreamCaller(Caller):
 
     def serves(self, name: str, has_helper: bool) -> bool | None:
         """Return whether the caller's own function is async, or None if it serves no such name."""
-        if (
-            self._callers_functions is None
-        ):  # the caller has not said, so all that is no helper is its own
+        # A caller that has not listed its functions serves every name that is no helper's.
+        if self._callers_functions is None:
             return None if has_helper else False
         return self._callers_functions[name] == "async" if name in self._callers_functions else None
 
@@ -94,12 +92,9 @@ class _StreamCaller(Caller):
     async def _run(self, service: Service) -> dict[str, Any]:
         """Read the first frame, run it while listening for more, and return the reply."""
         try:
-            frame = await asyncio.wait_for(self._receive(), _FIRST_FRAME_S)
-        except TimeoutError:
-            detail = f"No frame came within {_FIRST_FRAME_S} s."
-            raise Refusal("no_request", detail, "Send the body of /execute first.") from None
-        if len(frame) > UNCOUNTED_BYTES:
-            charge(self._socket, len(frame))
+            frame = await receive_first_frame(self._socket, "Send the body of /execute first.")
+        except WebSocketDisconnect:
+            raise hung_up() from None
         options, request = await service.parser.parse(read_first_frame, frame)
         del frame
         if "serves" in options.model_fields_set:
@@ -129,8 +124,12 @@ class _StreamCaller(Caller):
         """Take answers until a cancel, a bad frame or a hang-up, and then end the run."""
         parser = service_of(self._socket).parser
         try:
-            while returned := await parser.parse(read_later_frame, await self._receive()):
+            while returned := await parser.parse(
+                read_later_frame, await receive_frame(self._socket)
+            ):
                 self._take_answer(returned)
+        except WebSocketDisconnect:
+            self._fault = hung_up()
         except Refusal as fault:
             self._fault = Refusal(fault.code, fault.detail, VALID_FRAMES)
         if self._controls:
@@ -147,12 +146,6 @@ class _StreamCaller(Caller):
                 answer.set_exception(HostError(*returned.error))
             else:
                 answer.set_result(returned.value)
-
-    async def _receive(self) -> bytes:
-        event = await self._socket.receive()
-        if event["type"] == "websocket.disconnect":
-            raise Refusal("hung_up", "The caller has gone.", "No one reads this.")
-        return event.get("bytes") or (event.get("text") or "").encode()
 
     def _queue_output(self, stream: str, text: str) -> None:
         if text:

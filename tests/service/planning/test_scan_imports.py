@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from warmgraph.service.planning.scan_imports import scan_imports
-from warmgraph.service.schema.requests import ExecuteRequest, source_bytes
+from warmgraph.service.schema.requests import ExecuteRequest
+from warmgraph.service.schema.text import source_bytes
 
 MIB = 2**20
 

@@ -29,7 +29,7 @@ _ROUTES = (
 )
 
 
-class Express:
+class DirectRoutes:
     """Middleware that serves `_ROUTES` itself, and passes every other request on."""
 
     def __init__(self, app: ASGIApp) -> None:
