@@ -86,7 +86,7 @@ class Service:
         self.queries = QueryService(graph, journal, self._open_workspaces)
         self.skills = Skills(settings.skills, rungs.registry)
         self.gate = gate = NetworkGate(settings, graph, journal)
-        gate.on_edit += rungs.use_gatekeeper(gate)
+        gate.edit_listeners.extend(rungs.use_gatekeeper(gate))
 
         # What exists.
         archive = Archive(state, graph)
@@ -189,9 +189,9 @@ class Service:
 
         # The only calls from a lower part to one that is made after it.
         rungs.registry.listeners.append(ParentRecorder(graph, self.metrics.evicted))
-        planner.revive = Revival(context, snapshots, executor, points).revive
+        planner.use_reviver(Revival(context, snapshots, executor, points).revive)
         rungs.listeners.append(self.reconciler.after_probes)
-        layers.resolver.build = WheelBuilder(graph, router, rungs, layers, snapshots).build
+        layers.resolver.use_builder(WheelBuilder(graph, router, rungs, layers, snapshots).build)
 
     def _open_workspaces(self) -> list[OpenWorkspace]:
         return self.workspace_executor.for_the_graph()

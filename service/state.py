@@ -59,10 +59,11 @@ def change_files(contents: Mapping[Path, bytes | None], mode: int = 0o600) -> No
         for path, content in contents.items():
             if content is not None:
                 new = draft_beside(path, content)
-                back = (
-                    (draft_beside(path, path.read_bytes()), path) if path.exists() else (path, new)
-                )
-                renames.append(((new, path), back))
+                if path.exists():
+                    old = draft_beside(path, path.read_bytes())
+                    renames.append(((new, path), (old, path)))
+                else:
+                    renames.append(((new, path), (path, new)))
             elif path.exists():
                 aside = draft_beside(path)
                 renames.append(((path, aside), (aside, path)))

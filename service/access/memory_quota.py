@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from math import ceil
 
 from ...kg import Principal
 from ...sandboxes.protocol import MIB
@@ -78,6 +79,6 @@ class MemoryQuotas:
 
 
 def _refusal(name: str, quota_mb: int, left: int, size: int) -> Refusal:
-    fact = f"needs {-(-size // MIB)} MiB where its workspaces leave {max(left, 0) // MIB}"
+    fact = f"needs {ceil(size / MIB)} MiB where its workspaces leave {max(left, 0) // MIB}"
     fix = "Delete workspaces that are no longer needed, or ask for less `memory_mb`."
     return over_quota(name, "maxTotalMemoryMb", quota_mb, fact, fix, temporary=True)

@@ -56,7 +56,7 @@ class Dispatcher:
             except SnapshotWithdrawn:
                 continue  # with another snapshot
             except WarmFailed as failure:
-                if plan and self._planner.learn(plan, rung, failure):
+                if plan and self._planner.mark_unpreloadable(plan, rung, failure):
                     continue  # without that import
                 raise
             except (Unfit, NoSpace) as setback:  # neither is a fault of the rung

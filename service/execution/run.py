@@ -123,7 +123,7 @@ class Run(Channel):
         self._had_effect = True
         journal = self._context.recorder.journal
         if self._traffic and (execution := journal.under_way.get(self.id)):
-            self._context.gate.put_on(execution, self._traffic)
+            self._context.gate.copy_traffic(execution, self._traffic)
             journal.started(execution)
 
     def pass_over(self, rung: str, failure: Exception) -> None:
@@ -227,7 +227,7 @@ class Run(Channel):
         principal, node = self._principal.name, result.node
         network_fields: NetworkFields = {}
         if self._traffic:
-            self._context.gate.put_on(self._records[rung], self._traffic)
+            self._context.gate.copy_traffic(self._records[rung], self._traffic)
             network_fields = self._traffic.for_reply()
             self.leave_network()
         self._context.recorder.end(self._records[rung], result)

@@ -12,10 +12,11 @@ from cachetools import TLRUCache
 from ...kg import Language
 from ...sandboxes.protocol import MIB, Channel, Job, Limits, SandboxResult
 from ..rungs.protocol import Rung
-from .steps import BUILD, Program, as_the_programs, in_a_run
+from .steps import BUILD, Program, as_program_result, in_a_run
 
 _MOST_BYTES = 256 * MIB
-# Soon enough that a new compiler is noticed, and that a failure of the host's making passes.
+# How long a compilation is cached. It is short, so that a new compiler is noticed, and a failure
+# that the host caused does not last.
 _KEPT_S = 600
 _FAILURE_KEPT_S = 30
 
@@ -89,7 +90,7 @@ async def compile_on(rung: Rung, language: Language, job: Job, channel: Channel)
     """
     step = in_a_run(job, language, language.compile, {})
     step = replace(step, fetch=(f"{BUILD}/**",), network=None)
-    result = as_the_programs(await rung.execute(step, channel))
+    result = as_program_result(await rung.execute(step, channel))
     built = {path: bytes(content) for path, content in result.files.items()}
     if result.status == "ok" and result.files_omitted:
         path, why = next(iter(result.files_omitted.items()))

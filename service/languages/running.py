@@ -19,7 +19,7 @@ class ProgramRun:
         self._program = program
         self._language = program.language
         self._compilation: Compilation | None = None
-        self._compile: CompileReply | None = None
+        self._compile_reply: CompileReply | None = None
 
     async def compile_for(
         self,
@@ -35,7 +35,7 @@ class ProgramRun:
             return False
         found, was_cached = await compilations.get(self._program, rung, job, run, take_turn)
         self._compilation = found
-        self._compile = steps.compile_reply(found.result, was_cached)
+        self._compile_reply = steps.compile_reply(found.result, was_cached)
         return not was_cached
 
     async def in_a_child(self, rung: Rung, job: Job, run: Channel) -> SandboxResult:
@@ -48,7 +48,7 @@ class ProgramRun:
         result = await rung.execute(step, run)
         for path in {self._language.source_file, *built}.difference(job.fetch):
             result.files.pop(path, None)  # as with main.py, no glob returns them
-        return steps.as_the_programs(result)
+        return steps.as_program_result(result)
 
     async def in_a_workspace(self, resident: Resident, job: Job, run: Channel) -> SandboxResult:
         """Compile and run the program in a workspace. It may include files that have changed."""
@@ -56,17 +56,17 @@ class ProgramRun:
         if self._language.compile:
             compiling = self._program.compiling(job)
             step = steps.in_a_workspace(compiling, self._language, id, is_compiling=True)
-            result = steps.as_the_programs(await resident.execute(step, Compiling(run)))
-            self._compile = steps.compile_reply(result, was_cached=False)
+            result = steps.as_program_result(await resident.execute(step, Compiling(run)))
+            self._compile_reply = steps.compile_reply(result, was_cached=False)
             if result.status != "ok":
                 return _failed(result, job, run)
         step = steps.in_a_workspace(job, self._language, id, is_compiling=False)
-        return steps.as_the_programs(await resident.execute(step, run))
+        return steps.as_program_result(await resident.execute(step, run))
 
     def add_to(self, reply: ExecuteReply) -> None:
         """Add the field `compile` to the request's reply, if a compiler ran."""
-        if self._compile:
-            reply["compile"] = self._compile
+        if self._compile_reply:
+            reply["compile"] = self._compile_reply
 
     def _refuse_files_in_the_way(self, job: Job) -> None:
         language = self._language

@@ -28,7 +28,8 @@ for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
 words = ["sh", "-c", {script!r}, "sh", {source!r}, {build!r}, {memory!r}, sys.executable]
 os.execv("/bin/sh", words + sys.argv[1:])
 """
-# A workspace's interpreter has to stay, so the command is its child. No file of its is replaced.
+# A workspace's interpreter has to stay, so the command is its child. The workspace's files are
+# left as they are.
 _IN_A_WORKSPACE = """
 import os, shutil, sys
 import _signal as signal  # which no file of the workspace can shadow
@@ -121,7 +122,7 @@ def in_a_workspace(job: Job, language: Language, id: str, is_compiling: bool) ->
     return replace(job, code=call.encode(), files=job.files if is_first else {})
 
 
-def as_the_programs(result: SandboxResult) -> SandboxResult:
+def as_program_result(result: SandboxResult) -> SandboxResult:
     """Return a step's result without what describes the Python that started the command."""
     if result.error and result.error["type"] == "SystemExit":
         result.error = None

@@ -40,7 +40,7 @@ _RECORD_AGAIN_S = 60
 
 
 class NetworkGate:
-    """Gives runs their way out, and is the proxy's `Gatekeeper`."""
+    """Gives runs their network access, and is the proxy's `Gatekeeper`."""
 
     def __init__(self, settings: Settings, graph: KnowledgeGraph, journal: Journal) -> None:
         self._graph = graph
@@ -52,7 +52,7 @@ class NetworkGate:
             settings.network_idle_s,
         )
         self.proxy = Proxy(self)
-        self.on_edit: list[Callable[[], None]] = [self.proxy.judge_again]
+        self.edit_listeners: list[Callable[[], None]] = [self.proxy.judge_again]
         self.listeners: list[Callable[[Access, NetworkEvent], None]] = []
         self._watching: dict[str, list[Traffic]] = {}
         self._unwatched = TTLCache[str, Traffic](4096, _RECORD_AGAIN_S)
@@ -65,7 +65,7 @@ class NetworkGate:
         kind: Literal["run", "workspace", "setup"],
         id: str,
     ) -> Network | None:
-        """Return the way out for a principal's code, or None if its policy grants nothing.
+        """Return the network access of a principal's code, or None if its policy grants none.
 
         `owner` is the principal's key. With no policy of either kind, its default one applies.
         """
@@ -82,7 +82,7 @@ class NetworkGate:
         return Network(access, self.proxy)
 
     def network_for_setup(self, snapshot: Snapshot) -> Network | None:
-        """Return the way out for setup code, while this snapshot is being warmed.
+        """Return the network access of setup code, while this snapshot is being warmed.
 
         It is that of the snapshot's policy, or else of its owner's default one. A shared snapshot
         needs a policy, since anyone may add packages on top of one that has none.
@@ -94,7 +94,7 @@ class NetworkGate:
 
     def after_edit(self) -> None:
         """Have every proxy judge its open connections again."""
-        for judge_again in self.on_edit:
+        for judge_again in self.edit_listeners:
             judge_again()
 
     def watch(self, id: str, traffic: Traffic) -> None:
@@ -108,7 +108,7 @@ class NetworkGate:
         if not self._watching[id]:
             del self._watching[id]
 
-    def put_on(self, execution: Execution, traffic: Traffic) -> None:
+    def copy_traffic(self, execution: Execution, traffic: Traffic) -> None:
         """Copy what a run has reached and been refused into its record."""
         iris = self._graph.ontology.destinations
         execution.reached = {
@@ -202,7 +202,7 @@ class NetworkGate:
         )
         traffic = Traffic()
         traffic.add(event)
-        self.put_on(execution, traffic)
+        self.copy_traffic(execution, traffic)
         self._journal.ended(execution)
         audit.record(
             "network",

@@ -10,12 +10,12 @@ _MOST_REFUSALS = 32
 
 
 class Traffic:
-    """Gathers a run's events, each once. `on_news` is called when it has a new one."""
+    """Gathers a run's events, each once. `on_new_event` is called when it has a new one."""
 
-    def __init__(self, on_news: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, on_new_event: Callable[[], None] = lambda: None) -> None:
         self.reached: list[str] = []
         self.refused: list[TurnedAway] = []
-        self._on_news = on_news
+        self._on_new_event = on_new_event
 
     def add(self, event: NetworkEvent) -> bool:
         """Keep an event, and return whether it was new."""
@@ -26,7 +26,7 @@ class Traffic:
                 self.refused.append(event)
             case _:
                 return False
-        self._on_news()
+        self._on_new_event()
         return True
 
     def for_reply(self) -> NetworkFields:

@@ -163,7 +163,7 @@ class OntologyEditor:
 
     def _set_fault(self, fault: Exception | None) -> None:
         """Record why the saved file is not serving, and when to try it again unchanged."""
-        self.file.fault = fault
+        self.file.set_fault(fault)
         refusal = as_refusal(fault) if fault else None
         may_pass = refusal is not None and refusal.status == 503
         self._retry_at = monotonic() + _RETRY_S if may_pass else inf

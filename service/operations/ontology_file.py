@@ -61,6 +61,10 @@ class OntologyFile:
         """Watch these files from now on, for a change from these stamps."""
         self._seen = dict(stamps)
 
+    def set_fault(self, fault: Exception | None) -> None:
+        """Record why the saved file is not serving, or with None that it is."""
+        self.fault = fault
+
     def mark_unread(self) -> None:
         """Have the files count as changed, so that they are read again."""
         self._seen[""] = (0,)
@@ -175,7 +179,8 @@ class OntologyFile:
     def _write(self, texts: Mapping[str, str], applied: Mapping[str, str]) -> None:
         """Write these of the operator's files. Keep a copy of one that differs from `applied`."""
         # By path, where the ontology's own text, which is last, replaces an import of itself.
-        names = {imported_path(self.path, name).resolve(): name for name in sorted(texts)[::-1]}
+        in_order = sorted(texts, reverse=True)
+        names = {imported_path(self.path, name).resolve(): name for name in in_order}
         contents: dict[Path, bytes | None] = {}
         for path, name in names.items():
             new = texts[name].encode()

@@ -30,7 +30,7 @@ class Sweep:
         scratch: Scratch,
         rungs: Rungs,
         health: Health,
-        disabled_rungs: Callable[[], set[str]] = set,
+        disabled_rungs: Callable[[], set[str]] = lambda: set(),
     ) -> None:
         self._disabled_rungs = disabled_rungs
         self._scratch = scratch

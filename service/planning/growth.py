@@ -1,4 +1,4 @@
-"""The tree grows by itself: imports earn a snapshot when the time saved outweighs its memory."""
+"""Adds a snapshot for common imports, when the time that it saves is worth its memory."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # How much import time a mebibyte of a parent has to save.
 _PRICE_MS = 5.0
-# No parent holds less, with the processes that wait beside it.
+# The least memory that a parent holds, counting its wardens and waiting children.
 _SMALLEST_MIB = 8
 _MOST_TRACKED = 2000
 
@@ -35,7 +35,7 @@ class _Demand:
     calls_needed: float = 2
     memory_bytes: int = 0
 
-    def weigh(self, parent: ParentHandle, missing: tuple[str, ...]) -> bool:
+    def is_paid_for(self, parent: ParentHandle, missing: tuple[str, ...]) -> bool:
         """Note a parent's size and savings, and return whether the calls so far pay for it."""
         saved_ms = sum(parent.import_ms.get(module, 0) for module in missing)
         self.memory_bytes = parent.memory_bytes
@@ -89,12 +89,12 @@ class Growth:
         sample = await rung.sample(await self._snapshots.blueprint(first))
         # Now that its dependencies are known, there may be a parent that has them already.
         draft = self._draft(rung, choice, [*choice.needs, *public_modules(sample)]) or first
-        pays = demand.weigh(sample, choice.missing) or draft.id != first.id
+        pays = demand.is_paid_for(sample, choice.missing) or draft.id != first.id
         if not pays or not self._rungs.registry.has_room_for(sample.memory_bytes):
             return
         try:
             with await rung.borrow_parent(await self._snapshots.blueprint(draft)) as parent:
-                if demand.weigh(parent, choice.missing) and draft.parent:
+                if demand.is_paid_for(parent, choice.missing) and draft.parent:
                     self._snapshots.adopt(draft.parent, draft.recipe)
                     demand.calls, demand.run_ms = 0, 0  # to be earned again if it is ever evicted
         finally:

@@ -20,6 +20,8 @@ from .matching import base_for, best_match, on_top_of
 from .router import Router
 from .scan_imports import scan_imports
 
+Revive = Callable[[Rung, Blueprint], Awaitable[None]]
+
 
 class SnapshotWithdrawn(Exception):
     """The chosen snapshot was revoked or dropped while the request waited."""
@@ -39,8 +41,8 @@ class RunPlan:
     def is_plain(self) -> bool:
         """Whether nothing of the caller's, such as setup code or files, could stop a start."""
         request = self.request
-        has_files = isinstance(request, ExecuteRequest) and request.files
-        has_files = has_files or self.language  # its source and what was compiled
+        # A program in another language has files: its source, and what was compiled.
+        has_files = self.language or (isinstance(request, ExecuteRequest) and request.files)
         return not (request.snapshot or request.packages or request.env or has_files)
 
     def is_last(self, rung: Rung) -> bool:
@@ -72,9 +74,12 @@ class Planner:
     ) -> None:
         self._graph, self._router, self._snapshots = graph, router, snapshots
         self._rungs, self._recipes, self._guests = rungs, recipes, guests
-        # Gives a saved branch point a parent. A part that is made after this one sets it.
-        self.revive: Callable[[Rung, Blueprint], Awaitable[None]] | None = None
+        self._revive: Revive | None = None
         self.languages = LanguageRouter(graph, rungs, snapshots)
+
+    def use_reviver(self, revive: Revive) -> None:
+        """Set the function that gives a saved branch point a parent. It is made after this."""
+        self._revive = revive
 
     async def plan(self, request: ExecuteRequest, principal: Principal) -> RunPlan:
         """Route a run. `/execute` and `/plan` both start here."""
@@ -170,14 +175,14 @@ class Planner:
         blueprint = await self._snapshots.blueprint(choice.snapshot)
         if not plan.is_last(rung) and (status := start_any_build(rung, blueprint)):
             raise Unfit(status)
-        if blueprint.captured and self.revive and isinstance(plan.request, ExecuteRequest):
-            await self.revive(rung, blueprint)
+        if blueprint.captured and self._revive and isinstance(plan.request, ExecuteRequest):
+            await self._revive(rung, blueprint)
         return blueprint
 
     def named_imports(self, plan: RunPlan) -> tuple[str, ...]:
         """Return the imports of the snapshot that the request names, which count as its own.
 
-        Those of the root are the service's choice, and stay out of sight.
+        Those of the root are left out, since the service chose them.
         """
         if plan.request.snapshot is None:
             return ()
@@ -188,7 +193,7 @@ class Planner:
             step = self._graph.snapshot(step.parent)
         return imports
 
-    def learn(self, plan: RunPlan, rung: Rung, failure: WarmFailed) -> bool:
+    def mark_unpreloadable(self, plan: RunPlan, rung: Rung, failure: WarmFailed) -> bool:
         """Record an import that cannot be preloaded. Return whether the request can go without."""
         start = self._start(plan.request)
         module = failure.module

@@ -18,7 +18,7 @@ from ..schema.requests import PYTHON, ExecuteRequest
 from ..snapshots.manager import Snapshots
 from .requirements import NATIVE_RUNTIME, Requirements, installed_rung_classes, read_requirements
 
-_READ_ON_THE_LOOP = 500  # characters of code
+_LONGEST_READ_ON_THE_LOOP = 500  # characters of code
 
 
 class Router:
@@ -57,7 +57,7 @@ class Router:
                 await self._read_snapshot(snapshot, found)
             declared = self._graph.ontology.rungs
             rungs = [rung for name, rung in self._rung_classes.items() if name in declared]
-            if len(request.code) <= _READ_ON_THE_LOOP and not request.files:
+            if len(request.code) <= _LONGEST_READ_ON_THE_LOOP and not request.files:
                 read_requirements(request, rules, rungs, found)
             else:
                 async with self._reading:  # one thread, so that the loop has its share of the GIL
@@ -180,7 +180,7 @@ class Router:
         layer = (await self._snapshots.blueprint(snapshot)).layer
         key = (layer, *libraries, *interpreter.stamp())
         if key not in self._pure:
-            path = [*filter(None, [layer]), *interpreter.path]
+            path = [layer, *interpreter.path] if layer else list(interpreter.path)
             found = await asyncio.to_thread(lambda: [pure_python(each, path) for each in libraries])
             names = frozenset(name for each in found for name in each or ())
             self._pure[key] = names if all(found) else None

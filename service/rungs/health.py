@@ -18,11 +18,15 @@ from .protocol import Rungs
 
 log = logging.getLogger(__name__)
 
+# A reward is a moving average: the weight of the newest outcome, and the value that counts as 1.
 _NEWEST_WEIGHT = 0.3
-_AS_GOOD_AS_NEW = 0.95
-_SET_ASIDE_AFTER = 3
+_ROUNDED_UP_FROM = 0.95
+_SET_ASIDE_AFTER = 3  # failures in a row
+# A longer gap between two calls of `probe_due` shows that the service itself was held up.
 _STALL_S = 1.5
+# The longest timeout of a rung's start. A failure this soon after a stall may be the stall's.
 _LONGEST_TIMER_S = 15
+# The waits between the probes of a failing rung double from the first to the longest.
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0
 
 
@@ -245,7 +249,7 @@ class Health:
         """Move a rung's reward towards `outcome`, which is 0 or 1, and publish it."""
         state = self._states[rung]
         state.reward += _NEWEST_WEIGHT * (outcome - state.reward)
-        if state.reward >= _AS_GOOD_AS_NEW:
+        if state.reward >= _ROUNDED_UP_FROM:
             state.reward = 1.0
         self._publish(rung)
 

@@ -82,7 +82,7 @@ class Rungs(Protocol):
         return []
 
     def glances(self) -> dict[str, Probe]:
-        """Return the most that each rung with a slow probe could show."""
+        """Return `Sandbox.glance` of each rung with a slow probe: the most that it could show."""
         ...
 
     async def probe(self) -> dict[str, Probe]:

@@ -23,7 +23,7 @@ from ..settings import SECRET_PREFIX
 log = logging.getLogger(__name__)
 
 _KEPT_S = 60
-_UVS_TIMEOUT_S = 30
+_UV_DEFAULT_TIMEOUT_S = 30
 # `pip config list` shows each source's values and not the outcome, and nothing if pip is quiet.
 _ASK_PIP = """
 import json
@@ -49,11 +49,13 @@ def index_settings() -> IndexSettings:
     pip = json.loads(_output("pip", [sys.executable, "-P", "-c", _ASK_PIP], _environment()))
     found = _connection_variables(pip)
     is_off = os.environ.get("UV_NO_INDEX", "").lower() in ("1", "true", "yes", "on")
-    uvs, stock = _uvs_indexes()
-    if uvs == stock:
+    uv_configured, uv_default = _uv_indexes()
+    if uv_configured == uv_default:
         found |= _index_variables(pip["index_url"], pip["extra_index_urls"])
         is_off = is_off or pip["no_index"]
-    elif uvs[:1] == stock[:1]:  # uv only adds to the public index, which pip's has replaced
+    elif (
+        uv_configured[:1] == uv_default[:1]
+    ):  # uv only adds to the public index, which pip's has replaced
         found["UV_DEFAULT_INDEX"] = pip["index_url"]
     env = {name: value for name, value in found.items() if value}
     env |= {name: value for name, value in _environment().items() if value or name not in env}
@@ -85,7 +87,7 @@ def _index_variables(index: str | None, extras: list[str]) -> dict[str, str]:
     """
     if index is None:
         return {"UV_INDEX": " ".join(extras)}
-    *others, last = index, *extras
+    *others, last = [index, *extras]
     return {"UV_INDEX": " ".join(others), "UV_DEFAULT_INDEX": last}
 
 
@@ -101,19 +103,19 @@ def _connection_variables(pip: dict[str, Any]) -> dict[str, str | None]:
         "SSL_CERT_FILE": pip["cert"] or bundle,
         "SSL_CLIENT_CERT": pip["client_cert"],
     }
-    if pip["timeout"] > _UVS_TIMEOUT_S:
+    if pip["timeout"] > _UV_DEFAULT_TIMEOUT_S:
         found["UV_HTTP_TIMEOUT"] = str(ceil(pip["timeout"]))
     if ssl.get_default_verify_paths().cafile:  # pip trusts the system's store, and uv only its own
         found["UV_SYSTEM_CERTS"] = "1"
     return found
 
 
-def _uvs_indexes() -> tuple[list[str], list[str]]:
+def _uv_indexes() -> tuple[list[str], list[str]]:
     """Return the indexes that uv lists with its settings and with none, the default one first."""
     command = _listing_command()
     configured = _output("uv", command, _environment())
-    stock = _output("uv", [*command, "--no-config"], {})
-    return configured.splitlines(), stock.splitlines()
+    uv_default = _output("uv", [*command, "--no-config"], {})
+    return configured.splitlines(), uv_default.splitlines()
 
 
 def _listing_command() -> list[str]:

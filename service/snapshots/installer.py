@@ -21,7 +21,7 @@ _PIN = re.compile(r"^([A-Za-z0-9._-]+)==(\S+)", re.MULTILINE)
 _CREDENTIALS = re.compile(r"://[^/@\s]+@")
 _WARNING = re.compile(r"^warning: (.*)", re.MULTILINE)
 _UNREACHABLE = ("error sending request", "Failed to fetch", "Failed to download")
-_NOT_LET_IN = ("401 Unauthorized", "403 Forbidden")
+_ACCESS_DENIED = ("401 Unauthorized", "403 Forbidden")
 _NEEDS_WHEEL = re.compile(r"Wheels are required for `([\w.-]+)`")
 
 
@@ -97,7 +97,7 @@ async def _uv(*arguments: str, python: str, stdin: Sequence[str]) -> str:
     message = " ".join(_WARNING.sub("", said).split())[:2000]
     if "No space left" in message:
         raise Refusal("disk_full", message, "Free some space under the state directory.")
-    if any(sign in message for sign in (*_UNREACHABLE, *_NOT_LET_IN)):
+    if any(sign in message for sign in (*_UNREACHABLE, *_ACCESS_DENIED)):
         raise unreachable(message)
     detail = f"Cannot install {', '.join(stdin)[:500]}: {message}"
     fix = "Check the names and versions."

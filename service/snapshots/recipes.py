@@ -26,7 +26,8 @@ class Recipes:
         by_name: dict[str, list[str]] = {}
         steps = [each.recipe.packages for each in reversed(self._chain(parent))]
         for step in (*steps, packages):
-            by_name |= {n: [r for r in step if name_of(r) == n] for n in map(name_of, step)}
+            for name in map(name_of, step):
+                by_name[name] = [each for each in step if name_of(each) == name]
         return [requirement for group in by_name.values() for requirement in group]
 
     def known(self, parent: Snapshot, recipe: Recipe) -> tuple[Snapshot, Recipe] | None:

@@ -24,11 +24,15 @@ _MOST_BUILDS = 12  # for one set of requirements
 
 
 class Resolver:
-    """Resolves requirements. uv is shown a built wheel only once it has missed that package."""
+    """Resolves requirements. uv is shown a built wheel only after it has found no other."""
 
     def __init__(self, state: State, guests: GuestPython, turns: asyncio.Semaphore) -> None:
         self._state, self._guests, self._turns = state, guests, turns
-        self.build: Build | None = None  # until the rungs are there
+        self._build: Build | None = None
+
+    def use_builder(self, build: Build) -> None:
+        """Set the function that builds wheels. It needs the rungs, which start after this."""
+        self._build = build
 
     async def resolve(self, requirements: Sequence[str]) -> Pins:
         """Return versions that meet these requirements, dependencies included."""
@@ -48,7 +52,10 @@ class Resolver:
     async def links_for(self, pins: Sequence[tuple[str, str]]) -> list[str]:
         """Return the `find-links` with which uv has the wheels built for these versions, if any."""
         folders = [str(wheel.parent) for pin in pins if (wheel := self._built_wheel(*pin))]
-        return folders and folders + (await asyncio.to_thread(search_places))[1]
+        if not folders:
+            return []
+        _, operators_links = await asyncio.to_thread(search_places)
+        return folders + operators_links
 
     async def _resolve_building(
         self, requirements: Sequence[str], built: set[tuple[str, str]]
@@ -61,8 +68,8 @@ class Resolver:
                 before = len(built)
                 for name, versions in failure.wanted.items():
                     archive = await self._source_of(name, versions, requirements)
-                    if archive and self.build and len(built) < _MOST_BUILDS:
-                        await self._build_once(archive, self.build)
+                    if archive and self._build and len(built) < _MOST_BUILDS:
+                        await self._build_once(archive, self._build)
                         built.add((name, str(archive.version)))
                 if len(built) == before:
                     raise

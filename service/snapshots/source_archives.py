@@ -71,16 +71,14 @@ def download(archive: SourceArchive) -> bytes:
     """Return an archive's content, checked against any hash that its index gave. It blocks."""
     if isinstance(archive.location, Path):
         return archive.location.read_bytes()
-    found = _get(archive.location)
+    package = f"{archive.name} {archive.version}"
+    if (found := _get(archive.location)) is None:
+        raise unreachable(f"it lists {package}, and does not have it.")
+    _, content = found
     kind, _, expected = urlsplit(archive.location).fragment.partition("=")
-    if found is None:
-        raise unreachable(f"it lists {archive.name} {archive.version}, and does not have it.")
-    if (
-        kind in hashlib.algorithms_guaranteed
-        and hashlib.new(kind, found[1]).hexdigest() != expected
-    ):
-        raise unreachable(f"{archive.name} {archive.version} does not have the hash that it lists.")
-    return found[1]
+    if kind in hashlib.algorithms_guaranteed and hashlib.new(kind, content).hexdigest() != expected:
+        raise unreachable(f"{package} does not have the hash that it lists.")
+    return content
 
 
 def _listing(place: str, python: str) -> list[str | Path] | None:
