@@ -17,7 +17,7 @@ from .child.main import JobLoop, resume
 from .sessions import starter
 from .snippet import frameless
 from .snippet.output_streams import standard_streams
-from .system import command, folders, procfs, sockets
+from .system import arenas, command, folders, procfs, sockets
 from .system.sockets import Wire
 from .warden import priority, sessions, spawner
 from .warden.child_process import ChildProcess
@@ -44,6 +44,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         if warden := os.fork():
             link.close()
             to_launcher.close()
+            arenas.release()
             _serve_as_broker(plan, warden, from_guest)
     except Exception as cause:
         spawner.report(link, cause)
@@ -61,6 +62,7 @@ def _launch(link: Wire, script: bytes) -> frameless.Steps[None]:
         if os.fork():
             to_launcher.close()
             os.close(from_wardens)
+            arenas.release()
             sessions.meet_starter(to_starter, cell)
             Warden(link, cell).serve(child)
         _remove_owner_variable()

@@ -17,6 +17,7 @@ _FIRST_MODULES = {
 PACKED = b""
 # `shutil` would load these, and their libraries' 20 mappings would slow every fork.
 _UNWANTED = ("bz2", "lzma")
+_FIRST_ARENA_BYTES = 12 << 20  # for the agent, and a root snapshot's imports
 
 
 def start(script: bytes, role: str, fd: int) -> object:
@@ -73,6 +74,8 @@ def start(script: bytes, role: str, fd: int) -> object:
 
     importer: Any = Importer()
     sys.meta_path.insert(0, importer)
+    if role == "launch":
+        import_module(f"{PACKAGE}.guest.system.arenas").reserve(_FIRST_ARENA_BYTES)
     first = import_module(f"{PACKAGE}.guest.{_FIRST_MODULES[role]}")
     os.register_at_fork = register_at_fork
     if script_module := sys.modules.get(f"{PACKAGE}.guest.snippet.script"):

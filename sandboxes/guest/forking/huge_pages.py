@@ -14,9 +14,9 @@ from . import pages
 
 _HUGE = PAGESIZE * PAGESIZE // 8  # as much as one page of the page table maps
 _COLLAPSE = 25  # from Linux 6.1
-_WORTH_IT_BYTES = 4 << 20
-# One with holes, or with pages that it shares with its own parent, would take more memory.
-_FULL_ENOUGH = 0.95 * _HUGE / PAGESIZE
+# A block's holes, and the pages that it shares with an older parent, become memory of its own.
+_FEWEST_PRESENT = 0.75 * _HUGE / PAGESIZE
+_FEWEST_OWN = 0.5 * _HUGE / PAGESIZE
 _LONGEST_S = 3.0
 
 
@@ -24,22 +24,24 @@ def gather() -> None:
     """Ask the kernel to turn each full block of memory into a huge page. No content changes."""
     deadline = monotonic() + _LONGEST_S
     with suppress(OSError):
-        blocks = _full_blocks()
-        if len(blocks) * _HUGE < _WORTH_IT_BYTES:
-            return
-        for start in blocks:
+        for start in _full_blocks():
             pages.advise(start, _HUGE, _COLLAPSE)
             if monotonic() > deadline:
                 break
 
 
 def _full_blocks() -> list[int]:
-    """Return the addresses of the huge-page-sized blocks that are nearly all our own pages."""
+    """Return the addresses of the huge-page-sized blocks that are mostly our own pages."""
     with open("/proc/self/pagemap", "rb", 0) as table:
         return [
             block
             for start, end, permissions in pages.mappings("self")
             if permissions == b"rw-p"
             for block in range(start + -start % _HUGE, end - _HUGE + 1, _HUGE)
-            if pages.states(table.fileno(), block, block + _HUGE).count(pages.OWN) >= _FULL_ENOUGH
+            if _is_full(pages.states(table.fileno(), block, block + _HUGE))
         ]
+
+
+def _is_full(states: bytes) -> bool:
+    own = states.count(pages.OWN)
+    return own >= _FEWEST_OWN and own + states.count(pages.INHERITED) >= _FEWEST_PRESENT

@@ -9,8 +9,10 @@ from mmap import PAGESIZE
 
 from ...jail.kernel import libc
 
-# A page's states: present and this process's alone; present and of a file, shared or not.
-OWN, OF_A_FILE = b"\x81", b"\xa0\xa1"
+# The states of a page that is present.
+OWN = b"\x81"  # this process's alone
+INHERITED = b"\x80"  # shared since a fork
+OF_A_FILE = b"\xa0\xa1"  # shared or not
 
 advise = libc["madvise"]
 advise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)

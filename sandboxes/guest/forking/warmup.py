@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NoReturn
 from .. import cpython
 from ..snippet import compiling, frameless, outcome, script, shutdown
 from ..snippet.frameless import Steps
-from ..system import procfs, proxy_variables
+from ..system import arenas, procfs, proxy_variables
 from ..system.frames import encode
 from ..system.sockets import Wire
 from . import huge_pages
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ..system.messages import SetUpFrame, WarmFrame
 
 _layers: list[str] = []
+_ARENA_BYTES = 20 << 20  # about what the objects of a large library take
 # A timer prints it, so it is no part of what the import does.
 _FONT_CACHE_NOTICE = b"Matplotlib is building the font cache; this may take a moment.\n"
 
@@ -73,6 +74,7 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[byte
         if inherited.has_setup or not all(step["is_hidden"] for step in job["steps"]):
             inherited.stop_pools(own_fds)
         gc.collect()
+        arenas.release()
         huge_pages.gather()
         return become_parent(channel, inherited, import_ms)
     except Unforkable as obstacle:
@@ -102,6 +104,7 @@ def _preload(
 ) -> Steps[None]:
     """Import each module on record, as if it were the only one, and put it out of sight."""
     catalogue, randomness = inherited.preloads.catalogue, inherited.randomness
+    arenas.reserve(_ARENA_BYTES)
     with inherited.preloads.recording(randomness) as recorder:
         for module in modules:
             state = catalogue.state()

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from ...jail import marks
 from ...jail.plan import Plan
+from ..system import arenas
 from ..system.sockets import Wire
 from . import descriptors, server
 
@@ -51,6 +52,7 @@ def fork(plan: Plan, orders: int) -> None:
 def _serve(plan: Plan, orders_fd: int) -> NoReturn:
     """Fork a session server for each socket that a warden passes, until no warden is left."""
     descriptors.close_all_but(orders_fd)
+    arenas.release()
     sys.path[:] = filter(None, sys.path)  # a module in a guest's directory must not be imported
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     orders = socket.socket(fileno=orders_fd)
