@@ -56,7 +56,8 @@ class Notebook:
         self._patch_for_sources()
         self._preloads.set_own_attribute(_BUILTINS, syntax.MAGICS, self._magics)
         if isinstance(getattr(_BUILTINS.get("display"), "__self__", None), WardenClient):
-            _BUILTINS["display"] = ipython_display.display  # which takes IPython's options
+            # This one takes IPython's options.
+            self._preloads.set_own_attribute(_BUILTINS, "display", ipython_display.display)
         rich_output.after_show = self._figures.close
         self._preloads.when_loaded("matplotlib.figure", self._figures.patch_savefig)
         for name in ipython_display.MODULES:
