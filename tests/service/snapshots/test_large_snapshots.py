@@ -118,3 +118,20 @@ def test_only_memory_that_is_in_use_is_gathered_into_huge_pages():
         for at in range(0, len(memory), mmap.PAGESIZE):
             memory[at] = 1
         assert len(huge_pages._full_blocks()) > before + 24
+
+
+def test_reserved_arenas_are_given_back_unless_objects_have_moved_in():
+    program = """
+import psutil
+from warmgraph.sandboxes.guest.system import arenas
+sizes = [psutil.Process().memory_info().rss >> 20]
+arenas.reserve(64 << 20)
+sizes.append(psutil.Process().memory_info().rss >> 20)
+objects = [str(number).zfill(400) for number in range(10_000)]
+arenas.release()
+print(*sizes, psutil.Process().memory_info().rss >> 20)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program])
+    before, reserved, after = map(int, printed.split())
+    assert reserved - before >= 56
+    assert after - before <= 16
