@@ -20,7 +20,7 @@ from .settings import Settings
 def embedded_client(**settings: Any) -> Iterator[Client]:
     """Start a service on a loopback port, and yield a client of it. Raises SetupError.
 
-    The service only reads the state directory, so any number can run at once.
+    It changes no state, so any number can run at once. The history only notes when it had runs.
     """
     token = secrets.token_urlsafe(32)
     chosen = Settings.load(**settings)

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from . import embedded_runs
 from .records import Execution, Gap, SharedPart
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ class Segment:
 class Journal:
     """The service's end of the history: recording runs, deleting old ones, and knowing the gaps.
 
-    With `inherited`, another service's history is read as the start of this one, and never changed.
+    With `inherited`, another service's history is read as the start of this one. All that is
+    added to that history is a note of when this one had runs, which it then lists as a gap.
     `had_runs` says that the state directory was used before any history was kept.
     """
 
@@ -94,6 +96,8 @@ class Journal:
     def started(self, execution: Execution) -> None:
         """Note a run that is under way. Its start is written only if it outlasts the next flush."""
         self.under_way[execution.id] = self._just_started[execution.id] = execution
+        if self.inherited:
+            embedded_runs.note(self.inherited)
 
     def ended(self, execution: Execution) -> None:
         """Queue the record of a run that has ended. It must not be changed afterwards."""
@@ -143,7 +147,8 @@ class Journal:
 
     def gaps(self) -> list[Gap]:
         """Return the spans from which runs are missing, or may be, oldest first."""
-        return sorted(self._gaps, key=lambda gap: gap.end)
+        noted = embedded_runs.gaps(self.inherited or self.directory)
+        return sorted([*self._gaps, *noted], key=lambda gap: gap.end)
 
     def complete_since(self, gaps: Iterable[Gap]) -> float:
         """Return the Unix time since which every run is on record, given these gaps."""
@@ -154,7 +159,7 @@ class Journal:
         same = [gap for gap in self._gaps if (gap.start, gap.reason) == (start, reason)]
         if any(gap.end >= end for gap in same):
             return
-        self._gaps = [gap for gap in self.gaps() if gap not in same]
+        self._gaps = sorted((gap for gap in self._gaps if gap not in same), key=lambda gap: gap.end)
         if len(self._gaps) >= _MOST_GAPS:
             first, second = self._gaps[:2]
             self._gaps[:2] = [Gap(min(first.start, second.start), second.end, second.reason)]
@@ -182,6 +187,7 @@ class Journal:
         end = max(each.written_at for each in expired)
         self._gaps = [gap for gap in self._gaps if gap.end > end]
         self.add_gap(0, end, "they have expired")
+        embedded_runs.expire(self.directory, before=end)
         with suppress(OSError):  # on a full disk, the next write saves it in the room that is freed
             self._save_coverage()
         del self.segments[:count]

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 from support.history import execution, exposed, rows_of, serving
 from warmgraph.kg import Journal
+from warmgraph.kg.core.times import timestamp
 from warmgraph.kg.history import journal as journal_module
 
 DAY = 86_400
@@ -148,3 +149,21 @@ async def test_an_embedded_service_reads_the_history_and_leaves_it_alone(indexed
     embedded.expire(time.time() + 1000 * DAY)
     embedded.close()
     assert files_of(directory) == before
+
+
+async def test_an_embedded_services_runs_are_a_gap_until_they_would_have_expired(graph, tmp_path):
+    directory = tmp_path / "history"
+    journal = Journal(directory, days=1)
+    embedded = Journal(tmp_path / "overlay", inherited=directory)
+    assert journal.gaps() == []
+    embedded.started(run := execution("unseen", ["six==1.0"]))
+    [gap] = journal.gaps()
+    assert gap.start <= run.started_at <= gap.end <= time.time()
+    journal.ended(execution("seen", ["six==1.0"]))
+    async with serving(graph, journal) as queries:
+        found, [warning] = await exposed(queries)
+        assert found == ["seen"] and "an embedded service made runs then" in warning
+        assert await exposed(queries, since=timestamp(gap.end + 1)) == ([], [])
+    journal.segments[-1].written_at += DAY
+    journal.expire(time.time() + 3 * DAY)
+    assert [gap.reason for gap in journal.gaps()] == ["they have expired"]

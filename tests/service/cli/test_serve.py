@@ -160,7 +160,9 @@ def test_run_never_goes_round_the_service_that_the_variable_names(warmgraph):
 
 
 @pytest.mark.slow
-def test_embedded_runs_at_once_read_the_state_directory_and_leave_it_alone(new_service, warmgraph):
+def test_embedded_runs_at_once_read_the_state_directory_and_leave_only_a_gap(
+    new_service, warmgraph
+):
     service = new_service()
     service.client.create_snapshot("rates", setup="RATE = 10")
     service.stop()
@@ -175,7 +177,12 @@ def test_embedded_runs_at_once_read_the_state_directory_and_leave_it_alone(new_s
         outputs, notes = zip(*pool.map(run, range(6)), strict=True)
     assert outputs == tuple(f"{10 * n}\n" for n in range(6))
     assert all(note.startswith("warmgraph: No service is running") for note in notes)
-    assert contents(service.state_dir) == before
+    asked = warmgraph("query", "exposure", "package=six", "--state-dir", service.state_dir)
+    assert "an embedded service made runs then" in asked.stderr
+    after = contents(service.state_dir)
+    changed = {path for path in {*before, *after} if before.get(path) != after.get(path)}
+    history = service.state_dir / "history"
+    assert changed == {history, *history.glob("embedded-*")}
 
 
 @pytest.mark.slow
