@@ -166,10 +166,17 @@ class Service:
             probes_all=settings.prebuild and not state.is_read_only,
         )
         self.advisories = AdvisoryManager(
-            state, graph, self.queries, workspaces, self.reconciler.after_bans
+            state, graph, self.queries, workspaces, points, self.reconciler.after_bans
         )
         self.editor = OntologyEditor(
-            settings, file, graph, layers, workspaces, self.tokens, self.reconciler.after_edit
+            settings,
+            file,
+            graph,
+            layers,
+            workspaces,
+            points,
+            self.tokens,
+            self.reconciler.after_edit,
         )
         self.sweep = Sweep(
             scratch,
@@ -201,7 +208,7 @@ class Service:
 async def open_service(settings: Settings, embedded: bool = False) -> AsyncIterator[Service]:
     """Start a service, yield it, and stop it. Raises SetupError.
 
-    An embedded service only reads the state directory.
+    An embedded service changes no state. The history only notes when it had runs.
     """
     hosting.allow_more_descriptors()
     async with AsyncExitStack() as stack:

@@ -15,6 +15,7 @@ from .. import audit
 from ..schema.refusals import Refusal
 from ..state import State
 from ..workspaces.manager import Workspaces
+from ..workspaces.saves.points import BranchPoints
 from .bans import Reading, read_record
 from .exposure import exposure_to
 from .osv import OsvRecord, moment
@@ -34,12 +35,14 @@ class AdvisoryManager:
         graph: KnowledgeGraph,
         queries: QueryService,
         workspaces: Workspaces,
+        points: BranchPoints,
         on_changed: Callable[[], None],
     ) -> None:
         self._state = state
         self._tree = graph.tree
         self._queries = queries
         self._workspaces = workspaces
+        self._points = points
         self._on_changed = on_changed
         self._tree.set_advisories(_load(state))
 
@@ -114,8 +117,18 @@ class AdvisoryManager:
         return {
             "revoked": [_named(after[id]) for id in after if id not in before],
             "reinstated": [_named(before[id]) for id in before if id not in after],
+            "ended": [each for each in self._points_ended(advisories) if each["id"] not in after],
             "workspaces": [{"id": each.id, "owner": each.terms.owner} for each in ended],
         }
+
+    def _points_ended(self, advisories: Advisories) -> list[dict[str, Any]]:
+        """Return the branch points that hold a version which only the new advisories ban."""
+        return [
+            {"id": state.id, "name": None, "owner": state.terms.owner, "reason": ban}
+            for state in (point.state for point in self._points.all())
+            if not self._tree.advisories.ban_on(state.distributions)
+            if (ban := advisories.ban_on(state.distributions))
+        ]
 
 
 def _read_oldest_first(records: Sequence[OsvRecord]) -> list[Reading]:

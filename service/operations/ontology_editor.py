@@ -21,6 +21,7 @@ from ..schema.refusals import Refusal, as_refusal
 from ..settings import Settings
 from ..snapshots.layers import Layers
 from ..workspaces.manager import Workspaces
+from ..workspaces.saves.points import BranchPoints
 from .ontology_file import OntologyFile
 from .ontology_imports import ImportReader, imported_path, stamp
 from .ontology_report import Report, for_the_log, report
@@ -59,6 +60,7 @@ class OntologyEditor:
         graph: KnowledgeGraph,
         layers: Layers,
         workspaces: Workspaces,
+        points: BranchPoints,
         tokens: Tokens,
         on_applied: Callable[[Changes], None],
     ) -> None:
@@ -66,6 +68,7 @@ class OntologyEditor:
         self._graph = graph
         self._layers = layers
         self._workspaces = workspaces
+        self._points = points
         self._tokens = tokens
         self._on_applied = on_applied
         self._unconfined = settings.allow_unconfined
@@ -193,4 +196,5 @@ class OntologyEditor:
         return outcome
 
     def _report(self, changes: Changes, before: Ontology, after: Ontology) -> Report:
-        return report(changes, before, after, self._workspaces.running(), self._tokens)
+        points = [point.state for point in self._points.all()]
+        return report(changes, before, after, self._workspaces.running(), points, self._tokens)

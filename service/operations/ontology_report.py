@@ -18,9 +18,19 @@ def report(
     before: Ontology,
     after: Ontology,
     workspaces: list[Workspace],
+    points: list[Workspace],
     tokens: Tokens,
 ) -> Report:
-    """Return all that an edit changes. Call it before the workspaces and tokens follow."""
+    """Return all that an edit changes. Call it before the workspaces and tokens follow.
+
+    `points` are the states of the branch points, which may hold versions that the graph does not.
+    """
+    ended = {
+        each.id: ban
+        for each in points
+        if each.id not in changes.revoked_ids and not before.ban_on(each.distributions)
+        if (ban := after.ban_on(each.distributions))
+    }
     return {
         "changes": [asdict(difference) for difference in changes.differences],
         "routes": {policy: asdict(change) for policy, change in changes.routes.items()},
@@ -30,10 +40,11 @@ def report(
             "dropped": changes.dropped,
             "revoked": list(changes.revoked),
             "reinstated": changes.reinstated,
+            "ended": list(ended),
         },
-        "reasons": changes.revoked,
+        "reasons": changes.revoked | ended,
         "principals": {"added": changes.principals_added, "removed": changes.principals_removed},
-        "bans": _bans(changes, before, after, workspaces),
+        "bans": _bans(changes, before, after, workspaces, points),
         "workspaces": _workspaces(changes, before, after, workspaces),
         "tokens": tokens.affected_by(after),
         "imports": {name: audit.digest(text.encode()) for name, text in after.imported.items()},
@@ -57,12 +68,17 @@ def without_code(differences: Iterable[Difference]) -> list[dict[str, Any]]:
 
 
 def _bans(
-    changes: Changes, before: Ontology, after: Ontology, workspaces: list[Workspace]
+    changes: Changes,
+    before: Ontology,
+    after: Ontology,
+    workspaces: list[Workspace],
+    points: list[Workspace],
 ) -> list[Report]:
     """Return each ban of either ontology, with the snapshots and workspaces that it matches."""
     found = []
     for ban, snapshots in changes.ban_matches.items():
-        matches = [f"snapshot {name}" for name in snapshots]
+        holding = [each.id for each in points if banned([ban], each.distributions)]
+        matches = [f"snapshot {name}" for name in dict.fromkeys([*snapshots, *holding])]
         matches += [
             f"workspace {each.id}" for each in workspaces if banned([ban], each.distributions)
         ]

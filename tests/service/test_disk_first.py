@@ -93,7 +93,7 @@ def after_restart(service):
             for snapshot in graph.snapshots():
                 for name, digest in snapshot.recipe.files:
                     assert os.path.exists(archive.path_of(digest, name))
-            AdvisoryManager(state, graph, None, None, None)
+            AdvisoryManager(state, graph, None, None, None, None)
             tokens = Tokens(state, graph.ontology, InFlightRequests())
             return held(graph, tokens, file)
 
