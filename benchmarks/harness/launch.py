@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -76,7 +77,7 @@ def serving(
     identity: dict[str, Any] = {}
     if user:
         identity = _hand_over(state.parent, user)
-        program = [_SYSTEM_PYTHON, "-c", "from warmgraph.service.cli import main; main()"]
+        program = [_python_for_others(), "-c", "from warmgraph.service.cli import main; main()"]
         variables["HOME"] = str(state.parent)
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -112,16 +113,24 @@ def execute(client: LightClient, code: str, at: str = "", **fields: object) -> d
 
 
 def _hand_over(home: Path, user: str) -> dict[str, Any]:
-    """Make a directory a user's home, and return the arguments that start a process as that user.
-
-    Our interpreter may lie where only root can go. So the system's is used, which must be of the
-    same version, with our environment's libraries as the user's own.
-    """
+    """Make a directory a user's home, and return the arguments that start a process as them."""
     account = pwd.getpwnam(user)
-    (home / ".local").symlink_to(sys.prefix)
     for path in (home, home / "tmp"):
         os.chown(path, account.pw_uid, account.pw_gid)
     return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": [], "cwd": home}
+
+
+def _python_for_others() -> Path:
+    """Return the system's interpreter, in a virtual environment that has our libraries.
+
+    Our own may lie where only root can go. The two must be of the same version.
+    """
+    environment = Path(sys.prefix, "for-other-users")
+    if not (environment / "lib").is_symlink():
+        subprocess.run([_SYSTEM_PYTHON, "-m", "venv", "--without-pip", environment], check=True)
+        shutil.rmtree(environment / "lib")
+        (environment / "lib").symlink_to(Path(sys.prefix, "lib"))
+    return environment / "bin/python"
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

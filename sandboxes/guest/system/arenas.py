@@ -6,6 +6,9 @@ between those. A huge page needs 2 MiB in one piece. So many arenas are asked fo
 
 from __future__ import annotations
 
+from collections import deque
+from itertools import repeat
+
 _BLOCK_BYTES = 512  # the largest that CPython puts in an arena
 _POOL_BYTES = 16 << 10  # an arena is cut into pools, each with blocks of one size
 _POOLS_IN_ARENA = 64
@@ -21,7 +24,8 @@ def reserve(size: int) -> None:
     if _kept:
         return
     length = _BLOCK_BYTES - b"".__sizeof__()
-    blocks = [bytes(length) for _ in range(size // _BLOCK_BYTES)]
+    # A list would grow in mappings of its own, between the arenas.
+    blocks = deque(map(bytes, repeat(length, size // _BLOCK_BYTES)))
     # An empty arena would be given back, so one pool of each is kept full.
     _kept.extend(block for block in blocks if id(block) // _POOL_BYTES % _POOLS_IN_ARENA == 0)
 
