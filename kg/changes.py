@@ -89,13 +89,12 @@ def compare(
         revoked={
             _shared_name(view) or id: view.reason
             for id, view in revoked_after.items()
-            if old.names().get(_shared_name(view) or id, None if _shared_name(view) else id)
-            not in revoked_before
+            if _id_in(old, view, default=None) not in revoked_before
         },
         reinstated=tuple(
             _shared_name(view) or id
             for id, view in revoked_before.items()
-            if (now_id := new.names().get(_shared_name(view) or "", id)) in new.contents
+            if (now_id := _id_in(new, view, default=id)) in new.contents
             and now_id not in revoked_after
         ),
         removed_ids=tuple(id for id in old.contents if id not in new.contents),
@@ -153,6 +152,15 @@ def _ban_matches(forest: Forest, bans: list[str]) -> dict[str, tuple[str, ...]]:
 def _shared_name(view: Snapshot) -> str | None:
     """Return a snapshot's name, or None for a principal's own, which may be another's too."""
     return None if view.recipe.owner else view.name
+
+
+def _id_in(forest: Forest, view: Snapshot, default: str | None) -> str | None:
+    """Return the id that a snapshot has in another forest, going by its shared name if it has one.
+
+    If that forest lacks the name, return `default`.
+    """
+    name = _shared_name(view)
+    return forest.names().get(name, default) if name else view.id
 
 
 def _run_time_id(forest: Forest, ref: str) -> str | None:

@@ -11,8 +11,8 @@ from ..core.ontology import Declaration
 from ..core.requirements import is_plain_requirement
 from .document import WG, Document, show
 
-_RECIPE = (WG.package, WG.setup, WG.policy, WG.madeAtRunTime)
-_CARRIED = (
+_NOT_ON_THE_ROOT = (WG.package, WG.setup, WG.policy, WG.madeAtRunTime)
+_IN_A_DECLARATION = (
     *(WG.name, WG.derivedFrom, WG.imports, WG.package, WG.setup, WG.keepWarm),
     *(WG.madeAtRunTime, WG.resolved, WG.file, WG.policyName, WG.madeBy, WG.revoked),
 )
@@ -58,7 +58,7 @@ def strip_snapshots(document: Document) -> None:
     for subject in subjects:
         for prop, value in list(graph.predicate_objects(subject)):
             if (
-                prop in _CARRIED
+                prop in _IN_A_DECLARATION
                 or (prop == RDF.type and value in (WG.WarmSnapshot, PROV.Entity))
                 or (prop == PROV.wasDerivedFrom and value in subjects)
             ):
@@ -75,7 +75,7 @@ def _root(document: Document, names: dict[str, str]) -> URIRef:
     root = URIRef(names[ROOT_NAME])
     if (root, WG.derivedFrom, None) in document.graph:
         raise _cycle(document, root)
-    for prop in _RECIPE:
+    for prop in _NOT_ON_THE_ROOT:
         if (root, prop, None) in document.graph:
             raise document.refuse(
                 f"The root {show(root)} has {show(prop)}, but it serves every request.",
@@ -130,7 +130,8 @@ def _read(document: Document, subject: Node, parent: Declaration | None) -> Decl
                 'Write a name and version specifiers, such as "six>=1.16": no URL, path or option.'
             )
             raise refuse(WG.package, package, "which is not a plain requirement", fix)
-    files = tuple((entry[65:], entry[:64]) for entry in texts(WG.file))
+    entries = (entry.partition(" ") for entry in texts(WG.file))
+    files = tuple((path, digest) for digest, _, path in entries)
     for path, _ in files:
         if "\0" in path or {"", ".."} & set(path.split("/")):
             fix = "Use a relative path with no `..` in it."

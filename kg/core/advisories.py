@@ -61,7 +61,9 @@ class Advisories:
 
     def ban_on(self, distributions: Iterable[tuple[str, str]]) -> str | None:
         """Return a sentence on the first of these names and versions that is banned, or None."""
-        for name, version in distributions if self else ():
+        if not self:
+            return None
+        for name, version in distributions:
             if (name, version) not in self._verdicts:
                 self._verdicts[name, version] = self._verdict(distribution_name(name), version)
             if verdict := self._verdicts[name, version]:

@@ -105,8 +105,10 @@ def snapshot_id(parent_id: str | None, recipe: Recipe, policy: str | None = None
     # Until packages are resolved, only the request tells the snapshot from one without them.
     packages = recipe.resolved or recipe.packages
     content = [parent_id, recipe.imports, packages, recipe.setup, recipe.files, policy]
-    content += [recipe.captured] if recipe.captured else []
-    content += [{"owner": recipe.owner}] if recipe.owner else []
+    if recipe.captured:
+        content.append(recipe.captured)
+    if recipe.owner:
+        content.append({"owner": recipe.owner})
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:16]
 
 

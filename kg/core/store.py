@@ -1,4 +1,4 @@
-"""The quad store: writes only what changed, tells its followers, and sheds dead quads."""
+"""The quad store. It writes only what changed, logs that for its copies, and compacts itself."""
 
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
@@ -79,7 +79,7 @@ class QuadStore:
         self._topics: dict[Hashable, set[Quad]] = {}
         self._logs: list[ChangeLog] = []
         self._copy: _Compaction | None = None
-        self._forgetters: list[Callable[[], None]] = []
+        self._cache_clearers: list[Callable[[], None]] = []
         self._rows = self.remembering(self._query)
         self._living = 0
         self._dead = 0
@@ -96,12 +96,12 @@ class QuadStore:
         An answer must follow from the store and the hashable arguments. No one may change it.
         """
         cached = lru_cache(_MOST_ANSWERS)(ask)
-        self._forgetters.append(cached.cache_clear)
+        self._cache_clearers.append(cached.cache_clear)
         return cast(Callable[P, T], cached)
 
     def forget_answers(self) -> None:
-        """Have every question asked afresh."""
-        for forget in self._forgetters:
+        """Empty every cache that `remembering` has made."""
+        for forget in self._cache_clearers:
             forget()
 
     def put(self, topic: Hashable, quads: Iterable[Quad]) -> None:

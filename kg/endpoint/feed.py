@@ -23,7 +23,7 @@ class WorkerFeed:
         self._change_log: ChangeLog | None = None
         self._edition = graph.tree.edition
         self._dead = 0
-        self._passing: set[str] = set()
+        self._transient: set[str] = set()
 
     async def catch_up(self) -> AsyncIterator[Frame]:
         """Yield each frame that the worker needs to have what the planner's store has."""
@@ -36,7 +36,7 @@ class WorkerFeed:
             change_log = self._change_log = graph.store.follow()
             self._edition = graph.tree.edition
             self._dead = 0
-            self._passing = set()
+            self._transient = set()
             yield {"type": "reset"}, await asyncio.to_thread(dump, graph.store.engine)
         for removed, added in change_log.drain():
             self._dead += len(removed)
@@ -45,11 +45,11 @@ class WorkerFeed:
             if added:
                 yield {"type": "add"}, await _n_quads(added)
 
-    def replace_passing(self, lines: set[str]) -> Iterator[Frame]:
+    def replace_transient(self, lines: set[str]) -> Iterator[Frame]:
         """Yield the frames that put these lines of N-Quads in place of those given last."""
-        removed = self._passing - lines
-        added = lines - self._passing
-        self._passing = lines
+        removed = self._transient - lines
+        added = lines - self._transient
+        self._transient = lines
         self._dead += len(removed)
         if removed:
             yield {"type": "remove"}, "".join(removed).encode()

@@ -116,13 +116,13 @@ class HistorySource:
             gaps.append(Gap(self._journal.written_at, time.time(), reason))
         extract = self._extract(segments)
         unwritten = bytes(self._journal.unwritten)
-        await connection.replace_passing(self._passing(workspaces, gaps))
+        await connection.replace_transient(self._transient_statements(workspaces, gaps))
         return extract, unwritten, gaps
 
     async def send_present(self, connection: WorkerConnection) -> None:
         """Bring the query worker up to date, for a query that does not read the history."""
         await connection.catch_up()
-        await connection.replace_passing(self._workspace_statements(self._workspaces()))
+        await connection.replace_transient(self._workspace_statements(self._workspaces()))
 
     def note_damage(self, names: Iterable[str]) -> None:
         """Record a gap for each of these segments, which have lines that cannot be read."""
@@ -150,8 +150,8 @@ class HistorySource:
                     if self._journal.unwritten:
                         raise OSError(self._journal.failure)
                     if kind == "checkpoint":
-                        lines = self._passing(workspaces, self._journal.gaps())
-                        await connection.replace_passing(lines)
+                        lines = self._transient_statements(workspaces, self._journal.gaps())
+                        await connection.replace_transient(lines)
                     request = {"type": kind, "journal": extract, "viewer": viewer}
                     _, coming = await connection.request(request)
                 reply = await coming
@@ -192,7 +192,9 @@ class HistorySource:
             self._declared = tree.edition, iris
         return self._declared[1]
 
-    def _passing(self, workspaces: Iterable[OpenWorkspace], gaps: Sequence[Gap]) -> list[str]:
+    def _transient_statements(
+        self, workspaces: Iterable[OpenWorkspace], gaps: Sequence[Gap]
+    ) -> list[str]:
         """Return the N-Quads for what changes too often for the planner's store to hold."""
         lines = statements.coverage_statements(self._journal.complete_since(gaps), gaps)
         for execution in self._journal.under_way.values():

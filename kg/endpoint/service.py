@@ -90,7 +90,7 @@ class QueryService:
         answer, gaps = await self._answer(request, asker, query.reads_history)
         kinds = {variable.kind: values.get(variable.name, "") for variable in query.variables}
         if "since" in kinds:
-            answer.warnings[:0] = self._reaching_past(gaps, kinds["since"], kinds.get("until", ""))
+            answer.warnings[:0] = self._gap_warnings(gaps, kinds["since"], kinds.get("until", ""))
         return _with_warnings(answer)
 
     async def query(
@@ -108,7 +108,9 @@ class QueryService:
             raise QueryError("query_too_large", detail, "Split it up.")
         request = self._request(text, values or None, accept, default_graphs, named_graphs)
         answer, gaps = await self._answer(request, asker, reads_history=True)
-        answer.warnings.extend(_sentence(gap) for gap in gaps if gap not in self._journal.gaps())
+        answer.warnings.extend(
+            _gap_sentence(gap) for gap in gaps if gap not in self._journal.gaps()
+        )
         return _with_warnings(answer)
 
     async def close(self) -> None:
@@ -131,7 +133,7 @@ class QueryService:
             raise QueryError("invalid_variable", detail, f"Give one of their ids: {choices}.")
         return found[0]
 
-    def _reaching_past(self, gaps: Sequence[Gap], since: str, until: str) -> list[str]:
+    def _gap_warnings(self, gaps: Sequence[Gap], since: str, until: str) -> list[str]:
         """Return the warnings for a query about this span, in which runs may be missing."""
         start = parse_time(since) if since else 0
         end = parse_time(until) if until else float("inf")
@@ -140,7 +142,7 @@ class QueryService:
         if not met and not (since and start < self._journal.complete_since(())):
             return []
         summary = f"The history is complete only since {timestamp(complete_since)}."
-        return [" ".join([summary, *map(_sentence, met[-3:])])]
+        return [" ".join([summary, *map(_gap_sentence, met[-3:])])]
 
     def _request(
         self,
@@ -193,7 +195,7 @@ class QueryService:
     async def _ask(
         self, request: dict[str, Any], reads_history: bool, abandoned: asyncio.Future[None]
     ) -> tuple[Frame | None, list[Gap]]:
-        """Send a query. Return the reply, or None if the worker was lost, and any passing gaps."""
+        """Send a query. Return the reply, or None if the worker was lost, and temporary gaps."""
         checkpoint = Checkpoint()
         if reads_history:
             checkpoint = await self.history.checkpoint(request["viewer"])
@@ -225,7 +227,7 @@ class QueryService:
                 await asyncio.to_thread(shutil.rmtree, checkpoint.path, ignore_errors=True)
 
 
-def _sentence(gap: Gap) -> str:
+def _gap_sentence(gap: Gap) -> str:
     span = f"from {timestamp(gap.start)} to" if gap.start else "before"
     return f"Runs {span} {timestamp(gap.end)} may be missing: {gap.reason}."
 

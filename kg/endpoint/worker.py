@@ -34,9 +34,9 @@ class WorkerConnection:
         async for header, body in self._feed.catch_up():
             await self.send(header, body)
 
-    async def replace_passing(self, lines: Iterable[str]) -> None:
+    async def replace_transient(self, lines: Iterable[str]) -> None:
         """Give the worker these lines of N-Quads, in place of those that it was given last."""
-        for header, body in self._feed.replace_passing(set(lines)):
+        for header, body in self._feed.replace_transient(set(lines)):
             await self.send(header, body)
 
     async def request(

@@ -34,9 +34,8 @@ def likely_slips(store: Store, text: str) -> list[str]:
         if len(found) < _MOST and name not in _GRAPHS and not _is_used(store, NamedNode(NS + name)):
             labelled = store.quads_for_pattern(None, term("rdfs:label"), None)
             terms = (str(quad.subject).strip("<>").removeprefix(NS) for quad in labelled)
-            guess = closest(
-                name, (each for each in terms if each[:1].isupper() == name[0].isupper())
-            )
+            is_class = name[0].isupper()
+            guess = closest(name, (each for each in terms if each[:1].isupper() == is_class))
             hint = f" Did you mean :{guess}?" if guess else ""
             found.append(f"The graph has no term :{name[:100]}.{hint}")
     return found[:_MOST]

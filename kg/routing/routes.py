@@ -36,7 +36,7 @@ class Routes:
         self._nodes: list[NodeInfo] = []
         self._policies: dict[str, tuple[str, ...]] = {}
         self._code_rules: list[CodeRule] = []
-        self._ignoring_code: set[str] = set()
+        self._policies_ignoring_code: set[str] = set()
         self._routing = store.remembering(self._ask_route)
         self._places = store.remembering(self._ask_place)
         self.languages = Languages(store)
@@ -131,7 +131,7 @@ class Routes:
 
     def code_rules(self, policy: str) -> list[CodeRule] | None:
         """Return the rules to read code by, or None if no code can change the policy's route."""
-        return None if policy in self._ignoring_code else self._code_rules
+        return None if policy in self._policies_ignoring_code else self._code_rules
 
     def set_probe(
         self,
@@ -180,7 +180,9 @@ class Routes:
         rows = self._store.select("policies")
         self._policies = {row["policy"].value: local_names(row["requires"]) for row in rows}
         self._code_rules = read_code_rules(self._store)
-        self._ignoring_code = {row["policy"].value for row in self._store.select("code_ignored")}
+        self._policies_ignoring_code = {
+            row["policy"].value for row in self._store.select("code_ignored")
+        }
         self._store.put("rewards", self._reward_quads())
         self._write_probes()
         self.set_nodes(self._nodes)

@@ -121,12 +121,12 @@ class Forest:
         self._add_with_ancestors(id, contents)
         self._made[id] = tuple(dict.fromkeys((*self._made.get(id, ()), *names)))
         for name in names:
-            self._names_beside(id).setdefault(name, id)
+            self._owners_names(id).setdefault(name, id)
 
     def remove_name(self, id: str, name: str) -> None:
         """Take from a snapshot a name that it was given at run time."""
         self._made[id] = tuple(each for each in self._made[id] if each != name)
-        del self._names_beside(id)[name]
+        del self._owners_names(id)[name]
 
     def aliases(self, id: str) -> tuple[Alias, ...]:
         """Return the names that principals have given to a shared snapshot."""
@@ -151,8 +151,8 @@ class Forest:
         """Remove a leaf, and the ancestors that were kept only for it. Return their ids."""
         self.set_aliases(id, ())
         for name in self._made.pop(id, ()):
-            if self._names_beside(id).get(name) == id:
-                del self._names_beside(id)[name]
+            if self._owners_names(id).get(name) == id:
+                del self._owners_names(id)[name]
         self._revoked.pop(id, None)
         self._revoked_and_dropped.pop(id, None)
         gone: list[str] = []
@@ -183,6 +183,14 @@ class Forest:
             del self._revoked[id]
             self._revoked_and_dropped.pop(id, None)
 
+    def set_interpreter(self, installed: Distributions) -> None:
+        """Record what the guests' interpreter has installed."""
+        self.interpreter = installed
+
+    def set_advisories(self, advisories: Advisories) -> None:
+        """Replace the advisories."""
+        self.advisories = advisories
+
     def set_unavailable(self, id: str, reason: str | None) -> bool:
         """Mark a snapshot unavailable, or with None clear the mark. Return whether that is news."""
         old = self._unavailable.pop(id, None)
@@ -208,9 +216,9 @@ class Forest:
 
     def is_gone(self, id: str) -> bool:
         """Return whether the snapshot is a branch point that has no process and no save."""
-        return bool(self._contents[id].recipe.captured) and not self._is_held(id)
+        return bool(self._contents[id].recipe.captured) and not self._is_alive_or_saved(id)
 
-    def _is_held(self, id: str) -> bool:
+    def _is_alive_or_saved(self, id: str) -> bool:
         return id in self._alive or id in self._saved
 
     def revocation(self, id: str) -> str | None:
@@ -271,7 +279,7 @@ class Forest:
         """Work out one snapshot from its own content and from its parent's view."""
         recipe = content.recipe
         declared = self.declared.get(id)
-        given = (name for name in self._made.get(id, ()) if self._names_beside(id).get(name) == id)
+        given = (name for name in self._made.get(id, ()) if self._owners_names(id).get(name) == id)
         names = tuple(dict.fromkeys((*(declared.names if declared else ()), *given)))
         state, reason = self._state(id, recipe, parent)
         holds = dict(parent.holds if parent else ()) | dict(recipe.resolved)
@@ -311,8 +319,10 @@ class Forest:
         if ban := self.ban_on(recipe.resolved if parent else self.interpreter):
             return "revoked", ban
         if recipe.captured and not (parent and parent.state == "revoked"):
+            if self._is_alive_or_saved(id):
+                return "ready", ""
             why = self._endings.get(id, "the service was restarted")
-            return ("ready", "") if self._is_held(id) else ("gone", f"Its process ended: {why}.")
+            return "gone", f"Its process ended: {why}."
         if parent and parent.state != "ready":
             return parent.state, parent.reason
         if id in self._unavailable:
@@ -330,8 +340,8 @@ class Forest:
         self._contents[id] = contents[id]
         self._children[id] = set()
 
-    def _names_beside(self, id: str) -> dict[str, str]:
-        """Return the names among which this snapshot's have to be unique."""
+    def _owners_names(self, id: str) -> dict[str, str]:
+        """Return the id for each name of this snapshot's owner, among which its own are unique."""
         return self._names[self._contents[id].recipe.owner]
 
     def _add_declared(self) -> dict[str, Declared]:
@@ -360,7 +370,7 @@ class Forest:
                 exported=known.exported and node.exported,
                 revoked=known.revoked or node.revoked,
             )
-            self._names_beside(id).update(dict.fromkeys(node.names, id))
+            self._owners_names(id).update(dict.fromkeys(node.names, id))
             if node.revoked:
                 self.revoke(id, "It was revoked when it was exported.")
         return declared

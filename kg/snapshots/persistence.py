@@ -66,9 +66,8 @@ def read_snapshot(text: str | bytes) -> SnapshotFile:
     nodes: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     try:
         for subject, prop, value, _ in parse(text, RdfFormat.TURTLE):
-            nodes[subject.value.removeprefix(SNAPSHOT_NS)][prop.value[len(NS) :]].append(
-                value.value
-            )
+            values = nodes[subject.value.removeprefix(SNAPSHOT_NS)]
+            values[prop.value[len(NS) :]].append(value.value)
     except (SyntaxError, AttributeError) as error:
         raise ValueError(f"It is not the Turtle that was written: {error}") from None
     leaves = [id for id, facts in nodes.items() if "state" in facts]

@@ -1,21 +1,17 @@
 """Adding, removing and marking snapshots, with the store kept in step."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-
-from pyoxigraph import NamedNode, Quad
 
 from ..core.advisories import Advisories
 from ..core.errors import NameTaken, SnapshotRefused, UnknownName
 from ..core.model import ID_PATTERN, MAX_DEPTH, Distributions, Recipe, Snapshot, State
 from ..core.ontology import Ontology
 from ..core.principals import ADMIN, Principal
-from ..core.store import QuadStore
-from ..core.terms import RUNTIME, encodable, minted, term
+from ..core.terms import encodable
 from . import persistence
-from .describe import distribution_quads, snapshot_quads
 from .forest import Alias, Content, Forest, Resolved
+from .stored_forest import StoredForest
 
 MAX_NAME = 200
 
@@ -30,17 +26,8 @@ def keep_in_memory(files: Mapping[str, str | None]) -> None:
     """Store nothing. This is the `Save` of a graph that has no state directory."""
 
 
-class Tree:
-    """The forest of snapshots, with each change written to the store."""
-
-    def __init__(self, store: QuadStore, forest: Forest) -> None:
-        self._store = store
-        self._holders: Counter[tuple[str, str]] = Counter()
-        self._forest = forest
-        self.views: dict[str, Snapshot] = {}
-        self.edition = 0
-        """Counts the times that the whole forest was replaced."""
-        self.adopt(forest)
+class Tree(StoredForest):
+    """Finds and changes snapshots. A change is checked, saved, and then written to the store."""
 
     def find(self, ref: str, asker: Principal = ADMIN) -> Snapshot:
         """Return the snapshot of this name or id, or raise UnknownName.
@@ -172,10 +159,7 @@ class Tree:
             raise SnapshotRefused("snapshot_shared", detail, "Delete each by its name.")
         save({snapshot.id: None})
         gone = self._forest.remove_leaf(snapshot.id)
-        for id in gone:
-            self._store.change(self._quads(id), ())
-            self._count_holders(self.views.pop(id).holds, ())
-        self._publish_interpreter()
+        self._drop(gone)
         return gone
 
     def set_state(self, ref: str, state: State, reason: str = "") -> None:
@@ -214,9 +198,9 @@ class Tree:
         self._refresh(affected)
         return undone
 
-    def set_held(self, id: str, is_held: bool, reason: str = "") -> None:
+    def set_alive(self, id: str, is_alive: bool, reason: str = "") -> None:
         """Record whether a branch point's process is alive, even before the point is added."""
-        self._forest.set_alive(id, is_held, reason)
+        self._forest.set_alive(id, is_alive, reason)
         if id in self.views:
             self._refresh([id])
 
@@ -233,7 +217,7 @@ class Tree:
         installed = Recipe(resolved=tuple(dict(distributions).items())).canonical().resolved
         if installed != self._forest.interpreter:
             self._count_holders(self._forest.interpreter, installed)
-            self._forest.interpreter = installed
+            self._forest.set_interpreter(installed)
             self._publish_interpreter()
             if self._forest.has_bans:
                 self._refresh(list(self.views))
@@ -262,14 +246,14 @@ class Tree:
         removed = [q for id, each in old.items() if new.get(id) is not each for q in each.quads()]
         added = [q for id, each in new.items() if old.get(id) is not each for q in each.quads()]
         self._write(removed, added)
-        self._forest.advisories = advisories
+        self._forest.set_advisories(advisories)
         if removed or added:
             self._refresh(list(self.views))
 
     def revoked_under(self, advisories: Advisories) -> dict[str, Snapshot]:
         """Return the snapshots that would be revoked, for whatever cause, with these advisories."""
         forest = self._forest.under(self._forest.ontology, {})
-        forest.advisories = advisories
+        forest.set_advisories(advisories)
         return forest.revoked_views()
 
     def snapshot_turtle(self, ref: str) -> str:
@@ -296,58 +280,13 @@ class Tree:
         self.adopt(forest)
         return damaged
 
-    def export(self, include_snapshots: bool = False) -> str:
-        """Return the ontology's text, followed if asked by the snapshots made at run time."""
-        if include_snapshots:
-            return persistence.export(self._forest, self.views)
-        return self._forest.ontology.turtle
+    def export(self) -> str:
+        """Return the ontology's text, followed by the snapshots made at run time."""
+        return persistence.export(self._forest, self.views)
 
     def before_and_after(self, ontology: Ontology, resolved: Resolved) -> tuple[Forest, Forest]:
         """Return today's forest and the one that `ontology` would give, for `adopt`."""
         return self._forest, self._forest.under(ontology, resolved)
-
-    def _refresh(self, ids: list[str]) -> list[str]:
-        """Work out these snapshots again, parents first, and write what differs."""
-        for id in ids:
-            content = self._forest.contents[id]
-            old = self.views.get(id)
-            parent = self.views[content.parent] if content.parent else None
-            new = self._forest.view(id, content, parent)
-            if new != old:
-                before = self._quads(id) if old else []
-                self.views[id] = new
-                self._write(before, self._quads(id))
-                self._count_holders(old.holds if old else (), new.holds)
-        return ids
-
-    def adopt(self, forest: Forest) -> None:
-        """Replace the whole forest, and write only the snapshots whose triples differ."""
-        views = forest.views()
-        stale: dict[str, None] = {}
-        moved: set[str | None] = set()
-        for id, old in self.views.items():
-            new = views.get(id)
-            # Descendants point to an ancestor by its IRI, so they follow when that changes.
-            if new is None or new.iri != old.iri or old.parent in moved:
-                moved.add(id)
-            was, now = (
-                (each.declared.get(id), each.ontology.owners.get(old.owner or ""))
-                for each in (self._forest, forest)
-            )
-            if id in moved or new != old or was != now:
-                stale[id] = None
-        fresh = [id for id in views if id in stale or id not in self.views]
-        before = [quad for id in stale for quad in self._quads(id)]
-        held = [holding for id in stale for holding in self.views[id].holds]
-        self._forest = forest
-        self.views = views
-        self.edition += 1
-        self._write(before, [quad for id in fresh if id in stale for quad in self._quads(id)])
-        for id in fresh:  # one at a time, since one huge write costs more for each quad
-            if id not in stale:
-                self._store.change((), self._quads(id))
-        self._count_holders(held, [holding for id in fresh for holding in views[id].holds])
-        self._publish_interpreter()
 
     def _turtle(
         self, content: Content, names: Sequence[str] | None, aliases: Sequence[Alias] | None = None
@@ -370,34 +309,3 @@ class Tree:
         if owner and may_be_hidden:
             shared = None
         return self._forest.names(owner).get(name, shared)
-
-    def _quads(self, id: str) -> list[Quad]:
-        return snapshot_quads(self.views[id], self.views, self._forest)
-
-    def _write(self, before: list[Quad], after: list[Quad]) -> None:
-        """Write the difference between two lists of quads to the store."""
-        if before:
-            old, new = set(before), set(after)
-            self._store.change(old - new, new - old)
-        else:
-            self._store.change((), after)
-
-    def _count_holders(
-        self, released: Iterable[tuple[str, str]], taken: Iterable[tuple[str, str]]
-    ) -> None:
-        """Count who holds each distribution, whose node lasts as long as anything does."""
-        change = Counter(taken)
-        change.subtract(released)
-        for distribution, difference in change.items():
-            count = self._holders.pop(distribution, 0) + difference
-            if count:
-                self._holders[distribution] = count
-            self._store.put(distribution, distribution_quads(*distribution) if count else ())
-
-    def _publish_interpreter(self) -> None:
-        """State on each root that it holds the interpreter's distributions."""
-        # On roots only: on every snapshot it would be a million triples at 10,000 of them.
-        roots = (NamedNode(view.iri) for view in self.views.values() if view.parent is None)
-        held = [minted("distribution", *distribution) for distribution in self._forest.interpreter]
-        quads = (Quad(root, term(":holds"), node, RUNTIME) for root in roots for node in held)
-        self._store.put("interpreter", quads)

@@ -106,7 +106,7 @@ class ParentRecorder:
         """Record a new parent."""
         if parent := PooledParent.of(entry):
             if parent.snapshot.captured:
-                self._graph.tree.set_held(parent.snapshot.id, True)
+                self._graph.tree.set_alive(parent.snapshot.id, True)
             announce(self._graph, parent)
 
     def removed(self, entry: Entry[Any], reason: str) -> None:
@@ -116,7 +116,7 @@ class ParentRecorder:
             self._graph.parents.ended(parent.key)
             self._on_ended(parent.rung, reason)
             if parent.snapshot.captured:
-                self._graph.tree.set_held(parent.snapshot.id, False, reason)
+                self._graph.tree.set_alive(parent.snapshot.id, False, reason)
 
 
 def announce(graph: KnowledgeGraph, parent: PooledParent) -> None:

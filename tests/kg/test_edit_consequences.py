@@ -34,7 +34,7 @@ def test_a_new_recipe_is_not_revoked_and_the_report_says_so(graph, edited):
 
 def test_declaring_an_export_adds_and_drops_nothing(graph, shipped):
     graph.add_snapshot("base", Recipe(setup="X = 1"), "made")
-    there = graph.apply(type(shipped).parse(graph.tree.export(include_snapshots=True)))
+    there = graph.apply(type(shipped).parse(graph.tree.export()))
     back = graph.apply(shipped)
     assert (there.added, back.dropped) == ((), ())
 

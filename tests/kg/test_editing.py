@@ -161,24 +161,23 @@ def test_an_export_applies_again_with_the_same_ids(graph, edited):
     populate(graph)
     graph.apply(edited("", NEW_ROOT))
     graph.add_snapshot("numpy", Recipe(imports=("pandas",)), "alias")
-    assert graph.tree.export(False) == graph.ontology.text
-    text, before = graph.tree.export(True), summary(graph)
+    text, before = graph.tree.export(), summary(graph)
     assert text.startswith(graph.ontology.text)
     exported = Ontology.parse(text)
     assert summary(KnowledgeGraph(exported)) == before
     graph.apply(exported)
     assert summary(graph) == before
-    assert graph.tree.export(True) == text
+    assert graph.tree.export() == text
 
 
 def test_an_export_can_be_edited_applied_and_exported_again(graph):
     old = graph.add_snapshot("pandas", CSV, "mine").id
-    changes = graph.apply(Ontology.parse(graph.tree.export(True).replace(*RESHAPE[0])))
+    changes = graph.apply(Ontology.parse(graph.tree.export().replace(*RESHAPE[0])))
     assert "mine" in changes.added
     assert graph.snapshot("mine").parent == graph.snapshot("pandas").id
     assert graph.snapshot(old).name is None
     graph.add_snapshot("mine", Recipe(imports=("os",)), "below")
-    assert summary(KnowledgeGraph(Ontology.parse(graph.tree.export(True)))) == summary(graph)
+    assert summary(KnowledgeGraph(Ontology.parse(graph.tree.export()))) == summary(graph)
 
 
 @pytest.mark.slow

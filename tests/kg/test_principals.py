@@ -44,7 +44,7 @@ def test_an_export_keeps_owners_ids_and_each_owners_names(edited):
         owner: graph.add_snapshot("base", Recipe(setup="1", owner=owner), "same").id
         for owner in ("a", "b", "")
     }
-    exported = Ontology.parse(graph.tree.export(include_snapshots=True))
+    exported = Ontology.parse(graph.tree.export())
     assert graph.apply(exported).added == ()
     for each in (graph, KnowledgeGraph(exported)):
         askers = {owner: each.principals[owner or "admin"] for owner in made}

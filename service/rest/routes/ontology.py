@@ -32,7 +32,7 @@ async def get_ontology(request: Request, include: Literal["snapshots"] | None = 
     await service.editor.reload_if_changed()
     if include:
         require(principal_of(request), "Administer", to="export every snapshot's setup code")
-        text = service.graph.tree.export(include_snapshots=True)
+        text = service.graph.tree.export()
     else:
         text = ontology_for(service.graph, principal_of(request))
     headers = {"ETag": _etag(request), "Vary": "Accept"}

@@ -7,7 +7,7 @@ from warmgraph.kg import Recipe, SnapshotRefused, snapshot_id
 def branch(graph, parent, token):
     recipe = Recipe(captured=token)
     id = graph.draft_snapshot(graph.snapshot(parent).id, recipe).id
-    graph.tree.set_held(id, True)
+    graph.tree.set_alive(id, True)
     graph.add_snapshot(graph.snapshot(parent).id, recipe)
     return id
 
@@ -24,7 +24,7 @@ def test_each_capture_is_a_snapshot_of_its_own_and_is_not_pure(graph):
 async def test_a_branch_point_is_gone_with_its_process_and_its_descendants_are_not(graph, ask):
     first = branch(graph, "base", "a")
     second = branch(graph, first, "b")
-    graph.tree.set_held(first, False)
+    graph.tree.set_alive(first, False)
     graph.tree.set_state(first, "ready")
     assert states(graph, first, second) == ["gone", "ready"]
     query = f'SELECT ?id {{ [] :id "{second}" ; :derivedFrom [ :id ?id ; :state "gone" ] }}'
@@ -34,7 +34,7 @@ async def test_a_branch_point_is_gone_with_its_process_and_its_descendants_are_n
 def test_a_revocation_reaches_through_a_point_that_is_gone(graph):
     first = branch(graph, "numpy", "a")
     second = branch(graph, first, "b")
-    graph.tree.set_held(first, False)
+    graph.tree.set_alive(first, False)
     graph.tree.revoke("numpy")
     assert states(graph, first, second) == ["revoked", "revoked"]
     graph.tree.reinstate(graph.snapshot("numpy").id)
