@@ -141,8 +141,9 @@ class Client:
     def workspace(self, **fields: Unpack[WorkspaceFields]) -> Workspace:
         """Open a workspace, whose variables, imports and files last from one call to the next.
 
-        It ends when it is closed, after `idle_timeout_s` with no call (1800 unless given), or after
-        an hour. The other fields are as in `execute`, and `memory_mb` bounds all that it holds.
+        It is paused after `idle_timeout_s` with no call (1800 unless given), and its next use wakes
+        it. It ends when it is closed, or once it has been paused for `retention_s` (7 days unless
+        given). The other fields are as in `execute`, and `memory_mb` bounds all that it holds.
         """
         return Workspace(self._transport, self._transport.send(calls.open_workspace(fields))["id"])
 

@@ -10,10 +10,14 @@ if TYPE_CHECKING:
 
 def own_problem(status: int, code: str, detail: str, fix: str) -> dict[str, Any]:
     """Return a refusal in the service's form, for a request that the client itself refuses."""
-    kind = f"urn:warmgraph:problem:{code}"
-    title = code.replace("_", " ").capitalize()
-    named = {"type": kind, "title": title, "status": status, "code": code}
-    return named | {"detail": detail, "fix": fix}
+    return {
+        "type": f"urn:warmgraph:problem:{code}",
+        "title": code.replace("_", " ").capitalize(),
+        "status": status,
+        "code": code,
+        "detail": detail,
+        "fix": fix,
+    }
 
 
 class WarmgraphError(Exception):

@@ -12,6 +12,7 @@ _SIGNATURES = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8"}
 _TEXT_FORMS = ("text/markdown", "text/latex", "text/csv")
 _LONGEST_HTML = 200_000
 _LINE_TAGS = ("tr", "p", "div", "br", "li", "h1", "h2", "h3", "h4", "h5", "h6", "caption")
+# Plain text that says nothing: a default `repr`, Altair's, or none at all.
 _is_placeholder = re.compile(r"<[^\n]*>|alt\.\w+\(\.\.\.\)|").fullmatch
 
 

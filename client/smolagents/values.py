@@ -113,7 +113,7 @@ def _standard_parts(value: Any) -> list[Any] | None:
     match value:
         case Mapping():
             return ["dict", *(part for pair in value.items() for part in pair)]
-        case range() if not value[1_000_000:]:
+        case range() if not value[1_000_000:]:  # a short one. `len` overflows on a very long one.
             return ["list", *value]
         case complex():
             return ["complex", value.real, value.imag]

@@ -70,7 +70,7 @@ def warm(rung: str) -> Call[Json]:
 
 
 def reap(idle_s: float = 0) -> Call[Json]:
-    """Close the parents and workspaces that have been idle this long, and sweep up orphans."""
+    """Close the parents and pause the workspaces that have been idle this long; sweep orphans."""
     return _operation(action="reap", idle_s=idle_s)
 
 

@@ -49,7 +49,7 @@ def any_service(state_dir: Path | None, caveat: str = "", **settings: Any) -> It
             return
     from ..embedded import embedded_client
 
-    # Where no service has ever run there is nothing to go round, and stderr is the script's alone.
+    # Where no service has ever run, no bans or log are bypassed, so stderr is left to the script.
     if not caveat and (discovery.state_dir(state_dir) / discovery.FORMAT_FILE).exists():
         caveat = "this uses an embedded one, with the last ontology and advisories"
     if caveat:

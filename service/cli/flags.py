@@ -23,6 +23,7 @@ def finite(seconds: float | None) -> float | None:
 StateDir = Annotated[Path | None, Option("--state-dir", help="The service's state directory.")]
 WorkspaceId = Annotated[str, Argument(metavar="ID", help="The workspace's id.")]
 AsJson = Annotated[bool, Option("--json", help="Print the whole reply as JSON.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only say what would change.")]
 Imports = Annotated[list[str] | None, Option("--import", "--imports", help="Have it warm.")]
 Packages = Annotated[list[str] | None, Option("--package", "--packages", help="Install it.")]
 SnapshotRef = Annotated[str | None, Option(help="The name or id of a snapshot to fork from.")]

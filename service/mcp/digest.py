@@ -41,8 +41,12 @@ def of_text(text: str, *notes: str, is_error: bool = False) -> CallToolResult:
 
 def printed(stdout: str, stderr: str) -> list[str]:
     """Return the parts that show a program's output."""
-    parts = [cut(stdout).removesuffix("\n"), stderr and f"[stderr]\n{cut(stderr)}"]
-    return [*filter(None, parts)]
+    parts = []
+    if shown := cut(stdout).removesuffix("\n"):
+        parts.append(shown)
+    if stderr:
+        parts.append(f"[stderr]\n{cut(stderr)}")
+    return parts
 
 
 def of_run(reply: ExecuteReply, *further_notes: str) -> CallToolResult:

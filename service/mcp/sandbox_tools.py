@@ -22,7 +22,7 @@ _LARGEST_FILE = 8 << 20
 
 
 class SandboxTools:
-    """Each tool is a few lines over what REST calls, as one principal."""
+    """Serves those tools for one principal, through the same parts of the service as REST does."""
 
     def __init__(self, service: Service, principal: Principal) -> None:
         self._service = service

@@ -10,7 +10,7 @@ from typer import Argument, Option, Typer
 
 from ....client import Client, WarmgraphError
 from ..connect import any_service
-from ..flags import AsJson, StateDir
+from ..flags import AsJson, DryRun, StateDir
 from ..inputs import read_bytes, read_text
 from ..printing import print_json, print_table, printable
 
@@ -20,7 +20,6 @@ RdfFile = Annotated[
     str, Argument(metavar="FILE", help="Turtle, RDF/XML or JSON-LD, or - for standard input.")
 ]
 Tag = Annotated[str, Argument(metavar="TAG", help="As `warmgraph ontology versions` lists it.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Only say what would change.")]
 IfMatch = Annotated[str | None, Option(help="Refuse unless this is still the ETag.")]
 
 _MOST_MATCHES = 10

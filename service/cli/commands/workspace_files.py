@@ -75,13 +75,11 @@ def ls(
         entries = workspace.entries(path, depth) if entry.type == "directory" else [entry]
     if as_json:
         return print_json([each.raw for each in entries])
-    rows = (
-        (
-            *(each.type, f"{each.mode:o}", str(each.size), f"{each.modified:%Y-%m-%d %H:%M}"),
-            f"{each.path} -> {each.target}" if each.target else each.path,
-        )
-        for each in entries
-    )
+    rows = []
+    for each in entries:
+        modified = f"{each.modified:%Y-%m-%d %H:%M}"
+        name = f"{each.path} -> {each.target}" if each.target else each.path
+        rows.append([each.type, f"{each.mode:o}", str(each.size), modified, name])
     print_table(("type", "mode", "bytes", "modified (UTC)", "path"), rows)
 
 

@@ -71,17 +71,12 @@ def list_workspaces(as_json: AsJson = False, state_dir: StateDir = None) -> None
         found = client.workspaces()
     if as_json:
         return print_json(found)
-    print_table(
-        ("id", "owner", "state", "rung", "MiB"),
-        (
-            (
-                *(each["id"], each["owner"]),
-                "busy" if each["busy"] else each["state"],
-                *(each["rung"], str(each["memory_bytes"] >> 20)),
-            )
-            for each in found
-        ),
-    )
+    rows = []
+    for each in found:
+        state = "busy" if each["busy"] else each["state"]
+        memory_mb = str(each["memory_bytes"] >> 20)
+        rows.append([each["id"], each["owner"], state, each["rung"], memory_mb])
+    print_table(("id", "owner", "state", "rung", "MiB"), rows)
 
 
 @app.command()
@@ -177,7 +172,7 @@ def run(
         }
         if background:
             return print(workspace.run(program, background=True, **fields).id)
-        result = _attend(workspace, program, {**fields, "open_stdin": has_input})
+        result = _run_in_foreground(workspace, program, {**fields, "open_stdin": has_input})
     _finish(result, is_streamed=True)
 
 
@@ -186,7 +181,7 @@ def shell(id: WorkspaceId, cwd: Cwd = None, state_dir: StateDir = None) -> None:
     """Open an interactive bash in a workspace. What is piped in is run as a script."""
     with attached(id, state_dir) as workspace:
         if not terminal.is_interactive():
-            result = _attend(workspace, ["bash"], {"cwd": cwd, "open_stdin": True})
+            result = _run_in_foreground(workspace, ["bash"], {"cwd": cwd, "open_stdin": True})
         else:
             rows, columns = terminal.size()
             fields: CommandFields = {
@@ -196,7 +191,7 @@ def shell(id: WorkspaceId, cwd: Cwd = None, state_dir: StateDir = None) -> None:
                 "open_stdin": True,
             }
             with terminal.raw():
-                result = _attend(workspace, ["bash", "-i"], fields)
+                result = _run_in_foreground(workspace, ["bash", "-i"], fields)
     _finish(result, is_streamed=True)
 
 
@@ -250,7 +245,7 @@ for _command in workspace_files.COMMANDS:
     app.command()(_command)
 
 
-def _attend(workspace: Workspace, program: Program, fields: CommandFields) -> Result:
+def _run_in_foreground(workspace: Workspace, program: Program, fields: CommandFields) -> Result:
     """Run a command with our standard streams until it ends. If we stop first, kill it.
 
     It is a background command, so that the workspace can be paused or branched while it waits.

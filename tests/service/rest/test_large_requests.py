@@ -139,6 +139,7 @@ def test_openapi_calls_a_body_required_only_if_it_is(host, action):
 
 def test_allow_names_every_method_of_a_path(host):
     assert host.http.patch("/snapshots").headers["allow"] == "GET, POST"
+    assert host.http.patch("/advisories").headers["allow"] == "GET, POST"
     assert host.http.patch("/workspaces/a/files/b").headers["allow"] == "DELETE, GET, PUT"
 
 
