@@ -1,8 +1,6 @@
 """What a branch inherits, and the capabilities that it keeps, do not lead to its branch point."""
 
-import pytest
 from support import attempts
-from support.agents import Host
 from support.attempts import managed
 from support.jails import CONFINED, in_modes
 
@@ -19,12 +17,6 @@ WITH_CAPABILITIES = [
     "read('/proc/1/environ')",
     *(attempt.format(pid=1) for attempt in attempts.TRACING),
 ]
-
-
-@pytest.fixture
-def host(jailed, mode):
-    yield (made := Host(jailed.service, mode))
-    made.close_workspaces()
 
 
 def test_a_workspaces_capabilities_reach_neither_its_warden_nor_its_mounts(host):

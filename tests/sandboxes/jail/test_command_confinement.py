@@ -5,8 +5,7 @@ import os
 
 import pytest
 from support import attempts
-from support.agents import Host
-from support.attempts import Targets, managed
+from support.attempts import managed
 from support.commands import Background, call, output, run, tar
 from support.jails import CONFINED, SECRET, UNJAILED, in_modes, running, unique_sleep
 from support.services import wait_for
@@ -15,20 +14,8 @@ pytestmark = in_modes([*CONFINED, UNJAILED])
 
 
 @pytest.fixture
-def host(jailed, mode):
-    yield (made := Host(jailed.service, mode))
-    made.close_workspaces()
-
-
-@pytest.fixture
 def space(host):
     return host.open()
-
-
-@pytest.fixture
-def targets(jails, mode):
-    with Targets(jails, mode) as made:
-        yield made
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import attempts
-from support.attempts import Targets, managed
+from support.attempts import managed
 from support.jails import CONFINED, OWN_USER, SECRET, Mode, in_modes
 
 CONTROLS = [Mode("none", "root"), Mode("none", "ordinary")]
@@ -14,12 +14,6 @@ pytestmark = [
     in_modes(CONFINED + CONTROLS, QUICK),
     pytest.mark.parametrize("role", ["snippet", "setup"]),
 ]
-
-
-@pytest.fixture
-def targets(jails, mode):
-    with Targets(jails, mode) as made:
-        yield made
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import socket
 from pathlib import Path
 
 import pytest
-from support.agents import Host
 from support.jails import DISK_BYTES, OWN_USER, USERS, Mode, in_modes
 from warmgraph.client import Refused
 
@@ -39,12 +38,6 @@ TRACES = {
     "a removed directory": "os.rmdir('../workspace'); os.mkdir('../workspace')",
     "the mode of ptmx": "with suppress(OSError): os.chmod('/dev/pts/ptmx', 0)",
 }
-
-
-@pytest.fixture
-def host(jailed, mode):
-    yield (made := Host(jailed.service, mode))
-    made.close_workspaces()
 
 
 @in_namespaces

@@ -5,8 +5,8 @@ import os
 
 import pytest
 from support import attempts
-from support.agents import Host, taken
-from support.attempts import Targets, managed
+from support.agents import taken
+from support.attempts import managed
 from support.jails import (
     CONFINED,
     DISK_BYTES,
@@ -33,12 +33,6 @@ pytestmark = pytest.mark.parametrize(
 
 
 @pytest.fixture
-def host(jailed, mode):
-    yield (made := Host(jailed.service, mode))
-    made.close_workspaces()
-
-
-@pytest.fixture
 def origin(host):
     return host.open()
 
@@ -46,12 +40,6 @@ def origin(host):
 @pytest.fixture
 def space(origin, role):
     return origin.branch()[1] if role == "branch" else origin
-
-
-@pytest.fixture
-def targets(jails, mode):
-    with Targets(jails, mode) as made:
-        yield made
 
 
 @pytest.fixture
