@@ -5,7 +5,7 @@ import sys
 import time
 from statistics import fmean
 
-from ..harness.census import guests_pss, separate_pss
+from ..harness.census import TRIM_S, guests_pss, separate_pss
 from ..harness.launch import execute, serving
 from ..harness.light_client import LightClient
 from ..harness.report import figure, render
@@ -16,7 +16,6 @@ _MODULES = (
     *(f"scipy.{name}" for name in ("stats", "optimize", "linalg", "sparse", "signal")),
     *(f"sklearn.{name}" for name in ("linear_model", "ensemble", "cluster", "metrics")),
 )
-_TRIM_S = 7  # after which the service has let its spare waiting children go
 
 LEGEND = """\
 Each set is 1 to 3 of {modules} modules of numpy, pandas, scipy, scikit-learn and matplotlib. The
@@ -49,7 +48,7 @@ def growth(sets: int, calls: int, seed: int) -> str:
         with service.connect() as client:
             growing_ms = fmean(_latency_ms(client, code) for code in training)
             grown_ms = fmean(_latency_ms(client, code) for code in trial)
-            time.sleep(_TRIM_S)
+            time.sleep(TRIM_S)
             parents = sum(each["live"] for each in client.get("/snapshots").body)
         tree_mib = guests_pss(service) / 2**20
 

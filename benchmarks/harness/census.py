@@ -14,7 +14,7 @@ import psutil
 from .. import BenchmarkError
 from .launch import Service, fair_environment
 
-_TRIM_S = 7.0  # The service lets its spare waiting children go after about five idle seconds.
+TRIM_S = 7.0  # The service lets its spare waiting children go after about five idle seconds.
 _STEADY_S = 1.5
 _TIMEOUT_S = 20.0
 _PR_SET_CHILD_SUBREAPER = 36
@@ -37,7 +37,7 @@ def adopt_orphans() -> None:
 
 def when_idle(service: Service) -> Census:
     """Wait for the service to wind down, and return its census once two in a row agree."""
-    time.sleep(_TRIM_S)
+    time.sleep(TRIM_S)
     deadline = time.monotonic() + _TIMEOUT_S
     previous, current = None, _count(service)
     while current != previous and time.monotonic() < deadline:

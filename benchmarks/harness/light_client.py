@@ -108,8 +108,9 @@ def _read_reply(connection: socket.socket) -> Reply:
 def _read_chunks(connection: socket.socket, unread: bytearray) -> bytearray:
     body = bytearray()
     while True:
-        while (start := unread.find(b"\r\n") + 2) == 1:
+        while b"\r\n" not in unread:
             unread += _more(connection)
+        start = unread.index(b"\r\n") + 2
         size = int(unread[:start], 16)
         while len(unread) < start + size + 2:
             unread += _more(connection)

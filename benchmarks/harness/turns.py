@@ -37,10 +37,10 @@ def in_turns(
 ) -> dict[str, float]:
     """Run the timers in turns, and return each row's median in ms. The first round is untimed."""
     samples: dict[str, list[float]] = {row_of(name): [] for name in timers}
-    for round in range(rounds + 1):
+    for turn in range(rounds + 1):
         for name, timer in timers.items():
             time.sleep(PAUSE_S)
             seconds = timer()
-            if round > 0:
+            if turn > 0:
                 samples[row_of(name)] += seconds
     return {name: 1000 * median(each) for name, each in samples.items()}

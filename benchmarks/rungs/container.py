@@ -1,7 +1,6 @@
 """The container rung beside the forkserver, `docker exec` and `docker run --rm`."""
 
 import argparse
-import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,7 +11,7 @@ import docker
 # pyright cannot follow the mapping of folders to packages.
 from warmgraph.sandboxes.container.engine import socket_path  # pyright: ignore
 
-from .. import BenchmarkError
+from ..harness.docker_cli import run_docker
 from ..harness.launch import Service, execute, running_service
 from ..harness.light_client import LightClient
 from ..harness.measure import PAUSE_S
@@ -45,10 +44,10 @@ def main(parser: argparse.ArgumentParser) -> None:
         }
         execute(client, _SNIPPET.code, rung=_RUNG)
         like_ours, program = _like_the_rungs(service), [sys.executable, "-c", _SNIPPET.code]
-        held = _docker("run", "--detach", "--rm", *like_ours, "sleep", "900").strip()
-        stack.callback(_docker, "rm", "--force", held)
-        calls["docker exec"] = lambda: _docker("exec", held, *program)
-        calls["docker run --rm"] = lambda: _docker("run", "--rm", *like_ours, *program)
+        held = run_docker("run", "--detach", "--rm", *like_ours, "sleep", "900").strip()
+        stack.callback(run_docker, "rm", "--force", held)
+        calls["docker exec"] = lambda: run_docker("exec", held, *program)
+        calls["docker run --rm"] = lambda: run_docker("run", "--rm", *like_ours, *program)
         timers = {name: timed(checked(name, call, _SNIPPET.output)) for name, call in calls.items()}
         ms = in_turns(rounds, timers, row_of=lambda name: name.rstrip("0123456789 "))
     rows = [[name, figure(each), figure(each / ms[_RUNG])] for name, each in ms.items()]
@@ -74,10 +73,3 @@ def _like_the_rungs(service: Service) -> list[str]:
         if mount["Source"] == mount["Target"]
     ]
     return [*flags, config["Image"]]
-
-
-def _docker(*arguments: str) -> str:
-    ended = subprocess.run(["docker", *arguments], capture_output=True, text=True)
-    if ended.returncode:
-        raise BenchmarkError(f"docker {arguments[0]} failed: {ended.stderr}")
-    return ended.stdout

@@ -15,7 +15,7 @@ from ..harness.turns import Timer, in_turns, timed
 from ..peers import jupyter
 
 _ARRAY = "import numpy; data = numpy.ones(25_000_000)"
-_COUNT = "n += 1; print(n)"
+COUNT = "n += 1; print(n)"
 _BURST = 50
 _CALLBACKS = """
 import time
@@ -32,7 +32,7 @@ _BRANCHES = 50
 LEGEND = f"""\
 Times are medians. The rows of a group take turns, {PAUSE_S * 1000:.0f} ms apart.
 x is a multiple of the group's first row.
-Calls run `{_COUNT}`. Callbacks are timed in the guest, and they and /healthz come in bursts
+Calls run `{COUNT}`. Callbacks are timed in the guest, and they and /healthz come in bursts
 of {_BURST}. Each branch follows a change, so the workspace is frozen anew, and it is timed
 until it is ready for a call. Memory is the PSS of all the service's guests, beyond what it was with
 numpy warm and no workspace, after each branch has read the whole array."""
@@ -44,7 +44,7 @@ def main(parser: argparse.ArgumentParser) -> None:
     rounds = 3 if parser.parse_args().quick else 200
     with running_service(helpers=f"{__package__}.agents_helpers") as service:
         rows = [
-            *ratio_rows(_calls(service, rounds), "ms"),
+            *ratio_rows(workspace_calls(service, rounds), "ms"),
             *ratio_rows(_callbacks(service, max(rounds // 5, 1)), "ms"),
             *ratio_rows(branching_200_mb(service, max(rounds // 10, 1)), "ms"),
         ]
@@ -53,7 +53,7 @@ def main(parser: argparse.ArgumentParser) -> None:
     print(render(("", "figure", "x"), rows), LEGEND, machine(), sep="\n\n")
 
 
-def _calls(service: Service, rounds: int) -> dict[str, float]:
+def workspace_calls(service: Service, rounds: int) -> dict[str, float]:
     """Return the median ms of a call to a workspace, and to a Jupyter kernel."""
     with service.connect() as client, jupyter.kernel(fair_environment()) as kernel:
         at = open_workspace(client, "n = 0")
@@ -61,11 +61,11 @@ def _calls(service: Service, rounds: int) -> dict[str, float]:
         medians = in_turns(
             rounds,
             {
-                "call, reused Jupyter kernel": timed(lambda: kernel(_COUNT)),
-                "call, workspace": timed(lambda: execute(client, _COUNT, at)),
+                "call, reused Jupyter kernel": timed(lambda: kernel(COUNT)),
+                "call, workspace": timed(lambda: execute(client, COUNT, at)),
             },
         )
-        if {kernel(_COUNT), execute(client, _COUNT, at)["stdout"]} != {f"{rounds + 2}\n"}:
+        if {kernel(COUNT), execute(client, COUNT, at)["stdout"]} != {f"{rounds + 2}\n"}:
             raise BenchmarkError("A call was lost, or its state was.")
         return medians
 

@@ -5,7 +5,6 @@ import http.client
 import json
 import os
 import socket
-import subprocess
 import tarfile
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from contextlib import closing, contextmanager
 from warmgraph.sandboxes.container.engine import socket_path  # pyright: ignore
 
 from .. import BenchmarkError
+from ..harness.docker_cli import run_docker
 from ..harness.launch import running_service
 from ..harness.report import print_ratios
 from ..harness.turns import in_turns, timed
@@ -37,7 +37,7 @@ def main(parser: argparse.ArgumentParser) -> None:
         _container() as container,
         closing(_Engine("localhost")) as engine,
     ):
-        commands = f"/workspaces/{client.post('/workspaces', {})[2]['id']}/commands"
+        commands = f"/workspaces/{client.post('/workspaces', {}).body['id']}/commands"
 
         def in_workspace(command: str | list[str]) -> None:
             status, _, reply = client.post(commands, {"command": command})
@@ -47,7 +47,7 @@ def main(parser: argparse.ArgumentParser) -> None:
         timers = {
             'workspace, ["true"]': timed(lambda: in_workspace(["true"])),
             'workspace, "true" through bash': timed(lambda: in_workspace("true")),
-            "docker exec": timed(lambda: _docker("exec", container, "true")),
+            "docker exec": timed(lambda: run_docker("exec", container, "true")),
             "the same by Docker's API": timed(lambda: engine.run_true(container)),
         }
         print_ratios(in_turns(rounds, timers), "ms", LEGEND)
@@ -81,22 +81,15 @@ def _container() -> Iterator[str]:
     with tempfile.NamedTemporaryFile() as empty:
         with tarfile.open(empty.name, "w") as archive:
             archive.addfile(tarfile.TarInfo(name.replace(":", "-")))
-        _docker("import", empty.name, name)
+        run_docker("import", empty.name, name)
     try:
         mounts = [f"--volume={path}:{path}:ro" for path in _SYSTEM if os.path.exists(path)]
-        id = _docker(
+        id = run_docker(
             "run", "--detach", "--network=none", *mounts, name, "/bin/sleep", "900"
         ).strip()
         try:
             yield id
         finally:
-            _docker("rm", "--force", id)
+            run_docker("rm", "--force", id)
     finally:
-        _docker("rmi", name)
-
-
-def _docker(*arguments: str) -> str:
-    ended = subprocess.run(["docker", *arguments], capture_output=True, text=True)
-    if ended.returncode:
-        raise BenchmarkError(f"docker {arguments[0]} failed: {ended.stderr}")
-    return ended.stdout
+        run_docker("rmi", name)

@@ -10,12 +10,12 @@ from ..harness.launch import Service, execute, fair_environment, running_service
 from ..harness.light_client import LightClient
 from ..harness.measure import PAUSE_S
 from ..harness.report import machine, ratio_rows, render
-from ..harness.turns import in_turns, timed
+from ..harness.turns import in_turns
 from ..peers import jupyter
+from .agents import COUNT, workspace_calls
 
 _FRAME = "import pandas; frame = pandas.DataFrame({'n': range(1000)}); frame.to_csv('frame.csv')"
 _TOTAL = "print(frame.n.sum())"
-_COUNT = "n += 1; print(n)"
 _SETTLE_S = 5.5  # the service gives freed memory back every 5 s
 _AT_ONCE = 3
 
@@ -24,7 +24,7 @@ Times are medians. The rows of a group take turns, {PAUSE_S * 1000:.0f} ms apart
 x is a multiple of the group's first row.
 The workspace holds a DataFrame of 1,000 rows and its CSV file, and is timed until its first call
 has answered. The kernel is timed until it has run `pass`, and imports no pandas.
-Calls run `{_COUNT}`, while the workspace's files are being saved.
+Calls run `{COUNT}`, while the workspace's files are being saved.
 Memory is the resident size of the service's process. Each paused workspace has had one call."""
 
 
@@ -38,7 +38,7 @@ def main(parser: argparse.ArgumentParser) -> None:
     if options.only != "memory":
         with running_service() as service:
             rows += ratio_rows(_waking(service, options.rounds), "ms")
-            rows += ratio_rows(_calls(service, options.rounds * 20), "ms")
+            rows += ratio_rows(workspace_calls(service, options.rounds * 20), "ms")
     if options.only != "times":
         with running_service() as service:
             rows += ratio_rows(_memory(service, options.paused), "MB")
@@ -70,18 +70,6 @@ def _waking(service: Service, rounds: int) -> dict[str, float]:
         return in_turns(rounds, timers)
 
 
-def _calls(service: Service, rounds: int) -> dict[str, float]:
-    """Return the median ms of a call to a Jupyter kernel, and to a workspace."""
-    with service.connect() as client, jupyter.kernel(fair_environment()) as kernel:
-        at = _open(client, "n = 0")
-        kernel("n = 0")
-        timers = {
-            "call, reused Jupyter kernel": timed(lambda: kernel(_COUNT)),
-            "call, workspace": timed(lambda: execute(client, _COUNT, at)),
-        }
-        return in_turns(rounds, timers)
-
-
 def _memory(service: Service, count: int) -> dict[str, float]:
     """Return the service's MB with no workspace, and with `count` paused ones."""
 
@@ -99,7 +87,7 @@ def _memory(service: Service, count: int) -> dict[str, float]:
     time.sleep(_SETTLE_S)
     after = memory_bytes(service)
     with service.connect() as client:
-        if execute(client, _COUNT, paused[0])["stdout"] != "1\n":
+        if execute(client, COUNT, paused[0])["stdout"] != "1\n":
             raise BenchmarkError("A paused workspace lost its state.")
     return {"service, no workspace": before / 1e6, f"service, {count:,} paused": after / 1e6}
 
