@@ -120,9 +120,7 @@ class InheritedState:
         """Let children rename directories, if the files are so many that they may be shared."""
         if self._home == HOME and type(os.rename) is not Spy and layers.is_worth_sharing(HOME):
             for name in ("rename", "replace"):
-                spy = Spy(getattr(os, name))
-                spy.listener = renaming.rename
-                setattr(os, name, spy)
+                setattr(os, name, Spy(getattr(os, name), renaming.rename))
 
     def _can_reopen(self, path: str, flags: int) -> bool:
         """Return whether a child, with only a copy of the scratch space, could open `path`."""

@@ -1,7 +1,7 @@
 """Fresh randomness in each child, for every generator that was seeded from the system.
 
 The standard library's generators are handled here. The ontology describes those of other
-libraries, as :RandomSource.
+libraries, as :RandomSource (`random_sources`).
 """
 
 from __future__ import annotations
@@ -11,11 +11,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from importlib import import_module
-from itertools import islice
 from os import urandom
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -23,61 +21,21 @@ from ..preloading.catalogue import Catalogue
 from ..preloading.effects import Action
 from ..preloading.spies import Listener, Spy
 from .fork_safety import Unforkable
+from .random_sources import (
+    SHORTEST_SEED_BYTES,
+    DescribedGenerator,
+    SystemSeeds,
+    compile_text,
+    evaluate,
+)
 
 if TYPE_CHECKING:
     from ..system.messages import RandomSourceFields
 
 _MERSENNE_WORDS = 624
-_SHORTEST_SEED_BYTES = 16
-_MOST_SEEDS = 100_000
-_LATEST_SEEDS = 16
 _FRESH = "fresh_generator_"
 # The frames that lie between a caller and the system's entropy.
 _PASSING_ON = ("random", "secrets", __name__, Spy.__module__)
-
-
-class _Seeds:
-    """The numbers that the system's entropy has given. Looking one up accounts for it."""
-
-    def __init__(self) -> None:
-        self.numbers: dict[int, None] = {}
-        self.unexplained: set[int] = set()  # drawn by the import under way
-        self.has_new = False
-
-    def add(self, data: bytes) -> None:
-        if len(data) >= _SHORTEST_SEED_BYTES:
-            self.numbers[int.from_bytes(data, "big")] = None
-            self.has_new = True
-            if len(self.numbers) > _MOST_SEEDS:
-                del self.numbers[next(iter(self.numbers))]
-
-    def latest(self) -> list[int]:
-        """Return the last few numbers, newest first."""
-        return list(islice(reversed(self.numbers), _LATEST_SEEDS))
-
-    def __contains__(self, number: object) -> bool:
-        if not isinstance(number, int):
-            return False
-        self.unexplained.discard(number)
-        return number in self.numbers
-
-
-class _Described:
-    """One generator of a :RandomSource, with the names that its expressions can use."""
-
-    def __init__(self, source: RandomSourceFields, names: dict[str, Any]) -> None:
-        self.source = source
-        self.names = names
-        self.was_system_seeded = self.is_system_seeded()
-        self.state = _evaluate(source["first_state"] or source["state"], names)
-
-    def is_system_seeded(self) -> bool:
-        return bool(_evaluate(self.source["system_seeded"], self.names))
-
-    def has_moved(self) -> bool:
-        """Return whether its state has changed since it was made, or since the last call."""
-        before, self.state = self.state, _evaluate(self.source["state"], self.names)
-        return self.was_system_seeded and before != self.state
 
 
 class Randomness:
@@ -86,10 +44,10 @@ class Randomness:
     def __init__(self, catalogue: Catalogue) -> None:
         self.sources: list[RandomSourceFields] = []
         self._catalogue = catalogue
-        self._seeds = _Seeds()
+        self._seeds = SystemSeeds()
         self._system_seeded: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._shared: dict[int, Any] = {}  # the generator behind each `random` module's functions
-        self._found: dict[tuple[str, int], _Described] = {}
+        self._found: dict[tuple[str, int], DescribedGenerator] = {}
         self._spied: list[tuple[Any, str, Spy]] | None = None
         # While imports are recorded: each system-seeded generator, with its last known state.
         self._import_states: dict[int, tuple[Any, Any]] | None = None
@@ -117,13 +75,12 @@ class Randomness:
             names = {"module": module, "seeds": self._seeds, "spy": partial(self._spy, module)}
             names["keep"] = lambda *both: self._kept.update({source["module"]: both})
             with suppress(Exception):  # it does not fit this version of the library
-                exec(_compile(source["watch"], "exec"), names)
+                exec(compile_text(source["watch"], "exec"), names)
 
     @contextmanager
     def watching_setup(self) -> Iterator[None]:
         """Notice if the setup code in the block reads the system's entropy itself."""
-        spy = Spy(os.urandom)
-        spy.listener = self._on_os_urandom
+        spy = Spy(os.urandom, self._on_os_urandom)
         os.urandom = spy
         self._is_in_setup = True
         yield
@@ -165,8 +122,7 @@ class Randomness:
     def _spy(self, holder: Any, name: str, listener: Listener) -> None:
         """Have calls of a function go through `listener`, until `stop_watching`."""
         if self._spied is not None and not any(each[:2] == (holder, name) for each in self._spied):
-            spy = Spy(getattr(holder, name))
-            spy.listener = listener
+            spy = Spy(getattr(holder, name), listener)
             setattr(holder, name, spy)
             self._spied.append((holder, name, spy))
 
@@ -188,10 +144,10 @@ class Randomness:
         chosen_before = self._shared.keys() - generators.keys()
         yield
         self._import_states = None
-        is_seeded = self._shared.keys() - self._system_seeded.keys() - chosen_before or any(
+        newly_chosen = self._shared.keys() - self._system_seeded.keys() - chosen_before
+        if newly_chosen or any(
             each.was_system_seeded and not each.is_system_seeded() for each in self._found.values()
-        )
-        if is_seeded:
+        ):
             raise Unforkable("it seeds a random generator that other code uses too")
 
     def note_entropy(self, data: bytes) -> None:
@@ -231,10 +187,12 @@ class Randomness:
                     "seeds": self._seeds,
                     "urandom": urandom,
                 }
-                for generator in _evaluate(source["generators"], names) or ():
+                for generator in evaluate(source["generators"], names) or ():
                     key = source["reseed"], id(generator)
                     if key not in self._found:
-                        self._found[key] = _Described(source, names | {"generator": generator})
+                        self._found[key] = DescribedGenerator(
+                            source, names | {"generator": generator}
+                        )
         self._seeds.has_new = False
 
     def prepare(self) -> None:
@@ -299,7 +257,7 @@ class Randomness:
             name, reseed, generator = entries.pop(key)
             names = {"module": sys.modules.get(name), "generator": generator, "urandom": urandom}
             with suppress(Exception):
-                exec(_compile(reseed, "exec"), names | {"seeds": self._seeds})
+                exec(compile_text(reseed, "exec"), names | {"seeds": self._seeds})
 
     def refresh(self) -> None:
         """Reseed the generators of a new child."""
@@ -362,24 +320,12 @@ class Randomness:
                 states.pop(key, None)
 
 
-@cache
-def _compile(text: str, mode: str = "eval") -> CodeType:
-    return compile(text or "None", "<:RandomSource>", mode, dont_inherit=True)
-
-
-def _evaluate(expression: str, names: dict[str, Any]) -> Any:
-    """Return the value of an expression of the ontology, or None if it does not fit the library."""
-    with suppress(Exception):
-        return eval(_compile(expression), names)
-    return None
-
-
 def _is_read_by_main(size: int) -> bool:
     """Return whether it is the code of `__main__` that is asking for this much entropy."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__") in _PASSING_ON:
         # numpy seeds itself so, from native code that has no frame. `seeds` follows that number.
-        if frame.f_code.co_name == "getrandbits" and size == _SHORTEST_SEED_BYTES:
+        if frame.f_code.co_name == "getrandbits" and size == SHORTEST_SEED_BYTES:
             return False
         frame = frame.f_back
     return frame.f_globals.get("__name__") == "__main__"

@@ -16,9 +16,9 @@ Listener = Callable[..., Any]
 class Spy:
     """Calls a function through its listener, if it has one, and otherwise passes for it."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, listener: Listener | None = None) -> None:
         self.__wrapped__ = original
-        self.listener: Listener | None = None
+        self.listener = listener
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.listener is None:
