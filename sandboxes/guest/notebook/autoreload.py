@@ -26,7 +26,7 @@ class Reloader:
 
     @interrupts.interruptible
     def reload_changed(self) -> None:
-        """Reload each module whose file has changed. A failure is printed, as it is no call's."""
+        """Reload each module whose file has changed. A failure is printed, and fails no call."""
         for name, (module, stamp) in _own_modules().items():
             if self._stamps.setdefault(name, stamp) != stamp:
                 self._stamps[name] = stamp

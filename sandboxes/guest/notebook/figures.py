@@ -20,7 +20,7 @@ class ShownFigures:
         self._last: Any = None
 
     def close(self, figure: Any) -> None:
-        """Take a figure out of pyplot's hands."""
+        """Close a figure in pyplot, and remember it unless it is blank."""
         with suppress(Exception):
             modules["matplotlib._pylab_helpers"].Gcf.destroy_fig(figure)
             if not _is_blank(figure):

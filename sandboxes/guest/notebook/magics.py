@@ -76,7 +76,8 @@ class Magics:
     def run_cell_magic(self, name: str, arguments: str, body: str) -> Any:
         """Run a call that begins with `%%name arguments`, and return its value."""
         if name in _INTERPRETERS:
-            return self.cell_script(f"{_INTERPRETERS[name]} {arguments}", body)
+            program = import_module("shlex").quote(_INTERPRETERS[name])
+            return self.cell_script(f"{program} {arguments}", body)
         if name in _FORMS:
             return rich_output.show({"text/plain": body, _FORMS[name]: body})
         if not hasattr(self, f"cell_{name}"):
@@ -117,7 +118,8 @@ class Magics:
         """Time the body, with the line as its setup, or else the line. Takes -n, -r, -q and -o."""
         options = {}
         while option := re.match(r"\s*-(?:([nr])\s*(\d+)|([qo]+)(?=\s|$))", arguments):
-            options |= {option[1]: int(option[2])} if option[1] else dict.fromkeys(option[3], 1)
+            letter, number, flags = option.groups()
+            options |= {letter: int(number)} if letter else dict.fromkeys(flags, 1)
             arguments = arguments[option.end() :]
         statement, setup = (body, arguments.strip()) if body else (arguments.strip(), "")
         loops, runs = options.get("n", 0), options.get("r") or 7
@@ -199,9 +201,9 @@ class Magics:
                 sys.argv[:] = words[1:]
                 names = runpy.run_module(words[1], given, "__main__", alter_sys=True)
             else:
-                file = (
-                    words[0] if os.path.exists(words[0]) else f"{words[0].removesuffix('.py')}.py"
-                )
+                file = words[0]
+                if not (file.endswith(".py") or os.path.exists(file)):
+                    file += ".py"
                 sys.argv[:] = words
                 sys.path.insert(0, os.path.dirname(os.path.abspath(file)))
                 names = runpy.run_path(file, given, "__main__")

@@ -70,15 +70,15 @@ class AddedPackages:
         """Move a directory of packages in."""
         os.makedirs(self._folder, exist_ok=True)
         os.rename(directory, f"{self._folder}/{ARRIVED}{time_ns()}")
-        self._take_in()
+        self._merge_and_activate()
 
     def refresh(self) -> None:
-        """Take in what pip has added since the last look, even a pip that was cut short."""
+        """Merge what pip has added since the last look, even if that pip was cut short."""
         with suppress(OSError):
             if os.stat(self._folder).st_mtime_ns != self._changed_ns:
-                self._take_in()
+                self._merge_and_activate()
 
-    def _take_in(self) -> None:
+    def _merge_and_activate(self) -> None:
         """Merge what has arrived, and run each .pth file that is new."""
         merge_arrivals(self._folder)
         self._changed_ns = os.stat(self._folder).st_mtime_ns

@@ -39,19 +39,20 @@ class SourceFiles:
         self.call_count = 0
         self._recent: deque[str] = deque()  # calls that define nothing, and are soon forgotten
 
-    def _take_up_saved(self) -> None:
+    def _continue_saved_calls(self) -> None:
         """Go on from the calls that an earlier interpreter made on these files, if any did."""
         with suppress(OSError):
             found = filter(None, map(_CALL.fullmatch, os.listdir(_folder())))
-            for self.call_count in sorted(int(each[1]) for each in found):
-                self.paths[f"{_folder()}/call_{self.call_count}.py"] = None
+            for number in sorted(int(each[1]) for each in found):
+                self.paths[f"{_folder()}/call_{number}.py"] = None
+                self.call_count = number
             if self.call_count:  # which is left over if that call ended its interpreter
                 os.unlink(f"{script.work_directory()}/_call_{self.call_count}.py")
 
     def add_call(self, text: str) -> str:
         """Record the code of the next call, and return its path."""
         if not self.call_count:
-            self._take_up_saved()
+            self._continue_saved_calls()
         self.call_count += 1
         path = self.add(f"call_{self.call_count}", text)
         if not _may_run_later(text):

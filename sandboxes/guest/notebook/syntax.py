@@ -79,7 +79,8 @@ def _call_for(line: re.Match[str]) -> str:
         return f"{MAGICS}.run_line_magic('pinfo', {name!r})"
     rest = re.sub(r"\\\r?\n", " ", line["rest"]).strip()
     if line["escape"] == "%":
-        name, arguments = [*rest.split(None, 1), ""][:2]
+        name, *others = rest.split(None, 1)
+        arguments = others[0] if others else ""
         return f"{MAGICS}.run_line_magic({name!r}, {arguments!r})"
     keeps_output = line["escape"] == "!!" or "=" in line["lead"]
     return f"{MAGICS}.{'getoutput' if keeps_output else 'system'}({rest!r})"

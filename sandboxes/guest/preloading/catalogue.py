@@ -102,6 +102,7 @@ class Catalogue:
     def gather_names(self) -> None:
         """Replace the new names with copies that share a few pages."""
         new = self.names[self._gathered :]
+        # Slicing a longer string is a way to get a new object with the same text.
         rounds = [[f"{name} "[:-1] for name in new] for _ in range(_ROUNDS)]
         self.names[self._gathered :] = rounds[-1]
         self._gathered = len(self.names)

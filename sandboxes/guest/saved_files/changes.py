@@ -94,7 +94,9 @@ class Scan:
                 yield _record("folder", (name,), names=[], mode=0o755, time_ns=began_ns)
         for names in self._links.values():  # which are written together, so that they stay one file
             unchanged = [path for path, has_changed in names.items() if not has_changed]
-            for path in unchanged if len(unchanged) < len(names) else ():
+            if len(unchanged) == len(names):
+                continue
+            for path in unchanged:
                 self._changed.append(path)
                 yield _record("empty", path)
         missed = set(self._changed)

@@ -31,7 +31,7 @@ def pack(directory: str, output: IO[bytes], disk_bytes: int) -> None:
     def keep(member: TarInfo) -> TarInfo | None:
         if member.isdev():
             return None
-        refuse_if_hollow(os.lstat(os.path.join(directory, member.name)), disk_bytes)
+        refuse_if_too_sparse(os.lstat(os.path.join(directory, member.name)), disk_bytes)
         member.uid = member.gid = 0
         member.uname = member.gname = ""
         return member
@@ -44,7 +44,7 @@ def pack(directory: str, output: IO[bytes], disk_bytes: int) -> None:
     archive.close()
 
 
-def refuse_if_hollow(status: os.stat_result, disk_bytes: int) -> None:
+def refuse_if_too_sparse(status: os.stat_result, disk_bytes: int) -> None:
     """Raise EFBIG for a sparse file whose holes alone are larger than a workspace's disk."""
     if status.st_size - status.st_blocks * 512 > disk_bytes:
         raise OSError(errno.EFBIG, "it is a sparse file, larger than a workspace's disk")

@@ -95,7 +95,7 @@ def _send_file(path: str, service: Wire, disk_bytes: int) -> None:
     """Send a regular file's size and data. Raises ESTALE if it changes meanwhile."""
     fd = _open_regular(path, os.O_RDONLY)
     first = os.fstat(fd)
-    archives.refuse_if_hollow(first, disk_bytes)
+    archives.refuse_if_too_sparse(first, disk_bytes)
     output = OutgoingData(service)
     if not first.st_size:  # as a file in /proc says of itself, whatever it holds
         with open(fd, "rb") as file:

@@ -77,10 +77,12 @@ class DiskRoom:
     def take(self, size: int) -> None:
         """Count bytes that are about to be written. Raises EFBIG if they would not fit."""
         if size > self._granted_bytes:
-            wanted = next(filter(self._is_granted, (max(size, _BYTES_AHEAD), size)), None)
-            if wanted is None:
+            if self._ask_for(with_spare := max(size, _BYTES_AHEAD)):
+                self._granted_bytes = with_spare
+            elif self._ask_for(size):
+                self._granted_bytes = size
+            else:
                 raise OSError(errno.EFBIG, "the workspace's disk is full")
-            self._granted_bytes = wanted
         self._granted_bytes -= size
         self._written_bytes += size
 
@@ -91,9 +93,10 @@ class DiskRoom:
     def settle(self) -> None:
         """Tell the warden of the last bytes, which it does not count as the guest's memory."""
         if self._written_bytes:
-            self._is_granted(0)
+            self._ask_for(0)
 
-    def _is_granted(self, size: int) -> bool:
+    def _ask_for(self, size: int) -> bool:
+        """Report what has been written, and return whether the warden grants this much more."""
         written, self._written_bytes = self._written_bytes, 0
         files = min(size, _BYTES_AHEAD) // _BLOCK_BYTES
         self._warden.send(

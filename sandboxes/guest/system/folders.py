@@ -100,7 +100,8 @@ def walk(folder: int, above: tuple[str, ...] = ()) -> Iterator[Found]:
         try:
             yield from walk(inner, (*above, name))
         finally:
-            if os.fstat(inner).st_mode == status.st_mode | 0o500 != status.st_mode:
+            was_opened_up = status.st_mode & 0o500 != 0o500
+            if was_opened_up and os.fstat(inner).st_mode == status.st_mode | 0o500:
                 os.fchmod(inner, stat.S_IMODE(status.st_mode))  # as it was before `enter`
             os.close(inner)
 

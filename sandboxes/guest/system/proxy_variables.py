@@ -40,7 +40,7 @@ def split_path(path: str) -> tuple[str, str] | None:
 
 
 def for_guest(destinations: Iterable[str], has_certificates: bool) -> dict[str, str]:
-    """Return the variables of a guest that has a way out."""
+    """Return the variables of a guest that may use the proxy."""
     base_urls = {
         _BASE_URL_PREFIX + name.upper().replace("-", "_"): base_url(name) for name in destinations
     }
@@ -57,7 +57,7 @@ def apply(variables: Mapping[str, str], environ: MutableMapping[str, str]) -> No
 
 
 def forget(environ: MutableMapping[str, str]) -> None:
-    """Remove the variables, from a process whose heirs may have another policy."""
+    """Remove the variables, from a process whose children may have another policy."""
     apply({}, environ)
 
 

@@ -112,13 +112,17 @@ class Saving:
                     self._references.setdefault(id(value), ("attribute", module_name, name))
 
     def _groups(self, most_bytes: float, deadline: float) -> list[list[str]]:
-        """Try each entry. Return the keys of those that can be pickled, in groups that share."""
+        """Try each entry. Return the keys of those that can be pickled, in groups that share.
+
+        The groups are a union-find: `leaders` leads from each key towards its group's first.
+        """
         leaders: dict[str, str] = {}
         holders: dict[int, str] = {}
 
         def leader_of(key: str) -> str:
             while leaders[key] != key:
-                leaders[key] = key = leaders[leaders[key]]
+                leaders[key] = leaders[leaders[key]]  # which shortens the next search
+                key = leaders[key]
             return key
 
         for key, value in self._entries.items():
@@ -159,8 +163,9 @@ def _may_be_shared(value: object) -> bool:
 
 
 def _is_defined_by_program(value: object) -> bool:
-    is_definition = type(value) is FunctionType or issubclass(type(value), type)
-    return getattr(value if is_definition else type(value), "__module__", "") == "__main__"
+    """Return whether a function or class, or any other value's class, is of `__main__`."""
+    is_code = type(value) is FunctionType or issubclass(type(value), type)
+    return getattr(value if is_code else type(value), "__module__", "") == "__main__"
 
 
 def _class_attributes(inherited: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -14,7 +14,7 @@ _ADD_ENTROPY = 0x40085203
 _RESEED = 0x5207
 
 
-def take(id: str, hostname: str, now: float, entropy: bytes, launcher: int) -> None:
+def renew(id: str, hostname: str, now: float, entropy: bytes, launcher: int) -> None:
     """Set the machine's clock, random pool and id, and the host name in the launcher's jail."""
     time.clock_settime(time.CLOCK_REALTIME, now)
     with open("/dev/urandom", "wb") as pool:

@@ -29,7 +29,7 @@ from .unpacker import Unpacker
 if TYPE_CHECKING:
     from ..system.messages import ReidentifyFrame, ToVm, VmAnswerFrame, VmLaunchFrame
 
-# Time for the wardens that were let go to end, which every copy would otherwise see to again.
+# Time for the closed wardens to exit before the machine is saved, and not in every copy of it.
 _SETTLE_S = 0.2
 
 
@@ -169,7 +169,7 @@ class VmInit(Multiplexer):
         launcher = self._state.launcher
         if not (self._state.owns_machine and launcher):
             raise PermissionError("the machine is not the agent's own")
-        identity.take(order["id"], order["hostname"], order["time"], entropy, launcher.pid)
+        identity.renew(order["id"], order["hostname"], order["time"], entropy, launcher.pid)
 
     def _rest(self) -> None:
         """Close every line but the newest spawner's, so that the machine can be saved."""

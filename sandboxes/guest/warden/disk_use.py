@@ -59,7 +59,7 @@ class DiskUse:
                 self._walk_cost_s += monotonic() - began
                 return False
         self._walk = None
-        self._rest(self._walk_cost_s + monotonic() - began)
+        self._schedule_next_walk(self._walk_cost_s + monotonic() - began)
         if self._was_over() and not is_new_walk:  # a long walk can count a file and its successor
             self.measure()
         return self._was_over()
@@ -92,7 +92,7 @@ class DiskUse:
         began = monotonic()
         for _ in self._measuring():
             pass
-        self._rest(monotonic() - began)
+        self._schedule_next_walk(monotonic() - began)
         return self.used_bytes
 
     def _measuring(self) -> Iterator[None]:
@@ -114,7 +114,7 @@ class DiskUse:
         self._count = count
         self._is_too_deep = is_too_deep
 
-    def _rest(self, cost_s: float) -> None:
+    def _schedule_next_walk(self, cost_s: float) -> None:
         self._walk_cost_s = 0.0
         self._due = monotonic() + max(_WALK_EVERY_S, cost_s * _PAUSE_FACTOR)
 

@@ -120,6 +120,8 @@ class Jobs:
         has_forked = self.cell.has_forked()
         cpu_s = self.meter.cpu_s()
         peak_bytes = self.meter.peak_bytes()
+        if peak_bytes is not None:
+            peak_bytes += self.cell.touched_bytes
         if memory_ending := self.meter.memory_ending():
             ending = memory_ending
             is_waiting = False
@@ -138,7 +140,7 @@ class Jobs:
                 is_waiting = watch.interrupt() == "rested"
             watch.collect_output()
         stays = is_workspace and is_waiting
-        if has_forked and not stays and not is_workspace:
+        if has_forked and not is_workspace:
             self.cell.kill()
             self.cell.wait_for_strays()
         value = watch.said.get("described", ended).get("result")
@@ -154,9 +156,7 @@ class Jobs:
             "truncated": watch.relay.truncated or lacks_files,
             "omitted": omitted,
             "cpu_ms": round(cpu_s * 1000, 3),
-            "peak_memory_bytes": None
-            if peak_bytes is None
-            else peak_bytes + self.cell.touched_bytes,
+            "peak_memory_bytes": peak_bytes,
             "held_bytes": self.meter.held_bytes() if stays else None,
             "file_bytes": self.cell.scratch_bytes() if stays else 0,
         }

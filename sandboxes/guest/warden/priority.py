@@ -1,4 +1,4 @@
-"""A guest's standing with the kernel: when it is killed for memory, and its share of CPU."""
+"""Sets how soon the kernel kills a guest for memory, and the guest's share of CPU."""
 
 from __future__ import annotations
 
