@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 _MOST_NAMES = 1000
+_LONGEST_NAME = 1000
 
 
 class EncodedInputs(Mapping[str, Any]):
@@ -57,4 +58,4 @@ class EncodedAnswer(NamedTuple):
 
 
 def _are_few(names: Mapping[str, Any]) -> bool:
-    return len(names) <= _MOST_NAMES and all(len(name) <= 1000 for name in names)
+    return len(names) <= _MOST_NAMES and all(len(name) <= _LONGEST_NAME for name in names)

@@ -61,7 +61,7 @@ def _key(content: str) -> str:
 class ParentHandle(ABC):
     """A snapshot alive on a rung."""
 
-    def __init__(self, spec: WarmSpec) -> None:
+    def __init__(self, spec: WarmSpec, container_started_at: float | None = None) -> None:
         self.spec = spec
         self.pid: int | None = None
         self.node: str | None = None  # in a cluster
@@ -72,7 +72,7 @@ class ParentHandle(ABC):
         self.sets_up_each_child = False
         self.on_death: Callable[[str], None] = lambda _: None
         # By `monotonic`, if it ends with a container or machine.
-        self.container_started_at: float | None = None
+        self.container_started_at = container_started_at
 
     @property
     def age_s(self) -> float:
@@ -193,7 +193,7 @@ class ForkableSandbox(Sandbox, Generic[P]):
             return await self._derive(spec)
         except WarmFailed as failure:
             is_unforkable = failure.error["type"] == "Unforkable" and not failure.module
-            # A waiting child has no way out, and repeating setup there could repeat its effects.
+            # A waiting child has no network, and repeating setup there could repeat its effects.
             if not is_unforkable or spec.snapshot.is_pure or spec.snapshot.network:
                 raise
             log.info("each child of %s does its setup, because %s", spec.snapshot.id, failure)
@@ -218,7 +218,7 @@ class ForkableSandbox(Sandbox, Generic[P]):
             return self.watched(await self._use_or_discard(lease, partial(self.warm, spec)))
 
     async def _warm_afresh(self, spec: WarmSpec) -> P:
-        """Warm a parent in a new process. If that process is lost, another is worth a try."""
+        """Warm a parent in a new process. Its loss is raised as ParentLost, which is retried."""
         try:
             return await self.warm(spec)
         except (NoSpace, Unavailable):

@@ -18,6 +18,7 @@ from .link import Link
 _AT_ONCE = 256
 MOST_BYTES = 256 << 20  # arguments and answers together, which bounds what a run makes us hold
 LONGEST_MESSAGE = 10_000
+TOO_MANY_BYTES = f"a run's calls may carry at most {MOST_BYTES} bytes in all"
 _to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
@@ -75,7 +76,7 @@ class CallbackServer:
         elif self._count > self._job.limits.calls:
             self._refuse_all(f"a run may make at most {self._job.limits.calls} calls to the host")
         elif self._bytes > MOST_BYTES:
-            self._refuse_all(f"a run's calls may carry at most {MOST_BYTES} bytes in all")
+            self._refuse_all(TOO_MANY_BYTES)
         else:
             call = asyncio.create_task(self._answer(message, blob))
             self._calls.add(call)
@@ -104,7 +105,7 @@ class CallbackServer:
             frame = encode({"op": "return", "id": id, "error": error.kind[:200], "message": text})
         self._bytes += len(frame)
         if self._bytes > MOST_BYTES:
-            return self._refuse_all(f"a run's calls may carry at most {MOST_BYTES} bytes in all")
+            return self._refuse_all(TOO_MANY_BYTES)
         self._link.send(frame)
 
     async def _call(self, name: str, blob: bytes) -> bytes:

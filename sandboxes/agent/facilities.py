@@ -8,7 +8,7 @@ from contextlib import closing
 from ..egress import trial
 from ..guest.system.session_messages import SpawnFrame
 from ..jail.plan import PRIVATE_PATHS
-from ..protocol import Channel, Job, Limits, SandboxFatalError
+from ..protocol import Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..workspaces import SessionLost
 from .parent import AgentParent
 
@@ -64,14 +64,19 @@ async def shown_by(parent: AgentParent, has_namespaces: bool) -> frozenset[str]:
     job = Job(_USES, parent.spec.snapshot, inputs=inputs, limits=_LIMITS)
     result = await parent.run(job, Channel())
     if result.status != "ok":
-        reason = result.error["message"] if result.error else result.status
-        raise SandboxFatalError(f"the probe did not run: {reason}")
+        raise probe_failure(result)
     shown = FACILITIES.intersection(result.stdout.decode().split())
     if await _runs_a_command(parent, may_branch=has_namespaces):
         shown |= {"Commands"}
     if "Loopback" in shown and await _reaches_proxy(parent):
         return shown | {"Egress"}
     return shown
+
+
+def probe_failure(result: SandboxResult) -> SandboxFatalError:
+    """Return the error for a probe's snippet that did not run to its end."""
+    reason = result.error["message"] if result.error else result.status
+    return SandboxFatalError(f"the probe did not run: {reason}")
 
 
 async def _reaches_proxy(parent: AgentParent) -> bool:

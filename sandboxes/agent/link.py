@@ -17,7 +17,7 @@ _READ_SIZE = 1 << 18
 
 
 class Listener(Protocol):
-    """Whoever is using a link at the moment."""
+    """The current user of a link, which gets its frames."""
 
     def on_frame(self, link: Link, message: Any, blob: bytes) -> None:
         """Handle a frame. Its message has an `op`, and nothing else has been checked."""
@@ -27,7 +27,11 @@ class Listener(Protocol):
 
 
 class Link:
-    """The service's end of a socket that carries frames, which it gives to `listener`."""
+    """The service's end of a socket that carries frames, which it gives to `listener`.
+
+    A link passes from one user to the next, and each sets `listener` to itself. One that expects a
+    descriptor sets `expects_fds`, and takes it from `fds`.
+    """
 
     def __init__(
         self, connection: socket.socket, listener: Listener, limit: int = 2 * GUEST_LIMIT
@@ -88,7 +92,7 @@ class Link:
                 sent = self._socket.sendmsg([data], rights(fds))
             except BlockingIOError:
                 return self._watch_writable(True)
-            except OSError:  # reading will tell why
+            except OSError:  # the next read reports the cause
                 self._drop_unsent()
                 break
             _close_all(fds)

@@ -55,8 +55,15 @@ _OVERHEAD_BYTES = (2 + 3 * SPARE) << 20
 class AgentParent(ParentHandle):
     """The service's handle on a warm parent. `warmed` is the parent's report, with its depth."""
 
-    def __init__(self, spec: WarmSpec, spawner: Link, warmed: Message, spare: int) -> None:
-        super().__init__(spec)
+    def __init__(
+        self,
+        spec: WarmSpec,
+        spawner: Link,
+        warmed: Message,
+        spare: int,
+        container_started_at: float | None = None,
+    ) -> None:
+        super().__init__(spec, container_started_at)
         self._spawner = spawner
         spawner.listener = self
         self.warmed = warmed
@@ -81,15 +88,23 @@ class AgentParent(ParentHandle):
         self._sealed_pool = self._pool(spare, sealed=True, setup=setup)
         # Children that keep what they need in order to become parents themselves.
         self.unsealed_pool = self._pool(0, sealed=False)
-        self._workspace_pool = self._pool(0, False, setup) if setup else self.unsealed_pool
+        self._workspace_pool = (
+            self._pool(0, sealed=False, setup=setup) if setup else self.unsealed_pool
+        )
 
     @classmethod
     async def first(
-        cls, spec: WarmSpec, pool: WardenPool, limits: Limits, max_age_s: float, spare: int = SPARE
+        cls,
+        spec: WarmSpec,
+        pool: WardenPool,
+        limits: Limits,
+        max_age_s: float,
+        spare: int = SPARE,
+        container_started_at: float | None = None,
     ) -> AgentParent:
         """Warm a parent in the first cell of a new tree, which ends if this fails."""
         try:
-            return await cls.warm(spec, pool, None, limits, max_age_s, spare)
+            return await cls.warm(spec, pool, None, limits, max_age_s, spare, container_started_at)
         finally:
             pool.close("the warm-up is over")
 
@@ -102,6 +117,7 @@ class AgentParent(ParentHandle):
         limits: Limits,
         max_age_s: float,
         spare: int = SPARE,
+        container_started_at: float | None = None,
     ) -> AgentParent:
         """Make a parent of a child from `pool`, by doing the steps that `base` has not."""
         done = base.spec.snapshot.id if base else None
@@ -143,9 +159,8 @@ class AgentParent(ParentHandle):
             last = await exchange.run(files + encode(order), BecameParentFrame, ResultFrame)
         if last["op"] == "warmed":
             warmed = last["report"] | {"depth": last["depth"], "each_child": for_children}
-            parent = cls(spec, link, warmed, spare)
-            parent.container_started_at = base and base.container_started_at
-            return parent
+            started_at = base.container_started_at if base else container_started_at
+            return cls(spec, link, warmed, spare, started_at)
         if last["ending"] == "host_memory":  # which says nothing against the snapshot
             raise NoRoom("the host ran out of memory in a warm-up", "Send fewer at once.")
         raise _failure(steps, last["importing"], exchange.result, limits)
@@ -210,7 +225,7 @@ class AgentParent(ParentHandle):
         self._spawner.close()
 
     def _discard(self, link: Link | None) -> None:
-        """End a cell that had a way out, or its next run could find the port still open."""
+        """End a cell that had the proxy's port, so that no later run finds the port open."""
         if link:
             link.close()
         self._sealed_pool.give_back(None)
@@ -233,7 +248,7 @@ class AgentParent(ParentHandle):
             setup_s = setup["limits"]["timeout_s"] + longest_wait_s(setup["limits"]["timeout_s"])
         frame = encode(order)
         return WardenPool(
-            lambda far: self._spawner.send(frame, [far.detach()]), spare, b"", setup_s
+            lambda far: self._spawner.send(frame, [far.detach()]), spare, setup_s=setup_s
         )
 
 

@@ -13,7 +13,7 @@ from ..workspaces import Resident, WorkspaceSandbox
 from .parent import AgentParent
 from .resident import AgentResident
 
-# What the agent does wherever it runs.
+# The capabilities of every rung that runs the guest agent.
 AGENT = NATIVE | {"WarmForkFanoutCapability", "HostCallbacks", "Workspaces"}
 
 
@@ -61,7 +61,13 @@ class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
         """Turn a workspace into the parent of `point`, and register it."""
         assert isinstance(resident, AgentResident)
         link, warmed = await resident.freeze()
-        parent = AgentParent(self.warm_spec(point), link, warmed, spare=0)
+        parent = AgentParent(
+            self.warm_spec(point),
+            link,
+            warmed,
+            spare=0,
+            container_started_at=resident.container_started_at,
+        )
         parent.memory_bytes = resident.memory_bytes
         parent.unsealed_pool.order_one()  # its cell is built while the service saves the point
         return self.registry.adopt(self.name, parent.spec.key, self.watched(parent), life_s)

@@ -39,7 +39,7 @@ class AgentSession(Session):
             self._has_news.clear()
             await self._has_news.wait()
         message, blob = self._unread.popleft()
-        self._unread_bytes -= _weight(message, blob)
+        self._unread_bytes -= _approximate_bytes(message, blob)
         return message, blob
 
     def close(self, reason: str = "it was closed") -> None:
@@ -52,7 +52,7 @@ class AgentSession(Session):
         """Check a frame, and keep it for `receive`."""
         if not validation.is_valid(message, FromSession):
             return self.close(f"the sandbox sent a malformed {message['op']!r:.40} frame")
-        self._unread_bytes += _weight(message, blob)
+        self._unread_bytes += _approximate_bytes(message, blob)
         if self._unread_bytes > _MOST_UNREAD_BYTES:
             return self.close("the sandbox sent more data than was asked for")
         if message.get("file_bytes") is not None:
@@ -104,6 +104,6 @@ class SessionOpener:
         """Do nothing. The workspace's own link tells why its warden has gone."""
 
 
-def _weight(message: Any, blob: bytes) -> int:
+def _approximate_bytes(message: Any, blob: bytes) -> int:
     """Return roughly the memory that a frame takes."""
     return len(blob) + len(repr(message))

@@ -1,8 +1,9 @@
-"""For a jail inside a container or a VM: a child tries to reach whatever shares that with it."""
+"""Tests the jail inside a container or a VM, by having a child try to reach outside it."""
 
 from __future__ import annotations
 
-from ..protocol import Echo, Job, Limits, SandboxFatalError
+from ..protocol import Echo, Job, Limits
+from .facilities import probe_failure
 from .parent import AgentParent
 
 # Each target is inside the container or the VM, and no attempt would change it.
@@ -47,7 +48,6 @@ async def escapes(parent: AgentParent, attempting: bool = True) -> list[str]:
     result = await parent.run(job, Echo())
     facts = result.vars.get("facts")
     if result.status != "ok" or not isinstance(facts, dict) or facts.get("answer") != 42:
-        reason = result.error["message"] if result.error else result.status
-        raise SandboxFatalError(f"the probe did not run: {reason}")
-    managed = result.stdout.decode().splitlines()
-    return [*managed, AS_ROOT] if facts.get("uid") == 0 else managed
+        raise probe_failure(result)
+    succeeded = result.stdout.decode().splitlines()
+    return [*succeeded, AS_ROOT] if facts.get("uid") == 0 else succeeded

@@ -124,7 +124,7 @@ class WardenPool:
         self._fail_waiters(NotStarted(f"the parent has ended: {reason}"))
 
     def on_frame(self, link: Link, message: Message, blob: bytes) -> None:
-        """Hand a warden that says "ready" to a waiter, or keep it. Most others are faults."""
+        """Hand a "ready" warden to a waiter, or keep it. An unexpected frame is a fault."""
         if message["op"] == "copying":
             self._copying_at = asyncio.get_running_loop().time()
             return None

@@ -8,6 +8,7 @@ from time import monotonic
 from ..agent import facilities, trial
 from ..agent.parent import AgentParent
 from ..agent.sandbox import AGENT, AgentSandbox
+from ..agent.warden_pool import SPARE
 from ..forkable import WarmSpec
 from ..host.interpreter import inspect
 from ..jail import landlock
@@ -118,7 +119,7 @@ class ContainerSandbox(AgentSandbox):
     async def _strongest_jail(self, image: Image) -> tuple[HostJail, frozenset[str]]:
         """Return the strongest jail that holds a child and what it gives, or raise Unavailable.
 
-        Once a jail has worked it is that or nothing: a passing fault must not leave a weaker one.
+        Once a jail has worked, no other is tried, so that a passing fault cannot weaken it.
         """
         failure = Unavailable("this kernel has no Landlock", _FOR_A_JAIL)
         for jail in [self._jail] if self._jail else self._candidates():
@@ -158,12 +159,10 @@ class ContainerSandbox(AgentSandbox):
         return working
 
     async def _warm_in(
-        self, image: Image, jail: HostJail, spec: WarmSpec, **options: int
+        self, image: Image, jail: HostJail, spec: WarmSpec, spare: int = SPARE
     ) -> AgentParent:
         """Start a container of `image`, and warm its first parent."""
         began = monotonic()
         first = await self._containers.start(image, jail, spec.snapshot.layer, spec.hash_seed)
         max_age_s = self.registry.max_age_s
-        parent = await AgentParent.first(spec, first, self.settings.warming, max_age_s, **options)
-        parent.container_started_at = began
-        return parent
+        return await AgentParent.first(spec, first, self.settings.warming, max_age_s, spare, began)

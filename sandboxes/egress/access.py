@@ -20,7 +20,7 @@ class NetworkLimits:
 
 @dataclass(frozen=True)
 class Access:
-    """For whom a cell's connections are judged. It grants nothing by itself."""
+    """The principal and policy by which a cell's connections are judged. It grants nothing."""
 
     principal: str
     policy: str | None  # None for the principal's default one, whichever that is at the time
@@ -34,7 +34,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Grant:
-    """Leave to reach one origin, with the header to add if it has a secret."""
+    """Permission to reach one origin, with the header to add if it has a secret."""
 
     destination: str
     origin: Origin

@@ -95,7 +95,7 @@ class CellPort:
                     await self._admit(connection)
 
     async def _admit(self, connection: socket.socket) -> None:
-        """Serve a connection, or refuse it. A cell past its limits is heard more slowly."""
+        """Serve a connection, or refuse it. After a refusal, wait before accepting the next."""
         limits = self.limits
         self._requests += 1
         refusal = None

@@ -152,7 +152,7 @@ class GuestConnection:
             self._deadline.reschedule(asyncio.get_running_loop().time() + self._owner.limits.idle_s)
 
     def _explained(self, failure: Exception) -> ProxyRefusal:
-        """Return what the guest is told. No word of the destination's is quoted."""
+        """Return what the guest is told. It quotes nothing that the destination sent."""
         if isinstance(failure, ProxyRefusal):
             return failure
         idle = f"{self._owner.limits.idle_s:g} s (WARMGRAPH_NETWORK_IDLE_S)"
@@ -168,8 +168,8 @@ class GuestConnection:
 
     async def _refuse(self, refusal: ProxyRefusal) -> None:
         """Record a refusal, and send it unless an answer has begun. That one is then cut short."""
-        is_ours = refusal.status < 500 and refusal.status != 408  # and not another's silence
-        if is_ours:
+        is_by_rule = refusal.status < 500 and refusal.status != 408  # not a failure or a time-out
+        if is_by_rule:
             await self._owner.note(TurnedAway(self._host, refusal.reason))
         if not (self._transfer and self._transfer.has_answered):
             self._guest.queue(messages.refusal_bytes(refusal))

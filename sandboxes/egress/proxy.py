@@ -1,4 +1,4 @@
-"""The proxy's thread, and the handles by which the rungs give a cell its way out."""
+"""The proxy's thread, and the handles by which the rungs connect a cell to it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Proxy:
     """Serves every cell on this machine. Its thread starts when the first one needs it."""
 
     def __init__(self, gatekeeper: Gatekeeper, dialler: Dialler | None = None) -> None:
-        self._gatekeeper = _OnItsOwnLoop(gatekeeper)
+        self._gatekeeper = _ThreadSafeGatekeeper(gatekeeper)
         self._given_dialler = dialler
         self._edits = 0
         self._thread: threading.Thread | None = None
@@ -88,7 +88,7 @@ class OpenPort:
 
 @dataclass(frozen=True)
 class Network:
-    """The way out of a job or a warm-up. A node puts its own proxy in place of the front's."""
+    """A job's or a warm-up's network access. A node uses its own proxy, not the front's."""
 
     access: Access
     proxy: Proxy | None = None
@@ -116,7 +116,7 @@ class Network:
         return self.proxy.open(self.access)
 
 
-class _OnItsOwnLoop:
+class _ThreadSafeGatekeeper:
     """A gatekeeper that the proxy's thread can call. The work is done on the service's loop."""
 
     def __init__(self, gatekeeper: Gatekeeper) -> None:

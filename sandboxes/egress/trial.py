@@ -29,7 +29,7 @@ class _RefusingAll:
 
 @asynccontextmanager
 async def closed_network() -> AsyncIterator[Network]:
-    """Yield a way out that leads nowhere, for a job that runs `CODE`."""
+    """Yield a network whose proxy refuses everything, for a job that runs `CODE`."""
     proxy = Proxy(_RefusingAll())
     try:
         yield Network(Access("", None, "run", "probe", ()), proxy)

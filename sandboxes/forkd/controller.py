@@ -96,7 +96,7 @@ class Controller:
             message = reply.get("error") if isinstance(reply, dict) else None
             fix = "Set FORKD_SNAPSHOT_TAG to a snapshot whose guest has Python 3.10 or later."
             raise Unavailable(f"the agent failed in forkd's guest: {str(message)[:500]}", fix)
-        if text[:1] == "'" == text[-1:]:  # base64, which has nothing to escape
+        if text.startswith("'") and text.endswith("'"):  # base64, which has nothing to escape
             return text[1:-1]
         with suppress(ValueError, SyntaxError):
             return ast.literal_eval(text[:20])

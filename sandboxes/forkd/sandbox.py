@@ -104,7 +104,7 @@ class FirecrackerSandbox(MachineSandbox):
     async def _choose_jail(self) -> set[str]:
         """Settle on the strongest jail that works, and return the capabilities shown in it.
 
-        Once a jail has worked it is that or nothing: a fault must not leave a weaker one.
+        Once a jail has worked, no other is tried, so that a passing fault cannot weaken it.
         """
         if self._is_jailed:
             return await self._probe_restored_guest()

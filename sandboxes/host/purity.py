@@ -24,7 +24,7 @@ def pure_python(module: str, path: Sequence[str]) -> dict[str, Path] | None:
     top = module.partition(".")[0]
     waiting = [name for name, each in by_name.items() if top in dict(_top_level_files(each))]
     found: dict[str, Path] = {}
-    for name in waiting:
+    for name in waiting:  # which grows
         if not (distribution := by_name.get(name)):  # for another platform or version
             continue
         if any(file.suffix in _COMPILED for file in distribution.files or ()):
@@ -33,7 +33,9 @@ def pure_python(module: str, path: Sequence[str]) -> dict[str, Path] | None:
         for requirement in distribution.requires or ():
             needed = _NAME.match(requirement)
             if needed and "extra" not in requirement.partition(";")[2]:
-                waiting += {_normalised(needed[0])} - {*waiting}
+                dependency = _normalised(needed[0])
+                if dependency not in waiting:
+                    waiting.append(dependency)
     return found or None
 
 

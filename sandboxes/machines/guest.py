@@ -127,7 +127,8 @@ class Guest:
 
     def reconnect_parent(self, spec: WarmSpec, warmed: Message) -> None:
         """Connect to the warm parent in a machine that was restored, or has been at rest."""
-        spawner = Link(self.tunnel.open(0)[1], WardenPool(lambda _: None, spare=0))
+        no_listener = WardenPool(lambda _: None, spare=0)  # until the parent takes the link
+        spawner = Link(self.tunnel.open(0)[1], no_listener)
         self.parent = AgentParent(spec, spawner, warmed, spare=0)
 
     async def launch(self, spec: WarmSpec, jail: MachineJail) -> None:
@@ -154,7 +155,7 @@ class Guest:
         """Replace the machine's parent with one for `spec`, forked from it and warmed further."""
         base, limits = self.parent, self._settings.warming
         self.parent = await AgentParent.warm(
-            spec, base.unsealed_pool, base, limits, _PARENT_MAX_AGE_S, 0
+            spec, base.unsealed_pool, base, limits, _PARENT_MAX_AGE_S, spare=0
         )
 
     async def save(self, spec: WarmSpec, warmed: Message, base: Template | None = None) -> Template:

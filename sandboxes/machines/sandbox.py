@@ -213,7 +213,7 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
                 guest.tunnel.close("the machine could not be saved")
                 await guest.connect()
                 guest.reconnect_parent(spec, warmed)
-                job = Job(b"", spec.snapshot, limits=resident.limits)
+                job = Job.for_workspace(spec.snapshot, resident.limits)
                 resident.take_over(await guest.parent.open_workspace(job, life_s, may_branch=True))
         except SandboxFatalError as fault:
             reason = f"its machine failed while it was being branched: {fault}"

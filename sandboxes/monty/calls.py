@@ -6,7 +6,7 @@ import asyncio
 import builtins
 from typing import TYPE_CHECKING, Any, cast
 
-from ..agent.callbacks import LONGEST_MESSAGE, MOST_BYTES, as_answer, as_host_error
+from ..agent.callbacks import LONGEST_MESSAGE, MOST_BYTES, TOO_MANY_BYTES, as_answer, as_host_error
 from ..guest.system.frames import encode, from_json
 from ..protocol import Channel, HostError, Job, SandboxResult
 from .subset.allowed import EXCEPTIONS
@@ -24,8 +24,8 @@ class HostCalls:
         self._job = job
         self._channel = channel
         self._result = result
-        self.has_fired = False
-        # Monty lacks many exceptions. For the last that it was given: its name there, and the real.
+        self.has_called = False
+        # The last callback's error, and the name under which Monty, which lacks many, raised it.
         self.last_error: tuple[str, BaseException] | None = None
         self._count = self._bytes = 0
         self._var_sizes: dict[str, int] = {}
@@ -52,7 +52,7 @@ class HostCalls:
         except BaseException as cause:  # a helper's SystemExit must not stop the service
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            return self._raising(as_host_error(cause))
+            return self._error_result(as_host_error(cause))
         finally:
             sleep_timer.cancel()
             self._set_asleep(False)
@@ -72,7 +72,7 @@ class HostCalls:
             raise HostError("", f"this request does not name {name} in `callbacks`")
         self._count_bytes(text)
         args, kwargs = from_json(text)
-        self.has_fired = True
+        self.has_called = True
         value = await self._channel.call(name, args, kwargs)
         text = as_answer(name, value)
         self._count_bytes(text)
@@ -82,9 +82,9 @@ class HostCalls:
         """Add to the bytes that the run's calls have carried, and refuse more than the limit."""
         self._bytes += len(text)
         if self._bytes > MOST_BYTES:
-            raise HostError("", f"a run's calls may carry at most {MOST_BYTES} bytes in all")
+            raise HostError("", TOO_MANY_BYTES)
 
-    def _raising(self, failure: HostError) -> ExternalResult:
+    def _error_result(self, failure: HostError) -> ExternalResult:
         """Return a callback's failure as the nearest exception that code on Monty can name."""
         text = str(failure)[:LONGEST_MESSAGE].encode(errors="backslashreplace").decode()
         error = _exception_for(failure.kind[:200], text)

@@ -1,4 +1,4 @@
-"""Words how a run ended, as nearly as can be as a native guest would."""
+"""Describes how a run ended, as nearly as possible in a native guest's words."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""From a job to the text that Monty is fed, or to the reason why it should not be."""
+"""Turns a job into the text that Monty runs, or raises Unfit with the reason."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def program_for(job: Job, sums_plainly: bool) -> MontyProgram:
 
     `sums_plainly` says that the guests' CPython adds floats without compensation.
     """
-    if why := _beyond_the_code(job):
+    if why := _obstacle_besides_code(job):
         raise Unfit(f"Monty cannot run a job that {why}")
     # What CPython would warn of is an error here. The filter is for this file name alone.
     warnings.filterwarnings("error", module=_FILE)
@@ -74,7 +74,7 @@ def program_for(job: Job, sums_plainly: bool) -> MontyProgram:
     )
 
 
-def _beyond_the_code(job: Job) -> str | None:
+def _obstacle_besides_code(job: Job) -> str | None:
     """Return what keeps a job off Monty apart from its code, or None."""
     if job.stdin or job.files or job.fetch:
         return "has standard input or files"

@@ -1,4 +1,4 @@
-"""One job in one fresh session, up to its result or the reason to move on."""
+"""Runs one job in a fresh Monty session, and decides whether its result can be trusted."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class MontyRun:
     @property
     def _had_effect(self) -> bool:
         """Whether a callback was made or output streamed, so that the job cannot run again."""
-        return self._calls.has_fired or self._output.has_streamed
+        return self._calls.has_called or self._output.has_streamed
 
     def _limits(self) -> ResourceLimits:
         """Return the job's limits as Monty takes them."""

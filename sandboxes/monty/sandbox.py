@@ -1,4 +1,4 @@
-"""The rung itself: its probe, and a job's way to a worker."""
+"""The Monty rung: its probe, and the check of a job's code before a worker runs it."""
 
 from __future__ import annotations
 
@@ -83,9 +83,9 @@ class MontySandbox(Sandbox):
             return Probe(False, detail=str(fault), fix=f"Check MONTY_BIN, or run {_INSTALL}")
         if answered.stdout != b"42\n":
             return Probe(False, detail="Monty gave a wrong answer", fix=_INSTALL)
-        shown = {"HostCallbacks"} | (
-            {"Confined"} if attempted.stdout == b"refused\n" * 4 else set()
-        )
+        shown = {"HostCallbacks"}
+        if attempted.stdout == b"refused\n" * 4:
+            shown.add("Confined")
         return Probe(True, frozenset(shown), "a subset of Python, in workers", modules=MODULES)
 
     @staticmethod

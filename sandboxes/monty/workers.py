@@ -29,8 +29,8 @@ class MontyWorkers:
     """Monty's worker processes, which have an empty environment."""
 
     def __init__(self) -> None:
-        self._most_standing = 2 * cpus()
-        self._standing_in_use = 0
+        self._most_reused = 2 * cpus()
+        self._reused_in_use = 0
         self._pools: tuple[AsyncMonty, AsyncMonty] | None = None
         self._opening = asyncio.Lock()
         self._exits = AsyncExitStack()
@@ -42,13 +42,13 @@ class MontyWorkers:
         self, limits: ResourceLimits, flush_s: float | None
     ) -> AsyncIterator[tuple[AsyncMontySession, int]]:
         """Yield a fresh interpreter and its worker's pid. Cancelling a call kills the worker."""
-        standing, passing = self._pools or await self._open()
-        stays = self._standing_in_use < self._most_standing
+        reused, single_use = self._pools or await self._open()
+        stays = self._reused_in_use < self._most_reused
         if stays:
-            self._standing_in_use += 1
+            self._reused_in_use += 1
         pid = 0
         try:
-            async with (standing if stays else passing).checkout(
+            async with (reused if stays else single_use).checkout(
                 limits=limits, assert_message_annotations=False, print_flush_interval=flush_s
             ) as session:
                 pid = session.worker_pid or 0
@@ -61,7 +61,7 @@ class MontyWorkers:
                     raise
         finally:
             if stays:
-                self._standing_in_use -= 1
+                self._reused_in_use -= 1
             else:
                 self.kill(pid)
 
@@ -96,7 +96,7 @@ class MontyWorkers:
 
         async with self._opening:
             if self._pools is None:
-                self._pools = await pool(self._most_standing, None), await pool(_MOST, 1)
+                self._pools = await pool(self._most_reused, None), await pool(_MOST, 1)
             return self._pools
 
     def _track(self, pid: int) -> None:

@@ -65,7 +65,7 @@ async def strongest_jail(
     """Return the strongest jail that holds a child, what it gives one, and why others failed.
 
     Raises SandboxFatalError if not even an unjailed child runs. Once a jail has worked (`before`),
-    it is that or nothing: a passing fault must not leave a weaker one.
+    no other is tried, so that a passing fault cannot weaken it.
     """
     if before and before.confines:
         escapes, shown = await _try_jail(agents, before, settings.scratch)
@@ -208,6 +208,5 @@ async def _try_jail(
         result = await parent.run(Job(_ATTEMPTS, empty, inputs=inputs, limits=_LIMITS), Channel())
         working = await facilities.shown_by(parent, jail.namespaces)
     if result.status != "ok":
-        reason = result.error["message"] if result.error else result.status
-        raise SandboxFatalError(f"the probe did not run: {reason}")
+        raise facilities.probe_failure(result)
     return result.stdout.decode().splitlines(), working

@@ -67,8 +67,10 @@ def _differing_runs(file: IO[bytes], base: IO[bytes] | None) -> Iterator[tuple[i
     for start in sorted({*_steps_with_data(file), *(_steps_with_data(base) if base else ())}):
         now = os.pread(file.fileno(), _STEP, start)
         before = os.pread(base.fileno(), _STEP, start) if base else _ZEROS
+        if now == before:
+            continue
         first = None
-        for at in range(0, len(now) + _PAGE, _PAGE) if now != before else ():
+        for at in range(0, len(now) + _PAGE, _PAGE):
             differs = at < len(now) and now[at : at + _PAGE] != before[at : at + _PAGE]
             if differs and first is None:
                 first = at

@@ -1,7 +1,7 @@
 """Roots and templates on disk, shared by every service of this user. Each is a folder, by key.
 
 A template's folder has its device `state`, the `pages` in which its RAM differs from its parent's,
-and a manifest with their checksums and the edge to that parent. All but `root` blocks.
+and a manifest with their checksums and the edge to that parent. Only `root` is asynchronous.
 """
 
 from __future__ import annotations

@@ -101,7 +101,8 @@ def _componentize(stage: Path, order: Message) -> None:
     deadline = monotonic() + _LONGEST_S
     is_importing = False
     while (code := _wait(tool)) is None:
-        if not is_importing and (is_importing := (stage / "app/importing").exists()):
+        if not is_importing and (stage / "app/importing").exists():
+            is_importing = True
             deadline = monotonic() + order["timeout_s"]
         if monotonic() > deadline:
             raise BuildFailed("the imports took too long", by_packages=is_importing)

@@ -19,7 +19,7 @@ from .recipe import ComponentRecipe
 
 log = logging.getLogger(__name__)
 
-# A failure that is not the packages' own may have passed by then, as a full disk's does.
+# A build that failed for a passing cause, such as a full disk, is tried again after this time.
 _RETRY_AFTER_S = 300
 
 
@@ -143,8 +143,10 @@ class Builds:
             if not build.component:
                 raise NotStarted("it is missing from the cache")
         except Exception as cause:
-            is_told = isinstance(cause, (Unfit, NotStarted, OSError, SetupError))
-            build.failure = f"{build.name} could not be built: {cause if is_told else repr(cause)}"
+            is_expected = isinstance(cause, (Unfit, NotStarted, OSError, SetupError))
+            build.failure = (
+                f"{build.name} could not be built: {cause if is_expected else repr(cause)}"
+            )
             log.warning("%s", build.failure)
             if not isinstance(cause, Unfit):
                 build.retry_at = monotonic() + _RETRY_AFTER_S
@@ -181,7 +183,7 @@ class Builds:
                 transport.close()
             with suppress(OSError):
                 builder.stdin.close()
-            await asyncio.to_thread(processes.clear_up, builder, stage)
+            await asyncio.to_thread(processes.wait_and_remove, builder, stage)
         if kind == "unfit":
             raise Unfit(text)
         if kind != "built":

@@ -13,7 +13,7 @@ from pathlib import Path
 log = logging.getLogger(__name__)
 
 MOST_BYTES = 1 << 30
-_LITTER_AFTER_S = 24 * 3600
+_LEFTOVER_AFTER_S = 24 * 3600
 
 
 class Damaged(Exception):
@@ -83,7 +83,7 @@ def prune(folder: Path, keep: set[str], most_bytes: int = MOST_BYTES) -> None:
             held += status.st_size
             is_surplus = held > most_bytes
         else:
-            is_surplus = time.time() - status.st_mtime > _LITTER_AFTER_S
+            is_surplus = time.time() - status.st_mtime > _LEFTOVER_AFTER_S
         if is_surplus and not is_kept:
             with suppress(OSError):
                 path.unlink()

@@ -1,4 +1,4 @@
-"""The engine with nothing around it, for benchmarks. It has no time limit, so trust the code."""
+"""Runs code on the bare engine, for benchmarks. With no time limit, it is for trusted code."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .runner import instance_job
 from .workers import run_order
 
 
-class _Given(HostFunctions):
+class _CodeOnlyHost(HostFunctions):
     """The host's functions for a run that has only its code."""
 
     def __init__(self, code: str) -> None:
@@ -44,7 +44,7 @@ class Direct:
     def run(self, code: str) -> str:
         """Run the code in a fresh instance, and return all its output."""
         said = bytearray()
-        self._engine.host = _Given(code)
+        self._engine.host = _CodeOnlyHost(code)
         instance = self._engine.instantiate(
             self._root.name, os.devnull, said.extend, said.extend, {}
         )

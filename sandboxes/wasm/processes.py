@@ -35,7 +35,7 @@ def kill(leader: subprocess.Popen[bytes]) -> None:
             os.killpg(leader.pid, signal.SIGKILL)
 
 
-def clear_up(leader: subprocess.Popen[bytes], directory: str) -> None:
+def wait_and_remove(leader: subprocess.Popen[bytes], directory: str) -> None:
     """Wait for a killed leader, and remove its directory. This blocks."""
     leader.wait()
     with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The rung itself: which component a snapshot needs, and what is left to the next rung."""
+"""The wasm rung: loads each snapshot's component, and passes on the jobs that it cannot run."""
 
 from __future__ import annotations
 
@@ -50,11 +50,10 @@ class WasmParent(ParentHandle):
     """A loaded component, as the registry holds it."""
 
     def __init__(self, spec: WarmSpec, workers: WasmWorkers, modules: frozenset[str]) -> None:
-        super().__init__(spec)
+        super().__init__(spec, workers.started_at)
         self.workers = workers
         self.modules = modules
         self.pid = workers.pid
-        self.container_started_at = workers.born
         self.memory_bytes = workers.heap_bytes + _OVERHEAD_BYTES
         workers.on_death = lambda reason: self.on_death(reason)
 
@@ -183,7 +182,7 @@ class WasmSandbox(ForkableSandbox[WasmParent]):
         workers.gone.add_done_callback(lambda _: self._living.discard(workers))
         try:
             await workers.load()
-            return workers, await trial.show(workers, self.settings.scratch)
+            return workers, await trial.run(workers, self.settings.scratch)
         except BaseException as fault:
             workers.close("it could not be loaded")
             if isinstance(fault, (OSError, SandboxFatalError)) and not isinstance(fault, NoSpace):

@@ -1,4 +1,4 @@
-"""A real run that shows what the rung claims. No caller's code runs on a component before it."""
+"""Checks a component's confinement with a real run, before any caller's code runs on it."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class TrialFailed(Exception):
     """The trial ran, and did not show what it had to."""
 
 
-async def show(workers: WasmWorkers, scratch: Path) -> frozenset[str]:
+async def run(workers: WasmWorkers, scratch: Path) -> frozenset[str]:
     """Run the trial on a component, and return the modules that it has already imported."""
     with (
         tempfile.NamedTemporaryFile(dir=scratch, prefix="wasm-secret-") as secret,

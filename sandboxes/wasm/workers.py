@@ -35,9 +35,9 @@ log = logging.getLogger(__name__)
 
 _FromSpawner = LoadedFrame | DamagedFrame | FaultFrame
 
-_TO_LOAD_S = 60
-_TO_BE_READY_S = 5
-_TO_START_S = 3
+_LOAD_WITHIN_S = 60
+_READY_WITHIN_S = 5
+_START_WITHIN_S = 3
 _SLOWEST_BYTES_A_SECOND = 4 * MIB
 _SLOWEST_FILES_A_SECOND = 200
 
@@ -50,7 +50,7 @@ class WasmWorkers:
         self.on_death: Callable[[str], None] = lambda _: None
         self.gone: asyncio.Future[None] = loop.create_future()
         self.heap_bytes = 0
-        self.born = time.monotonic()
+        self.started_at = time.monotonic()
         self._loaded: asyncio.Future[_FromSpawner] = loop.create_future()
         self._pool: WardenPool | None = None
         self._runs = 0
@@ -82,7 +82,7 @@ class WasmWorkers:
 
     async def load(self) -> None:
         """Wait for the component to load. Raises Damaged if its file is at fault, or NotStarted."""
-        if not (await asyncio.wait([self._loaded], timeout=_TO_LOAD_S))[0]:
+        if not (await asyncio.wait([self._loaded], timeout=_LOAD_WITHIN_S))[0]:
             raise NotStarted("the wasm engine did not start in time")
         said = self._loaded.result()
         if said["op"] == "damaged":
@@ -98,7 +98,7 @@ class WasmWorkers:
         assert self._pool
         frames = await orders.frames_for(job, run_order(job))
         sending_s = len(frames) / _SLOWEST_BYTES_A_SECOND
-        start_s = _TO_START_S + sending_s + len(job.files) / _SLOWEST_FILES_A_SECOND
+        start_s = _START_WITHIN_S + sending_s + len(job.files) / _SLOWEST_FILES_A_SECOND
         self._runs += 1
         try:
             link = await self._take(self._pool)
@@ -132,7 +132,7 @@ class WasmWorkers:
     async def _take(self, pool: WardenPool) -> Link:
         """Return a ready worker's link. A burst may take long, so it fails only if none comes."""
         try:
-            async with asyncio.timeout(_TO_BE_READY_S) as deadline:
+            async with asyncio.timeout(_READY_WITHIN_S) as deadline:
                 self._taking.add(deadline)
                 try:
                     link = await pool.take()
@@ -142,7 +142,7 @@ class WasmWorkers:
             raise NotStarted("no wasm worker became ready") from None
         for other in self._taking:
             if not other.expired():
-                other.reschedule(asyncio.get_running_loop().time() + _TO_BE_READY_S)
+                other.reschedule(asyncio.get_running_loop().time() + _READY_WITHIN_S)
         return link
 
     def _end_if_idle(self) -> None:
@@ -154,7 +154,7 @@ class WasmWorkers:
             self._link.close()
             directory, self._directory = self._directory, ""
             asyncio.get_running_loop().run_in_executor(
-                None, processes.clear_up, self._spawner, directory
+                None, processes.wait_and_remove, self._spawner, directory
             ).add_done_callback(lambda _: self.gone.done() or self.gone.set_result(None))
 
     def _last_log_line(self) -> str:

@@ -133,7 +133,9 @@ class Names:
     def _meaning(self, name: str, owner: Scope | None) -> str:
         if owner:
             return owner.meanings[name]
-        return CALLBACK if name in self._callbacks else name if name in _BUILT_IN else VARIABLE
+        if name in self._callbacks:
+            return CALLBACK
+        return name if name in _BUILT_IN else VARIABLE
 
 
 def _is_plain_name(name: str) -> bool:

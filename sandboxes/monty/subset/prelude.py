@@ -10,10 +10,10 @@ import re
 from collections.abc import Collection
 
 from ...guest.snippet.values import LARGEST_VALUE
+from ...guest.system.frames import LONGEST_TEXT
 
 PREFIX = "__wg_"
 ASK = f"{PREFIX}ask"
-_LONGEST_RESULT = 100_000
 
 # `$name` is a part, and brings that part with it.
 _PARTS = {
@@ -105,8 +105,8 @@ def $result(value):
         text = None if value is None else f"{{value!r}}"
     except ValueError:
         return None
-    if text and len(text) > {_LONGEST_RESULT}:
-        return text[:{_LONGEST_RESULT // 2}] + " … " + text[-{_LONGEST_RESULT // 2}:]
+    if text and len(text) > {LONGEST_TEXT}:
+        return text[:{LONGEST_TEXT // 2}] + " … " + text[-{LONGEST_TEXT // 2}:]
     return text
 """,
     "encode": f"""

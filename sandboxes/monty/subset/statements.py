@@ -162,9 +162,8 @@ class _Statements:
         only_calls_back = all(map(self._is_only_a_callback, node.body))
         if only_calls_back:
             listed = allowed.EXCEPTIONS
-        elif (
-            self._values.may_have_effects
-        ):  # after one, there is no moving on from a doubtful error
+        elif self._values.may_have_effects:
+            # After an effect, a doubtful error can no longer move the run to another rung.
             listed = allowed.CATCHABLE
         else:
             listed = allowed.CATCHABLE_WITHOUT_CALLBACKS
