@@ -30,7 +30,7 @@ def script() -> bytes:
     for package in (guest, jail):
         modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
         for name in (package.__name__, *(module.name for module in modules)):
-            if name == messages.__name__:  # types only
+            if name.startswith(messages.__name__):  # types only
                 continue
             if name.startswith(variables.__name__):  # sent when it is needed
                 continue

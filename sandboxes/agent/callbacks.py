@@ -10,7 +10,7 @@ from typing import Any
 from ..encoded import EncodedAnswer
 from ..guest.snippet.values import LARGEST_VALUE
 from ..guest.system.frames import encode, from_json
-from ..guest.system.messages import CallbackFrame
+from ..guest.system.messages.callbacks import CallbackFrame
 from ..protocol import Channel, HostError, Job
 from . import validation
 from .link import Link

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TypedDict
 
-from ..guest.system.messages import SetUpFrame, WarmStep
+from ..guest.system.messages.orders import SetUpFrame, WarmStep
 from ..protocol import Limits
 from . import orders
 

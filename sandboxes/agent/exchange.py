@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from ..guest.system.core_waits import longest_wait_s
 from ..guest.system.frames import encode, from_json
-from ..guest.system.messages import AnswerFrame, FromWarden, ResultFrame
+from ..guest.system.messages.answers import AnswerFrame, FromWarden, ResultFrame
 from ..protocol import (
     Channel,
     Job,

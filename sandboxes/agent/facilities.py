@@ -6,7 +6,7 @@ import asyncio
 from contextlib import closing
 
 from ..egress import trial
-from ..guest.system.session_messages import SpawnFrame
+from ..guest.system.messages.sessions import SpawnFrame
 from ..jail.plan import PRIVATE_PATHS
 from ..protocol import Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..workspaces import SessionLost

@@ -11,7 +11,7 @@ from typing import Any, cast
 from ..encoded import EncodedInputs
 from ..guest.programs import mentions_pip
 from ..guest.system.frames import encode, header
-from ..guest.system.messages import CallFrame, JobLimits, OpenFrame, RunFrame, SnippetFields
+from ..guest.system.messages.orders import CallFrame, JobLimits, OpenFrame, RunFrame, SnippetFields
 from ..protocol import MIB, Job, Limits
 
 _SEARCHED_FILES = 50

@@ -14,12 +14,11 @@ from ..forkable import ParentHandle, WarmSpec
 from ..guest.system import procfs
 from ..guest.system.core_waits import longest_wait_s
 from ..guest.system.frames import Message, encode
-from ..guest.system.messages import (
-    BecameParentFrame,
+from ..guest.system.messages.answers import BecameParentFrame, ResultFrame
+from ..guest.system.messages.orders import (
     ForkRuleFields,
     NewCellFrame,
     RandomSourceFields,
-    ResultFrame,
     RunFrame,
     SetUpFrame,
     WarmFrame,

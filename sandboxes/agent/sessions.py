@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..guest.system.frames import GUEST_LIMIT, encode
-from ..guest.system.session_messages import FromSession, SessionKind, ToSession
+from ..guest.system.messages.sessions import FromSession, SessionKind, ToSession
 from ..workspaces import Session, SessionLost
 from . import validation
 from .link import Link

@@ -7,7 +7,7 @@
 
 A parent forks each child straight into a waiting warden's cell, so a run costs one large fork.
 Wardens never run a caller's code, and so they are the ones that enforce limits. Start reading at
-`child/main.py` or `warden/main.py`. `system/messages.py` lists the frames between them.
+`child/main.py` or `warden/main.py`. `system/messages/` lists the frames between them.
 
 This part imports only the standard library and `..jail`, and runs on Python 3.10 and later. It is
 sent as one script (`..agent.bundle`), with builtins of its own. Modules that run beside a snippet

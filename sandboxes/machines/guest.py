@@ -17,7 +17,7 @@ from ..agent.parent import AgentParent
 from ..agent.warden_pool import WardenPool
 from ..forkable import WarmSpec
 from ..guest.system.frames import CHUNK, Message
-from ..guest.system.messages import ToVm
+from ..guest.system.messages.vm import ToVm
 from ..protocol import NotStarted, RungSettings, SandboxFatalError, Unavailable
 from ..registry import MAX_AGE_S, WarmParentRegistry
 from .machine import Machine, Template

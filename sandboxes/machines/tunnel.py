@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 
 from ..guest.system.frames import Message
-from ..guest.system.messages import ToVm
+from ..guest.system.messages.vm import ToVm
 from ..guest.system.sockets import PACKETS
 from ..guest.vm.multiplexer import Multiplexer
 from ..protocol import NotStarted

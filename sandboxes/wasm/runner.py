@@ -13,7 +13,9 @@ from signal import SIGKILL
 from typing import NoReturn
 
 from ..guest.system.frames import CHUNK, GUEST_LIMIT, Decoder, FrameError, encode
-from ..guest.system.messages import ExitFrame, LoadFrame, RunFrame
+from ..guest.system.messages.child import ExitFrame
+from ..guest.system.messages.orders import RunFrame
+from ..guest.system.messages.wasm import LoadFrame
 from ..guest.system.sockets import Wire, is_readable
 from ..jail import kernel
 from .engine import HostFunctions, Instance, Trapped, WasmEngine

@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ..guest.system.messages import LoadFrame
+from ..guest.system.messages.wasm import LoadFrame
 from ..guest.system.sockets import Wire
 from ..guest.warden.spawner import report
 from .cache import Damaged

@@ -6,7 +6,9 @@ import os
 from signal import SIGKILL, SIGSEGV
 
 from ..guest.system.frames import Message
-from ..guest.system.messages import JobFrame, JobLimits, LoadFrame, ResultFrame
+from ..guest.system.messages.answers import ResultFrame
+from ..guest.system.messages.orders import JobFrame, JobLimits
+from ..guest.system.messages.wasm import LoadFrame
 from ..guest.system.sockets import Wire, is_readable
 from ..guest.warden.child_process import PEER_TIMEOUT_S, ChildProcess
 from ..guest.warden.main import Warden

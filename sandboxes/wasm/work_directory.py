@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from ..guest.system import folders, procfs
-from ..guest.system.messages import JobLimits
+from ..guest.system.messages.orders import JobLimits
 from ..guest.warden.meter import Meter
 from ..jail.cell import Cell
 from ..jail.plan import Plan

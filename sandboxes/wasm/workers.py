@@ -17,14 +17,9 @@ from ..agent.exchange import Exchange
 from ..agent.link import Link
 from ..agent.warden_pool import SPARE, WardenPool
 from ..guest.system.frames import encode
-from ..guest.system.messages import (
-    DamagedFrame,
-    FaultFrame,
-    LoadedFrame,
-    LoadFrame,
-    ResultFrame,
-    RunFrame,
-)
+from ..guest.system.messages.answers import FaultFrame, ResultFrame
+from ..guest.system.messages.orders import RunFrame
+from ..guest.system.messages.wasm import DamagedFrame, LoadedFrame, LoadFrame
 from ..protocol import MIB, Channel, Job, NotStarted, RungSettings, SandboxResult
 from . import processes
 from .builds import Component

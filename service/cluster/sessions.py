@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from ...sandboxes.guest.system.session_messages import FromSession, SessionKind, ToSession
+from ...sandboxes.guest.system.messages.sessions import FromSession, SessionKind, ToSession
 from ...sandboxes.workspaces import Resident, Session, SessionLost
 from .node import Node, NodeLost
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 from ...sandboxes.guest.system.core_waits import longest_wait_s
-from ...sandboxes.guest.system.session_messages import CommandEndedFrame, FromSession
+from ...sandboxes.guest.system.messages.sessions import CommandEndedFrame, FromSession
 from ...sandboxes.protocol import Limits, SandboxResult
 from ...sandboxes.verdicts import judge
 from ...sandboxes.workspaces import Session, SessionLost

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable
 from typing import Any
 
 from ...guest.system.frames import encode
-from ...guest.system.messages import LogPartFrame, ScanKind, ToFileLog
+from ...guest.system.messages.file_log import LogPartFrame, ScanKind, ToFileLog
 from ...workspaces import Declined, Ended, Sink
 from .. import validation
 from ..link import Link

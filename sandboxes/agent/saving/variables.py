@@ -13,7 +13,7 @@ from functools import cache
 
 from ...guest import variables
 from ...guest.system.frames import encode
-from ...guest.system.messages import VariablesAction
+from ...guest.system.messages.orders import VariablesAction
 from ...protocol import Limits
 from ...workspaces import Declined, Sink
 from .. import bundle, orders

@@ -10,7 +10,7 @@ from ..system import proxy_variables
 from ..system.sockets import Wire
 
 if TYPE_CHECKING:
-    from ..system.messages import ToChild
+    from ..system.messages.child import ToChild
 
 # High, so that a snippet's first file is 3 as usual, but within a new process's table.
 CHANNEL_FD = 63

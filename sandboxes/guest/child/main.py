@@ -39,7 +39,8 @@ from .channel import CHANNEL_FD, receive_job
 from .workspace import WorkspaceLoop
 
 if TYPE_CHECKING:
-    from ..system.messages import EnterFrame, RunFrame
+    from ..system.messages.child import EnterFrame
+    from ..system.messages.orders import RunFrame
 
 _HIGHEST_FD = 2**31 - 1
 

@@ -21,7 +21,7 @@ from ..snippet.warden_client import WardenClient
 from ..system.frames import MAIN, encode, from_json
 
 if TYPE_CHECKING:
-    from ..system.messages import RunFrame, SnippetFields
+    from ..system.messages.orders import RunFrame, SnippetFields
 
 
 def run(

@@ -20,7 +20,8 @@ from ..snippet.warden_client import WardenClient
 from ..system import proxy_variables
 
 if TYPE_CHECKING:
-    from ..system.messages import FromChild, SaveOrLoadFrame
+    from ..system.messages.child import FromChild
+    from ..system.messages.orders import SaveOrLoadFrame
 
 _PACKAGE = "_warmgraph_variables"
 

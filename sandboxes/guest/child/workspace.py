@@ -24,7 +24,7 @@ from .event_loop import LastingEventLoop, needs_running_loop
 from .saved_state import SavedState
 
 if TYPE_CHECKING:
-    from ..system.messages import CallFrame, OpenFrame, UseLayerFrame
+    from ..system.messages.orders import CallFrame, OpenFrame, UseLayerFrame
 
 
 class WorkspaceLoop:

@@ -19,7 +19,7 @@ from ..system import procfs
 from . import mappings
 
 if TYPE_CHECKING:
-    from ..system.messages import ForkRuleFields
+    from ..system.messages.orders import ForkRuleFields
 
 
 _IS_COLLECTED = 1 << 14  # Py_TPFLAGS_HAVE_GC

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..system.messages import RandomSourceFields
+    from ..system.messages.orders import RandomSourceFields
 
 SHORTEST_SEED_BYTES = 16
 _MOST_SEEDS = 100_000

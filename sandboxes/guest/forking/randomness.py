@@ -30,7 +30,7 @@ from .random_sources import (
 )
 
 if TYPE_CHECKING:
-    from ..system.messages import RandomSourceFields
+    from ..system.messages.orders import RandomSourceFields
 
 _MERSENNE_WORDS = 624
 _FRESH = "fresh_generator_"

@@ -24,7 +24,7 @@ from .fork_safety import Unforkable
 from .inherited_state import InheritedState
 
 if TYPE_CHECKING:
-    from ..system.messages import SetUpFrame, WarmFrame
+    from ..system.messages.orders import SetUpFrame, WarmFrame
 
 _layers: list[str] = []
 _ARENA_BYTES = 20 << 20  # about what the objects of a large library take

@@ -74,15 +74,15 @@ class InputRecorder:
         """Note the variables that the block looks up, and the warnings that it issues."""
         self._began = _now()
         # It matches no warning, but sees each that the import does not itself ignore.
-        spying_filter: Any = ("ignore", _WarningSpy(self._on_warning), Warning, None, 0)
-        self.filters.insert(0, spying_filter)
+        witness: Any = ("ignore", _Witness(self._on_warning), Warning, None, 0)
+        self.filters.insert(0, witness)
         internals.note_new_filters()
         try:
             with internals.recording_environment_reads(self._on_variable):
                 yield
         finally:
             with suppress(ValueError):
-                self.filters.remove(spying_filter)
+                self.filters.remove(witness)
 
     def note_libraries(self) -> None:
         """Charge the running module with the variables that newly loaded C code may read."""
@@ -215,7 +215,7 @@ def _is_in_every_cell(path: str) -> bool:
     return path in (".", "..", "/tmp", "\0/work", "\0/home", "\0/tmp", f"\0/work/{script.MAIN}")
 
 
-class _WarningSpy:
+class _Witness:
     """Stands in a filter for the pattern of a warning's text, and reports each try at a match."""
 
     pattern = ""

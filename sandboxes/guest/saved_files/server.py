@@ -13,7 +13,7 @@ from .changes import Known, Scan
 from .replay import Replay
 
 if TYPE_CHECKING:
-    from ..system.messages import LogPartFrame, ToFileLog
+    from ..system.messages.file_log import LogPartFrame, ToFileLog
 
 # Each answer is this much work at most, since the warden may also be watching a call.
 _SLICE_S = 0.003

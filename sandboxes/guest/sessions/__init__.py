@@ -6,5 +6,5 @@
         └─► file worker
 
 All are in the guests' jail, so a path means to them what it means to a guest. Only a command joins
-the cell's control group. `system.session_messages` has their frames.
+the cell's control group. `system.messages.sessions` has their frames.
 """

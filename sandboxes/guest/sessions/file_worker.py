@@ -23,7 +23,7 @@ from .place import Place
 from .transfers import DiskRoom, IncomingData, OutgoingData
 
 if TYPE_CHECKING:
-    from ..system.session_messages import EntryFields, FileOrder
+    from ..system.messages.sessions import EntryFields, FileOrder
 
 # No control group counts a worker, and the headers of an archive can ask for any amount.
 _MOST_BYTES = 256 << 20

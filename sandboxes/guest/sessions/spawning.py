@@ -15,7 +15,7 @@ from ...jail import kernel
 from .place import Place
 
 if TYPE_CHECKING:
-    from ..system.session_messages import SpawnFrame
+    from ..system.messages.sessions import SpawnFrame
 
 # Models write bash, whatever /bin/sh is.
 _SHELLS = ("/bin/bash", "/bin/sh")

@@ -13,7 +13,7 @@ from ..cpython import other_threads
 from ..system.frames import LONGEST_TEXT, clip
 
 if TYPE_CHECKING:
-    from ..system.messages import ErrorText
+    from ..system.messages.answers import ErrorText
 
 _PLAIN_VALUES = (int, float, complex, bool, str, bytes, range, type(None))
 _PLAIN_CONTAINERS = (list, tuple, set, frozenset)

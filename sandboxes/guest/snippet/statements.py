@@ -20,7 +20,7 @@ from .frameless import Steps
 from .warden_client import WardenClient
 
 if TYPE_CHECKING:
-    from ..system.messages import EndedFrame
+    from ..system.messages.child import EndedFrame
 
 # Runs the coroutine of code with a top-level `await`, and returns what it raised.
 Awaiter = Callable[[Any], "Steps[BaseException | None]"]

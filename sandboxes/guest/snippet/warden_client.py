@@ -16,7 +16,7 @@ from .outcome import describe_value
 from .values import to_json
 
 if TYPE_CHECKING:
-    from ..system.messages import FromChild
+    from ..system.messages.child import FromChild
 
 _BUILTINS = builtins.__dict__
 

@@ -27,7 +27,7 @@ from .multiplexer import Multiplexer, SerialPort
 from .unpacker import Unpacker
 
 if TYPE_CHECKING:
-    from ..system.messages import ReidentifyFrame, ToVm, VmAnswerFrame, VmLaunchFrame
+    from ..system.messages.vm import ReidentifyFrame, ToVm, VmAnswerFrame, VmLaunchFrame
 
 # Time for the closed wardens to exit before the machine is saved, and not in every copy of it.
 _SETTLE_S = 0.2

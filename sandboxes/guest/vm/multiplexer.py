@@ -22,7 +22,8 @@ from ..system.frames import CHUNK, Decoder, encode
 from ..system.sockets import rights
 
 if TYPE_CHECKING:
-    from ..system.messages import AnyMessage, LineDataFrame, LinePaceFrame
+    from ..system.messages import AnyMessage
+    from ..system.messages.vm import LineDataFrame, LinePaceFrame
 
 _READ_SIZE = 1 << 16
 # With this much waiting to go either way, no more is taken in for that way.

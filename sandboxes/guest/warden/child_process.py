@@ -20,7 +20,9 @@ from .fork_requests import ForkRequests
 from .meter import CgroupMeter, Meter, WatchdogMeter
 
 if TYPE_CHECKING:
-    from ..system.messages import EnterFrame, JobFrame, JobLimits, ResultFrame
+    from ..system.messages.answers import ResultFrame
+    from ..system.messages.child import EnterFrame
+    from ..system.messages.orders import JobFrame, JobLimits
 
 PEER_TIMEOUT_S = 30  # the longest that a warden waits for another process
 _ADD_SEALS = 1033

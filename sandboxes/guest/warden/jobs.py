@@ -17,7 +17,8 @@ from .child_process import PEER_TIMEOUT_S, ChildProcess
 from .watch import Watch
 
 if TYPE_CHECKING:
-    from ..system.messages import ErrorText, JobFrame, OrderFrame, ResultFrame, ToWarden
+    from ..system.messages.answers import ErrorText, ResultFrame
+    from ..system.messages.orders import JobFrame, OrderFrame, ToWarden
 
 # In a workspace these endings first interrupt the code, and kill it only if it does not stop.
 _INTERRUPTING = ("time", "cpu", "cancelled")

@@ -14,7 +14,7 @@ from .memory_use import MemoryUse
 from .priority import RUN_OOM_SCORE, CpuShare, set_oom_score
 
 if TYPE_CHECKING:
-    from ..system.messages import JobLimits
+    from ..system.messages.orders import JobLimits
 
 _HOST_KILLS_EVERY_S = 1.0
 _IDLE_FOLLOW_EVERY_S = 1.0

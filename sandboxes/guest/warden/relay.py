@@ -11,7 +11,8 @@ from ..system.frames import CHUNK, encode
 from ..system.sockets import Wire
 
 if TYPE_CHECKING:
-    from ..system.messages import JobLimits, ResultFrame, StatusFrame
+    from ..system.messages.answers import ResultFrame, StatusFrame
+    from ..system.messages.orders import JobLimits
 
 # With this much unsent, a streaming snippet's pipes are left to fill, and it waits.
 _BACKLOG = 1 << 17

@@ -10,7 +10,7 @@ from .child_process import ChildProcess, NoChild
 from .watch import Watch
 
 if TYPE_CHECKING:
-    from ..system.messages import SetUpFrame
+    from ..system.messages.orders import SetUpFrame
 
 _LONGEST_TEXT = 2000
 

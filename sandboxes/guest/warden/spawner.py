@@ -21,7 +21,8 @@ from ..system.sockets import Wire
 from .child_process import PEER_TIMEOUT_S, ChildProcess
 
 if TYPE_CHECKING:
-    from ..system.messages import FaultFrame, NewCellFrame, SetUpFrame
+    from ..system.messages.answers import FaultFrame
+    from ..system.messages.orders import NewCellFrame, SetUpFrame
 
 
 class ForkSource(NamedTuple):

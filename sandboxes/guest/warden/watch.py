@@ -20,7 +20,7 @@ from .meter import Meter
 from .relay import OutputRelay
 
 if TYPE_CHECKING:
-    from ..system.messages import JobFrame, JobLimits, SetUpFrame
+    from ..system.messages.orders import JobFrame, JobLimits, SetUpFrame
 
 _TICK_S = 0.01
 _TICK_WITH_CGROUP_S = 0.035

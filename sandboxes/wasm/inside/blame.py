@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from .library import FOLDER
 
 if TYPE_CHECKING:
-    from ...guest.system.messages import WasmDoubt
+    from ...guest.system.messages.answers import WasmDoubt
 
 _MOST_CAUSES = 50
 # These have fewer names under WASI.

@@ -19,7 +19,8 @@ from ...guest.system.frames import Message, encode, from_json
 from . import baking, blame, calls, generators, heap, host, library, streams
 
 if TYPE_CHECKING:
-    from ...guest.system.messages import ExitFrame, WasmDoubt
+    from ...guest.system.messages.answers import WasmDoubt
+    from ...guest.system.messages.child import ExitFrame
 
 _WORK = "/work"
 _ABORTED = -6

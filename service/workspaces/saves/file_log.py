@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable
 
 from ....sandboxes.guest.system.folders import MAX_DEPTH
-from ....sandboxes.guest.system.messages import ScanKind
+from ....sandboxes.guest.system.messages.file_log import ScanKind
 from ....sandboxes.protocol import MIB
 from ....sandboxes.workspaces import Declined, Resident
 from .store import Blob, SaveStore

@@ -11,7 +11,7 @@ from warmgraph.sandboxes.agent.parent import AgentParent
 from warmgraph.sandboxes.agent.warden_pool import WardenPool
 from warmgraph.sandboxes.forkable import WarmSpec
 from warmgraph.sandboxes.guest.system.frames import encode
-from warmgraph.sandboxes.guest.system.messages import ResultFrame
+from warmgraph.sandboxes.guest.system.messages.answers import ResultFrame
 from warmgraph.sandboxes.protocol import (
     Blueprint,
     Channel,

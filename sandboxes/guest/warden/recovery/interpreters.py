@@ -12,7 +12,8 @@ from ..sessions import Sessions
 from .trimming import trim_newest
 
 if TYPE_CHECKING:
-    from ...system.messages import OpenFrame, RefusedFrame
+    from ...system.messages.answers import RefusedFrame
+    from ...system.messages.orders import OpenFrame
 
 
 class Interpreters:
