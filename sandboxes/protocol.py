@@ -347,6 +347,7 @@ class RungSettings:
     landlock_abi: int | None = None  # use no newer version than this
     cgroups: bool = True
     disk_bytes: int = 512 * MIB
+    share_directories: bool = False
     warming: Limits = Limits(timeout_s=120, memory_bytes=4096 * MIB)
     container_image: str | None = None
     container_memory_bytes: int | None = None

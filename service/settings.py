@@ -66,6 +66,7 @@ class Settings(BaseModel):
     jail: JailChoice = "auto"
     landlock_abi: PositiveInt | None = None
     cgroups: bool = True
+    share_directories: bool = False
 
     container_image: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]*$")
     container_memory_mb: int | None = Field(None, ge=64)

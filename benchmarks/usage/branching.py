@@ -34,7 +34,7 @@ def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--files", type=int, default=100_000, help="how many files are many")
     parser.add_argument("--rounds", type=int, default=_ROUNDS, choices=range(1, 21), metavar="N")
     options = parser.parse_args()
-    with running_service() as service:
+    with running_service(share_directories="true") as service:
         rows = ratio_rows(branching_200_mb(service, options.rounds), "ms")
         first, later = _with_files(service, options.files, options.rounds)
     rows += ratio_rows(first, "ms") + ratio_rows(later, "ms")

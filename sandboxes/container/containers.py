@@ -93,6 +93,7 @@ class Containers:
             [*image.readable, *also, *([] if jail.namespaces else WITHOUT_NAMESPACES)],
             {},
             self._settings.disk_bytes,
+            shares_directories=self._settings.share_directories,
         )
         env = environment.for_agent(image.env, hash_seed)
         agent = command.start_agent(image.python, 10, "launch", 11)

@@ -189,7 +189,7 @@ class NamespaceCell(Cell):
 
     def share_files(self) -> None:
         """Give nested cells an overlay of these files, if they are many or large."""
-        self._shared = layers.to_share(self._scratch, self.plan.disk_bytes)
+        self._shared = layers.to_share(self._scratch, self.plan)
 
     def room_to_restore(self) -> AbstractContextManager[None]:
         """Return a block in which the tmpfs is larger."""

@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     cgroups: dict[str, str]  # the tree's own directories, by the keys of `own_directories`
     disk_bytes: int
     has_workspaces: bool = True  # if not, it needs no starter for their commands
+    shares_directories: bool = False  # though then only Python can rename them
 
     @property
     def confined(self) -> bool:

@@ -105,6 +105,7 @@ class HostAgents:
             {name: f"{path}/{scratch.name}-{number}" for name, path in groups.items()},
             self._settings.disk_bytes,
             has_workspaces,
+            self._settings.share_directories,
         )
         env = environment.for_agent(self.interpreter.env, hash_seed) | orphans.label()
         order = encode({"op": "launch", "plan": plan._asdict()})

@@ -50,6 +50,7 @@ def _rung_settings(settings: Settings, scratch: Scratch, owns_state: bool) -> Ru
         landlock_abi=settings.landlock_abi,
         cgroups=settings.cgroups,
         disk_bytes=settings.max_disk_bytes,
+        share_directories=settings.share_directories,
         warming=Limits(
             timeout_s=settings.setup_timeout_s,
             memory_bytes=min(settings.setup_memory_mb * MIB, capacity.memory_bytes()),

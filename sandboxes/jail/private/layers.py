@@ -7,6 +7,9 @@ in the new tmpfs, which lies out of the guest's reach, under the overlay:
     /sandbox            the overlay, mounted over a tmpfs that has
         upper, work     what the guest has changed, and the overlay's own temporary files
         0, 1, ...       the layers, newest first
+
+An overlay cannot rename a directory of a layer: the kernel gives EXDEV, and allows `redirect_dir`
+only outside user namespaces. So files in a guest's directories are shared only if the plan asks.
 """
 
 from __future__ import annotations
@@ -17,11 +20,12 @@ from typing import NamedTuple
 
 from ...guest.system import folders
 from .. import view
-from ..plan import MAX_FILES, SHARED_FROM_BYTES, SHARED_FROM_FILES
+from ..plan import MAX_FILES, SHARED_FROM_BYTES, SHARED_FROM_FILES, Plan
 from .scratch import ScratchMount, in_use, resize, unmount
 
 # Layers count against the limits even where their files have been removed. A copy frees that.
 _MOST_OF_LIMIT = 7 / 8
+_ADDED_PACKAGES = "home/.packages"  # which every workspace has, and nothing renames
 
 
 class SharedFiles(NamedTuple):
@@ -41,17 +45,19 @@ def is_worth_sharing(folder: int | str) -> bool:
     return size >= SHARED_FROM_BYTES or files >= SHARED_FROM_FILES
 
 
-def to_share(scratch: ScratchMount, disk_bytes: int) -> SharedFiles:
+def to_share(scratch: ScratchMount, plan: Plan) -> SharedFiles:
     """Return the layers that a parent's children get, or none if they are to get a copy."""
     below = scratch.layers if isinstance(scratch, LayeredScratch) else NO_LAYERS
     own = scratch.own_files
     size, files = in_use(own)
     size, files = size + below.size, files + below.files
-    is_too_full = size > disk_bytes * _MOST_OF_LIMIT or files > MAX_FILES * _MOST_OF_LIMIT
+    is_too_full = size > plan.disk_bytes * _MOST_OF_LIMIT or files > MAX_FILES * _MOST_OF_LIMIT
     if is_too_full or not (below.names or is_worth_sharing(own)):
         return NO_LAYERS
-    # An overlay would give one name of such a file its own content when it is first written.
     with suppress(OSError, RecursionError):
+        if not plan.shares_directories and _has_guests_directory(own, scratch.own_directories()):
+            return NO_LAYERS
+        # An overlay would give one name of such a file its own content when it is first written.
         if not _has_hard_links(own, set()):
             names = ("upper", *map(str, range(len(below.names)))) if below.names else (".",)
             return SharedFiles(names, size, files)
@@ -158,6 +164,21 @@ class LayeredScratch(ScratchMount):
                 target = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
                 stack.callback(os.close, target)
                 view.bind(f"/proc/self/fd/{source}", f"/proc/self/fd/{target}")
+
+
+def _has_guests_directory(top: int, own_directories: set[str]) -> bool:
+    """Return whether any of the cell's own directories holds a directory that is not one."""
+    expected = {*own_directories, _ADDED_PACKAGES}
+    for path in expected:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            folders.opened(path.split("/"), top) as folder,
+            os.scandir(folder) as listing,
+        ):
+            names = (each.name for each in listing if each.is_dir(follow_symlinks=False))
+            if any(f"{path}/{name}" not in expected for name in names):
+                return True
+    return False
 
 
 def _has_hard_links(folder: int, seen: set[int]) -> bool:

@@ -41,6 +41,15 @@ class ScratchMount:
         """Whether it starts with its parent's files, and so needs no copy of them."""
         return False
 
+    def own_directories(self) -> set[str]:
+        """Return the directories that it makes itself, by their paths from its top."""
+        found = set(DIRECTORIES)
+        for path in (*self._covered, *self._links):
+            for name, place in self.places.items():
+                steps = (*view.folders_above(path), path)
+                found |= {name + at[len(place) :] for at in steps if view.is_within(at, place)}
+        return found
+
     def replace(self) -> int:
         """Mount an empty tmpfs in place of any earlier one, and bind the private paths into it.
 

@@ -7,16 +7,17 @@ pytestmark = in_modes([*(Mode("namespaces", user=user) for user in USERS), CONTA
 
 MANY_FILES = f"""
 import os
-os.mkdir('many'); open('a', 'w').write('0')
-for number in range({SHARED_FROM_FILES}): os.mknod(f'many/{{number}}')
+open('a', 'w').write('0')
+for number in range({SHARED_FROM_FILES}): os.mknod(f'/mnt/data/{{number}}')
 """
 
 
 def test_no_run_changes_the_files_that_it_shares_or_sees_their_layers(jailed):
     snapshot = jailed.snapshot(MANY_FILES)
     code = """
-print(len(os.listdir('many')), open('a').read(), sorted({'upper', '0'} & {*os.listdir('..')}))
-os.remove('many/0'); open('a', 'a').write('1'); open('/tmp/new', 'x').close()
+assert ' /sandbox overlay ' in open('/proc/self/mounts').read() or os.uname().release < '6.6'
+print(len(os.listdir('/mnt/data')), open('a').read(), sorted({'upper', '0'} & {*os.listdir('..')}))
+os.remove('/mnt/data/0'); open('a', 'a').write('1'); open('/tmp/new', 'x').close()
 """
     outputs = {jailed.output(code, snapshot=snapshot) for _ in range(4)}
     assert outputs == {f"{SHARED_FROM_FILES} 0 []\n"}

@@ -25,7 +25,7 @@ def roomy_host(tmp_path_factory):
     mounted = tmp_path_factory.mktemp("mounted")  # as a rule under /tmp, which the overlay covers
     (mounted / "file").write_text("mounted")
     with RunningService(
-        "--mount", mounted, jail="namespaces", max_disk_bytes=DISK_BYTES
+        "--mount", mounted, jail="namespaces", max_disk_bytes=DISK_BYTES, share_directories=1
     ) as service:
         require_mechanism(host := Host(service), NAMESPACES)
         host.mounted = mounted
@@ -87,6 +87,25 @@ here = os.getcwd(); os.chdir('/sandbox/work')""")
     files = {"moved/a": "0", "moved/lib/b": "0"}
     assert branch.value(look) == (files, 0o750, "/sandbox/work/moved/lib", ["large", "moved"])
     assert space.value("sorted(tree('src'))") == ["src/a", "src/lib/b"]
+
+
+def test_by_default_only_files_outside_directories_are_shared_so_any_program_can_rename(roomy_host):
+    large = "with open('large', 'wb') as file: os.posix_fallocate(file.fileno(), 0, 64 << 20)"
+    git_mv = "git init -q . && git add src && git mv src moved && git ls-files"
+    with RunningService("--mount", roomy_host.mounted, jail="namespaces") as service:
+        space = Host(service).open()
+        space.value(f"import os, subprocess\n{large}")
+        space = space.branch()[1]
+        assert space.value(IS_SHARED)
+        space.value("os.mkdir('src'); open('src/a', 'w').close()")
+        point, branch = space.branch()
+        code = f"subprocess.getoutput('{git_mv}'), os.path.getsize('large')"
+        for found in (
+            space.value(code),
+            branch.value(code),
+            space.host.value(code, snapshot=point),
+        ):
+            assert found == ("moved/a", 64 * MIB)
 
 
 def test_hard_links_stay_one_file(space):
