@@ -66,6 +66,7 @@ class Resident(ABC):
         self.memory_bytes = 0  # beyond its parent's
         self.file_bytes = 0  # the part of that in files, of which each branch gets a copy
         self.ended: str | None = None
+        self.is_stopped = False  # from `stop` until `close`
         # By `monotonic`, if it ends with a container or machine.
         self.container_started_at: float | None = None
         self.node: str | None = None  # in a cluster
@@ -124,6 +125,10 @@ class Resident(ABC):
     ) -> dict[str, str]:
         """Load saved variables, and then set `env`. Returns those that failed, with the reasons."""
         raise Declined(_CANNOT_SAVE)
+
+    def stop(self, reason: str) -> None:
+        """Kill every process of the workspace. Only `save_files` and `close` work afterwards."""
+        self.close(reason)
 
     @abstractmethod
     def close(self, reason: str) -> None:

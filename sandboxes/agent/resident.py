@@ -201,16 +201,22 @@ class AgentResident(Resident):
         self._link = child._link
         self._link.listener = self
 
-    def close(self, reason: str) -> None:
-        """End the workspace, its machine if it has one, and any call under way."""
-        self._file_log.close(reason)
+    def stop(self, reason: str) -> None:
+        """Close all but the files' log. The warden then empties its cell, and serves only that."""
         if not self.ended:
-            self.ended = reason
+            self.ended, self.is_stopped = reason, True
             listener = self._link.listener
             self._link.close()
             self._close_port()
             self._sessions.close(reason)
             listener.on_close(self._link, reason)  # which may be a call under way
+
+    def close(self, reason: str) -> None:
+        """End the workspace, its machine if it has one, and any call under way."""
+        self._file_log.close(reason)
+        self.stop(reason)
+        if self.is_stopped:  # and not frozen, which leaves its machine to the branch point
+            self.is_stopped = False
             if self.machine:
                 self.machine.close(reason)
 

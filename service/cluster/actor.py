@@ -395,6 +395,8 @@ class NodeActor:
                     return await resident.add_layer(await self._files.copy_of(directory))
                 case "freeze", [rung, sent, life_s]:
                     return await self._freeze(resident, rung, sent, life_s)
+                case "stop", [reason]:
+                    return resident.stop(reason)
                 case "close", [reason]:
                     return resident.close(reason)
                 case "use_network", [access]:
@@ -416,9 +418,8 @@ class NodeActor:
 
     def _report(self, number: int, resident: Resident) -> None:
         """Tell the front of a workspace's size, and forget the workspace if it has ended."""
-        self._events.tell(
-            "resident", number, resident.memory_bytes, resident.file_bytes, resident.ended
-        )
-        if resident.ended:
+        ended = None if resident.is_stopped else resident.ended  # its files are yet to be saved
+        self._events.tell("resident", number, resident.memory_bytes, resident.file_bytes, ended)
+        if ended:
             self._residents.pop(number, None)
             self._rungs.registry.release(resident)

@@ -76,6 +76,9 @@ class RemoteResident(Resident):
     ) -> dict[str, str]:
         return await self.ask("load_variables", limits, env, chunks=save)
 
+    def stop(self, reason: str) -> None:
+        self.host.tell("resident", self._number, "stop", reason)
+
     def close(self, reason: str) -> None:
         if not self.ended:
             self.ended = reason

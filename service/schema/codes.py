@@ -78,7 +78,7 @@ CODES = {
     "version_conflict": Code(409, "The packages would change one that is already imported."),
     "snapshot_gone": Code(410, "The branch point has no process, or no longer exists."),
     "snapshot_revoked": Code(410, "The snapshot, or an ancestor, was revoked."),
-    "workspace_ended": Code(410, "The workspace was deleted, has expired, or was revoked."),
+    "workspace_ended": Code(410, "The workspace was deleted, has expired, or was stopped."),
     "stale_etag": Code(412, "The ontology has changed since the tag in `If-Match`."),
     "code_too_large": Code(413, "The code is over its size limit."),
     "file_too_large": Code(413, "A file does not fit in the workspace."),

@@ -101,6 +101,7 @@ class WorkspaceReply(TypedDict):
     memory_bytes: int
     busy: bool
     node: NotRequired[str]
+    stopped: NotRequired[str]
 
 
 class BranchReply(TypedDict):

@@ -58,9 +58,9 @@ def find_snapshot(graph: KnowledgeGraph, id: str) -> Snapshot | None:
 
 
 class SnapshotUsers(Protocol):
-    """The open workspaces, which keep snapshots from deletion and end when theirs is revoked."""
+    """The open workspaces, which keep snapshots from deletion and stop when theirs is revoked."""
 
-    def snapshot_ids(self) -> set[str]: ...
+    def snapshot_ids(self, with_stopped: bool = True) -> set[str]: ...
 
     def review(self) -> None: ...
 
@@ -252,7 +252,8 @@ class Snapshots:
         if was_alias or self._graph.tree.remove_name(ref, principal, self._archive.save):
             audit.record("snapshot_name_deleted", snapshot=snapshot.id, name=ref)
             return
-        if not snapshot.declared and snapshot.id in self._workspaces.snapshot_ids():
+        in_use = self._workspaces.snapshot_ids(with_stopped=snapshot.state != "revoked")
+        if not snapshot.declared and snapshot.id in in_use:
             detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
             raise Refusal("snapshot_in_use", detail, "Delete them first, or revoke it.")
         for id in self._graph.remove_snapshot(snapshot.id, self._archive.save):

@@ -291,6 +291,8 @@ class Branching:
                 await self._waking.attach(workspace, rung, self._job(workspace))
             except Exception as failure:
                 workspace.lose_process(None, f"it could not go on after a branch: {failure}")
+            else:
+                self._workspaces.add(workspace)  # which stops it, if it has been disallowed since
 
     def _job(self, workspace: Workspace) -> Job:
         return Job.for_workspace(

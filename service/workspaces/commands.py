@@ -142,7 +142,7 @@ class CommandRunner:
                 session.close()
                 if not isinstance(failure, Refusal):  # it may have started, so it goes on record
                     conclude(SandboxResult("killed"))
-                raise workspace.gone() if workspace.ended else failure from None
+                raise workspace.gone() if workspace.ending else failure from None
             command = WorkspaceCommand(run.id, request, limits, session, pid)
             table.add(command)
             leaving.pop_all()  # it has started, so its record will

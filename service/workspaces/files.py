@@ -85,7 +85,7 @@ class WorkspaceFiles:
 
     async def _ask(self, order: FileOrder) -> AsyncGenerator[tuple[FromSession, bytes]]:
         """Yield the answers to an order that only reads. A slow reader holds up nothing else."""
-        async with self._workspace.access() as resident:
+        async with self._workspace.access(only_reads=True) as resident:
             session = await resident.connect("files")
             session.send(order)
             try:
@@ -124,7 +124,7 @@ class WorkspaceFiles:
             async with asyncio.timeout(_ANSWER_S):
                 message, blob = await session.receive()
         except (SessionLost, TimeoutError) as loss:
-            if self._workspace.ended:
+            if self._workspace.ending:
                 raise self._workspace.gone() from None
             raise file_refusal(order["path"], None, str(loss) or "it stopped answering") from None
         if message["op"] == "failure":

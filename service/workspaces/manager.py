@@ -10,6 +10,7 @@ from cachetools import FIFOCache
 
 from ...kg import ADMIN, KnowledgeGraph, Principal, Snapshot
 from ...sandboxes.protocol import MIB
+from ...sandboxes.workspaces import Resident
 from ..access.memory_quota import MemoryQuotas
 from ..access.permissions import over_quota
 from ..rungs.protocol import Rungs
@@ -21,6 +22,7 @@ from .workspace import Workspace
 _MAKE_ROOM = "Pause or delete workspaces that are not in use, or wait for idle ones to pause."
 _SMALLEST_BYTES = 4 * MIB
 _REMEMBERED = 10_000
+_READER_IDLE_S = 60
 
 
 @dataclass(eq=False)
@@ -42,7 +44,10 @@ class Workspaces:
         # Each workspace is given these, which the parts that are made after this one set.
         self.prepare: Callable[[Workspace, float | None], Awaitable[None]] | None = None
         self.require_room: Callable[[Workspace], None] | None = None
+        self.open_reader: Callable[[Workspace], Awaitable[Resident]] | None = None
         self.on_pip: Callable[[Workspace], None] | None = None
+        # Stops a running workspace for a reason, and saves its files.
+        self.stop: Callable[[Workspace, str], None] | None = None
         self._registry, self._parents = rungs.registry, rungs.parents
         self._open: dict[str, Workspace] = {}
         self._ended: FIFOCache[str, Workspace] = FIFOCache(_REMEMBERED)
@@ -87,9 +92,9 @@ class Workspaces:
         detail = f"There is no workspace {id[:100]!r}."
         raise Refusal("unknown_workspace", detail, "Open one with POST /workspaces.")
 
-    def snapshot_ids(self) -> set[str]:
+    def snapshot_ids(self, with_stopped: bool = True) -> set[str]:
         """Return the snapshots from which open workspaces were forked."""
-        return {each.snapshot for each in self._open.values()}
+        return {each.snapshot for each in self._open.values() if with_stopped or not each.stopped}
 
     def needed_snapshots(self) -> set[str]:
         """Return the snapshots from which open workspaces descend."""
@@ -108,15 +113,15 @@ class Workspaces:
         return needed
 
     def add(self, workspace: Workspace) -> None:
-        """Add a workspace that has been loaded, forked or woken. One that is disallowed ends."""
+        """Add a workspace that has been loaded, forked or woken. A disallowed one is stopped."""
         if workspace.ended:
             return
         self._open[workspace.id] = workspace
         workspace.prepare, workspace.on_pip = self.prepare, self.on_pip
-        workspace.require_room = self.require_room
+        workspace.require_room, workspace.open_reader = self.require_room, self.open_reader
         if not workspace.is_paused:
             self._registry.charge(workspace)
-            self._end_unless_allowed(workspace)
+            self._stop_unless_allowed(workspace)
 
     def end(self, workspace: Workspace, reason: str) -> None:
         """End a workspace, with its process and its save."""
@@ -139,24 +144,30 @@ class Workspaces:
             self.memory_quotas.trim(principal)
 
     async def reap(self) -> None:
-        """End the workspaces whose retention is over, and any process at the maximum age."""
+        """End the workspaces whose retention is over, idle readers, and processes at the cap."""
         now = time.time()
         for workspace in self._open.copy().values():
             if workspace.resident and now >= workspace.expires_at:  # its pause has not come off
                 workspace.lose_process(workspace.resident, "it reached the maximum age")
             elif workspace.is_paused and not workspace.users:
-                self._registry.release(workspace)
+                if now >= workspace.used_at + _READER_IDLE_S:
+                    workspace.close_reader("it was idle")
+                if not workspace.reader:
+                    self._registry.release(workspace)
                 if now >= workspace.ends_at:
                     kept_s = workspace.terms.retention_s
                     self.end(workspace, f"it expired, after being paused for {kept_s:g} s")
 
     def review(self) -> None:
-        """End the workspaces and branch points that a revocation or a ban disallows.
+        """Stop the workspaces, and end the branch points, that a revocation or a ban disallows.
 
-        A paused workspace runs nothing, so it is kept, and is checked when it is woken.
+        A paused workspace runs nothing, so it is checked when it is woken.
         """
         for workspace in self.running():
-            self._end_unless_allowed(workspace)
+            self._stop_unless_allowed(workspace)
+        for workspace in self._open.values():
+            if workspace.reader and self._revoked([workspace.reader.snapshot]):
+                workspace.close_reader("its snapshot was revoked")
         for id, distributions in self._point_distributions.items():
             if ban := self._graph.tree.ban_on(distributions):
                 self._parents.retire([id], ban.rstrip("."))
@@ -223,9 +234,14 @@ class Workspaces:
         snapshot = find_snapshot(self._graph, id)
         return snapshot and snapshot.owner
 
-    def _end_unless_allowed(self, workspace: Workspace) -> None:
-        snapshot = find_snapshot(self._graph, workspace.snapshot)
-        if snapshot and snapshot.state == "revoked":
-            self.end(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
+    def _stop_unless_allowed(self, workspace: Workspace) -> None:
+        assert self.stop
+        if snapshot := self._revoked(step.id for step in workspace.blueprint.lineage()):
+            self.stop(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
         elif ban := self._graph.tree.ban_on(workspace.distributions):
-            self.end(workspace, ban.rstrip("."))
+            self.stop(workspace, ban.rstrip("."))
+
+    def _revoked(self, lineage: Iterable[str]) -> Snapshot | None:
+        """Return the first of these snapshots that the graph has, if that one is revoked."""
+        snapshot = next(filter(None, (find_snapshot(self._graph, id) for id in lineage)), None)
+        return snapshot if snapshot and snapshot.state == "revoked" else None

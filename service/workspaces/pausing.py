@@ -17,6 +17,7 @@ from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from .manager import Workspaces
 from .saves import records
+from .saves.file_log import FileLog
 from .saves.points import BranchPoints
 from .saves.saving import SAVE_S, Saver
 from .saves.store import Blob, DamagedSave
@@ -53,6 +54,7 @@ class Pausing:
         self._retry_at: dict[Workspace, float] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
         workspaces.prepare, workspaces.require_room = self._prepare, self.require_room
+        workspaces.stop, workspaces.open_reader = self._stop, self._open_reader
 
     def load(self) -> None:
         """Add the workspaces and branch points that the state directory has, all paused."""
@@ -171,6 +173,8 @@ class Pausing:
             await self._points.save_due(self._points.unsaved(), is_urgent=True)
         for workspace in self._workspaces.running():
             workspace.set_aside("the service stopped")
+        for workspace in self._workspaces.all():
+            workspace.close_reader("the service stopped")
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._saver.store.delete_released()
 
@@ -202,13 +206,52 @@ class Pausing:
         except Refusal:
             workspace.lacks_room = True
         workspace.woken_variable_bytes = workspace.variables.size if workspace.variables else 0
-        # One that has outgrown the budget must still be able to wake.
-        file_bytes = min(workspace.files.file_bytes, self._registry.memory_bytes // 4)
-        await self._make_room(1, file_bytes)
+        file_bytes = await self._make_room_to_restore(workspace)
         with self._workspaces.room_for(owner, 1, file_bytes):
             await self._waking.wake(workspace, rung, needs_s)
         self._workspaces.add(workspace)
         workspace.recording_wake = self._start(self._saver.write_record_or_later(workspace))
+
+    async def _open_reader(self, workspace: Workspace) -> Resident:
+        """Give a disallowed workspace a reader. The caller holds the workspace's gate."""
+        workspace.close_reader("it is being replaced")
+        size = self._workspaces.memory_for(1, await self._make_room_to_restore(workspace))
+        with self._workspaces.memory_reserved(workspace.terms.owner, size):
+            resident = await self._waking.open_reader(workspace)
+        self._registry.charge(workspace)
+        return resident
+
+    async def _make_room_to_restore(self, workspace: Workspace) -> int:
+        """Free memory for restoring a workspace's files. Return the bytes allowed for them."""
+        # One that has outgrown the budget must still be able to wake.
+        file_bytes = min(workspace.files.file_bytes, self._registry.memory_bytes // 4)
+        await self._make_room(1, file_bytes)
+        return file_bytes
+
+    def _stop(self, workspace: Workspace, reason: str) -> None:
+        """Kill a disallowed workspace's processes now, and start saving its files.
+
+        Its variables are not saved, since pickling would run its code.
+        """
+        resident = workspace.stop(reason)
+        log.info("workspace %s was stopped: %s", workspace.id, reason)
+        self._start(self._save_stopped(workspace, workspace.files, resident))
+
+    async def _save_stopped(
+        self, workspace: Workspace, files: FileLog, resident: Resident | None
+    ) -> None:
+        """Save the last changes to a stopped workspace's files, and then its record."""
+        if resident:
+            try:
+                await self._saver.update_log(files, workspace, resident, "thorough")
+            except (*_FAILURES, Ended) as cause:
+                log.error("workspace %s could not be saved as it stopped: %s", workspace.id, cause)
+                notice = f"Its latest changes to files may not have been saved: {cause}."
+                workspace.news.notices.append(notice)
+            finally:
+                resident.close("it was stopped")
+        workspace.news.lose_files(files.left_out)
+        await self._saver.write_record_or_later(workspace)
 
     async def _pause_in_turn(self, workspace: Workspace, reason: str, is_forced: bool) -> None:
         async with workspace.exclusively(), self._turns:

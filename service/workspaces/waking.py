@@ -2,7 +2,7 @@
 
 import time
 
-from ...kg import ADMIN, Principal, Routing
+from ...kg import ADMIN, Principal, Routing, Snapshot
 from ...sandboxes.protocol import Blueprint, Job, JobRefused, NotStarted, ParentLost
 from ...sandboxes.workspaces import Declined, Ended, NoInterpreter, Resident
 from ..access.permissions import hiding_setup, over_quota, require
@@ -11,12 +11,12 @@ from ..execution.environments import with_added
 from ..planning.router import Router
 from ..rungs.protocol import Rung, Rungs, with_workspaces
 from ..schema.refusals import Refusal
-from ..snapshots.manager import Snapshots, require_usable
+from ..snapshots.manager import Snapshots
 from .saves.file_log import FileLog
 from .saves.points import BranchPoints
 from .saves.saving import Saver, recipe_of
 from .saves.store import DamagedSave
-from .workspace import News, Workspace
+from .workspace import FILES_ARE_KEPT, Disallowed, FileReader, News, Workspace
 
 # A workspace's warden ends it a little after we do, so that the reason given is ours.
 _SELF_EXPIRY_LAG_S = 3
@@ -51,13 +51,53 @@ class Waking:
 
     async def allowed_rung(self, workspace: Workspace) -> Rung:
         """Return the rung on which a workspace may have a new process, by today's rules."""
+        self._require_allowed(workspace, list(self._holds_now(workspace).items()))
+        return await self._owners_rung(workspace)
+
+    async def open_reader(self, workspace: Workspace) -> Resident:
+        """Give a disallowed workspace a process from which its saved files can be read.
+
+        That is a child of its nearest allowed ancestor. It gets no variables and no call, so
+        nothing among the files runs.
+        """
+        rung, ancestor = await self._owners_rung(workspace), self._allowed_ancestor(workspace)
+        limits = self._saver.limits(workspace)
+        job = Job.for_workspace(await self._snapshots.blueprint(ancestor), limits)
+        with hiding_setup(self._graph, self._owner(workspace)):
+            resident = await self._fork_retrying(workspace, rung, job)
+        try:
+            await self._restore_files(workspace, resident)
+            if workspace.ended:
+                raise workspace.gone()
+            if not self._snapshots.is_usable(ancestor.id):
+                raise NotStarted(f"snapshot {ancestor.id} was revoked meanwhile")
+        except BaseException as failure:
+            resident.close("its files could not be restored")
+            raise NotStarted(str(failure)) if isinstance(failure, Ended) else failure from None
+        workspace.reader = FileReader(resident, ancestor.id)
+        return resident
+
+    def _allowed_ancestor(self, workspace: Workspace) -> Snapshot:
+        """Return the nearest snapshot of a workspace that is ready and has a recipe, or refuse."""
+        for id in [*(step.id for step in workspace.blueprint.lineage()), "base"]:
+            snapshot = self._snapshots.find(id)
+            if snapshot and snapshot.state == "ready" and not snapshot.recipe.captured:
+                return snapshot
+        detail = (
+            f"The files of workspace {workspace.id} are kept, but no process may start to read "
+            f'them, since "base" cannot be used. {self._graph.snapshot("base").reason}'
+        )
+        fix = "Have the operator upgrade the banned package, lift the ban, or reinstate it."
+        raise Refusal("snapshot_revoked", detail, fix)
+
+    async def _owners_rung(self, workspace: Workspace) -> Rung:
+        """Return a workspace's rung, or refuse if its owner lacks the rights for it by now."""
         terms = workspace.terms
         owner = self._owner(workspace)
         require(owner, "Execute", to="use a workspace")
         if (most := owner.max_memory_mb) is not None and terms.memory_mb > most:
             fact = f"the workspace was opened with {terms.memory_mb}"
             raise over_quota(owner.name, "maxMemoryMb", most, fact, "Have the quota raised.")
-        self._require_allowed(workspace, list(self._holds_now(workspace).items()))
         # After a restart, this waits for the rung's first probe.
         policy = terms.policy or terms.snapshot_policy
         await self._router.route(owner, None, policy, terms.requires, terms.rung)
@@ -92,7 +132,7 @@ class Waking:
             environment = environments.of(recipe, rung.name, resident.node)
             workspace.environment = with_added(environment, added) if added else environment
             workspace.holds = dict(self._graph.tree.holds(recipe)) | dict(added)
-        try:  # again, since a running workspace that is disallowed would end, with its files
+        try:  # again, since a running workspace that is disallowed would lose its variables
             self._require_allowed(workspace, workspace.distributions)
         except Refusal:
             resident.close("it was disallowed as it woke")
@@ -102,12 +142,18 @@ class Waking:
 
     def _require_allowed(self, workspace: Workspace, distributions: list[tuple[str, str]]) -> None:
         """Refuse if one of the distributions is banned, or the workspace's snapshot is revoked."""
-        if ban := self._graph.tree.ban_on(distributions):
-            detail = f"Workspace {workspace.id} cannot be woken. {ban}"
-            raise Refusal("package_banned", detail, "Its files are kept. Have the ban lifted.")
-        for step in workspace.blueprint.lineage():
-            if (snapshot := self._snapshots.find(step.id)) and snapshot.state == "revoked":
-                require_usable(snapshot)
+        ban = self._graph.tree.ban_on(distributions)
+        lineage = [self._snapshots.find(step.id) for step in workspace.blueprint.lineage()]
+        revoked = next((each for each in lineage if each and each.state == "revoked"), None)
+        # Deleting a snapshot deletes its revocation, which must not bring it back into use.
+        if workspace.stopped and (ban or revoked or lineage[0] is None):
+            raise workspace.gone()
+        refused = f"Workspace {workspace.id} cannot be woken."
+        if ban:
+            raise Disallowed("package_banned", f"{refused} {ban}", FILES_ARE_KEPT)
+        if revoked:
+            cause = f'Snapshot "{revoked.name or revoked.id}" is revoked. {revoked.reason}'
+            raise Disallowed("snapshot_revoked", f"{refused} {cause}", FILES_ARE_KEPT)
 
     def _holds_now(self, workspace: Workspace) -> dict[str, str]:
         """Return the version of each distribution that a new process of the workspace would see."""

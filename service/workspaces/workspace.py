@@ -22,6 +22,11 @@ from .saves.store import Blob
 # The key in `Workspace.notes` of a Unix time before which its retention does not begin.
 RETAINED_FROM = "retained_from"
 
+FILES_ARE_KEPT = (
+    "Its files are kept: they can be listed and downloaded until it is deleted or expires. "
+    "To run it again, have the operator lift the ban or reinstate the snapshot."
+)
+
 _MOST_NOTICES = 20
 _ACCESSES_S = 2
 _LAST_MOMENT = 253_402_300_799  # the end of the year 9999
@@ -34,11 +39,22 @@ class NotRun(Refusal):
         super().__init__("not_started", f"Nothing was run: {cause}.", "Try again.")
 
 
+class Disallowed(Refusal):
+    """A ban or a revocation keeps a workspace from running. Its files can still be read."""
+
+
 class Ending(NamedTuple):
-    """When a workspace ended, in Unix time, and why."""
+    """When a workspace ended or was stopped, in Unix time, and why."""
 
     at: float
     reason: str
+
+
+class FileReader(NamedTuple):
+    """A process that runs no code, and holds a copy of a disallowed workspace's saved files."""
+
+    resident: Resident
+    snapshot: str  # the id of the allowed one from which it was forked
 
 
 @dataclass(frozen=True)
@@ -113,6 +129,8 @@ class Workspace:
     node: str | None = None  # in a cluster
     users: int = 0
     ended: Ending | None = None
+    stopped: Ending | None = None  # by a ban or a revocation, until it is next given a process
+    reader: FileReader | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a change to its files
     commands: CommandTable = field(default_factory=CommandTable)
@@ -138,6 +156,8 @@ class Workspace:
     prepare: Callable[["Workspace", float | None], Awaitable[None]] | None = None
     # Refuses work that could add to its save, if it is paused or `lacks_room`, and there is none.
     require_room: Callable[["Workspace"], None] | None = None
+    # Gives it a `reader`, and returns that process.
+    open_reader: Callable[["Workspace"], Awaitable[Resident]] | None = None
     on_pip: Callable[["Workspace"], None] | None = None
     _gate: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while its process changes
     _accesses: int = 0
@@ -152,6 +172,11 @@ class Workspace:
     def is_paused(self) -> bool:
         """Whether it is only a save on disk."""
         return self.paused_at is not None
+
+    @property
+    def ending(self) -> Ending | None:
+        """When and why it ended or was stopped, if either has happened."""
+        return self.ended or self.stopped
 
     @property
     def has_commands(self) -> bool:
@@ -188,6 +213,8 @@ class Workspace:
     @property
     def memory_bytes(self) -> int:
         """The memory that its process holds beyond its parent's, with its commands' output."""
+        if self.reader:
+            return self.reader.resident.memory_bytes
         return self.resident.memory_bytes + self.commands.output_bytes if self.resident else 0
 
     @property
@@ -200,12 +227,15 @@ class Workspace:
         self.has_changed = self.is_unsaved = True
 
     @asynccontextmanager
-    async def access(self) -> AsyncIterator[Resident]:
-        """Yield the workspace's process, woken if need be, also while a call is running."""
+    async def access(self, only_reads: bool = False) -> AsyncIterator[Resident]:
+        """Yield the workspace's process, woken if need be, also while a call is running.
+
+        If it may not run, a caller that `only_reads` files gets its reader's process instead.
+        """
         with self._in_use():
             # One that is under way may be waiting for this, as a command does for its pip.
             async with nullcontext() if self._accesses and self.resident else self._gate:
-                resident = await self._prepared(None)
+                resident = await (self._readable() if only_reads else self._prepared(None))
                 self._accesses += 1
             try:
                 with self._noticing_loss(resident):
@@ -275,8 +305,9 @@ class Workspace:
         """Go on in a new process."""
         if self.ended:
             return resident.close(self.ended.reason)
+        self.close_reader("the workspace was woken")
         self.resident, self.node = resident, resident.node
-        self.paused_at = self.variables = None
+        self.paused_at = self.variables = self.stopped = None
         self.needs_new_cell = False
         resident.on_death = lambda reason: self.lose_process(resident, reason)
         resident.on_pip = lambda: self.on_pip(self) if self.on_pip else None
@@ -320,9 +351,30 @@ class Workspace:
         if resident:
             resident.close(reason)
 
+    def stop(self, reason: str) -> Resident | None:
+        """Kill all its processes, and leave it paused with no variables.
+
+        Returns what is left of its process. The caller saves the files from that, and closes it.
+        """
+        resident, self.resident = self.resident, None
+        self.set_aside(reason)
+        self.stopped = Ending(time.time(), reason)
+        self.losses += 1
+        self.news.lose_state(reason)
+        if resident:
+            resident.stop(reason)
+        return resident
+
+    def close_reader(self, reason: str) -> None:
+        """End its reader, if it has one."""
+        reader, self.reader = self.reader, None
+        if reader:
+            reader.resident.close(reason)
+
     def end(self, reason: str) -> None:
         """End the workspace for good, and let go of its save. It keeps its first reason."""
         self.ended = self.ended or Ending(time.time(), reason)
+        self.close_reader(reason)
         resident, self.resident = self.resident, None
         self.files, self.variables = FileLog(), None
         self.commands = CommandTable()  # its record is remembered, and need not keep their output
@@ -337,6 +389,17 @@ class Workspace:
         if self.resident is None:
             raise NotRun("the workspace's new process was lost")
         return self.resident
+
+    async def _readable(self) -> Resident:
+        """Return its own process or, if it may not have one, its reader's."""
+        try:
+            return await self._prepared(None)
+        except Disallowed:
+            if not self.open_reader:
+                raise
+        if self.reader and not self.reader.resident.ended:
+            return self.reader.resident
+        return await self.open_reader(self)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -357,13 +420,19 @@ class Workspace:
             raise NotRun("the workspace had lost its interpreter") from None
         except Ended as cause:
             self.lose_process(resident, str(cause))
-            if self.ended:
+            if self.ending:
                 raise self.gone() from None
             detail = f"The workspace lost its process: {cause}."
             raise Refusal("not_started", detail, "Try again. Its saved files are kept.") from None
 
     def gone(self) -> Refusal:
-        """Return the refusal that says when and why the workspace ended."""
+        """Return the refusal that says when and why the workspace ended or was stopped."""
+        if self.stopped and not self.ended:
+            ended_at, reason = _timestamp(self.stopped.at), self.stopped.reason
+            detail = f"Workspace {self.id} was stopped at {ended_at}: {reason}."
+            return Disallowed(
+                "workspace_ended", detail, FILES_ARE_KEPT, ended_at=ended_at, reason=reason
+            )
         when, reason = self.ended or (time.time(), "it was lost")
         detail = f"Workspace {self.id} ended at {_timestamp(when)}: {reason}."
         fix = "Open a new one. Its variables and files are gone."
@@ -385,6 +454,8 @@ class Workspace:
         }
         if self.node:
             described["node"] = self.node
+        if self.stopped:
+            described["stopped"] = self.stopped.reason
         return described
 
 

@@ -33,6 +33,7 @@ class Warden:
         self._link = link
         self._cell = cell
         self._first_files = -1  # the directory from which each child gets its files
+        self._file_log: FileLogServer | None = None  # once its child is a workspace
         link.set_send_timeout(PEER_TIMEOUT_S)
 
     def serve(self, child: ChildProcess | None = None) -> NoReturn:
@@ -57,6 +58,9 @@ class Warden:
             with suppress(OSError):
                 self._link.close()
                 self._empty_cell(child)
+                # The service keeps this socket open to save the files of a workspace that it stops.
+                while self._file_log and self._file_log.serve():
+                    pass
                 self._cell.remove()
             os._exit(0)
 
@@ -75,9 +79,8 @@ class Warden:
         self._wait_for_order(child)
         order, code = jobs.receive()
         if order["op"] == "open":
-            watch, life_s, file_log = workspace_calls.serve(
-                jobs, order, self._fork_child, self._first_files
-            )
+            file_log = self._file_log = workspace_calls.serve_file_log(jobs, self._first_files)
+            watch, life_s = workspace_calls.serve(jobs, order, self._fork_child)
             self._become_spawner(jobs.child, watch, life_s, has_files=True, file_log=file_log)
         if order["op"] != "run" and order["op"] != "warm":
             raise OSError(f"a {order['op']!r} frame is only for a workspace")

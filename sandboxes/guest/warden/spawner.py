@@ -95,7 +95,7 @@ def serve(
                 return new_link, _nested_cell(cell, new_link), source
     link.close()
     os.close(still_here)
-    _end_parent(parent, all_gone)
+    _end_parent(parent, all_gone, file_log)
 
 
 def report(link: Wire, cause: Exception) -> None:
@@ -129,11 +129,13 @@ def _nested_cell(cell: Cell, link: Wire) -> Cell:
         os._exit(1)
 
 
-def _end_parent(parent: ChildProcess, all_gone: int) -> NoReturn:
+def _end_parent(parent: ChildProcess, all_gone: int, file_log: FileLogServer | None) -> NoReturn:
     """Kill the parent, wait for the nested wardens to go, remove the cell and exit."""
     try:
         parent.cell.kill_sparing_nested()
         parent.end()
+        while file_log and file_log.serve():  # its branches' own saves wait for this one
+            pass
         os.read(all_gone, 1)
         parent.cell.kill()
         parent.cell.wait_for_strays()

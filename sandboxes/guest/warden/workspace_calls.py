@@ -34,15 +34,11 @@ _LOSSES = {
 
 
 def serve(
-    jobs: Jobs, opening: OpenFrame, fork_child: Callable[[], ChildProcess], first_files: int
-) -> tuple[Watch, float, FileLogServer]:
-    """Serve a workspace, whose files came from the directory `first_files`, unless that is -1.
-
-    Returns only if it becomes a parent: with its last watch, its time left, and its files' log.
-    """
+    jobs: Jobs, opening: OpenFrame, fork_child: Callable[[], ChildProcess]
+) -> tuple[Watch, float]:
+    """Serve a workspace. Returns only if it becomes a parent, with its last watch and time left."""
     link = jobs.link
     sessions = Sessions(link.fds.pop(), jobs)
-    file_log = _serve_file_log(jobs, link.fds.pop(), first_files)
     jobs.spared = sessions.pids
     interpreters = Interpreters(jobs, sessions, opening, fork_child)
     link.send({"op": "done", "file_bytes": jobs.cell.scratch_bytes()})
@@ -68,15 +64,19 @@ def serve(
             if jobs.has_strays():  # too late to decline, and no limit would hold it from here on
                 raise OSError("it started a process while it was being branched")
             sessions.close()
-            return watch, expiry - monotonic(), file_log
+            return watch, expiry - monotonic()
         if ending == "refused":
             link.send(_checked_refusal(watch.said["refused"]))
         elif not jobs.conclude(job, watch, is_workspace=True):
             interpreters.replace(jobs.meter.memory_ending() or ending)
 
 
-def _serve_file_log(jobs: Jobs, fd: int, first_files: int) -> FileLogServer:
-    """Start answering the service's requests to save and restore the files."""
+def serve_file_log(jobs: Jobs, first_files: int) -> FileLogServer:
+    """Start answering the service's requests to save and restore a new workspace's files.
+
+    The files came from the directory `first_files`, unless that is -1.
+    """
+    fd = jobs.link.fds.pop(-2)  # the last is for its sessions
     known = Known(jobs.cell.folder, jobs.cell.directories, first_files)
     if first_files >= 0:
         known.take_all_as_saved()

@@ -57,7 +57,7 @@ async def run_code(request: Request) -> Response:
                 reply = await relay.follow(call)
             finally:
                 call.cancel()
-            if sandbox.workspace.ended:
+            if sandbox.workspace.ending:
                 raise sandbox.workspace.gone()
             if order.env_vars:  # they are for this call alone
                 notices += await contexts.enter(context, {})

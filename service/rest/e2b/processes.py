@@ -165,7 +165,7 @@ async def _send_events(sandbox: E2bSandbox, command: WorkspaceCommand, write: Wr
             stream = "pty" if command.has_terminal else piece[0]
             await write(envelope({"event": {"data": {stream: b64encode(piece[1]).decode()}}}))
     reply = command.reply()
-    if reply["status"] == "killed" and sandbox.workspace.ended:
+    if reply["status"] == "killed" and sandbox.workspace.ending:
         raise sandbox.workspace.gone()
     if reply["status"] == "timeout":
         message = f"The command was killed after {command.limits.timeout_s:g} s"

@@ -7,7 +7,7 @@ from typing import Any
 
 from ....kg import Environment
 from ....sandboxes.protocol import Blueprint
-from ..workspace import News, Terms, Workspace
+from ..workspace import Ending, News, Terms, Workspace
 from .file_log import FileLog
 from .store import Blob, SaveStore
 
@@ -36,6 +36,7 @@ def as_record(workspace: Workspace, is_point: bool) -> dict[str, Any]:
         "file_bytes": workspace.files.file_bytes,
         "variables": variables and asdict(variables),
         "paused_at": workspace.paused_at,
+        "stopped": workspace.stopped,
         "news": asdict(workspace.news),
         "notes": deepcopy(workspace.notes),
     }
@@ -73,6 +74,8 @@ class RecordReader:
         workspace.files.file_bytes = int(record["file_bytes"])
         if record["variables"]:
             workspace.variables = self._store.blob(terms.owner, **record["variables"])
+        if stopped := record.get("stopped"):
+            workspace.stopped = Ending(float(stopped[0]), str(stopped[1]))
         workspace.news = News(**record["news"])
         workspace.notes = dict(record["notes"])
         workspace.used_at = workspace.paused_at = float(record["paused_at"] or time.time())

@@ -14,6 +14,7 @@ from ....sandboxes.workspaces import Declined, Resident
 from ...execution.context import RunContext
 from ...rungs.protocol import Rung, with_workspaces
 from ...schema.refusals import Refusal
+from ...snapshots.manager import find_snapshot
 from ..workspace import News, Workspace
 from . import records
 from .file_log import FileLog, Parts
@@ -125,6 +126,9 @@ class Saver:
         """Return the digests of the large values that setup code made, as a new child has them."""
         recipe = recipe_of(workspace.blueprint)
         key = recipe.id, rung.name
+        snapshot = find_snapshot(self._context.graph, recipe.id)
+        if snapshot and snapshot.state == "revoked":  # meanwhile, so its setup must not run
+            return {}
         if key not in self._digests and any(step.setup for step in recipe.lineage()):
             with suppress(Exception):  # without them, those values are only saved again
                 job = Job.for_workspace(recipe, self.limits(workspace))

@@ -29,6 +29,8 @@ def test_a_ban_ends_the_branches_and_branch_points_that_have_the_old_version(new
     assert dry["exposed_runs"] == 2
     report = client.apply_ontology(shipped_text() + BAN)
     assert {each["id"] for each in report["workspaces"]["ended"]} == {first.id, branch.id}
-    assert "leftpad 1.0 is banned" in refusal(branch.execute, "").detail
+    assert "leftpad 1.0 is banned" in branch.info()["stopped"]
+    woken = branch.execute("had = 'leftpad' in dir(); import leftpad; had, leftpad.VERSION")
+    assert (woken.result, woken.state_lost) == ("(False, '2.0')", True)
     assert "leftpad 1.0 is banned" in refusal(client.execute, "", snapshot=point).detail
     assert patched.execute("import leftpad; leftpad.VERSION").result == "'2.0'"

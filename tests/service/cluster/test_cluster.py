@@ -194,7 +194,12 @@ for attempt in (lambda: socket.create_connection(("127.0.0.1", 6379), 2), lambda
 def test_revoking_and_reaping_end_parents_on_the_nodes(service):
     made = service.client.create_snapshot(setup="doomed = 1")
     parents = [psutil.Process(each["pid"]) for each in made["parents"]]
-    service.client.revoke(made["id"])
+    with service.client.workspace(snapshot=made["id"]) as stopped:
+        stopped.execute("open('a', 'w').write('kept')")
+        service.client.revoke(made["id"])
+        assert refusal(stopped.execute, "").code == "workspace_ended"
+        assert stopped.download("a") == b"kept"
+    wait_for(lambda: not any(each["workspaces"] for each in nodes(service).values()), "its end")
     wait_for(lambda: not any(map(is_alive, parents)), "its parent to end", 10)
     parents = [psutil.Process(each["pid"]) for each in service.client.snapshot("base")["parents"]]
     # Reaping spares a parent that is in use, and earlier runs may have begun to grow the tree.

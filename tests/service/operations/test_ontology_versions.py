@@ -150,7 +150,9 @@ def test_a_ban_reports_the_workspaces_that_it_ends(service):
     assert foreseen["bans"][0]["matches"] == ["snapshot base", f"workspace {id}"]
     assert [each["id"] for each in foreseen["workspaces"]["ended"]] == [id]
     service.client.apply_ontology(text)
-    assert refusal(service.client.attach, id).code == "workspace_ended" and id in service.log()
+    stopped = service.client.attach(id)
+    assert refusal(stopped.execute, "").code == "workspace_ended" and id in service.log()
+    assert "are kept, but no process may start" in refusal(stopped.download, "a").detail
     lifted = printed(service, "ontology", "restore", service.first, "--dry-run")
     assert "ban packaging>1: removed. It matches snapshot base." in lifted
     assert ':requirement "packaging>1"' in printed(service, "ontology", "diff", service.first)

@@ -39,7 +39,7 @@ async def test_revoking_ends_descendants_parents_and_workspaces(scripted):
     assert snapshots.revoke(parent.id) == ([parent.id, child.id], True)
     closed = [each.closed for each in scripted.first.parents]
     assert closed == [None, "its snapshot was revoked", "its snapshot was revoked"]
-    assert "revoked" in workspace.ended.reason
+    assert "revoked" in workspace.stopped.reason and workspace.resident is None
     snapshots.reinstate(parent)
     assert (await scripted.execute(snapshot=child.id))["status"] == "ok"
 

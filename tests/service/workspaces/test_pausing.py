@@ -259,7 +259,8 @@ def test_revocation_is_checked_on_waking_and_costs_no_file(host):
     space.value("x = 1; open('a', 'w').write('kept')")
     pause(space)
     host.service.client.revoke(snapshot)
-    refused(space.post("x"), 410, "snapshot_revoked")
+    assert "files are kept" in refused(space.post("x"), 410, "snapshot_revoked")["fix"]
+    assert space.get("a").content == b"kept"
     host.service.client.reinstate(snapshot)
     assert space.value("x, open('a').read()") == (1, "kept")
 
@@ -273,6 +274,7 @@ def test_ban_is_checked_on_waking_and_costs_no_file(host):
     add_turtle(host.service, ':no a :PackageBan ; :requirement "leaf<2" .')
     try:
         assert "leaf" in refused(space.post("1"), 403, "package_banned")["detail"]
+        assert space.get("a").content == b"kept"
     finally:
         taken(host.http.put("/ontology", content=before, headers={"Content-Type": "text/turtle"}))
     assert space.value("leaf.__name__, open('a').read()") == ("leaf", "kept")

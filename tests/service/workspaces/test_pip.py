@@ -144,7 +144,7 @@ def test_bans_the_allow_list_and_the_record_hold(hosts, new_service):
     exposed = rows(service.client.query("exposure", package="leaf"))
     assert [row["execution"] for row in exposed] == [reply["id"]]
     add_turtle(service, '[] a :PackageBan ; :requirement "leaf==2.0" .')
-    assert space.look().status_code == 410
+    assert space.post("1").status_code == 410
 
 
 def test_in_a_one_shot_run_pip_fails_and_names_packages(host):

@@ -40,6 +40,15 @@ def why_it_ended(space):
     return problem["reason"]
 
 
+def why_it_was_stopped(space):
+    for response in (space.post("1"), space.put("a", b""), space.try_branch()):
+        problem = refused(response, 410, "workspace_ended")
+        assert problem["ended_at"] in problem["detail"] and "files are kept" in problem["fix"]
+    described = taken(space.look())
+    assert (described["state"], described["stopped"]) == ("paused", problem["reason"])
+    return problem["reason"]
+
+
 @in_each_jail
 def test_variables_imports_and_files_last_and_are_its_own(host, space):
     space.value("import colorsys\ndef f(): return x + 1\nopen('a', 'w').write('kept')")
@@ -328,17 +337,17 @@ def test_an_idle_workspace_is_paused_and_a_busy_one_is_not(host):
         assert value_of(stream.until("result")) == 1
 
 
-def test_revoking_its_snapshot_ends_a_workspace_and_its_branches(host, space):
+def test_revoking_its_snapshot_stops_a_workspace_and_its_branches(host, space):
     snapshot = host.snapshot("doomed = True")
     doomed = host.open(snapshot=snapshot)
     _, branch = doomed.branch()
     taken(host.http.post(f"/snapshots/{snapshot}/revoke"))
-    assert "revoked" in why_it_ended(doomed)
-    assert "revoked" in why_it_ended(branch)
+    assert "revoked" in why_it_was_stopped(doomed)
+    assert "revoked" in why_it_was_stopped(branch)
     assert space.value("x") == 1
 
 
-def test_a_ban_ends_the_workspaces_that_hold_the_package_however_it_came(host, space):
+def test_a_ban_stops_the_workspaces_that_hold_the_package_however_it_came(host, space):
     opened, added, branched = host.open(packages=["leaf==1.0"]), host.open(), host.open()
     for each in (added, branched):
         each.value("import leaf", packages=["leaf==1.0"])
@@ -347,7 +356,7 @@ def test_a_ban_ends_the_workspaces_that_hold_the_package_however_it_came(host, s
     add_turtle(host.service, ':old a :PackageBan ; :requirement "leaf<2" .')
     try:
         for each in (opened, added, branched, branch):
-            assert "leaf" in why_it_ended(each)
+            assert "leaf" in why_it_was_stopped(each)
         refused(host.post("1", snapshot=point), 410, "snapshot_revoked")
         refused(space.post("1", packages=["leaf==1.0"]), 403, "package_banned")
         assert space.value("x") == 1
