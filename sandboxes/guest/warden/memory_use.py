@@ -10,6 +10,8 @@ from ..system import procfs
 # How /proc/PID/maps names shared memory that is in no directory.
 _SHARED_NAMES = (b"/dev/zero", b"/memfd:", b"[anon_shmem:")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# Measuring a process that holds pandas takes a millisecond, so small changes are left to add up.
+_MOST_UNMEASURED_BYTES = 16 << 20
 
 
 class MappingBounds:
@@ -62,7 +64,8 @@ class MemoryUse:
         self._cell = cell
         self._inherited_bytes = inherited_bytes
         self._stdin = stdin
-        self._activity: dict[int, tuple[int, ...]] = {}
+        self._activity = {cell.guest: procfs.Stat(cell.guest).memory_activity}  # when last measured
+        self._total_bytes = 0
         self._heap_bytes = 0
         self._resident_shared_bytes = 0
         self._mappings: dict[int, int] = {}  # lengths, by inode
@@ -80,10 +83,13 @@ class MemoryUse:
         """Bring the bounds on the shared mappings up to date."""
         self._bounds.follow(members, self.has_mappings())
 
-    def total_bytes(self, members: dict[int, procfs.Stat], file_bytes: int) -> int:
-        """Return the memory that these processes hold now, given that of their files."""
+    def total_bytes(self, members: dict[int, procfs.Stat], file_bytes: int, limit: int) -> int:
+        """Return the memory that these processes hold now, given that of their files.
+
+        Far from the limit, the figure may lack a lone guest's last few MiB.
+        """
         activity = {pid: stat.memory_activity for pid, stat in members.items()}
-        if activity != self._activity:
+        if activity != self._activity and not self._can_wait(activity, limit):
             self._activity = activity
             self._measure_processes(list(members))
         self.follow_host(members)
@@ -96,7 +102,18 @@ class MemoryUse:
         mapped = closed + min(anonymous, self._bounds.faulted_bytes)
         memfds.pop(os.fstat(self._stdin).st_ino, None)  # the warden's
         shared = sum(memfds.values()) + file_bytes + min(mapped, self._bounds.host_growth_bytes)
-        return self._heap_bytes + max(shared, self._resident_shared_bytes)
+        self._total_bytes = self._heap_bytes + max(shared, self._resident_shared_bytes)
+        return self._total_bytes
+
+    def _can_wait(self, activity: dict[int, tuple[int, ...]], limit: int) -> bool:
+        """Return whether the guest is alone, and has changed too little to come near its limit."""
+        guest = self._cell.guest
+        if self._mappings or not activity.keys() == self._activity.keys() == {guest}:
+            return False
+        changes = zip(activity[guest], self._activity[guest], strict=True)
+        faults, mapped_bytes, resident_pages = (abs(now - before) for now, before in changes)
+        most_bytes = max(faults, resident_pages) * _PAGE_BYTES + mapped_bytes
+        return most_bytes < min(_MOST_UNMEASURED_BYTES, (limit - self._total_bytes) // 2)
 
     def _measure_processes(self, pids: list[int]) -> None:
         """Read the heaps and mappings, which takes a walk over every page."""

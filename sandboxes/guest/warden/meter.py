@@ -209,7 +209,8 @@ class WatchdogMeter(Meter):
         if afresh or not self._disk:
             self._given_bytes = min(self._given_bytes, file_bytes)
         own_file_bytes = max(file_bytes - self._given_bytes, 0)
-        self._sampled_bytes = self._memory.total_bytes(members, own_file_bytes)
+        limit = self._limits["memory_bytes"]
+        self._sampled_bytes = self._memory.total_bytes(members, own_file_bytes, limit)
         return self._sampled_bytes
 
     def _file_bytes(self, afresh: bool) -> int:

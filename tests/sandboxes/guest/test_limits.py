@@ -282,6 +282,18 @@ def test_the_memory_budget_is_on_top_of_what_setup_holds(jailed):
     assert 15 * MIB < result.usage["peak_memory_bytes"] < 64 * MIB
 
 
+def test_copies_of_a_snapshots_pages_count_however_slowly_they_are_made(jailed):
+    snapshot = jailed.snapshot("held = bytearray(b'x') * 15 * 2**20")
+    code = """
+import time
+for at in range(0, len(held), 4096):
+    held[at] = 0
+    if at % 2**20 == 0: time.sleep(0.02)
+time.sleep(10)
+"""
+    assert verdict(jailed.execute(code, snapshot=snapshot, memory_mb=12))[0] == "memory"
+
+
 def test_an_output_flood_is_truncated_and_does_not_grow_the_service(jailed):
     service = psutil.Process(jailed.service.process.pid)
     before = service.memory_info().rss
