@@ -1,5 +1,6 @@
 """The process that checks an ontology: a request on stdin and a report on stdout, as JSON."""
 
+import gc
 import json
 import logging
 import sys
@@ -112,6 +113,7 @@ def main() -> None:
     # The caller kills this process at its deadline. The extra second is for a caller that died.
     limit_self(float(sys.argv[1]) + 1, MEMORY_BYTES)
     sys.addaudithook(_forbid_network)
+    gc.freeze()  # or collections, and the exit, would walk over all that the imports made
     logging.disable()  # rdflib logs a traceback for each ill-typed literal.
     request = json.load(sys.stdin.buffer)
     try:

@@ -205,7 +205,10 @@ def _report(
     entry = cache / f"ontology-{_release_hash()}-{_tag(text, imported)}.json" if cache else None
     if entry:
         with contextlib.suppress(OSError, ValueError):
-            return _fields(entry.read_bytes())
+            report = entry.read_bytes()
+            with contextlib.suppress(OSError):
+                os.utime(entry)  # so that a text in use outlasts many that were only tried
+            return _fields(report)
     report = _check(json.dumps({"text": text, "imported": imported}).encode(), timeout)
     fields = _fields(report)
     if entry:
@@ -285,7 +288,7 @@ def _release_hash() -> str:
 
 
 def _remember(entry: Path, report: bytes) -> None:
-    """Write a report into the cache directory atomically, and remove the oldest ones."""
+    """Write a report into the cache directory atomically, and remove the longest unused."""
     entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=entry.parent, prefix="ontology-")
     with open(descriptor, "wb") as file:

@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -62,6 +63,19 @@ def test_the_cache_spares_the_check_and_survives_damage(tmp_path, monkeypatch):
     assert Ontology.parse(MINIMAL, tmp_path / "new") == first
     monkeypatch.setattr(ontology, "_check", lambda *_: pytest.fail("checked again"))
     assert Ontology.parse(MINIMAL, tmp_path / "new") == first
+
+
+def test_a_full_cache_keeps_the_text_that_is_in_use(tmp_path):
+    Ontology.parse(MINIMAL, tmp_path)
+    [entry] = tmp_path.iterdir()
+    os.utime(entry, (0, 0))
+    for number in range(1, 20):
+        (tried := tmp_path / f"ontology-{number}.json").touch()
+        os.utime(tried, (number, number))
+    Ontology.parse(MINIMAL, tmp_path)
+    Ontology.parse(f"{MINIMAL}# edited", tmp_path)
+    assert entry.exists()
+    assert not (tmp_path / "ontology-1.json").exists()
 
 
 def test_a_cache_that_cannot_be_written_is_ignored(tmp_path):
