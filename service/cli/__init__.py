@@ -4,6 +4,7 @@ Start at `app`, the tree of commands, whose functions are in `commands/`. They r
 through the client, as any program does. Nothing imports this package.
 """
 
+import gc
 import os
 import sys
 from io import TextIOWrapper
@@ -37,9 +38,14 @@ def _dispatch() -> None:
     """Run the command: by the shortcut if that takes it, or else through typer."""
     if (code := shortcut.run(sys.argv[1:])) is not None:
         sys.exit(code)
+    # httpx would import its own command line, and rich with it. It does without if that fails.
+    sys.modules.setdefault("httpx._main", None)  # pyright: ignore[reportArgumentType]
+    gc.disable()  # what the imports make lives as long as the process
     from ...sandboxes.protocol import SetupError
     from .app import app
 
+    gc.freeze()
+    gc.enable()
     try:
         app()
     except SetupError as fault:

@@ -68,7 +68,8 @@ def create_app(service: Service, token: str | None) -> FastAPI:
     )
     app.state.service = service
     for routes in _ROUTES:
-        app.include_router(routes.router)
+        # `include_router` would build each route a second time, while the first request waits.
+        app.router.routes.extend(routes.router.routes)
     app.add_middleware(DirectRoutes)
     app.add_middleware(Gate, service=service, token=token)
 
