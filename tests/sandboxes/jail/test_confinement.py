@@ -84,6 +84,7 @@ def test_no_system_v_object_can_be_made(refused):
 @pytest.mark.parametrize("whom", ["service", "parent", "sibling", "bystander"])
 def test_other_processes_are_out_of_reach(refused, jailed, targets, whom):
     if whom == "parent":
+        jailed.output("", snapshot="base")  # whose parent an earlier module may have reaped
         parents = jailed.service.client.snapshot("base")["parents"]
         pid = next(each["pid"] for each in parents if each["rung"] == "forkserver")
     else:
