@@ -14,7 +14,9 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 	$$name $(NEW_ENOUGH) 2>/dev/null && echo $$name && exit; done; echo python3)
 # More than two cores would keep busy, since many tests wait for a limit or a timer.
 WORKERS ?= 4
-PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+# Several libraries bring a plug-in that no test uses, and each worker would take seconds to load it.
+PLUGINS := --disable-plugin-autoload -p xdist -p asyncio -p timeout -p anyio -p hypothesispytest
+PYTEST := $(BIN)/pytest $(PLUGINS) --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 # pip would compile on one core, and also the libraries' own tests, which are half of the work.
 # A few files are meant for other versions of Python, so a failure is ignored, as pip does.
@@ -84,7 +86,7 @@ $(DEV_READY): pyproject.toml requirements-dev.txt | $(BIN)/pip
 	@touch $@ $(DEMO_READY)
 
 # Only the tests of forking need these, and are skipped on a Python that they have no wheels for.
-$(LIBRARIES_READY): requirements-libraries.txt | $(DEV_READY)
+$(LIBRARIES_READY): requirements-libraries.txt | $(BIN)/pip
 	@echo "Installing pyarrow, polars, OpenCV and others into .venv/libraries (1 GB, once)."
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python -m pip --python $(@D) install --quiet --disable-pip-version-check --no-compile \

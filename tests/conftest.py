@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -17,6 +19,20 @@ def pytest_configure():
     os.environ.setdefault("PIP_CACHE_DIR", str(cache / "pip"))
     # It outlasts the session, since the wasm component and the QEMU guests take minutes to build.
     os.environ["XDG_CACHE_HOME"] = str(cache / "warmgraph-tests")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Halve the time that each worker takes to import the tests."""
+    gc.disable()  # what the imports make lives as long as the session
+    # Under PYTHONDONTWRITEBYTECODE, every assertion would be rewritten in every session.
+    chosen, sys.dont_write_bytecode = sys.dont_write_bytecode, False
+    try:
+        return (yield)
+    finally:
+        sys.dont_write_bytecode = chosen
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(trylast=True)

@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 def run(*command, cwd, **extra_env):
     leads_back = ("WARMGRAPH_", "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "PYTHONPATH")
     env = {name: value for name, value in os.environ.items() if not name.startswith(leads_back)}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles nothing, so every process would
     done = subprocess.run(
         command, cwd=cwd, env=env | extra_env, stdin=subprocess.DEVNULL, capture_output=True
     )

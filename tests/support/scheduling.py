@@ -18,6 +18,7 @@ def longest_first(tests):
     """The tests, marked with their groups. A long group that started last would run alone.
 
     A group counts as long if it has raised its time-out, and otherwise by its number of tests.
+    Groups of only quick tests go last, where they keep every worker busy to the end.
     """
     groups = defaultdict(list)
     for test in tests:
@@ -29,4 +30,5 @@ def longest_first(tests):
 
 def _length(group):
     timeouts = [mark.args[0] for test in group for mark in test.iter_markers("timeout")]
-    return max(timeouts, default=0), len(group)
+    is_slow = any(test.get_closest_marker("slow") for test in group)
+    return max(timeouts, default=0), is_slow, len(group)

@@ -28,10 +28,13 @@ _SLOWDOWN = int(os.environ.get("TESTS_SLOWDOWN", 1))  # more in an emulated gues
 def wait_for(condition, what, within_s=30):
     """The first true value of `condition()`. The bound is only there to end a hang."""
     deadline = time.monotonic() + within_s * _SLOWDOWN
-    while not (value := condition()):
+    while True:
+        began_s = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
-    return value
+        # A costly look, as at every process, must leave most of a core to what is waited for.
+        time.sleep(min(0.02 + 4 * (time.thread_time() - began_s), 0.2))
 
 
 def clean_environment(**extra):
@@ -145,7 +148,9 @@ class RunningService:
         self.client = Client(self.url, self.token)
         self.execute = self.client.execute
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        # It speaks no TLS, so loading the authorities' certificates would only take time.
+        options = {"timeout": 120, "trust_env": False, "verify": False}
+        self.http = httpx.Client(base_url=self.url, headers=headers, **options)
         return self
 
     def stop(self, how=signal.SIGTERM):
