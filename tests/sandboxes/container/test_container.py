@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 from support.answers import asking_if_preloaded
@@ -13,10 +14,11 @@ from support.manual import example, shell
 from support.online import rung_with_way_out
 from support.services import in_background, wait_for
 from warmgraph.client import Refused
-from warmgraph.sandboxes.container import seccomp_profile
+from warmgraph.sandboxes.container import ContainerSandbox, seccomp_profile
 from warmgraph.sandboxes.container.engine import socket_path
 from warmgraph.sandboxes.host import capacity
-from warmgraph.sandboxes.protocol import Unavailable
+from warmgraph.sandboxes.protocol import Blueprint, Job, Limits, RungSettings, Unavailable
+from warmgraph.sandboxes.registry import WarmParentRegistry
 
 pytestmark = pytest.mark.slow
 
@@ -123,6 +125,27 @@ def test_a_workspace_branches(jails):
         first.execute("x.append(2)")
         result = second.execute("x")
         assert (result.rung, result.result) == ("container_fork", "[1]")
+
+
+async def test_a_workspace_on_a_branch_point_knows_when_its_container_began(tmp_path, monkeypatch):
+    """The service pauses a workspace by that time, before the container is removed."""
+    monkeypatch.setenv("DOCKER_HOST", with_engine()["DOCKER_HOST"])
+    registry = WarmParentRegistry(2, 1 << 30)
+    rung = ContainerSandbox(RungSettings(sys.executable, tmp_path), registry)
+    base = Blueprint("base")
+    point = Blueprint("point", base, captured=True)
+    try:
+        assert (await rung.probe()).available
+        origin = await rung.open_workspace(Job.for_workspace(base, Limits()), 60)
+        with await rung.freeze(origin, point, 60):
+            branch = await rung.open_workspace(Job.for_workspace(point, Limits()), 60)
+            branch.close("the test is over")
+        origin.close("the test is over")
+        assert origin.container_started_at is not None
+        assert branch.container_started_at == origin.container_started_at
+    finally:
+        await registry.drain()
+        await rung.close()
 
 
 def test_under_landlock_alone_a_workspace_branches_by_copy(jails):
