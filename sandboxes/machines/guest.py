@@ -172,7 +172,7 @@ class Guest:
                     await asyncio.to_thread(archive.add, directory, ".")
                 tar_file.seek(0)
                 while part := tar_file.read(CHUNK):
-                    await self.tunnel.ask({"op": "parcel_part"}, part)
+                    await self.tunnel.ask({"op": "archive_part"}, part)
             answer = await self.tunnel.ask(
                 {"op": "unpack"}, within_s=self._settings.warming.timeout_s
             )

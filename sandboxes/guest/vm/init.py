@@ -73,7 +73,7 @@ class VmInit(Multiplexer):
             match message["op"]:
                 case "facts":
                     answer = _facts()
-                case "parcel_part":
+                case "archive_part":
                     self._unpacker = self._unpacker or Unpacker()
                     self._unpacker.write(blob)
                 case "unpack":

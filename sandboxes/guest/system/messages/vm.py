@@ -51,7 +51,7 @@ class ReidentifyFrame(TypedDict):
 class VmPromptFrame(TypedDict):
     """Describe the machine; unpack part of an archive; end the archive; get ready to be saved."""
 
-    op: Literal["facts", "parcel_part", "unpack", "rest"]
+    op: Literal["facts", "archive_part", "unpack", "rest"]
 
 
 class _VmAnswerDetails(TypedDict, total=False):
