@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..guest.system import folders
-from ..host import purity
 from ..host.interpreter import inspect
+from ..host.pure_python import pure_python
 from ..protocol import MIB, Blueprint, RungSettings, Unfit
 from . import recipe
 
@@ -40,7 +40,7 @@ def gather(baked: BakedImports, settings: RungSettings) -> recipe.ComponentRecip
     tops: dict[str, Path] = {}
     for name in baked.imports:
         if name.partition(".")[0] not in tops:
-            if not (found := purity.pure_python(name, path)):
+            if not (found := pure_python(name, path)):
                 raise Unfit(f"{name} is not installed, or is not Python alone")
             tops = found | tops
     draft = Path(tempfile.mkdtemp(prefix="wasm-draft-", dir=settings.scratch))

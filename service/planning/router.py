@@ -9,7 +9,7 @@ from functools import partial
 from cachetools import LRUCache
 
 from ...kg import ADMIN, KnowledgeGraph, Principal, Routing, Snapshot
-from ...sandboxes.host.purity import pure_python
+from ...sandboxes.host.pure_python import pure_python
 from ..access.permissions import require_policy
 from ..rungs.health import Health
 from ..rungs.interpreter import GuestPython
