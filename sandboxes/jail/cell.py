@@ -32,7 +32,8 @@ class Cell:
         self.guest = 0  # its process id
         # In a tree's first cell: the session of the starter (`guest.sessions`), who is no member.
         self.starter_session = 0
-        self.touched_bytes = 0  # its guest's copies of the parent's pages, made ahead of the run
+        # What its guest holds before its job, beyond the limit: pages copied ahead, and any setup.
+        self.touched_bytes = 0
         tasks = self.cgroup.tasks if self.cgroup else []
         # Descriptors for `entry.enter` that serve every guest.
         self.lasting_fds = {f"cgroup{index}": fd for index, fd in enumerate(tasks)}

@@ -24,7 +24,7 @@ _PIECE = 1 << 18
 _CLOCK_STEP_NS = 50_000_000
 
 
-class Known:
+class LoggedFiles:
     """What the stored log, on top of the cell's first files, is known to hold."""
 
     def __init__(self, root: int, roots: Sequence[str], originals: int) -> None:
@@ -65,7 +65,7 @@ class Scan:
     also compared by checksum, up to `compared_bytes` of them.
     """
 
-    def __init__(self, known: Known, is_whole: bool, compared_bytes: float) -> None:
+    def __init__(self, known: LoggedFiles, is_whole: bool, compared_bytes: float) -> None:
         self._known = known
         has_clock_gone_back = _clock_offset_ns() < known.clock_offset_ns - _CLOCK_STEP_NS
         self._is_whole = is_whole or has_clock_gone_back

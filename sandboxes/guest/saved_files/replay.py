@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ..system import folders
 from ..system.frames import Decoder, Message
-from .changes import Known, Names
+from .changes import LoggedFiles, Names
 
 _LARGEST_RECORD = 512 << 20  # a directory's names
 
@@ -17,7 +17,7 @@ _LARGEST_RECORD = 512 << 20  # a directory's names
 class Replay:
     """Takes a log in pieces of any size. Raises OSError or ValueError for one that is not valid."""
 
-    def __init__(self, known: Known) -> None:
+    def __init__(self, known: LoggedFiles) -> None:
         self._known = known
         self._decoder = Decoder(_LARGEST_RECORD)
         self._file = -1

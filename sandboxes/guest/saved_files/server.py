@@ -9,7 +9,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ..system.sockets import Wire
-from .changes import Known, Scan
+from .changes import LoggedFiles, Scan
 from .replay import Replay
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class FileLogServer:
     def __init__(
         self,
         fd: int,
-        known: Known,
+        known: LoggedFiles,
         on_written: Callable[[int], None],
         extra_room: Callable[[], AbstractContextManager[None]],
     ) -> None:

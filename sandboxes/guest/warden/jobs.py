@@ -35,8 +35,6 @@ class Jobs:
         self.meter = child.new_meter()
         # Descriptors that a workspace's warden serves both during calls and between them.
         self.side: dict[int, Callable[[], None]] = {}
-        # The members that outlive a workspace's interpreter: its commands, and what serves them.
-        self.spared: Callable[[], set[int]] = set
         self._is_stdin_sealed = False
 
     def receive(self) -> tuple[OrderFrame, bytes]:
@@ -94,12 +92,12 @@ class Jobs:
         self.child.reap_orphans()
         return bool(self.cell.strays())
 
-    def end_interpreter(self) -> None:
-        """Kill all in the cell but what is `spared`. If that cannot be done, kill those too."""
+    def end_interpreter(self, spared: Callable[[], set[int]]) -> None:
+        """Kill all in the cell but the `spared` pids. If that cannot be done, kill those too."""
         deadline = monotonic() + _SPARING_S
-        while self.spared() and monotonic() < deadline:
+        while spared() and monotonic() < deadline:
             running = set(filter(procfs.is_running, self.cell.members()))
-            if not (others := running - self.spared()):
+            if not (others := running - spared()):
                 return
             for pid in others:
                 with suppress(OSError):
@@ -111,8 +109,14 @@ class Jobs:
         """Return whether the child, which has died, seems to have gone for the host's memory."""
         return self.child.end() in (-SIGKILL, None) and self.meter.host_has_just_killed()
 
-    def conclude(self, job: JobFrame, watch: Watch, is_workspace: bool = False) -> bool:
-        """Send the fetched files and the result. True if the child is alive and waiting."""
+    def conclude(
+        self, job: JobFrame, watch: Watch, session_pids: Callable[[], set[int]] | None = None
+    ) -> bool:
+        """Send the fetched files and the result. True if the child is alive and waiting.
+
+        Only a workspace has `session_pids`, which returns the members that outlive its interpreter.
+        """
+        is_workspace = session_pids is not None
         ending = watch.ending
         is_waiting = ending == "exit"
         if is_workspace and ending in _INTERRUPTING:
@@ -128,7 +132,7 @@ class Jobs:
             is_waiting = False
         exit_code = watch.said.get("exit", {}).get("code")
         if not is_waiting:
-            self.end_interpreter()
+            self.end_interpreter(session_pids or set)
             exit_code = self.child.end()
         if ending == "died" and self.died_for_host_memory():
             ending = "host_memory"

@@ -20,7 +20,7 @@ from .jobs import Jobs
 from .watch import StopServing, Watch
 
 if TYPE_CHECKING:
-    from ..system.messages import RunFrame, WarmFrame
+    from ..system.messages.orders import RunFrame, WarmFrame
 
 # What a child needs in order to enter its jail, besides the pages that it touches ahead.
 _START_UP_BYTES = 16 << 20

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from ...jail.cell import Cell
-from ..saved_files.changes import Known
+from ..saved_files.changes import LoggedFiles
 from ..saved_files.server import FileLogServer
 from ..system import copying, folders
 from ..system.frames import Message
@@ -23,7 +23,8 @@ from .sessions import Sessions
 from .watch import StopServing, Watch
 
 if TYPE_CHECKING:
-    from ..system.messages import JobFrame, OpenFrame, RefusedFrame
+    from ..system.messages.answers import RefusedFrame
+    from ..system.messages.orders import JobFrame, OpenFrame
 
 _IDLE_TICK_MS = 200
 _LONGEST_TEXT = 2000
@@ -39,7 +40,6 @@ def serve(
     """Serve a workspace. Returns only if it becomes a parent, with its last watch and time left."""
     link = jobs.link
     sessions = Sessions(link.fds.pop(), jobs)
-    jobs.spared = sessions.pids
     interpreters = Interpreters(jobs, sessions, opening, fork_child)
     link.send({"op": "done", "file_bytes": jobs.cell.scratch_bytes()})
     sessions.meet_interpreter()
@@ -67,7 +67,7 @@ def serve(
             return watch, expiry - monotonic()
         if ending == "refused":
             link.send(_checked_refusal(watch.said["refused"]))
-        elif not jobs.conclude(job, watch, is_workspace=True):
+        elif not jobs.conclude(job, watch, sessions.pids):
             interpreters.replace(jobs.meter.memory_ending() or ending)
 
 
@@ -77,7 +77,7 @@ def serve_file_log(jobs: Jobs, first_files: int) -> FileLogServer:
     The files came from the directory `first_files`, unless that is -1.
     """
     fd = jobs.link.fds.pop(-2)  # the last is for its sessions
-    known = Known(jobs.cell.folder, jobs.cell.directories, first_files)
+    known = LoggedFiles(jobs.cell.folder, jobs.cell.directories, first_files)
     if first_files >= 0:
         known.take_all_as_saved()
     server = FileLogServer(

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from warmgraph.sandboxes.guest.saved_files.changes import Known, Scan
+from warmgraph.sandboxes.guest.saved_files.changes import LoggedFiles, Scan
 from warmgraph.sandboxes.guest.saved_files.replay import Replay
 
 
@@ -14,7 +14,7 @@ def known_at(tmp_path):
     def make(name):
         (tmp_path / name / "work").mkdir(parents=True)
         opened.append(os.open(tmp_path / name, os.O_RDONLY))
-        return Known(opened[-1], ["work"], -1)
+        return LoggedFiles(opened[-1], ["work"], -1)
 
     yield make
     for fd in opened:

@@ -38,8 +38,8 @@ class Interpreters:
         """End the interpreter, and try to start another. `unreported` is for the next job."""
         jobs = self._jobs
         self._unreported = self._unreported or unreported
-        jobs.end_interpreter()
-        if ending == "disk" or not self._has_interpreter or not jobs.spared():
+        jobs.end_interpreter(self._sessions.pids)
+        if ending == "disk" or not self._has_interpreter or not self._sessions.pids():
             jobs.cell.kill()
             jobs.cell.wait_for_strays()
         if ending == "disk":
