@@ -131,7 +131,7 @@ class Job:
     # For the budget of the node that runs it: whose it is, and the memory that it may well take.
     principal: str = ""
     expected_bytes: int = 0
-    network: Network | None = None  # its way out, if its policy grants one
+    network: Network | None = None  # if its policy grants a destination
 
     @classmethod
     def for_workspace(

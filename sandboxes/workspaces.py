@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .guest.system.messages import ScanKind
-from .guest.system.session_messages import FromSession, SessionKind, ToSession
+from .guest.system.messages.file_log import ScanKind
+from .guest.system.messages.sessions import FromSession, SessionKind, ToSession
 from .protocol import Blueprint, Channel, Job, Limits, SandboxResult
 from .registry import Lease
 
@@ -62,13 +62,13 @@ class Resident(ABC):
     A caller that is cancelled interrupts its call, and leaves the state as that finds it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, container_started_at: float | None = None) -> None:
         self.memory_bytes = 0  # beyond its parent's
         self.file_bytes = 0  # the part of that in files, of which each branch gets a copy
         self.ended: str | None = None
         self.is_stopped = False  # from `stop` until `close`
         # By `monotonic`, if it ends with a container or machine.
-        self.container_started_at: float | None = None
+        self.container_started_at = container_started_at
         self.node: str | None = None  # in a cluster
         self.on_pip: Callable[[], None] = lambda: None  # a pip in it has left a request
         self.on_death: Callable[[str], None] = lambda _: None
@@ -85,7 +85,7 @@ class Resident(ABC):
 
     @abstractmethod
     async def use_network(self, network: Network) -> dict[str, str]:
-        """Give the workspace a way out, as a job that has one does. Returns its variables."""
+        """Connect the workspace to the proxy. Returns the variables that lead there."""
 
     @abstractmethod
     async def imported(self, modules: list[str]) -> list[str]:

@@ -206,7 +206,9 @@ class AgentParent(ParentHandle):
         """Make a fresh child a workspace. Only one that may branch is left unsealed."""
         environment.refuse_if_too_late(job, self.spec.hash_seed is not None)
         pool = self._workspace_pool if may_branch else self._sealed_pool
-        resident = AgentResident(await pool.take(), job.limits, self.depth + 1)
+        resident = AgentResident(
+            await pool.take(), job.limits, self.depth + 1, self.container_started_at
+        )
         pool.give_back(None)
         resident.count_setup(self._setup_bytes)
         try:

@@ -11,16 +11,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..guest.system.frames import Message, encode
-from ..guest.system.messages import (
-    BecameParentFrame,
-    CallFrame,
-    DoneFrame,
-    OpenFrame,
-    RefusedFrame,
-    ResultFrame,
-    ScanKind,
-)
-from ..guest.system.session_messages import SessionKind
+from ..guest.system.messages.answers import BecameParentFrame, DoneFrame, RefusedFrame, ResultFrame
+from ..guest.system.messages.file_log import ScanKind
+from ..guest.system.messages.orders import CallFrame, OpenFrame
+from ..guest.system.messages.sessions import SessionKind
 from ..jail.plan import MAX_BRANCH_DEPTH
 from ..protocol import MIB, Channel, Job, Limits, SandboxFatalError, SandboxResult
 from ..tasks import unattended
@@ -55,8 +49,10 @@ class OwnMachine(Protocol):
 class AgentResident(Resident):
     """The service's handle on one workspace, through the link to its warden."""
 
-    def __init__(self, link: Link, limits: Limits, depth: int) -> None:
-        super().__init__()
+    def __init__(
+        self, link: Link, limits: Limits, depth: int, container_started_at: float | None
+    ) -> None:
+        super().__init__(container_started_at)
         self.depth = depth
         self.machine: OwnMachine | None = None
         self.memory_bytes = self._base_bytes = _SMALLEST_BYTES
@@ -191,12 +187,12 @@ class AgentResident(Resident):
         return self._link, answer["report"] | {"depth": answer["depth"]}
 
     def take_over(self, child: AgentResident) -> None:
-        """Go on in a child of the frozen process, after a `freeze` that came to nothing."""
+        """Go on in a child of the frozen process, after its machine could not be saved."""
         self.depth = child.depth
         self.ended = None
         self._sessions.close("the workspace was branched")
         self._sessions = child._sessions
-        self._sessions.on_file_bytes = self._note_file_bytes
+        self._sessions.report_to(self._note_file_bytes, lambda: self.on_pip())
         self._file_log = child._file_log
         self._link = child._link
         self._link.listener = self

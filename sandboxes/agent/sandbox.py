@@ -51,9 +51,7 @@ class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
         """Open a workspace in a child of the job's parent."""
 
         async def open_on(parent: AgentParent) -> Resident:
-            resident = await parent.open_workspace(job, life_s, self._may_branch)
-            resident.container_started_at = parent.container_started_at
-            return resident
+            return await parent.open_workspace(job, life_s, self._may_branch)
 
         return (await self.with_parent(job, open_on))[0]
 

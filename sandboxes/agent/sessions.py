@@ -69,10 +69,14 @@ class SessionOpener:
     """Opens one workspace's sessions, by a socket of its own to the warden."""
 
     def __init__(self, on_file_bytes: Callable[[int], None], on_pip: Callable[[], None]) -> None:
-        self._on_pip = on_pip
-        self.on_file_bytes = on_file_bytes
+        self.report_to(on_file_bytes, on_pip)
         self.open_sessions: set[AgentSession] = set()
         self._link: Link | None = None
+
+    def report_to(self, on_file_bytes: Callable[[int], None], on_pip: Callable[[], None]) -> None:
+        """Set what is called with the files' new size, and when a pip has left a request."""
+        self.on_file_bytes = on_file_bytes
+        self._on_pip = on_pip
 
     def connect(self) -> int:
         """Make that socket, and return the descriptor that the warden is to be passed."""

@@ -129,7 +129,9 @@ class Guest:
         """Connect to the warm parent in a machine that was restored, or has been at rest."""
         no_listener = WardenPool(lambda _: None, spare=0)  # until the parent takes the link
         spawner = Link(self.tunnel.open(0)[1], no_listener)
-        self.parent = AgentParent(spec, spawner, warmed, spare=0)
+        self.parent = AgentParent(
+            spec, spawner, warmed, spare=0, container_started_at=self.machine.started_at
+        )
 
     async def launch(self, spec: WarmSpec, jail: MachineJail) -> None:
         """Start the jail and warm the first parent, in a machine that has just booted."""
@@ -149,7 +151,14 @@ class Guest:
         }
         await self.tunnel.ask(order, within_s=self._settings.warming.timeout_s)
         inside, limits = replace(spec, snapshot=snapshot), self._settings.warming
-        self.parent = await AgentParent.first(inside, first, limits, _PARENT_MAX_AGE_S, spare=0)
+        self.parent = await AgentParent.first(
+            inside,
+            first,
+            limits,
+            _PARENT_MAX_AGE_S,
+            spare=0,
+            container_started_at=self.machine.started_at,
+        )
 
     async def derive(self, spec: WarmSpec) -> None:
         """Replace the machine's parent with one for `spec`, forked from it and warmed further."""

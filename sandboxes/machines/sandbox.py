@@ -98,7 +98,7 @@ class MachineSandbox(ForkableSandbox[MachineParent], WorkspaceSandbox):
             parent.top_up()
             async with guest.closing_on_failure():
                 resident = await guest.parent.open_workspace(job, life_s, self._may_branch)
-            resident.machine, resident.container_started_at = guest, guest.machine.started_at
+            resident.machine = guest
             return resident
 
         return (await self.with_parent(job, open_in))[0]

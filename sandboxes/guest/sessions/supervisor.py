@@ -20,7 +20,7 @@ from .place import Place
 from .process_tree import ProcessTree
 
 if TYPE_CHECKING:
-    from ..system.session_messages import SpawnFrame, ToSession
+    from ..system.messages.sessions import SpawnFrame, ToSession
 
 _SAMPLE_EVERY_S = 0.1
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as it is, and as a shell reports it

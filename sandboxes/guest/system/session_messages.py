@@ -7,8 +7,6 @@ from .messages.sessions import (
     FromSession,
     SessionFrame,
     SessionKind,
-    SpawnFrame,
-    ToSession,
 )
 
 __all__ = [
@@ -18,6 +16,4 @@ __all__ = [
     "FromSession",
     "SessionFrame",
     "SessionKind",
-    "SpawnFrame",
-    "ToSession",
 ]

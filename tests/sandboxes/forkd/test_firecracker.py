@@ -129,6 +129,8 @@ def test_if_the_controller_cannot_save_a_machine_the_branch_is_a_copy(shared):
             assert branches.method == "copy" and "is full" in branches.reason
             assert branches[0].execute("x").result == "7"
         assert workspace.execute("x").result == "7"
+        installed = workspace.run("pip install leaf", timeout_s=30)  # which has to be heard
+        assert installed.stdout == "Successfully installed leaf-1.0\n", installed
     wait_for(lambda: not forkd.sandboxes(), "the machines to be deleted")
 
 

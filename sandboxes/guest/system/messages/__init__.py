@@ -21,37 +21,16 @@ checks what a warden sends against it (`agent.validation`). A child runs a calle
 send anything, so a warden checks each field that it takes from one.
 """
 
-from .answers import BecameParentFrame, DoneFrame, FromWarden, RefusedFrame, ResultFrame
+from .answers import FromWarden
 from .callbacks import CallbackMessage
 from .child import FromChild, ToChild
 from .file_log import LogPartFrame, ScanKind, ToFileLog
-from .orders import (
-    CallFrame,
-    JobFrame,
-    LaunchFrame,
-    NewCellFrame,
-    OpenFrame,
-    RunFrame,
-    ToWarden,
-    WarmFrame,
-)
+from .orders import LaunchFrame, NewCellFrame, ToWarden
 from .sessions import SessionMessage
 from .vm import VmMessage
 from .wasm import WasmMessage
 
-__all__ = [
-    "AnyMessage",
-    "BecameParentFrame",
-    "CallFrame",
-    "DoneFrame",
-    "JobFrame",
-    "OpenFrame",
-    "RefusedFrame",
-    "ResultFrame",
-    "RunFrame",
-    "ScanKind",
-    "WarmFrame",
-]
+__all__ = ["AnyMessage", "ScanKind"]
 
 AnyMessage = (
     LaunchFrame
