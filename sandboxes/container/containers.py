@@ -79,6 +79,7 @@ class Containers:
     ) -> None:
         self._engine, self._settings, self._registry = engine, settings, registry
         self._tasks: set[asyncio.Task[None]] = set()
+        self._profile_options: list[str] = []
 
     async def start(
         self, image: Image, jail: HostJail, layer: str | None, hash_seed: str | None
@@ -184,7 +185,7 @@ class Containers:
             "WorkingDir": "/",
             "Healthcheck": {"Test": ["NONE"]},
             "Labels": {f"{LABEL}.{key}": value for key, value in labels.items()},
-            "HostConfig": self._host_config(mounts, namespaces),
+            "HostConfig": self._host_config(mounts, await self._profiles() if namespaces else []),
         }
 
         def create_and_start(api: APIClient) -> None:
@@ -201,7 +202,23 @@ class Containers:
                 )
             raise
 
-    def _host_config(self, mounts: Mapping[str, str], namespaces: bool) -> dict[str, Any]:
+    async def _profiles(self) -> list[str]:
+        """Return the security options that allow namespaces, in the form that this engine takes."""
+        if not self._profile_options:
+            info, version = await self._engine.call(lambda api: (api.info(), api.version()))
+            options = [f"seccomp={seccomp_profile.text()}"]
+            if any("Podman" in part["Name"] for part in version.get("Components") or ()):
+                # It takes a profile by its path, and ignores an empty `MaskedPaths`.
+                path = self._settings.scratch / "seccomp.json"
+                path.write_text(seccomp_profile.text())
+                options = [f"seccomp={path}", "unmask=ALL"]
+            # Podman refuses a profile on a host without AppArmor.
+            if any("apparmor" in option for option in info.get("SecurityOptions") or ()):
+                options.append(f"apparmor={APPARMOR_PROFILE}")
+            self._profile_options = options
+        return self._profile_options
+
+    def _host_config(self, mounts: Mapping[str, str], profiles: list[str]) -> dict[str, Any]:
         """Return the engine's settings that confine a container and limit its resources."""
         settings = self._settings
         memory = settings.container_memory_bytes or self._registry.memory_bytes
@@ -230,9 +247,8 @@ class Containers:
         cpus = min(settings.container_cpus or capacity.cpus(), capacity.cpus())
         if cpus < (os.cpu_count() or 1):
             config["NanoCpus"] = int(cpus * 1e9)
-        if namespaces:  # compose.yaml gives the reason for each of these
-            config["SecurityOpt"].append(f"seccomp={seccomp_profile.text()}")
-            config["SecurityOpt"].append(f"apparmor={APPARMOR_PROFILE}")
+        if profiles:  # compose.yaml gives the reason for each of these
+            config["SecurityOpt"] += profiles
             config |= {"MaskedPaths": [], "ReadonlyPaths": []}
         return config
 

@@ -83,7 +83,8 @@ async def of_host(engine: ContainerEngine, interpreter: Interpreter, shown: Sequ
     try:
         await engine.call(lambda api: api.inspect_image(name))
     except NotInEngine:
-        await engine.call(lambda api: api.import_image_from_data(content, _REPOSITORY, tag))
+        # The tag goes in the name, since Podman ignores one that is given apart.
+        await engine.call(lambda api: api.import_image_from_data(content, name))
     return Image(
         name,
         interpreter.executable,
