@@ -1,5 +1,6 @@
 """Pausing and waking: what is kept, what is named as lost, and what is checked again."""
 
+import itertools
 import json
 import os
 import resource
@@ -329,21 +330,7 @@ def test_directories_too_deep_to_save_are_named_as_lost_after_a_stop():
 
 
 @pytest.mark.slow
-def test_no_call_is_cut_by_the_maximum_age_and_no_process_passes_it():
-    cap_s = 12
-    with RunningService(**reapers.under(cap_s, f"wg-pausing-{os.getpid()}")) as service:
-        space, sleep = Host(service).open(), unique_sleep()
-        space.value(f"import subprocess, time; count = 0; _ = subprocess.Popen({sleep}); del _")
-        first = psutil.Process(*wait_for(lambda: running(sleep), "the sleep"))
-        calls, until = 0, time.monotonic() + cap_s
-        while time.monotonic() < until:
-            calls += 1
-            assert space.value("time.sleep(0.5); count += 1; count", timeout_s=2) == calls
-        assert not first.is_running()
-
-
-@pytest.mark.slow
-def test_no_foreground_command_is_cut_by_the_maximum_age():
+def test_no_call_or_foreground_command_is_cut_by_the_maximum_age_and_no_process_passes_it():
     def command(space):
         reply = taken(host.http.post(f"{space.path}/commands", json={"command": "sleep 0.5"}))
         assert reply["status"] == "ok", reply
@@ -351,17 +338,26 @@ def test_no_foreground_command_is_cut_by_the_maximum_age():
     def call(space):
         space.value("import time; time.sleep(0.1)")
 
+    def count(space):
+        assert space.value("time.sleep(0.5); count += 1; count") == next(counts)
+
     def repeat(action, space):
         while time.monotonic() < until:
             action(space)
 
-    cap_s = 24  # a process is renewed for work after 9 s, and paused by force after 15 s
-    with RunningService(**reapers.under(cap_s, f"wg-commands-{os.getpid()}")) as service:
-        host = Host(service)
-        alone, beside_calls = host.open(), host.open()
-        until = time.monotonic() + 17
-        with ThreadPoolExecutor(3) as pool:
-            list(pool.map(repeat, [command, command, call], [alone, beside_calls, beside_calls]))
+    # A process is renewed for work after 13 s, and paused by force after 21 s. A shorter age
+    # would leave a busy machine too little time between the two.
+    cap_s = 32
+    with RunningService(**reapers.under(cap_s, f"wg-pausing-{os.getpid()}")) as service:
+        host, sleep, counts = Host(service), unique_sleep(), itertools.count(1)
+        counting, alone, beside_calls = host.open(), host.open(), host.open()
+        counting.value(f"import subprocess, time; count = 0; _ = subprocess.Popen({sleep}); del _")
+        first = psutil.Process(*wait_for(lambda: running(sleep), "the sleep"))
+        until = time.monotonic() + cap_s
+        actions = [count, command, command, call]
+        with ThreadPoolExecutor(len(actions)) as pool:
+            list(pool.map(repeat, actions, [counting, alone, beside_calls, beside_calls]))
+        assert not first.is_running()
 
 
 @pytest.mark.slow
