@@ -19,6 +19,7 @@ TEAMS = """
         (':name "x" ; :allowedPolicy :light ; :defaultPolicy :strict', "which it is not allowed"),
     ],
 )
+@pytest.mark.slow
 def test_a_wrong_principal_is_refused_at_its_line(edited, facts, said):
     with pytest.raises(OntologyError) as caught:
         edited(f":x a :Principal ; {facts} .")

@@ -77,6 +77,7 @@ def test_a_rule_that_is_withheld_or_deleted_from_a_current_file_stays_out():
         (':threadNames :onName "(" .', "does not compile"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_refused_by_name(added, message):
     with pytest.raises(OntologyError, match=message):
         check(FIRST + added)

@@ -211,6 +211,7 @@ len(held)
 
 
 @pytest.mark.parametrize("capability", ["PrivatePaths", "Loopback", "Terminals", "Egress"])
+@pytest.mark.slow
 def test_each_is_offered_in_namespaces_and_refused_under_landlock_alone(jails, capability):
     assert jails[Mode("auto", OWN_USER)].execute("", requires=[capability]).ok
     with pytest.raises(Refused, match=capability) as refusal:

@@ -315,6 +315,7 @@ async def test_many_runs_at_once_leave_few_workers(rung):
     await until(lambda: len(workers()) <= 2 * cpus())
 
 
+@pytest.mark.slow
 def test_workers_hold_nothing_of_the_services_and_die_with_it(new_service):
     service = new_service(env={"A_SECRET": "1"})
     fields = {"policy": "light", "rung": "monty"}

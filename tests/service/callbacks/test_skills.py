@@ -112,7 +112,7 @@ async def test_a_link_to_a_skill_is_named_and_skipped(skills, folder, tmp_path):
     assert (skipped["path"], "--skills" in skipped["reason"]) == (str(folder / "far"), True)
 
 
-@in_modes(MODES)
+@in_modes(MODES, quick=[])
 def test_skills_are_listed_and_their_scripts_run_in_guests(new_service, host, mode, folder):
     write(folder / "wrong/SKILL.md", "no front matter")
     served = Host(new_service("--skills", folder, jail=mode.jail))

@@ -189,7 +189,7 @@ def test_plan_says_where_and_why(service):
     assert json.loads(service.cli("plan", "-c", "", "--json").stdout) == service.client.plan("")
 
 
-@pytest.mark.parametrize("embedded", [False, True])
+@pytest.mark.parametrize("embedded", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_ctrl_c_stops_the_run(service, embedded, tmp_path):
     pause = Pause()
     state_dir = tmp_path / "state" if embedded else service.state_dir

@@ -51,6 +51,7 @@ def contents(directory):
     }
 
 
+@pytest.mark.slow
 def test_port_in_use(warmgraph):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = str(taken.getsockname()[1])
@@ -126,6 +127,7 @@ def test_token_prints_the_running_services(service):
     assert service.cli("token").stdout.decode() == f"{service.token}\n"
 
 
+@pytest.mark.slow
 def test_token_asked_for_by_many_at_once_is_one_token(warmgraph, state):
     with ThreadPoolExecutor(4) as pool:
         printed = {done.stdout for done in pool.map(warmgraph, ["token"] * 4)}

@@ -62,6 +62,7 @@ def test_parent_killed_under_runs_gives_them_an_answer_and_is_rebuilt(new_servic
 
 
 @JAILS
+@pytest.mark.slow
 def test_all_guests_killed_under_a_run_is_a_fault_with_the_output_so_far(new_service, jail):
     service = jailed(new_service, jail)
     run = service.hold()
@@ -107,9 +108,8 @@ def test_killed_service_leaves_no_guest_and_the_next_start_tidies_up(new_service
     assert service.execute("print(X)", snapshot="kept").stdout == "1\n"
 
 
-@pytest.mark.parametrize(
-    "how", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_signal_lets_work_end_then_drains(new_service, how):
     service = new_service(max_running=1, max_waiting=1)
     run = service.hold()

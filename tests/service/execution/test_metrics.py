@@ -18,6 +18,7 @@ def scraped(service):
     }
 
 
+@pytest.mark.slow
 def test_runs_the_queue_parents_and_evictions_are_counted(new_service):
     service = new_service(max_running=1)
     replies = [service.execute(code) for code in ("1", "1 / 0", "import numpy")]

@@ -127,6 +127,7 @@ def test_taking_confined_from_the_forkserver_changes_plan_and_execute(new_servic
     assert service.execute("pass").rung == "forkserver"
 
 
+@pytest.mark.slow
 def test_with_no_jail_the_default_policy_refuses_and_says_how_to_go_on(new_service):
     service = new_service(jail="none")
     refusal = refused(service.execute)

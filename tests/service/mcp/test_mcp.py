@@ -48,7 +48,9 @@ async def tools(client):
     return {tool.name for tool in (await client.list_tools()).tools}
 
 
-@pytest.mark.parametrize("way", ["http", "http, with the older handshake", "stdio"])
+@pytest.mark.parametrize(
+    "way", ["http", "http, with the older handshake", pytest.param("stdio", marks=pytest.mark.slow)]
+)
 async def test_each_tool_and_resource_works(service, way):
     mode = "auto" if way == "http" else "legacy"
     opened = (

@@ -169,6 +169,7 @@ def test_the_commands_show_check_and_apply(service, tmp_path):
         assert done.returncode == 2 and MISTAKES["syntax"][1] in done.stderr.decode()
 
 
+@pytest.mark.slow
 def test_the_root_serves_without_imports_that_cannot_be_done_ahead(service):
     add_turtle(service, ':base :imports "this", "not_installed" .')
     assert output(service, "print(1)") == "1"

@@ -62,6 +62,7 @@ def test_a_caller_that_does_not_read_makes_the_run_wait(roomy, in_workspace):
     assert len(written(stream, "stdout")) == len(reply["stdout"]) < 60 * MIB
 
 
+@pytest.mark.slow
 def test_a_run_that_was_made_to_wait_goes_on_when_its_caller_reads(roomy):
     with roomy.stream(f"for _ in range(30): print('x' * {MIB - 1})") as stream:
         time.sleep(0.5)

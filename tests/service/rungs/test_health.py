@@ -66,6 +66,7 @@ def health(service, rung="flaky"):
     return state["available"] == "true", float(state["reward"])
 
 
+@pytest.mark.slow
 def test_traffic_leaves_a_wedged_rung_within_three_failures_and_comes_back(flaky, switches):
     for name in ("start", "probe"):
         (switches / name).touch()

@@ -178,6 +178,7 @@ def test_request_cut_short_harms_no_one(service):
     assert "Traceback" not in service.log()
 
 
+@pytest.mark.slow
 def test_limits_on_size_are_settings(new_service):
     service = new_service(
         max_code_bytes=100,

@@ -14,7 +14,9 @@ UNFIT = {
 }
 
 
-@pytest.fixture(scope="module", params=["namespaces", "landlock"])
+@pytest.fixture(
+    scope="module", params=["namespaces", pytest.param("landlock", marks=pytest.mark.slow)]
+)
 def jailed(request, tmp_path_factory):
     data = tmp_path_factory.mktemp("data")
     (data / "rates.csv").write_text("de,19\nfr,20\n")
@@ -78,6 +80,7 @@ def test_a_module_that_is_not_there_is_refused(jailed):
     assert assert_not_kept(jailed, imports=["no_such_module"]).code == "import_failed"
 
 
+@pytest.mark.slow
 def test_a_chain_deeper_than_the_jail_can_nest(jailed):
     parent = jailed.client.create_snapshot(setup="steps = []")["id"]
     for step in range(15):

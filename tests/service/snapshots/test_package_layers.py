@@ -22,7 +22,9 @@ def wheels(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["namespaces", "landlock"])
+@pytest.fixture(
+    scope="module", params=["namespaces", pytest.param("landlock", marks=pytest.mark.slow)]
+)
 def jailed(request, wheels):
     with RunningService(env=only_from(wheels), jail=request.param) as started:
         yield started

@@ -160,6 +160,7 @@ def test_branches_and_calls_that_come_at_once_are_all_served(space):
     assert space.value("len(x)") == 5
 
 
+@pytest.mark.slow
 def test_past_the_depth_of_namespaces_a_branch_is_a_copy(host, space):
     before = set(host.service.descendants())
     points = []

@@ -50,7 +50,7 @@ def test_branching_again_with_no_change_still_says_copy(space):
     assert_independent([space, *copies(space)[1]])
 
 
-@in_modes([LANDLOCK])
+@in_modes([LANDLOCK], quick=[])
 def test_under_landlock_alone_the_branches_are_copies(space):
     reply, branches = copies(space, count=2)
     assert "Branching" in reply["reason"]
