@@ -16,7 +16,7 @@ from .reader import Extent, Progress, Reader
 from .statements import snapshot_node
 
 # Raise it when the quads for a line of the journal change. Older indexes are then built again.
-VERSION = 2
+VERSION = 3
 # A bulk load takes half the CPU time for each quad, and writes a dozen files however few there are.
 _BULK_BYTES = 1 << 19
 _BULK_QUADS = 5_000

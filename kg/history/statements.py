@@ -61,6 +61,7 @@ def part_statements(part: SharedPart) -> list[str]:
             facts += _literals(
                 {":askedBy": part.principal, ":askedPolicy": part.policy, ":chose": part.rung}
             )
+            facts.append(("prov:wasAttributedTo", NamedNode(part.principal_iri)))
             facts += [(":needed", literal(each)) for each in part.needs]
             for position, (rung, outcome, reason) in enumerate(part.verdicts):
                 verdict = minted("verdict", part.key, rung)

@@ -40,7 +40,7 @@ export function exposurePanel() {
     noun: "row",
     nothing: "No run on record could import it.",
     columns: {
-      Principal: (row) => el("strong", {}, row.principal),
+      Principal: (row) => el("strong", { title: row.iri }, row.principal),
       Version: (row) => row.version,
       Runs: (row) => number(Number(row.runs)),
     },

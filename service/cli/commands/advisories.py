@@ -36,8 +36,10 @@ def apply(
     _print_effects(report)
     if report["exposed_runs"] is not None:
         print(f"exposed runs: {report['exposed_runs']}")
+    names = [each["principal"] for each in report["exposed"]]
     for each in report["exposed"]:
-        print(printable(f"principal {each['principal']}: {each['runs']} exposed"))
+        which = f" <{each['iri']}>" if names.count(each["principal"]) > 1 else ""
+        print(printable(f"principal {each['principal']}{which}: {each['runs']} exposed"))
     warnings = [f"{each['id']}: {w}" for each in report["advisories"] for w in each["warnings"]]
     for warning in (*warnings, *report["warnings"]):
         print(printable(f"warning: {warning}"), file=sys.stderr)
@@ -78,14 +80,14 @@ def _print_outcomes(advisories: list[Json]) -> None:
 
 
 def _print_effects(report: Json) -> None:
-    for change in ("revoked", "reinstated"):
+    for change in ("revoked", "reinstated", "ended"):
         for each in report[change]:
             name = f"{each['name']} ({each['id']})" if each["name"] else each["id"]
             owner = f" of {each['owner']}" if each["owner"] else ""
-            reason = f". {each['reason']}" if change == "revoked" else ""
+            reason = f". {each['reason']}" if change != "reinstated" else ""
             print(printable(f"snapshot {name}{owner}: {change}{reason}"))
     for each in report["workspaces"]:
-        print(printable(f"workspace {each['id']} of {each['owner']}: ended"))
+        print(printable(f"workspace {each['id']} of {each['owner']}: stopped, with its files kept"))
 
 
 def _bans(advisory: Json) -> str:

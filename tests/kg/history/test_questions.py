@@ -211,3 +211,17 @@ async def test_a_package_that_was_never_seen_is_not_a_silent_all_clear(graph, tm
         assert await warnings("PyYAML") == await warnings("pyyaml<5") == ""
         assert 'No distribution named "yaml"' in await warnings("yaml")
         assert 'Did you mean "pyyaml==6.0"?' in await warnings("pyyaml-6.0")
+
+
+async def test_two_principals_of_one_name_are_counted_apart(journal, ask):
+    for number, iri in enumerate(["urn:acme:old", "urn:acme:new", "urn:acme:new"]):
+        run = execution(number, ["six==1.0"], principal="team")
+        journal.ended(replace(run, decision=replace(run.decision, principal_iri=iri)))
+    for found in (
+        await ask("exposure_summary", package="six"),
+        await ask("exposure_to_any", pin="six==1.0"),
+    ):
+        assert [(row["principal"], row["iri"], row["runs"]) for row in found] == [
+            ("team", "urn:acme:new", "2"),
+            ("team", "urn:acme:old", "1"),
+        ]

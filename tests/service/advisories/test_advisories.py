@@ -57,7 +57,8 @@ def test_a_record_revokes_snapshots_ends_workspaces_and_keeps_the_version_out(wg
 
     report = wg.apply_advisories(BAD)
     assert report == dry | {"applied": True}
-    assert (report["exposed_runs"], report["exposed"]) == (1, [{"principal": "admin", "runs": 1}])
+    admin = {"principal": "admin", "runs": 1, "iri": "urn:warmgraph:principal:admin"}
+    assert (report["exposed_runs"], report["exposed"]) == (1, [admin])
     assert report["bans"] == ["leftpad<=1.1,!=1.1"]
     assert names(report["revoked"]) == ["old", "child"]
     assert report["workspaces"] == [{"id": exposed.id, "owner": "admin"}]

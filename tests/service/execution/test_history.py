@@ -81,7 +81,8 @@ def test_exposure_lists_a_package_had_in_every_way_whatever_changes_later(new_se
 
     service.stop()
     asked = service.cli("query", "exposure_summary", "package=leftpad==1.2", "--format", "csv")
-    assert asked.stdout.split() == [b"principal,version,runs", b"admin,1.2,3"], asked.stderr
+    table = [b"principal,version,runs,iri", b"admin,1.2,3,urn:warmgraph:principal:admin"]
+    assert asked.stdout.split() == table, asked.stderr
 
 
 @pytest.mark.slow
