@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from ...jail import entry, kernel, namespaces
 from ...jail.plan import Plan
+from ..system.frames import encode
 from ..system.sockets import Wire
 from . import descriptors, file_worker
 from .place import Place
 from .supervisor import CommandSupervisor
 
 if TYPE_CHECKING:
-    from ..system.session_messages import EnterCellFrame
+    from ..system.messages.sessions import EnterCellFrame
 
 COMMAND, FILES = b"c", b"f"
 
@@ -107,4 +108,7 @@ def _serve_session(kind: bytes, place: Place, service: int, warden: int) -> NoRe
     except Exception as cause:
         descriptors.send_failure(service, cause)
     finally:
+        if kind == COMMAND:
+            with suppress(OSError):
+                os.write(warden, encode({"op": "leaving"}))
         os._exit(0)

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 # Places in /proc/PID/stat, counted from the field after the command's name.
 _STATE, _PARENT, _GROUP, _CHILD_FAULTS, _THREADS = 0, 1, 2, 8, 17
-_SESSION, _FAULTS, _NICE, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 20, 21
+_SESSION, _FAULTS, _NICE, _STARTED, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 19, 20, 21
 _ALL_FAULTS, _OWN_TIMES, _CHILD_TIMES = slice(7, 11), slice(11, 13), slice(13, 15)
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
@@ -70,6 +70,11 @@ class Stat:
     def session(self) -> int:
         """The id of its session."""
         return int(self._fields[_SESSION])
+
+    @property
+    def started(self) -> int:
+        """When it started, in clock ticks since the boot."""
+        return int(self._fields[_STARTED])
 
     @property
     def nice(self) -> int:

@@ -13,6 +13,7 @@ from signal import SIGKILL
 from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
+from ...jail import marks
 from ...jail.cell import Cell
 from ..sessions import descriptors, server
 from ..system import folders, procfs, sockets
@@ -24,7 +25,7 @@ from .jobs import Jobs
 from .watch import Watch
 
 if TYPE_CHECKING:
-    from ..system.session_messages import SessionFrame
+    from ..system.messages.sessions import SessionFrame
 
 _EXIT_WITHIN_S = 2
 _PIP_FIFO = "pip-wanted"  # in the cell's directory. See `programs.pip_front`.
@@ -57,6 +58,8 @@ class _Helper:
         self.is_supervisor = is_supervisor
         self.kills_before = kills_before  # for memory, in the whole cell, when it began
         self.limit_hit: str | None = None
+        # When a supervisor started, in clock ticks, for as long as its command may have processes.
+        self.supervises_since: int | None = None
 
 
 class Sessions:
@@ -234,10 +237,15 @@ class Sessions:
             del self._helpers[wire.fd]
             self._ended.append(wire.sender)
             wire.close()
+            if helper.supervises_since is not None:
+                self._kill_orphans(wire.sender, helper.supervises_since)
 
     def _answer(self, helper: _Helper, question: Message) -> None:
-        if question["op"] == "environment":
+        if question["op"] == "environment":  # which it asks before it starts the command
+            helper.supervises_since = procfs.Stat(helper.wire.sender).started
             helper.wire.send({"op": "environment"}, self._environment)
+        elif question["op"] == "leaving":
+            helper.supervises_since = None
         elif question["op"] == "limit_hit":
             memory = "memory" if self._memory_kills() > helper.kills_before else None
             helper.wire.send({"op": "limit_hit", "limit": helper.limit_hit or memory})
@@ -246,6 +254,37 @@ class Sessions:
             meter.add_given_file(question["written_bytes"])
             fits = meter.would_fit(question["wanted_bytes"], question["wanted_files"])
             helper.wire.send({"op": "granted" if fits else "denied"})
+
+    def _kill_orphans(self, supervisor: int, since: int) -> None:
+        """Kill the processes of a command whose supervisor was killed, as they have no deadline."""
+        deadline = monotonic() + _EXIT_WITHIN_S
+        # Its socket closes before its children get a new parent.
+        while procfs.is_running(supervisor) and monotonic() < deadline:
+            sleep(0.001)
+        while orphans := self._orphans(since):
+            for pid in orphans:
+                marks.kill_with_group(pid)
+            if monotonic() > deadline:
+                break
+            sleep(0.001)
+
+    def _orphans(self, since: int) -> list[int]:
+        """Return the processes of the Unix sessions that have begun since then, and have no owner.
+
+        An owner is the interpreter, a live supervisor or an older process. The kernel does not say
+        whose an orphan was, so a daemon that the interpreter has started meanwhile is among them.
+        """
+        stats = {pid: procfs.Stat(pid) for pid in self._cell.strays()}
+        owners = {self._cell.guest, self._server_pid}
+        owners.update(each.wire.sender for each in self._helpers.values())
+        # In namespaces, a supervisor that has not spoken yet is known by its parent being outside.
+        owners.update(pid for pid, stat in stats.items() if stat.started < since or not stat.parent)
+        owners.discard(0)
+        owned = owners.union(*map(procfs.descendants_of, owners))
+        sessions = {procfs.Stat(pid).session for pid in (*owned, os.getpid())}
+        return [
+            pid for pid, stat in stats.items() if pid not in owned and stat.session not in sessions
+        ]
 
     def _memory_kills(self) -> int:
         return self._cell.cgroup.oom_kills() if self._cell.cgroup else self._own_kills

@@ -93,6 +93,22 @@ def test_the_deadline_ends_the_whole_tree(space):
     assert space.value("x") == 1
 
 
+@in_each_jail
+def test_a_command_that_kills_its_supervisor_ends_whole_and_alone(space):
+    sleeps = [unique_sleep() for _ in range(4)]
+    daemon, child, neighbour, calls_child = map(shlex.join, sleeps)
+    script = f"(setsid {daemon} &); {child} & {until_file('go')}; kill -9 $PPID; wait"
+    killer = Background(space, script)
+    run(space, f"(setsid {neighbour} &)")
+    space.output(f"import os; os.system('{calls_child} &')")
+    wait_for(lambda: all(map(running, sleeps)), "all four to start")
+    space.put("go", "")
+    wait_for(lambda: not any(map(running, sleeps[:2])), "the command's processes to end")
+    assert killer.wait()["status"] == "killed"
+    assert space.value("x") == 1
+    assert all(map(running, sleeps[2:]))
+
+
 def test_a_command_that_stops_its_process_group_still_has_a_deadline(space):
     assert run(space, "kill -STOP 0", timeout_s=0.2)["exit_code"] == -9
 

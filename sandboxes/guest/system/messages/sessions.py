@@ -219,6 +219,12 @@ class LimitHitFrame(TypedDict):
     limit: str | None
 
 
+class LeavingFrame(TypedDict):
+    """A supervisor's last frame: it has ended its command's processes, and was not killed."""
+
+    op: Literal["leaving"]
+
+
 class RoomFrame(TypedDict):
     """From a file worker: it has written this much, and asks for room for more."""
 
@@ -242,6 +248,7 @@ SessionMessage = (
     | EnterCellFrame
     | VariablesFrame
     | LimitHitFrame
+    | LeavingFrame
     | RoomFrame
     | VerdictFrame
 )
