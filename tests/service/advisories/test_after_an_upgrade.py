@@ -27,6 +27,10 @@ def test_a_ban_ends_the_branches_and_branch_points_that_have_the_old_version(new
     dry = client.apply_advisories(record(affected("leftpad", versions=["1.0"])), dry_run=True)
     assert {each["id"] for each in dry["workspaces"]} == {first.id, branch.id}
     assert dry["exposed_runs"] == 2
+    assert [each["id"] for each in dry["ended"]] == [point]
+    dry = client.apply_ontology(shipped_text() + BAN, dry_run=True)
+    assert dry["snapshots"]["ended"] == [point] and "leftpad 1.0" in dry["reasons"][point]
+    assert f"snapshot {point}" in dry["bans"][0]["matches"]
     report = client.apply_ontology(shipped_text() + BAN)
     assert {each["id"] for each in report["workspaces"]["ended"]} == {first.id, branch.id}
     assert "leftpad 1.0 is banned" in branch.info()["stopped"]
