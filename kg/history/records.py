@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-Source = Literal["interpreter", "image", "layer", "workspace"]
+Source = Literal["interpreter", "image", "layer", "workspace", "directory"]
 Outcome = Literal["chosen", "failed", "rejected", "unused"]
 
 RUNNING = "running"

@@ -103,11 +103,27 @@ class Environments:
 def with_added(
     environment: Environment, pins: Iterable[tuple[str, str]], replaces: bool = True
 ) -> Environment:
-    """Return a workspace's environment with these packages, which may replace any that it had."""
+    """Return a workspace's environment with these packages, which may replace any that it had.
+
+    Those that are in a directory of their own are never replaced.
+    """
     added = _with_source("workspace", pins)
     names = {name for name, _, _ in added if replaces}
-    kept = [each for each in environment.held if each[0] not in names]
+    kept = [each for each in environment.held if each[0] not in names or each[2] == "directory"]
     return Environment(tuple(sorted({*added, *kept})))
+
+
+def with_apart(environment: Environment, pins: Iterable[tuple[str, str]]) -> Environment:
+    """Return a workspace's environment with packages that pip has put in a directory of their own.
+
+    That is a `--target` or a virtual environment, so they hide no other version.
+    """
+    return Environment(tuple(sorted({*environment.held, *_with_source("directory", pins)})))
+
+
+def held_apart(environment: Environment) -> list[tuple[str, str]]:
+    """Return the names and versions that `with_apart` has added."""
+    return [(name, version) for name, version, source in environment.held if source == "directory"]
 
 
 def _combined(first: Iterable[Distribution], below: Iterable[Distribution]) -> Environment:

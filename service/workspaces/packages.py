@@ -76,6 +76,10 @@ class PackageAdder:
         self._snapshots.refuse_banned(pins)
         return directory
 
+    def refuse_banned(self, pins: Pins) -> None:
+        """Refuse if one of these versions, which come from a workspace's own files, is banned."""
+        self._snapshots.refuse_banned(pins, "Install another version.")
+
 
 def _is_met(text: str, held: Mapping[str, str]) -> bool:
     """Return whether the versions held already meet a requirement."""

@@ -10,16 +10,19 @@ from time import time_ns
 from typing import Annotated
 from weakref import WeakKeyDictionary
 
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 from pydantic import Field
 
 from ...sandboxes.guest.programs.package_merging import ARRIVED, PACKAGES
 from ...sandboxes.guest.system.frames import CHUNK
 from ...sandboxes.tasks import unattended
 from .. import audit
-from ..execution.environments import with_added
+from ..execution.environments import with_added, with_apart
 from ..execution.recorder import Recorder
 from ..schema.refusals import Refusal, refusal_for
 from ..schema.requests import Message
+from ..snapshots.installer import Pins
 from .files import WorkspaceFiles, in_one_piece
 from .packages import PackageAdder
 from .workspace import Workspace
@@ -29,6 +32,9 @@ _FOLDER = "../pip"
 _PACKAGES = f"../home/{PACKAGES}"
 _LARGEST_REQUEST = 256 * 1024
 _MOST_REQUESTS = 500  # of one workspace, since they take the service's time and disk
+# Versions from one workspace's own files. Each makes the record of its later runs larger.
+_MOST_OWN = 500
+_LONGEST_PIN = 200
 _AFTER_BAD_REQUEST_S = 0.5
 
 
@@ -36,11 +42,14 @@ class PipRequest(Message):
     """What a guest's pip asks for. Any code in the workspace can write one."""
 
     id: str = Field(pattern="^[0-9a-f]{16}$")
-    requirements: list[Annotated[str, Field(max_length=1000)]] = Field(max_length=500)
+    requirements: list[Annotated[str, Field(max_length=1000)]] = Field([], max_length=500)
     extras: list[str] = Field([], max_length=50)  # of the project that has these requirements
     upgrade: bool = False
     alone: bool = False  # without their dependencies
     apart: bool = False  # for a directory that has none of the workspace's packages
+    # In place of `requirements`: names and versions that pip is to install from the guest's files.
+    own: list[tuple[str, str]] = Field([])
+    dry_run: bool = False  # to check `own` against the bans, and record nothing
 
 
 class PipRequests:
@@ -51,6 +60,7 @@ class PipRequests:
         self._serving: dict[Workspace, asyncio.Task[None]] = {}
         self._waiting: set[Workspace] = set()
         self._counts = WeakKeyDictionary[Workspace, int]()
+        self._own = WeakKeyDictionary[Workspace, set[tuple[str, str]]]()
 
     def notice(self, workspace: Workspace) -> None:
         """Hear that a workspace may have a new request."""
@@ -82,10 +92,14 @@ class PipRequests:
             return {"error": f"pip has asked {_MOST_REQUESTS} times, the limit. Use `packages`."}
         try:
             requirements = self._packages.layers.plain(request.requirements, request.extras)
+            own = _normalised(request.own)
         except ValueError as fault:
             return {"error": f"{str(fault)[:1000]} A workspace installs names and its own files."}
         try:
             async with workspace.access():  # so that it does not count as idle
+                if own:
+                    self._accept(workspace, request, own)
+                    return {}
                 return {"installed": await self._install(workspace, request, requirements)}
         except Exception as failure:
             refusal = refusal_for(failure, "pip install")
@@ -100,9 +114,7 @@ class PipRequests:
         if not new:
             return []
         directory = await self._packages.directory(new)
-        # It may have imported the versions that these replace, so those stay on record.
-        workspace.environment = with_added(workspace.environment, new, replaces=False)
-        self._recorder.note_packages(workspace.id, workspace.environment)
+        self._record(workspace, new, request.apart)
         files, delivery = WorkspaceFiles(workspace), f"{_FOLDER}/delivery-{request.id}"
         async with aclosing(_as_tar(directory)) as pieces:
             await files.unpack(delivery, pieces)
@@ -112,6 +124,36 @@ class PipRequests:
             workspace.added |= new
         audit.record("pip_installed", workspace=workspace.id, packages=dict(new))
         return [f"{name}-{version}" for name, version in new]
+
+    def _accept(self, workspace: Workspace, request: PipRequest, own: Pins) -> None:
+        """Record versions that come from the workspace's own files, or refuse a banned one."""
+        self._packages.refuse_banned(own)
+        if request.dry_run:
+            return
+        so_far = self._own.get(workspace, set()).union(own)
+        if len(so_far) > _MOST_OWN:
+            detail = f"One workspace may install {_MOST_OWN} versions from its own files."
+            raise Refusal("invalid_request", detail, "Install by name, or open a new workspace.")
+        self._own[workspace] = so_far
+        self._record(workspace, own, request.apart)
+        if not request.apart:
+            workspace.added |= own
+        audit.record("pip_installed", workspace=workspace.id, packages=dict(own))
+
+    def _record(self, workspace: Workspace, pins: Pins, is_apart: bool) -> None:
+        """Add versions to the environment of a workspace, and of its runs under way."""
+        if is_apart:
+            workspace.environment = with_apart(workspace.environment, pins)
+        else:  # It may have imported the versions that these replace, so those stay on record.
+            workspace.environment = with_added(workspace.environment, pins, replaces=False)
+        self._recorder.note_packages(workspace.id, workspace.environment)
+
+
+def _normalised(own: list[tuple[str, str]]) -> Pins:
+    """Return a guest's names and versions in normal form. Raises ValueError for one with none."""
+    if any(len(name + version) > _LONGEST_PIN for name, version in own):
+        raise ValueError(f"A name with its version may have {_LONGEST_PIN} characters.")
+    return tuple((canonicalize_name(n, validate=True), str(Version(v))) for n, v in own)
 
 
 async def _take_request(files: WorkspaceFiles) -> PipRequest:

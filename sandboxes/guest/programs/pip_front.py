@@ -6,6 +6,9 @@ that holds this package, and `service.workspaces.pip_requests` is the other end:
 1. This writes `request`, and then a byte to the warden's FIFO. The warden tells the service.
 2. The service delivers the packages, and writes `reply-ID`.
 
+What it installs from the workspace's own files, it first names to the service in the same way. The
+service refuses a banned version, and records the others.
+
 Every other command, and any in a one-shot run, goes back to pip, with no index.
 """
 
@@ -48,6 +51,8 @@ _VALUES_WITHOUT_EFFECT = (
     *("--progress-bar", "--root-user-action", "--timeout", "--default-timeout", "--retries"),
     *("--cache-dir", "--trusted-host", "--upgrade-strategy", "--only-binary", "--exists-action"),
 )
+_NAMED_FILE = re.compile(r"(.+?)-(\d[^-]*)(?:-.+\.whl|\.tar\.gz|\.zip)")
+_OTHER_PLACE = re.compile(r"--(prefix|root)(=|$)")
 _ASK_BACKEND = """
 import pkgutil, sys
 name, hook, answer, *sys.path[:1] = sys.argv[1:]
@@ -110,6 +115,8 @@ class Installation:
     def run(self, arguments: list[str]) -> None:
         """Install all that the arguments name."""
         options = self._options
+        if options.no_index and (self._target or any(map(_OTHER_PLACE.match, arguments))):
+            return self._install_directly(arguments)
         if options.no_index:
             return self._install_offline(arguments, [])
         if options.index:
@@ -132,10 +139,7 @@ class Installation:
         if not requirements:
             return
         id = os.urandom(8).hex()
-        request = {"id": id, "requirements": requirements, "apart": bool(self._target), **fields}
-        reply = _ask_service(request)
-        if "error" in reply:
-            _fail(reply["error"])
+        reply = _ask_service(id, requirements=requirements, apart=bool(self._target), **fields)
         if not reply["installed"]:
             return self._say(f"Requirement already satisfied: {', '.join(requirements)}")
         self._place(_FOLDER / f"delivery-{id}" if self._target else None)
@@ -162,6 +166,8 @@ class Installation:
         path, _, extras = text.removesuffix("]").partition("[")
         if not os.path.exists(path):
             _fail(f"{text} is not here. A workspace installs names and its own files, not URLs.")
+        if os.path.isfile(path) and (named := _NAMED_FILE.fullmatch(os.path.basename(path))):
+            _declare([named.groups()], dry_run=True)  # so that no code of a banned archive runs
         if not path.endswith(".whl"):
             self._fetch_build_requirements(Path(path), is_editable)
         options = ["--no-deps", "--no-build-isolation", "--ignore-installed"]
@@ -183,32 +189,47 @@ class Installation:
 
     def _install_offline(self, arguments: list[str], extras: list[str]) -> None:
         """Have pip itself install from the workspace's files, and fetch what those need."""
-        if self._options.no_index and self._target:
-            sys.exit(self._pip.run(["install", *arguments]))
         with tempfile.TemporaryDirectory(dir=_FOLDER) as prefix:
             where = ["--prefix", prefix, "--no-warn-script-location", "--root-user-action=ignore"]
             arguments = [each for each in arguments if each != "--user"]
             if code := self._pip.run(["install", *where, *arguments]):
                 sys.exit(code)
             for site in [*Path(prefix).glob("**/lib/python*/*-packages")][:1]:
+                found = list(metadata.distributions(path=[str(site)]))
                 if not (self._options.no_deps or self._options.no_index):
-                    found = metadata.distributions(path=[str(site)])
                     self._fetch([r for each in found for r in each.requires or ()], extras=extras)
+                _declare([(each.name, each.version) for each in found], apart=bool(self._target))
                 if (scripts := site.parents[2] / "bin").exists():
                     scripts.rename(site / "bin")
                 self._place(site)
+
+    def _install_directly(self, arguments: list[str]) -> None:
+        """Have pip itself fill a directory from the workspace's files, if the service allows."""
+        with tempfile.NamedTemporaryFile() as report:
+            trial = ["install", *arguments, "--quiet", "--dry-run", "--report", report.name]
+            if code := self._pip.run(trial):
+                sys.exit(code)
+            found = [each["metadata"] for each in json.load(report)["install"]]
+        _declare([(each["name"], each["version"]) for each in found], apart=True)
+        sys.exit(self._pip.run(["install", *arguments]))
 
     def _say(self, line: str) -> None:
         if not self._options.quiet:
             print(line, flush=True)
 
 
-def _ask_service(request: dict[str, Any]) -> dict[str, Any]:
-    """Send a request, after any other pip's, and wait for its reply."""
-    reply = _FOLDER / f"reply-{request['id']}"
+def _declare(own: list[tuple[str, ...]], **fields: bool) -> None:
+    """Give the service the name and version of each distribution from the workspace's own files."""
+    if own:
+        _ask_service(os.urandom(8).hex(), own=own, **fields)
+
+
+def _ask_service(id: str, **fields: Any) -> dict[str, Any]:
+    """Send a request, after any other pip's, and return its reply. Exits if that is a refusal."""
+    reply = _FOLDER / f"reply-{id}"
     with open(_FOLDER / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        (draft := _FOLDER / "draft").write_text(json.dumps(request))
+        (draft := _FOLDER / "draft").write_text(json.dumps({"id": id, **fields}))
         draft.rename(_FOLDER / "request")
         fifo = os.open(_FIFO, os.O_WRONLY | os.O_NONBLOCK)
         os.write(fifo, b"!")
@@ -220,6 +241,8 @@ def _ask_service(request: dict[str, Any]) -> dict[str, Any]:
             time.sleep(0.03)
     answer = json.loads(reply.read_bytes())
     reply.unlink()
+    if "error" in answer:
+        _fail(answer["error"])
     return answer
 
 
