@@ -39,11 +39,11 @@ def serving(new_service, label):
     return start
 
 
-def spinning(service, label):
+def spinning(service, label, code=SPIN):
     """The container in which a child has begun to spin, and that run's future reply."""
     service.client.warm("container_fork")
     said = []
-    reply = in_background(service.execute, SPIN, timeout_s=50, on_stdout=said.append, **BOXED)
+    reply = in_background(service.execute, code, timeout_s=50, on_stdout=said.append, **BOXED)
     wait_for(lambda: said or reply.done(), "the run to start")
     newest = max(
         containers_of(service, label), key=lambda each: int(each["Names"][0].split("-")[2])
@@ -172,7 +172,8 @@ def test_one_reaper_raising_does_not_stop_the_others(serving, label, raising, wo
     service = serving(*ALL[1:], raising=raising.split())
     service.allows_tracebacks = True
     workspace = service.client.workspace(idle_timeout_s=0.1, retention_s=0.1)
-    container, _ = spinning(service, label)
+    # Each reaper has a test above with a child that takes a whole core.
+    container, _ = spinning(service, label, SPIN.replace("pass", "time.sleep(0.1)"))
     wait_for(lambda: state_of(container) is None, f"the {working}")
     assert service.log().count("a chore failed") > 2
     if "workspaces" not in raising:
