@@ -1,49 +1,33 @@
-"""The actor on a node. It holds the execution layer as a single machine's service would."""
+"""The actor on a node: it starts the node's rungs, and passes each call to its handler."""
 
 import asyncio
-import itertools
 import os
-from collections import Counter, deque
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import replace
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from functools import partial
-from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
-from ...sandboxes.egress.proxy import Network, Proxy
-from ...sandboxes.forkable import ForkableSandbox, ParentHandle
+from ...sandboxes.egress.proxy import Proxy
 from ...sandboxes.host import capacity
 from ...sandboxes.host.scratch import Scratch
 from ...sandboxes.protocol import (
-    Job,
-    NoSpace,
-    NotStarted,
-    ParentLost,
     Probe,
     SandboxFatalError,
-    SandboxResult,
-    Unfit,
 )
-from ...sandboxes.registry import Entry
-from ...sandboxes.workspaces import Ended, Resident
-from ..execution.dispatch import MOST_ATTEMPTS
-from ..execution.memory import MemoryBudget
 from ..operations.maintenance import Chore, give_back_memory, repeating
 from ..operations.sweep import Sweep
 from ..rungs import hosting
 from ..rungs.health import Health
 from ..rungs.interpreter import GuestPython
-from ..rungs.protocol import start_any_build, with_workspaces
 from ..settings import Settings, variable
 from . import wire
 from .events import THE_NODE, EventQueue, FrontChannel
 from .network import FrontGatekeeper
-from .sessions import NodeSessions
+from .node_jobs import NodeJobs
+from .node_workspaces import NodeWorkspaces
 from .transfers import NodeFiles
-from .wire import Failure, NodeFacts, PackedJob, PackedResult, ParentFacts, RungState
-
-T = TypeVar("T")
+from .wire import Failure, NodeFacts, RungState
 
 
 class NodeActor:
@@ -52,15 +36,11 @@ class NodeActor:
     def __init__(self) -> None:
         self._events = EventQueue()
         self._calls: dict[int, tuple[asyncio.Task[Any], FrontChannel]] = {}
-        self._abandoned: deque[int] = deque(maxlen=256)  # before they had come
-        self._residents: dict[int, Resident] = {}
-        self._sessions = NodeSessions()
-        self._numbers = itertools.count()
+        self._abandoned: deque[int] = deque(maxlen=256)  # calls cancelled before they came
         self._stack = AsyncExitStack()
-        self._memory_bytes = capacity.memory_bytes()
-        self._budget = MemoryBudget(capacity.available_bytes, host_bytes=self._memory_bytes)
         self._posted: set[asyncio.Task[None]] = set()
         self._told: dict[str, RungState] = {}
+        # Those for jobs and workspaces are added by `start`.
         self._handlers: dict[str, Callable[..., Awaitable[Any]]] = {
             "start": self._on_start,
             "stop": self._on_stop,
@@ -70,15 +50,6 @@ class NodeActor:
             "judge_again": self._on_judge_again,
             "probe": self._on_probe,
             "sweep": self._on_sweep,
-            "prepare": self._on_prepare,
-            "sample": self._on_sample,
-            "execute": self._on_execute,
-            "end_parent": self._on_end_parent,
-            "keep_warm": self._on_keep_warm,
-            "open": self._on_open,
-            "resident": self._on_resident,
-            "call": self._on_call,
-            "session": self._sessions.act,
         }
 
     async def events(self) -> bytes:
@@ -116,7 +87,7 @@ class NodeActor:
         except Exception as error:  # which Ray would give to the front as the node's own failure
             return wire.dumps((self._events.count, Failure.of(RuntimeError(repr(error)))))
 
-    # What `Health` would write into the graph.
+    # `HealthSink`: what a single machine's service would write into the graph.
 
     def set_probe(self, rung: str, available: bool, *probe: Any) -> None:
         """Tell the front of a rung's new state."""
@@ -137,7 +108,7 @@ class NodeActor:
     def set_reward(self, rung: str, value: float) -> None:
         """Do nothing, since the front keeps its own reward for the rung on all nodes."""
 
-    # The node
+    # Handlers
 
     async def _on_start(self, _: FrontChannel, given: dict[str, Any]) -> NodeFacts:
         """Start the rungs. A variable in this node's environment overrides the front's setting."""
@@ -151,13 +122,14 @@ class NodeActor:
         rungs = self._rungs = hosting.local_rungs(settings, scratch, owns_state=False)
         self._stack.push_async_callback(rungs.close)
         self._proxy = Proxy(FrontGatekeeper(self._events))
-        self._files = NodeFiles(
+        files = NodeFiles(
             scratch.path / "files", partial(self._events.ask, THE_NODE, "files"), self._proxy
         )
         registry = rungs.registry
         self._health = Health(self, rungs)
         self._stack.push_async_callback(self._health.close)
-        registry.listeners.append(self)
+        jobs = NodeJobs(rungs, self._health, files, self._proxy, self._events)
+        registry.listeners.append(jobs)
         self._health.update(await rungs.probe())
         for name in rungs.names if settings.prebuild else ():
             self._health.first_probe(name)
@@ -170,6 +142,19 @@ class NodeActor:
             give_back_memory: 5,
         }
         await self._stack.enter_async_context(repeating(chores))
+        workspaces = NodeWorkspaces(rungs, jobs, files, self._proxy, self._events)
+        self._stack.callback(workspaces.close)
+        self._handlers |= {
+            "prepare": jobs.prepare,
+            "sample": jobs.sample,
+            "execute": jobs.execute,
+            "end_parent": jobs.end_parent,
+            "keep_warm": jobs.keep_warm,
+            "open": workspaces.open,
+            "resident": workspaces.act,
+            "call": workspaces.call,
+            "session": workspaces.sessions.act,
+        }
         interpreter = self._guests.interpreter
         return NodeFacts(
             fingerprint=interpreter.likeness(),
@@ -183,8 +168,6 @@ class NodeActor:
         )
 
     async def _on_stop(self, _: FrontChannel) -> None:
-        for resident in list(self._residents.values()):
-            resident.close("the service stopped")
         await self._stack.aclose()
 
     async def _on_abandon(self, _: FrontChannel, number: int) -> None:
@@ -219,207 +202,3 @@ class NodeActor:
             interpreter = self._guests.interpreter
             distributions = frozenset(interpreter.distributions().items())
             self._events.tell("interpreter", interpreter.likeness(), distributions)
-
-    # Parents and runs
-
-    async def _on_prepare(
-        self, _: FrontChannel, rung: str, sent: bytes, hash_seed: str | None, may_wait: bool
-    ) -> tuple[ParentFacts, bool]:
-        """Warm a snapshot. Return its parent's facts, and whether it was cold."""
-        sandbox = self._forking(rung)
-        snapshot = await self._files.blueprint(sent)
-        if not may_wait and (why := start_any_build(sandbox, snapshot)):
-            raise Unfit(why)
-        borrow = partial(sandbox.borrow, sandbox.warm_spec(snapshot, hash_seed))
-        lease = await self._dispatch(rung, borrow, is_plain=snapshot.is_pure and not snapshot.layer)
-        with lease as parent:
-            return self._facts(rung, parent), lease.waited
-
-    async def _on_sample(self, _: FrontChannel, rung: str, sent: bytes) -> ParentFacts:
-        sandbox = self._forking(rung)
-        return self._facts(rung, await sandbox.sample(await self._files.blueprint(sent)))
-
-    async def _on_execute(self, channel: FrontChannel, rung: str, sent: PackedJob) -> PackedResult:
-        job = await self._job(channel, sent)
-        is_plain = job.snapshot.is_pure and not (job.snapshot.layer or job.files or job.env)
-
-        async def attempt() -> SandboxResult:
-            try:
-                return await self._rungs[rung].execute(job, channel)
-            except NotStarted as fault:
-                if channel.has_started:  # whatever the rung says, it must not run again
-                    raise SandboxFatalError(str(fault), SandboxResult()) from None
-                raise
-
-        async with self._memory_for(channel, job):
-            result = await self._dispatch(rung, attempt, is_plain)
-        self._health.succeeded(rung)
-        return wire.packed(result)
-
-    async def _on_end_parent(self, _: FrontChannel, rung: str, key: str, reason: str) -> None:
-        self._rungs.parents.retire_where(lambda each: (each.rung, each.key) == (rung, key), reason)
-
-    async def _on_keep_warm(self, _: FrontChannel, keys: set[str]) -> None:
-        """Exempt these parents from eviction, and no others."""
-        self._rungs.parents.keep_warm_only(keys)
-
-    async def _dispatch(self, rung: str, attempt: Callable[[], Awaitable[T]], is_plain: bool) -> T:
-        """Return the result of `attempt`, made again if a parent was lost, and report a failure.
-
-        This is the node's share of `Dispatcher`, which would count a lost parent against the node.
-        A failure counts at once only if `is_plain`: nothing of a caller's can have caused it.
-        """
-        lost: Counter[str] = Counter()
-        began = monotonic()
-        for _ in range(MOST_ATTEMPTS):
-            try:
-                return await attempt()
-            except NoSpace:
-                raise
-            except SandboxFatalError as fault:
-                if isinstance(fault, ParentLost) and lost[fault.snapshot] < ParentLost.RETRIES:
-                    lost[fault.snapshot] += 1
-                    continue
-                if is_plain and isinstance(fault, NotStarted):
-                    self._health.failed(rung, str(fault), monotonic() - began)
-                else:
-                    self._health.suspect(rung, str(fault))
-                raise
-        raise NotStarted(f"it had not started after {MOST_ATTEMPTS} attempts")
-
-    def added(self, entry: Entry[Any]) -> None:
-        """Tell the front of a new parent."""
-        if isinstance(entry.value, ParentHandle):
-            self._events.tell("added", self._facts(entry.kind, entry.value))
-
-    def removed(self, entry: Entry[Any], reason: str) -> None:
-        """Tell the front of a parent's end."""
-        if isinstance(entry.value, ParentHandle):
-            self._events.tell("removed", entry.key, reason)
-
-    def _facts(self, rung: str, parent: ParentHandle) -> ParentFacts:
-        return ParentFacts(
-            rung,
-            parent.spec.key,
-            self._files.as_sent(parent.spec.snapshot),
-            parent.spec.hash_seed,
-            parent.pid,
-            parent.memory_bytes,
-            parent.template_name,
-            parent.modules,
-            dict(parent.import_ms),
-            parent.sets_up_each_child,
-        )
-
-    def _forking(self, rung: str) -> ForkableSandbox[ParentHandle]:
-        sandbox = self._rungs[rung]
-        assert isinstance(sandbox, ForkableSandbox)
-        return sandbox
-
-    @asynccontextmanager
-    async def _memory_for(self, channel: FrontChannel, job: Job) -> AsyncIterator[None]:
-        """Wait until this node has memory for a job, and count it until the block ends."""
-        budget = self._budget
-        reservation = budget.reservation(job.principal, job.expected_bytes, job.limits.memory_bytes)
-        try:
-            while not budget.try_start(reservation):
-                channel.waiting_for_memory(True)
-                await budget.wait(reservation)
-                channel.waiting_for_memory(False)
-            yield
-        finally:
-            budget.release(reservation)
-
-    async def _job(self, channel: FrontChannel, sent: PackedJob) -> Job:
-        """Unpack a job, with this node's paths and no more memory than this node has."""
-        job = sent.job
-        channel.streams = job.stream
-        if job.limits.memory_bytes > self._memory_bytes:
-            job.limits = replace(job.limits, memory_bytes=self._memory_bytes)
-        job.network = job.network and Network(job.network.access, self._proxy)
-        if sent.snapshot:
-            job.snapshot = await self._files.blueprint(sent.snapshot)
-        return job
-
-    # Workspaces
-
-    async def _on_open(
-        self, channel: FrontChannel, rung: str, sent: PackedJob, life_s: float
-    ) -> Any:
-        """Open a workspace. Return its number, memory, file bytes and its container's age."""
-        sandbox = with_workspaces(self._rungs[rung])
-        if not self._rungs.registry.make_room(0):
-            raise NotStarted("its memory budget is full")
-        attempt = partial(sandbox.open_workspace, await self._job(channel, sent), life_s)
-        resident = await self._dispatch(rung, attempt, is_plain=False)
-        self._rungs.registry.charge(resident)
-        self._residents[number := next(self._numbers)] = resident
-        resident.on_pip = lambda: self._events.tell("pip", number)
-        resident.on_death = lambda _: self._report(number, resident)
-        resident.on_loss = partial(self._events.tell, "interpreter_lost", number)
-        began = resident.container_started_at
-        age_s = None if began is None else monotonic() - began
-        return number, resident.memory_bytes, resident.file_bytes, age_s
-
-    async def _on_call(self, channel: FrontChannel, number: int, sent: PackedJob) -> PackedResult:
-        """Run a job in a workspace."""
-        async with self._memory_for(channel, sent.job):
-            return await self._on_resident(channel, number, "execute", sent)
-
-    async def _on_resident(
-        self, channel: FrontChannel, number: int, action: str, *arguments: Any
-    ) -> Any:
-        """Do one action on a workspace, and report its state afterwards."""
-        if not (resident := self._residents.get(number)):
-            raise Ended("its process has ended")
-        try:
-            match action, arguments:
-                case "execute", [sent]:
-                    return wire.packed(
-                        await resident.execute(await self._job(channel, sent), channel)
-                    )
-                case "connect", [kind, memory_bytes]:
-                    report = partial(self._report, number, resident)
-                    return await self._sessions.open(resident, report, kind, memory_bytes)
-                case "save_files", [kind]:
-                    return await resident.save_files(kind, channel.give)
-                case "restore_files", []:
-                    return await resident.restore_files(channel.chunks())
-                case "digest_variables", [limits]:
-                    return await resident.digest_variables(limits)
-                case "save_variables", [limits, digests, most_bytes]:
-                    return await resident.save_variables(channel.give, limits, digests, most_bytes)
-                case "load_variables", [limits, env]:
-                    return await resident.load_variables(channel.chunks(), limits, env)
-                case "add_layer", [directory]:
-                    return await resident.add_layer(await self._files.copy_of(directory))
-                case "freeze", [rung, sent, life_s]:
-                    return await self._freeze(resident, rung, sent, life_s)
-                case "stop", [reason]:
-                    return resident.stop(reason)
-                case "close", [reason]:
-                    return resident.close(reason)
-                case "use_network", [access]:
-                    return await resident.use_network(Network(access, self._proxy))
-                case "imported", [modules]:
-                    return await resident.imported(modules)
-                case _:
-                    raise ValueError(f"a workspace has no action {action}")
-        finally:
-            self._report(number, resident)
-
-    async def _freeze(self, resident: Resident, rung: str, sent: bytes, life_s: float) -> Any:
-        sandbox = with_workspaces(self._rungs[rung])
-        lease = await sandbox.freeze(resident, await self._files.blueprint(sent), life_s)
-        resident.close("it has become a branch point")
-        with lease as parent:
-            self._rungs.registry.keep_warm(lease.entry)  # until the front says otherwise
-            return self._facts(rung, parent)
-
-    def _report(self, number: int, resident: Resident) -> None:
-        """Tell the front of a workspace's size, and forget the workspace if it has ended."""
-        ended = None if resident.is_stopped else resident.ended  # its files are yet to be saved
-        self._events.tell("resident", number, resident.memory_bytes, resident.file_bytes, ended)
-        if ended:
-            self._residents.pop(number, None)
-            self._rungs.registry.release(resident)

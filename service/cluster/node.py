@@ -5,7 +5,8 @@ import itertools
 import json
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -53,7 +54,7 @@ class _Call:
         self.answering: set[asyncio.Task[Any]] = set()
         self.is_asleep = self._is_paused = False
 
-    def hear(self, event: list[Any]) -> None:
+    def handle_event(self, event: list[Any]) -> None:
         """Pass an event from the node's `FrontChannel` on to the caller's channel."""
         match event:
             case ["started"]:
@@ -70,7 +71,7 @@ class _Call:
         self.channel.started(self)
 
     def sleeping(self, asleep: bool) -> None:
-        self._node.asleep += asleep - self.is_asleep
+        self._node.count_asleep(int(asleep) - int(self.is_asleep))
         self.is_asleep = asleep
         self.channel.sleeping(asleep)
         self._node.offer_room()
@@ -127,10 +128,10 @@ class Node:
         self._on_event = on_event  # called with this node, the kind of event and its values
         self._sender = FileSender(scratch)
         self._outbox = Outbox(actor.post, self.lose)
-        self._wanting_room: deque[asyncio.Future[None]] = deque()
+        self._waiting_for_room: deque[asyncio.Future[None]] = deque()
         self._numbers = itertools.count(THE_NODE + 1)
         self._calls: dict[int, _Call] = {}
-        self._events_heard = 0
+        self._events_handled = 0
         self._has_events = asyncio.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -145,16 +146,29 @@ class Node:
         most_awake = most_quick(self.facts.most_busy)
         return self.running - self.asleep >= most_awake or self.running >= self.facts.most_running
 
+    def count_asleep(self, change: int) -> None:
+        """Add to the number of runs that are asleep."""
+        self.asleep += change
+
+    @contextmanager
+    def reserving(self) -> Iterator[None]:
+        """Count one more run in the node's load, until the block ends."""
+        self.running += 1
+        try:
+            yield
+        finally:
+            self.running -= 1
+
     def want_room(self, woken: asyncio.Future[None]) -> None:
         """Have `woken` completed when this node has room, after those that asked before."""
-        while self._wanting_room and self._wanting_room[0].done():
-            self._wanting_room.popleft()
-        self._wanting_room.append(woken)
+        while self._waiting_for_room and self._waiting_for_room[0].done():
+            self._waiting_for_room.popleft()
+        self._waiting_for_room.append(woken)
 
     def offer_room(self) -> None:
         """Wake one run that waits for room, if there is some."""
-        while self._wanting_room and not self.is_full:
-            if not (woken := self._wanting_room.popleft()).done():
+        while self._waiting_for_room and not self.is_full:
+            if not (woken := self._waiting_for_room.popleft()).done():
                 return woken.set_result(None)
 
     def available_rungs(self) -> list[str]:
@@ -178,7 +192,7 @@ class Node:
         try:
             sent = wire.dumps((call.number, kind, arguments))
             told, answer = wire.loads(await self._send(call.number, sent))
-            while self._events_heard < told and not self.lost:  # such as a run's last output
+            while self._events_handled < told and not self.lost:  # such as a run's last output
                 await self._has_events.wait()
         except ConnectionError as cause:
             self.lose(str(cause))
@@ -191,7 +205,7 @@ class Node:
             self.asleep -= call.is_asleep
             for task in call.answering:
                 task.cancel()
-        if self.lost and not isinstance(answer, PackedResult):  # it is of what has been cleared up
+        if self.lost and not isinstance(answer, PackedResult):  # what it names has gone too
             raise NodeLost(self.lost)
         if isinstance(answer, Failure):
             raise answer.error()
@@ -209,7 +223,7 @@ class Node:
             raise NodeLost(self.lost)
         call.channel = channel
         call.so_far.node = self.name
-        if not sent.job.stream:  # no one is waiting to hear of the true start
+        if not sent.job.stream:  # no one is waiting to handle_event of the true start
             call.started()
         self.running += 1
         try:
@@ -274,8 +288,8 @@ class Node:
             while not self.lost:
                 batch = wire.loads(await self._actor.events())
                 for item in batch if not self.lost else ():
-                    self._hear(*item)
-                self._events_heard += len(batch)
+                    self._handle_event(*item)
+                self._events_handled += len(batch)
                 self._has_events.set()
                 self._has_events.clear()
         except ConnectionError as cause:
@@ -284,14 +298,14 @@ class Node:
             log.exception("the events of node %s could not be followed", self.name)
             self.lose("its events could not be followed")
 
-    def _hear(self, kind: str, *facts: Any) -> None:
+    def _handle_event(self, kind: str, *facts: Any) -> None:
         """Act on one event from the node."""
         match kind, facts:
             case "answer", [number, pickled]:
                 self._outbox.answer(number, pickled)
             case "call", [number, *event]:
                 if call := self._calls.get(number):
-                    call.hear(event)
+                    call.handle_event(event)
             case "question", [number, question, what, arguments]:
                 if what in ("judge", "note"):
                     self._on_event(self, what, question, *arguments)
@@ -304,7 +318,7 @@ class Node:
                     task.add_done_callback(call.answering.discard)
             case "resident", [number, *state]:
                 if resident := self.residents.get(number):
-                    resident.hear(*state)
+                    resident.handle_event(*state)
             case "pip", [number]:
                 if resident := self.residents.get(number):
                     resident.on_pip()

@@ -41,7 +41,8 @@ class ClusterState:
     nodes: Mapping[str, Node]
     parents: RemoteParents
     release: tuple[int, ...]  # of the Python for which the front installs packages
-    # Each is a node's name, a rung's name and a snapshot's id.
+    # The background warm-ups on idler nodes that are under way, and those that have failed. Each
+    # is a node's name, a rung's name and a snapshot's id.
     spreading: set[tuple[str, str, str]] = field(default_factory=set)
     failed_to_spread: set[tuple[str, str, str]] = field(default_factory=set)
 
@@ -122,11 +123,8 @@ class RemoteRung(WorkspaceSandbox):
             lease = key and not seed and self._cluster.parents.registry.lend(self.name, key)
             if self.max_chain and not lease:
                 began = perf_counter()
-                node.running += 1  # or every run that is waiting would choose it too
-                try:
+                with node.reserving():  # or every run that is waiting would choose it too
                     lease = await self._warm_on(node, job.snapshot, seed)
-                finally:
-                    node.running -= 1
                 if lease.waited:
                     waited_s += perf_counter() - began
             with lease or nullcontext():
@@ -156,14 +154,7 @@ class RemoteRung(WorkspaceSandbox):
     async def freeze(self, resident: Resident, point: Blueprint, life_s: float) -> Lease[Any]:
         """Have the workspace's node turn it into a branch point, and lend that parent."""
         assert isinstance(resident, RemoteResident)
-        resident.is_freezing = True
-        try:
-            facts = await resident.ask("freeze", self.name, transfers.as_sent(point), life_s)
-        except Exception:
-            resident.is_freezing = False
-            if resident.ended:
-                resident.on_death(resident.ended)
-            raise
+        facts = await resident.freeze(self.name, transfers.as_sent(point), life_s)
         return self._cluster.parents.lend_or_add(resident.host, facts)
 
     async def _on_best_node(

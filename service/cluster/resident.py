@@ -13,6 +13,7 @@ from ...sandboxes.workspaces import Ended, Resident, Session, Sink
 from . import wire
 from .node import Node, NodeLost
 from .sessions import RemoteSession
+from .wire import ParentFacts
 
 
 class RemoteResident(Resident):
@@ -26,16 +27,16 @@ class RemoteResident(Resident):
         self.node = host.name
         self.memory_bytes, self.file_bytes = memory_bytes, file_bytes
         self.container_started_at = None if age_s is None else monotonic() - age_s
-        self.is_freezing = False  # which ends its process's life as a workspace, and is no death
+        self._is_freezing = False
         host.residents[number] = self
 
-    def hear(self, memory_bytes: int, file_bytes: int, ended: str | None) -> None:
+    def handle_event(self, memory_bytes: int, file_bytes: int, ended: str | None) -> None:
         """Take in the node's report of the process's size, and of its end if it has ended."""
         self.memory_bytes, self.file_bytes = memory_bytes, file_bytes
         if ended and not self.ended:
             self.ended = ended
             del self.host.residents[self._number]
-            if not self.is_freezing:
+            if not self._is_freezing:
                 self.on_death(ended)
 
     async def execute(self, job: Job, channel: Channel) -> SandboxResult:
@@ -79,6 +80,20 @@ class RemoteResident(Resident):
     def stop(self, reason: str) -> None:
         self.host.tell("resident", self._number, "stop", reason)
 
+    async def freeze(self, rung: str, point: bytes, life_s: float) -> ParentFacts:
+        """Have the node turn the process into a branch point's parent, and return its facts.
+
+        That ends it as a workspace, which is reported as a death only if the freezing fails.
+        """
+        self._is_freezing = True
+        try:
+            return await self.ask("freeze", rung, point, life_s)
+        except Exception:
+            self._is_freezing = False
+            if self.ended:
+                self.on_death(self.ended)
+            raise
+
     def close(self, reason: str) -> None:
         if not self.ended:
             self.ended = reason
@@ -112,7 +127,7 @@ class RemoteResident(Resident):
         except NodeLost as loss:
             raise Ended(str(loss)) from None
         except Exception as failure:
-            raise (failures or [failure])[0] from None
+            raise (failures[0] if failures else failure) from None
 
 
 @contextmanager

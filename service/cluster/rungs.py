@@ -29,7 +29,15 @@ _TRY_AGAIN_S = 30
 _START_S = 120
 _STOP_S = 20
 # A node has no use for these, and some are secrets.
-_FRONTS_OWN = {"token", "llm_api_key", "llm_url", "helpers", "audit_log", "ontology", "ray"}
+_FRONT_ONLY_SETTINGS = {
+    "token",
+    "llm_api_key",
+    "llm_url",
+    "helpers",
+    "audit_log",
+    "ontology",
+    "ray",
+}
 
 
 class _FailedStart(NamedTuple):
@@ -88,18 +96,13 @@ class ClusterRungs(Rungs):
 
     def glances(self) -> dict[str, Probe]:
         """Return the most that a probe could show, of each rung that is up on no node yet."""
-        return {
-            name: Probe(True, frozenset().union(*possible), "on the nodes that have it")
-            for name in self.names
-            if not self._union(name).available
-            if (
-                possible := [
-                    each.possible_capabilities
-                    for each in self._states(name)
-                    if each.possible_capabilities is not None
-                ]
-            )
-        }
+        found = {}
+        for name in self.names:
+            of_nodes = (each.possible_capabilities for each in self._states(name))
+            possible = [each for each in of_nodes if each is not None]
+            if possible and not self._union(name).available:
+                found[name] = Probe(True, frozenset().union(*possible), "on the nodes that have it")
+        return found
 
     async def probe(self) -> dict[str, Probe]:
         """Return each rung's probe over all nodes, after waiting for the first nodes to start."""
@@ -193,7 +196,9 @@ class ClusterRungs(Rungs):
         for id in chosen.keys() - self._known.keys():
             is_due = id not in self._failures or self._failures[id].retry_at <= monotonic()
             if is_due and not self._is_closing:
-                node = Node(chosen[id].name, id, members.RayActor(id), self._scratch, self._hear)
+                node = Node(
+                    chosen[id].name, id, members.RayActor(id), self._scratch, self._handle_event
+                )
                 self._known[id] = node
                 self._joining.add(task := asyncio.create_task(self._start_node(node)))
                 task.add_done_callback(self._joining.discard)
@@ -215,7 +220,7 @@ class ClusterRungs(Rungs):
     async def _start_node(self, node: Node) -> None:
         """Start a node's actor, and add the node or note why it failed."""
         try:
-            given = self._settings.model_dump(exclude=_FRONTS_OWN, exclude_unset=True)
+            given = self._settings.model_dump(exclude=_FRONT_ONLY_SETTINGS, exclude_unset=True)
             await asyncio.wait_for(node.start(given), _START_S)
         except Exception as cause:  # of any kind, if it has another release
             why = str(cause) or f"it gave no answer in {_START_S} s"
@@ -229,7 +234,7 @@ class ClusterRungs(Rungs):
             self._nodes[node.name] = node
             self._publish()
 
-    def _hear(self, node: Node, kind: str, *facts: Any) -> None:
+    def _handle_event(self, node: Node, kind: str, *facts: Any) -> None:
         """Take in an event of a node's parents or rungs, or its loss."""
         if kind == "lost":
             del self._known[node.id]
@@ -254,7 +259,7 @@ class ClusterRungs(Rungs):
                 self._publish()
                 self._remote.remove(node, reason)
                 for resident in list(node.residents.values()):
-                    resident.hear(0, 0, reason)
+                    resident.handle_event(0, 0, reason)
 
     def _publish(self) -> None:
         """Tell the registry, the graph and the listeners of a change in the nodes."""
