@@ -43,7 +43,7 @@ def check(text: str, imported: Mapping[str, str] | None = None) -> dict[str, Any
     warnings = slips.borrowed_terms(document, release)
     added = upgrade.additions(document, release, upgrade.earlier_release(document, release), shapes)
     added -= document.graph
-    upgrade.yield_own_terms(document, release)
+    upgrade.drop_redefined_terms(document, release)
     document.graph += added
     document.graph += definitions(release, document.graph)
 

@@ -65,7 +65,7 @@ def additions(document: Document, release: Graph, earlier: Graph, shapes: Graph)
     return added
 
 
-def yield_own_terms(document: Document, release: Graph) -> None:
+def drop_redefined_terms(document: Document, release: Graph) -> None:
     """Take from the release each term of the history that the file has defined for its own use.
 
     The first release let a file define any term that was free, such as :source.

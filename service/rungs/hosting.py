@@ -39,13 +39,19 @@ def allow_more_descriptors() -> None:
 
 
 def _rung_settings(settings: Settings, scratch: Scratch, owns_state: bool) -> RungSettings:
-    lasting = (settings.state_dir, *filter(None, [cache_directory()]))
+    cache = cache_directory()
+    if cache is None:
+        journals = (settings.state_dir,)
+    elif owns_state:
+        journals = (settings.state_dir, cache)
+    else:
+        journals = (cache, settings.state_dir)
     return RungSettings(
         python=settings.python,
         scratch=scratch.path,
         mounts=settings.mount + settings.skills,
         private=(settings.state_dir,),
-        cache=cache_directory(),
+        cache=cache,
         jail=settings.jail,
         landlock_abi=settings.landlock_abi,
         cgroups=settings.cgroups,
@@ -56,7 +62,7 @@ def _rung_settings(settings: Settings, scratch: Scratch, owns_state: bool) -> Ru
             memory_bytes=min(settings.setup_memory_mb * MIB, capacity.memory_bytes()),
             processes=max(settings.max_processes, 64),
         ),
-        journals=lasting if owns_state else lasting[::-1],
+        journals=journals,
         container_memory_bytes=settings.container_memory_mb and settings.container_memory_mb * MIB,
         container_image=settings.container_image,
         container_cpus=settings.container_cpus,
@@ -71,6 +77,7 @@ def _rung_settings(settings: Settings, scratch: Scratch, owns_state: bool) -> Ru
 
 
 def _registry(settings: Settings) -> WarmParentRegistry:
-    budget = (settings.parents_memory_mb or 0) * MIB or capacity.memory_bytes() // 2
+    given_mb = settings.parents_memory_mb
+    budget = given_mb * MIB if given_mb else capacity.memory_bytes() // 2
     fitting = min(16 * capacity.cpus(), capacity.memory_bytes() // _TYPICAL_BYTES)
     return WarmParentRegistry(settings.max_parents or max(fitting, 6), budget)

@@ -1,6 +1,6 @@
 """The table of refusal codes, each with its HTTP status and its meaning.
 
-Codes and statuses are public. A test holds docs/api.md to this table.
+Codes and statuses are public. A test holds docs/reference/api.md to this table.
 """
 
 from typing import NamedTuple

@@ -237,15 +237,15 @@ def _has_clipped_text(result: SandboxResult) -> bool:
 
 async def add_files(reply: ExecuteReply, files: Mapping[str, bytearray]) -> None:
     """Add fetched files to a reply, letting other tasks run between the pieces of a large one."""
-    unbroken = 0
+    since_yield = 0
     for path, data in files.items():
         text = ""
         for start in range(0, len(data), _BASE64_PIECE):
             piece = data[start : start + _BASE64_PIECE]
             text += b64encode(piece).decode()  # in place, where a join would copy it all at once
-            unbroken += len(piece)
-            if unbroken >= _BASE64_PIECE:
-                unbroken = 0
+            since_yield += len(piece)
+            if since_yield >= _BASE64_PIECE:
+                since_yield = 0
                 await asyncio.sleep(0)
         reply["files"][path] = {"base64": text}
 

@@ -1,4 +1,4 @@
-"""The life of snapshots: made, warmed, revoked, deleted; in the graph, on disk and on the rungs."""
+"""Makes, warms, revokes and deletes snapshots: in the graph, on disk and on the rungs."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -267,7 +267,9 @@ class Snapshots:
         snapshots = self._graph.snapshots()
         gone = [each.id for each in snapshots if each.state == "gone"]
         needed = {each.parent for each in snapshots} | self._workspaces.snapshot_ids()
-        for id in [id for id in gone if id not in needed][: max(len(gone) - _MOST_GONE, 0)]:
+        surplus = max(len(gone) - _MOST_GONE, 0)
+        unneeded = [id for id in gone if id not in needed]
+        for id in unneeded[:surplus]:
             self.delete(id)
 
     def review(self) -> None:
