@@ -109,7 +109,8 @@ def _borrow_index(inherited: Path, directory: Path) -> None:
     with suppress(OSError), open(inherited / "lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         if state := read_checked_state(inherited / "index"):
-            shutil.copytree(inherited / "index/store", directory / "index/store", False, None, copy)
+            source, target = inherited / "index/store", directory / "index/store"
+            shutil.copytree(source, target, copy_function=copy)
             write_state(directory / "index", state)
 
 

@@ -1,10 +1,12 @@
 """Paths in a run or a workspace, and the description of what is at one."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal, NotRequired
 
 from pydantic import AfterValidator
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from .refusals import Refusal
 from .text import check_system_text
 
 _LONGEST_NAME = 255
@@ -39,6 +41,14 @@ def guest_path(path: str) -> str:
     except UnicodeEncodeError:
         raise ValueError("it has a lone surrogate, so it is not text") from None
     return ("/" if path.startswith("/") else "") + "/".join(parts)
+
+
+def checked_path(path: str, normalise: Callable[[str], str], fix: str) -> str:
+    """Return `normalise(path)`, or raise the Refusal for a path that it does not take."""
+    try:
+        return normalise(path)
+    except ValueError as fault:
+        raise Refusal("invalid_path", f"The path is refused: {fault}.", fix) from None
 
 
 GuestPath = Annotated[str, AfterValidator(guest_path)]

@@ -104,7 +104,7 @@ class Branching:
                         raise NotForked(f"the rung {rung.name} does not offer Branching here")
                     await self._fork(workspace, rung, resident, request.count, answer)
                 except NotForked as obstacle:
-                    self._give(
+                    self._hand_over(
                         await self._copy(workspace, rung, resident, request, obstacle), answer
                     )
         except Exception as failure:
@@ -141,7 +141,7 @@ class Branching:
             try:
                 opening = self._open_after_one if may_share else self._open
                 branches = await opening(workspace, rung, count)
-                self._give(Branched(workspace.snapshot, branches), answer)
+                self._hand_over(Branched(workspace.snapshot, branches), answer)
             finally:
                 if lease:  # after the answer, since nothing in it depends on this
                     await self._fork_again(workspace, rung, lease)
@@ -169,7 +169,7 @@ class Branching:
             raise
         return Branched(workspace.snapshot, branches, "copy", dropped, str(obstacle))
 
-    def _give(self, branched: Branched, answer: asyncio.Future[Branched]) -> None:
+    def _hand_over(self, branched: Branched, answer: asyncio.Future[Branched]) -> None:
         """Hand the branches to the caller, or end them if it has gone."""
         if answer.cancelled():
             self._end(branched.workspaces, "its caller hung up")

@@ -189,7 +189,7 @@ class WorkspaceCommand:
                     message, blob = await self._session.receive()
                     if message["op"] == "finished":
                         return self._result(message), message["has_survivors"]
-                    self._hear(message, blob)
+                    self._handle_frame(message, blob)
         except SessionLost as loss:
             error = {"type": "CommandEnded", "message": self._end_reason or str(loss)}
             return SandboxResult("killed", -9, error=error | {"traceback": ""}), False
@@ -198,7 +198,7 @@ class WorkspaceCommand:
             status, error = judge("time", None, self.limits)
             return SandboxResult(status, error=error), False
 
-    def _hear(self, message: FromSession, blob: bytes) -> None:
+    def _handle_frame(self, message: FromSession, blob: bytes) -> None:
         if message["op"] == "more":
             self._input_taken.set()
         elif message["op"] == "printed":

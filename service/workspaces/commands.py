@@ -111,13 +111,13 @@ class CommandRunner:
         table, terms = workspace.commands, workspace.terms
         rung, losses = terms.rung, workspace.losses
 
-        def place() -> None:
+        def begin_record() -> None:
             run.begin_attempt(
                 routing, rung, workspace.snapshot, self._executor.environment_of(workspace)
             )
 
         def conclude(result: SandboxResult) -> ExecuteReply:
-            place()  # again, since packages may have been added while it ran
+            begin_record()  # again, since packages may have been added while it ran
             result.snapshot, result.node = snapshot, workspace.node
             workspace.note_change()
             reply = run.record(rung, result)
@@ -134,7 +134,7 @@ class CommandRunner:
             limits, snapshot = job.limits, workspace.snapshot
             variables = await _proxy_variables(resident, job)
             session = await resident.connect("command", limits.memory_bytes)
-            place()
+            begin_record()
             workspace.note_change()
             try:
                 pid = await _spawn(session, request, limits, variables)
@@ -145,7 +145,7 @@ class CommandRunner:
                 raise workspace.gone() if workspace.ending else failure from None
             command = WorkspaceCommand(run.id, request, limits, session, pid)
             table.add(command)
-            leaving.pop_all()  # it has started, so its record will
+            leaving.pop_all()  # it has started, so `conclude` will leave the network
         run.started(command)
         task = asyncio.create_task(command.follow(request.stdin_bytes, conclude))
         self._tasks.add(task)
@@ -189,7 +189,7 @@ async def _in_foreground(command: WorkspaceCommand, ticket: Ticket) -> AsyncIter
 
 
 async def _proxy_variables(resident: Resident, job: Job) -> dict[str, str]:
-    """Give the workspace the job's way out, if it has one, and return the variables for that."""
+    """Give the workspace the job's network access, if any, and return the proxy's variables."""
     try:
         return await resident.use_network(job.network) if job.network else {}
     except Declined as cause:

@@ -135,7 +135,6 @@ class WorkspaceExecutor:
         if language := self._planner.languages.language_of(request):
             routing = await self._planner.languages.narrow(routing, language)
             program = ProgramRun(Program(language, principal, request.compile_timeout_s))
-        self._rungs.capable(routing)
         run.end_phase("plan_ms")
         with self._queue.join(principal.name) as ticket, run.memory, run:
             async with workspace.turn(request.timeout_s) as resident:
@@ -163,7 +162,7 @@ class WorkspaceExecutor:
                     workspace.lose_process(resident, resident.ended)
                 news, workspace.news = workspace.news, News()
                 news.state_lost |= workspace.ended is not None
-                news.tell(reply)
+                news.add_to(reply)
         if program:
             program.add_to(reply)
         await run.add_bulk(reply, result)
@@ -197,9 +196,7 @@ class WorkspaceExecutor:
 
     def routing_for(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
         """Return a workspace's route, or refuse as `check_route` does."""
-        routing = self._waking.route(workspace, principal, also)
-        self._rungs.capable(routing)
-        return routing
+        return self._waking.route(workspace, principal, also)
 
 
 def _call_declined(cause: Declined) -> Refusal:

@@ -10,7 +10,7 @@ from time import time
 from ...sandboxes.guest.system.frames import CHUNK
 from ...sandboxes.guest.system.session_messages import EntryFields, FileOrder, FromSession
 from ...sandboxes.workspaces import Session, SessionLost
-from ..schema.paths import EntryReply, guest_path
+from ..schema.paths import EntryReply, checked_path, guest_path
 from ..schema.refusals import Refusal
 from .file_refusals import file_refusal
 from .workspace import Workspace
@@ -141,11 +141,7 @@ async def in_one_piece(data: bytes) -> AsyncIterator[bytes]:
 
 
 def _checked(path: str) -> str:
-    try:
-        return guest_path(path)
-    except ValueError as fault:
-        fix = "Give an absolute path, or one from the work directory."
-        raise Refusal("invalid_path", f"The path is refused: {fault}.", fix) from None
+    return checked_path(path, guest_path, "Give an absolute path, or one from the work directory.")
 
 
 async def _pieces(

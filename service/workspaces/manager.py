@@ -147,7 +147,7 @@ class Workspaces:
         """End the workspaces whose retention is over, idle readers, and processes at the cap."""
         now = time.time()
         for workspace in self._open.copy().values():
-            if workspace.resident and now >= workspace.expires_at:  # its pause has not come off
+            if workspace.resident and now >= workspace.expires_at:  # it could not be paused
                 workspace.lose_process(workspace.resident, "it reached the maximum age")
             elif workspace.is_paused and not workspace.users:
                 if now >= workspace.used_at + _READER_IDLE_S:

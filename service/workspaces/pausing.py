@@ -172,7 +172,7 @@ class Pausing:
             await asyncio.gather(*pauses, return_exceptions=True)
             await self._points.save_due(self._points.unsaved(), is_urgent=True)
         for workspace in self._workspaces.running():
-            workspace.set_aside("the service stopped")
+            workspace.release_process("the service stopped")
         for workspace in self._workspaces.all():
             workspace.close_reader("the service stopped")
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -270,7 +270,7 @@ class Pausing:
                 _require_all_saved(workspace)
             if workspace.has_commands:  # which must not be writing while the files are saved
                 ending = [each.kill() for each in workspace.commands.running()]
-                workspace.name_commands()
+                workspace.note_ending_commands()
                 await asyncio.gather(*ending)
             variables = await self._save_variables(workspace, resident, news, is_forced)
             await self._saver.save_files(workspace, resident, "thorough")
@@ -293,7 +293,7 @@ class Pausing:
         if workspace.resident is resident:
             workspace.news.add(news)
             workspace.is_unsaved |= is_forced
-            workspace.set_aside(f"it was paused, as {reason}", variables)
+            workspace.release_process(f"it was paused, as {reason}", variables)
             log.info("workspace %s was paused, as %s", workspace.id, reason)
 
     async def _save_variables(

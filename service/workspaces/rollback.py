@@ -47,7 +47,7 @@ class Rollback:
             job = Job.for_workspace(await self._snapshots.blueprint(snapshot), limits)
             room = self._workspaces.room_for(terms.owner, 1, 0)
             with room if workspace.is_paused else nullcontext():
-                _become(workspace, await self._executor.start_unlisted(terms, rung, job))
+                _move_state(workspace, await self._executor.start_unlisted(terms, rung, job))
             self._workspaces.add(workspace)
             await self._saver.write_record_or_later(workspace)
         if workspace.ended:
@@ -61,10 +61,10 @@ def _confinement(terms: Terms) -> tuple[str | None, ...]:
     return terms.owner, terms.rung, policy, terms.snapshot_policy or policy
 
 
-def _become(workspace: Workspace, new: Workspace) -> None:
+def _move_state(workspace: Workspace, new: Workspace) -> None:
     """Move the state and the process of a new workspace into an existing one."""
     workspace.news = News()
-    workspace.set_aside("the workspace was rolled back")
+    workspace.release_process("the workspace was rolled back")
     workspace.news.add(new.news)
     workspace.terms, workspace.blueprint, workspace.files = new.terms, new.blueprint, new.files
     workspace.holds, workspace.added, workspace.environment = new.holds, {}, new.environment
@@ -72,4 +72,4 @@ def _become(workspace: Workspace, new: Workspace) -> None:
     workspace.memory_mb, workspace.has_snapshot_state = new.memory_mb, new.has_snapshot_state
     workspace.has_changed, workspace.is_blueprint_whole = False, True
     if new.resident:
-        workspace.take(new.resident)
+        workspace.use_process(new.resident)

@@ -119,7 +119,7 @@ class Waking:
             workspace.memory_mb = max(workspace.memory_mb, point.state.memory_mb)
             workspace.news.add(point.state.news)
             resident = await self._restored(workspace, rung, 0, dict(job.env))
-        workspace.take(resident)
+        workspace.use_process(resident)
 
     async def wake(self, workspace: Workspace, rung: Rung, needs_s: float) -> None:
         """Give a paused workspace a process that has `needs_s` to live. Raises with no change."""
@@ -138,7 +138,7 @@ class Waking:
             resident.close("it was disallowed as it woke")
             raise
         workspace.has_changed = workspace.is_blueprint_whole = True
-        workspace.take(resident)
+        workspace.use_process(resident)
 
     def _require_allowed(self, workspace: Workspace, distributions: list[tuple[str, str]]) -> None:
         """Refuse if one of the distributions is banned, or the workspace's snapshot is revoked."""

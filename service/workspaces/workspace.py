@@ -102,7 +102,7 @@ class News:
         self.commands_ended += later.commands_ended
         self.notices = [*self.notices, *later.notices][-_MOST_NOTICES:]
 
-    def tell(self, reply: ExecuteReply) -> None:
+    def add_to(self, reply: ExecuteReply) -> None:
         """Put the news in a call's reply."""
         reply["state_lost"], reply["dropped"] = self.state_lost, list(self.dropped)
         if self.commands_ended:
@@ -301,8 +301,8 @@ class Workspace:
             self._no_access = asyncio.Event()
             await self._no_access.wait()
 
-    def take(self, resident: Resident) -> None:
-        """Go on in a new process."""
+    def use_process(self, resident: Resident) -> None:
+        """Make a new process the workspace's own. If the workspace has ended, close it."""
         if self.ended:
             return resident.close(self.ended.reason)
         self.close_reader("the workspace was woken")
@@ -327,20 +327,20 @@ class Workspace:
         if resident is self.resident and not self.ended and not self.is_paused:
             self.news.lose_state(f"{reason}. The files are as they were last saved")
             self.news.lose_files(self.files.left_out)
-            self.set_aside(reason)
+            self.release_process(reason)
             self.is_unsaved = True
 
-    def name_commands(self) -> None:
+    def note_ending_commands(self) -> None:
         """Have the next reply name the commands that are running, as they are about to be ended."""
         named = self.news.commands_ended
         named += [each.id for each in self.commands.running() if each.id not in named]
 
     def end_commands(self, reason: str) -> None:
         """End the commands that are running, and have the next reply name them."""
-        self.name_commands()
+        self.note_ending_commands()
         self.commands.end_all(reason)
 
-    def set_aside(self, reason: str, variables: Blob | None = None) -> None:
+    def release_process(self, reason: str, variables: Blob | None = None) -> None:
         """End the process, and leave the workspace paused."""
         self.end_commands(reason)
         self.commands.shrink()
@@ -357,7 +357,7 @@ class Workspace:
         Returns what is left of its process. The caller saves the files from that, and closes it.
         """
         resident, self.resident = self.resident, None
-        self.set_aside(reason)
+        self.release_process(reason)
         self.stopped = Ending(time.time(), reason)
         self.losses += 1
         self.news.lose_state(reason)

@@ -7,8 +7,7 @@ from urllib.parse import parse_qs
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from ...schema.paths import EntryReply, relative_path
-from ...schema.refusals import Refusal
+from ...schema.paths import EntryReply, checked_path, relative_path
 from ...workspaces.files import WorkspaceFiles
 from ...workspaces.workspace import Workspace
 from ..bodies import IS_IN_THE_WAY, REFUSALS, json_response, principal_of, service_of
@@ -129,8 +128,5 @@ async def _download(request: Request, id: str, path: str) -> Response:
 
 
 def _in_work_directory(path: str) -> str:
-    try:
-        return relative_path(path)
-    except ValueError as fault:
-        fix = "Name a file inside the work directory, or use /files?path= for any other."
-        raise Refusal("invalid_path", f"The path is refused: {fault}.", fix) from None
+    fix = "Name a file inside the work directory, or use /files?path= for any other."
+    return checked_path(path, relative_path, fix)

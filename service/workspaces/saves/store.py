@@ -63,7 +63,7 @@ class SaveStore:
             except (OSError, ValueError, LookupError, TypeError, AttributeError) as cause:
                 self.damaged.add(path.stem)
                 log.error("%s is damaged, and is left out: %r", path, cause)
-        self._count_released(delete=False)
+        self._count_released()  # the loop below decides whether those are deleted
         for path in self._state.listing(BLOBS):
             if path.name not in self._blobs and not self.damaged:  # which may yet be repaired
                 path.unlink()
@@ -122,13 +122,14 @@ class SaveStore:
         if names := self._count_released():
             await asyncio.to_thread(self._unlink, names)
 
-    def _count_released(self, delete: bool = True) -> list[str]:
+    def _count_released(self) -> list[str]:
+        """Take the released blobs off their owners' totals, and return their names."""
         names = []
         while self._released:
             owner, name, size = self._released.popleft()
             self.used_bytes[owner] -= size
             names.append(name)
-        return names if delete else []
+        return names
 
     def _unlink(self, names: list[str]) -> None:
         for name in names:
