@@ -7,7 +7,7 @@ from ...sandboxes.protocol import Blueprint, Job, JobRefused, NotStarted, Parent
 from ...sandboxes.workspaces import Declined, Ended, NoInterpreter, Resident
 from ..access.permissions import hiding_setup, over_quota, require
 from ..execution.context import RunContext
-from ..execution.environments import with_added
+from ..execution.environments import held_apart, with_added, with_apart
 from ..planning.router import Router
 from ..rungs.protocol import Rung, Rungs, with_workspaces
 from ..schema.refusals import Refusal
@@ -51,7 +51,8 @@ class Waking:
 
     async def allowed_rung(self, workspace: Workspace) -> Rung:
         """Return the rung on which a workspace may have a new process, by today's rules."""
-        self._require_allowed(workspace, list(self._holds_now(workspace).items()))
+        apart = held_apart(workspace.environment)
+        self._require_allowed(workspace, [*self._holds_now(workspace).items(), *apart])
         return await self._owners_rung(workspace)
 
     async def open_reader(self, workspace: Workspace) -> Resident:
@@ -130,6 +131,8 @@ class Waking:
         environments = self._context.recorder.environments
         if self._snapshots.find(recipe := recipe_of(workspace.blueprint).id):
             environment = environments.of(recipe, rung.name, resident.node)
+            if apart := held_apart(workspace.environment):
+                environment = with_apart(environment, apart)
             workspace.environment = with_added(environment, added) if added else environment
             workspace.holds = dict(self._graph.tree.holds(recipe)) | dict(added)
         try:  # again, since a running workspace that is disallowed would lose its variables

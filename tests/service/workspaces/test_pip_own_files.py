@@ -55,6 +55,7 @@ def test_another_version_is_on_record_through_a_pause_and_a_later_ban_holds(serv
     spaces, expected = [], []
     for arguments, source in [
         ("own/leaf-2.0-py3-none-any.whl", "workspace"),
+        ("--no-index -f own -t here leaf", "directory"),
     ]:
         spaces.append(space := open_with_wheels(service, tmp_path))
         installing = space.run(f"%pip install -q {arguments}")
