@@ -65,7 +65,6 @@ class MemoryUse:
         self._inherited_bytes = inherited_bytes
         self._stdin = stdin
         self._activity = {cell.guest: procfs.Stat(cell.guest).memory_activity}  # when last measured
-        self._total_bytes = 0
         self._heap_bytes = 0
         self._resident_shared_bytes = 0
         self._mappings: dict[int, int] = {}  # lengths, by inode
@@ -89,11 +88,12 @@ class MemoryUse:
         Far from the limit, the figure may lack a lone guest's last few MiB.
         """
         activity = {pid: stat.memory_activity for pid, stat in members.items()}
-        if activity != self._activity and not self._can_wait(activity, limit):
+        memfds = procfs.deleted_files(members, are_memfds=True)
+        room_bytes = limit - file_bytes - sum(memfds.values())
+        if activity != self._activity and not self._can_wait(activity, room_bytes):
             self._activity = activity
             self._measure_processes(list(members))
         self.follow_host(members)
-        memfds = procfs.deleted_files(members, are_memfds=True)
         # A memfd can be filled with no page fault, and then mapped and closed.
         closed = sum(self._mappings[inode] for inode in self._mapped_memfds - memfds.keys())
         anonymous = sum(
@@ -102,18 +102,23 @@ class MemoryUse:
         mapped = closed + min(anonymous, self._bounds.faulted_bytes)
         memfds.pop(os.fstat(self._stdin).st_ino, None)  # the warden's
         shared = sum(memfds.values()) + file_bytes + min(mapped, self._bounds.host_growth_bytes)
-        self._total_bytes = self._heap_bytes + max(shared, self._resident_shared_bytes)
-        return self._total_bytes
+        return self._heap_bytes + max(shared, self._resident_shared_bytes)
 
-    def _can_wait(self, activity: dict[int, tuple[int, ...]], limit: int) -> bool:
-        """Return whether the guest is alone, and has changed too little to come near its limit."""
+    def _can_wait(self, activity: dict[int, tuple[int, ...]], room_bytes: int) -> bool:
+        """Return whether the guest is alone, has changed little, and cannot be over its limit.
+
+        All its resident pages must fit in `room_bytes`, even those of its parent. It can replace
+        those with huge pages of its own, with few faults and no change in its size.
+        """
         guest = self._cell.guest
         if self._mappings or not activity.keys() == self._activity.keys() == {guest}:
             return False
-        changes = zip(activity[guest], self._activity[guest], strict=True)
-        faults, mapped_bytes, resident_pages = (abs(now - before) for now, before in changes)
-        most_bytes = max(faults, resident_pages) * _PAGE_BYTES + mapped_bytes
-        return most_bytes < min(_MOST_UNMEASURED_BYTES, (limit - self._total_bytes) // 2)
+        faults, mapped_bytes, pages = activity[guest]
+        old_faults, old_mapped_bytes, old_pages = self._activity[guest]
+        changed_bytes = max(faults - old_faults, abs(pages - old_pages)) * _PAGE_BYTES
+        changed_bytes += abs(mapped_bytes - old_mapped_bytes)
+        largest_bytes = max(pages, old_pages) * _PAGE_BYTES + changed_bytes
+        return changed_bytes < _MOST_UNMEASURED_BYTES and largest_bytes < room_bytes
 
     def _measure_processes(self, pids: list[int]) -> None:
         """Read the heaps and mappings, which takes a walk over every page."""

@@ -177,6 +177,22 @@ def test_shared_memory_counts_though_no_process_shows_its_pages(jailed, code):
 
 
 @pytest.mark.slow
+def test_memory_counts_though_it_replaces_the_snapshots_with_few_page_faults(jailed):
+    setup = """
+import mmap
+def filled():
+    block = mmap.mmap(-1, 2**22, mmap.MAP_PRIVATE)
+    block.madvise(mmap.MADV_HUGEPAGE)
+    block[::4096] = bytes([1]) * 1024
+    return block
+blocks = [filled() for _ in range(40)]
+"""
+    code = "import time\nfor n in range(40): blocks[n] = filled()\ntime.sleep(3)"
+    result = jailed.execute(code, snapshot=jailed.snapshot(setup), memory_mb=64)
+    assert verdict(result) == ("memory", "MemoryLimit")
+
+
+@pytest.mark.slow
 def test_an_unused_mapping_is_not_charged_with_others_shared_memory(jailed):
     code = """
 import mmap, time
