@@ -50,8 +50,11 @@ def warm(job: WarmFrame, channel: Wire, inherited: InheritedState) -> Steps[byte
             if step["is_hidden"]:
                 if inherited.has_setup:  # or its pools would be blamed on these imports
                     inherited.stop_pools(own_fds)
+                # They count as its memory, used or not, so they get only a small part of the limit.
+                arenas.reserve(min(_ARENA_BYTES, job["limits"]["memory_bytes"] // 16))
                 yield from _preload(step["imports"], channel, inherited, import_ms)
                 continue
+            arenas.release()  # setup code may need all of the limit
             preloads.has_run_code = True
             inherited.resume()
             for module in step["imports"]:
@@ -104,7 +107,6 @@ def _preload(
 ) -> Steps[None]:
     """Import each module on record, as if it were the only one, and put it out of sight."""
     catalogue, randomness = inherited.preloads.catalogue, inherited.randomness
-    arenas.reserve(_ARENA_BYTES)
     with inherited.preloads.recording(randomness) as recorder:
         for module in modules:
             state = catalogue.state()

@@ -14,3 +14,9 @@ def test_setup_code_has_limits_of_its_own(new_service, cgroups):
             limit,
         )
         assert "WARMGRAPH_SETUP_" in refusal.value.fix and "(" not in refusal.value.detail
+
+
+@pytest.mark.slow
+def test_small_imports_fit_in_a_small_limit(new_service):
+    client = new_service(setup_memory_mb=20, cgroups=0).client
+    assert client.create_snapshot(imports=["wave"])["live"]
