@@ -6,10 +6,14 @@ FROM ${BASE} AS build
 # pip reads the last three from its environment.
 ARG EXTRAS PACKAGES PIP_INDEX_URL PIP_NO_INDEX PIP_CERT
 COPY . /src
+# It installs the checkout, or else warmgraph's own wheel from wheels/.
 RUN cd /src && mkdir -p wheels \
+    && if [ -f pyproject.toml ]; then set -- .; else set -- ./wheels/warmgraph-*.whl; fi \
+    && if [ $# != 1 ] || [ ! -e "$1" ]; then \
+        echo "Build in a checkout, or put exactly one wheel of warmgraph in wheels/." >&2; exit 1; fi \
     && python3 -m venv /opt/warmgraph \
     && /opt/warmgraph/bin/pip install --no-cache-dir --disable-pip-version-check \
-        --find-links wheels ".${EXTRAS:+[$EXTRAS]}" ${PACKAGES}
+        --find-links wheels "$1${EXTRAS:+[$EXTRAS]}" ${PACKAGES}
 
 FROM ${BASE}
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /var/lib/warmgraph \

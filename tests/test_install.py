@@ -14,7 +14,8 @@ from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[1]
 UV = find_uv_bin()
-LITTER = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+# Every hidden file but .dockerignore, which the wheel holds.
+LITTER = shutil.ignore_patterns(".[!d]*", "__pycache__", "*.egg-info", "build", "dist")
 AT_THE_BOUNDS = (
     "kg/endpoint/test_query_service.py::test_bad_queries_are_refused_by_name",
     "service/rest/test_connections.py",
@@ -111,6 +112,13 @@ def test_wheel_holds_every_file_of_every_part_and_no_other(source, wheel):
         for part in parts
         for path in (source / part).rglob("*")
         if path.is_file() and path.suffix != ".md"
+    }
+    deployment = [source / name for name in (".dockerignore", "Dockerfile", "compose.yaml")]
+    data = "-".join(wheel.name.split("-")[:2]) + ".data/data"
+    expected |= {
+        f"{data}/share/warmgraph/{path.relative_to(source)}"
+        for path in (*deployment, *(source / "deploy").rglob("*"))
+        if path.is_file()
     }
     with zipfile.ZipFile(wheel) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info/" not in name}

@@ -140,9 +140,9 @@ def test_the_make_targets_exist():
     assert "test" in named and named - targets == set()
 
 
-def test_extras_exist_and_are_installed_from_the_checkout():
+def test_extras_exist_and_no_index_is_asked_for_warmgraph():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     manual = "".join(path.read_text() for path in PAGES)
-    assert re.findall(r"pip install '?warmgraph.*", manual) == []
+    assert re.findall(r"pip install '?warmgraph(?!\S* @ ).*", manual) == []
     named = ",".join(re.findall(r"'\.\[(.*?)\]'", manual)).split(",")
     assert set(named) == set(project["optional-dependencies"])
