@@ -4,9 +4,11 @@ Every route, field, setting, command and flag is public, since the OpenAPI docum
 shows it. A Python name, a term or a query is public only once the manual shows it.
 """
 
+import ast
 import dataclasses
 import inspect
 import re
+import tomllib
 from importlib import import_module
 from pathlib import Path
 
@@ -51,6 +53,11 @@ _IMPORTS = {
     "sandboxes.wasm.direct": {"Direct": "run"},
     "service.embedded": {"embedded_client": ""},
 }
+# The same for the plug-ins in client/. Their frameworks cannot be imported beside our own pins.
+_PLUG_INS = {
+    "deepagents": {"WarmgraphSandbox": "workspace close __enter__ __exit__"},
+    "inspect_ai": {"WarmgraphConfig": ""},
+}
 # The manual's table of named queries for users. The service's own may change with its planner.
 _USERS_QUERIES = {
     *("ancestors", "descendants", "lineage", "common_ancestor", "supersets", "holders"),
@@ -77,6 +84,8 @@ def _interfaces():
     yield from _http()
     yield from _commands("warmgraph", typer.main.get_command(app))
     yield from _imports()
+    yield from _plug_ins()
+    yield from _packaging()
     yield from _queries()
 
 
@@ -112,6 +121,36 @@ def _imports():
             yield f"import warmgraph.{module}.{name}"
             has = {*dir(value), *inspect.get_annotations(value)}
             yield from (f"attribute {name}.{each}" for each in members.split() if each in has)
+
+
+def _plug_ins():
+    """Read from their source."""
+    for module, names in _PLUG_INS.items():
+        tree = ast.parse((_CHECKOUT / "client" / f"{module}.py").read_text())
+        for kind in (each for each in tree.body if isinstance(each, ast.ClassDef)):
+            for decorator in map(ast.unparse, kind.decorator_list):
+                for name in re.findall(r"sandboxenv\(name='(\w+)'", decorator):
+                    yield f"inspect sandbox {name}"
+            if kind.name in names:
+                yield f"import warmgraph.client.{module}.{kind.name}"
+                yield from _class_in_source(kind, names[kind.name].split())
+
+
+def _class_in_source(kind, members):
+    methods = {each.name: each for each in kind.body if isinstance(each, ast.FunctionDef)}
+    has = {*methods, *re.findall(r"\bself\.(\w+) = ", ast.unparse(kind))}
+    yield from (f"attribute {kind.name}.{each}" for each in members if each in has)
+    if constructor := methods.get("__init__"):
+        places = {each.arg: place for place, each in enumerate(constructor.args.args) if place}
+        places |= {each.arg: "=" for each in constructor.args.kwonlyargs}
+        for name, place in places.items():
+            yield f"argument {kind.name}.__init__ {name} {place}"
+
+
+def _packaging():
+    project = tomllib.loads((_CHECKOUT / "pyproject.toml").read_text())["project"]
+    yield from (f"extra {name}" for name in project["optional-dependencies"])
+    yield from (f"entry point inspect_ai {name}" for name in project["entry-points"]["inspect_ai"])
 
 
 def _queries():
