@@ -31,7 +31,7 @@ class Meter:
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
         # In a workspace: kills another process for the limit named, and says whether it has.
-        self.relieve: Callable[[str], bool] | None = None
+        self.kill_offender: Callable[[str], bool] | None = None
         self._disk = None if cell.plan.namespaces else DiskUse(cell)  # a tmpfs limits itself
         self._has_started = False
         self._cpu_base = 0.0
@@ -180,13 +180,18 @@ class WatchdogMeter(Meter):
     def breach(self) -> str | None:
         members = self._member_stats()
         if sum(each.threads for each in members.values()) > self._limits["processes"]:
-            return None if self.relieve and self.relieve("processes") else "processes"
+            return None if self.kill_offender and self.kill_offender("processes") else "processes"
         self._cpu_share.enforce(members)
         held = self._sample(members, afresh=False)
         if held > self._limits["memory_bytes"]:  # perhaps by files that have since been removed
             held = self._sample(members, afresh=True)
         is_over = held > self._limits["memory_bytes"]
-        if is_over and self.relieve and not self.memory_ending() and self.relieve("memory"):
+        if (
+            is_over
+            and self.kill_offender
+            and not self.memory_ending()
+            and self.kill_offender("memory")
+        ):
             return None
         self._peak = max(self._peak, held)
         return "memory" if self._peak > self._limits["memory_bytes"] else None
@@ -250,7 +255,7 @@ class CgroupMeter(Meter):
             self._group.peak_bytes()  # which takes a sample
         if not self._group.shares_cpu:
             self._cpu_share.enforce(self._member_stats())
-        if self.relieve and self._cell.has_forked():
+        if self.kill_offender and self._cell.has_forked():
             self._rank_subprocesses()
         return self.memory_ending()
 
@@ -268,7 +273,7 @@ class CgroupMeter(Meter):
         """
         if (kills := self._group.oom_kills()) == self._oom_kills:
             return None
-        if self.relieve and procfs.is_running(self._cell.guest):
+        if self.kill_offender and procfs.is_running(self._cell.guest):
             if kills != self._outlived[0]:
                 self._outlived = (kills, time.monotonic())
             elif time.monotonic() - self._outlived[1] > _DYING_S:

@@ -89,7 +89,7 @@ class Sessions:
 
     def meet_interpreter(self) -> None:
         """Take a new interpreter's first frame, its variables, and spare it from now on."""
-        self._jobs.meter.relieve = self._relieve
+        self._jobs.meter.kill_offender = self._kill_offender
         if self._server:
             self._jobs.child.set_oom_score(priority.oom_score_beside_commands())
         channel = self._jobs.child.channel
@@ -289,7 +289,7 @@ class Sessions:
     def _memory_kills(self) -> int:
         return self._cell.cgroup.oom_kills() if self._cell.cgroup else self._own_kills
 
-    def _relieve(self, limit: str) -> bool:
+    def _kill_offender(self, limit: str) -> bool:
         """Kill what has taken the cell past a limit, unless that is the interpreter itself."""
         return self._kill_largest() if limit == "memory" else self._kill_most_numerous()
 
