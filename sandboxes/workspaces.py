@@ -41,7 +41,7 @@ class SessionLost(Exception):
 
 
 class Session(ABC):
-    """One command or file operation in a workspace. `session_messages` has its frames."""
+    """One command or file operation in a workspace. `messages.sessions` has its frames."""
 
     @abstractmethod
     def send(self, message: ToSession, blob: bytes = b"") -> None:

@@ -6,8 +6,8 @@ from time import monotonic
 from typing import Any
 
 from ...sandboxes.egress.proxy import Network
-from ...sandboxes.guest.system.messages import ScanKind
-from ...sandboxes.guest.system.session_messages import SessionKind
+from ...sandboxes.guest.system.messages.file_log import ScanKind
+from ...sandboxes.guest.system.messages.sessions import SessionKind
 from ...sandboxes.protocol import Channel, Job, Limits, SandboxResult
 from ...sandboxes.workspaces import Ended, Resident, Session, Sink
 from . import wire

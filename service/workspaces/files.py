@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from time import time
 
 from ...sandboxes.guest.system.frames import CHUNK
-from ...sandboxes.guest.system.session_messages import EntryFields, FileOrder, FromSession
+from ...sandboxes.guest.system.messages.sessions import EntryFields, FileOrder, FromSession
 from ...sandboxes.workspaces import Session, SessionLost
 from ..schema.paths import EntryReply, checked_path, guest_path
 from ..schema.refusals import Refusal

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from ....kg import ADMIN
-from ....sandboxes.guest.system.messages import ScanKind
+from ....sandboxes.guest.system.messages.file_log import ScanKind
 from ....sandboxes.protocol import MIB, Blueprint, Job, Limits
 from ....sandboxes.workspaces import Declined, Resident
 from ...execution.context import RunContext

@@ -24,13 +24,11 @@ send anything, so a warden checks each field that it takes from one.
 from .answers import FromWarden
 from .callbacks import CallbackMessage
 from .child import FromChild, ToChild
-from .file_log import LogPartFrame, ScanKind, ToFileLog
+from .file_log import LogPartFrame, ToFileLog
 from .orders import LaunchFrame, NewCellFrame, ToWarden
 from .sessions import SessionMessage
 from .vm import VmMessage
 from .wasm import WasmMessage
-
-__all__ = ["AnyMessage", "ScanKind"]
 
 AnyMessage = (
     LaunchFrame
