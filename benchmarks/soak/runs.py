@@ -42,14 +42,15 @@ NUMPY = Kind("numpy", "import numpy\nassert numpy.arange(4).sum() == 6")
 PANDAS = Kind("pandas", "import pandas\nassert pandas.Series([1, 2]).sum() == 3")
 WELL_BEHAVED = (PLAIN, NUMPY, PANDAS)
 
-# Each ends by itself within half a minute, in case the limit that it runs into does not hold.
+# Each soon ends by itself, in case the limit that it runs into does not hold.
 MISBEHAVING = (
     Kind("raises", "raise RuntimeError('on purpose')", "error"),
     Kind("exits abruptly", "import os\nos._exit(3)", "error"),
     Kind("kills itself", "import os\nos.kill(os.getpid(), 15)", "killed"),
+    # By its CPU time, since a timeout leaves out the waits for a core.
     Kind(
         "spins",
-        "import time\nend = time.monotonic() + 20\nwhile time.monotonic() < end: pass",
+        "import time\nwhile time.process_time() < 20: pass",
         "timeout",
         {"timeout_s": 1},
     ),
