@@ -2,8 +2,19 @@
 
 import sys
 
-# Before anything else is imported. `site` needs `pwd` only because the agent has no HOME yet.
-AT_START_UP = set(sys.modules) - {"pwd"}
+
+def _modules_at_start_up() -> set[str]:
+    """Return the modules that a script would find loaded. Call it before any import."""
+    names = list(sys.modules)
+    if "site" in names:  # a module moves to the end once loaded; from 3.13 `-c` adds `linecache`
+        del names[names.index("site") + 1 :]
+    # `site` imports `pwd` only because the agent has no HOME yet, but a .pth file may need it too.
+    if not any("pwd" in getattr(sys.modules[name], "__dict__", ()) for name in names):
+        return set(names) - {"pwd"}
+    return set(names)
+
+
+AT_START_UP = _modules_at_start_up()
 
 PACKAGE = "_warmgraph"
 # The module whose `main` starts each role.

@@ -154,5 +154,6 @@ class ClockReading(Effect):
 
 
 def current_list(module: str, name: str) -> list[Any]:
-    """Return a module's list, or that of its C half if the module has not been imported."""
-    return getattr(modules.get(module) or modules[f"_{module}"], name)
+    """Return a module's list, or that of its C half until the module has taken that over."""
+    found = getattr(modules.get(module), name, None)
+    return getattr(modules[f"_{module}"], name) if found is None else found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _sre  # pyright: ignore[reportMissingImports]
 import atexit
 import linecache
 import os
@@ -44,6 +45,16 @@ def _share_register(module: Any) -> None:
         module.register = atexit.register
 
 
+def _share_patterns(module: Any) -> None:
+    """Have the program's `_sre` make patterns and templates of the same types as the agent's.
+
+    From 3.12 the agent's `Pattern.sub` has the program's `re` compile its replacement text, and
+    refuses a template from another copy of `_sre`.
+    """
+    if module is not None and hasattr(_sre, "template"):
+        vars(module).update(compile=_sre.compile, template=vars(_sre)["template"])
+
+
 class _FollowedLock:
     """An import's lock, with functions that are called once the import has ended."""
 
@@ -72,6 +83,7 @@ class Preloads:
         self.on_load: dict[str, Callable[[Any], None]] = {
             "linecache": _share_sources,
             "atexit": _share_register,
+            "_sre": _share_patterns,
         }
         self._recorder: ImportRecorder | None = None
         self.has_run_code = False  # whether a caller's code has, which may have changed anything

@@ -6,6 +6,7 @@ import builtins
 import ctypes
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from typing import Any
 _IMPORTLIB = vars(modules["_frozen_importlib"])
 _ENVIRON = vars(os.environ)
 _C_ENVIRON = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.pythonapi, "environ")
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)  # from 3.15
 _dropped_registries: list[object] = []
 # These modules' handlers of a fork only renew locks and forget other threads, so a fork that comes
 # before their first use needs none. From 3.13 that of `threading` also notes the new thread's id.
@@ -69,6 +71,10 @@ def replace_module_locks(make_lock: Callable[[str], Any]) -> Callable[[str], Any
     """
     usual = _IMPORTLIB["_ModuleLockManager"]
     _IMPORTLIB["_ModuleLockManager"] = make_lock
+    # From 3.15 a submodule's import takes this lock, which holds its packages' too.
+    if with_packages := _IMPORTLIB.get("_HierarchicalLockManager"):
+        _IMPORTLIB["_HierarchicalLockManager"] = make_lock
+        return lambda name: with_packages(name) if "." in name else usual(name)
     return usual
 
 
@@ -101,9 +107,9 @@ def reporting_imports(report: Callable[[str], None]) -> Iterator[None]:
                 report(f"{name}.{each}")
         return module
 
-    def load_and_report(name: str, importer: Any) -> Any:
+    def load_and_report(name: str, importer: Any, **options: Any) -> Any:
         try:
-            return usual_load(name, importer)
+            return usual_load(name, importer, **options)
         finally:
             report(name)
 
@@ -116,6 +122,16 @@ def reporting_imports(report: Callable[[str], None]) -> Iterator[None]:
     finally:
         builtins.__import__ = usual_import
         _IMPORTLIB["_find_and_load"] = usual_load
+
+
+def is_resolved_import(before: Any, after: Any) -> bool:
+    """Return whether a variable held a `lazy import`, and now has what that names."""
+    if type(before) is not _LAZY_IMPORT:
+        return False
+    name = repr(before).split("'")[1]  # `resolve` could run an import
+    module, _, attribute = name.rpartition(".")
+    members = getattr(modules.get(module), "__dict__", {})
+    return modules.get(name, before) is after or members.get(attribute, before) is after
 
 
 def _map_memory() -> memoryview | None:
@@ -169,7 +185,14 @@ def clear_attribute_cache() -> None:
 def note_new_filters() -> None:
     """Tell `warnings` that its list of filters has changed."""
     names = vars(modules["_warnings"])
-    (names.get("_filters_mutated") or vars(modules["warnings"])["_filters_mutated"])()
+    if sys.version_info < (3, 14):
+        names["_filters_mutated"]()
+        return
+    names["_acquire_lock"]()
+    try:
+        names["_filters_mutated_lock_held"]()
+    finally:
+        names["_release_lock"]()
 
 
 def logging_levels(logging: Any) -> list[dict[Any, Any]]:

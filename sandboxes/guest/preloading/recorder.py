@@ -118,12 +118,22 @@ class ImportRecorder:
         self._charge_changes()
         module = sys.modules.get(name)
         if module is not None and not catalogue.given >> number & 1:
+            if self._is_by_product(name, module):
+                catalogue.by_products |= 1 << number
             catalogue.set_loaded(number, module)
             if isinstance(getattr(module, "__loader__", None), ExtensionFileLoader):
                 self._note_extension(name, number, module)
         self._inputs.end(number)
         self._settings = [read() for read, _ in self._all_settings()]  # there may now be more
         self._stack.pop()
+
+    def _is_by_product(self, name: str, module: Any) -> bool:
+        """Return whether a submodule came with its package, as `collections.abc` does from 3.13."""
+        catalogue = self._catalogue
+        return any(
+            catalogue.names[each] == name and catalogue.modules[each] is module
+            for each in masks.members(catalogue.by_products & catalogue.given)
+        )
 
     def _note_extension(self, name: str, number: int, module: Any) -> None:
         """Record an extension module, and the imports that its C code made unseen."""

@@ -189,6 +189,8 @@ def _is_patch(holder: Any, key: Any, before: Any, after: Any) -> bool:
         return False  # each child forgets it, and works it out again from the same variables
     if key == "filters" and holder is sys.modules.get("warnings"):
         return False  # `catch_warnings` swaps the list, whose items `_would_warn` judges
+    if internals.is_resolved_import(before, after):
+        return False
     return not (
         (before is ABSENT and _is_from_submodule(holder, key, after)) or _is_the_agents(after)
     )

@@ -19,6 +19,7 @@ cloudpickle: Any = import_module(".cloudpickle", __package__)  # which the servi
 
 STALL_S = 5
 _STALLED = f"its pickling made no progress for {STALL_S} s"
+_HAS_LAZY_ANNOTATIONS = sys.version_info >= (3, 14)
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _AGENT = "_warmgraph."  # how the names of its modules begin
 _CachedFunction = type(functools.lru_cache(len))
@@ -60,7 +61,11 @@ class VariablePickler(cloudpickle.Pickler):
             return rebuilding.code_in_file, (value.co_filename, *fields)
         if kind is FunctionType and (holder := _module_patched_with(value)):
             return rebuilding.attribute, (holder, value.__name__)
+        if _HAS_LAZY_ANNOTATIONS and kind is FunctionType and value.__module__ == "__main__":
+            value = _with_annotations(value)
         reduced = super().reducer_override(value)
+        if _HAS_LAZY_ANNOTATIONS and issubclass(kind, type) and reduced is not NotImplemented:
+            _keep_annotations(value, reduced)
         is_by_value = kind is FunctionType and reduced is not NotImplemented
         if is_by_value and self._references.get(id(value.__globals__)) == NAMESPACE:
             # cloudpickle would give the function a copy of the globals that it names.
@@ -148,3 +153,29 @@ def _reduce_file(file: Any) -> Any:
 
 def _address(array: Any) -> int:
     return array.__array_interface__["data"][0]
+
+
+def _annotations(value: Any) -> dict[str, Any]:
+    """Evaluate a function's or class's annotations, or give their text if a name is undefined."""
+    try:
+        return value.__annotations__
+    except NameError:
+        library = import_module("annotationlib")
+        return library.get_annotations(value, format=library.Format.STRING)
+
+
+def _with_annotations(function: Any) -> Any:
+    """Return a copy of a function whose annotations cloudpickle can read."""
+    code, closure = function.__code__, function.__closure__
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__dict__"):
+        setattr(copy, name, getattr(function, name))
+    copy.__annotations__ = _annotations(function)
+    return copy
+
+
+def _keep_annotations(kind: type, reduced: Any) -> None:
+    """Add a class's annotations to its state, since cloudpickle drops the code that makes them."""
+    if vars(kind).get("__annotate_func__") and len(reduced) > 2:
+        attributes, _ = reduced[2]
+        attributes["__annotations_cache__"] = _annotations(kind)

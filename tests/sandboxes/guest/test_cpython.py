@@ -78,6 +78,33 @@ with internals.recording_environment_reads(names.add):
     os.environ.copy()
 assert None in names
 """,
+    "a warning shows again once the filters have changed, without the module `warnings`": """
+import _warnings, io, sys
+sys.modules.pop("warnings", None)
+internals.note_new_filters()
+sys.stderr, registry = io.StringIO(), {}
+for step in (int, int, internals.note_new_filters):
+    step()
+    _warnings.warn_explicit("again", UserWarning, "file", 1, registry=registry)
+shown, sys.stderr = sys.stderr.getvalue(), sys.__stderr__
+assert shown.count("again") == 2, shown
+""",
+    "the import of a package and of its submodule each ask for a lock": """
+asked = []
+usual = internals.replace_module_locks(lambda name: (asked.append(name), usual(name))[1])
+import xml.parsers
+assert {"xml", "xml.parsers"} <= set(asked), asked
+""",
+    "a lazy import that has been resolved is told from a patch": """
+import sys
+assert not internals.is_resolved_import(None, None)
+if sys.version_info >= (3, 15):
+    exec("lazy import wave; lazy from colorsys import rgb_to_hsv")
+    before = dict(globals())
+    for name, value in {"wave": wave, "rgb_to_hsv": rgb_to_hsv}.items():
+        assert internals.is_resolved_import(before[name], value)
+        assert not internals.is_resolved_import(before[name], print)
+""",
     "a dict counts its changes, and can swap its items": """
 one, other = {"a": 1}, dict.fromkeys("bcdefghijk")
 if (before := internals.change_count(one)) is not None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.answers import asking_if_preloaded
-from support.differential import in_python, in_service
+from support.differential import in_python, in_service, interpreters
 from support.jails import CONTAINER, JAILS, in_modes
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
@@ -129,6 +129,17 @@ def test_a_library_that_asks_for_the_temporary_folder_stays_warm(new_service, tm
     assert service.execute(code, imports=["after"]).stdout == "True\n"
     code = "import tempfile; tempfile.tempdir = 'mine'; import asks; print(asks.FOLDER)"
     assert service.execute(code, imports=["after"]).stdout == "mine\n"
+
+
+@slow
+@pytest.mark.parametrize("python", interpreters())
+def test_the_standard_library_is_preloaded_on_each_interpreter(new_service, python):
+    service = new_service("--python", python)
+    for module in ("typing", "email.parser"):
+        code = asking_if_preloaded(module, "import collections")
+        assert service.execute(code, imports=[module]).stdout == "True\n"
+    case = {"code": "import sys, json" + SHARED_STATE}
+    assert in_service(service, case) == in_python(case, python)
 
 
 @slow

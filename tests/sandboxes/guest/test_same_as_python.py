@@ -16,6 +16,12 @@ VERSION_SENSITIVE = (
     *("a chain of exceptions", "finalisers of globals", "an executor left open", "PYTHONOPTIMIZE"),
     *("a pool by spawn", "both sides of a fork run to the end", "a process that is not joined"),
 )
+# From 3.14 annotations are evaluated only when they are read, and so may name what is undefined.
+ANNOTATED = """import sys
+class Point:
+    x: int
+exec(f"def move(to: {'Later' if sys.version_info >= (3, 14) else 'int'}, *, by=2): return to + by")
+"""
 known_answers = pytest.mark.parametrize("case", cases("known_answers"), ids=lambda c: c["name"])
 
 
@@ -69,6 +75,12 @@ def test_guests_can_run_on_another_interpreter(new_service, python):
     service = new_service("--python", python)
     got = {name: in_service(service, PROGRAMS[name]) for name in VERSION_SENSITIVE}
     assert got == {name: in_python(PROGRAMS[name], python) for name in VERSION_SENSITIVE}
+    with service.client.workspace() as workspace:
+        assert workspace.execute("%pip --version").stdout.startswith("pip ")
+        assert workspace.execute(ANNOTATED).ok
+        workspace.pause()
+        woken = workspace.execute("Point.__annotations__, list(move.__annotations__), move(1)")
+    assert (woken.result, woken.dropped) == ("({'x': <class 'int'>}, ['to'], 3)", [])
 
 
 @pytest.mark.slow
