@@ -177,6 +177,10 @@ class Tree(StoredForest):
             self._forest.revoke(id, reason)
         return self._refresh(self._forest.subtree(id))
 
+    def revocation(self, id: str) -> str | None:
+        """Return why this snapshot itself was revoked, even if an edit has dropped it since."""
+        return self._forest.revocation(id)
+
     def reinstate(self, ref: str, save: Save = keep_in_memory) -> list[str]:
         """Undo the revocations of a snapshot and its descendants. Return those that had one."""
         subtree = self._forest.subtree(self.find(ref).id)

@@ -126,5 +126,7 @@ def _notes(workspace: Workspace, is_closed: bool = False, lost_state: object = F
         return ["The workspace is closed."]
     if workspace.ended:
         return [f'The workspace has ended, and its state is lost. Give "{NEW}".']
+    if workspace.stopped:
+        return [f'The workspace was stopped. Its files can be read. To run code, give "{NEW}".']
     lost = ["Its variables are lost. Its files are still there."] if lost_state else []
     return [*lost, f"workspace: {workspace.id}"]

@@ -252,10 +252,12 @@ class Snapshots:
         if was_alias or self._graph.tree.remove_name(ref, principal, self._archive.save):
             audit.record("snapshot_name_deleted", snapshot=snapshot.id, name=ref)
             return
-        in_use = self._workspaces.snapshot_ids(with_stopped=snapshot.state != "revoked")
+        is_revoked = snapshot.state == "revoked"
+        in_use = self._workspaces.snapshot_ids(with_stopped=not is_revoked)
         if not snapshot.declared and snapshot.id in in_use:
             detail = f'Open workspaces were forked from "{snapshot.name or snapshot.id}".'
-            raise Refusal("snapshot_in_use", detail, "Delete them first, or revoke it.")
+            fix = "Delete them first." if is_revoked else "Delete them first, or revoke it."
+            raise Refusal("snapshot_in_use", detail, fix)
         for id in self._graph.remove_snapshot(snapshot.id, self._archive.save):
             self._rungs.parents.retire([id], "its snapshot was deleted")
             self._blueprints.pop(id, None)

@@ -48,6 +48,8 @@ class Workspaces:
         self.on_pip: Callable[[Workspace], None] | None = None
         # Stops a running workspace for a reason, and saves its files.
         self.stop: Callable[[Workspace, str], None] | None = None
+        # Kills the new processes of workspaces that are disallowed before they have woken.
+        self.review_waking: Callable[[], None] | None = None
         self._registry, self._parents = rungs.registry, rungs.parents
         self._open: dict[str, Workspace] = {}
         self._ended: FIFOCache[str, Workspace] = FIFOCache(_REMEMBERED)
@@ -165,6 +167,8 @@ class Workspaces:
         """
         for workspace in self.running():
             self._stop_unless_allowed(workspace)
+        if self.review_waking:
+            self.review_waking()
         for workspace in self._open.values():
             if workspace.reader and self._revoked([workspace.reader.snapshot]):
                 workspace.close_reader("its snapshot was revoked")

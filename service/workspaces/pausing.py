@@ -55,6 +55,7 @@ class Pausing:
         self._turns = asyncio.Semaphore(_AT_ONCE)
         workspaces.prepare, workspaces.require_room = self._prepare, self.require_room
         workspaces.stop, workspaces.open_reader = self._stop, self._open_reader
+        workspaces.review_waking = waking.review
 
     def load(self) -> None:
         """Add the workspaces and branch points that the state directory has, all paused."""

@@ -37,6 +37,7 @@ class Waking:
         self._context, self._graph = context, context.graph
         self._router, self._rungs, self._snapshots = router, rungs, snapshots
         self._saver, self._points = saver, points
+        self._restoring: dict[Resident, Workspace] = {}  # processes that are being given a save
 
     def route(self, workspace: Workspace, principal: Principal, also: list[str]) -> Routing:
         """Route a workspace to its own rung, or refuse if that lacks `also` or is not allowed."""
@@ -51,9 +52,19 @@ class Waking:
 
     async def allowed_rung(self, workspace: Workspace) -> Rung:
         """Return the rung on which a workspace may have a new process, by today's rules."""
-        apart = held_apart(workspace.environment)
-        self._require_allowed(workspace, [*self._holds_now(workspace).items(), *apart])
+        self._require_may_start(workspace)
         return await self._owners_rung(workspace)
+
+    def review(self) -> None:
+        """Kill the processes of workspaces that have been disallowed while they are restored.
+
+        Loading variables runs the workspace's code.
+        """
+        for resident, workspace in list(self._restoring.items()):
+            try:
+                self._require_may_start(workspace)
+            except Disallowed:
+                resident.close("it was disallowed as it woke")
 
     async def open_reader(self, workspace: Workspace) -> Resident:
         """Give a disallowed workspace a process from which its saved files can be read.
@@ -143,20 +154,34 @@ class Waking:
         workspace.has_changed = workspace.is_blueprint_whole = True
         workspace.use_process(resident)
 
+    def _require_may_start(self, workspace: Workspace) -> None:
+        """Refuse if a ban or a revocation covers what a new process of the workspace would hold."""
+        apart = held_apart(workspace.environment)
+        self._require_allowed(workspace, [*self._holds_now(workspace).items(), *apart])
+
     def _require_allowed(self, workspace: Workspace, distributions: list[tuple[str, str]]) -> None:
         """Refuse if one of the distributions is banned, or the workspace's snapshot is revoked."""
         ban = self._graph.tree.ban_on(distributions)
-        lineage = [self._snapshots.find(step.id) for step in workspace.blueprint.lineage()]
-        revoked = next((each for each in lineage if each and each.state == "revoked"), None)
+        revocation = self._revocation(workspace)
         # Deleting a snapshot deletes its revocation, which must not bring it back into use.
-        if workspace.stopped and (ban or revoked or lineage[0] is None):
+        is_missing = self._snapshots.find(workspace.snapshot) is None
+        if workspace.stopped and (ban or revocation or is_missing):
             raise workspace.gone()
         refused = f"Workspace {workspace.id} cannot be woken."
         if ban:
             raise Disallowed("package_banned", f"{refused} {ban}", FILES_ARE_KEPT)
-        if revoked:
-            cause = f'Snapshot "{revoked.name or revoked.id}" is revoked. {revoked.reason}'
-            raise Disallowed("snapshot_revoked", f"{refused} {cause}", FILES_ARE_KEPT)
+        if revocation:
+            raise Disallowed("snapshot_revoked", f"{refused} {revocation}", FILES_ARE_KEPT)
+
+    def _revocation(self, workspace: Workspace) -> str | None:
+        """Return a sentence on the workspace's nearest revoked snapshot, or None if it has none."""
+        for step in workspace.blueprint.lineage():
+            snapshot = self._snapshots.find(step.id)
+            if snapshot and snapshot.state == "revoked":
+                return f'Snapshot "{snapshot.name or snapshot.id}" is revoked. {snapshot.reason}'
+            if not snapshot and self._graph.tree.revocation(step.id) is not None:
+                return f"Snapshot {step.id} was revoked, and then changed or removed by an edit."
+        return None
 
     def _holds_now(self, workspace: Workspace) -> dict[str, str]:
         """Return the version of each distribution that a new process of the workspace would see."""
@@ -173,9 +198,12 @@ class Waking:
         news = News()
         variables = workspace.variables
         while True:
+            self._require_may_start(workspace)
             with hiding_setup(self._graph, self._owner(workspace)):
                 resident = await self._fork_retrying(workspace, rung, job)
+            self._restoring[resident] = workspace
             try:
+                self._require_may_start(workspace)  # again, since the fork may have taken long
                 await self._restore_files(workspace, resident)
                 if variables:
                     loading = store.read([variables])
@@ -187,10 +215,15 @@ class Waking:
                 variables = None  # and once more, without them
             except BaseException as failure:
                 resident.close("it could not be woken")
-                raise NotStarted(str(failure)) if isinstance(failure, Ended) else failure from None
+                if not isinstance(failure, Ended):
+                    raise
+                self._require_may_start(workspace)
+                raise NotStarted(str(failure)) from None
             else:
                 workspace.news.add(news)
                 return resident
+            finally:
+                del self._restoring[resident]
 
     async def _restore_files(self, workspace: Workspace, resident: Resident) -> None:
         try:

@@ -30,7 +30,10 @@ _LACKING = {
 }
 
 
-async def _health(_: Request) -> Response:
+async def _health(request: Request) -> Response:
+    workspace = request.scope[SANDBOX].workspace
+    if workspace.stopped:
+        raise workspace.gone()
     return Response(status_code=204)
 
 

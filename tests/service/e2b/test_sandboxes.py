@@ -262,3 +262,17 @@ def test_a_sandboxs_token_expires_with_its_key(service):
             break
     token = connected.json()["envdAccessToken"]
     wait_for(lambda: "expired" in call(service, id, token).text, "the key's expiry")
+
+
+def test_a_revoked_sandbox_is_not_running_and_its_files_can_be_read(service):
+    snapshot = service.client.create_snapshot(setup="revoked = True")["id"]
+    sandbox = Sandbox.create(snapshot)
+    sandbox.files.write("a", "kept")
+    service.client.revoke(snapshot)
+    assert not sandbox.is_running()
+    with pytest.raises(e2b.TimeoutException, match="was stopped"):
+        sandbox.commands.run("true")
+    with pytest.raises(e2b.SandboxNotFoundException):
+        Sandbox.connect(sandbox.sandbox_id)
+    assert sandbox.files.read("a") == "kept"
+    assert sandbox.kill()

@@ -132,6 +132,19 @@ async def test_files_go_in_and_come_out_and_commands_work_on_them(service):
     service.client.attach(id).close()
 
 
+async def test_a_stopped_workspace_runs_nothing_and_only_its_owner_reads_its_files(service):
+    snapshot = service.client.create_snapshot(setup="revoked = 'under MCP'")["id"]
+    with service.client.workspace(snapshot=snapshot) as workspace:
+        workspace.upload("a", "kept")
+        service.client.revoke(snapshot)
+        given = {"workspace": workspace.id}
+        async with over_http(service) as client:
+            assert "was stopped" in await said(client, "run_python", True, code="1", **given)
+            assert await said(client, "read_file", path="a", **given) == "kept"
+        async with over_http(service, service.client.create_token("agent")) as client:
+            assert "no workspace" in await said(client, "read_file", True, path="a", **given)
+
+
 async def test_another_language_runs_alone_or_on_a_workspaces_files(service):
     async with over_http(service) as client:
         run = partial(said, client, "run_code")

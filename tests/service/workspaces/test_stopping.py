@@ -1,6 +1,7 @@
 """A ban or a revocation stops a running workspace at once, and costs it no file."""
 
 import io
+import os
 import signal
 import tarfile
 
@@ -63,6 +64,46 @@ def test_deleting_a_revoked_snapshot_does_not_let_its_workspace_run(host):
     assert space.get("a").content == b"kept"
     space.delete()
     assert refused(space.get("a"), 410, "workspace_ended")["reason"] == "it was deleted"
+
+
+def test_revocation_kills_a_wake_that_is_loading_variables(host):
+    snapshot, sleep = host.snapshot("revoked = 'as it wakes'"), unique_sleep()
+    space = host.open(snapshot=snapshot)
+    space.value(f"""
+import subprocess
+class Slow:
+    def __reduce__(self): return subprocess.call, ({sleep},)
+value = Slow()""")
+    taken(host.http.post(f"{space.path}/pause"))
+    call = in_background(space.post, "1")
+    wait_for(lambda: running(sleep), "the loading")
+    host.service.client.revoke(snapshot)
+    wait_until_gone(sleep)
+    refused(call.result(60), 410, "snapshot_revoked")
+
+    host.service.client.reinstate(snapshot)
+    call = in_background(space.run, "value")
+    for pid in wait_for(lambda: running(sleep), "the loading of the same save"):
+        os.kill(pid, signal.SIGKILL)
+    assert call.result(60)["result"] == "-9"
+
+
+@pytest.mark.slow
+def test_removing_a_revoked_snapshot_from_the_ontology_does_not_let_a_paused_one_wake(host):
+    declared = ':bad a :WarmSnapshot ; :name "bad" ; :derivedFrom :base ; :setup "bad = 1" .'
+    add_turtle(host.service, declared)
+    space = host.open(snapshot="bad")
+    space.value("x = open('a', 'w').write('kept')")
+    taken(host.http.post(f"{space.path}/pause"))
+    host.service.client.revoke("bad")
+    host.service.client.apply_ontology(shipped_text())
+    refused(space.post("bad"), 410, "snapshot_revoked")
+    assert space.get("a").content == b"kept"
+
+    add_turtle(host.service, declared)
+    host.service.client.reinstate("bad")
+    host.service.client.apply_ontology(shipped_text())
+    assert space.value("bad, x") == (1, 4)
 
 
 @pytest.mark.slow
