@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import os
 import re
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -66,7 +66,7 @@ async def _uv(*arguments: str, python: str, stdin: Sequence[str]) -> str:
     """Run `uv pip` and return its output, or raise the refusal for its failure."""
     settings = await asyncio.to_thread(index_settings)
     common = ("--python", python, "--only-binary", ":all:", "--color", "never", "--no-progress")
-    with open(os.memfd_create("requirements"), "w+b") as listed:  # a pipe breaks if uv dies early
+    with tempfile.TemporaryFile() as listed:  # a pipe breaks if uv dies early
         listed.write("\n".join(stdin).encode())
         listed.seek(0)
         process = await asyncio.create_subprocess_exec(

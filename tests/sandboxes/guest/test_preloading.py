@@ -15,7 +15,7 @@ from support.jails import CONTAINER, JAILS, in_modes
 PROGRAMS = Path(__file__).parents[1] / "programs"
 CASES = json.loads((PROGRAMS / "warm_state.json").read_text())
 PARTS = tomllib.loads((PROGRAMS / "before_imports.toml").read_text())
-INSTALLED = {"matplotlib", "python-dotenv", "tqdm", "numpy", "pandas"}
+INSTALLED = {"matplotlib", "python-dotenv", "tqdm", "numpy", "pandas", "sympy"}
 SHARED_STATE = """
 print(sorted(name for name in sys.modules if not name.startswith(('encodings.', '_cython_'))))
 print(getattr(sys.modules.get('warnings'), 'filters', None))

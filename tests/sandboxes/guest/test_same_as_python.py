@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 from support.differential import cases, in_python, in_service, interpreters, request_fields
 from support.jails import CONTAINER, JAILS, UNJAILED, Mode, in_modes
-from support.wheels import Interpreter
+from support.wheels import Interpreter, build_wheel, only_from
 
 PROGRAMS = {
     case["name"]: case for kind in ("interpreter", "shutdown", "processes") for case in cases(kind)
@@ -84,11 +84,15 @@ def test_guests_can_run_on_another_interpreter(new_service, python):
 
 
 @pytest.mark.slow
-def test_guests_can_run_on_a_python_built_for_older_systems(new_service, tmp_path):
+def test_the_service_and_its_guests_run_on_a_python_built_for_older_systems(new_service, tmp_path):
     old = Interpreter(tmp_path / "old")
     lacks = "import os; [vars(os).pop(name, 0) for name in ('pidfd_open', 'memfd_create')]\n"
     old.install("lacks", "1", {"lacks.pth": lacks})
-    service = new_service("--python", old.python)
+    (tmp_path / "sitecustomize.py").write_text(lacks)
+    build_wheel(tmp_path / "wheels", "leftpad", "1.0")
+    env = only_from(tmp_path / "wheels") | {"PYTHONPATH": str(tmp_path)}
+    service = new_service("--python", old.python, env=env)
+    assert service.execute("import leftpad", packages=["leftpad"]).ok
     code = "import os; print(hasattr(os, 'pidfd_open')); os.write(0, b'more')"
     result = service.execute(code)
     assert (result.stdout, result.error["type"]) == ("False\n", "PermissionError")
