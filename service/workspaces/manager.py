@@ -17,7 +17,7 @@ from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from ..snapshots.manager import find_snapshot
 from .saves.store import SaveStore
-from .workspace import Workspace
+from .workspace import Ending, Workspace
 
 _MAKE_ROOM = "Pause or delete workspaces that are not in use, or wait for idle ones to pause."
 _SMALLEST_BYTES = 4 * MIB
@@ -35,7 +35,7 @@ class _Reservation:
 
 
 class Workspaces:
-    """The open workspaces, running or paused, and the most recent ones that have ended."""
+    """The open workspaces, running or paused, and why the most recent others ended."""
 
     def __init__(
         self, graph: KnowledgeGraph, rungs: Rungs, store: SaveStore, most_open: int
@@ -52,7 +52,7 @@ class Workspaces:
         self.review_waking: Callable[[], None] | None = None
         self._registry, self._parents = rungs.registry, rungs.parents
         self._open: dict[str, Workspace] = {}
-        self._ended: FIFOCache[str, Workspace] = FIFOCache(_REMEMBERED)
+        self._ended: FIFOCache[str, tuple[str, Ending]] = FIFOCache(_REMEMBERED)  # with the owner
         self._point_tokens: FIFOCache[str, str] = FIFOCache(_REMEMBERED)
         self._point_distributions: dict[str, list[tuple[str, str]]] = {}
         self._reservations: set[_Reservation] = set()
@@ -82,11 +82,12 @@ class Workspaces:
 
     def get(self, id: str, principal: Principal) -> Workspace:
         """Return an open workspace, or refuse with why it has ended or is unknown."""
-        found = self._open.get(id) or self._ended.get(id)
-        if found and principal.sees(found.terms.owner):
-            if id in self._ended:
-                raise found.gone()
+        if (found := self._open.get(id)) and principal.sees(found.terms.owner):
             return found
+        if id in self._ended:
+            owner, ending = self._ended[id]
+            if principal.sees(owner):
+                raise ending.refusal(id)
         if id in self._store.damaged:
             detail = f"The record workspaces/{id}.json in the state directory is damaged."
             fix = "Have the operator mend it from a backup, and restart. Its files are kept."
@@ -130,8 +131,8 @@ class Workspaces:
         workspace.end(reason)
         self._store.delete_record(workspace.id)
         self._registry.release(workspace)
-        if self._open.pop(workspace.id, None):
-            self._ended[workspace.id] = workspace
+        if self._open.pop(workspace.id, None) and workspace.ended:
+            self._ended[workspace.id] = workspace.terms.owner, workspace.ended
 
     def reap_branch_points(self, needed: set[str]) -> None:
         """Close old branch points that are not `needed`. A search leaves many."""

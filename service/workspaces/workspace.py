@@ -49,6 +49,13 @@ class Ending(NamedTuple):
     at: float
     reason: str
 
+    def refusal(self, id: str) -> Refusal:
+        """Return the refusal for a use of the workspace that ended so."""
+        ended_at = _timestamp(self.at)
+        detail = f"Workspace {id} ended at {ended_at}: {self.reason}."
+        fix = "Open a new one. Its variables and files are gone."
+        return Refusal("workspace_ended", detail, fix, ended_at=ended_at, reason=self.reason)
+
 
 class FileReader(NamedTuple):
     """A process that runs no code, and holds a copy of a disallowed workspace's saved files."""
@@ -377,7 +384,7 @@ class Workspace:
         self.close_reader(reason)
         resident, self.resident = self.resident, None
         self.files, self.variables = FileLog(), None
-        self.commands = CommandTable()  # its record is remembered, and need not keep their output
+        self.commands = CommandTable()
         if resident:
             resident.close(reason)
 
@@ -433,10 +440,7 @@ class Workspace:
             return Disallowed(
                 "workspace_ended", detail, FILES_ARE_KEPT, ended_at=ended_at, reason=reason
             )
-        when, reason = self.ended or (time.time(), "it was lost")
-        detail = f"Workspace {self.id} ended at {_timestamp(when)}: {reason}."
-        fix = "Open a new one. Its variables and files are gone."
-        return Refusal("workspace_ended", detail, fix, ended_at=_timestamp(when), reason=reason)
+        return (self.ended or Ending(time.time(), "it was lost")).refusal(self.id)
 
     def describe(self) -> WorkspaceReply:
         """Return the API's description of the workspace."""
