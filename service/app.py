@@ -47,14 +47,14 @@ from .snapshots.layers import Layers
 from .snapshots.manager import Snapshots
 from .snapshots.recipes import Recipes
 from .state import HISTORY_FOLDER, State
-from .workspaces.branching import Branching
+from .workspaces.branches.branching import Branching
+from .workspaces.branches.revival import Revival
+from .workspaces.branches.rollback import Rollback
 from .workspaces.commands import CommandRunner
 from .workspaces.executor import WorkspaceExecutor
 from .workspaces.manager import Workspaces
 from .workspaces.packages import PackageAdder
 from .workspaces.pausing import Pausing
-from .workspaces.revival import Revival
-from .workspaces.rollback import Rollback
 from .workspaces.saves.points import BranchPoints
 from .workspaces.saves.saving import Saver
 from .workspaces.saves.store import SaveStore

@@ -21,12 +21,14 @@ from ..schema.refusals import Refusal, disk_full
 from ..schema.replies import ExecuteReply
 from ..schema.requests import CallRequest, WorkspaceRequest
 from .manager import Workspaces
+from .news import News
 from .packages import PackageAdder
 from .pausing import Pausing
 from .pip_requests import PipRequests
 from .saves.points import BranchPoints
+from .terms import Terms
 from .waking import Waking
-from .workspace import News, NotRun, Terms, Workspace
+from .workspace import NotRun, Workspace
 
 
 class WorkspaceExecutor:

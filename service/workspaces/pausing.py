@@ -16,13 +16,14 @@ from ..execution.context import RunContext
 from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from .manager import Workspaces
+from .news import News
 from .saves import records
 from .saves.file_log import FileLog
 from .saves.points import BranchPoints
 from .saves.saving import SAVE_S, Saver
 from .saves.store import Blob, DamagedSave
 from .waking import Waking
-from .workspace import News, Workspace
+from .workspace import Workspace
 
 log = logging.getLogger(__name__)
 

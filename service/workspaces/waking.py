@@ -12,11 +12,12 @@ from ..planning.router import Router
 from ..rungs.protocol import Rung, Rungs, with_workspaces
 from ..schema.refusals import Refusal
 from ..snapshots.manager import Snapshots
+from .news import News
 from .saves.file_log import FileLog
 from .saves.points import BranchPoints
 from .saves.saving import Saver, recipe_of
 from .saves.store import DamagedSave
-from .workspace import FILES_ARE_KEPT, Disallowed, FileReader, News, Workspace
+from .workspace import FILES_ARE_KEPT, Disallowed, FileReader, Workspace
 
 # A workspace's warden ends it a little after we do, so that the reason given is ours.
 _SELF_EXPIRY_LAG_S = 3

@@ -14,10 +14,12 @@ from ...kg import Environment
 from ...sandboxes.protocol import Blueprint
 from ...sandboxes.workspaces import Ended, NoInterpreter, Resident
 from ..schema.refusals import Refusal
-from ..schema.replies import ExecuteReply, WorkspaceReply
+from ..schema.replies import WorkspaceReply
 from .command import CommandTable
+from .news import News
 from .saves.file_log import FileLog
 from .saves.store import Blob
+from .terms import Terms
 
 # The key in `Workspace.notes` of a Unix time before which its retention does not begin.
 RETAINED_FROM = "retained_from"
@@ -27,7 +29,6 @@ FILES_ARE_KEPT = (
     "To run it again, have the operator lift the ban or reinstate the snapshot."
 )
 
-_MOST_NOTICES = 20
 _ACCESSES_S = 2
 _LAST_MOMENT = 253_402_300_799  # the end of the year 9999
 
@@ -62,61 +63,6 @@ class FileReader(NamedTuple):
 
     resident: Resident
     snapshot: str  # the id of the allowed one from which it was forked
-
-
-@dataclass(frozen=True)
-class Terms:
-    """The owner, route and limits under which a workspace was opened. Its branches inherit them."""
-
-    principal: str
-    owner: str  # that principal's key
-    token: str  # the id of the one that opened it
-    rung: str
-    shown: frozenset[str]  # the rung's capabilities as it was opened
-    policy: str | None  # as it was asked for
-    snapshot_policy: str | None
-    requires: tuple[str, ...]
-    memory_mb: int
-    idle_timeout_s: float
-    retention_s: float
-    env: dict[str, str]
-    imports: tuple[str, ...]  # those of the snapshot that it named
-
-
-@dataclass(slots=True)
-class News:
-    """What a workspace has lost since its last call. The next call's reply says so."""
-
-    state_lost: bool = False
-    dropped: dict[str, str] = field(default_factory=dict)  # variables, each with the reason
-    commands_ended: list[str] = field(default_factory=list)  # their ids
-    notices: list[str] = field(default_factory=list)
-
-    def lose_state(self, reason: str) -> None:
-        """Note that all the variables are gone."""
-        self.state_lost, self.dropped = True, {}
-        self.notices.append(f"The variables are lost, and the files are kept: {reason}.")
-
-    def lose_files(self, left_out: str | None) -> None:
-        """Note the loss of what a save left out, if it left anything out."""
-        if left_out:
-            self.notices.append(f"Its {left_out}, could not be saved and are lost.")
-
-    def add(self, later: "News") -> None:
-        """Add what has been lost since."""
-        self.state_lost |= later.state_lost
-        self.dropped = {} if later.state_lost else self.dropped | later.dropped
-        self.commands_ended += later.commands_ended
-        self.notices = [*self.notices, *later.notices][-_MOST_NOTICES:]
-
-    def add_to(self, reply: ExecuteReply) -> None:
-        """Put the news in a call's reply."""
-        reply["state_lost"], reply["dropped"] = self.state_lost, list(self.dropped)
-        if self.commands_ended:
-            reply["commands_ended"] = self.commands_ended
-        if self.notices or self.dropped:
-            dropped = [f"{name} was not kept: {why}." for name, why in self.dropped.items()]
-            reply["notices"] = [*self.notices, *dropped[:_MOST_NOTICES]]
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)

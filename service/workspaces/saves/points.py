@@ -10,7 +10,8 @@ from ....kg import KnowledgeGraph
 from ....sandboxes.protocol import Blueprint, Job
 from ....sandboxes.workspaces import Declined, Ended
 from ...rungs.protocol import Rung, with_workspaces
-from ..workspace import News, Workspace
+from ..news import News
+from ..workspace import Workspace
 from .file_log import FileLog, Parts, parts_or_none
 from .saving import SAVE_S, Save, Saver
 

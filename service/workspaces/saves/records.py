@@ -7,7 +7,9 @@ from typing import Any
 
 from ....kg import Environment
 from ....sandboxes.protocol import Blueprint
-from ..workspace import Ending, News, Terms, Workspace
+from ..news import News
+from ..terms import Terms
+from ..workspace import Ending, Workspace
 from .file_log import FileLog
 from .store import Blob, SaveStore
 

@@ -15,7 +15,8 @@ from ...execution.context import RunContext
 from ...rungs.protocol import Rung, with_workspaces
 from ...schema.refusals import Refusal
 from ...snapshots.manager import find_snapshot
-from ..workspace import News, Workspace
+from ..news import News
+from ..workspace import Workspace
 from . import records
 from .file_log import FileLog, Parts
 from .store import Blob, SaveStore

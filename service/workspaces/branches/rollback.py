@@ -2,16 +2,18 @@
 
 from contextlib import nullcontext
 
-from ...kg import Principal
-from ...sandboxes.protocol import Job
-from ..execution.context import RunContext
-from ..schema.refusals import Refusal
-from ..snapshots.manager import Snapshots, require_usable
-from .executor import WorkspaceExecutor
-from .manager import Workspaces
-from .saves.points import BranchPoints
-from .saves.saving import Saver
-from .workspace import News, Terms, Workspace
+from ....kg import Principal
+from ....sandboxes.protocol import Job
+from ...execution.context import RunContext
+from ...schema.refusals import Refusal
+from ...snapshots.manager import Snapshots, require_usable
+from ..executor import WorkspaceExecutor
+from ..manager import Workspaces
+from ..news import News
+from ..saves.points import BranchPoints
+from ..saves.saving import Saver
+from ..terms import Terms
+from ..workspace import Workspace
 
 
 class Rollback:

@@ -11,27 +11,27 @@ import time
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from ...kg import ADMIN, GraphError, Principal, Recipe
-from ...sandboxes.forkable import ParentHandle
-from ...sandboxes.jail.plan import SHARED_FROM_BYTES
-from ...sandboxes.protocol import MIB, Blueprint, Job, Unfit
-from ...sandboxes.registry import Lease
-from ...sandboxes.workspaces import Declined, Resident
-from ..access.permissions import over_quota
-from ..execution.context import RunContext
-from ..rungs.protocol import Rung, with_workspaces
-from ..schema.refusals import Refusal
-from ..schema.requests import BranchRequest
-from ..snapshots.manager import Snapshots
+from ....kg import ADMIN, GraphError, Principal, Recipe
+from ....sandboxes.forkable import ParentHandle
+from ....sandboxes.jail.plan import SHARED_FROM_BYTES
+from ....sandboxes.protocol import MIB, Blueprint, Job, Unfit
+from ....sandboxes.registry import Lease
+from ....sandboxes.workspaces import Declined, Resident
+from ...access.permissions import over_quota
+from ...execution.context import RunContext
+from ...rungs.protocol import Rung, with_workspaces
+from ...schema.refusals import Refusal
+from ...schema.requests import BranchRequest
+from ...snapshots.manager import Snapshots
+from ..executor import WorkspaceExecutor
+from ..manager import Workspaces
+from ..pausing import Pausing
+from ..saves.file_log import Parts
+from ..saves.points import BranchPoints
+from ..saves.saving import Save, Saver
+from ..waking import Waking
+from ..workspace import Workspace
 from .copying import NotForked, dropped_by_copies, save_for_copies
-from .executor import WorkspaceExecutor
-from .manager import Workspaces
-from .pausing import Pausing
-from .saves.file_log import Parts
-from .saves.points import BranchPoints
-from .saves.saving import Save, Saver
-from .waking import Waking
-from .workspace import Workspace
 
 _AT_ONCE = 8
 _SAVE_FILES_AFTER_S = 0.1  # by when the branches have usually been opened

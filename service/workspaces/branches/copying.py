@@ -1,10 +1,10 @@
 """Branching by save and restore, for a workspace whose process cannot be forked."""
 
-from ...sandboxes.workspaces import Declined, Resident
-from ..rungs.protocol import Rung
-from ..schema.refusals import Refusal
-from .saves.saving import Save, Saver
-from .workspace import Workspace
+from ....sandboxes.workspaces import Declined, Resident
+from ...rungs.protocol import Rung
+from ...schema.refusals import Refusal
+from ..saves.saving import Save, Saver
+from ..workspace import Workspace
 
 _MOST_NAMED = 10
 

@@ -3,15 +3,15 @@
 import asyncio
 import time
 
-from ...sandboxes.protocol import Blueprint, Job
-from ...sandboxes.workspaces import Declined, Ended
-from ..execution.context import RunContext
-from ..rungs.protocol import Rung, with_workspaces
-from ..schema.refusals import Refusal
-from ..snapshots.manager import Snapshots
-from .executor import WorkspaceExecutor
-from .saves.points import BranchPoints
-from .workspace import Terms
+from ....sandboxes.protocol import Blueprint, Job
+from ....sandboxes.workspaces import Declined, Ended
+from ...execution.context import RunContext
+from ...rungs.protocol import Rung, with_workspaces
+from ...schema.refusals import Refusal
+from ...snapshots.manager import Snapshots
+from ..executor import WorkspaceExecutor
+from ..saves.points import BranchPoints
+from ..terms import Terms
 
 
 class Revival:

@@ -1,0 +1,1 @@
+"""Branch points: making them, opening branches from them, and rolling back to them."""
