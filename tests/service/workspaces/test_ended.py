@@ -1,0 +1,31 @@
+"""What the service keeps of a workspace that has ended."""
+
+import subprocess
+import sys
+
+# In a process of its own, since only an embedded service's objects can be counted.
+PROGRAM = """
+import gc
+from warmgraph.client import WarmgraphError
+from warmgraph.service.embedded import embedded_client
+from warmgraph.service.workspaces.workspace import Workspace
+
+with embedded_client(packages=False) as wg:
+    ended = [wg.workspace() for _ in range(5)]
+    for each in ended:
+        each.close()
+    with wg.workspace() as kept:
+        kept.execute("pass")
+        gc.collect()
+        print([each.id for each in gc.get_objects() if type(each) is Workspace] == [kept.id])
+    try:
+        ended[0].execute("pass")
+    except WarmgraphError as error:
+        print(error.code)
+"""
+
+
+def test_only_the_reason_is_kept(tmp_path):
+    program = f"import os; os.environ['WARMGRAPH_STATE_DIR'] = {str(tmp_path)!r}\n{PROGRAM}"
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert printed.split() == ["True", "workspace_ended"]
