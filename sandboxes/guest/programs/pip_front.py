@@ -259,6 +259,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     for names in (("-U", "--upgrade"), ("--no-deps",), ("--no-index",), _WITHOUT_EFFECT):
         parser.add_argument(*names, action="store_true")
     parser.add_argument(*_VALUES_WITHOUT_EFFECT)
+    parser.add_argument("--pre", action="store_true")  # or it would be short for --prefer-binary
     options, unknown = parser.parse_known_intermixed_args(arguments)
     for path in options.requirement:  # which grows
         for line in _lines_of(path):
@@ -270,7 +271,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
             options.requirement += [each for each in files if each not in options.requirement]
             options.editable += inner.editable
             options.index = options.index or inner.index
+            options.pre |= inner.pre
             unknown += others
+    if options.pre:
+        unknown.append("--pre")
     if unknown and not options.no_index:
         _fail(f"In a workspace, pip install does not take {unknown[0]}.")
     return options

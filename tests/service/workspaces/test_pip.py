@@ -124,6 +124,7 @@ def test_what_cannot_be_done_is_said_and_the_workspace_goes_on(space):
         ("install 'leaf @ file:///leaf.whl'", "names and its own files"),
         ("install -r nowhere.txt", "No such file"),
         ("install --dry-run leaf", "does not take --dry-run"),
+        ("install --pre leaf", "does not take --pre"),
         ("uninstall -y leaf", "install another version"),
     ]:
         assert said in space.output(f"%pip {arguments}")
