@@ -24,9 +24,10 @@ for number in range({count}):
 _ROUNDS = 15
 
 LEGEND = """\
-Times are medians, but for a first branch. x is a multiple of the group's first row.
+Times are medians, but for a first or a copied branch. x is a multiple of the group's first row.
 Each branch follows a change to a variable, and is timed until the new workspace can take a call.
-A first branch comes after the files have been written. It reads their directories once."""
+The files lie in directories, so by default they are copied. The later rows have share_directories
+on. A first branch comes after the files have been written, and reads their directories once."""
 
 
 def main(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +35,12 @@ def main(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--files", type=int, default=100_000, help="how many files are many")
     parser.add_argument("--rounds", type=int, default=_ROUNDS, choices=range(1, 21), metavar="N")
     options = parser.parse_args()
-    with running_service(share_directories="true") as service:
+    with running_service() as service, service.connect() as client:
         rows = ratio_rows(branching_200_mb(service, options.rounds), "ms")
+        counts = (_FEW, options.files)
+        copied = {f"copied, {n:,} files": _timer(client, n)()[0] * 1000 for n in counts}
+        rows += ratio_rows(copied, "ms")
+    with running_service(share_directories="true") as service:
         first, later = _with_files(service, options.files, options.rounds)
     rows += ratio_rows(first, "ms") + ratio_rows(later, "ms")
     print(render(("", "figure", "x"), rows), LEGEND, machine(), sep="\n\n")
