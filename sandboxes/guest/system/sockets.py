@@ -92,7 +92,7 @@ class Wire:
                     numbers = array("i", values)
                     if kind == _SCM_RIGHTS:
                         self.fds += numbers
-                    elif kind == _SCM_CREDENTIALS:
+                    elif kind == _SCM_CREDENTIALS and data:  # the stream's end names no one
                         self.sender = numbers[0]
             else:
                 data = self.socket.recv(_READ_SIZE)

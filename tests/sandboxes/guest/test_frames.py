@@ -1,8 +1,10 @@
+import os
 import struct
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from warmgraph.sandboxes.guest.system import sockets
 from warmgraph.sandboxes.guest.system.frames import Decoder, FrameError, encode
 
 LIMIT = 1 << 20
@@ -76,3 +78,14 @@ def test_a_damaged_frame_is_well_formed_or_refused(frame, place, damage):
 def test_what_is_not_an_object_with_an_op_is_refused(text):
     with pytest.raises(FrameError):
         decoded(framed(text))
+
+
+def test_a_wire_still_knows_its_sender_at_the_end_of_the_stream():
+    near, far = map(sockets.Wire, sockets.pair())
+    near.identify_sender()
+    far.send({"op": "hello"})
+    far.close()
+    near.receive(take_fds=True)
+    assert not near.fill(take_fds=True)
+    assert near.sender == os.getpid()
+    near.close()
