@@ -9,7 +9,9 @@ import os
 import selectors
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, NoReturn
 
 from pyoxigraph import RdfFormat, Store, parse
@@ -159,6 +161,14 @@ def _exit_error(code: int, request: Header) -> tuple[str, str, str]:
     return "query_failed", f"The query's process ended with status {code}.", "Try it again."
 
 
+def _do_lazy_imports() -> None:
+    """Do the imports that Python 3.15 puts off, since a query's process can open no file."""
+    for name in sorted(getattr(sys, "lazy_modules", ())):
+        with suppress(ImportError):  # some are names in a module
+            import_module(name)
+
+
 if __name__ == "__main__":
+    _do_lazy_imports()
     QueryWorker().serve()
     os._exit(0)  # Freeing a large store takes longer than the system does to reclaim it.
