@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "lzma"}
 _TAR_MAGIC = slice(257, 262)  # a plain archive begins with a name, which could look like those
+_ENDS_OF_ARCHIVE = ("EOFHeaderError", "EmptyHeaderError")  # a block of zeros, or nothing more
 _DEEPEST = 100
 _MOST_MEMBERS = 100_000
 
@@ -100,15 +101,13 @@ def _extract(source: Any, draft: str, room: DiskRoom, disk_bytes: int) -> dict[s
         """`tarfile` takes a damaged header for the end of the archive, and says nothing."""
 
         @classmethod
-        def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Any:
-            if buf.strip(b"\0") and len(buf) < tarfile.BLOCKSIZE:
-                raise tarfile.ReadError("it ends within a header")
+        def fromtarfile(cls, archive: Any) -> Any:
             try:
-                return super().frombuf(buf, encoding, errors)
+                return super().fromtarfile(archive)
             except tarfile.HeaderError as cause:
-                if buf.strip(b"\0"):
-                    raise tarfile.ReadError(f"a header is damaged: {cause}") from None
-                raise
+                if type(cause).__name__ in _ENDS_OF_ARCHIVE:
+                    raise
+                raise tarfile.ReadError(f"a header is damaged or cut short: {cause}") from None
 
     root = os.open(draft, os.O_RDONLY)
     modes: dict[str, int] = {}
