@@ -54,6 +54,17 @@ def _count_sole_reference() -> int:
 SOLE_REFERENCE = _count_sole_reference()
 
 
+# From 3.14, Python reads the limit on its stack once, and raises RecursionError as it nears that.
+REMEMBERS_STACK_LIMIT = sys.version_info >= (3, 14)
+
+
+def read_stack_limit_again() -> None:
+    """Have this thread take up a limit on its stack that has been raised since Python started."""
+    thread_state = ctypes.pythonapi["PyThreadState_Get"]
+    thread_state.restype = ctypes.c_void_p
+    ctypes.pythonapi["_Py_InitializeRecursionLimits"](ctypes.c_void_p(thread_state()))
+
+
 def thread_joiner() -> Callable[[], object] | None:
     """Return the function that waits at exit for non-daemon threads, if `threading` is loaded."""
     threading: Any = modules.get("threading")

@@ -25,6 +25,7 @@ from typing import TYPE_CHECKING, NoReturn
 from ...jail import kernel, retries
 from ...jail.entry import enter
 from ...jail.plan import Plan
+from ..cpython import REMEMBERS_STACK_LIMIT, read_stack_limit_again
 from ..forking import warmup, working_set
 from ..forking.fork_loop import ForkLoop
 from ..forking.inherited_state import InheritedState
@@ -72,6 +73,8 @@ class JobLoop:
             if job["op"] == "run":
                 if job["restart"]:
                     self._restart(job, callback_fd, home)
+                if REMEMBERS_STACK_LIMIT and job["limits"]["has_large_stack"]:
+                    read_stack_limit_again()
                 yield from runner.run(job, code, callback_fd, warden, self._inherited)
             elif job["op"] == "open":
                 yield from workspace.serve(job)
