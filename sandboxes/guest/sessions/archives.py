@@ -101,9 +101,9 @@ def _extract(source: Any, draft: str, room: DiskRoom, disk_bytes: int) -> dict[s
         """`tarfile` takes a damaged header for the end of the archive, and says nothing."""
 
         @classmethod
-        def fromtarfile(cls, archive: Any) -> Any:
+        def fromtarfile(cls, *args: Any, **kwargs: Any) -> Any:
             try:
-                return super().fromtarfile(archive)
+                return super().fromtarfile(*args, **kwargs)
             except tarfile.HeaderError as cause:
                 if type(cause).__name__ in _ENDS_OF_ARCHIVE:
                     raise
