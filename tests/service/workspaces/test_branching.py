@@ -1,11 +1,13 @@
 """Forking a live workspace into independent ones."""
 
+import re
 import signal
 
 import pytest
 from support.agents import Host, Space, refused, taken
 from support.answers import column
 from support.services import in_background, is_alive, wait_for
+from warmgraph.sandboxes.guest.system import procfs
 from warmgraph.sandboxes.jail.plan import MAX_BRANCH_DEPTH
 
 PLACES = "('.', os.environ['HOME'], '/tmp', '/dev/shm')"
@@ -16,6 +18,12 @@ def space(host):
     opened = host.open()
     opened.value("import os; x = [0]")
     return opened
+
+
+def namespace_depth(process):
+    """How many PID namespaces a process is in, or 0 if it has gone."""
+    found = re.search(rb"NSpid:(.*)", procfs.read(f"/proc/{process.pid}/status"))
+    return len(found[1].split()) if found else 0
 
 
 def test_branches_cannot_see_each_others_later_changes_in_memory_or_files(host, space):
@@ -174,7 +182,11 @@ def test_past_the_depth_of_namespaces_a_branch_is_a_copy(host, space):
     copy.delete()
     assert space.value("x") == len(points) == MAX_BRANCH_DEPTH - 1
     assert host.value("x", snapshot=points[-1]) == len(points) - 1
-    made = set(host.service.descendants()) - before
+    # Not a child of base that has come meanwhile, and waits for a run.
+    deepest_spare = namespace_depth(host.service.process) + 2
+    new = set(host.service.descendants()) - before
+    made = [each for each in new if namespace_depth(each) > deepest_spare]
+    assert len(made) > MAX_BRANCH_DEPTH
     space.delete()
     for point in reversed([*points, response.json()["snapshot"]]):
         assert host.http.delete(f"/snapshots/{point}").is_success
