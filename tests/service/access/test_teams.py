@@ -350,6 +350,8 @@ def test_the_total_of_memory_covers_workspaces_runs_and_snapshots(teams):
     made = [capped.create_snapshot(setup=f"{hold}; n = {n}")["id"] for n in range(2)]
     wait_for(lambda: not capped.snapshot(made[0])["live"], "the older parent to be evicted")
     assert capped.execute("print(n)", snapshot=made[1]).stdout == "1\n"
+    for id in made:  # or its parent would lower the limits of this principal's later runs
+        capped.delete_snapshot(id)
 
 
 def test_commands_are_held_to_the_quotas_on_time_and_memory(teams):
