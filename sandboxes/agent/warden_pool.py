@@ -75,7 +75,8 @@ class WardenPool:
             if self._closed:
                 raise NotStarted(f"the parent has ended: {self._closed}")
             if self._ready:
-                link = self._ready.popleft()
+                # The latest, so that once a burst is over one warden learns which pages runs need.
+                link = self._ready.pop()
                 self._fewest_ready = min(self._fewest_ready, len(self._ready))
                 self._busy += 1
                 self._top_up()
@@ -214,6 +215,6 @@ class WardenPool:
     def _trim(self) -> None:
         """Close the surplus wardens that no request has needed since the last trim."""
         for _ in range(min(self._fewest_ready, len(self._ready), self._surplus())):
-            self._ready.pop().close()
+            self._ready.popleft().close()
         self._trimming = None
         self._top_up()
