@@ -33,6 +33,7 @@ def test_bad_call_is_an_exception(wg):
         wg.map(["f()"], callbacks={"f": print})
 
 
+@pytest.mark.slow
 def test_batch_beyond_the_request_limit_is_split(wg):
     items = ({"code": f"{n}, len(input())", "stdin": "x" * (5 << 20)} for n in range(14))
     assert [each.result for each in wg.map(items)] == [str((n, 5 << 20)) for n in range(14)]

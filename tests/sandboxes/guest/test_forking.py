@@ -121,6 +121,7 @@ def test_setup_may_show_a_progress_bar_and_so_may_its_children(jailed, module):
         ("import numpy.random as r; rng = r.Generator(r.PCG64().jumped())", "rng.random()"),
     ],
 )
+@pytest.mark.slow
 def test_a_seed_that_came_from_the_system_differs_in_each_child(jailed, setup, draw):
     snapshot = jailed.snapshot(setup)
     assert len({jailed.output(f"print({draw})", snapshot=snapshot) for _ in range(3)}) == 3

@@ -286,6 +286,7 @@ def test_a_workspace_outlives_a_call_whose_limit_the_kernel_cannot_meet(jailed, 
             assert workspace.execute("len(held) >> 20").result == "60"
 
 
+@pytest.mark.slow
 def test_the_memory_budget_is_on_top_of_preloaded_imports(jailed):
     assert jailed.execute("import pandas; bytearray(40 * 2**20)", memory_mb=128).ok
 

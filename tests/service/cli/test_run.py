@@ -144,6 +144,7 @@ def test_exit_code_and_message(service, arguments, exit_code, said):
     ],
     ids=["bytes", "signal", "cut", "picture"],
 )
+@pytest.mark.slow
 def test_plain_run_skips_the_libraries_and_ends_as_the_full_command_does(service, code, tmp_path):
     (tmp_path / "typer.py").write_text("raise SystemExit('typer was imported')")
     without_typer = clean_environment(WARMGRAPH_STATE_DIR=service.state_dir, PYTHONPATH=tmp_path)

@@ -147,6 +147,7 @@ def test_empty_token_file_is_replaced_by_a_private_one(warmgraph, state):
     assert stat.S_IMODE((state / "token").stat().st_mode) == 0o600
 
 
+@pytest.mark.slow
 def test_embedded_run_makes_no_state_directory(warmgraph, state):
     done = warmgraph("run", "-c", "print(1)")
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")

@@ -43,6 +43,7 @@ def assert_all_end(processes):
 
 
 @JAILS
+@pytest.mark.slow
 def test_parent_killed_under_runs_gives_them_an_answer_and_is_rebuilt(new_service, jail):
     service = jailed(new_service, jail)
     runs = [service.hold(snapshot="base") for _ in range(3)]

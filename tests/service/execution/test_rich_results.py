@@ -50,6 +50,7 @@ def test_figures_come_back_in_other_modes(host):
     assert widths(host.run(PLT + "new(1); plt.show(); plt.close(); new(2); pass")) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_workspace_gives_a_figure_again_only_if_it_changes_or_is_asked_for(host):
     space = host.open(imports=["matplotlib.pyplot"])
     assert widths(space.run(PLT + "figure = new(1); figure.suptitle('first');")) == [1]

@@ -99,6 +99,7 @@ def test_the_same_recipe_is_the_same_snapshot(service):
     assert replies[0].json()["live"]
 
 
+@pytest.mark.slow
 def test_a_policy_is_inherited_and_cannot_be_shed(service):
     add_turtle(
         service,

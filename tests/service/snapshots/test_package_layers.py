@@ -95,6 +95,7 @@ def test_resolved_versions_are_in_the_graph_and_stay_as_they_were(service, wheel
     assert service.restart().execute("", packages=["app", "moving"]).snapshot == made["id"]
 
 
+@pytest.mark.slow
 def test_a_changed_version_does_not_derive_from_a_parent_that_imported_it(service):
     create = service.client.create_snapshot
     old = create("old", packages=["leaf==1.0"], imports=["leaf"])

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # In a process of its own, since only an embedded service's objects can be counted.
 PROGRAM = """
 import gc
@@ -25,6 +27,7 @@ with embedded_client(packages=False) as wg:
 """
 
 
+@pytest.mark.slow
 def test_only_the_reason_is_kept(tmp_path):
     program = f"import os; os.environ['WARMGRAPH_STATE_DIR'] = {str(tmp_path)!r}\n{PROGRAM}"
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
