@@ -243,7 +243,8 @@ time.sleep(50)"""
 
 @in_modes(LIMITED, quick=[])
 def test_a_command_is_held_to_the_limit_on_processes(space):
-    script = "import subprocess\nfor _ in range(300): subprocess.Popen(['sleep', '20'])\ninput()"
+    # On a busy machine the first must still be there when the last begins.
+    script = "import subprocess\nfor _ in range(300): subprocess.Popen(['sleep', '55'])\ninput()"
     command = Background(space, ["python3", "-c", script], open_stdin=True)
     assert command.wait()["status"] in ("error", "killed")
     space.host.http.delete(command.path)
