@@ -40,7 +40,8 @@ def interpreters():
 
 def request_fields(case):
     files = {path: {"text": text} for path, text in case.get("files", {}).items()}
-    return {"stdin": case.get("stdin", ""), "env": case.get("env", {}), "files": files}
+    fields = {"stdin": case.get("stdin", ""), "env": case.get("env", {}), "files": files}
+    return fields | ({"args": case["args"]} if "args" in case else {})
 
 
 def in_service(service, case, **fields):
@@ -59,7 +60,7 @@ def in_python(case, python=sys.executable):
         env = {"LANG": "C.UTF-8", "HOME": home, "TMPDIR": home, "PATH": "/usr/bin:/bin"}
         with stdin.open("rb") as file:
             ended = subprocess.run(
-                [python, "-u", "main.py"],
+                [python, "-u", "main.py", *case.get("args", ())],
                 cwd=work,
                 env=env | case.get("env", {}),
                 stdin=file,

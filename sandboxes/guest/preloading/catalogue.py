@@ -65,6 +65,7 @@ class Catalogue:
         self.distributions = 0  # looked for on `sys.path`
         self.directory = 0
         self.file_readers = 0  # those that are in `paths`, `listings` or `directory`
+        self.arguments = 0
         self.streams = dict.fromkeys(STREAMS, 0)
 
         # The change count of `sys.modules` when it held just the given modules, if that is known.

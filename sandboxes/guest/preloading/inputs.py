@@ -1,4 +1,4 @@
-"""Notes what an import consults: variables, files, the clock, the process id and entropy."""
+"""Notes what an import consults: variables, arguments, files, the clock, its pid and entropy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from ..snippet import script
-from . import internals, masks, native
+from . import arguments, internals, masks, native
 from .catalogue import Catalogue
 from .effects import ClockReading, current_list
 from .spies import Listener
@@ -71,25 +71,30 @@ class InputRecorder:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Note the variables that the block looks up, and the warnings that it issues."""
+        """Note the variables and arguments that the block uses, and the warnings that it issues."""
         self._began = _now()
         # It matches no warning, but sees each that the import does not itself ignore.
         witness: Any = ("ignore", _Witness(self._on_warning), Warning, None, 0)
         self.filters.insert(0, witness)
         internals.note_new_filters()
         try:
-            with internals.recording_environment_reads(self._on_variable):
+            with (
+                internals.recording_environment_reads(self._on_variable),
+                arguments.reporting_uses(self._on_arguments),
+            ):
                 yield
         finally:
             with suppress(ValueError):
                 self.filters.remove(witness)
 
     def note_libraries(self) -> None:
-        """Charge the running module with the variables that newly loaded C code may read."""
+        """Charge the running module with what newly loaded C code may read."""
         for library in native.loaded_libraries() - self._libraries:
             self._libraries.add(library)
             if words := native.variable_names(library):
                 self._catalogue.native_words.append((self._reader, words))
+            if native.may_read_arguments(library):
+                self._on_arguments()
 
     def charge_entropy(self) -> None:
         """Leave the running module to each child if it has made random values."""
@@ -132,6 +137,9 @@ class InputRecorder:
             self._catalogue.all_variables |= self._reader
         else:
             self._catalogue.variables[name] |= self._reader
+
+    def _on_arguments(self) -> None:
+        self._catalogue.arguments |= self._reader
 
     def _on_warning(self) -> None:
         self._catalogue.warned |= self._reader

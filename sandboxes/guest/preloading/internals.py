@@ -52,6 +52,25 @@ def recording_environment_reads(report: Callable[[bytes | None], None]) -> Itera
             mapping.decodekey = decode
 
 
+@contextmanager
+def with_class(value: object, subclass: type) -> Iterator[None]:
+    """Make `value` an instance of a subclass that adds no slots, for the length of the block.
+
+    Python lets no list be given another `__class__`. A stand-in would not do, since an import may
+    keep what it is given.
+    """
+    last_word = id(value) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)
+    class_pointer = ctypes.c_void_p.from_address(last_word)
+    # The collector takes an instance to hold a reference to its class.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(subclass))
+    usual, class_pointer.value = class_pointer.value, id(subclass)
+    try:
+        yield
+    finally:
+        class_pointer.value = usual
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(subclass))
+
+
 def environment_table() -> dict[bytes, bytes]:
     """Return the dict behind `os.environ`."""
     return _ENVIRON["_data"]

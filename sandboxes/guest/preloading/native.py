@@ -1,4 +1,4 @@
-"""Extension modules: the variables that their C code may read, and loading one a second time."""
+"""Extension modules: what their C code may read, and loading one a second time."""
 
 from __future__ import annotations
 
@@ -36,12 +36,21 @@ def variable_names(library: bytes) -> bytes:
 
     C code reads the environment unseen, but it must have `getenv` and the variable's name.
     """
+    names = set(_find_names(_constants_if_it_calls(library, b"getenv\0")))
+    return b"\0" + b"".join(names) if names else b""
+
+
+def may_read_arguments(library: bytes) -> bool:
+    """Return whether a library has both the function and the name that fetch `sys.argv`."""
+    return b"argv\0" in _constants_if_it_calls(library, b"PySys_Get")
+
+
+def _constants_if_it_calls(library: bytes, function: bytes) -> bytes:
+    """Return a library's constants if it links a function with that in its name, or else none."""
     with suppress(OSError, KeyError, struct.error), open(library, "rb") as file:
         sections = _sections(file.fileno())
-        symbols = os.pread(file.fileno(), *sections[b".dynstr"])
-        if b"getenv\0" in symbols:
-            names = set(_find_names(os.pread(file.fileno(), *sections[b".rodata"])))
-            return b"\0" + b"".join(names)
+        if function in os.pread(file.fileno(), *sections[b".dynstr"]):
+            return os.pread(file.fileno(), *sections[b".rodata"])
     return b""
 
 

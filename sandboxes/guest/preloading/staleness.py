@@ -11,7 +11,7 @@ from os.path import dirname, isdir
 from typing import Any
 
 from ..snippet import script
-from . import internals, masks
+from . import arguments, internals, masks
 from .attributes import ABSENT, is_own_state
 from .catalogue import STREAMS, Catalogue
 from .effects import current_list
@@ -32,6 +32,7 @@ def is_stale(catalogue: Catalogue, number: int) -> bool:
         has_other_inputs(catalogue, number)
         or _has_other_search(catalogue, new)
         or _has_other_files(catalogue, new)
+        or _has_other_arguments(catalogue, new)
         or _is_patched(catalogue, number, new)
         or (new & catalogue.warned and _would_warn(catalogue, number))
         or not all(effect.fits() for effect in catalogue.pending_effects(number))
@@ -162,13 +163,18 @@ def _in_cell(path: str) -> str:
     return path.replace("\0", dirname(script.work_directory()))
 
 
+def _has_other_arguments(catalogue: Catalogue, new: int) -> bool:
+    """Return whether the arguments have changed, and one of the imports may depend on them."""
+    # An import may have kept the first list without looking into it.
+    may_matter = new & catalogue.arguments or sys.argv is not arguments.ARGV
+    return bool(may_matter) and sys.argv != catalogue.argv
+
+
 def _is_patched(catalogue: Catalogue, number: int, new: int) -> bool:
     """Return whether the program has changed a module or class that the import would use."""
     for name, holders in catalogue.streams.items():
         if holders & new and getattr(sys, name, None) is not catalogue.stream_objects[name]:
             return True
-    if sys.argv != catalogue.argv:
-        return True
     tables = catalogue.tables
     for table in tables.touched(catalogue.closure_tables[number] & catalogue.given_tables):
         holder = tables.holders[table]

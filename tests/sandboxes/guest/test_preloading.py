@@ -118,6 +118,41 @@ def test_an_ordinary_program_stays_warm(jailed, before, module):
     assert jailed.output(asking_if_preloaded(module, before)) == "True\n"
 
 
+@in_modes(JAILS[:1])
+def test_a_run_with_arguments_stays_warm(jailed):
+    assert jailed.output(asking_if_preloaded("pandas"), args=["--rows", "3"]) == "True\n"
+
+
+@slow
+def test_an_import_that_uses_the_arguments_gets_the_runs_own(new_service, tmp_path):
+    uses = {
+        "index": "sys.argv[-1]",
+        "count": "len(sys.argv)",
+        "member": "'-v' in sys.argv",
+        "joined": "' '.join(sys.argv)",
+        "added": "['first'] + sys.argv",
+        "compared": "['main.py'] == sys.argv",
+        "unpacked": "(lambda *words: words)(*sys.argv)",
+        "formatted": "f'{sys.argv}'",
+        "copied": "__import__('copy').copy(sys.argv)",
+        "parsed": "__import__('argparse').ArgumentParser().parse_known_args()[1]",
+        "original": "sys.orig_argv[-1]",
+        "kept": "sys.argv",
+    }
+    venv.create(tmp_path / "guest", symlinks=True)
+    (packages,) = (tmp_path / "guest").glob("lib/python*/site-packages")
+    for name, use in uses.items():
+        (packages / f"{name}.py").write_text(f"import sys\nVALUE = {use}")
+    python = tmp_path / "guest/bin/python"
+    service = new_service("--python", python)
+    code = "\n".join(f"import {name}; print({name}.VALUE)" for name in uses)
+    code += "\nprint(type(copied.VALUE) is type(kept.VALUE) is list)"
+    for args in ([], ["-v"]):
+        case = {"code": code, "args": args}
+        assert in_service(service, case, imports=list(uses)) == in_python(case, python)
+    assert service.execute(asking_if_preloaded("index"), imports=list(uses)).stdout == "True\n"
+
+
 @slow
 def test_a_library_that_asks_for_the_temporary_folder_stays_warm(new_service, tmp_path):
     venv.create(tmp_path / "guest", symlinks=True)
