@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import socket
-from errno import EACCES, ENOTSUP, ENOTTY, EPERM
+from errno import EACCES, ENODEV, ENOTSUP, ENOTTY, EPERM
 
 from . import kernel, landlock, marks
 from .plan import Plan
@@ -81,6 +81,10 @@ _F_SETOWN, _F_SETOWN_EX, _F_SETLEASE, _F_NOTIFY = 8, 15, 1024, 1026
 # number in an inode, and a label in the network namespace.
 _F_SET_RW_HINT, _IPV6_FLOWLABEL_MGR = 1036, 32
 _REFUSED_FCNTLS = (_F_SETLEASE, _F_NOTIFY, _F_SET_RW_HINT)
+# The kernel reports on a multicast group some milliseconds after it is joined or left, which can be
+# in the cell's next run. IP_ADD_MEMBERSHIP and IP_ADD_SOURCE_MEMBERSHIP; IPV6_JOIN_GROUP; and for
+# both, MCAST_JOIN_GROUP and MCAST_JOIN_SOURCE_GROUP.
+_IPV4_JOINS, _IPV6_JOINS = (35, 39, 42, 46), (20, 42, 46)
 _AT_FDCWD = -100
 _WARDEN = 1
 # Python opens a file for reading with O_CLOEXEC alone of these. Most other programs do without it.
@@ -124,18 +128,26 @@ def _loopback_sockets() -> Instructions:
     return if_among(0, [socket.AF_INET, socket.AF_INET6], by_type, netlink)
 
 
+def _socket_options() -> Instructions:
+    """Return a rule for `setsockopt` that refuses the options whose effects outlast a run."""
+    no_multicast = fail(ENODEV)  # as where no interface has it
+    ipv4 = if_among(2, _IPV4_JOINS, no_multicast, ALLOW)
+    ipv6 = if_among(2, _IPV6_JOINS, no_multicast, ALLOW)
+    ipv6 = if_among(2, [_IPV6_FLOWLABEL_MGR], _REFUSE, ipv6)
+    return if_among(1, [socket.IPPROTO_IP], ipv4, if_among(1, [socket.IPPROTO_IPV6], ipv6, ALLOW))
+
+
 def _in_namespaces() -> dict[str, Instructions]:
     """Return the rules that namespaces add. They hide others' files, processes and ports."""
     # As for a device that has no such settings, which psutil expects.
     other_ioctls = if_among(1, [_ETHTOOL], fail(ENOTSUP), fail(ENOTTY))
-    ipv6_options = if_among(2, [_IPV6_FLOWLABEL_MGR], _REFUSE, ALLOW)
     paths = "open openat truncate link linkat unlink unlinkat"
     processes = "setsid setpgid setpriority setrlimit pidfd_send_signal"
     return {
         **_each(f"{paths} {processes} {_METADATA} {_ATTRIBUTES} {_WATCHES}", ALLOW),
         "listen": ALLOW,
         "socket": _unix_stream_or(_loopback_sockets()),
-        "setsockopt": if_among(1, [socket.IPPROTO_IPV6], ipv6_options, ALLOW),
+        "setsockopt": _socket_options(),
         "ioctl": if_among(1, _IOCTLS + _TERMINAL_IOCTLS + _NETWORK_IOCTLS, ALLOW, other_ioctls),
         # A parent moves its children into their cells. A child has no capability to use this.
         "setns": ALLOW,

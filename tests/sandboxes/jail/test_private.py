@@ -38,6 +38,52 @@ TRACES = {
     "a removed directory": "os.rmdir('../workspace'); os.mkdir('../workspace')",
     "the mode of ptmx": "with suppress(OSError): os.chmod('/dev/pts/ptmx', 0)",
 }
+COUNTERS = """
+import ctypes, os, struct, time
+from contextlib import suppress
+from socket import *
+names = "dev snmp snmp6 dev_snmp6/lo netstat rt6_stats ipv6_route fib_triestat xfrm_stat igmp"
+for name in names.split():
+    with suppress(FileNotFoundError), open(f"/proc/net/{name}") as file:
+        print(file.read())
+def connected(family, host):
+    server, client = socket(family, SOCK_DGRAM), socket(family, SOCK_DGRAM)
+    server.bind((host, 0))
+    client.connect(server.getsockname())
+    return client
+def send_bad_buffer(client):
+    ctypes.CDLL(None).send(client.fileno(), None, 9, 0)
+"""
+# None of these has put a packet on the loopback by the time that its run ends.
+PACKETLESS = {
+    "no route": """
+    (server := socket(type=SOCK_DGRAM)).bind(("127.0.0.1", 0))
+    foreign_source = (IPPROTO_IP, 8, struct.pack("i4s4x", 0, inet_aton("192.0.2.1")))  # IP_PKTINFO
+    server.sendmsg([b"x"], [foreign_source], 0, server.getsockname())""",
+    "a failed send": "send_bad_buffer(connected(AF_INET, '127.0.0.1'))",
+    "a failed send by IPv6": "send_bad_buffer(connected(AF_INET6, '::1'))",
+    "a route that was looked up": "connected(AF_INET, '127.0.0.1'); connected(AF_INET6, '::1')",
+}
+# The kernel reports on a multicast group some milliseconds later, even if it has been left.
+JOINS = """
+group, group6 = inet_aton("239.1.1.1"), inet_pton(AF_INET6, "ff02::99")
+own, own6 = inet_aton("127.0.0.1"), inet_pton(AF_INET6, "::1")
+def request(family, *addresses):
+    layout = "H2x4s120x" if family == AF_INET else "H6x16s104x"
+    return struct.pack("I4x", 1) + b"".join(struct.pack(layout, family, a) for a in addresses)
+for family, level, option, value in [
+    (AF_INET, IPPROTO_IP, IP_ADD_MEMBERSHIP, group + own),
+    (AF_INET, IPPROTO_IP, 39, group + own + own),  # IP_ADD_SOURCE_MEMBERSHIP
+    (AF_INET, IPPROTO_IP, 42, request(AF_INET, group)),  # MCAST_JOIN_GROUP
+    (AF_INET, IPPROTO_IP, 46, request(AF_INET, group, own)),  # MCAST_JOIN_SOURCE_GROUP
+    (AF_INET6, IPPROTO_IPV6, IPV6_JOIN_GROUP, group6 + struct.pack("I", 1)),
+    (AF_INET6, IPPROTO_IPV6, 42, request(AF_INET6, group6)),
+    (AF_INET6, IPPROTO_IPV6, 46, request(AF_INET6, group6, own6)),
+]:
+    with suppress(OSError), socket(family, SOCK_DGRAM) as udp:
+        udp.setsockopt(level, option, value)
+        print("joined by", level, option)
+"""
 
 
 @in_namespaces
@@ -117,6 +163,23 @@ server.accept()[0].close()  # first, so that port 8000 is the one in TIME_WAIT
 client.close()
 """
     assert {jailed.output(code) for _ in range(2 * ROUNDS)} == {"[]\n"}
+
+
+@in_namespaces
+@pytest.mark.parametrize("act", PACKETLESS)
+def test_no_network_counter_is_left_for_the_next_run(jailed, act):
+    before = jailed.output(COUNTERS)
+    code = f"{COUNTERS}\nwith suppress(OSError): {PACKETLESS[act]}"
+    assert {jailed.output(code) for _ in range(2 * ROUNDS)} == {before}
+
+
+@in_namespaces
+def test_no_multicast_report_is_left_for_the_next_run(jailed):
+    before = jailed.output(COUNTERS)
+    for _ in range(ROUNDS):
+        said = jailed.output(COUNTERS + JOINS)
+        assert jailed.output(f"import time; time.sleep(0.02)\n{COUNTERS}") == before
+        assert said == before
 
 
 @in_namespaces
