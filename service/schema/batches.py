@@ -68,6 +68,9 @@ def complete_item(item: ExecuteRequest | str, defaults: ExecuteRequest) -> Execu
 
 def _some_fields(fields: dict[str, object]) -> ExecuteRequest:
     """Check some of a request's fields. Those that are not given, even `code`, count as unset."""
-    request = validate({"code": "", **fields}, ExecuteRequest)
+    # Whether a file may be main.py depends on the language, which only `complete_item` knows.
+    request = validate({"code": "", "language": "unknown", **fields}, ExecuteRequest)
+    if "language" not in fields:
+        request.language = PYTHON
     request.model_fields_set.intersection_update(fields)
     return request

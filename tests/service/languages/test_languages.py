@@ -214,6 +214,9 @@ def test_a_file_may_be_main_py_unless_the_code_is(client):
     items = ["cat main.py; ls -A", {"code": "", "language": "python"}]
     script, python = client.map(items, **fields)
     assert (script.stdout, python.code) == ("minemain.py\nmain.sh\n", "invalid_request")
+    item = {"code": "cat main.py", "files": fields["files"]}
+    assert [each.stdout for each in client.map([item], language="bash")] == ["mine"]
+    assert [each.code for each in client.map([item])] == ["invalid_request"]
 
 
 @pytest.mark.slow
