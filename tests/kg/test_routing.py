@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.properties import seeded
 from warmgraph.kg import KnowledgeGraph, UnknownName
 
 # name: rank, enabled, and the capabilities declared or implied
@@ -54,7 +55,7 @@ probe = st.tuples(st.sampled_from([0, 0, 1]), st.sets(capability, max_size=2), s
 
 
 @pytest.mark.slow
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+@settings(seeded, max_examples=150)
 @given(
     probes=st.fixed_dictionaries(dict.fromkeys(LADDER, probe)),
     requires=st.lists(capability, max_size=2),

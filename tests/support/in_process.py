@@ -116,6 +116,8 @@ async def scripted_service(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local, "entry_points", lambda group: points)
         async with open_service(settings, embedded=True) as service:
+            # Or a busy machine that held this process up would keep rungs' failures from counting.
+            patch.setattr(service.health, "_stalled_since", lambda _: False)
 
             async def execute(code="pass", caller=None, **fields):
                 request = ExecuteRequest(code=code, **fields)

@@ -1,5 +1,6 @@
 """A real `warmgraph serve`, with a state directory and a TMPDIR of its own."""
 
+import asyncio
 import itertools
 import json
 import os
@@ -35,6 +36,24 @@ def wait_for(condition, what, within_s=30):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         # A costly look, as at every process, must leave most of a core to what is waited for.
         time.sleep(min(0.02 + 4 * (time.thread_time() - began_s), 0.2))
+
+
+async def until(condition):
+    """Lets the event loop run until `condition()` is true. The bound only ends a hang."""
+    async with asyncio.timeout(30 * _SLOWDOWN):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def timed_out(run, got_far_enough):
+    """The result of `run(timeout_s)`, for code that must get some way before its timeout.
+
+    A busy machine may not get that far in a short time, and is then given a longer one.
+    """
+    for timeout_s in (0.3, 2, 8):
+        if got_far_enough(result := run(timeout_s)):
+            break
+    return result
 
 
 def clean_environment(**extra):

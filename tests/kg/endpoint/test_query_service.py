@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 from rdflib import Graph
+from support.services import is_alive, until
 from warmgraph.kg import QueryError, QueryService, Recipe
 
 CROSS = "?a ?b ?c . ?d ?e ?f . ?g ?h ?i . ?j ?k ?l"
@@ -24,19 +25,6 @@ async def code_of(queries, text, **options):
 def worker_of(parent):
     [worker] = [p for p in parent.children() if "warmgraph.kg.query_worker.main" in p.cmdline()]
     return worker
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
-def ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def test_each_query_sees_every_change_before_it(graph, ask):
@@ -163,7 +151,7 @@ async def test_a_slow_query_blocks_no_other_and_ends_when_abandoned(graph, journ
         [child] = worker_of(psutil.Process()).children()
         assert not slow.done()
         slow.cancel()
-        await until(lambda: ended(child))
+        await until(lambda: not is_alive(child))
     finally:
         await queries.close()
 
@@ -185,7 +173,7 @@ async def test_a_killed_worker_is_replaced(queries):
     [child] = worker.children()
     worker.kill()
     assert await slow == "query_worker_lost"
-    await until(lambda: ended(child))
+    await until(lambda: not is_alive(child))
     assert b"true" in (await queries.query("ASK { :base ?p ?o }"))[1]
 
 
@@ -208,4 +196,4 @@ async def test_the_worker_and_its_queries_die_with_the_service(tmp_path):
         family = psutil.Process(service.pid).children(recursive=True)
         service.kill()
     assert len(family) == 2
-    await until(lambda: all(map(ended, family)))
+    await until(lambda: not any(map(is_alive, family)))

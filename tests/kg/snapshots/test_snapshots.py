@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyoxigraph import NamedNode
 from rdflib import PROV, RDF, Graph, URIRef
+from support.properties import seeded
 from warmgraph.kg import (
     KnowledgeGraph,
     NameTaken,
@@ -34,7 +35,7 @@ def lineage(triples):
     return {(s, p, o) for s, p, o in triples if p in edges or (p == RDF.type and o in types)}
 
 
-@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@settings(seeded, max_examples=15)
 @given(st.lists(st.tuples(st.integers(0, 99), st.booleans()), min_size=2, max_size=10))
 @pytest.mark.slow
 def test_incremental_closure_equals_owlrls(shipped, steps):

@@ -2,6 +2,7 @@ import threading
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.properties import seeded
 from warmgraph.kg import KnowledgeGraph, Match, Recipe
 from warmgraph.kg.core.library import NamedQuery, library
 
@@ -21,7 +22,7 @@ rungs = st.sampled_from(["forkserver", "forkserver", "local"])
 parents = st.lists(st.tuples(index, rungs, modules), min_size=2, max_size=10)
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(seeded, max_examples=120)
 @given(trees, parents, modules)
 def test_superset_and_derivation_base_equal_a_plain_oracle(shipped, tree, parents, needs):
     graph = KnowledgeGraph(shipped)

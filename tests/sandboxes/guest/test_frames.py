@@ -2,13 +2,13 @@ import os
 import struct
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from support.properties import seeded
 from warmgraph.sandboxes.guest.system import sockets
 from warmgraph.sandboxes.guest.system.frames import Decoder, FrameError, encode
 
 LIMIT = 1 << 20
-seeded = settings(derandomize=True, database=None, deadline=None)
 
 values = st.recursive(
     st.none()

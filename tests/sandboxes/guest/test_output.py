@@ -6,6 +6,7 @@ import sys
 import pytest
 from support.differential import in_python, in_service
 from support.jails import CONTAINER, JAILS, in_modes
+from support.services import timed_out
 
 LINES = 5000
 FLOOD = f"for i in range({LINES}): print(i)\n"
@@ -65,7 +66,10 @@ def test_buffered_output_survives_an_ending(jailed, ending):
 @pytest.mark.parametrize("ending", ["import ctypes; ctypes.string_at(0)", "sum(range(10**10))"])
 def test_a_thousand_lines_survive_a_crash_or_a_timeout_in_c(jailed, ending):
     code = f"for i in range(1000): print(i)\nprint(end='.')\n{ending}"
-    result = jailed.execute(code, timeout_s=0.3 if "sum" in ending else 30)
+    result = timed_out(
+        lambda s: jailed.execute(code, timeout_s=s if "sum" in ending else 30),
+        lambda result: result.stdout.endswith("."),
+    )
     assert not result.ok and result.stdout.endswith("998\n999\n.")
 
 
@@ -86,7 +90,10 @@ def test_a_workspace_gives_each_call_its_own_flood_and_can_then_branch(jailed, m
         assert workspace.execute(UNTIL_BUFFERED).stdout.lstrip(".") == "held\n"
         after = "print(sys.stdout.write_through, type(os.write).__name__)"
         assert workspace.execute(after).stdout == "True builtin_function_or_method\n"
-        stopped = workspace.execute(f"{FLOOD}while True: pass", timeout_s=0.3)
+        stopped = timed_out(
+            lambda s: workspace.execute(f"{FLOOD}while True: pass", timeout_s=s),
+            lambda result: result.stdout == FLOODED,
+        )
         assert (stopped.stdout, stopped.state_lost) == (FLOODED, False)
         if mode != JAILS[-1]:  # Landlock alone has no branching
             with workspace.branch()[0] as branch:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import psutil
 import pytest
 from support.needs import lacking
-from support.services import in_background, is_alive, wait_for
+from support.services import in_background, is_alive, until, wait_for
 from warmgraph.sandboxes.host.capacity import cpus
 from warmgraph.sandboxes.monty import MontySandbox
 from warmgraph.sandboxes.protocol import (
@@ -73,12 +73,6 @@ def workers(parent=None):
             if child.name() == "monty" and is_alive(child):
                 found.append(child)
     return found
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)
 
 
 async def test_the_probe_shows_confinement_callbacks_and_modules(rung):
@@ -167,7 +161,8 @@ async def test_a_slow_callback_counts_as_sleep_and_against_the_timeout(rung):
 
 
 async def test_the_memory_limit_moves_on_unless_a_callback_has_fired(rung):
-    code, limits = "xs = []\nwhile True: xs.append([0] * 9999)", Limits(memory_bytes=32 * MIB)
+    code = "xs = []\nfor _ in range(2000): xs.append([0] * 9999)"
+    limits = Limits(memory_bytes=32 * MIB)
     with pytest.raises(Unfit) as moved:
         await run(rung, code, limits=limits)
     assert moved.value.result.status == "memory"

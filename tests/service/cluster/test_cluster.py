@@ -8,7 +8,6 @@ from collections import Counter
 from importlib.util import find_spec
 from types import SimpleNamespace
 
-import httpx
 import psutil
 import pytest
 from support.answers import column, printed, refusal, rows
@@ -147,10 +146,9 @@ def test_a_nodes_proxy_is_judged_and_given_secrets_by_the_front(site, service):
 
 def test_hanging_up_ends_the_run_on_its_node(service):
     pause = Pause()
-    with pytest.raises(httpx.ReadTimeout):
-        watching = in_background(pause.reached, service.process)
-        service.http.post("/execute", json={"code": pause.code}, timeout=3)
-    wait_for(lambda: not is_alive(watching.result(10).sleep), "the run to end", 10)
+    with service.send(pause.code):
+        pause.reached(service.process)
+    wait_for(lambda: not is_alive(pause.sleep), "the run to end", 10)
 
 
 def test_a_workspace_and_its_branches_stay_on_their_node(service):

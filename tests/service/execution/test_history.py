@@ -103,6 +103,7 @@ def test_a_kill_loses_at_most_a_second_of_runs_and_no_acknowledged_change(new_se
         service.hold()
         worker = threading.Thread(target=work, args=[service.client])
         worker.start()
+        wait_for(lambda: runs, "the first run")
         time.sleep(chance.uniform(1.1, 2))
         service.process.send_signal(signal.SIGKILL)
         killed_at = time.time()

@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.properties import seeded
 from warmgraph.kg import Principal
 from warmgraph.service.execution.queue import Queue
 from warmgraph.service.schema.refusals import Refusal
@@ -155,6 +156,7 @@ async def test_turn_given_just_as_its_caller_leaves_is_passed_on():
 ACTS = st.sampled_from(["a", "b", "c", "leave", "sleep", "wake"])
 
 
+@seeded
 @given(st.lists(st.tuples(ACTS, st.integers(0, 20)), max_size=50))
 def test_no_history_loses_a_place_or_leaves_room_unused(history):
     async def play():

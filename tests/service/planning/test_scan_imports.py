@@ -8,6 +8,7 @@ import tracemalloc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.properties import seeded
 from warmgraph.service.planning.scan_imports import scan_imports
 from warmgraph.service.schema.requests import ExecuteRequest
 from warmgraph.service.schema.text import source_bytes
@@ -73,6 +74,7 @@ PIECES = [
 ]
 
 
+@seeded
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=2)).map("".join))
 def test_any_text_gives_only_names_of_modules(code):
     for module in scan_imports(code):
@@ -82,14 +84,14 @@ def test_any_text_gives_only_names_of_modules(code):
 @pytest.mark.parametrize("kind", HOSTILE)
 def test_hostile_text_costs_little_time_and_memory(kind):
     tracemalloc.start()
-    began = time.process_time()
+    began = time.thread_time()  # its own work, which neither other threads nor load add to
     try:
         imports = scan_imports(HOSTILE[kind])
         source_bytes(HOSTILE[kind])
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert time.process_time() - began < 2
+    assert time.thread_time() - began < 2
     assert peak < 16 * MIB
     assert len("".join(imports)) < 20_000
 

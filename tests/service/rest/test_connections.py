@@ -8,6 +8,7 @@ from time import monotonic
 import httpx
 import pytest
 from support.in_process import ScriptedRung
+from support.services import until
 from warmgraph.kg import ADMIN, Principal
 from warmgraph.sandboxes.protocol import MIB, SandboxResult
 from warmgraph.service.access.buffers import Buffers, Holding
@@ -20,10 +21,10 @@ TOKEN = "secret"
 POST = f"POST /execute HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {TOKEN}\r\n"
 
 
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.005)
+async def let_the_server_read():
+    """Many short waits, since one long one gives the loop few turns if this process is held up."""
+    for _ in range(25):
+        await asyncio.sleep(0.002)
 
 
 class Served:
@@ -48,11 +49,12 @@ class Served:
 
     async def left_after(self, seconds):
         """Return how many connections are open after this long with nothing more from callers."""
-        await asyncio.sleep(0.05)
+        await let_the_server_read()
         now = monotonic()
         for moment in (now, now + seconds):
             self.server.stalls.look(self.connections, moment, is_stopping=False)
-        await asyncio.sleep(0.01)
+        for _ in range(5):  # for the connections that were dropped to close
+            await asyncio.sleep(0.002)
         return len(self.connections)
 
     def stream(self):

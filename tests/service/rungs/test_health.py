@@ -16,8 +16,12 @@ import os
 from pathlib import Path
 from warmgraph.sandboxes.forkserver import ForkserverSandbox
 from warmgraph.sandboxes.protocol import NotStarted, Probe, SandboxFatalError, Unfit
+from warmgraph.service.rungs.health import Health
 
 SWITCHES = Path(__file__).parent
+# Or a busy machine that held the service up would keep the faults from counting.
+stalled_since = Health._stalled_since
+Health._stalled_since = lambda *given: (SWITCHES / "stalls").exists() and stalled_since(*given)
 
 class Flaky(ForkserverSandbox):
     name = "flaky"
@@ -114,6 +118,7 @@ def test_a_fault_under_a_run_counts_only_if_a_probe_fails_too(flaky, switches):
 
 @pytest.mark.slow
 def test_failures_while_the_service_itself_was_held_up_do_not_count(flaky, switches):
+    (switches / "stalls").touch()
     flaky.process.send_signal(signal.SIGSTOP)
     time.sleep(2)
     (switches / "start").touch()

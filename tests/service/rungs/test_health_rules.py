@@ -4,6 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from support.services import until
 from warmgraph.sandboxes.protocol import NotStarted, Probe, SandboxFatalError
 from warmgraph.service.execution.batch import BatchRunner
 from warmgraph.service.rungs.health import Health
@@ -77,8 +78,7 @@ async def test_a_batch_waits_for_its_rung_to_recover(scripted):
         return [reply["status"] async for group in batch.replies() for reply in group]
 
     running = asyncio.create_task(statuses())
-    while scripted.state_of("first").available:
-        await asyncio.sleep(0.01)
+    await until(lambda: not scripted.state_of("first").available)
     scripted.first.is_wedged = False
     await service.health.probe_unless_up("first")
     assert await running == ["ok"] * 20

@@ -9,7 +9,7 @@ import pytest
 from support.agents import MODES, Stream, refused, taken
 from support.commands import Background, output, post_command, run
 from support.jails import LIMITED, MIB, Mode, in_modes, running, unique_sleep, wait_until_gone
-from support.services import in_background, wait_for
+from support.services import in_background, timed_out, wait_for
 from websockets.sync.client import connect
 
 in_each_jail = in_modes(MODES)
@@ -84,9 +84,7 @@ def test_the_deadline_ends_the_whole_tree(space):
     sleeps = [unique_sleep() for _ in range(3)]
     first, second, third = map(shlex.join, sleeps)
     script = f"(setsid {first} &); nohup {second} & trap '' TERM; echo so far; {third}"
-    for timeout_s in (0.3, 2, 8):  # a busy machine may not get that far
-        if (reply := run(space, script, timeout_s=timeout_s))["stdout"]:
-            break
+    reply = timed_out(lambda s: run(space, script, timeout_s=s), lambda reply: reply["stdout"])
     assert (reply["status"], reply["error"]["type"]) == ("timeout", "Timeout")
     assert reply["stdout"] == "so far\n"
     assert not any(map(running, sleeps))
