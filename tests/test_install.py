@@ -10,6 +10,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from support.needs import lacking
 from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[1]
@@ -58,7 +59,7 @@ def wheel(source, tmp_path_factory):
 @pytest.fixture
 def git_url(source, tmp_path):
     if not shutil.which("git"):
-        pytest.skip("git is not installed")
+        lacking("git is not installed")
     repository = shutil.copytree(source, tmp_path / "repository", ignore=LITTER)
     shutil.copy(ROOT / ".gitignore", repository)
     author = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")

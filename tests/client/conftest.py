@@ -27,6 +27,12 @@ async def awg(service):
         yield client
 
 
+@pytest.fixture
+def ws(wg):
+    with wg.workspace() as workspace:
+        yield workspace
+
+
 @pytest.fixture(params=["blocking", "asyncio"])
 def through(request):
     """Calls a method of each client in turn: `through(service, "execute", code)`."""

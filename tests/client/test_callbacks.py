@@ -86,7 +86,7 @@ async def fail_later():
         (lambda: sys.exit("bye"), "CallbackError SystemExit: bye"),
         (lambda: {1}, "TypeError what tool returned is not JSON: A value of type set"),
         (lambda: float("nan"), "TypeError what tool returned is not JSON"),
-        (lambda: "x" * 200_000_000, "ValueError tool returned 200000002 bytes"),
+        (lambda: "x" * 70_000_000, "ValueError tool returned 70000002 bytes"),
     ],
     ids=["built-in", "own class", "exit", "set", "NaN", "huge"],
 )

@@ -9,12 +9,6 @@ from warmgraph.client import Output, Refused, WarmgraphError
 
 
 @pytest.fixture
-def ws(wg):
-    with wg.workspace() as workspace:
-        yield workspace
-
-
-@pytest.fixture
 def tree(tmp_path):
     (tmp_path / "in/sub").mkdir(parents=True)
     (tmp_path / "in/sub/run.sh").write_text("#!/bin/sh\necho ran")

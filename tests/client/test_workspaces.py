@@ -4,21 +4,13 @@ import io
 import os
 
 import pytest
-from warmgraph.client import Refused
+from support.answers import refusal
 
 DATA = os.urandom(3_000_000)
 
 
-@pytest.fixture
-def ws(wg):
-    with wg.workspace() as workspace:
-        yield workspace
-
-
 def refusal_of(call, *arguments):
-    with pytest.raises(Refused) as caught:
-        call(*arguments)
-    return caught.value.code
+    return refusal(call, *arguments).code
 
 
 def test_state_lasts_until_the_block_is_left(wg):

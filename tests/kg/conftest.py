@@ -1,12 +1,12 @@
-import json
-
 import pytest
+from support.history import rows_of
 from warmgraph.kg import Journal, KnowledgeGraph, Ontology, QueryService, shipped_text
+from warmgraph.service.state import cache_directory
 
 
 @pytest.fixture(scope="session")
 def shipped():
-    return Ontology.parse(shipped_text())
+    return Ontology.parse(shipped_text(), cache_directory())
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +58,6 @@ def ask(queries):
             answer = await queries.query(query, **values)
         else:
             answer = await queries.named(query, values)
-        rows = json.loads(answer.body)["results"]["bindings"]
-        return [{name: cell["value"] for name, cell in row.items()} for row in rows]
+        return rows_of(answer)
 
     return ask

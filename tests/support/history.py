@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager
 
 from warmgraph.kg import Ancestry, Decision, Environment, Execution, QueryService
 
+from .answers import rows
+
 NS = "urn:warmgraph:"
 
 
@@ -38,8 +40,7 @@ async def serving(graph, journal):
 
 
 def rows_of(answer):
-    bindings = json.loads(answer.body)["results"]["bindings"]
-    return [{name: cell["value"] for name, cell in row.items()} for row in bindings]
+    return rows(json.loads(answer.body))
 
 
 async def exposed(queries, package="six", **values):

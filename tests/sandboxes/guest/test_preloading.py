@@ -32,7 +32,7 @@ def case_parameter(case):
 
 @pytest.mark.parametrize("case", [case_parameter(case) for case in CASES])
 @in_modes(JAILS[:1])
-def test_a_reported_case_gets_pythons_answer(jailed, case):
+def test_a_program_on_warm_state_gets_pythons_answer(jailed, case):
     fields = case.get("fields", {})
     if missing := sorted(set(case.get("packages", ())) - INSTALLED):
         fields = fields | {"packages": missing}

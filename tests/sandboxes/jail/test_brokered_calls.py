@@ -142,11 +142,13 @@ for line in open("/proc/self/cgroup"):
         for name in ("memory.max", "memory.limit_in_bytes", "cgroup.procs", "memory.stat", "."):
             try:
                 os.close(os.open(f"{folder}/{name}", os.O_RDONLY))
-                print(name)
+                is_open = True
             except OSError:
-                pass
+                is_open = False
+            if is_open != (name in limits and os.path.exists(f"{folder}/{name}")):
+                print(folder, name, is_open)
 """
-    assert set(jailed.output(code).split()) <= {"memory.max", "memory.limit_in_bytes"}
+    assert jailed.output(code, inputs={"limits": ["memory.max", "memory.limit_in_bytes"]}) == ""
 
 
 @in_modes([LANDLOCK], quick=[])

@@ -15,7 +15,8 @@ for number in range({SHARED_FROM_FILES}): os.mknod(f'/mnt/data/{{number}}')
 def test_no_run_changes_the_files_that_it_shares_or_sees_their_layers(jailed):
     snapshot = jailed.snapshot(MANY_FILES)
     code = """
-assert ' /sandbox overlay ' in open('/proc/self/mounts').read() or os.uname().release < '6.6'
+is_old = [int(part) for part in os.uname().release.split('.')[:2]] < [6, 6]
+assert ' /sandbox overlay ' in open('/proc/self/mounts').read() or is_old
 print(len(os.listdir('/mnt/data')), open('a').read(), sorted({'upper', '0'} & {*os.listdir('..')}))
 os.remove('/mnt/data/0'); open('a', 'a').write('1'); open('/tmp/new', 'x').close()
 """

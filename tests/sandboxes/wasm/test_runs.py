@@ -108,7 +108,12 @@ async def test_awaited_callbacks_overlap_with_each_other_and_with_timers(rung):
         ("import time; time.sleep(50)", {"timeout_s": 1}, "timeout", "Timeout"),
         ("while True: pass", {"cpu_s": 0.3}, "timeout", "CpuLimit"),
         ("bytearray(200 << 20)", {"memory_bytes": 32 * MIB}, "memory", "MemoryLimit"),
-        ("x = []\nwhile True: x.append([0])", {"memory_bytes": 32 * MIB}, "memory", "MemoryLimit"),
+        (
+            "x = []\nfor _ in range(5_000_000): x.append([0])",
+            {"memory_bytes": 32 * MIB},
+            "memory",
+            "MemoryLimit",
+        ),
         ("raise MemoryError", {}, "error", "MemoryError"),
         (
             "import time\nfor n in range(20): open(str(n), 'wb').write(bytes(1 << 20))\n"

@@ -115,7 +115,9 @@ async def test_a_link_to_a_skill_is_named_and_skipped(skills, folder, tmp_path):
 @in_modes(MODES, quick=[])
 def test_skills_are_listed_and_their_scripts_run_in_guests(new_service, host, mode, folder):
     write(folder / "wrong/SKILL.md", "no front matter")
-    served = Host(new_service("--skills", folder, jail=mode.jail))
+    flags, variables = mode.choose_rung(folder.parent)
+    served = Host(new_service("--skills", folder, *flags, jail=mode.jail, env=variables))
+    assert served.run("")["rung"] == mode.rung
     first, again = (taken(served.http.get("/skills")) for _ in range(2))
     assert first == again
     assert first["skills"] == [

@@ -4,11 +4,12 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from support.answers import add_turtle, refusal
 from support.manual import example
 from support.rungs import install, require, state_of
-from support.services import RunningService, send_to_all, wait_for
+from support.services import RunningService, is_alive, send_to_all, wait_for
 
 # The forkserver again, at a rank that no reward can outweigh, with faults that files switch on.
 FLAKY = """
@@ -128,16 +129,19 @@ def test_failures_while_the_service_itself_was_held_up_do_not_count(flaky, switc
 
 
 @pytest.mark.slow
-def test_a_job_is_not_lost_to_stopped_wardens_nor_run_by_them_later(new_service):
+def test_a_job_is_not_lost_to_stopped_wardens_and_they_end_if_they_go_on(new_service):
     service = new_service()
     assert service.execute("").ok
+    (parent,) = service.client.snapshot("base")["parents"]
     stopped = service.descendants()
+    wardens_and_children = psutil.Process(parent["pid"]).parent().children(recursive=True)
     try:
         send_to_all(stopped, signal.SIGSTOP)
         result, starts = counted(service)
     finally:
         send_to_all(stopped, signal.SIGCONT)
     assert (result.status, starts) == ("ok", 1)
+    wait_for(lambda: not any(map(is_alive, wardens_and_children)), "the old wardens to end")
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import pytest
 from support.agents import MODES, Host, taken
 from support.answers import add_turtle, rows
+from support.commands import output
 from support.jails import in_modes
 from support.wheels import build_wheel, only_from
 
@@ -32,21 +33,11 @@ def space(host):
     return host.open()
 
 
-def command(space, text):
-    return taken(space.host.http.post(f"{space.path}/commands", json={"command": text}))
-
-
-def printed(space, text):
-    reply = command(space, text)
-    assert reply["status"] == "ok", reply
-    return reply["stdout"]
-
-
 def test_a_package_can_be_used_by_the_command_or_call_that_installs_it(hosts, space):
     script = {"greeter-1.0.dist-info/entry_points.txt": "[console_scripts]\ngreet = greeter:main"}
     build_wheel(hosts.wheels, "greeter", "1.0", script | {"greeter.py": "def main(): print('hi')"})
     assert (
-        printed(space, "pip install greeter && greet") == "Successfully installed greeter-1.0\nhi\n"
+        output(space, "pip install greeter && greet") == "Successfully installed greeter-1.0\nhi\n"
     )
     install = BY_SUBPROCESS.format("'install', '-q', 'app'")
     assert space.output(f"{install}\n{VERSION}") == "2.0\n"
@@ -57,9 +48,9 @@ def test_a_package_can_be_used_by_the_command_or_call_that_installs_it(hosts, sp
 def test_pip_and_packages_replace_each_others_versions(space):
     in_python = f"python -c '{VERSION}'"
     space.output("%pip install leaf>=1,<2")
-    assert printed(space, in_python) == "1.0\n"
+    assert output(space, in_python) == "1.0\n"
     space.output("", packages=["leaf==2.0"])
-    assert printed(space, f"{in_python}; ls ~/.packages | grep info") == "2.0\nleaf-2.0.dist-info\n"
+    assert output(space, f"{in_python}; ls ~/.packages | grep info") == "2.0\nleaf-2.0.dist-info\n"
     assert space.output(f"%pip install -q leaf==1.0\n{VERSION}") == "1.0\n"
     assert space.output("%pip install -U leaf") == "Successfully installed leaf-2.0\n"
 
@@ -104,16 +95,16 @@ def test_a_project_is_built_in_the_workspace_with_what_it_needs(space):
     space.put("backend.py", BACKEND)
     space.put("src/mine.py", "print('mine')")
     assert space.output("%pip install -q -e .[more]\nimport mine, app") == "mine\n"
-    assert printed(space, "cd / && python -c 'import mine'") == "mine\n"
+    assert output(space, "cd / && python -c 'import mine'") == "mine\n"
 
 
 def test_options_may_come_before_the_command(space):
-    assert printed(space, "pip --timeout 60 install leaf") == "Successfully installed leaf-2.0\n"
+    assert output(space, "pip --timeout 60 install leaf") == "Successfully installed leaf-2.0\n"
 
 
 def test_a_target_gets_even_what_the_workspace_has(space):
     space.output("%pip install -q leaf\n%pip install -q -t here app")
-    assert printed(space, "ls here/*.py") == "here/app.py\nhere/leaf.py\n"
+    assert output(space, "ls here/*.py") == "here/app.py\nhere/leaf.py\n"
     assert space.run("import app")["status"] == "error"
 
 
@@ -129,7 +120,7 @@ def test_what_cannot_be_done_is_said_and_the_workspace_goes_on(space):
     ]:
         assert said in space.output(f"%pip {arguments}")
         assert space.value("_exit_code") == 1
-    printed(space, "echo '{' > ../pip/request; yes | head -c 1000 > ../pip-wanted")
+    output(space, "echo '{' > ../pip/request; yes | head -c 1000 > ../pip-wanted")
     assert space.output(f"%pip install -q leaf\n{VERSION}") == "2.0\n"
 
 

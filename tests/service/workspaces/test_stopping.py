@@ -66,11 +66,12 @@ def test_deleting_a_revoked_snapshot_does_not_let_its_workspace_run(host):
     assert refused(space.get("a"), 410, "workspace_ended")["reason"] == "it was deleted"
 
 
-def test_revocation_kills_a_wake_that_is_loading_variables(host):
+def test_revocation_kills_a_wake_that_is_loading_variables_and_costs_no_file(host):
     snapshot, sleep = host.snapshot("revoked = 'as it wakes'"), unique_sleep()
     space = host.open(snapshot=snapshot)
     space.value(f"""
 import subprocess
+open('a', 'w').write('kept')
 class Slow:
     def __reduce__(self): return subprocess.call, ({sleep},)
 value = Slow()""")
@@ -82,10 +83,10 @@ value = Slow()""")
     refused(call.result(60), 410, "snapshot_revoked")
 
     host.service.client.reinstate(snapshot)
-    call = in_background(space.run, "value")
+    call = in_background(space.run, "value, open('a').read()")
     for pid in wait_for(lambda: running(sleep), "the loading of the same save"):
         os.kill(pid, signal.SIGKILL)
-    assert call.result(60)["result"] == "-9"
+    assert call.result(60)["result"] == "(-9, 'kept')"
 
 
 @pytest.mark.slow

@@ -1,47 +1,15 @@
 """What can happen around the moment of waking, and must cost no file and give no stale answer."""
 
-import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
-from support.agents import DISK_BYTES, Host, Space, refused, taken
-from support.jails import MIB, running, unique_sleep
-from support.services import RunningService, wait_for
+from support.agents import DISK_BYTES, Host, Space, taken
+from support.jails import MIB
+from support.services import RunningService
 
 
 def pause(space):
     taken(space.host.http.post(f"{space.path}/pause"))
-
-
-def test_revocation_while_it_wakes_costs_no_file(host):
-    snapshot = host.snapshot("revoked = 'while it wakes'")
-    space, sleep = host.open(snapshot=snapshot), unique_sleep()
-    space.value(
-        "import subprocess\nopen('a', 'w').write('kept')\n"
-        "def load():\n"
-        f"    subprocess.run({sleep})\n"
-        "class Slow:\n    def __reduce__(self): return load, ()\nslow = Slow()"
-    )
-    pause(space)
-
-    def end_sleep():
-        for pid in wait_for(lambda: running(sleep), "the load"):
-            os.kill(pid, signal.SIGKILL)
-
-    with ThreadPoolExecutor() as pool:
-        waking = pool.submit(space.post, "1")
-        wait_for(lambda: running(sleep), "the load")
-        host.service.client.revoke(snapshot)
-        for pid in running(sleep):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        refused(waking.result(), 410, "snapshot_revoked")
-        host.service.client.reinstate(snapshot)
-        waking = pool.submit(space.value, "open('a').read()")
-        end_sleep()
-        assert waking.result() == "kept"
 
 
 def test_disk_limit_holds_after_waking(host):

@@ -17,10 +17,10 @@ from support.services import in_background, is_alive, wait_for
 from warmgraph.kg import shipped_text
 
 in_each_jail = in_modes(MODES)
-FILL = """import os
+FILL = f"""import os
 with open("full", "wb", buffering=0) as file:
     try:
-        while True: file.write(bytes(4096))
+        for _ in range({2 * DISK_BYTES // 4096}): file.write(bytes(4096))
     except OSError: pass"""
 
 
