@@ -139,6 +139,7 @@ class Service:
             workspaces,
             packages,
             queue,
+            saver,
             waking,
             pausing,
             points,

@@ -1,5 +1,6 @@
 """Opening a workspace, and running calls in it."""
 
+import asyncio
 import errno
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ from .packages import PackageAdder
 from .pausing import Pausing
 from .pip_requests import PipRequests
 from .saves.points import BranchPoints
+from .saves.saving import Saver
 from .terms import Terms
 from .waking import Waking
 from .workspace import NotRun, Workspace
@@ -44,6 +46,7 @@ class WorkspaceExecutor:
         workspaces: Workspaces,
         packages: PackageAdder,
         queue: Queue,
+        saver: Saver,
         waking: Waking,
         pausing: Pausing,
         points: BranchPoints,
@@ -51,7 +54,7 @@ class WorkspaceExecutor:
         self._context, self._graph, self._queue = context, context.graph, queue
         self._planner, self._dispatcher = planner, dispatcher
         self._waking, self._pausing, self._points = waking, pausing, points
-        self._rungs, self._health = rungs, health
+        self._rungs, self._health, self._saver = rungs, health, saver
         self._workspaces, self._packages = workspaces, packages
         workspaces.on_pip = PipRequests(packages, context.recorder).notice
 
@@ -88,7 +91,13 @@ class WorkspaceExecutor:
 
         await self._pausing.make_room_for_new(principal.key, 1, 0)
         with self._workspaces.room_for(principal.key, 1, 0), hiding_setup(self._graph, principal):
-            return await self._dispatcher.dispatch(plan.rungs, attempt, plan)
+            workspace = await self._dispatcher.dispatch(plan.rungs, attempt, plan)
+        await self.record_new([workspace])
+        return workspace
+
+    async def record_new(self, workspaces: list[Workspace]) -> None:
+        """Store new workspaces' records, so that their ids outlast a crash of the service."""
+        await asyncio.gather(*(self._saver.record_new(each) for each in workspaces))
 
     async def start(self, terms: Terms, rung: Rung, job: Job) -> Workspace:
         """Start a new workspace from the job's snapshot, and add it to the open ones."""

@@ -130,6 +130,8 @@ class Pausing:
             if is_due and workspace not in self._saving and self._retry_at.get(workspace, 0) <= now:
                 self._saving.add(workspace)
                 self._start(self._save_changes(workspace))
+        if self._points.unsaved():
+            self._start(self._points.record_files())
         await self._saver.store.delete_released()
 
     async def pause_due(self) -> None:

@@ -122,7 +122,8 @@ class Waking:
         if point and (ban := self._graph.tree.ban_on(point.state.distributions)):
             raise Refusal("package_banned", ban, "Use another snapshot, or have the ban lifted.")
         if point:
-            workspace.files = FileLog(workspace.files.parts, start=point.files)
+            saved = workspace.files.latest() or point.state.files.latest()
+            workspace.files = FileLog(saved, start=point.files)
         try:
             resident = await self._fork(workspace, rung, job)
         except JobRefused as refusal:

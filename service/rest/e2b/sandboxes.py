@@ -97,7 +97,9 @@ class E2bSandboxes:
             raise Refusal("unknown_workspace", detail, "Use the routes under /workspaces.")
         return E2bSandbox(workspace)
 
-    async def create(self, new: NewSandbox, principal: Principal) -> E2bSandbox:
+    async def create(
+        self, new: NewSandbox, principal: Principal, idempotency_key: str | None = None
+    ) -> E2bSandbox:
         """Open a workspace on the snapshot that a template stands for."""
         if not new.auto_pause_memory:
             raise not_supported("pausing only the files")
@@ -122,6 +124,8 @@ class E2bSandboxes:
         except Refusal:
             self.kill(sandbox, "its caller wanted no network")
             raise
+        note["idempotency_key"] = idempotency_key
+        await self._service.workspace_executor.record_new([workspace])  # again, with its note
         return sandbox
 
     def refuse_unwanted_network(self, sandbox: E2bSandbox) -> None:
@@ -140,9 +144,7 @@ class E2bSandboxes:
                 is_own = each.workspace.terms.owner == principal.key
                 if is_own and each.note["idempotency_key"] == key:
                     return each
-            sandbox = await self.create(new, principal)
-            sandbox.note["idempotency_key"] = key
-            return sandbox
+            return await self.create(new, principal, key)
 
     def kill(self, sandbox: E2bSandbox, reason: str) -> None:
         """End a sandbox, with its files."""
@@ -183,7 +185,9 @@ class E2bSandboxes:
     ) -> list[E2bSandbox]:
         """Branch a sandbox into `count` new ones."""
         branches = await self._branch(sandbox, count, principal)
-        return [self._begin(each, deepcopy(sandbox.note), timeout_s) for each in branches]
+        forks = [self._begin(each, deepcopy(sandbox.note), timeout_s) for each in branches]
+        await self._service.workspace_executor.record_new(branches)  # again, with their notes
+        return forks
 
     async def snapshot(
         self, sandbox: E2bSandbox, name: str | None, principal: Principal

@@ -140,7 +140,9 @@ class Branching:
                 lease = await self._freeze(workspace, rung, resident)
             try:
                 opening = self._open_after_one if may_share else self._open
-                branches = await opening(workspace, rung, count)
+                branches, _ = await asyncio.gather(
+                    opening(workspace, rung, count), self._points.record_new(workspace.snapshot)
+                )
                 self._hand_over(Branched(workspace.snapshot, branches), answer)
             finally:
                 if lease:  # after the answer, since nothing in it depends on this
@@ -272,7 +274,8 @@ class Branching:
             async with turns:
                 branch = await self._executor.start(workspace.terms, rung, job)
                 branch.has_changed = False
-                return branch
+            await self._saver.record_new(branch)
+            return branch
 
         opened = await asyncio.gather(*(one() for _ in range(count)), return_exceptions=True)
         branches = [each for each in opened if isinstance(each, Workspace)]

@@ -18,7 +18,8 @@ _SLACK_BYTES = 16 * MIB
 class FileLog:
     """The parts of a log, in order. Branches share those from before their branch point.
 
-    `start` gives those, or None if they could not be saved, while the point is still being saved.
+    While the point is still being saved, `parts` is the last save from before it. `start` then
+    gives the point's own, or None if they could not be saved.
     """
 
     def __init__(
@@ -34,12 +35,18 @@ class FileLog:
 
     async def settled(self) -> Parts:
         """Return the parts, once the branch point's are known."""
-        if start := self._start:
-            parts = await asyncio.shield(start)
-            if self._start:
-                self._start = None
-                self._needs_whole = parts is None
-                self.parts = self.parts if parts is None else parts
+        if self._start:
+            await asyncio.shield(self._start)
+        return self.latest()
+
+    def latest(self) -> Parts:
+        """Return the newest parts that are on disk, without waiting for the branch point's."""
+        if self._start and self._start.done():
+            parts, self._start = self._start.result(), None
+            if parts is None:
+                self._needs_whole = True
+            else:
+                self.parts = parts
         return self.parts
 
     async def update(

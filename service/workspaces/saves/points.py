@@ -1,4 +1,8 @@
-"""Branch points' saves, by which they outlast their processes and the service."""
+"""Branch points' saves, by which they outlast their processes and the service.
+
+A frozen point reaches the disk in three steps, so that a branching waits only for the first: its
+record with the workspace's last saved files, then its own files, and then its variables.
+"""
 
 import asyncio
 import logging
@@ -24,12 +28,16 @@ _UNUSED_LIFE_S = 300
 
 @dataclass(eq=False)
 class Point:
-    """One branch point. `state` is a paused workspace that is never woken, only copied."""
+    """One branch point. `state` is a workspace with no process, which is only ever copied.
+
+    That counts as paused once the variables are saved. Until then its record says they are lost.
+    """
 
     state: Workspace
     files: asyncio.Future[Parts | None]
     rung: Rung | None = None  # which has its process
-    is_saved: bool = False
+    is_new: bool = False  # it has no record yet
+    is_saved: bool = False  # with its variables, or with the reason that they are lost
     save_at: float = field(default_factory=lambda: time.time() + _SAVE_AFTER_S)
     # Until when it is kept with no process and no workspace.
     kept_until: float = 0
@@ -54,15 +62,28 @@ class BranchPoints:
     def add_frozen(self, workspace: Workspace, rung: Rung, files: Awaitable[Parts]) -> None:
         """Add the point that a workspace has just become. `save_due` saves its variables later."""
         saving = asyncio.ensure_future(parts_or_none(files))
-        self._points[workspace.snapshot] = Point(
-            _state_of(workspace.blueprint, workspace), saving, rung
-        )
+        state = _state_of(workspace.blueprint, workspace)
+        state.files = FileLog(workspace.files.latest(), start=saving)
+        self._points[state.id] = Point(state, saving, rung, is_new=True)
+
+    async def record_new(self, id: str) -> None:
+        """Store the first record of a point that has just been frozen. Any other has one."""
+        if (point := self._points.get(id)) and point.is_new:
+            point.is_new = False
+            await self._saver.record_new(point.state, is_point=True)
+
+    async def record_files(self) -> None:
+        """Store again the records of the points whose own files have been saved since."""
+        for point in self.all():
+            if not point.is_saved and point.state.is_unsaved and point.files.done():
+                point.state.is_unsaved = False
+                await self._saver.write_record_or_later(point.state, is_point=True)
 
     async def add_saved(self, point: Blueprint, workspace: Workspace, save: Save) -> None:
         """Add a workspace's save as a point that has no process. Raises OSError."""
         state = _state_of(point, workspace)
         state.files, state.variables = FileLog(save.files), save.variables
-        state.news.dropped = dict(save.dropped)
+        state.news.dropped, state.paused_at = dict(save.dropped), time.time()
         await self._saver.write_record(state, is_point=True)
         self.add_loaded(state)
 
@@ -75,7 +96,7 @@ class BranchPoints:
         self._graph.tree.set_saved(state.id, True)
 
     def unsaved(self) -> set[str]:
-        """Return the points that only their processes hold."""
+        """Return the points whose variables only their processes hold."""
         return {id for id, point in self._points.items() if not point.is_saved}
 
     async def save_due(self, wanted: Collection[str], is_urgent: bool = False) -> None:
@@ -108,9 +129,9 @@ class BranchPoints:
         parts = await asyncio.shield(point.files)
         job = Job.for_workspace(state.blueprint, self._saver.limits(state))
         child = await with_workspaces(rung).open_workspace(job, 4 * SAVE_S)
-        state.news = News()
+        state.news, state.paused_at = News(), None
         try:
-            state.files = FileLog(start=point.files)
+            state.files = FileLog(state.files.latest(), start=point.files)
             if parts is None:
                 parts = await self._saver.save_files(state, child, "whole")
                 point.files = asyncio.Future()
@@ -122,6 +143,7 @@ class BranchPoints:
                 state.news.lose_state(f"they could not be saved: {cause}")
         finally:
             child.close("the branch point is saved")
+        state.paused_at = time.time()
         await self._saver.write_record(state, is_point=True)
         if self._points.get(state.id) is point:
             point.is_saved = True
@@ -129,8 +151,8 @@ class BranchPoints:
 
 
 def _state_of(point: Blueprint, workspace: Workspace) -> Workspace:
-    """Return a paused workspace with the terms and packages of this one, and the point's id."""
+    """Return a workspace with the terms and packages of this one, and the point's id."""
     holds = workspace.holds | workspace.added
     state = Workspace(workspace.terms, point, None, 0, holds, workspace.environment, point.id)
-    state.memory_mb, state.paused_at = workspace.memory_mb, time.time()
+    state.memory_mb = workspace.memory_mb
     return state

@@ -13,12 +13,15 @@ from ..workspace import Ending, Workspace
 from .file_log import FileLog
 from .store import Blob, SaveStore
 
-_RESTARTED = "the service stopped before it could save them"
+_RESTARTED = (
+    "the service stopped before it could save the variables. The files are as they were last "
+    "saved, so the latest changes to them may be missing"
+)
 
 
 def blobs_of(workspace: Workspace) -> list[Blob]:
     """Return the blobs that a workspace's record names."""
-    return [*workspace.files.parts, *filter(None, [workspace.variables])]
+    return [*workspace.files.latest(), *filter(None, [workspace.variables])]
 
 
 def as_record(workspace: Workspace, is_point: bool) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def as_record(workspace: Workspace, is_point: bool) -> dict[str, Any]:
         "added": workspace.added,
         "environment": workspace.environment.held,
         "memory_mb": workspace.memory_mb,
-        "files": [asdict(part) for part in workspace.files.parts],
+        "files": [asdict(part) for part in workspace.files.latest()],
         "file_bytes": workspace.files.file_bytes,
         "variables": variables and asdict(variables),
         "paused_at": workspace.paused_at,

@@ -1,5 +1,6 @@
 """Writes a workspace's files, variables and record to the state directory."""
 
+import asyncio
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -86,6 +87,31 @@ class Saver:
     ) -> None:
         """Store a workspace's record, as it will be with these changes. Raises OSError."""
         await workspace.files.settled()
+        await self._write_record(workspace, is_point, changes)
+
+    async def write_record_or_later(self, workspace: Workspace, is_point: bool = False) -> None:
+        """Store a workspace's record now or, if the disk refuses, with its next changes."""
+        try:
+            await self.write_record(workspace, is_point)
+        except OSError:
+            workspace.is_unsaved = True
+
+    async def record_new(self, workspace: Workspace, is_point: bool = False) -> None:
+        """Store the record of a new workspace or branch point, before its id is given out.
+
+        This does not wait for a branch point's files, so the record has the save from before them.
+        A full disk does not stop the caller: a new one `is_unsaved`, and is written again soon.
+        """
+
+        async def write() -> None:
+            with suppress(OSError):
+                await self._write_record(workspace, is_point, {})
+
+        await asyncio.shield(write())  # the record's lock must be held until the write has ended
+
+    async def _write_record(
+        self, workspace: Workspace, is_point: bool, changes: dict[str, Any]
+    ) -> None:
         async with workspace.record_lock:
             if not workspace.ended:
                 state = copy(workspace)
@@ -93,13 +119,6 @@ class Saver:
                     setattr(state, name, value)
                 record, blobs = records.as_record(state, is_point), records.blobs_of(state)
                 await self.store.write_record(workspace.id, workspace.terms.owner, record, blobs)
-
-    async def write_record_or_later(self, workspace: Workspace) -> None:
-        """Store a workspace's record now or, if the disk refuses, with its next changes."""
-        try:
-            await self.write_record(workspace)
-        except OSError:
-            workspace.is_unsaved = True
 
     def limits(self, workspace: Workspace) -> Limits:
         """Return the limits for saving or loading. Pickling needs memory besides the values'."""

@@ -1,5 +1,6 @@
 """The life of a sandbox and who may use it, through E2B's own SDK."""
 
+import signal
 from datetime import datetime
 
 import e2b
@@ -113,6 +114,18 @@ def test_sandboxes_tokens_contexts_and_snapshots_outlast_a_restart(new_service, 
     assert again.get_info().metadata == {"a": "b"}
     assert (again.run_code("f()", context=context).text, again.run_code("x").text) == ("1", "2")
     assert Sandbox.create(kept.snapshot_id).run_code("x").text == "2"
+
+
+@pytest.mark.slow
+def test_a_sandbox_and_its_fork_outlast_kill_9_straight_after_their_reply(new_service, monkeypatch):
+    point_sdk_at(service := new_service(), monkeypatch)
+    sandbox = Sandbox.create("base")
+    [fork] = sandbox.fork()
+    keyed = Sandbox.create("base", idempotency_key="once")
+    point_sdk_at(service.restart(signal.SIGKILL), monkeypatch)
+    assert Sandbox.create("base", idempotency_key="once").sandbox_id == keyed.sandbox_id
+    for each in (sandbox, fork, keyed):
+        assert call(service, each.sandbox_id, each.traffic_access_token).is_success
 
 
 def test_a_sandboxs_token_opens_only_that_sandbox(service, sandbox):

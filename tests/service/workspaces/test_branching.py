@@ -1,5 +1,6 @@
 """Forking a live workspace into independent ones."""
 
+import json
 import re
 import signal
 
@@ -212,7 +213,10 @@ def test_after_kill_9_saved_branch_points_serve_and_their_lineage_is_kept(new_se
     second, _ = branch.branch()
     exported = service.http.get("/ontology?include=snapshots").text
     records = [service.state_dir / f"workspaces/{id}.json" for id in (first, second)]
-    wait_for(lambda: all(record.exists() for record in records), "the points to be saved")
+    wait_for(
+        lambda: all(json.loads(record.read_text())["variables"] for record in records),
+        "the points' variables to be saved",
+    )
     restarted = Host(service.restart(signal.SIGKILL))
     assert [restarted.open(snapshot=id).value("x") for id in (first, second)] == [1, 2]
     service.client.apply_ontology(exported)

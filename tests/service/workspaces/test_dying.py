@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.agents import DISK_BYTES, MODES, Host, Space, taken
+from support.agents import DISK_BYTES, MODES, Host, Space, refused, taken, value_of
 from support.jails import MIB, in_modes, running, unique_sleep
 from support.services import RunningService, wait_for
 
@@ -126,6 +126,49 @@ def test_loss_of_the_whole_cell_goes_back_to_the_saved_files(host, space):
     wait_for(lambda: space.look().json()["state"] == "paused", "the loss to be noticed")
     reply = space.run(LOOK)
     assert (reply["result"], reply["state_lost"]) == ("(False, 'kept')", True)
+
+
+def assert_kept_or_named_as_lost(space, has_late_file=False):
+    """It has the file that was saved, and says so if it lacks the variable or the late file."""
+    reply = space.run(f"import os; {LOOK}, os.path.exists('late')")
+    has_variable, notes, has_late = value_of(reply)
+    assert notes == "kept"
+    assert has_variable != reply["state_lost"]
+    assert has_late or (not has_late_file and "may be missing" in reply["notices"][-1])
+
+
+@pytest.mark.slow
+def test_workspaces_branches_and_points_outlast_kill_9_straight_after_their_reply():
+    with RunningService() as service:
+        space = Host(service).open()
+        space.value(WRITE)
+        wait_until_saved(service, space, b"kept")
+        space.value("open('late', 'w').close()")
+        first, *branches = space.branch(2)
+        branches[0].value("y = 2")
+        second, nested = branches[0].branch()
+        opened = Host(service).open(snapshot=second)
+        host = Host(service.restart(signal.SIGKILL))
+        on_points = [host.open(snapshot=point) for point in (first, second)]
+        for each in (space, *branches, nested, opened, *on_points):
+            assert_kept_or_named_as_lost(Space(host, each.id))
+        service.client.attach(space.id).rollback(first)
+        assert_kept_or_named_as_lost(Space(host, space.id))
+
+
+@pytest.mark.slow
+def test_point_has_its_own_files_on_disk_while_its_variables_are_not():
+    with RunningService() as service:
+        space = Host(service).open()
+        space.value(f"{WRITE}; open('late', 'w').write('just before')")
+        point, branch = space.branch()
+        for each in (space, branch):  # so that nothing has the variables saved
+            each.delete()
+        wait_until_saved(service, Space(space.host, point), b"just before")
+        host = Host(service.restart(signal.SIGKILL))
+        assert [each["id"] for each in service.client.workspaces()] == []
+        assert_kept_or_named_as_lost(host.open(snapshot=point), has_late_file=True)
+        assert "lacks" in refused(host.post("x", snapshot=point), 410, "snapshot_gone")["detail"]
 
 
 @pytest.mark.slow
