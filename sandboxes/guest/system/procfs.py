@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from mmap import PAGESIZE
 
 # Places in /proc/PID/stat, counted from the field after the command's name.
 _STATE, _PARENT, _GROUP, _CHILD_FAULTS, _THREADS = 0, 1, 2, 8, 17
 _SESSION, _FAULTS, _NICE, _STARTED, _VIRTUAL_SIZE, _RESIDENT = 3, 7, 16, 19, 20, 21
 _ALL_FAULTS, _OWN_TIMES, _CHILD_TIMES = slice(7, 11), slice(11, 13), slice(13, 15)
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 
 
@@ -148,16 +148,17 @@ def sizes(pid: int, file: str, *names: bytes) -> list[int]:
     return _sizes_in(read(f"/proc/{pid}/{file}"), *names)
 
 
-def resident_bytes(pid: int) -> tuple[int, int]:
-    """Return a process's VmRSS and RssAnon, from a file that is far shorter than `status`."""
+def mapped_and_resident_bytes(pid: int) -> tuple[int, int, int]:
+    """Return a process's VmSize, VmRSS and RssAnon, from a file far shorter than `status`."""
     figures = read(f"/proc/{pid}/statm").split()
-    resident, of_files = map(int, figures[1:3]) if figures else (0, 0)
-    return resident * _PAGE_BYTES, (resident - of_files) * _PAGE_BYTES
+    mapped, resident, of_files = map(int, figures[:3]) if figures else (0, 0, 0)
+    return mapped * PAGESIZE, resident * PAGESIZE, (resident - of_files) * PAGESIZE
 
 
-def host_shared_bytes() -> list[int]:
+def host_shared_bytes() -> tuple[int, int]:
     """Return the host's shared memory, with its files in memory, and the part in huge pages."""
-    return _sizes_in(read("/proc/meminfo"), b"Shmem", b"ShmemHugePages")
+    shared, huge = _sizes_in(read("/proc/meminfo"), b"Shmem", b"ShmemHugePages")
+    return shared, huge
 
 
 def newest_pid() -> int:
@@ -170,16 +171,16 @@ def host_oom_kills() -> int:
     return int(read_all("/proc/vmstat").partition(b"\noom_kill ")[2].partition(b"\n")[0] or 0)
 
 
-def deleted_files(pids: Iterable[int], are_memfds: bool) -> dict[int, int]:
-    """Return by inode the sizes of the memfds, or the other deleted files, that are held open."""
-    found: dict[int, int] = {}
+def deleted_files(pids: Iterable[int], are_memfds: bool) -> list[tuple[str, os.stat_result]]:
+    """Return the path in /proc and the status of each open memfd, or of each other deleted file."""
+    found = []
     for pid in pids:
         for fd in names_in(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{fd}"
             with suppress(OSError):
-                name = os.readlink(f"/proc/{pid}/fd/{fd}")
+                name = os.readlink(path)
                 if name.endswith("(deleted)") and name.startswith("/memfd:") == are_memfds:
-                    status = os.stat(f"/proc/{pid}/fd/{fd}")
-                    found[status.st_ino] = status.st_blocks * 512
+                    found.append((path, os.stat(path)))
     return found
 
 

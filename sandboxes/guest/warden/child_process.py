@@ -58,6 +58,7 @@ class ChildProcess:
         self.fds = {"stdin": os.dup(self.stdin), "stdout": out, "stderr": err, "channel": far}
         self.fds |= cell.guest_fds(sealed)
         self._pages_to_touch = b""
+        self._meter: Meter | None = None
 
     def send_cell(self) -> None:
         """Leave on the channel all that the child will need in order to enter its cell."""
@@ -101,8 +102,16 @@ class ChildProcess:
         self.cell.admit(self.pid)
 
     def new_meter(self) -> Meter:
-        """Return a meter that counts from what the child uses now."""
-        return CgroupMeter(self.cell) if self.cell.cgroup else WatchdogMeter(self.cell, self.stdin)
+        """Return a meter that counts from what the child uses now, in place of any earlier one."""
+        self.close_meter()
+        cell = self.cell
+        self._meter = CgroupMeter(cell) if cell.cgroup else WatchdogMeter(cell, self.stdin)
+        return self._meter
+
+    def close_meter(self) -> None:
+        """Close the child's meter, which could keep memory that the child has given up."""
+        if self._meter:
+            self._meter.close()
 
     def set_oom_score(self, score: int) -> None:
         """Set how soon the kernel kills the child if the host runs out of memory."""
@@ -178,6 +187,7 @@ class ChildProcess:
 
     def close(self) -> None:
         """Close every descriptor that was made for this child alone."""
+        self.close_meter()
         self.channel.close()
         self.channel.close_fds()
         held = (self.stdout, self.stderr, self.stdin, self.pidfd)

@@ -100,7 +100,8 @@ class DiskUse:
         self._may_have_changed = False
         self._file_system = self._free_space()
         self._added_bytes = self._added_count = 0
-        sizes = procfs.deleted_files(self._cell.members(), are_memfds=False)
+        deleted = procfs.deleted_files(self._cell.members(), are_memfds=False)
+        sizes = {status.st_ino: status.st_blocks * 512 for _, status in deleted}
         count = 0
         is_too_deep = False
         for parts, _, status in folders.walk(self._cell.folder):

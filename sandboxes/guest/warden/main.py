@@ -124,6 +124,7 @@ class Warden:
         """Fork wardens for the children of `child`, which has just become a parent."""
         watch.collect_output()
         watch.relay.send_all()
+        child.close_meter()
         link, cell, parent = spawner.serve(
             self._link, child, watch.said["warmed"], life_s, has_files, file_log
         )

@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
-import os
+from mmap import PAGESIZE
+from time import monotonic
 
 from ...jail.cell import Cell
 from ..system import procfs
+from ..system.memfds import Memfds
+from ..system.shared_mappings import FillEstimator, SharedMapping, mappings_of
 
-# How /proc/PID/maps names shared memory that is in no directory.
-_SHARED_NAMES = (b"/dev/zero", b"/memfd:", b"[anon_shmem:")
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # Measuring a process that holds pandas takes a millisecond, so small changes are left to add up.
 _MOST_UNMEASURED_BYTES = 16 << 20
+# An estimate stands until the bounds have passed it by this share of the limit on memory.
+_UNESTIMATED_SHARE = 1 / 8
+# Runs that start within this time share one reading of the host. A run that sleeps has as long
+# between two samples.
+_START_READING_LASTS_S = 0.05
 
 
 class MappingBounds:
     """Upper bounds on how much of a cell's shared mappings has been filled.
 
-    The pages of a shared mapping outlast the worker that filled them, and no unprivileged process
-    can then ask how many there are. But each one adds to the host's shared memory, and each one of
-    an anonymous mapping takes a page fault in the cell.
+    Each page adds to the host's shared memory, and each one of an anonymous mapping takes a page
+    fault in the cell. The bounds are cheap to follow, but rise with other programs' work too.
     """
+
+    # This warden's last reading of the host at the start of a run, and when it is out of date.
+    _start_reading = (0, 0)
+    _start_reading_due = 0.0
 
     def __init__(self, guest: int) -> None:
         self.host_growth_bytes = 0
         self.faulted_bytes = 0
+        if (now := monotonic()) >= MappingBounds._start_reading_due:
+            MappingBounds._start_reading = procfs.host_shared_bytes()
+            MappingBounds._start_reading_due = now + _START_READING_LASTS_S
         # The figures of the last sample.
-        self._host_bytes, self._host_huge_bytes = procfs.host_shared_bytes()
+        self._host_bytes, self._host_huge_bytes = MappingBounds._start_reading
         self._last_growth = 0
         self._pids = {guest}
         self._newest_pid = guest
@@ -39,7 +50,7 @@ class MappingBounds:
         faults = sum(each.faults for each in members.values())
         growth = max(host - self._host_bytes, 0)  # which others' freeing must not undo
         self.host_growth_bytes = min(self.host_growth_bytes + growth, host)
-        self.faulted_bytes += max(faults - self._faults, 0) * _PAGE_BYTES
+        self.faulted_bytes += max(faults - self._faults, 0) * PAGESIZE
         self.faulted_bytes += max(huge - self._host_huge_bytes, 0)  # one fault fills a huge page
         # A process that nobody waits for takes its count of faults with it. A fork takes faults
         # too, which tells it from another program's where the PID namespace is the host's.
@@ -51,28 +62,46 @@ class MappingBounds:
         self._host_bytes, self._host_huge_bytes, self._last_growth = host, huge, growth
         self._pids, self._newest_pid, self._faults = set(members), newest_pid, faults
 
+    def lower_to(self, filled_bytes: int) -> None:
+        """Go on from a better figure for what has been filled so far."""
+        self.host_growth_bytes = min(self.host_growth_bytes, filled_bytes)
+        self.faulted_bytes = min(self.faulted_bytes, filled_bytes)
+
 
 class MemoryUse:
     """Adds a cell's heaps, memfds, shared mappings and files in memory, without its parent's.
 
-    A shared mapping counts at its full length, or at its `MappingBounds` if those are less.
+    A shared mapping counts at its full length, or at its `MappingBounds` if those are less. If
+    that would put the cell over its limit, it counts at an estimate from its own pages.
     """
 
     _bounds: MappingBounds  # from `start` on
 
-    def __init__(self, cell: Cell, inherited_bytes: int, stdin: int) -> None:
+    def __init__(
+        self, cell: Cell, mapped_bytes: int, resident_bytes: int, inherited_bytes: int, stdin: int
+    ) -> None:
+        """Take the guest's sizes before its job: all it maps, all resident, and its heap."""
         self._cell = cell
         self._inherited_bytes = inherited_bytes
-        self._stdin = stdin
-        self._activity = {cell.guest: procfs.Stat(cell.guest).memory_activity}  # when last measured
+        self._memfds = Memfds(ignored=stdin)  # which the warden filled
+        self.estimator = FillEstimator()
+        self._estimated_bytes: int | None = None
+        # When last measured. Taking the faults so far as the job's can only bring that forward.
+        self._activity: dict[int, tuple[int, ...]] = {
+            cell.guest: (0, mapped_bytes, resident_bytes // PAGESIZE)
+        }
         self._heap_bytes = 0
         self._resident_shared_bytes = 0
-        self._mappings: dict[int, int] = {}  # lengths, by inode
-        self._mapped_memfds: set[int] = set()  # the inodes among those that are memfds
+        self._mappings: list[SharedMapping] = []
+        self._lengths: dict[int, int] = {}  # of the objects that those map, by inode
 
     def start(self) -> None:
         """Begin to follow the host. What it did while the guest waited is not the guest's."""
         self._bounds = MappingBounds(self._cell.guest)
+
+    def close(self) -> None:
+        """Close the descriptors that it holds of the cell's memfds."""
+        self._memfds.close()
 
     def has_mappings(self) -> bool:
         """Return whether the last measurement found a shared mapping."""
@@ -88,21 +117,48 @@ class MemoryUse:
         Far from the limit, the figure may lack a lone guest's last few MiB.
         """
         activity = {pid: stat.memory_activity for pid, stat in members.items()}
-        memfds = procfs.deleted_files(members, are_memfds=True)
-        room_bytes = limit - file_bytes - sum(memfds.values())
-        if activity != self._activity and not self._can_wait(activity, room_bytes):
+        has_closed_memfd = self._memfds.look(members)
+        room_bytes = limit - file_bytes - sum(self._memfds.sizes().values())
+        must_measure = activity != self._activity and not self._can_wait(activity, room_bytes)
+        if must_measure or has_closed_memfd:
             self._activity = activity
             self._measure_processes(list(members))
         self.follow_host(members)
+        memfds = self._memfds.sizes()
+        shared = file_bytes + sum(memfds.values())
+        unknown = {inode: size for inode, size in self._lengths.items() if inode not in memfds}
+        shared += self._filled_bytes(unknown, limit - self._heap_bytes - shared, limit)
+        resident_shared = self._resident_shared_bytes - self.estimator.added_bytes()
+        return self._heap_bytes + max(shared, resident_shared)
+
+    def _filled_bytes(self, lengths: dict[int, int], room_bytes: int, limit: int) -> int:
+        """Return what to count of the objects, with these lengths, whose sizes cannot be read."""
+        mapped_memfds = {each.inode for each in self._mappings if each.is_memfd}
         # A memfd can be filled with no page fault, and then mapped and closed.
-        closed = sum(self._mappings[inode] for inode in self._mapped_memfds - memfds.keys())
-        anonymous = sum(
-            length for inode, length in self._mappings.items() if inode not in self._mapped_memfds
+        memfds = {inode: size for inode, size in lengths.items() if inode in mapped_memfds}
+        closed = sum(memfds.values())
+        anonymous = min(sum(lengths.values()) - closed, self._bounds.faulted_bytes)
+        bound = min(closed + anonymous, self._bounds.host_growth_bytes)
+        if not 0 <= room_bytes < bound:  # a better figure could not change the verdict
+            return bound
+        estimate = self._estimated_bytes
+        unestimated_bytes = limit * _UNESTIMATED_SHARE
+        if estimate is not None and bound - unestimated_bytes <= estimate <= room_bytes:
+            return estimate
+        # A probe misses pages that were allocated and never written. A memfd that had time to get
+        # many of those was open at a sample, but many small ones can all have gone unseen.
+        small = {inode: size for inode, size in memfds.items() if size <= limit}
+        probed = {inode: size for inode, size in lengths.items() if inode not in small}
+        small_bytes = sum(small.values())
+        filled = self.estimator.filled_bytes(
+            probed, self._mappings, room_bytes - small_bytes, limit
         )
-        mapped = closed + min(anonymous, self._bounds.faulted_bytes)
-        memfds.pop(os.fstat(self._stdin).st_ino, None)  # the warden's
-        shared = sum(memfds.values()) + file_bytes + min(mapped, self._bounds.host_growth_bytes)
-        return self._heap_bytes + max(shared, self._resident_shared_bytes)
+        self._activity = {}  # so the next sample finds any mapping that has gone meanwhile
+        if filled is None:
+            return bound
+        self._estimated_bytes = filled + small_bytes
+        self._bounds.lower_to(self._estimated_bytes)
+        return min(bound, self._estimated_bytes)
 
     def _can_wait(self, activity: dict[int, tuple[int, ...]], room_bytes: int) -> bool:
         """Return whether the guest is alone, has changed little, and cannot be over its limit.
@@ -115,16 +171,15 @@ class MemoryUse:
             return False
         faults, mapped_bytes, pages = activity[guest]
         old_faults, old_mapped_bytes, old_pages = self._activity[guest]
-        changed_bytes = max(faults - old_faults, abs(pages - old_pages)) * _PAGE_BYTES
+        changed_bytes = max(faults - old_faults, abs(pages - old_pages)) * PAGESIZE
         changed_bytes += abs(mapped_bytes - old_mapped_bytes)
-        largest_bytes = max(pages, old_pages) * _PAGE_BYTES + changed_bytes
+        largest_bytes = max(pages, old_pages) * PAGESIZE + changed_bytes
         return changed_bytes < _MOST_UNMEASURED_BYTES and largest_bytes < room_bytes
 
     def _measure_processes(self, pids: list[int]) -> None:
         """Read the heaps and mappings, which takes a walk over every page."""
         private = proportional = largest = resident_shared = 0
-        mappings: dict[int, int] = {}
-        self._mapped_memfds = set()
+        mappings: list[SharedMapping] = []
         for pid in pids:
             largest = max(largest, *procfs.sizes(pid, "status", b"RssAnon"))
             dirty, anonymous, shared = procfs.sizes(
@@ -133,11 +188,7 @@ class MemoryUse:
             private += max(min(dirty - shared, anonymous), 0)
             proportional += anonymous
             resident_shared += shared
-            for inode, length, is_memfd in _shared_mappings(pid):
-                if is_memfd:
-                    self._mapped_memfds.add(inode)
-                # Unmapping a part frees none of it.
-                mappings[inode] = max(length, mappings.get(inode, 0), self._mappings.get(inode, 0))
+            mappings += mappings_of(pid)
         # Each is a lower bound: pages that only one process has, or all pages but the parent's.
         self._heap_bytes = max(
             private - self._cell.touched_bytes,
@@ -145,19 +196,17 @@ class MemoryUse:
             0,
         )
         self._resident_shared_bytes = resident_shared
-        self._mappings = mappings
+        self._note_mappings(mappings)
 
-
-def _shared_mappings(pid: int) -> list[tuple[int, int, bool]]:
-    """Return each nameless shared object that a process maps: inode, extent, and if a memfd."""
-    maps = procfs.read_all(f"/proc/{pid}/maps")
-    if not any(name in maps for name in _SHARED_NAMES):
-        return []
-    found = []
-    for line in maps.splitlines():
-        addresses, _, offset, _, inode, *name = line.split(None, 5)
-        if name and name[0].startswith(_SHARED_NAMES) and name[0] != b"/dev/zero":
-            start, end = (int(address, 16) for address in addresses.split(b"-"))
-            extent = int(offset, 16) + end - start
-            found.append((int(inode), extent, name[0].startswith(b"/memfd:")))
-    return found
+    def _note_mappings(self, mappings: list[SharedMapping]) -> None:
+        """Record the cell's shared mappings, and forget the objects that none of them maps."""
+        lengths: dict[int, int] = {}
+        for each in mappings:
+            # Unmapping a part frees none of it.
+            known = max(lengths.get(each.inode, 0), self._lengths.get(each.inode, 0))
+            lengths[each.inode] = max(each.extent, known)
+        if self._lengths.keys() - lengths.keys():
+            self._estimated_bytes = None
+        self._mappings, self._lengths = mappings, lengths
+        self._memfds.release_unless(lengths)
+        self.estimator.forget_unless(set(lengths))

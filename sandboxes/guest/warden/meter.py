@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Callable
+from mmap import PAGESIZE
 from typing import TYPE_CHECKING
 
 from ...jail.cell import Cell
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 _HOST_KILLS_EVERY_S = 1.0
 _IDLE_FOLLOW_EVERY_S = 1.0
-_PAGE_BYTES = 4096
 # An interpreter that is still running this long after a kill for memory was not its victim.
 _DYING_S = 1.0
 
@@ -43,7 +43,7 @@ class Meter:
         self._given_bytes = 0  # in files that the warden wrote, which are not the guest's memory
         self._host_kills: deque[int] = deque(maxlen=2)
         self._host_kills_due = 0.0
-        self._resident, self._anonymous = procfs.resident_bytes(cell.guest)
+        self._mapped, self._resident, self._anonymous = procfs.mapped_and_resident_bytes(cell.guest)
 
     def start(self, limits: JobLimits) -> None:
         """Begin to measure a job against these limits."""
@@ -65,7 +65,7 @@ class Meter:
 
     def add_given_file(self, size: int) -> None:
         """Note a file that the warden has written, which does not count as the guest's memory."""
-        self._given_bytes += size + -size % _PAGE_BYTES
+        self._given_bytes += size + -size % PAGESIZE
 
     def has_disk_room(self, new_bytes: int) -> bool:
         """Return whether the files are within their limit, now that the warden has added these."""
@@ -130,6 +130,9 @@ class Meter:
             return None
         return max(self._peak, self._high_water()[0] - self._resident)
 
+    def close(self) -> None:
+        """Close the descriptors that it holds of the guest's memory."""
+
     def _note_idle(self) -> None:
         """Note that nothing has run in the cell since the last check."""
 
@@ -166,7 +169,7 @@ class WatchdogMeter(Meter):
 
     def __init__(self, cell: Cell, stdin: int) -> None:
         super().__init__(cell)
-        self._memory = MemoryUse(cell, self._anonymous, stdin)
+        self._memory = MemoryUse(cell, self._mapped, self._resident, self._anonymous, stdin)
         self._idle_follow_due = 0.0
         self._cpu_share = CpuShare(cell.guest)
         self._sampled_bytes = 0
@@ -201,6 +204,14 @@ class WatchdogMeter(Meter):
         if not self._cell.has_forked():
             return super().held_bytes()
         return max(self._sampled_bytes, super().held_bytes())
+
+    def close(self) -> None:
+        self._memory.close()
+
+    def _high_water(self) -> tuple[int, int]:
+        """Return what any meter does, without the pages that the watchdog itself has added."""
+        most, files = super()._high_water()
+        return most - self._memory.estimator.most_added_bytes, files
 
     def _note_idle(self) -> None:
         """Follow the host, so that its growth during a sleep is not counted on waking."""

@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,9 @@ from support.jails import (
     running,
     unique_sleep,
 )
+from support.services import wait_for
 from warmgraph.client import Refused
+from warmgraph.sandboxes.guest.system import procfs
 
 pytestmark = in_modes([*LIMITED, CONTAINER])
 
@@ -67,6 +70,38 @@ for _ in range(40):
     os.close(fd)
 time.sleep(10)
 """
+# Each is open for long enough to be seen, and then only one page of it stays mapped.
+PARTLY_MAPPED_AND_CLOSED = """
+import ctypes, os, time
+libc, block = ctypes.CDLL(None), b"x" * 2**23
+for _ in range(10):
+    fd = libc.memfd_create(b"m", 0)
+    time.sleep(0.15)
+    for _ in range(4):
+        os.write(fd, block)
+    libc.mmap(None, ctypes.c_size_t(4096), 1, 1, fd, ctypes.c_long(0))
+    os.close(fd)
+time.sleep(10)
+"""
+# A program that maps far more than it uses, and takes page faults while `grow` is at work.
+BESIDE_NEIGHBOURS = """
+import ctypes, mmap, os, threading, time
+{make}
+time.sleep(0.1)
+(neighbour := threading.Thread(target=grow)).start()
+while neighbour.is_alive():
+    {work}
+time.sleep(0.1)
+"""
+MAPPED = "buffer = mmap.mmap(-1, 2**30); buffer[:5] = b'small'"
+MAPPED_AND_CLOSED = """
+libc = ctypes.CDLL(None)
+os.ftruncate(fd := libc.memfd_create(b"m", 0), 2**30)
+libc.mmap(None, ctypes.c_size_t(2**30), 3, 1, fd, ctypes.c_long(0))
+os.close(fd)
+"""
+ALLOCATING = "mmap.mmap(-1, 2**22, mmap.MAP_PRIVATE).write(bytes(2**22))"
+FORKING = "os.system('true')"
 MEMFD = "import ctypes, mmap, os, time\nfd = ctypes.CDLL(None).memfd_create(b'm', 0)\n"
 
 
@@ -168,8 +203,11 @@ def test_shared_memory_counts_once_and_only_as_far_as_it_is_used(jailed, code):
 
 @pytest.mark.parametrize(
     "code",
-    [FILLED_BY_UNAWAITED, FILLED_AND_DROPPED, FILLED_AND_CLOSED],
-    ids=["by workers that nobody waits for", "and dropped", "as memory files, and closed"],
+    [FILLED_BY_UNAWAITED, FILLED_AND_DROPPED, FILLED_AND_CLOSED, PARTLY_MAPPED_AND_CLOSED],
+    ids=[
+        *("by workers that nobody waits for", "and dropped", "as memory files, and closed"),
+        "as memory files, partly mapped and closed",
+    ],
 )
 @pytest.mark.slow
 def test_shared_memory_counts_though_no_process_shows_its_pages(jailed, code):
@@ -210,6 +248,67 @@ time.sleep(0.1)
 
         result = jailed.execute(code, memory_mb=64, callbacks={"grow": grow})
     assert verdict(result) == ("ok", None)
+
+
+def fill_others_shared_memory():
+    """Take 192 MiB of shared memory and free it, three times, slowly enough to be sampled."""
+    for _ in range(3):
+        with open(os.memfd_create("others"), "wb", 0) as others:
+            for _ in range(24):
+                others.write(bytes(8 * MIB))
+                time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("make", "work"),
+    [(MAPPED, ALLOCATING), (MAPPED, FORKING), (MAPPED_AND_CLOSED, "time.sleep(0.001)")],
+    ids=["allocating", "forking", "a closed memory file"],
+)
+@pytest.mark.slow
+def test_a_busy_run_is_not_charged_with_others_shared_memory(jailed, mode, make, work):
+    if make == MAPPED_AND_CLOSED and mode.jail == "landlock":
+        pytest.skip("under Landlock alone, no file can be longer than the disk limit")
+    code = BESIDE_NEIGHBOURS.format(make=make, work=work)
+    result = jailed.execute(code, memory_mb=64, callbacks={"grow": fill_others_shared_memory})
+    assert verdict(result) == ("ok", None)
+
+
+@pytest.mark.slow
+def test_a_mapping_that_was_found_empty_counts_once_it_is_filled(jailed):
+    fill = """
+print("empty", flush=True)
+for _ in range(320):
+    buffer.write(b"x" * 2**20)
+    buffer.madvise(mmap.MADV_DONTNEED)
+time.sleep(10)
+"""
+    code = BESIDE_NEIGHBOURS.format(make=MAPPED, work=ALLOCATING) + fill
+    result = jailed.execute(code, memory_mb=64, callbacks={"grow": fill_others_shared_memory})
+    assert (verdict(result), result.stdout) == (("memory", "MemoryLimit"), "empty\n")
+
+
+@pytest.mark.slow
+def test_a_memory_file_is_freed_once_its_run_has_done_with_it(jailed):
+    name = f"wg-{os.urandom(8).hex()}"
+    code = f"""
+import ctypes, os, time
+for _ in range(4):
+    os.write(fd := ctypes.CDLL(None).memfd_create(b"{name}", 0), b"x" * 20 * 2**20)
+    time.sleep(0.1)
+    os.close(fd)
+ctypes.CDLL(None).memfd_create(b"{name}", 0)
+time.sleep(0.1)
+"""
+
+    def holders():
+        for process in jailed.service.descendants():
+            for fd in procfs.names_in(f"/proc/{process.pid}/fd"):
+                with suppress(OSError):
+                    if name in os.readlink(f"/proc/{process.pid}/fd/{fd}"):
+                        yield process
+
+    assert verdict(jailed.execute(code, memory_mb=64)) == ("ok", None)
+    wait_for(lambda: not any(holders()), "the memory file to be closed", within_s=10)
 
 
 @pytest.mark.slow
