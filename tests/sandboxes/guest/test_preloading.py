@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import time
 import tomllib
 import venv
@@ -124,7 +125,8 @@ def test_a_run_with_arguments_stays_warm(jailed):
 
 
 @slow
-def test_an_import_that_uses_the_arguments_gets_the_runs_own(new_service, tmp_path):
+@pytest.mark.parametrize("python", interpreters()[-1:])
+def test_an_import_that_uses_the_arguments_gets_the_runs_own(new_service, tmp_path, python):
     uses = {
         "index": "sys.argv[-1]",
         "count": "len(sys.argv)",
@@ -139,8 +141,8 @@ def test_an_import_that_uses_the_arguments_gets_the_runs_own(new_service, tmp_pa
         "original": "sys.orig_argv[-1]",
         "kept": "sys.argv",
     }
-    venv.create(tmp_path / "guest", symlinks=True)
-    (packages,) = (tmp_path / "guest").glob("lib/python*/site-packages")
+    subprocess.run([python, "-m", "venv", "--without-pip", tmp_path / "guest"], check=True)
+    packages = next((tmp_path / "guest").glob("lib/python*/site-packages"))
     for name, use in uses.items():
         (packages / f"{name}.py").write_text(f"import sys\nVALUE = {use}")
     python = tmp_path / "guest/bin/python"
