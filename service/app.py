@@ -55,10 +55,13 @@ from .workspaces.executor import WorkspaceExecutor
 from .workspaces.manager import Workspaces
 from .workspaces.packages import PackageAdder
 from .workspaces.pausing import Pausing
+from .workspaces.pip_requests import PipRequests
 from .workspaces.saves.points import BranchPoints
 from .workspaces.saves.saving import Saver
 from .workspaces.saves.store import SaveStore
+from .workspaces.stopping import Stopping
 from .workspaces.waking import Waking
+from .workspaces.workspace import WorkspaceHooks
 
 
 class Service:
@@ -144,6 +147,10 @@ class Service:
             pausing,
             points,
         )
+        stopping = Stopping(rungs.registry, workspaces, saver, waking, pausing)
+        on_pip = PipRequests(packages, recorder).notice
+        hooks = WorkspaceHooks(pausing.prepare, pausing.require_room, stopping.open_reader, on_pip)
+        workspaces.connect(hooks, stopping)
         pausing.load()
         self.commands = CommandRunner(context, workspaces, self.workspace_executor, queue, pausing)
         self.branching = Branching(
@@ -195,7 +202,7 @@ class Service:
             lambda: file.fault is not None,
         )
 
-        # The only calls from a lower part to one that is made after it.
+        # Besides the workspaces' hooks, the only calls from a part to one that is made after it.
         rungs.registry.listeners.append(ParentRecorder(graph, self.metrics.evicted))
         planner.use_reviver(Revival(context, snapshots, executor, points).revive)
         rungs.listeners.append(self.reconciler.after_probes)

@@ -8,6 +8,7 @@ from ...kg import Changes, Difference, Ontology, banned
 from .. import audit
 from ..access.tokens import Tokens
 from ..network.secrets import secret_faults
+from ..workspaces.saves.state import WorkspaceState
 from ..workspaces.workspace import Workspace
 
 Report = dict[str, Any]
@@ -18,7 +19,7 @@ def report(
     before: Ontology,
     after: Ontology,
     workspaces: list[Workspace],
-    points: list[Workspace],
+    points: list[WorkspaceState],
     tokens: Tokens,
 ) -> Report:
     """Return all that an edit changes. Call it before the workspaces and tokens follow.
@@ -72,7 +73,7 @@ def _bans(
     before: Ontology,
     after: Ontology,
     workspaces: list[Workspace],
-    points: list[Workspace],
+    points: list[WorkspaceState],
 ) -> list[Report]:
     """Return each ban of either ontology, with the snapshots and workspaces that it matches."""
     found = []

@@ -21,16 +21,15 @@ from ..rungs.protocol import Rung, Rungs
 from ..schema.refusals import Refusal, disk_full
 from ..schema.replies import ExecuteReply
 from ..schema.requests import CallRequest, WorkspaceRequest
+from .endings import NotRun
 from .manager import Workspaces
-from .news import News
 from .packages import PackageAdder
 from .pausing import Pausing
-from .pip_requests import PipRequests
 from .saves.points import BranchPoints
 from .saves.saving import Saver
 from .terms import Terms
 from .waking import Waking
-from .workspace import NotRun, Workspace
+from .workspace import Workspace
 
 
 class WorkspaceExecutor:
@@ -56,7 +55,6 @@ class WorkspaceExecutor:
         self._waking, self._pausing, self._points = waking, pausing, points
         self._rungs, self._health, self._saver = rungs, health, saver
         self._workspaces, self._packages = workspaces, packages
-        workspaces.on_pip = PipRequests(packages, context.recorder).notice
 
     async def open(self, request: WorkspaceRequest, principal: Principal) -> Workspace:
         """Open a workspace on the first rung of its route that can start one."""
@@ -114,7 +112,7 @@ class WorkspaceExecutor:
         holds = dict(self._graph.tree.holds(job.snapshot.id))
         environments = self._context.recorder.environments
         environment = environments.of(job.snapshot.id, rung.name)
-        workspace = Workspace(terms, job.snapshot, None, 0, holds, environment)
+        workspace = Workspace(terms, job.snapshot, holds, environment)
         await self._waking.attach(workspace, rung, job)
         if workspace.node and job.snapshot.id in self._graph.tree.views:
             workspace.environment = environments.of(job.snapshot.id, rung.name, workspace.node)
@@ -151,7 +149,7 @@ class WorkspaceExecutor:
             async with workspace.turn(request.timeout_s) as resident:
                 run.end_phase("queue_ms")
                 await run.wait_for_quota(workspace.quota_bytes)
-                workspace.has_changed, workspace.memory_mb = True, request.memory_mb
+                workspace.begin_call(request.memory_mb)
                 try:
                     if request.packages:
                         await self._packages.add(workspace, resident, request.packages)
@@ -171,7 +169,7 @@ class WorkspaceExecutor:
                 reply = run.record(terms.rung, replace(result, snapshot=workspace.snapshot))
                 if resident.ended:
                     workspace.lose_process(resident, resident.ended)
-                news, workspace.news = workspace.news, News()
+                news = workspace.take_news()
                 news.state_lost |= workspace.ended is not None
                 news.add_to(reply)
         if program:

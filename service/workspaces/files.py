@@ -104,8 +104,8 @@ class WorkspaceFiles:
     async def _change(self, order: FileOrder, chunks: AsyncIterable[bytes] | None = None) -> bool:
         """Carry out an order that writes, and return whether it changed anything."""
         workspace = self._workspace
-        if order["op"] != "remove" and workspace.require_room:
-            workspace.require_room(workspace)
+        if order["op"] != "remove":
+            workspace.require_room()
         async with workspace.write_access() as resident:
             pieces = _regrouped(chunks) if chunks else None
             with closing(await resident.connect("files")) as session:

@@ -1,23 +1,25 @@
 """The table of open workspaces: finding them, making room for more, and ending them."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil
+from typing import Protocol
 
 from cachetools import FIFOCache
 
 from ...kg import ADMIN, KnowledgeGraph, Principal, Snapshot
 from ...sandboxes.protocol import MIB
-from ...sandboxes.workspaces import Resident
 from ..access.memory_quota import MemoryQuotas
 from ..access.permissions import over_quota
 from ..rungs.protocol import Rungs
 from ..schema.refusals import Refusal
 from ..snapshots.manager import find_snapshot
+from .endings import Ending
+from .saves.state import WorkspaceState
 from .saves.store import SaveStore
-from .workspace import Ending, Workspace
+from .workspace import Workspace, WorkspaceHooks
 
 _MAKE_ROOM = "Pause or delete workspaces that are not in use, or wait for idle ones to pause."
 _SMALLEST_BYTES = 4 * MIB
@@ -34,6 +36,14 @@ class _Reservation:
     memory_bytes: int
 
 
+class Stopper(Protocol):
+    """Stops the processes of workspaces that a ban or a revocation disallows."""
+
+    def stop(self, workspace: Workspace, reason: str) -> None: ...
+
+    def review_waking(self) -> None: ...
+
+
 class Workspaces:
     """The open workspaces, running or paused, and why the most recent others ended."""
 
@@ -41,15 +51,8 @@ class Workspaces:
         self, graph: KnowledgeGraph, rungs: Rungs, store: SaveStore, most_open: int
     ) -> None:
         self._graph, self._store, self._most_open = graph, store, most_open
-        # Each workspace is given these, which the parts that are made after this one set.
-        self.prepare: Callable[[Workspace, float | None], Awaitable[None]] | None = None
-        self.require_room: Callable[[Workspace], None] | None = None
-        self.open_reader: Callable[[Workspace], Awaitable[Resident]] | None = None
-        self.on_pip: Callable[[Workspace], None] | None = None
-        # Stops a running workspace for a reason, and saves its files.
-        self.stop: Callable[[Workspace, str], None] | None = None
-        # Kills the new processes of workspaces that are disallowed before they have woken.
-        self.review_waking: Callable[[], None] | None = None
+        self._hooks: WorkspaceHooks | None = None
+        self._stopper: Stopper | None = None
         self._registry, self._parents = rungs.registry, rungs.parents
         self._open: dict[str, Workspace] = {}
         self._ended: FIFOCache[str, tuple[str, Ending]] = FIFOCache(_REMEMBERED)  # with the owner
@@ -57,6 +60,10 @@ class Workspaces:
         self._point_distributions: dict[str, list[tuple[str, str]]] = {}
         self._reservations: set[_Reservation] = set()
         self.memory_quotas = MemoryQuotas(self._memory_held_by, self._evict_parent_of)
+
+    def connect(self, hooks: WorkspaceHooks, stopper: Stopper) -> None:
+        """Take the parts that are made after this one. It must come before the first `add`."""
+        self._hooks, self._stopper = hooks, stopper
 
     def all(self, principal: Principal = ADMIN) -> list[Workspace]:
         """Return the open workspaces that a caller's token opened. An administrator gets all."""
@@ -75,7 +82,7 @@ class Workspaces:
             return principal.lists(self._point_tokens.get(snapshot.id, ""))
         return principal.sees(snapshot.owner)
 
-    def add_branch_point(self, id: str, workspace: Workspace) -> None:
+    def add_branch_point(self, id: str, workspace: WorkspaceState) -> None:
         """Record the token and the packages of the workspace that a branch point was made from."""
         self._point_tokens[id] = workspace.terms.token
         self._point_distributions[id] = workspace.distributions
@@ -120,8 +127,8 @@ class Workspaces:
         if workspace.ended:
             return
         self._open[workspace.id] = workspace
-        workspace.prepare, workspace.on_pip = self.prepare, self.on_pip
-        workspace.require_room, workspace.open_reader = self.require_room, self.open_reader
+        assert self._hooks
+        workspace.use_hooks(self._hooks)
         if not workspace.is_paused:
             self._registry.charge(workspace)
             self._stop_unless_allowed(workspace)
@@ -168,8 +175,8 @@ class Workspaces:
         """
         for workspace in self.running():
             self._stop_unless_allowed(workspace)
-        if self.review_waking:
-            self.review_waking()
+        if self._stopper:
+            self._stopper.review_waking()
         for workspace in self._open.values():
             if workspace.reader and self._revoked([workspace.reader.snapshot]):
                 workspace.close_reader("its snapshot was revoked")
@@ -240,11 +247,12 @@ class Workspaces:
         return snapshot and snapshot.owner
 
     def _stop_unless_allowed(self, workspace: Workspace) -> None:
-        assert self.stop
+        assert self._stopper
         if snapshot := self._revoked(step.id for step in workspace.blueprint.lineage()):
-            self.stop(workspace, f"its snapshot was revoked ({snapshot.reason.rstrip('.')})")
+            reason = f"its snapshot was revoked ({snapshot.reason.rstrip('.')})"
+            self._stopper.stop(workspace, reason)
         elif ban := self._graph.tree.ban_on(workspace.distributions):
-            self.stop(workspace, ban.rstrip("."))
+            self._stopper.stop(workspace, ban.rstrip("."))
 
     def _revoked(self, lineage: Iterable[str]) -> Snapshot | None:
         """Return the first of these snapshots that the graph has, if that one is revoked."""

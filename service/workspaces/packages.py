@@ -41,7 +41,7 @@ class PackageAdder:
                         "Open a new workspace with them in `packages`.",
                     )
         await resident.add_layer(os.fspath(directory))
-        workspace.added |= new
+        workspace.add_distributions(new)
         workspace.environment = with_added(workspace.environment, new)
 
     async def lacking(

@@ -18,10 +18,10 @@ from ..schema.refusals import Refusal
 from .manager import Workspaces
 from .news import News
 from .saves import records
-from .saves.file_log import FileLog
 from .saves.points import BranchPoints
-from .saves.saving import SAVE_S, Saver
-from .saves.store import Blob, DamagedSave
+from .saves.saving import SAVE_FAILURES, SAVE_S, Saver
+from .saves.state import WorkspaceState
+from .saves.store import Blob
 from .waking import Waking
 from .workspace import Workspace
 
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 _AT_ONCE = 4
 _RETRY_S = 10
 _IDLE_FOR_MEMORY_S = 5  # so that one that is in use is not paused between any two calls
-_FAILURES = (OSError, Declined, DamagedSave)
 _AT_MAX_AGE = "its process reached the maximum age"
 
 
@@ -54,23 +53,21 @@ class Pausing:
         self._pausing: set[Workspace] = set()
         self._retry_at: dict[Workspace, float] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        workspaces.prepare, workspaces.require_room = self._prepare, self.require_room
-        workspaces.stop, workspaces.open_reader = self._stop, self._open_reader
-        workspaces.review_waking = waking.review
 
     def load(self) -> None:
         """Add the workspaces and branch points that the state directory has, all paused."""
         reader = records.RecordReader(self._saver.store)
 
         def add(record: dict[str, Any]) -> tuple[str, list[Blob]]:
-            workspace = reader.read(record)
             if record["is_point"]:
-                self._points.add_loaded(workspace)
-                self._workspaces.add_branch_point(workspace.id, workspace)
-                self._context.recorder.environments.capture(workspace.id, workspace.environment)
+                state = reader.read(record, WorkspaceState)
+                self._points.add_loaded(state)
+                self._workspaces.add_branch_point(state.id, state)
+                self._context.recorder.environments.capture(state.id, state.environment)
             else:
-                self._workspaces.add(workspace)
-            return workspace.terms.owner, records.blobs_of(workspace)
+                state = reader.read(record, Workspace)
+                self._workspaces.add(state)
+            return state.terms.owner, records.blobs_of(state)
 
         self._saver.store.load(add)
 
@@ -79,7 +76,7 @@ class Pausing:
 
         The work has its own task, so that a caller who hangs up does not cut it short.
         """
-        await asyncio.shield(self._start(self._pause_in_turn(workspace, reason, is_forced)))
+        await asyncio.shield(self.start_task(self._pause_in_turn(workspace, reason, is_forced)))
 
     async def pause_idle(self, for_s: float, reason: str) -> int:
         """Pause the workspaces that have been idle for `for_s`, and return how many."""
@@ -105,22 +102,19 @@ class Pausing:
         if workspace.is_paused or workspace.lacks_room:
             own_bytes = sum(each.size for each in records.blobs_of(workspace))
             self._saver.require_room(workspace.terms.owner, own_bytes + MIB)
-            workspace.lacks_room = False
+            workspace.note_room()
 
     async def make_room_for_new(self, owner: str, count: int, file_bytes: int) -> None:
         """Refuse new workspaces if there is no disk for them, and free memory for them."""
         self._saver.require_room(owner)
         await self._make_room(count, file_bytes)
 
-    async def _make_room(self, count: int, file_bytes: int) -> None:
-        """Pause the longest idle workspaces until `count` more would fit in the memory budget."""
-        size = self._workspaces.memory_for(count, file_bytes)
-        while not self._registry.make_room(size):
-            idle = self._idle(_IDLE_FOR_MEMORY_S)
-            spare_bytes = self._registry.memory_bytes - self._registry.held_bytes()
-            if not idle or spare_bytes + sum(each.memory_bytes for each in idle) < size:
-                return
-            await self._try_pause(idle[0], "its memory was needed")
+    async def make_room_to_restore(self, workspace: Workspace) -> int:
+        """Free memory for restoring a workspace's files. Return the bytes allowed for them."""
+        # One that has outgrown the budget must still be able to wake.
+        file_bytes = min(workspace.files.file_bytes, self._registry.memory_bytes // 4)
+        await self._make_room(1, file_bytes)
+        return file_bytes
 
     async def save_changes(self) -> None:
         """Start saving the files and the record of each workspace that has been used."""
@@ -129,9 +123,9 @@ class Pausing:
             is_due = workspace.is_unsaved or workspace.has_commands
             if is_due and workspace not in self._saving and self._retry_at.get(workspace, 0) <= now:
                 self._saving.add(workspace)
-                self._start(self._save_changes(workspace))
+                self.start_task(self._save_changes(workspace))
         if self._points.unsaved():
-            self._start(self._points.record_files())
+            self.start_task(self._points.record_files())
         await self._saver.store.delete_released()
 
     async def pause_due(self) -> None:
@@ -141,14 +135,14 @@ class Pausing:
         for workspace in self._workspaces.running():
             if now >= workspace.expires_at - self._margin_s() and workspace not in self._pausing:
                 self._pausing.add(workspace)
-                self._start(self._pause_at_max_age(workspace))
+                self.start_task(self._pause_at_max_age(workspace))
         idle = self._idle(0)
         for workspace in idle:
             if now - workspace.used_at >= workspace.terms.idle_timeout_s:
-                self._start(self._try_pause(workspace, "it was idle"))
+                self.start_task(self._try_pause(workspace, "it was idle"))
         is_short = not self._pausing and not self._registry.make_room(0)
         if is_short and idle and now - idle[0].used_at >= _IDLE_FOR_MEMORY_S:
-            self._start(self._try_pause(idle[0], "its memory was needed"))
+            self.start_task(self._try_pause(idle[0], "its memory was needed"))
 
     async def keep_branch_points(self) -> None:
         """Close the branch points that nothing needs in memory, and drop those of no use."""
@@ -182,7 +176,7 @@ class Pausing:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._saver.store.delete_released()
 
-    async def _prepare(self, workspace: Workspace, timeout_s: float | None) -> None:
+    async def prepare(self, workspace: Workspace, timeout_s: float | None) -> None:
         """Give a workspace a process that will outlast a call, if its `timeout_s` is given.
 
         The caller holds the workspace's gate, and its turn too if it gives a timeout.
@@ -202,60 +196,36 @@ class Pausing:
         if workspace.is_paused:
             await self._wake(workspace, needs_s)
 
+    def start_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run work in a task of its own, for which `close` waits."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _make_room(self, count: int, file_bytes: int) -> None:
+        """Pause the longest idle workspaces until `count` more would fit in the memory budget."""
+        size = self._workspaces.memory_for(count, file_bytes)
+        while not self._registry.make_room(size):
+            idle = self._idle(_IDLE_FOR_MEMORY_S)
+            spare_bytes = self._registry.memory_bytes - self._registry.held_bytes()
+            if not idle or spare_bytes + sum(each.memory_bytes for each in idle) < size:
+                return
+            await self._try_pause(idle[0], "its memory was needed")
+
     async def _wake(self, workspace: Workspace, needs_s: float) -> None:
         owner = workspace.terms.owner
         rung = await self._waking.allowed_rung(workspace)
         try:
             self.require_room(workspace)
         except Refusal:
-            workspace.lacks_room = True
-        workspace.woken_variable_bytes = workspace.variables.size if workspace.variables else 0
-        file_bytes = await self._make_room_to_restore(workspace)
+            workspace.begin_wake(lacks_room=True)
+        else:
+            workspace.begin_wake(lacks_room=False)
+        file_bytes = await self.make_room_to_restore(workspace)
         with self._workspaces.room_for(owner, 1, file_bytes):
             await self._waking.wake(workspace, rung, needs_s)
         self._workspaces.add(workspace)
-        workspace.recording_wake = self._start(self._saver.write_record_or_later(workspace))
-
-    async def _open_reader(self, workspace: Workspace) -> Resident:
-        """Give a disallowed workspace a reader. The caller holds the workspace's gate."""
-        workspace.close_reader("it is being replaced")
-        size = self._workspaces.memory_for(1, await self._make_room_to_restore(workspace))
-        with self._workspaces.memory_reserved(workspace.terms.owner, size):
-            resident = await self._waking.open_reader(workspace)
-        self._registry.charge(workspace)
-        return resident
-
-    async def _make_room_to_restore(self, workspace: Workspace) -> int:
-        """Free memory for restoring a workspace's files. Return the bytes allowed for them."""
-        # One that has outgrown the budget must still be able to wake.
-        file_bytes = min(workspace.files.file_bytes, self._registry.memory_bytes // 4)
-        await self._make_room(1, file_bytes)
-        return file_bytes
-
-    def _stop(self, workspace: Workspace, reason: str) -> None:
-        """Kill a disallowed workspace's processes now, and start saving its files.
-
-        Its variables are not saved, since pickling would run its code.
-        """
-        resident = workspace.stop(reason)
-        log.info("workspace %s was stopped: %s", workspace.id, reason)
-        self._start(self._save_stopped(workspace, workspace.files, resident))
-
-    async def _save_stopped(
-        self, workspace: Workspace, files: FileLog, resident: Resident | None
-    ) -> None:
-        """Save the last changes to a stopped workspace's files, and then its record."""
-        if resident:
-            try:
-                await self._saver.update_log(files, workspace, resident, "thorough")
-            except (*_FAILURES, Ended) as cause:
-                log.error("workspace %s could not be saved as it stopped: %s", workspace.id, cause)
-                notice = f"Its latest changes to files may not have been saved: {cause}."
-                workspace.news.notices.append(notice)
-            finally:
-                resident.close("it was stopped")
-        workspace.news.lose_files(files.left_out)
-        await self._saver.write_record_or_later(workspace)
+        workspace.hold_replies_for(self.start_task(self._saver.write_record_or_later(workspace)))
 
     async def _pause_in_turn(self, workspace: Workspace, reason: str, is_forced: bool) -> None:
         async with workspace.exclusively(), self._turns:
@@ -287,7 +257,7 @@ class Pausing:
             )
         except Ended:
             return
-        except _FAILURES as cause:
+        except SAVE_FAILURES as cause:
             if not is_forced:
                 raise _not_paused(cause, workspace.news) from None
             log.error("workspace %s could not be saved as %s: %s", workspace.id, reason, cause)
@@ -296,7 +266,8 @@ class Pausing:
                 news.lose_state(f"they could not be saved: {cause}")
         if workspace.resident is resident:
             workspace.news.add(news)
-            workspace.is_unsaved |= is_forced
+            if is_forced:
+                workspace.mark_unsaved()
             workspace.release_process(f"it was paused, as {reason}", variables)
             log.info("workspace %s was paused, as %s", workspace.id, reason)
 
@@ -315,7 +286,7 @@ class Pausing:
             variables, news.dropped = await self._saver.save_variables(workspace, rung, resident)
         except NoInterpreter:
             return None
-        except _FAILURES as cause:
+        except SAVE_FAILURES as cause:
             if workspace.losses == losses:
                 if not is_forced:
                     raise
@@ -357,14 +328,14 @@ class Pausing:
 
     async def _save_changes(self, workspace: Workspace) -> None:
         """Save a workspace's files and record, beside any call that is running."""
-        workspace.is_unsaved = False
+        workspace.begin_save()
         try:
             if resident := workspace.resident:
                 with suppress(Ended):
                     await self._saver.save_files(workspace, resident, "routine")
             await self._saver.write_record(workspace)
-        except _FAILURES as cause:
-            workspace.is_unsaved = True
+        except SAVE_FAILURES as cause:
+            workspace.mark_unsaved()
             self._retry_at[workspace] = time.time() + _RETRY_S
             log.error("workspace %s could not be saved: %s", workspace.id, cause)
         finally:
@@ -385,11 +356,6 @@ class Pausing:
     def _margin_s(self) -> float:
         """Return how long before the maximum age a workspace is paused."""
         return min(2 * SAVE_S, self._registry.max_age_s / 4)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
 
 def _require_all_saved(workspace: Workspace) -> None:

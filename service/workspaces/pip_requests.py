@@ -121,7 +121,7 @@ class PipRequests:
         if not request.apart:
             await files.make_directory(_PACKAGES)
             await files.rename(delivery, f"{_PACKAGES}/{ARRIVED}{time_ns()}")
-            workspace.added |= new
+            workspace.add_distributions(new)
         audit.record("pip_installed", workspace=workspace.id, packages=dict(new))
         return [f"{name}-{version}" for name, version in new]
 
@@ -137,7 +137,7 @@ class PipRequests:
         self._own[workspace] = so_far
         self._record(workspace, own, request.apart)
         if not request.apart:
-            workspace.added |= own
+            workspace.add_distributions(own)
         audit.record("pip_installed", workspace=workspace.id, packages=dict(own))
 
     def _record(self, workspace: Workspace, pins: Pins, is_apart: bool) -> None:

@@ -12,12 +12,13 @@ from ..planning.router import Router
 from ..rungs.protocol import Rung, Rungs, with_workspaces
 from ..schema.refusals import Refusal
 from ..snapshots.manager import Snapshots
+from .endings import FILES_ARE_KEPT, Disallowed
 from .news import News
 from .saves.file_log import FileLog
 from .saves.points import BranchPoints
 from .saves.saving import Saver, recipe_of
 from .saves.store import DamagedSave
-from .workspace import FILES_ARE_KEPT, Disallowed, FileReader, Workspace
+from .workspace import Workspace
 
 # A workspace's warden ends it a little after we do, so that the reason given is ours.
 _SELF_EXPIRY_LAG_S = 3
@@ -87,7 +88,7 @@ class Waking:
         except BaseException as failure:
             resident.close("its files could not be restored")
             raise NotStarted(str(failure)) if isinstance(failure, Ended) else failure from None
-        workspace.reader = FileReader(resident, ancestor.id)
+        workspace.use_reader(resident, ancestor.id)
         return resident
 
     def _allowed_ancestor(self, workspace: Workspace) -> Snapshot:
@@ -129,9 +130,7 @@ class Waking:
         except JobRefused as refusal:
             if refusal.code != "snapshot_gone" or not point or not point.is_saved:
                 raise
-            workspace.variables = point.state.variables
-            workspace.memory_mb = max(workspace.memory_mb, point.state.memory_mb)
-            workspace.news.add(point.state.news)
+            workspace.inherit_save(point.state)
             resident = await self._restored(workspace, rung, 0, dict(job.env))
         workspace.use_process(resident)
 

@@ -1,61 +1,26 @@
-"""One workspace: who it is for, what it may do, and the process that holds its state."""
+"""One workspace: the process that holds its state, and the order in which callers get that."""
 
 import asyncio
-import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ...kg import Environment
 from ...sandboxes.protocol import Blueprint
 from ...sandboxes.workspaces import Ended, NoInterpreter, Resident
 from ..schema.refusals import Refusal
 from ..schema.replies import WorkspaceReply
 from .command import CommandTable
+from .endings import Disallowed, Ending, NotRun, timestamp
 from .news import News
-from .saves.file_log import FileLog
+from .saves.state import WorkspaceState
 from .saves.store import Blob
-from .terms import Terms
 
 # The key in `Workspace.notes` of a Unix time before which its retention does not begin.
 RETAINED_FROM = "retained_from"
 
-FILES_ARE_KEPT = (
-    "Its files are kept: they can be listed and downloaded until it is deleted or expires. "
-    "To run it again, have the operator lift the ban or reinstate the snapshot."
-)
-
 _ACCESSES_S = 2
-_LAST_MOMENT = 253_402_300_799  # the end of the year 9999
-
-
-class NotRun(Refusal):
-    """Nothing was run, since the workspace needs a new process. Its next use gives it one."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__("not_started", f"Nothing was run: {cause}.", "Try again.")
-
-
-class Disallowed(Refusal):
-    """A ban or a revocation keeps a workspace from running. Its files can still be read."""
-
-
-class Ending(NamedTuple):
-    """When a workspace ended or was stopped, in Unix time, and why."""
-
-    at: float
-    reason: str
-
-    def refusal(self, id: str) -> Refusal:
-        """Return the refusal for a use of the workspace that ended so."""
-        ended_at = _timestamp(self.at)
-        detail = f"Workspace {id} ended at {ended_at}: {self.reason}."
-        fix = "Open a new one. Its variables and files are gone."
-        return Refusal("workspace_ended", detail, fix, ended_at=ended_at, reason=self.reason)
 
 
 class FileReader(NamedTuple):
@@ -65,66 +30,39 @@ class FileReader(NamedTuple):
     snapshot: str  # the id of the allowed one from which it was forked
 
 
+class WorkspaceHooks(NamedTuple):
+    """What an open workspace asks of the rest of the service."""
+
+    # Gives it a process, and with a call's timeout, one that will outlast the call.
+    prepare: Callable[["Workspace", float | None], Awaitable[None]]
+    # Refuses work that could add to its save, if it is paused or `lacks_room`, and there is none.
+    require_room: Callable[["Workspace"], None]
+    # Gives it a `reader`, and returns that process.
+    open_reader: Callable[["Workspace"], Awaitable[Resident]]
+    on_pip: Callable[["Workspace"], None]
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Workspace:
-    """A workspace's record in the service. It is paused while it has no process."""
+class Workspace(WorkspaceState):
+    """A workspace's state, with its process and its users. It is paused while it has no process."""
 
-    terms: Terms
-    blueprint: Blueprint  # of the snapshot that it was opened on, or its last branch point
-    resident: Resident | None  # None while it is paused, or is being forked again after a branch
-    expires_at: float  # when its process reaches the maximum age
-    holds: dict[str, str]  # that snapshot's distributions, which outlast an edit that drops it
-    environment: Environment  # all that it could have imported so far
-    id: str = field(default_factory=lambda: os.urandom(12).hex())
-    added: dict[str, str] = field(default_factory=dict)  # distributions, since `snapshot`
-    has_changed: bool = True  # since it was a branch point
-    used_at: float = field(default_factory=time.time)
+    resident: Resident | None = None  # None while it is paused, or is forked again after a branch
+    expires_at: float = 0  # when its process reaches the maximum age
     node: str | None = None  # in a cluster
-    users: int = 0
-    ended: Ending | None = None
-    stopped: Ending | None = None  # by a ban or a revocation, until it is next given a process
-    reader: FileReader | None = None
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a change to its files
-    commands: CommandTable = field(default_factory=CommandTable)
-    notes: dict[str, Any] = field(default_factory=dict)  # JSON that a way in saves with it
-    memory_mb: int = 0  # the limit of its last call
-
-    files: FileLog = field(default_factory=FileLog)
-    variables: Blob | None = None  # while it is paused
-    paused_at: float | None = None
-    news: News = field(default_factory=News)
-    is_unsaved: bool = True  # its files or its record may have changed since they were written
-    record_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # No call is answered before this, or `kill -9` would bring back older variables unannounced.
-    recording_wake: asyncio.Task[None] | None = None
+    has_changed: bool = True  # since it was a branch point
     losses: int = 0  # of its interpreter
     needs_new_cell: bool = False
-    # It was woken with its owner's quota of saves full, so its files can only be read or deleted.
-    lacks_room: bool = False
-    woken_variable_bytes: int = 0  # the size of the save that it was woken from
-    is_blueprint_whole: bool = True  # one that was read from a record has only the ids
-    has_snapshot_state: bool = field(init=False)  # its recipe has setup code, files or packages
-    # Gives it a process, and with a call's timeout, one that will outlast the call.
-    prepare: Callable[["Workspace", float | None], Awaitable[None]] | None = None
-    # Refuses work that could add to its save, if it is paused or `lacks_room`, and there is none.
-    require_room: Callable[["Workspace"], None] | None = None
-    # Gives it a `reader`, and returns that process.
-    open_reader: Callable[["Workspace"], Awaitable[Resident]] | None = None
-    on_pip: Callable[["Workspace"], None] | None = None
+    reader: FileReader | None = None
+    commands: CommandTable = field(default_factory=CommandTable)
+
+    users: int = 0
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held by a change to its files
+    _hooks: WorkspaceHooks | None = None  # once it is among the open workspaces
+    _recording_wake: asyncio.Task[None] | None = None
     _gate: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while its process changes
     _accesses: int = 0
     _no_access: asyncio.Event | None = None
-
-    def __post_init__(self) -> None:
-        self.memory_mb = self.terms.memory_mb
-        steps = self.blueprint.lineage()
-        self.has_snapshot_state = any(step.setup or step.files or step.layer for step in steps)
-
-    @property
-    def is_paused(self) -> bool:
-        """Whether it is only a save on disk."""
-        return self.paused_at is not None
 
     @property
     def ending(self) -> Ending | None:
@@ -150,20 +88,6 @@ class Workspace:
         return max(paused_at, self.notes.get(RETAINED_FROM, 0)) + self.terms.retention_s
 
     @property
-    def snapshot(self) -> str:
-        """The id of the snapshot that its process was forked from."""
-        return self.blueprint.id
-
-    @property
-    def distributions(self) -> list[tuple[str, str]]:
-        """The names and versions to check against bans.
-
-        They include those that an upgrade has replaced, since its process may have imported them.
-        """
-        seen = {each[:2] for each in self.environment.held if each[2] != "image"}
-        return sorted(seen.union((self.holds | self.added).items()))
-
-    @property
     def memory_bytes(self) -> int:
         """The memory that its process holds beyond its parent's, with its commands' output."""
         if self.reader:
@@ -174,6 +98,32 @@ class Workspace:
     def quota_bytes(self) -> int:
         """What it counts for in its owner's quota. While a command runs, that is its limit."""
         return max(self.memory_bytes, self.commands.reserved_bytes)
+
+    def use_hooks(self, hooks: WorkspaceHooks) -> None:
+        """Connect it to the rest of the service, as it joins the open workspaces."""
+        self._hooks = hooks
+
+    def require_room(self) -> None:
+        """Refuse work that could add to its save, if its owner has no room for that."""
+        if self._hooks:
+            self._hooks.require_room(self)
+
+    def note_room(self) -> None:
+        """Note that its owner has room for its saves."""
+        self.lacks_room = False
+
+    def begin_call(self, memory_mb: int) -> None:
+        """Note that a call with this limit is about to change its state."""
+        self.has_changed, self.memory_mb = True, memory_mb
+
+    def take_news(self) -> News:
+        """Return what it has lost since this was last asked."""
+        news, self.news = self.news, News()
+        return news
+
+    def add_distributions(self, versions: Iterable[tuple[str, str]]) -> None:
+        """Note packages that have been installed in it."""
+        self.added.update(versions)
 
     def note_change(self) -> None:
         """Note that its files may have changed, other than by a call."""
@@ -224,9 +174,9 @@ class Workspace:
                         yield resident
                 finally:
                     self.is_unsaved = True
-                if self.recording_wake:
-                    await asyncio.shield(self.recording_wake)
-                    self.recording_wake = None
+                if self._recording_wake:
+                    await asyncio.shield(self._recording_wake)
+                    self._recording_wake = None
 
     @asynccontextmanager
     async def sole_turn(self) -> AsyncIterator[Resident]:
@@ -254,6 +204,46 @@ class Workspace:
             self._no_access = asyncio.Event()
             await self._no_access.wait()
 
+    def begin_wake(self, lacks_room: bool) -> None:
+        """Note, as it is about to be woken, what its next save will have room for."""
+        self.lacks_room = lacks_room
+        self.woken_variable_bytes = self.variables.size if self.variables else 0
+
+    def hold_replies_for(self, recording: asyncio.Task[None]) -> None:
+        """Answer no call until a task has recorded its wake.
+
+        Otherwise `kill -9` would bring back older variables unannounced.
+        """
+        self._recording_wake = recording
+
+    def inherit_save(self, point: WorkspaceState) -> None:
+        """Take a branch point's saved variables and losses, in order to be restored from them."""
+        self.variables = point.variables
+        self.memory_mb = max(self.memory_mb, point.memory_mb)
+        self.news.add(point.news)
+
+    def move_to(self, point: Blueprint) -> None:
+        """Make a branch point that has the whole of its state its snapshot."""
+        self.blueprint, self.has_changed = point, False
+        self.holds, self.added = self.holds | self.added, {}
+
+    def give_up_process(self) -> None:
+        """Let go of a process that has become a branch point's, without ending it."""
+        self.resident = None
+
+    def take_over(self, new: "Workspace", reason: str) -> None:
+        """End its process, and go on with the state and the process of a new workspace."""
+        self.news = News()
+        self.release_process(reason)
+        self.news.add(new.news)
+        self.terms, self.blueprint, self.files = new.terms, new.blueprint, new.files
+        self.holds, self.added, self.environment = new.holds, {}, new.environment
+        self.expires_at, self.used_at = new.expires_at, new.used_at
+        self.memory_mb, self.has_snapshot_state = new.memory_mb, new.has_snapshot_state
+        self.has_changed, self.is_blueprint_whole = False, True
+        if new.resident:
+            self.use_process(new.resident)
+
     def use_process(self, resident: Resident) -> None:
         """Make a new process the workspace's own. If the workspace has ended, close it."""
         if self.ended:
@@ -263,7 +253,7 @@ class Workspace:
         self.paused_at = self.variables = self.stopped = None
         self.needs_new_cell = False
         resident.on_death = lambda reason: self.lose_process(resident, reason)
-        resident.on_pip = lambda: self.on_pip(self) if self.on_pip else None
+        resident.on_pip = lambda: self._hooks.on_pip(self) if self._hooks else None
         resident.on_loss = lambda reason: self.lose_interpreter(resident, reason)
         if resident.ended:
             self.lose_process(resident, resident.ended)
@@ -298,9 +288,7 @@ class Workspace:
         self.end_commands(reason)
         self.commands.shrink()
         resident, self.resident, self.node = self.resident, None, None
-        self.variables, self.paused_at = variables, time.time()
-        self.holds = _shared_dict(tuple(self.holds.items()))
-        self.terms = replace(self.terms, shown=_shared_set(self.terms.shown))
+        self.mark_paused(variables)
         if resident:
             resident.close(reason)
 
@@ -318,6 +306,10 @@ class Workspace:
             resident.stop(reason)
         return resident
 
+    def use_reader(self, resident: Resident, snapshot: str) -> None:
+        """Make a child of `snapshot` that has its saved files its reader."""
+        self.reader = FileReader(resident, snapshot)
+
     def close_reader(self, reason: str) -> None:
         """End its reader, if it has one."""
         reader, self.reader = self.reader, None
@@ -326,17 +318,16 @@ class Workspace:
 
     def end(self, reason: str) -> None:
         """End the workspace for good, and let go of its save. It keeps its first reason."""
-        self.ended = self.ended or Ending(time.time(), reason)
+        self.discard(reason)
         self.close_reader(reason)
         resident, self.resident = self.resident, None
-        self.files, self.variables = FileLog(), None
         self.commands = CommandTable()
         if resident:
             resident.close(reason)
 
     async def _prepared(self, timeout_s: float | None) -> Resident:
-        if not self.ended and self.prepare:
-            await self.prepare(self, timeout_s)
+        if not self.ended and self._hooks:
+            await self._hooks.prepare(self, timeout_s)
         if self.ended:
             raise self.gone()
         if self.resident is None:
@@ -348,11 +339,11 @@ class Workspace:
         try:
             return await self._prepared(None)
         except Disallowed:
-            if not self.open_reader:
+            if not self._hooks:
                 raise
         if self.reader and not self.reader.resident.ended:
             return self.reader.resident
-        return await self.open_reader(self)
+        return await self._hooks.open_reader(self)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -381,11 +372,7 @@ class Workspace:
     def gone(self) -> Refusal:
         """Return the refusal that says when and why the workspace ended or was stopped."""
         if self.stopped and not self.ended:
-            ended_at, reason = _timestamp(self.stopped.at), self.stopped.reason
-            detail = f"Workspace {self.id} was stopped at {ended_at}: {reason}."
-            return Disallowed(
-                "workspace_ended", detail, FILES_ARE_KEPT, ended_at=ended_at, reason=reason
-            )
+            return self.stopped.stop_refusal(self.id)
         return (self.ended or Ending(time.time(), "it was lost")).refusal(self.id)
 
     def describe(self) -> WorkspaceReply:
@@ -396,7 +383,7 @@ class Workspace:
             "rung": self.terms.rung,
             "snapshot": self.snapshot,
             "state": "paused" if self.is_paused else "running",
-            "expires_at": _timestamp(self.ends_at),
+            "expires_at": timestamp(self.ends_at),
             "retention_s": self.terms.retention_s,
             "idle_timeout_s": self.terms.idle_timeout_s,
             "memory_bytes": self.memory_bytes,
@@ -407,20 +394,3 @@ class Workspace:
         if self.stopped:
             described["stopped"] = self.stopped.reason
         return described
-
-
-@lru_cache(maxsize=64)
-def _shared_dict(items: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    """Return one dictionary for all that have these items. Thousands of workspaces may."""
-    return dict(items)
-
-
-@lru_cache(maxsize=64)
-def _shared_set(names: frozenset[str]) -> frozenset[str]:
-    """Return one object for all sets of these names."""
-    return names
-
-
-def _timestamp(moment: float) -> str:
-    moment = min(moment, _LAST_MOMENT)
-    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

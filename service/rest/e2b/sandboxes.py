@@ -69,7 +69,7 @@ class E2bSandbox:
 
     def save(self) -> None:
         """Have the note written with the workspace's next save."""
-        self.workspace.is_unsaved = True
+        self.workspace.mark_unsaved()
 
 
 class E2bSandboxes:

@@ -190,7 +190,7 @@ class Branching:
             lease = await with_workspaces(rung).freeze(resident, point, life_s)
         except Declined as obstacle:
             raise NotForked(str(obstacle), obstacle.fix) from None
-        workspace.resident = None
+        workspace.give_up_process()
         self._move_to(workspace, point)
 
         async def save_files() -> Parts:
@@ -232,12 +232,9 @@ class Branching:
 
     def _move_to(self, workspace: Workspace, point: Blueprint) -> None:
         """Make a new branch point the workspace's snapshot."""
-        workspace.blueprint = point
         self._workspaces.add_branch_point(point.id, workspace)
         self._context.recorder.environments.capture(point.id, workspace.environment)
-        workspace.holds = workspace.holds | workspace.added
-        workspace.added = {}
-        workspace.has_changed = False
+        workspace.move_to(point)
 
     def _check_memory(self, workspace: Workspace, resident: Resident) -> None:
         """Refuse if the workspace and its branch points pass the owner's memory quota.
@@ -273,7 +270,7 @@ class Branching:
         async def one() -> Workspace:
             async with turns:
                 branch = await self._executor.start(workspace.terms, rung, job)
-                branch.has_changed = False
+                branch.move_to(job.snapshot)
             await self._saver.record_new(branch)
             return branch
 

@@ -31,7 +31,7 @@ class Revival:
         """Make the parent of a saved branch point, unless it has one."""
         point = self._points.get(snapshot.id)
         if point and point.is_saved:
-            async with point.state.lock:
+            async with point.reviving:
                 if not self._snapshots.is_live(snapshot.id):
                     await asyncio.shield(self._revive(rung, snapshot, point.state.terms))
 

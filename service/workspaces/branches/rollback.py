@@ -9,7 +9,6 @@ from ...schema.refusals import Refusal
 from ...snapshots.manager import Snapshots, require_usable
 from ..executor import WorkspaceExecutor
 from ..manager import Workspaces
-from ..news import News
 from ..saves.points import BranchPoints
 from ..saves.saving import Saver
 from ..terms import Terms
@@ -49,7 +48,8 @@ class Rollback:
             job = Job.for_workspace(await self._snapshots.blueprint(snapshot), limits)
             room = self._workspaces.room_for(terms.owner, 1, 0)
             with room if workspace.is_paused else nullcontext():
-                _move_state(workspace, await self._executor.start_unlisted(terms, rung, job))
+                new = await self._executor.start_unlisted(terms, rung, job)
+                workspace.take_over(new, "the workspace was rolled back")
             self._workspaces.add(workspace)
             await self._saver.write_record_or_later(workspace)
         if workspace.ended:
@@ -61,17 +61,3 @@ def _confinement(terms: Terms) -> tuple[str | None, ...]:
     """Return the owner, the rung, the policy that applies, and the one that limits its network."""
     policy = terms.policy or terms.snapshot_policy
     return terms.owner, terms.rung, policy, terms.snapshot_policy or policy
-
-
-def _move_state(workspace: Workspace, new: Workspace) -> None:
-    """Move the state and the process of a new workspace into an existing one."""
-    workspace.news = News()
-    workspace.release_process("the workspace was rolled back")
-    workspace.news.add(new.news)
-    workspace.terms, workspace.blueprint, workspace.files = new.terms, new.blueprint, new.files
-    workspace.holds, workspace.added, workspace.environment = new.holds, {}, new.environment
-    workspace.expires_at, workspace.used_at = new.expires_at, new.used_at
-    workspace.memory_mb, workspace.has_snapshot_state = new.memory_mb, new.has_snapshot_state
-    workspace.has_changed, workspace.is_blueprint_whole = False, True
-    if new.resident:
-        workspace.use_process(new.resident)

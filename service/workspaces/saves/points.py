@@ -15,9 +15,9 @@ from ....sandboxes.protocol import Blueprint, Job
 from ....sandboxes.workspaces import Declined, Ended
 from ...rungs.protocol import Rung, with_workspaces
 from ..news import News
-from ..workspace import Workspace
 from .file_log import FileLog, Parts, parts_or_none
 from .saving import SAVE_S, Save, Saver
+from .state import WorkspaceState
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,12 @@ _UNUSED_LIFE_S = 300
 
 @dataclass(eq=False)
 class Point:
-    """One branch point. `state` is a workspace with no process, which is only ever copied.
+    """One branch point. Workspaces are restored from its `state` once it has no process.
 
     That counts as paused once the variables are saved. Until then its record says they are lost.
     """
 
-    state: Workspace
+    state: WorkspaceState
     files: asyncio.Future[Parts | None]
     rung: Rung | None = None  # which has its process
     is_new: bool = False  # it has no record yet
@@ -41,6 +41,7 @@ class Point:
     save_at: float = field(default_factory=lambda: time.time() + _SAVE_AFTER_S)
     # Until when it is kept with no process and no workspace.
     kept_until: float = 0
+    reviving: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while it gets a process
 
 
 class BranchPoints:
@@ -59,11 +60,11 @@ class BranchPoints:
         """Return every branch point."""
         return list(self._points.values())
 
-    def add_frozen(self, workspace: Workspace, rung: Rung, files: Awaitable[Parts]) -> None:
+    def add_frozen(self, workspace: WorkspaceState, rung: Rung, files: Awaitable[Parts]) -> None:
         """Add the point that a workspace has just become. `save_due` saves its variables later."""
         saving = asyncio.ensure_future(parts_or_none(files))
-        state = _state_of(workspace.blueprint, workspace)
-        state.files = FileLog(workspace.files.latest(), start=saving)
+        files_so_far = FileLog(workspace.files.latest(), start=saving)
+        state = _state_of(workspace.blueprint, workspace, files_so_far)
         self._points[state.id] = Point(state, saving, rung, is_new=True)
 
     async def record_new(self, id: str) -> None:
@@ -76,18 +77,18 @@ class BranchPoints:
         """Store again the records of the points whose own files have been saved since."""
         for point in self.all():
             if not point.is_saved and point.state.is_unsaved and point.files.done():
-                point.state.is_unsaved = False
+                point.state.begin_save()
                 await self._saver.write_record_or_later(point.state, is_point=True)
 
-    async def add_saved(self, point: Blueprint, workspace: Workspace, save: Save) -> None:
+    async def add_saved(self, point: Blueprint, workspace: WorkspaceState, save: Save) -> None:
         """Add a workspace's save as a point that has no process. Raises OSError."""
-        state = _state_of(point, workspace)
-        state.files, state.variables = FileLog(save.files), save.variables
-        state.news.dropped, state.paused_at = dict(save.dropped), time.time()
+        state = _state_of(point, workspace, FileLog(save.files))
+        state.news.add(News(dropped=save.dropped))
+        state.mark_paused(save.variables)
         await self._saver.write_record(state, is_point=True)
         self.add_loaded(state)
 
-    def add_loaded(self, state: Workspace) -> None:
+    def add_loaded(self, state: WorkspaceState) -> None:
         """Add a point whose record is on disk."""
         files: asyncio.Future[Parts | None] = asyncio.Future()
         files.set_result(state.files.parts)
@@ -119,40 +120,49 @@ class BranchPoints:
             if not (is_kept or id in live) or id not in self._graph.tree.views:
                 del self._points[id]
                 self._saver.store.delete_record(id)
-                point.state.end("no workspace descends from it")
+                point.state.discard("no workspace descends from it")
                 self._graph.tree.set_saved(id, False)
 
     async def _save(self, point: Point) -> None:
-        state, rung = point.state, point.rung
-        assert rung
+        state = point.state
         self._saver.require_room(state.terms.owner)
-        parts = await asyncio.shield(point.files)
-        job = Job.for_workspace(state.blueprint, self._saver.limits(state))
-        child = await with_workspaces(rung).open_workspace(job, 4 * SAVE_S)
-        state.news, state.paused_at = News(), None
-        try:
-            state.files = FileLog(state.files.latest(), start=point.files)
-            if parts is None:
-                parts = await self._saver.save_files(state, child, "whole")
-                point.files = asyncio.Future()
-                point.files.set_result(parts)
-            try:
-                saved = await self._saver.save_variables(state, rung, child)
-                state.variables, state.news.dropped = saved
-            except (Declined, Ended) as cause:
-                state.news.lose_state(f"they could not be saved: {cause}")
-        finally:
-            child.close("the branch point is saved")
-        state.paused_at = time.time()
+        if not state.is_paused:  # or an earlier attempt failed only to write the record
+            await self._save_from_child(point)
         await self._saver.write_record(state, is_point=True)
         if self._points.get(state.id) is point:
             point.is_saved = True
             self._graph.tree.set_saved(state.id, True)
 
+    async def _save_from_child(self, point: Point) -> None:
+        """Save a point's variables, and its files if that failed when it was frozen."""
+        state, rung = point.state, point.rung
+        assert rung
+        parts = await asyncio.shield(point.files)
+        job = Job.for_workspace(state.blueprint, self._saver.limits(state))
+        child = await with_workspaces(rung).open_workspace(job, 4 * SAVE_S)
+        variables = None
+        try:
+            if parts is None:
+                parts = await self._saver.save_files(state, child, "whole")
+                point.files = asyncio.Future()
+                point.files.set_result(parts)
+            try:
+                variables, state.news.dropped = await self._saver.save_variables(state, rung, child)
+            except (Declined, Ended) as cause:
+                state.news.lose_state(f"they could not be saved: {cause}")
+        finally:
+            child.close("the branch point is saved")
+        state.mark_paused(variables)
 
-def _state_of(point: Blueprint, workspace: Workspace) -> Workspace:
-    """Return a workspace with the terms and packages of this one, and the point's id."""
-    holds = workspace.holds | workspace.added
-    state = Workspace(workspace.terms, point, None, 0, holds, workspace.environment, point.id)
-    state.memory_mb = workspace.memory_mb
-    return state
+
+def _state_of(point: Blueprint, workspace: WorkspaceState, files: FileLog) -> WorkspaceState:
+    """Return the state of a new point, with the terms and packages of its workspace."""
+    return WorkspaceState(
+        workspace.terms,
+        point,
+        holds=workspace.holds | workspace.added,
+        environment=workspace.environment,
+        id=point.id,
+        memory_mb=workspace.memory_mb,
+        files=files,
+    )

@@ -3,15 +3,18 @@
 import time
 from copy import deepcopy
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 from ....kg import Environment
 from ....sandboxes.protocol import Blueprint
+from ..endings import Ending
 from ..news import News
 from ..terms import Terms
-from ..workspace import Ending, Workspace
 from .file_log import FileLog
+from .state import WorkspaceState
 from .store import Blob, SaveStore
+
+T = TypeVar("T", bound=WorkspaceState)
 
 _RESTARTED = (
     "the service stopped before it could save the variables. The files are as they were last "
@@ -19,12 +22,12 @@ _RESTARTED = (
 )
 
 
-def blobs_of(workspace: Workspace) -> list[Blob]:
+def blobs_of(workspace: WorkspaceState) -> list[Blob]:
     """Return the blobs that a workspace's record names."""
     return [*workspace.files.latest(), *filter(None, [workspace.variables])]
 
 
-def as_record(workspace: Workspace, is_point: bool) -> dict[str, Any]:
+def as_record(workspace: WorkspaceState, is_point: bool) -> dict[str, Any]:
     """Return all that a new service needs in order to wake a workspace."""
     terms, variables = workspace.terms, workspace.variables
     return {
@@ -54,8 +57,8 @@ class RecordReader:
         self._store = store
         self._shared: dict[str, Any] = {}
 
-    def read(self, record: dict[str, Any]) -> Workspace:
-        """Return the workspace of a record. Raises a built-in error for a damaged one."""
+    def read(self, record: dict[str, Any], kind: type[T]) -> T:
+        """Return what a record holds. Raises a built-in error for a damaged one."""
         fields = record["terms"]
         terms = Terms(
             **fields
@@ -69,25 +72,32 @@ class RecordReader:
             raise ValueError("it has no id or no snapshot")
         held = tuple(map(tuple, record["environment"]))
         environment = self._shared.setdefault(repr(held), Environment(held))
-        workspace = Workspace(terms, blueprint, None, 0, self._share(record["holds"]), environment)
-        workspace.id, workspace.added = record["id"], dict(record["added"])
-        workspace.is_blueprint_whole = False
-        workspace.has_snapshot_state = bool(record["has_state"])
-        workspace.memory_mb = int(record["memory_mb"])
-        parts = (self._store.blob(terms.owner, **part) for part in record["files"])
-        workspace.files = FileLog(tuple(parts))
-        workspace.files.file_bytes = int(record["file_bytes"])
-        if record["variables"]:
-            workspace.variables = self._store.blob(terms.owner, **record["variables"])
-        if stopped := record.get("stopped"):
-            workspace.stopped = Ending(float(stopped[0]), str(stopped[1]))
-        workspace.news = News(**record["news"])
-        workspace.notes = dict(record["notes"])
-        workspace.used_at = workspace.paused_at = float(record["paused_at"] or time.time())
-        workspace.is_unsaved = record["paused_at"] is None
-        if record["paused_at"] is None:
-            workspace.news.lose_state(_RESTARTED)
-        return workspace
+        files = FileLog(tuple(self._store.blob(terms.owner, **part) for part in record["files"]))
+        files.file_bytes = int(record["file_bytes"])
+        variables, stopped = record["variables"], record.get("stopped")
+        news, was_running = News(**record["news"]), record["paused_at"] is None
+        if was_running:
+            news.lose_state(_RESTARTED)
+        paused_at = float(record["paused_at"] or time.time())
+        return kind(
+            terms,
+            blueprint,
+            holds=self._share(record["holds"]),
+            environment=environment,
+            id=record["id"],
+            added=dict(record["added"]),
+            used_at=paused_at,
+            stopped=Ending(float(stopped[0]), str(stopped[1])) if stopped else None,
+            notes=dict(record["notes"]),
+            memory_mb=int(record["memory_mb"]),
+            files=files,
+            variables=self._store.blob(terms.owner, **variables) if variables else None,
+            paused_at=paused_at,
+            news=news,
+            is_unsaved=was_running,
+            is_blueprint_whole=False,
+            has_snapshot_state=bool(record["has_state"]),
+        )
 
     def _share(self, value: Any) -> Any:
         return self._shared.setdefault(repr(value), value)

@@ -17,12 +17,13 @@ from ...rungs.protocol import Rung, with_workspaces
 from ...schema.refusals import Refusal
 from ...snapshots.manager import find_snapshot
 from ..news import News
-from ..workspace import Workspace
 from . import records
 from .file_log import FileLog, Parts
-from .store import Blob, SaveStore
+from .state import WorkspaceState
+from .store import Blob, DamagedSave, SaveStore
 
 SAVE_S = 60  # the longest that saving or loading the variables may take
+SAVE_FAILURES = (OSError, Declined, DamagedSave)  # after which the workspace is still alive
 _SLACK_BYTES = 64 * MIB
 
 
@@ -42,17 +43,19 @@ class Saver:
         self.store = store
         self._digests = LRUCache[tuple[str, str], dict[str, str]](256)
 
-    async def save(self, workspace: Workspace, rung: Rung, resident: Resident) -> Save:
+    async def save(self, workspace: WorkspaceState, rung: Rung, resident: Resident) -> Save:
         """Save a workspace, which goes on running. Raises OSError, Declined or Ended."""
         variables, dropped = await self.save_variables(workspace, rung, resident)
         return Save(await self.save_files(workspace, resident, "thorough"), variables, dropped)
 
-    async def save_files(self, workspace: Workspace, resident: Resident, kind: ScanKind) -> Parts:
+    async def save_files(
+        self, workspace: WorkspaceState, resident: Resident, kind: ScanKind
+    ) -> Parts:
         """Bring the saved files up to date. No quota stops that, since work would be lost."""
         return await self.update_log(workspace.files, workspace, resident, kind)
 
     async def update_log(
-        self, files: FileLog, workspace: Workspace, resident: Resident, kind: ScanKind
+        self, files: FileLog, workspace: WorkspaceState, resident: Resident, kind: ScanKind
     ) -> Parts:
         """Do as `save_files`, for a log that the workspace may since have left behind."""
         most_bytes = 2 * self._context.settings.max_disk_bytes + 4 * _SLACK_BYTES
@@ -64,7 +67,7 @@ class Saver:
         return parts
 
     async def save_variables(
-        self, workspace: Workspace, rung: Rung, resident: Resident
+        self, workspace: WorkspaceState, rung: Rung, resident: Resident
     ) -> tuple[Blob, dict[str, str]]:
         """Save the variables that can be pickled and that fit. Return them, and those dropped."""
         owner, limits = workspace.terms.owner, self.limits(workspace)
@@ -83,20 +86,22 @@ class Saver:
             return await blob.finish(), dropped
 
     async def write_record(
-        self, workspace: Workspace, is_point: bool = False, **changes: Any
+        self, workspace: WorkspaceState, is_point: bool = False, **changes: Any
     ) -> None:
         """Store a workspace's record, as it will be with these changes. Raises OSError."""
         await workspace.files.settled()
         await self._write_record(workspace, is_point, changes)
 
-    async def write_record_or_later(self, workspace: Workspace, is_point: bool = False) -> None:
+    async def write_record_or_later(
+        self, workspace: WorkspaceState, is_point: bool = False
+    ) -> None:
         """Store a workspace's record now or, if the disk refuses, with its next changes."""
         try:
             await self.write_record(workspace, is_point)
         except OSError:
-            workspace.is_unsaved = True
+            workspace.mark_unsaved()
 
-    async def record_new(self, workspace: Workspace, is_point: bool = False) -> None:
+    async def record_new(self, workspace: WorkspaceState, is_point: bool = False) -> None:
         """Store the record of a new workspace or branch point, before its id is given out.
 
         This does not wait for a branch point's files, so the record has the save from before them.
@@ -110,7 +115,7 @@ class Saver:
         await asyncio.shield(write())  # the record's lock must be held until the write has ended
 
     async def _write_record(
-        self, workspace: Workspace, is_point: bool, changes: dict[str, Any]
+        self, workspace: WorkspaceState, is_point: bool, changes: dict[str, Any]
     ) -> None:
         async with workspace.record_lock:
             if not workspace.ended:
@@ -120,7 +125,7 @@ class Saver:
                 record, blobs = records.as_record(state, is_point), records.blobs_of(state)
                 await self.store.write_record(workspace.id, workspace.terms.owner, record, blobs)
 
-    def limits(self, workspace: Workspace) -> Limits:
+    def limits(self, workspace: WorkspaceState) -> Limits:
         """Return the limits for saving or loading. Pickling needs memory besides the values'."""
         limits = self._context.limits(workspace.memory_mb, SAVE_S)
         return replace(limits, memory_bytes=limits.memory_bytes * 3 // 2 + _SLACK_BYTES)
@@ -142,7 +147,7 @@ class Saver:
             return min(room, most // 2 - used[owner])
         return room
 
-    async def _snapshot_digests(self, workspace: Workspace, rung: Rung) -> dict[str, str]:
+    async def _snapshot_digests(self, workspace: WorkspaceState, rung: Rung) -> dict[str, str]:
         """Return the digests of the large values that setup code made, as a new child has them."""
         recipe = recipe_of(workspace.blueprint)
         key = recipe.id, rung.name
