@@ -87,7 +87,7 @@ class Pausing:
         return sum(each.is_paused for each in idle)
 
     async def renew_for_command(self, workspace: Workspace, timeout_s: float) -> None:
-        """Give a workspace a new process if the maximum age could cut a foreground command.
+        """Give a workspace a new process if the maximum age could cut a command.
 
         Only then does the command wait for the calls before it.
         """

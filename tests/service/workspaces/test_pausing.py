@@ -330,9 +330,15 @@ def test_directories_too_deep_to_save_are_named_as_lost_after_a_stop():
 
 
 @pytest.mark.slow
-def test_no_call_or_foreground_command_is_cut_by_the_maximum_age_and_no_process_passes_it():
+def test_no_call_or_lone_command_is_cut_by_the_maximum_age_and_no_process_passes_it():
     def command(space):
         reply = taken(host.http.post(f"{space.path}/commands", json={"command": "sleep 0.5"}))
+        assert reply["status"] == "ok", reply
+
+    def background_command(space):
+        order = {"command": "sleep 0.5", "background": True}
+        id = taken(host.http.post(f"{space.path}/commands", json=order))["id"]
+        reply = taken(host.http.get(f"{space.path}/commands/{id}", params={"wait_s": 20}))
         assert reply["status"] == "ok", reply
 
     def call(space):
@@ -354,9 +360,10 @@ def test_no_call_or_foreground_command_is_cut_by_the_maximum_age_and_no_process_
         counting.value(f"import subprocess, time; count = 0; _ = subprocess.Popen({sleep}); del _")
         first = psutil.Process(*wait_for(lambda: running(sleep), "the sleep"))
         until = time.monotonic() + cap_s
-        actions = [count, command, command, call]
+        actions = [count, command, background_command, command, call]
+        spaces = [counting, alone, host.open(), beside_calls, beside_calls]
         with ThreadPoolExecutor(len(actions)) as pool:
-            list(pool.map(repeat, actions, [counting, alone, beside_calls, beside_calls]))
+            list(pool.map(repeat, actions, spaces))
         assert not first.is_running()
 
 
