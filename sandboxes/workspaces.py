@@ -112,11 +112,17 @@ class Resident(ABC):
         raise Declined(_CANNOT_SAVE)
 
     async def save_variables(
-        self, sink: Sink, limits: Limits, digests: dict[str, str], most_bytes: int
+        self,
+        sink: Sink,
+        limits: Limits,
+        digests: dict[str, str],
+        most_bytes: int,
+        settings: list[dict[str, str]],
     ) -> dict[str, str]:
         """Give `sink` the variables, but for the snapshot's that still have those digests.
 
-        Returns those that could not be saved, each with the reason.
+        `settings` describes the settings of libraries that are saved with them: see
+        :ProcessSetting. Returns what could not be saved, each with the reason.
         """
         raise Declined(_CANNOT_SAVE)
 

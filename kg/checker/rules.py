@@ -26,6 +26,7 @@ _KINDS = {
     WG.CodeRule: "code rule",
     WG.RandomSource: "random source",
     WG.ForkRule: "fork rule",
+    WG.ProcessSetting: "process setting",
     WG.Language: "language",
 }
 _RANGES: dict[Node, URIRef] = {

@@ -110,9 +110,14 @@ class AgentResident(Resident):
         return await self._transfer(order, limits, partial(receive_all, sink=_discard))
 
     async def save_variables(
-        self, sink: Sink, limits: Limits, digests: dict[str, str], most_bytes: int
+        self,
+        sink: Sink,
+        limits: Limits,
+        digests: dict[str, str],
+        most_bytes: int,
+        settings: list[dict[str, str]],
     ) -> dict[str, str]:
-        order = variables_order("save", limits, digests, most_bytes)
+        order = variables_order("save", limits, digests, most_bytes, settings=settings)
         return await self._transfer(order, limits, partial(receive_all, sink=sink))
 
     async def load_variables(

@@ -72,8 +72,10 @@ class NodeWorkspaces:
                     return await resident.restore_files(channel.chunks())
                 case "digest_variables", [limits]:
                     return await resident.digest_variables(limits)
-                case "save_variables", [limits, digests, most_bytes]:
-                    return await resident.save_variables(channel.give, limits, digests, most_bytes)
+                case "save_variables", [limits, digests, most_bytes, settings]:
+                    return await resident.save_variables(
+                        channel.give, limits, digests, most_bytes, settings
+                    )
                 case "load_variables", [limits, env]:
                     return await resident.load_variables(channel.chunks(), limits, env)
                 case "add_layer", [directory]:

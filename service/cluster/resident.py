@@ -68,9 +68,14 @@ class RemoteResident(Resident):
         return await self.ask("digest_variables", limits)
 
     async def save_variables(
-        self, sink: Sink, limits: Limits, digests: dict[str, str], most_bytes: int
+        self,
+        sink: Sink,
+        limits: Limits,
+        digests: dict[str, str],
+        most_bytes: int,
+        settings: list[dict[str, str]],
     ) -> dict[str, str]:
-        return await self.ask("save_variables", limits, digests, most_bytes, sink=sink)
+        return await self.ask("save_variables", limits, digests, most_bytes, settings, sink=sink)
 
     async def load_variables(
         self, save: AsyncIterable[bytes], limits: Limits, env: dict[str, str]

@@ -7,7 +7,7 @@ import marshal
 import pkgutil
 import socket
 import sys
-from collections.abc import AsyncIterable, Mapping
+from collections.abc import AsyncIterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -29,6 +29,7 @@ def variables_order(
     digests: Mapping[str, str] = {},
     most_bytes: int = 0,
     env: Mapping[str, str] = {},
+    settings: Sequence[dict[str, str]] = (),
 ) -> bytes:
     """Return the frame that has an interpreter save or load, with the code for doing so."""
     sources, compiled = _modules()
@@ -40,6 +41,7 @@ def variables_order(
             "version": sys.hexversion,
             "digests": dict(digests),
             "most_bytes": most_bytes,
+            "settings": list(settings),
             "env": dict(env),
             "limits": orders.limits_field(limits),
         },

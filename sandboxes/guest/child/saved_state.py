@@ -52,8 +52,10 @@ class SavedState:
         try:
             with _importable(job["sources"], modules if job["version"] == sys.hexversion else b""):
                 if job["action"] == "digest":
-                    module = _import("snapshot_values")
-                    report = module.digests(_namespace(), self._from_snapshot)
+                    values = _import("snapshot_values").SnapshotValues
+                    report = values(
+                        _namespace(), self._from_snapshot, script.work_directory()
+                    ).digests()
                 elif job["action"] == "save":
                     report = self._save(job, fd)
                 else:
@@ -76,9 +78,11 @@ class SavedState:
             "path": [entry for entry in sys.path if isinstance(entry, str)],
         }
         extras = self._notebook.saved_state() | self._randomness.saved_state()
+        # Before pickling imports modules of its own, which the program has not configured.
+        settings = [each for each in job["settings"] if sys.modules.get(each["module"])]
         saving = _import("saving").Saving(_namespace(), self._from_snapshot, self._announce)
         with open(fd, "wb", closefd=False) as stream:
-            return saving.write(stream, job, header, extras)
+            return saving.write(stream, job | {"settings": settings}, header, extras)
 
     def _load(self, fd: int, env: dict[str, str]) -> dict[str, str]:
         module = _import("loading")
@@ -90,7 +94,13 @@ class SavedState:
             _restore_surroundings(header)
             script.set_environment(env)
             self._notebook.packages.refresh()
-            dropped = loading.read(stream, header)
+            path, environment, directory = sys.path[:], dict(os.environ), _current_directory()
+            dropped = loading.read(stream, header, script.work_directory())
+        if header.get("modules"):  # whose code has run again, and may have changed these
+            sys.path[:] = path
+            _replace_environment(environment)
+            with suppress(OSError):
+                os.chdir(directory)
         self._randomness.restore(loading.extras)
         self._notebook.restore(loading.extras)
         return dropped
@@ -117,10 +127,7 @@ def _restore_surroundings(header: dict[str, Any]) -> None:
     def moved(text: str) -> str:
         return text.replace(f"{old}/", f"{new}/")
 
-    environment = {name: moved(value) for name, value in header["environment"].items()}
-    for name in os.environ.keys() - environment.keys():
-        del os.environ[name]
-    script.set_environment(environment)
+    _replace_environment({name: moved(value) for name, value in header["environment"].items()})
     saved = [moved(entry) for entry in header["path"]]
     # On another node, the interpreter's own directories may be elsewhere.
     lost = [entry for entry in saved if not os.path.exists(entry)]
@@ -128,6 +135,12 @@ def _restore_surroundings(header: dict[str, Any]) -> None:
     sys.path_importer_cache.pop(script.work_directory(), None)
     with suppress(OSError):
         os.chdir(moved(header["directory"]))
+
+
+def _replace_environment(environment: dict[str, str]) -> None:
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    script.set_environment(environment)
 
 
 def _import(name: str) -> Any:

@@ -6,4 +6,7 @@ standard library, as pickling must, and a run that saves nothing never pays for 
 
 A save is a series of sections (`sections`): a header in JSON, then one pickle for each group of
 variables that share objects. A group that fails to load takes no other with it.
+
+Besides variables, it holds the data of the workspace's own modules (`own_modules`) and the settings
+of libraries (`libraries`).
 """

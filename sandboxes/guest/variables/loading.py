@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -12,9 +13,10 @@ from importlib import import_module
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from . import snapshot_values
-from .sections import SectionReader, describe, time_limit
-from .snapshot_values import SCRIPT_NAMES
+from . import libraries, own_modules
+from .module_loading import ModuleLoading
+from .sections import SectionReader, describe, report, time_limit
+from .snapshot_values import SCRIPT_NAMES, SnapshotValues, base_references
 
 _GROUP_S = 30
 _DEFINITIONS = (ModuleType, type, FunctionType, BuiltinFunctionType, int, float, str, type(None))
@@ -27,6 +29,11 @@ def is_definition(value: object) -> bool:
     Data is not, or such code could change what has been loaded.
     """
     return issubclass(type(value), _DEFINITIONS)
+
+
+def is_module_state(key: str) -> bool:
+    """Return whether an entry is an own module's data, or something that is kept of a library."""
+    return key.startswith((own_modules.PREFIX, libraries.SETTING, libraries.ATTRIBUTES))
 
 
 def read_header(stream: io.BufferedReader) -> dict[str, Any]:
@@ -45,46 +52,76 @@ class Loading:
         self._announce = announce
         self._digests: dict[str, str] = {}
         self._parts: dict[str, list[Any] | None] = {}
+        self._loaded: dict[str, Any] = {}
+        self._dropped: dict[str, str] = {}
         self.extras: dict[str, Any] = {}
 
-    def read(self, stream: io.BufferedReader, header: dict[str, Any]) -> dict[str, str]:
-        """Set the variables. Returns those that could not be loaded, each with the reason."""
+    def read(self, stream: io.BufferedReader, header: dict[str, Any], work: str) -> dict[str, str]:
+        """Set the variables. Returns what could not be loaded, each with the reason."""
         namespace, builtins = self._namespace, self._namespace["__builtins__"]
         self._digests = header["unchanged"]
-        for name in self._digests:  # before anything that is loaded can change them
-            self._announce(name)
-            found = snapshot_values.parts_if_same(
-                name, self._digests[name], namespace, self._inherited
-            )
-            self._parts[name] = found
-        loaded: dict[str, Any] = {}
-        dropped: dict[str, str] = {}
-        for keys in header["groups"]:
-            self._announce(keys[0])
-            section = SectionReader(stream)
-            buffered = io.BufferedReader(section)
-            try:
-                with time_limit(_GROUP_S, f"it took more than {_GROUP_S} s to load"):
-                    loaded |= self._read_group(_Unpickler(buffered, self._resolve), keys)
-            except BaseException as error:
-                dropped |= dict.fromkeys(keys, describe(error))
-            section.skip_rest()
+        if self._digests:  # before anything that is loaded can change them
+            snapshot = SnapshotValues(namespace, self._inherited, work)
+            for name, digest in self._digests.items():
+                self._announce(name)
+                self._parts[name] = snapshot.parts_if_same(name, digest)
+        modules = ModuleLoading(header.get("modules", {}), work)
+        digests = header.get("module_digests", {})
+        with modules.imported(base_references(namespace, self._inherited), self._announce):
+            for keys in header["groups"]:
+                self._announce(keys[0])
+                section = SectionReader(stream)
+                buffered = io.BufferedReader(section)
+                if not (digest := digests.get(keys[0])) or not modules.is_as_imported(keys, digest):
+                    self._read_group(_Unpickler(buffered, self._resolve), keys)
+                section.skip_rest()
         for name in header["submodules"]:
             if name not in sys.modules and name.partition(".")[0] in sys.modules:
                 with suppress(Exception):
                     import_module(name)
-        self._assign(header, loaded, dropped)
+        state = {key: self._loaded.pop(key) for key in list(self._loaded) if is_module_state(key)}
+        self._assign(header, self._loaded, self._dropped)
         namespace["__builtins__"] = builtins  # cloudpickle sets its own with each function
-        return {name: why for name, why in dropped.items() if name in header["names"]}
+        own_data = {
+            key: value for key, value in state.items() if key.startswith(own_modules.PREFIX)
+        }
+        modules.assign(own_data, set(header.get("places", ())))
+        self._restore_libraries(state, set(header.get("modules", ())), os.path.dirname(work))
+        return report(self._dropped | modules.dropped, set(header["names"]))
 
-    def _read_group(self, unpickler: pickle.Unpickler, keys: list[str]) -> dict[str, Any]:
-        """Return a group's values. Each is a pickle, which may refer to those before it."""
+    def _read_group(self, unpickler: pickle.Unpickler, keys: list[str]) -> None:
+        """Load a group's values. Each is a pickle, which may refer to those before it.
+
+        Modules' state comes last, and its failure costs no variable.
+        """
         values = {}
-        for key in keys:
-            values[key] = unpickler.load()
-            if is_definition(values[key]):
-                self._namespace[key] = values[key]
-        return values
+        try:
+            with time_limit(_GROUP_S, f"it took more than {_GROUP_S} s to load"):
+                for key in keys:
+                    values[key] = unpickler.load()
+                    if is_definition(values[key]) and not is_module_state(key):
+                        self._namespace[key] = values[key]
+        except BaseException as error:
+            if not all(is_module_state(key) for key in keys if key not in values):
+                values = {}
+            self._dropped |= {key: describe(error) for key in keys if key not in values}
+        self._loaded |= values
+
+    def _restore_libraries(self, state: dict[str, Any], own: set[str], cell: str) -> None:
+        for key, saved in state.items():
+            if key.startswith(own_modules.PREFIX):
+                continue
+            self._announce(key)
+            try:
+                with time_limit(_GROUP_S, f"it took more than {_GROUP_S} s to set"):
+                    if key.startswith(libraries.SETTING):
+                        libraries.write_setting(saved, own)
+                    else:
+                        self._dropped |= libraries.write_attributes(
+                            key.partition(":")[2], saved, cell
+                        )
+            except BaseException as error:
+                self._dropped[key] = describe(error)
 
     def _assign(
         self, header: dict[str, Any], loaded: dict[str, Any], dropped: dict[str, str]
@@ -106,7 +143,7 @@ class Loading:
                     self.extras[name] = value
                 elif kind == "class":
                     setattr(self._inherited[holder[0]], name, value)
-                else:
+                else:  # `module`, in which earlier saves kept what `from ... import` had given
                     setattr(import_module(holder[0]), name, value)
 
     def _resolve(self, kind: str, name: str = "", which: Any = None) -> Any:
@@ -115,6 +152,8 @@ class Loading:
             return self._namespace
         if kind == "inherited":
             return self._inherited[name]
+        if kind == "globals":
+            return vars(import_module(name))
         if kind == "attribute":
             return getattr(import_module(name), which)
         if (parts := self._parts[name]) is None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import io
+import logging
+import os
 import pickle
 import sys
 from _blake2 import blake2b
@@ -14,11 +16,13 @@ from typing import Any, NamedTuple
 
 from . import rebuilding
 from .sections import Abandoned, extend_time_limit, time_limit
+from .type_syntax import TypeReducer
 
 cloudpickle: Any = import_module(".cloudpickle", __package__)  # which the service has added
 
 STALL_S = 5
 _STALLED = f"its pickling made no progress for {STALL_S} s"
+_FRAME_BYTES = 1 << 17  # pickle writes its frames at about half of this
 _HAS_LAZY_ANNOTATIONS = sys.version_info >= (3, 14)
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _AGENT = "_warmgraph."  # how the names of its modules begin
@@ -40,6 +44,7 @@ class VariablePickler(cloudpickle.Pickler):
         super().__init__(_Sink(write), protocol=5)
         self._references = references
         self._views = views
+        self._types = TypeReducer()
         self.keeps_file_names = True  # of code, by which tracebacks and `inspect` find its source
 
     def persistent_id(self, value: object) -> Reference | None:
@@ -54,6 +59,10 @@ class VariablePickler(cloudpickle.Pickler):
             return rebuilding.array_view, (kind, owner, offset, layout, value.flags.writeable)
         if kind in _FILES and value is not sys.stdout and value is not sys.stderr:
             return _reduce_file(value)
+        if kind.__module__ == "typing" and (reduced := self._types.reduce(value)):
+            return reduced
+        if issubclass(kind, logging.Handler) and not _has_own_pickling(kind):
+            return _reduce_handler(value)
         if kind is _CachedFunction and value.__module__ == "__main__":
             return rebuilding.cached_function, (value.__wrapped__, value.cache_parameters())
         if kind is CodeType and self.keeps_file_names:
@@ -66,13 +75,22 @@ class VariablePickler(cloudpickle.Pickler):
         reduced = super().reducer_override(value)
         if _HAS_LAZY_ANNOTATIONS and issubclass(kind, type) and reduced is not NotImplemented:
             _keep_annotations(value, reduced)
-        is_by_value = kind is FunctionType and reduced is not NotImplemented
-        if is_by_value and self._references.get(id(value.__globals__)) == NAMESPACE:
-            # cloudpickle would give the function a copy of the globals that it names.
-            make, (code, _, *others), (attributes, slots), *rest = reduced
+        return self._complete_function(value, reduced) if kind is FunctionType else reduced
+
+    def _complete_function(self, function: Any, reduced: Any) -> Any:
+        """Add a function's live globals and its type parameters to cloudpickle's reduction."""
+        home = self._references.get(id(function.__globals__))
+        if reduced is NotImplemented:
+            if home != NAMESPACE:
+                return reduced
+            reduced = self._dynamic_function_reduce(function)  # a call has put it in a module
+        make, (code, names, *others), (attributes, slots), *rest = reduced
+        if home and home[0] in ("namespace", "globals"):
+            names = function.__globals__  # cloudpickle would give it a copy of those that it names
             slots = slots | {"__globals__": {}, "_cloudpickle_submodules": []}
-            return make, (code, value.__globals__, *others), (attributes, slots), *rest
-        return reduced
+        if parameters := getattr(function, "__type_params__", ()):
+            slots = slots | {"__type_params__": parameters}
+        return make, (code, names, *others), (attributes, slots), *rest
 
     def dump_in_time(self, value: object) -> None:
         """Pickle a value. Raises Abandoned if that stalls."""
@@ -117,6 +135,24 @@ def measure(
     return Measure(size, digest.hexdigest(), pickler.parts())
 
 
+def digest_of(values: list[Any], references: Mapping[int, Reference], work: str) -> str:
+    """Return a digest of some values that is the same in any cell, or "" if they have none."""
+    digest = blake2b(digest_size=16)
+    cell = os.fsencode(os.path.basename(os.path.dirname(work)))
+
+    def add(data: Any) -> None:
+        is_small = len(data) < _FRAME_BYTES
+        digest.update(bytes(data).replace(cell, b"\xff" * len(cell)) if is_small else data)
+
+    pickler = VariablePickler(add, references, ())
+    pickler.keeps_file_names = False
+    try:
+        pickler.dump_in_time(values)
+    except BaseException:
+        return ""
+    return digest.hexdigest()
+
+
 class _Sink:
     """A file for a pickler. Each write counts as progress, and the time that it takes is free."""
 
@@ -151,6 +187,20 @@ def _reduce_file(file: Any) -> Any:
     raise Abandoned("it holds an open file")
 
 
+def _has_own_pickling(kind: type) -> bool:
+    names = ("__reduce__", "__reduce_ex__", "__getstate__")
+    return any(getattr(kind, name, None) is not getattr(object, name, None) for name in names)
+
+
+def _reduce_handler(handler: Any) -> Any:
+    """Leave out a log handler's lock. One with a file opens that again, to append, when needed."""
+    state = {name: value for name, value in vars(handler).items() if name != "lock"}
+    if isinstance(handler, logging.FileHandler) and handler.stream:
+        handler.flush()
+        state |= {"stream": None, "mode": "a"}
+    return rebuilding.log_handler, (type(handler),), state
+
+
 def _address(array: Any) -> int:
     return array.__array_interface__["data"][0]
 
@@ -167,9 +217,10 @@ def _annotations(value: Any) -> dict[str, Any]:
 def _with_annotations(function: Any) -> Any:
     """Return a copy of a function whose annotations cloudpickle can read."""
     code, closure = function.__code__, function.__closure__
-    copy = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    copy: Any = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     for name in ("__name__", "__qualname__", "__module__", "__doc__", "__kwdefaults__", "__dict__"):
         setattr(copy, name, getattr(function, name))
+    copy.__type_params__ = function.__type_params__
     copy.__annotations__ = _annotations(function)
     return copy
 

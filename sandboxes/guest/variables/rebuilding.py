@@ -41,3 +41,22 @@ def code_in_file(path: str, *fields: Any) -> CodeType:
 def attribute(module: str, name: str) -> Any:
     """Return what a module has under a name."""
     return getattr(import_module(module), name)
+
+
+def log_handler(kind: Any) -> Any:
+    """Return a handler of `logging` that has its lock, and waits for its other attributes."""
+    handler = kind.__new__(kind)
+    import_module("logging").Handler.__init__(handler)
+    return handler
+
+
+def from_source(source: str, module: str, values: Any) -> Any:
+    """Run statements as if in a module, with `values` as `_values_`. Return their `made`."""
+    names = {"__name__": module, "_values_": values}
+    exec(source, names)
+    return names["made"]
+
+
+def type_parameter(alias: Any, place: int) -> Any:
+    """Return one of a generic alias's type parameters."""
+    return alias.__type_params__[place]

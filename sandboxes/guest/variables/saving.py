@@ -8,26 +8,22 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, BinaryIO
 
-from . import snapshot_values
-from .loading import is_definition
-from .pickler import VariablePickler, measure
-from .sections import Abandoned, describe, write_piece
-from .snapshot_values import SCRIPT_NAMES
-
-_SMALL_TEXT = 1024
-# Two copies of one of these cannot be told from one, or it is pickled by its name.
-_NOT_SHARED = (int, float, bool, type(None), tuple, CodeType, ModuleType, BuiltinFunctionType)
-_CONTAINERS = (dict, list, set)
+from . import libraries, own_modules, sharing, snapshot_values
+from .loading import is_definition, is_module_state
+from .pickler import STALL_S, VariablePickler, digest_of, measure
+from .sections import Abandoned, describe, report, time_limit, write_piece
+from .sharing import may_be_shared
+from .snapshot_values import SCRIPT_NAMES, SnapshotValues
 
 
 class Saving:
     """One save of `namespace`. `inherited` is the namespace as the snapshot left it.
 
     Besides variables, it saves entries whose key has a colon: the attributes of the snapshot's
-    classes and of the program's own modules, and the agent's `extras`.
+    classes, the agent's `extras`, the data of own modules, and what is kept of libraries.
     """
 
     def __init__(
@@ -51,12 +47,17 @@ class Saving:
     def write(
         self, stream: BinaryIO, order: dict[str, Any], header: dict[str, Any], extras: Any
     ) -> dict[str, str]:
-        """Write the save. Returns the variables that are left out, each with the reason."""
+        """Write the save. Returns what is left out, each with the reason."""
         deadline = monotonic() + order["limits"]["timeout_s"] / 2
-        self._refer_to_unchanged(order["digests"])
-        self._refer_to_imported(header["work"])
+        work = header["work"]
+        snapshot = SnapshotValues(self._namespace, self._inherited, work)
+        own = snapshot.modules
+        self._refer_to_unchanged(snapshot, order["digests"])
+        self._references = sharing.module_references(own, self._variables) | self._references
         self._entries |= dict(_class_attributes(self._inherited))
         self._entries |= {f"extra:{name}": value for name, value in extras.items()}
+        self._add_libraries(order["settings"], own, os.path.dirname(work))
+        self._add_own_modules(own)
         groups = self._groups(order["most_bytes"], deadline)
         as_inherited = [name for name in self._dropped if self._is_inherited(name)]
         header = header | {
@@ -65,6 +66,17 @@ class Saving:
             "unchanged": self._unchanged,
             "submodules": _submodules(self._variables),
             "groups": groups,
+            "modules": {
+                name: {"names": own[name].names(), "code": own[name].code}
+                for name in _import_order(own, self._variables)
+            },
+            "places": list(own_modules.values_in(own)),
+            "module_digests": {
+                keys[0]: digest_of([self._entries[key] for key in keys], self._references, work)
+                for keys in groups
+                if all(key.startswith(own_modules.PREFIX) for key in keys)
+                and monotonic() < deadline
+            },
         }
         write_piece(stream, json.dumps(header).encode())
         write_piece(stream, b"")
@@ -77,39 +89,54 @@ class Saving:
             except BaseException as error:  # the section is left unfinished, and will not load
                 self._dropped |= dict.fromkeys(keys, describe(error))
             write_piece(stream, b"")
-        return {name: why for name, why in self._dropped.items() if name in self._variables}
+        return report(self._dropped, self._variables)
 
     def _is_inherited(self, name: str) -> bool:
         return name in self._inherited and self._inherited[name] is self._variables.get(name)
 
-    def _refer_to_unchanged(self, digests: dict[str, str]) -> None:
+    def _refer_to_unchanged(self, snapshot: SnapshotValues, digests: dict[str, str]) -> None:
         """Refer to the snapshot's large values that no call has changed, and to their parts."""
         for name, digest in digests.items():
             self._announce(name)
-            parts = snapshot_values.parts_if_same(name, digest, self._namespace, self._inherited)
+            parts = snapshot.parts_if_same(name, digest)
             if parts is not None:
                 self._unchanged[name] = digest
                 self._kept_alive.append(parts)
                 for place, part in enumerate(parts):
-                    if place == 0 or _may_be_shared(part):
+                    if place == 0 or may_be_shared(part):
                         self._references.setdefault(id(part), ("part", name, place))
 
-    def _refer_to_imported(self, work: str) -> None:
-        """Keep what `from module import name` gave as the module's own object, and not a copy."""
-        names = {name for name, value in self._variables.items() if _may_be_shared(value)}
-        for module_name, module in list(sys.modules.items()):
-            if type(module) is not ModuleType or vars(module) is self._namespace:
+    def _add_libraries(self, settings: list[dict[str, str]], own: Any, cell: str) -> None:
+        """Add the settings, and the attributes of each library's module that a variable holds."""
+        for setting in settings:
+            if setting["module"] in own:  # such as the program's own csv.py
                 continue
-            attributes = vars(module)
-            is_own = str(attributes.get("__file__")).startswith(work + os.sep)
-            for name in attributes.keys() & names:
-                value = self._variables[name]
-                if value is not attributes[name] or _is_defined_by_program(value):
-                    continue
-                if is_own and (isinstance(value, _CONTAINERS) or not callable(value)):
-                    self._entries[f"module:{module_name}:{name}"] = value  # with what it now holds
-                elif not name.startswith("__"):
-                    self._references.setdefault(id(value), ("attribute", module_name, name))
+            key = libraries.SETTING + setting["name"]
+            self._announce(key)
+            try:
+                with time_limit(STALL_S, f"reading it took more than {STALL_S} s"):
+                    self._entries[key] = libraries.read_setting(setting)
+            except BaseException as error:
+                self._dropped[key] = describe(error)
+        for value in self._variables.values():
+            name = own_modules.attributes_of(value).get("__name__", "__main__")
+            if name != "__main__" and name not in own and sys.modules.get(name) is value:
+                self._entries[libraries.ATTRIBUTES + name] = libraries.read_attributes(value, cell)
+
+    def _add_own_modules(self, own: dict[str, own_modules.OwnModule]) -> None:
+        """Add their data. A variable keeps a callable of theirs that cannot be pickled, as new."""
+        held = {id(value) for value in self._variables.values() if callable(value)}
+        for key, value in own_modules.values_in(own).items():
+            _, module, holder, name = key.split(":", 3)
+            try:
+                if id(value) in held and not holder and not sharing.is_defined_by_program(value):
+                    self._announce(key)
+                    measure(value, self._references)
+            except BaseException as error:
+                self._dropped[key] = describe(error)
+                self._references[id(value)] = "attribute", module, name
+            else:
+                self._entries[key] = value
 
     def _groups(self, most_bytes: float, deadline: float) -> list[list[str]]:
         """Try each entry. Return the keys of those that can be pickled, in groups that share.
@@ -126,6 +153,9 @@ class Saving:
             return key
 
         for key, value in self._entries.items():
+            if id(value) in holders:  # it has been tried already, in an earlier entry
+                leaders[key] = leader_of(holders[id(value)])
+                continue
             self._announce(key)
             try:
                 if monotonic() > deadline:
@@ -135,37 +165,38 @@ class Saving:
                 self._dropped[key] = describe(error)
                 continue
             leaders[key] = key
-            if id(value) not in holders:
-                most_bytes -= size
-            shared = [part for part in parts if _may_be_shared(part)]
+            most_bytes -= size
+            shared = [part for part in parts if may_be_shared(part)]
             self._kept_alive.append(shared)
             for holder in {holders.setdefault(id(part), key) for part in shared}:
                 leaders[leader_of(key)] = leader_of(holder)
         groups: dict[str, list[str]] = {}
-        for key in sorted(leaders, key=self._is_data):
+        for key in sorted(leaders, key=self._turn):
             groups.setdefault(leader_of(key), []).append(key)
-        return sorted(groups.values(), key=lambda keys: self._is_data(keys[-1]))
+        return sorted(groups.values(), key=self._turn_of_group)
 
-    def _is_data(self, key: str) -> bool:
-        return not is_definition(self._entries[key])
+    def _turn(self, key: str) -> int:
+        """Return when an entry is loaded: definitions first, then data, then modules' state."""
+        if is_module_state(key):
+            return 2
+        return 0 if is_definition(self._entries[key]) else 1
 
-
-def _may_be_shared(value: object) -> bool:
-    """Return whether two pickles of an object would give two objects where one is wanted."""
-    kind = type(value)
-    if kind is str or kind is bytes:
-        return len(value) > _SMALL_TEXT  # pyright: ignore[reportArgumentType]
-    if kind is FunctionType or issubclass(kind, type):
-        return _is_defined_by_program(value) or "<" in getattr(value, "__qualname__", "")
-    if kind is BuiltinFunctionType:  # such as `random.random`, which is a generator's method
-        return not isinstance(getattr(value, "__self__", None), (ModuleType, type, type(None)))
-    return kind not in _NOT_SHARED
+    def _turn_of_group(self, keys: list[str]) -> int:
+        return max((self._turn(key) for key in keys if not is_module_state(key)), default=2)
 
 
-def _is_defined_by_program(value: object) -> bool:
-    """Return whether a function or class, or any other value's class, is of `__main__`."""
-    is_code = type(value) is FunctionType or issubclass(type(value), type)
-    return getattr(value if is_code else type(value), "__module__", "") == "__main__"
+def _import_order(own: dict[str, Any], variables: dict[str, Any]) -> list[str]:
+    """Return the own modules, with those first that calls are likely to have imported themselves.
+
+    A circular import may work from only one end. In `sys.modules`, a module follows its imports.
+    """
+    named = []
+    for value in variables.values():
+        is_code = type(value) is FunctionType or issubclass(type(value), type)
+        name = getattr(value, "__module__", None) if is_code else None
+        named.append(own_modules.attributes_of(value).get("__name__", name))
+    ordered = [name for name in named if type(name) is str and name in own]
+    return list(dict.fromkeys([*ordered, *reversed(own)]))
 
 
 def _class_attributes(inherited: dict[str, Any]) -> Iterator[tuple[str, Any]]:

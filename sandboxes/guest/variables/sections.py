@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import signal
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
@@ -41,6 +41,22 @@ def describe(error: BaseException) -> str:
     """Return in a few words why a value was given up."""
     text = str(error) if isinstance(error, Abandoned) else f"{type(error).__name__}: {error}"
     return text[:200].encode(errors="backslashreplace").decode()
+
+
+def report(dropped: dict[str, str], variables: Container[str]) -> dict[str, str]:
+    """Return the reasons for lost entries, by the names that a caller knows them by."""
+    named = {}
+    for key, why in dropped.items():
+        kind, _, rest = key.partition(":")
+        if key in variables or not rest:
+            named[key] = why
+        elif kind == "own":
+            named[".".join(filter(None, rest.split(":"))).removesuffix(".cell_contents")] = why
+        elif kind == "setting":
+            named[rest] = why
+        elif kind == "library":
+            named[f"{rest}.*"] = why
+    return named
 
 
 def write_piece(stream: BinaryIO, data: Any) -> None:

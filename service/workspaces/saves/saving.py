@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache
 
 from ....kg import ADMIN
+from ....kg.snapshots.process_settings import process_settings
 from ....sandboxes.guest.system.messages.file_log import ScanKind
 from ....sandboxes.protocol import MIB, Blueprint, Job, Limits
 from ....sandboxes.workspaces import Declined, Resident
@@ -82,7 +83,8 @@ class Saver:
                     raise Declined("they are too large for the space that is left for saves")
                 await blob.write(data)
 
-            dropped = await resident.save_variables(add, limits, digests, most_bytes)
+            settings = process_settings(self._context.graph.store)
+            dropped = await resident.save_variables(add, limits, digests, most_bytes, settings)
             return await blob.finish(), dropped
 
     async def write_record(

@@ -212,6 +212,7 @@ class SaveOrLoadFrame(TypedDict):
     version: int
     digests: dict[str, str]  # to save: of the snapshot's large values, as a new child has them
     most_bytes: int  # to save
+    settings: list[dict[str, str]]  # to save: the rows of process_settings.rq
     env: dict[str, str]  # to load: set on top of the saved environment
     limits: JobLimits
 
