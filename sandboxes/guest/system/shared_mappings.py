@@ -125,7 +125,7 @@ def _filled_share(mappings: list[SharedMapping], offset: int) -> float:
     """Return the filled share of an object near `offset`, or 1 if it cannot be probed there."""
     covering = (each for each in mappings if each.offset <= offset < each.extent)
     for each in islice(covering, _MOST_TRIES):
-        with suppress(OSError):  # the process has ended, or the host forbids reading its memory
+        with suppress(OSError):  # the process has ended or dropped the page, or may not be read
             return _probe(each, each.start + offset - each.offset)
     return 1.0
 
@@ -138,8 +138,12 @@ def _probe(mapping: SharedMapping, address: int) -> float:
     if not absent or len(pages) == 1:
         return 1.0
     # A page that the process has already would take no fault, and so bring no neighbour.
-    _read(f"/proc/{mapping.pid}/mem", absent[_random_below(len(absent))], 1)
-    return 1 - min(len(_absent(mapping.pid, pages)) / (len(pages) - 1), 1)
+    page = absent[_random_below(len(absent))]
+    _read(f"/proc/{mapping.pid}/mem", page, 1)
+    absent = _absent(mapping.pid, pages)
+    if page in absent:  # its neighbours may have been dropped too, and would pass for empty
+        raise OSError("the page was dropped during the probe")
+    return 1 - len(absent) / (len(pages) - 1)
 
 
 def _absent(pid: int, pages: range) -> list[int]:

@@ -5,6 +5,7 @@ import mmap
 import os
 
 import pytest
+from warmgraph.sandboxes.guest.system import shared_mappings
 from warmgraph.sandboxes.guest.system.shared_mappings import FillEstimator, mappings_of
 
 MIB = 1 << 20
@@ -58,3 +59,16 @@ def test_probes_stop_once_they_have_added_a_quarter_of_the_limit(memory):
 
 def test_what_cannot_be_probed_counts_as_filled(memory):
     assert estimate(FillEstimator(), memory, pid=0) == LENGTH
+
+
+def test_pages_that_are_dropped_during_each_probe_are_not_taken_for_empty(memory, monkeypatch):
+    read = shared_mappings._read
+
+    def read_and_drop(*place):
+        data = read(*place)
+        memory.madvise(mmap.MADV_DONTNEED)  # as the run may, on another core
+        return data
+
+    fill_and_drop(memory, 64 * MIB)
+    monkeypatch.setattr(shared_mappings, "_read", read_and_drop)
+    assert estimate(FillEstimator(), memory) >= 64 * MIB
