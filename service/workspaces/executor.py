@@ -90,7 +90,11 @@ class WorkspaceExecutor:
         await self._pausing.make_room_for_new(principal.key, 1, 0)
         with self._workspaces.room_for(principal.key, 1, 0), hiding_setup(self._graph, principal):
             workspace = await self._dispatcher.dispatch(plan.rungs, attempt, plan)
-        await self.record_new([workspace])
+        try:
+            await self.record_new([workspace])
+        except asyncio.CancelledError:
+            self._workspaces.end(workspace, "its caller hung up")
+            raise
         return workspace
 
     async def record_new(self, workspaces: list[Workspace]) -> None:

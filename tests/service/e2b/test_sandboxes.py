@@ -1,15 +1,27 @@
 """The life of a sandbox and who may use it, through E2B's own SDK."""
 
 import signal
+import sys
 from datetime import datetime
 
 import e2b
+import httpx
 import pytest
 from e2b_code_interpreter import Sandbox
 from support.e2b_sdk import point_sdk_at
 from support.services import wait_for
 
 pytestmark = pytest.mark.xdist_group("e2b")
+
+# `warmgraph`, on a disk that takes 3 s for each workspace's record.
+WITH_SLOW_RECORDS = """
+import time
+from warmgraph.service.cli import main
+from warmgraph.service.workspaces.saves import store
+change_files = store.change_files
+store.change_files = lambda changes: time.sleep(3) or change_files(changes)
+main()
+"""
 
 
 def listed(**options):
@@ -126,6 +138,16 @@ def test_a_sandbox_and_its_fork_outlast_kill_9_straight_after_their_reply(new_se
     assert Sandbox.create("base", idempotency_key="once").sandbox_id == keyed.sandbox_id
     for each in (sandbox, fork, keyed):
         assert call(service, each.sandbox_id, each.traffic_access_token).is_success
+
+
+@pytest.mark.slow
+def test_no_workspace_is_left_by_a_caller_who_hangs_up_while_it_is_recorded(new_service):
+    service = new_service(command=(sys.executable, "-P", "-c", WITH_SLOW_RECORDS))
+    service.execute("import sqlite3")  # so that the parent is warm
+    key = {"X-API-Key": service.token}
+    with pytest.raises(httpx.ReadTimeout):
+        service.http.post("/e2b/sandboxes", json={"templateID": "base"}, headers=key, timeout=0.7)
+    wait_for(lambda: not service.client.workspaces(), "the workspace to end", within_s=5)
 
 
 def test_a_sandboxs_token_opens_only_that_sandbox(service, sandbox):
