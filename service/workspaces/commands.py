@@ -84,9 +84,7 @@ class CommandRunner:
         run.end_phase("plan_ms")
         with self._queue.join(principal.name) as ticket:
             self._pausing.require_room(workspace)
-            # A background command must not wait for other work, nor end another one.
-            if not request.background or workspace.is_idle:
-                await self._pausing.renew_for_command(workspace, request.timeout_s)
+            await self._pausing.renew_for_command(workspace, request.timeout_s, request.background)
             async with workspace.access() as resident:
                 command = await self._start(workspace, resident, request, run, routing, ticket)
                 if not request.background:

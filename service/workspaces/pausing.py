@@ -86,14 +86,17 @@ class Pausing:
             await self._points.save_due(self._workspaces.needed_snapshots(), is_urgent=True)
         return sum(each.is_paused for each in idle)
 
-    async def renew_for_command(self, workspace: Workspace, timeout_s: float) -> None:
+    async def renew_for_command(
+        self, workspace: Workspace, timeout_s: float, is_background: bool
+    ) -> None:
         """Give a workspace a new process if the maximum age could cut a command.
 
-        Only then does the command wait for the calls before it.
+        Only then does a command wait for the calls before it. One in the background must neither
+        wait for other work nor end it, so the process is renewed for it only if it is idle.
         """
         async with workspace.access():  # which wakes it
             is_old = time.time() + self._life_needed_s(timeout_s) > workspace.expires_at
-        if is_old:
+        if is_old and (workspace.is_idle or not is_background):
             async with workspace.turn(timeout_s):
                 pass
 
