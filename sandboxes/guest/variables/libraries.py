@@ -1,12 +1,14 @@
-"""What calls have changed in libraries: the ontology's :ProcessSetting, and modules' attributes."""
+"""Reads and restores libraries' state: each :ProcessSetting, and modules' public constants."""
 
 from __future__ import annotations
 
+import os
 import sys
 from _blake2 import blake2b
 from contextlib import suppress
 from importlib import import_module
-from types import ModuleType
+from itertools import pairwise
+from types import CodeType, ModuleType
 from typing import Any
 
 from .own_modules import attributes_of
@@ -38,6 +40,7 @@ def read_attributes(module: ModuleType, cell: str) -> dict[str, Any]:
     attributes = attributes_of(module)
     is_standard = attributes["__name__"].partition(".")[0] in sys.stdlib_module_names
     saved: dict[str, Any] = {"version": _version(attributes), "cell": cell}
+    saved |= {"prefix": sys.prefix, "pid": os.getpid()}
     saved |= {"constants": {}, "patched": [], "others": []}
     for name, value in list(attributes.items()):
         if type(name) is not str or name.startswith(("_", "last_")):
@@ -59,12 +62,55 @@ def write_attributes(name: str, saved: dict[str, Any], cell: str) -> dict[str, s
         return {}  # the variable that held it has been dropped
     if saved["version"] != _version(attributes):
         return {f"{name}.*": "another version of it is installed now, and has been imported"}
-    for attribute, value in saved["constants"].items():
-        is_text = type(value) is str  # and so perhaps a path, in a cell that has moved
-        attributes[attribute] = value.replace(f"{saved['cell']}/", f"{cell}/") if is_text else value
+    changed = {
+        each: value
+        for each, value in saved["constants"].items()
+        if each not in attributes or not _is_as_imported(value, attributes[each], saved)
+    }
+    reset = [each for each in saved["others"] if type(getattr(module, each, None)) in _CONSTANTS]
+    computed = _computed_globals(attributes) if changed or reset else set()
+    for attribute, value in changed.items():
+        if type(value) is str:  # and so perhaps a path, in a cell that has moved
+            attributes[attribute] = value.replace(f"{saved['cell']}/", f"{cell}/")
+        elif value is None or attribute not in computed:
+            attributes[attribute] = value
     lost = [each for each in saved["patched"] if not is_defined_by_program(attributes.get(each))]
-    lost += [each for each in saved["others"] if type(getattr(module, each, None)) in _CONSTANTS]
+    lost += [each for each in reset if each not in computed]
     return {f"{name}.{each}": _NOT_KEPT for each in lost}
+
+
+def _is_as_imported(old: object, new: object, saved: dict[str, Any]) -> bool:
+    """Return whether two constants are equal, but for the process id and `sys.prefix`."""
+    if type(old) is not type(new):
+        return False
+    if type(old) is str:
+        return new in (old, old.replace(saved["prefix"], sys.prefix))
+    return old == new or (old, new) == (saved["pid"], os.getpid())
+
+
+def _computed_globals(attributes: dict[str, Any]) -> set[str]:
+    """Return the globals that a module's functions set to anything but one of their arguments.
+
+    Such a flag, counter or descriptor describes the old process. Given `initialized = True`, a
+    library would skip setting itself up in the new one.
+    """
+    if b"global " not in (source := _source(attributes)):
+        return set()
+    import dis  # only now, since few loads need it
+
+    names = set()
+    pending = list(compile(source, "<library>", "exec", dont_inherit=True).co_consts)
+    while pending:
+        if type(code := pending.pop()) is not CodeType:
+            continue
+        pending += code.co_consts
+        arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for before, step in pairwise(steps):
+            is_setter = before.opname.startswith("LOAD_FAST") and before.argval in arguments
+            if step.opname == "STORE_GLOBAL" and not is_setter:
+                names.add(step.argval)
+    return names
 
 
 def _version(attributes: dict[str, Any]) -> str:
@@ -74,7 +120,13 @@ def _version(attributes: dict[str, Any]) -> str:
     for name in ("__version__", "VERSION", "version"):
         if isinstance(package.get(name), (str, tuple)):
             digest.update(ascii(package[name]).encode())
-    if str(path := attributes.get("__file__")).endswith(".py"):
-        with suppress(OSError), open(str(path), "rb") as file:
-            digest.update(file.read())
+    digest.update(_source(attributes))
     return digest.hexdigest()
+
+
+def _source(attributes: dict[str, Any]) -> bytes:
+    """Return the contents of a module's `.py` file, or nothing if it has none."""
+    if (path := str(attributes.get("__file__"))).endswith(".py"):
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read()
+    return b""

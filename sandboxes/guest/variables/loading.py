@@ -73,7 +73,7 @@ class Loading:
                 section = SectionReader(stream)
                 buffered = io.BufferedReader(section)
                 if not (digest := digests.get(keys[0])) or not modules.is_as_imported(keys, digest):
-                    self._read_group(_Unpickler(buffered, self._resolve), keys)
+                    self._read_group(_Unpickler(buffered, self._resolve, modules), keys)
                 section.skip_rest()
         for name in header["submodules"]:
             if name not in sys.modules and name.partition(".")[0] in sys.modules:
@@ -143,8 +143,6 @@ class Loading:
                     self.extras[name] = value
                 elif kind == "class":
                     setattr(self._inherited[holder[0]], name, value)
-                else:  # `module`, in which earlier saves kept what `from ... import` had given
-                    setattr(import_module(holder[0]), name, value)
 
     def _resolve(self, kind: str, name: str = "", which: Any = None) -> Any:
         """Return the object that a save refers to, and does not hold."""
@@ -162,9 +160,10 @@ class Loading:
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: Any, resolve: Callable[..., Any]) -> None:
+    def __init__(self, file: Any, resolve: Callable[..., Any], modules: ModuleLoading) -> None:
         super().__init__(file)
         self._resolve = resolve
+        self._modules = modules
 
     def persistent_load(self, pid: Any) -> Any:
-        return self._resolve(*pid)
+        return self._modules.string_constant(pid) if type(pid) is bytes else self._resolve(*pid)

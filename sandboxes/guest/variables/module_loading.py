@@ -17,7 +17,7 @@ _EDITED = "its file had changed since it was imported, so it has been imported a
 
 
 class ModuleLoading:
-    """The own modules of one load. `saved` has each one's `names` and `code`, in import order."""
+    """Restores the own modules. `saved` has each one's `names` and `code`, in import order."""
 
     def __init__(self, saved: dict[str, Any], work: str) -> None:
         self._saved = saved
@@ -26,6 +26,7 @@ class ModuleLoading:
         self._values: dict[str, Any] = {}  # as importing gave them
         self._references: dict[int, Any] = {}
         self._left_alone: set[int] = set()  # the ids of those values that need no loading
+        self._strings: dict[str, str] = {}  # each string constant, by its own text
         self.dropped: dict[str, str] = {}
 
     @contextmanager
@@ -44,7 +45,7 @@ class ModuleLoading:
                 sys.modules[name] = None  # pyright: ignore[reportArgumentType]
                 failed.append(name)
         if self._saved:
-            self._look_at_modules(references)
+            self._find_unedited_modules(references)
         try:
             yield
         finally:
@@ -71,6 +72,11 @@ class ModuleLoading:
         self._left_alone |= ids
         return True
 
+    def string_constant(self, encoded: bytes) -> str:
+        """Return the string that one of `sharing.string_references` stands for."""
+        text = encoded.decode(errors="surrogatepass")
+        return self._strings.setdefault(text, text)
+
     def assign(self, loaded: dict[str, Any], places: set[str]) -> None:
         """Set the `loaded` places, and delete what calls had deleted. `places` has all the keys."""
         for key, value in loaded.items():
@@ -87,7 +93,8 @@ class ModuleLoading:
                 if (key := f"{own_modules.PREFIX}{name}::{attribute}") not in places:
                     self.dropped[key] = "its file does not define it"
 
-    def _look_at_modules(self, references: dict[int, Any]) -> None:
+    def _find_unedited_modules(self, references: dict[int, Any]) -> None:
+        """Note the modules whose code is as it was saved, and their values. Drop the others."""
         found = own_modules.find(self._work)
         for name, saved in self._saved.items():
             if name not in found:
@@ -97,4 +104,5 @@ class ModuleLoading:
             else:
                 self._modules[name] = found[name]
         self._values = own_modules.values_in(self._modules)
+        self._strings = {each: each for each in sharing.string_constants(self._values)}
         self._references = references | sharing.module_references(found, {})

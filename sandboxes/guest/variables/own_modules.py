@@ -13,7 +13,7 @@ from _blake2 import blake2b
 from abc import ABCMeta
 from collections.abc import Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 PREFIX = "own:"
@@ -40,6 +40,13 @@ def values_in(modules: dict[str, OwnModule]) -> dict[str, Any]:
 def module_of(key: str) -> str:
     """Return the name of the module that a place is in."""
     return key.split(":")[1]
+
+
+def is_cache(value: object) -> bool:
+    """Return whether a value is an `lru_cache`, or a method of one, on a function of a module."""
+    if type(value) is BuiltinFunctionType:
+        value = value.__self__
+    return _is_cache_wrapper(value) and not _is_from_call(vars(value).get("__wrapped__"))
 
 
 class OwnModule:
@@ -89,7 +96,7 @@ class OwnModule:
             if _is_from_call(value):  # `functools.wraps` may have given it the module's name
                 return False
             module, name = value.__module__, value.__qualname__
-        elif type(value).__name__ == "_lru_cache_wrapper":
+        elif _is_cache_wrapper(value):
             module, name = value.__module__, vars(value).get("__qualname__")
         else:
             return False
@@ -143,6 +150,8 @@ def _own_modules(work: str) -> dict[str, ModuleType]:
         path = attributes.get("__file__")
         if name == "__main__" or attributes.get("__name__") != name or type(path) is not str:
             continue
+        if "@pytest_ar" in attributes:  # pytest rewrote this test file, and importing would not
+            continue
         if path.endswith(".py") and _is_in_cell(path, work):
             depth = name.count(".") + 1 + path.endswith("/__init__.py")
             root = path.rsplit("/", depth)[0]
@@ -181,6 +190,10 @@ def _named(attributes: Mapping[Any, Any]) -> list[tuple[str, Any]]:
 
 def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
+
+
+def _is_cache_wrapper(value: object) -> bool:
+    return type(value).__name__ == "_lru_cache_wrapper"
 
 
 def _is_from_call(value: Any) -> bool:

@@ -28,7 +28,8 @@ _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRan
 _AGENT = "_warmgraph."  # how the names of its modules begin
 _CachedFunction = type(functools.lru_cache(len))
 
-Reference = tuple[Any, ...]  # a kind, and how the new interpreter finds the object
+# A kind, and how the new interpreter finds the object. For bytes, see `sharing.string_references`.
+Reference = tuple[Any, ...] | bytes
 NAMESPACE: Reference = ("namespace",)
 
 
@@ -63,6 +64,8 @@ class VariablePickler(cloudpickle.Pickler):
             return reduced
         if issubclass(kind, logging.Handler) and not _has_own_pickling(kind):
             return _reduce_handler(value)
+        if issubclass(kind, tuple) and _has_only_own_constructor(kind):
+            return value.__reduce_ex__(1)  # later protocols guess the constructor's arguments
         if kind is _CachedFunction and value.__module__ == "__main__":
             return rebuilding.cached_function, (value.__wrapped__, value.cache_parameters())
         if kind is CodeType and self.keeps_file_names:
@@ -190,6 +193,13 @@ def _reduce_file(file: Any) -> Any:
 def _has_own_pickling(kind: type) -> bool:
     names = ("__reduce__", "__reduce_ex__", "__getstate__")
     return any(getattr(kind, name, None) is not getattr(object, name, None) for name in names)
+
+
+def _has_only_own_constructor(kind: Any) -> bool:
+    """Return whether a tuple's subclass defines `__new__`, and does not say how to pickle it."""
+    has_arguments = kind.__getnewargs__ is not vars(tuple)["__getnewargs__"]
+    has_arguments |= hasattr(kind, "__getnewargs_ex__")
+    return type(kind.__new__) is FunctionType and not has_arguments and not _has_own_pickling(kind)
 
 
 def _reduce_handler(handler: Any) -> Any:

@@ -80,16 +80,30 @@ class Saving:
         }
         write_piece(stream, json.dumps(header).encode())
         write_piece(stream, b"")
+        references = sharing.string_references(own_modules.values_in(own)) | self._references
         for keys in groups:
             self._announce(keys[0])
-            pickler = VariablePickler(partial(write_piece, stream), self._references, self._views)
+            pickler = VariablePickler(partial(write_piece, stream), references, self._views)
             try:
                 for key in keys:
                     pickler.dump_in_time(self._entries[key])
             except BaseException as error:  # the section is left unfinished, and will not load
                 self._dropped |= dict.fromkeys(keys, describe(error))
             write_piece(stream, b"")
-        return report(self._dropped, self._variables)
+        return report(self._losses(), self._variables)
+
+    def _losses(self) -> dict[str, str]:
+        """Return the dropped entries. An own module's value is named once, and a cache never."""
+        losses = {}
+        named = set()
+        for key, why in self._dropped.items():
+            if key.startswith(own_modules.PREFIX) and key in self._entries:
+                value = self._entries[key]
+                if own_modules.is_cache(value) or (may_be_shared(value) and id(value) in named):
+                    continue
+                named.add(id(value))
+            losses[key] = why
+        return losses
 
     def _is_inherited(self, name: str) -> bool:
         return name in self._inherited and self._inherited[name] is self._variables.get(name)
@@ -124,7 +138,10 @@ class Saving:
                 self._entries[libraries.ATTRIBUTES + name] = libraries.read_attributes(value, cell)
 
     def _add_own_modules(self, own: dict[str, own_modules.OwnModule]) -> None:
-        """Add their data. A variable keeps a callable of theirs that cannot be pickled, as new."""
+        """Add the own modules' data.
+
+        A variable that holds a module's unpicklable callable gets the one that importing makes.
+        """
         held = {id(value) for value in self._variables.values() if callable(value)}
         for key, value in own_modules.values_in(own).items():
             _, module, holder, name = key.split(":", 3)

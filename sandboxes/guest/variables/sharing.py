@@ -28,11 +28,29 @@ def may_be_shared(value: object) -> bool:
 
 
 def is_defined_by_program(value: object) -> bool:
-    """Return whether a function or class, or any other value's class, is of `__main__`."""
+    """Return whether a function or class, or any other value's class, was defined in `__main__`."""
     if type(value) is FunctionType and value.__globals__.get("__name__") == "__main__":
         return True
     is_code = type(value) is FunctionType or issubclass(type(value), type)
     return getattr(value if is_code else type(value), "__module__", "") == "__main__"
+
+
+def string_constants(places: dict[str, Any]) -> list[str]:
+    """Return the short strings in own modules' places, which their code may compare with `is`."""
+    return [each for each in places.values() if type(each) is str and len(each) <= _SMALL_TEXT]
+
+
+def string_references(places: dict[str, Any]) -> dict[int, Reference]:
+    """Return the references by which `string_constants` stay their modules' own objects.
+
+    Each is the string's encoding, since a reference that held the string would refer to itself.
+    """
+    references: dict[int, Reference] = {
+        id(each): each.encode(errors="surrogatepass") for each in string_constants(places)
+    }
+    if marker := getattr(sys.modules.get("argparse"), "SUPPRESS", None):  # every parser holds it
+        references[id(marker)] = "attribute", "argparse", "SUPPRESS"
+    return references
 
 
 def module_references(own: dict[str, OwnModule], variables: dict[str, Any]) -> dict[int, Reference]:
@@ -43,7 +61,7 @@ def module_references(own: dict[str, OwnModule], variables: dict[str, Any]) -> d
     """
     references: dict[int, Reference] = {}
     ids_by_name: dict[str, set[int]] = {}
-    under_any_name = set()
+    under_any_name = set()  # the ids of the objects to look for under every public name
     for holder in (variables, *(each.attributes for each in own.values())):
         for name, value in list(holder.items()):
             if may_be_shared(value) and not is_defined_by_program(value):

@@ -29,7 +29,8 @@ def base_references(namespace: dict[str, Any], inherited: dict[str, Any]) -> dic
     references: dict[int, Reference] = {
         id(each): ("inherited", name) for name, each in classes_of(inherited).items()
     }
-    return references | {id(namespace): ("namespace",)}
+    references[id(namespace)] = ("namespace",)
+    return references
 
 
 class SnapshotValues:

@@ -61,6 +61,34 @@ HOLDS = [
     "(store.Row.made, row.size(), store.tick(), store.greet()) == (2, 9, 2, 'HELLO')",
     "store.env is os.environ and store.HERE == os.getcwd()",
 ]
+LAZY_LIBRARY = """
+initialized, client, retries, _table = False, None, 2, []
+def first():
+    global initialized, client
+    if not initialized:
+        _table.append("ready")
+        initialized, client = True, object()
+    return _table[0]
+def set_retries(value):
+    global retries
+    retries = value
+"""
+TOKENS = """
+import argparse
+END, WORD, seen = "<end>", "attribute", []
+parser = argparse.ArgumentParser()
+"""
+CACHED = """
+import functools
+def remembered(function):
+    cache = functools.lru_cache(function)
+    @functools.wraps(function)
+    def wrapper(n): return cache(n)
+    wrapper.cache_clear = cache.cache_clear
+    return wrapper
+@remembered
+def double(n): return 2 * n
+"""
 STANDARD_SETTINGS = """
 import csv, decimal, logging, sys, warnings
 sys.setrecursionlimit(4321); csv.field_size_limit(77); decimal.getcontext().prec = 3
@@ -98,6 +126,15 @@ GENERICS_HOLD = [
 def write(space, **sources):
     for name, source in sources.items():
         space.value(f"open('{name}.py', 'w').write({source!r})")
+
+
+def install(space, source):
+    """Write the module `vendored`, with the record that pip would leave."""
+    write(space, vendored=source)
+    space.value(
+        "import os; os.mkdir('v-1.dist-info')\n"
+        "with open('v-1.dist-info/RECORD', 'w') as record: record.write('vendored.py,,')"
+    )
 
 
 def pause(space):
@@ -157,12 +194,8 @@ def test_what_cannot_be_kept_of_a_module_is_named_and_costs_no_variable(host):
 
 def test_an_installed_module_keeps_its_constants_and_names_what_was_added(host):
     space = host.open()
-    write(space, vendored="import threading\nkey, proxy, _lock = None, None, threading.Lock()")
-    space.value(
-        "import os; os.mkdir('v-1.dist-info')\n"
-        "with open('v-1.dist-info/RECORD', 'w') as record: record.write('vendored.py,,')\n"
-        "import vendored; vendored.key = 'set'; vendored.rows = vendored.proxy = []"
-    )
+    install(space, "import threading\nkey, proxy, _lock = None, None, threading.Lock()")
+    space.value("import vendored; vendored.key = 'set'; vendored.rows = vendored.proxy = []")
     assert woken(space) == ["vendored.proxy", "vendored.rows"]
     assert space.value("vendored.key") == "set"
 
@@ -242,3 +275,67 @@ def test_type_aliases_and_type_parameters_are_kept(new_service, python):
             workspace.pause()
             reply = workspace.execute(f"[claim for claim in {claims!r} if not eval(claim)]")
             assert (reply.result, reply.dropped) == ("[]", []), reply
+
+
+def test_a_library_sets_itself_up_again_and_keeps_what_its_setters_were_given(host):
+    space = host.open()
+    install(space, LAZY_LIBRARY)
+    space.value("import vendored; vendored.first(); vendored.set_retries(5)")
+    assert woken(space, times=2) == []
+    assert space.value("vendored.first(), vendored.retries") == ("ready", 5)
+
+
+def test_a_librarys_process_id_and_installation_path_are_the_new_interpreters(host):
+    space = host.open()
+    install(space, "import os, sys\npid, data = os.getpid(), sys.prefix + '/data'")
+    space.value("import sys; sys.prefix, os.getpid = '/elsewhere', lambda: 12345; import vendored")
+    assert woken(space) == ["os.getpid"]
+    claims = ["vendored.pid == os.getpid()", "vendored.data == sys.prefix + '/data'"]
+    assert failing(space, claims) == []
+
+
+def test_saved_data_still_holds_a_modules_own_string_constants(host):
+    space = host.open()
+    write(space, tokens=TOKENS)
+    space.value(
+        "import tokens; from tokens import parser; tokens.seen += [tokens.END, tokens.WORD]"
+    )
+    assert woken(space, times=2) == []
+    claims = [
+        "tokens.seen[0] is tokens.END and tokens.seen[1] is tokens.WORD",
+        "vars(tokens.parser.parse_args([])) == {}",
+    ]
+    assert failing(space, claims) == []
+
+
+def test_a_tuple_with_its_own_constructor_keeps_its_items(host):
+    space = host.open()
+    rules = "class Rule(tuple):\n    def __new__(cls, *items): return super().__new__(cls, items)"
+    write(space, rules=rules)
+    space.value("import rules; rules.last = rules.Rule(1, 2)")
+    assert woken(space) == []
+    assert space.value("list(rules.last), type(rules.last) is rules.Rule") == ([1, 2], True)
+
+
+def test_a_lost_value_that_several_modules_import_is_named_once(host):
+    space = host.open()
+    write(space, shared="import threading; lock = threading.Lock()", user="from shared import lock")
+    space.value("import user")
+    assert woken(space) == ["shared.lock"]
+
+
+def test_a_cache_inside_a_modules_decorator_is_not_named(host):
+    space = host.open()
+    write(space, cached=CACHED)
+    space.value("import cached; cached.double(1)")
+    assert woken(space) == []
+    assert space.value("cached.double(2)") == 4
+
+
+@pytest.mark.slow
+def test_files_that_pytest_has_collected_are_not_run_again(host):
+    space = host.open()
+    write(space, test_it="with open('runs', 'a') as f: f.write('x')\ndef test(n=1): assert n == 1")
+    space.value("import pytest; int(pytest.main(['test_it.py']))", timeout_s=60)
+    assert woken(space) == []
+    assert space.value("open('runs').read()") == "x"
