@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .guest.system.messages.file_log import ScanKind
+from .guest.system.messages.file_log import ReplayKind, ScanKind
 from .guest.system.messages.sessions import FromSession, SessionKind, ToSession
 from .protocol import Blueprint, Channel, Job, Limits, SandboxResult
 from .registry import Lease
@@ -103,7 +103,7 @@ class Resident(ABC):
         """
         raise Declined(_CANNOT_SAVE)
 
-    async def restore_files(self, log: AsyncIterable[bytes]) -> None:
+    async def restore_files(self, kind: ReplayKind, log: AsyncIterable[bytes]) -> None:
         """Apply the logs of an earlier process of the same snapshot, before any call."""
         raise Declined(_CANNOT_SAVE)
 

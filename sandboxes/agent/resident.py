@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ..guest.system.frames import Message, encode
 from ..guest.system.messages.answers import BecameParentFrame, DoneFrame, RefusedFrame, ResultFrame
-from ..guest.system.messages.file_log import ScanKind
+from ..guest.system.messages.file_log import ReplayKind, ScanKind
 from ..guest.system.messages.orders import CallFrame, OpenFrame
 from ..guest.system.messages.sessions import SessionKind
 from ..jail.plan import MAX_BRANCH_DEPTH
@@ -102,8 +102,8 @@ class AgentResident(Resident):
         """Save the files. That goes on working once frozen, unless the machine has been saved."""
         return await self._file_log.save(kind, sink)
 
-    async def restore_files(self, log: AsyncIterable[bytes]) -> None:
-        await self._file_log.restore(log)
+    async def restore_files(self, kind: ReplayKind, log: AsyncIterable[bytes]) -> None:
+        await self._file_log.restore(kind, log)
 
     async def digest_variables(self, limits: Limits) -> dict[str, str]:
         order = variables_order("digest", limits)

@@ -68,8 +68,8 @@ class NodeWorkspaces:
                     return await self.sessions.open(resident, report, kind, memory_bytes)
                 case "save_files", [kind]:
                     return await resident.save_files(kind, channel.give)
-                case "restore_files", []:
-                    return await resident.restore_files(channel.chunks())
+                case "restore_files", [kind]:
+                    return await resident.restore_files(kind, channel.chunks())
                 case "digest_variables", [limits]:
                     return await resident.digest_variables(limits)
                 case "save_variables", [limits, digests, most_bytes, settings]:

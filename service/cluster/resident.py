@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from ...sandboxes.egress.proxy import Network
-from ...sandboxes.guest.system.messages.file_log import ScanKind
+from ...sandboxes.guest.system.messages.file_log import ReplayKind, ScanKind
 from ...sandboxes.guest.system.messages.sessions import SessionKind
 from ...sandboxes.protocol import Channel, Job, Limits, SandboxResult
 from ...sandboxes.workspaces import Ended, Resident, Session, Sink
@@ -61,8 +61,8 @@ class RemoteResident(Resident):
     async def save_files(self, kind: ScanKind, sink: Sink) -> tuple[int, str | None]:
         return await self.ask("save_files", kind, sink=sink)
 
-    async def restore_files(self, log: AsyncIterable[bytes]) -> None:
-        await self.ask("restore_files", chunks=log)
+    async def restore_files(self, kind: ReplayKind, log: AsyncIterable[bytes]) -> None:
+        await self.ask("restore_files", kind, chunks=log)
 
     async def digest_variables(self, limits: Limits) -> dict[str, str]:
         return await self.ask("digest_variables", limits)

@@ -210,6 +210,7 @@ class Waking:
                     loading = store.read([variables])
                     limits = self._saver.limits(workspace)
                     news.dropped = await resident.load_variables(loading, limits, new_env)
+                    await workspace.files.undo_changes(store, resident)
             except (DamagedSave, Declined, NoInterpreter) as cause:
                 resident.close("its variables could not be loaded")
                 news.lose_state(f"their save could not be loaded: {cause}")

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable
 from typing import Any
 
 from ...guest.system.frames import encode
-from ...guest.system.messages.file_log import LogPartFrame, ScanKind, ToFileLog
+from ...guest.system.messages.file_log import LogPartFrame, ReplayKind, ScanKind, ToFileLog
 from ...workspaces import Declined, Ended, Sink
 from .. import validation
 from ..link import Link
@@ -43,11 +43,11 @@ class FileLogClient:
                 return answer["total_bytes"], too_deep and too_deep[:_LONGEST_TEXT]
             request = {"op": "more"}
 
-    async def restore(self, chunks: AsyncIterable[bytes]) -> None:
+    async def restore(self, kind: ReplayKind, chunks: AsyncIterable[bytes]) -> None:
         """Have the warden apply a log."""
         async for data in chunks:
-            await self._ask({"op": "replay"}, data)
-        await self._ask({"op": "replay"})
+            await self._ask({"op": kind}, data)
+        await self._ask({"op": kind})
 
     def close(self, reason: str) -> None:
         """Close the socket, and fail any request that is waiting."""

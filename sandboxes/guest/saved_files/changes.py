@@ -39,6 +39,12 @@ class LoggedFiles:
         self.checksums: dict[Names, int] = {}
         self.missed: set[Names] = set()  # files whose directory was away when they were to be read
 
+    def copy(self) -> LoggedFiles:
+        """Return a copy, for a scan or a replay that is not to count."""
+        other = LoggedFiles(self.root, self.roots, self.originals)
+        vars(other).update(vars(self), folders=dict(self.folders), checksums=dict(self.checksums))
+        return other
+
     def take_all_as_saved(self) -> None:
         """Count the files as they are now as held by the log."""
         for name in self.roots:

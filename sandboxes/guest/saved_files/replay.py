@@ -21,6 +21,7 @@ class Replay:
         self._known = known
         self._decoder = Decoder(_LARGEST_RECORD)
         self._file = -1
+        self._is_skipping = False  # the last record that had a path, and so any data after it
         self._stamps: dict[Names, tuple[int, int]] = {}  # of directories, which are set last
 
     def feed(self, data: bytes) -> None:
@@ -29,11 +30,15 @@ class Replay:
         while frame := self._decoder.pop():
             record, blob = frame
             if record["op"] == "data":
-                if os.pwrite(self._file, blob, record["offset"]) < len(blob):
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            elif (path := _checked(record["path"]))[0] not in self._known.roots:
-                continue  # of a private path that this kind of cell lacks
-            elif record["op"] == "close":
+                if not self._is_skipping:
+                    self._write(blob, record["offset"])
+                continue
+            path = _checked(record["path"])
+            if record["op"] != "close":
+                self._is_skipping = not self._is_wanted(path, record)
+            if self._is_skipping:
+                continue
+            if record["op"] == "close":
                 self._close_file(path, record)
             else:
                 with folders.opened(path[:-1], self._known.root, create=True) as folder:
@@ -49,6 +54,18 @@ class Replay:
                 _set_stamp(folder, *self._stamps[path])
         self._known.take_all_as_saved()
         self._known.is_empty = False
+
+    def _is_wanted(self, path: Names, record: Message) -> bool:
+        """Return whether to apply a record. It may be of a private path that this cell lacks."""
+        return path[0] in self._known.roots
+
+    def _may_remove(self, path: Names) -> bool:
+        """Return whether to remove an entry that its directory's record does not name."""
+        return True
+
+    def _write(self, data: bytes, offset: int) -> None:
+        if os.pwrite(self._file, data, offset) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _apply(self, path: Names, record: Message, folder: int) -> None:
         """Apply one record to the entry that `path` ends with, in the open directory above it."""
@@ -78,7 +95,8 @@ class Replay:
             _make_writable(folder)
             for stale in set(os.listdir(folder)).difference(record["names"]):
                 try:
-                    folders.remove(stale, folder)
+                    if self._may_remove((*path, stale)):
+                        folders.remove(stale, folder)
                 except OSError as cause:
                     if cause.errno != errno.EBUSY:  # the place of one of the operator's mounts
                         raise

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ..system.sockets import Wire
 from .changes import LoggedFiles, Scan
 from .replay import Replay
+from .undo import Undo
 
 if TYPE_CHECKING:
     from ..system.messages.file_log import LogPartFrame, ToFileLog
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 # Each answer is this much work at most, since the warden may also be watching a call.
 _SLICE_S = 0.003
 _PART_BYTES = 1 << 18
-_ROUTINELY_COMPARED_BYTES = 8 << 20
+_COMPARED_BYTES = {"trial": 0, "routine": 8 << 20, "thorough": inf, "whole": inf}
 _SEND_TIMEOUT_S = 30
 
 
@@ -73,21 +74,23 @@ class FileLogServer:
         self._wire.close()
 
     def _do(self, request: ToFileLog, blob: bytes, answer: LogPartFrame) -> bytes:
-        if request["op"] == "replay":
+        if request["op"] in ("replay", "undo"):
+            is_undo = request["op"] == "undo"
             if self._replay is None:
                 self._room.enter_context(self._extra_room())
-                self._replay = Replay(self._known)
+                self._replay = Undo(self._known) if is_undo else Replay(self._known)
             if blob:
                 self._replay.feed(blob)
             else:
                 self._replay.finish()
                 self._replay = None
                 self._room.close()
-            self._on_written(len(blob))
+            self._on_written(0 if is_undo else len(blob))
             return b""
         if request["op"] == "scan":
-            compared_bytes = _ROUTINELY_COMPARED_BYTES if request["kind"] == "routine" else inf
-            self._scan = Scan(self._known, request["kind"] == "whole", compared_bytes)
+            kind = request["kind"]
+            known = self._known.copy() if kind == "trial" else self._known
+            self._scan = Scan(known, kind == "whole", _COMPARED_BYTES[kind])
             self._records = self._scan.records()
         part = bytearray()
         deadline = monotonic() + _SLICE_S

@@ -83,8 +83,21 @@ class FileLog:
     async def restore(self, store: SaveStore, resident: Resident) -> None:
         """Give a new process the saved files. Raises DamagedSave, Declined or Ended."""
         async with self._lock:
-            await resident.restore_files(store.read(await self.settled()))
+            await resident.restore_files("replay", store.read(await self.settled()))
             self._needs_whole, self.left_out = False, None
+
+    async def undo_changes(self, store: SaveStore, resident: Resident) -> None:
+        """Put back any file that has changed since `restore`. Raises as that does."""
+        has_changed = False
+
+        async def note_change(_: bytes) -> None:
+            nonlocal has_changed
+            has_changed = True
+
+        async with self._lock:
+            await resident.save_files("trial", note_change)
+            if has_changed:
+                await resident.restore_files("undo", store.read(self.parts))
 
 
 async def parts_or_none(updating: Awaitable[Parts]) -> Parts | None:

@@ -339,3 +339,23 @@ def test_files_that_pytest_has_collected_are_not_run_again(host):
     space.value("import pytest; int(pytest.main(['test_it.py']))", timeout_s=60)
     assert woken(space) == []
     assert space.value("open('runs').read()") == "x"
+
+
+@in_modes(MODES)
+def test_files_that_an_own_module_writes_on_import_keep_their_later_contents(host):
+    space = host.open()
+    start = """
+import os, shutil, sqlite3
+open("results", "w").close()
+shutil.rmtree("out", ignore_errors=True); os.mkdir("out")
+os.system("echo imported >> log")
+db = sqlite3.connect("db", isolation_level=None)
+db.executescript("drop table if exists t; create table t(n)")
+"""
+    write(space, start=start)
+    space.value("import start; start.db.execute('insert into t values (7)'); None")
+    space.value("for path in 'results', 'out/a': print('later', file=open(path, 'w'))")
+    assert woken(space, times=2) == ["start.db", "start.db"]
+    texts = space.value("[open(path).read() for path in ('results', 'out/a', 'log')]")
+    assert texts == ["later\n", "later\n", "imported\n"]
+    assert space.value("start.db.execute('select n from t').fetchall()") == [(7,)]

@@ -2,7 +2,10 @@
 
 from typing import Literal, TypedDict
 
-ScanKind = Literal["routine", "thorough", "whole"]
+# A trial is not stored, so the next scan has its changes again.
+ScanKind = Literal["trial", "routine", "thorough", "whole"]
+# To undo is to replay only over the entries that have changed since the first replay.
+ReplayKind = Literal["replay", "undo"]
 
 
 class ScanFrame(TypedDict):
@@ -15,7 +18,7 @@ class ScanFrame(TypedDict):
 class LogPromptFrame(TypedDict):
     """Send more of that log; or apply the part of a log in the blob, which is empty at the end."""
 
-    op: Literal["more", "replay"]
+    op: Literal["more", "replay", "undo"]
 
 
 class LogPartFrame(TypedDict):
