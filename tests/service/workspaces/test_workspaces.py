@@ -266,9 +266,14 @@ def test_files_go_in_and_out_as_raw_bytes(space, size):
 
 
 def test_a_file_that_is_replaced_is_counted_once(space):
-    for _ in range(5):
+    def added_after_a_put():
         space.put("a", bytes(4 * MIB))
-    assert 4 * MIB < taken(space.look())["memory_bytes"] < 14 * MIB
+        return taken(space.look())["memory_bytes"] - before
+
+    before = taken(space.look())["memory_bytes"]
+    added = [added_after_a_put() for _ in range(10)]
+    # A save that is reading the old file keeps that in memory too, for a moment.
+    assert 4 * MIB <= min(added[5:]) < 5 * MIB and max(added) < 9 * MIB
 
 
 def test_a_path_in_the_url_stays_in_the_work_directory(space):
