@@ -98,7 +98,11 @@ def test_missing_permission_is_shown_and_the_other_panels_work(page, enter, expe
     submit(page, "Code", "print(6 * 7)")
     expect(part(page, "stdout")).to_contain_text("42")
 
-    service.http.delete("/tokens/agent").raise_for_status()
+    def revoke_first(route):  # any sooner, and a periodic refresh could take the button away
+        service.http.delete("/tokens/agent").raise_for_status()
+        route.continue_()
+
+    page.route(lambda url: "/execute" in url, revoke_first)
     press(page, "Run")
     expect(page.get_by_label("Token")).to_be_visible()
 
