@@ -171,7 +171,8 @@ def test_a_workspace_and_its_branches_stay_on_their_node(service):
             assert branches[0].execute("x, len(open('big', 'rb').read())").result == repr(
                 (["1.0", 1], len(content))
             )
-    assert [each["workspaces"] for each in nodes(service).values()] == [0, 0]
+    # The child that saves a branch point counts too, until it has finished.
+    wait_for(lambda: [each["workspaces"] for each in nodes(service).values()] == [0, 0], "the end")
 
 
 def test_a_guest_is_no_fork_of_ray_and_cannot_reach_it(site, service):
