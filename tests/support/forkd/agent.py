@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 try:
@@ -72,12 +73,15 @@ def copy():
         with suppress(ChildProcessError):
             os.waitpid(between, 0)
         return False
+    between = os.getpid()
     try:
         is_copy = os.fork() == 0
     except OSError:
         is_copy = False
     if not is_copy:
         os._exit(0)
+    while os.getppid() == between:  # so that its parent is the daemon from the first call on
+        time.sleep(0.001)
     os.setsid()
     while connections:
         connections.pop().close()
