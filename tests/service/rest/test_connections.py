@@ -3,7 +3,7 @@
 import asyncio
 import json
 from contextlib import suppress
-from time import monotonic
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -32,6 +32,8 @@ class Served:
         self.scripted, self.server, self.port = scripted, server, port
         self.service = scripted.service
         self.connections = server.server_state.connections
+        # The server's own looks go by the real clock, which runs on while a test is held up.
+        self.stalls, server.stalls = server.stalls, Mock()
         self.writers = []
 
     async def send(self, text):
@@ -50,9 +52,8 @@ class Served:
     async def left_after(self, seconds):
         """Return how many connections are open after this long with nothing more from callers."""
         await let_the_server_read()
-        now = monotonic()
-        for moment in (now, now + seconds):
-            self.server.stalls.look(self.connections, moment, is_stopping=False)
+        for moment in (0, seconds):
+            self.stalls.look(self.connections, moment, is_stopping=False)
         for _ in range(5):  # for the connections that were dropped to close
             await asyncio.sleep(0.002)
         return len(self.connections)
@@ -74,6 +75,7 @@ async def served(scripted):
         yield (running := Served(scripted, server, listener.getsockname()[1]))
         for writer in running.writers:
             writer.transport.abort()
+        server.stalls = running.stalls
         server.stop()
         await serving
     assert service.buffers.has_room(Holding(), 1 << 40), "something is still charged"
