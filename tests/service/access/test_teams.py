@@ -32,6 +32,7 @@ ONTOLOGY = f"""{shipped_text()}{EXAMPLE}{LEAVER}
     :maxConcurrent 1 ; :maxQueued 1 ; :maxMemoryMb 64 ; :maxTimeoutS 50.5 ; :maxWorkspaces 2 .
 :capped a :Principal ; :name "capped" ; :may :Execute, :CreateSnapshot ; :maxTotalMemoryMb 160 .
 :brief a :Principal ; :name "brief" ; :may :Execute, :CreateSnapshot ; :maxTimeoutS 0.5 .
+:timed a :Principal ; :name "timed" ; :may :Execute ; :maxTimeoutS 8.5 .
 :rates a :WarmSnapshot ; :name "rates" ; :derivedFrom :base ; :setup "RATE = 19" .
 :loose a :WarmSnapshot ; :name "loose" ; :derivedFrom :base ; :policy :trusted .
 """
@@ -372,9 +373,9 @@ def test_a_principal_with_no_quota_leaves_workspaces_to_the_others(teams):
 
 
 def test_a_default_timeout_is_cut_to_the_quota_in_every_protocol(teams):
-    reply = teams.request("brief", "POST", "/run_code", json={"code": "print(1)"}).json()
+    reply = teams.request("timed", "POST", "/run_code", json={"code": "print(1)"}).json()
     assert reply["run_result"]["stdout"] == "1\n"
-    refused = teams.request("brief", "POST", "/run_code", json={"code": "", "run_timeout": 9})
+    refused = teams.request("timed", "POST", "/run_code", json={"code": "", "run_timeout": 9})
     assert "`run_timeout`" in refused.json()["detail"]
 
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from support.agents import LOCAL, MODES, MOST_CALLS, Host, refused, value_of
 from support.jails import MIB, in_modes, running, unique_sleep, wait_until_gone
-from support.services import WARMGRAPH, clean_environment, in_background, wait_for
+from support.services import WARMGRAPH, clean_environment, in_background, timed_out, wait_for
 from warmgraph.kg import shipped_text
 from websockets.exceptions import ConnectionClosed
 
@@ -158,8 +158,13 @@ def test_calls_past_the_bytes_in_all_are_refused(host):
 
 @everywhere
 def test_a_helper_that_hangs_is_cancelled_at_the_runs_timeout(host):
-    reply = host.run(f"await hang('{(mark := key())}')", callbacks=["hang"], timeout_s=2)
-    assert reply["status"] == "timeout"
+    def hang(timeout_s):
+        mark = key()
+        reply = host.run(f"await hang('{mark}')", callbacks=["hang"], timeout_s=timeout_s)
+        assert reply["status"] == "timeout"
+        return mark
+
+    mark = timed_out(hang, lambda mark: host.helper("notes", mark))
     wait_for(lambda: host.helper("notes", mark) == ["began", "ended"], "its cancellation")
 
 

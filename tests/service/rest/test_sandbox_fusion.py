@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 import sandbox_fusion as fusion
-from support.services import in_background
+from support.services import in_background, timed_out
 
 pytestmark = pytest.mark.filterwarnings("ignore::pydantic.PydanticDeprecatedSince20")
 
@@ -44,7 +44,13 @@ def as_verl(endpoint, code, **fields):
     ],
 )
 def test_each_ending_has_the_protocols_status(endpoint, code, outcome):
-    reply = run(endpoint, code, stdin="in", run_timeout=0.5 if "while" in code else 10)
+    def run_for(timeout_s):
+        return run(endpoint, code, stdin="in", run_timeout=timeout_s)
+
+    if "while" in code:
+        reply = timed_out(run_for, lambda reply: reply.run_result.stdout == "1\n")
+    else:
+        reply = run_for(10)
     result = reply.run_result
     assert (reply.status, result.status, result.return_code, result.stdout) == outcome
     assert (reply.compile_result, reply.message) == (None, "") and result.execution_time > 0
