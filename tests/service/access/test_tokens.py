@@ -43,7 +43,7 @@ def verdict(tokens, secret):
 async def under_way(in_flight, token):
     async def request():
         with in_flight.track(Principal("team", frozenset(), token=token.id), ("Execute",)):
-            await asyncio.sleep(5)
+            await asyncio.sleep(60)
 
     task = asyncio.create_task(request())
     await asyncio.sleep(0)
