@@ -5,6 +5,7 @@ import inspect
 from concurrent.futures import ThreadPoolExecutor
 from types import MappingProxyType
 
+from support.services import timed_out
 from warmgraph.client import AsyncClient, AsyncWorkspace, Client, Result, Workspace
 
 
@@ -69,7 +70,8 @@ def test_run_may_outlast_the_clients_timeout(service):
 
 
 def test_timeout_is_a_status_and_keeps_the_output(wg):
-    result = wg.execute("import time; print('so far', flush=True); time.sleep(30)", timeout_s=1)
+    code = "import time; print('so far', flush=True); time.sleep(30)"
+    result = timed_out(lambda s: wg.execute(code, timeout_s=s), lambda r: "\n" in r.stdout)
     assert (result.status, result.stdout) == ("timeout", "so far\n")
 
 

@@ -22,7 +22,7 @@ from PIL import Image
 from smolagents import AgentImage, CodeAgent, FinalAnswerTool, Tool
 from support.manual import example
 from support.models import Scripted
-from support.services import clean_environment, wait_for
+from support.services import clean_environment, timed_out, wait_for
 from warmgraph.client import Refused, Unreachable
 from warmgraph.client.smolagents import WarmgraphExecutor
 from warmgraph.client.smolagents.values import decode, encode
@@ -219,14 +219,24 @@ def test_malformed_value_is_refused(node):
 
 
 def test_slow_tool_times_the_step_out_and_the_state_is_kept(agent):
-    done = threading.Event()
-    steps = "x = 1\nprint('before')\nwait(0)", "final_answer(x)"
-    tools = [tool("wait", lambda _: done.wait(30))]
-    slow = agent(*steps, tools=tools, options={"timeout_s": 1})
-    assert slow.run("") == 1
-    done.set()
-    for words in ("before\n", '"<step 1>", line 3', "more than 1 s", "in tools counts"):
-        assert words in slow.model.seen[0]
+    steps = "x = 1\nprint('before')\nwait(0)", "final_answer(globals().get('x'))"
+
+    def lift_the_timeout(_, agent):
+        agent.python_executor._timeout_s = 60
+
+    def run(timeout_s):
+        called, done = threading.Event(), threading.Event()
+        tools = [tool("wait", lambda _: called.set() or done.wait(30))]
+        options = {"timeout_s": timeout_s}
+        slow = agent(*steps, tools=tools, options=options, step_callbacks=[lift_the_timeout])
+        answer = slow.run("")
+        done.set()
+        return called.is_set() and (answer, slow.model.seen[0], f"more than {timeout_s} s")
+
+    answer, told, limit = timed_out(run, bool)
+    assert answer == 1
+    for words in ("before\n", '"<step 1>", line 3', limit, "in tools counts"):
+        assert words in told
 
 
 @pytest.mark.parametrize(

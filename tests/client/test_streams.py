@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -49,13 +50,19 @@ def test_large_result_arrives(service, through):
 
 @pytest.mark.slow
 def test_reader_who_stops_holds_the_run_up(tuned):
+    # The service reads on after `timeout_s` by the clock, and a run that has waited for a core has
+    # time left then. It must not use that time to write more.
+    code = f"import time\n{FLOOD}; time.time() < until or time.sleep(60)"
     with tuned.client.workspace() as ws:
         assert list(ws.stream(FLOOD))[-1].completed
-        with ws.stream(FLOOD, timeout_s=2) as run:
-            assert isinstance(next(run), Output)
-            wait_for(lambda: not ws.info()["busy"], "the run to end unread")
-            result = list(run)[-1]
-    assert result.status == "timeout" and len(result.stdout) < 32 << 20
+        for seconds in (2, 8):  # a busy machine may not get to the first write
+            with ws.stream(code, inputs={"until": time.time() + seconds}, timeout_s=seconds) as run:
+                first = next(run)
+                wait_for(lambda: not ws.info()["busy"], "the run to end unread")
+                *_, result = first, *run
+            if isinstance(first, Output):
+                break
+    assert result.status == "timeout" and 0 < len(result.stdout) < 32 << 20
 
 
 def test_cancelled_run_still_gives_its_result(wg):
