@@ -2,6 +2,7 @@ import asyncio
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from xml.etree import ElementTree
 
 import psutil
@@ -23,7 +24,12 @@ async def code_of(queries, text, **options):
 
 
 def worker_of(parent):
-    [worker] = [p for p in parent.children() if "warmgraph.kg.query_worker.main" in p.cmdline()]
+    found = []
+    for child in parent.children():
+        with suppress(psutil.NoSuchProcess):  # an earlier test's may be ending
+            if "warmgraph.kg.query_worker.main" in child.cmdline():
+                found.append(child)
+    [worker] = found
     return worker
 
 
@@ -134,9 +140,11 @@ async def test_no_query_reaches_the_network(queries, ask):
 async def test_a_cross_product_meets_a_limit_and_the_next_query_works(
     graph, journal, limit, text, code
 ):
-    queries = QueryService(graph, journal, **limit)
+    # A query has a low priority, so on a busy machine it could meet the deadline before its limit.
+    queries = QueryService(graph, journal, **{"deadline_s": 50} | limit)
     try:
         assert await code_of(queries, text) == code
+        queries._limits["seconds"] = 50
         assert b"true" in (await queries.query("ASK { :base ?p ?o }"))[1]
     finally:
         await queries.close()

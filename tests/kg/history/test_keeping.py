@@ -159,7 +159,7 @@ async def test_an_embedded_services_runs_are_a_gap_until_they_would_have_expired
     embedded.started(run := execution("unseen", ["six==1.0"]))
     [gap] = journal.gaps()
     assert gap.start <= run.started_at <= gap.end <= time.time()
-    journal.ended(execution("seen", ["six==1.0"]))
+    journal.ended(execution("seen", ["six==1.0"], run.started_at))
     async with serving(graph, journal) as queries:
         found, [warning] = await exposed(queries)
         assert found == ["seen"] and "an embedded service made runs then" in warning
