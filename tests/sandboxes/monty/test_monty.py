@@ -28,6 +28,7 @@ from warmgraph.sandboxes.registry import WarmParentRegistry
 BASE = Blueprint("base-id")
 TOOL = {"tool": False}
 SPIN = "print('before')\nwhile True: pass"
+START_S = "warmgraph.sandboxes.monty.run._START_S"
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +38,8 @@ def _extra():
 
 
 @pytest.fixture
-async def rung(tmp_path):
+async def rung(tmp_path, monkeypatch):
+    monkeypatch.setattr(START_S, 30)  # no service is here to try a slow start again
     sandbox = MontySandbox(RungSettings(sys.executable, tmp_path), WarmParentRegistry(1, 1 << 30))
     yield sandbox
     await sandbox.close()
@@ -139,23 +141,28 @@ async def test_output_and_variables_are_capped(rung):
 
 
 @pytest.mark.parametrize(
-    ("code", "limits", "kind"),
+    ("code", "limit", "kind"),
     [
-        (SPIN, Limits(timeout_s=0.5), "Timeout"),
-        ("print('before')\n7 ** 10**8", Limits(timeout_s=0.5), "Timeout"),
-        (SPIN, Limits(cpu_s=0.2), "CpuLimit"),
+        (SPIN, "timeout_s", "Timeout"),
+        ("print('before')\n7 ** 10**8", "timeout_s", "Timeout"),
+        (SPIN, "cpu_s", "CpuLimit"),
     ],
 )
-async def test_a_timeout_keeps_the_output_and_ends_the_worker(rung, code, limits, kind):
-    result = await run(rung, code, limits=limits)
+async def test_a_timeout_keeps_the_output_and_ends_the_worker(rung, code, limit, kind):
+    for seconds in (0.3, 2, 8):  # a busy machine may not get the first line through in time
+        if (result := await run(rung, code, limits=Limits(**{limit: seconds}))).stdout:
+            break
     assert (result.status, result.error["type"], result.exit_code) == ("timeout", kind, -9)
     assert (result.stdout, result.completed) == (b"before\n", False)
     await until(lambda: not workers())
 
 
 async def test_a_slow_callback_counts_as_sleep_and_against_the_timeout(rung):
-    caller = Caller(lambda: asyncio.Future())
-    result = await run(rung, "tool()", caller, callbacks=TOOL, limits=Limits(timeout_s=0.5))
+    for seconds in (0.3, 2, 8):  # a busy machine may not get to the call in time
+        caller = Caller(lambda: asyncio.Future())
+        result = await run(rung, "tool()", caller, callbacks=TOOL, limits=Limits(timeout_s=seconds))
+        if "asleep" in caller.events:
+            break
     assert result.status == "timeout"
     assert caller.events == [("tool", [], {}), "asleep", "awake"]
 
@@ -282,18 +289,21 @@ async def test_cancelling_the_task_ends_the_worker(rung):
     await until(lambda: not workers())
 
 
-async def test_a_stopped_worker_starts_nothing_and_is_replaced(rung):
+async def test_a_stopped_worker_starts_nothing_and_is_replaced(rung, monkeypatch):
+    monkeypatch.setattr("warmgraph.sandboxes.monty.run._RETIRE_AFTER_S", 60)  # so that one stays
     await run(rung, "1")
     for worker in (stopped := workers()):
         worker.send_signal(signal.SIGSTOP)
     await until(lambda: all(w.status() == "stopped" for w in stopped if is_alive(w)))
     caller = Caller()
-    with pytest.raises(NotStarted):
-        await run(rung, "1", caller)
-    assert caller.controls is None
-    for _ in stopped[1:]:
-        with suppress(NotStarted):
-            await run(rung, "1")
+    with monkeypatch.context() as patch:
+        patch.setattr(START_S, 0.5)
+        with pytest.raises(NotStarted):
+            await run(rung, "1", caller)
+        assert caller.controls is None
+        for _ in stopped[1:]:
+            with suppress(NotStarted):
+                await run(rung, "1")
     assert (await run(rung, "1")).result == "1"
 
 

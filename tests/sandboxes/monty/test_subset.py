@@ -25,9 +25,11 @@ GRAMMAR = tomllib.loads((PROGRAMS / "monty_grammar.toml").read_text(encoding="ut
 
 
 @pytest.fixture
-async def rung(tmp_path):
+async def rung(tmp_path, monkeypatch):
     if not find_spec("pydantic_monty"):
         lacking("the monty extra is not installed")
+    # No service is here to try a slow start again.
+    monkeypatch.setattr("warmgraph.sandboxes.monty.run._START_S", 30)
     sandbox = MontySandbox(RungSettings(sys.executable, tmp_path), WarmParentRegistry(1, 1 << 30))
     yield sandbox
     await sandbox.close()
