@@ -18,7 +18,8 @@ OS, SYS = "__import__('os')", "__import__('sys')"
 class Caller(httpx.Client):
     def __init__(self, forkd):
         headers = {"Authorization": f"Bearer {forkd.token}"}
-        super().__init__(base_url=forkd.url, headers=headers, trust_env=False, verify=False)
+        options = {"timeout": 60, "trust_env": False, "verify": False}
+        super().__init__(base_url=forkd.url, headers=headers, **options)
         self.forkd = forkd
 
     def try_spawn(self, tag="base", **more):
@@ -108,7 +109,7 @@ def test_branch_passes_on_state_and_descriptors_but_no_channel(api):
     api.value(source, f"setattr({SYS}, 'kept', [{OS}.pipe(), __import__('random')])")
     api.value(source, f"{OS}.write({SYS}.kept[0][1], b'hello')")
     with ThreadPoolExecutor() as pool:
-        code = f"setattr({SYS}, 'waits', 1) or __import__('time').sleep(9)"
+        code = f"setattr({SYS}, 'waits', 1) or __import__('time').sleep(25)"
         waiting = pool.submit(api.act, source, "eval", code=code)
         wait_for(lambda: api.value(source, f"hasattr({SYS}, 'waits')"), "the evaluation")
         assert api.act(source, "branch", tag="warm").status_code == 201
