@@ -57,7 +57,8 @@ class Saving:
         self._entries |= dict(_class_attributes(self._inherited))
         self._entries |= {f"extra:{name}": value for name, value in extras.items()}
         self._add_libraries(order["settings"], own, os.path.dirname(work))
-        self._add_own_modules(own)
+        own_values = own_modules.values_in(own)
+        self._add_own_modules(own_values)
         groups = self._groups(order["most_bytes"], deadline)
         as_inherited = [name for name in self._dropped if self._is_inherited(name)]
         header = header | {
@@ -70,7 +71,7 @@ class Saving:
                 name: {"names": own[name].names(), "code": own[name].code}
                 for name in _import_order(own, self._variables)
             },
-            "places": list(own_modules.values_in(own)),
+            "places": list(own_values),
             "module_digests": {
                 keys[0]: digest_of([self._entries[key] for key in keys], self._references, work)
                 for keys in groups
@@ -80,7 +81,7 @@ class Saving:
         }
         write_piece(stream, json.dumps(header).encode())
         write_piece(stream, b"")
-        references = sharing.string_references(own_modules.values_in(own)) | self._references
+        references = sharing.string_references(own_values) | self._references
         for keys in groups:
             self._announce(keys[0])
             pickler = VariablePickler(partial(write_piece, stream), references, self._views)
@@ -137,13 +138,13 @@ class Saving:
             if name != "__main__" and name not in own and sys.modules.get(name) is value:
                 self._entries[libraries.ATTRIBUTES + name] = libraries.read_attributes(value, cell)
 
-    def _add_own_modules(self, own: dict[str, own_modules.OwnModule]) -> None:
+    def _add_own_modules(self, own_values: dict[str, Any]) -> None:
         """Add the own modules' data.
 
         A variable that holds a module's unpicklable callable gets the one that importing makes.
         """
         held = {id(value) for value in self._variables.values() if callable(value)}
-        for key, value in own_modules.values_in(own).items():
+        for key, value in own_values.items():
             _, module, holder, name = key.split(":", 3)
             try:
                 if id(value) in held and not holder and not sharing.is_defined_by_program(value):
