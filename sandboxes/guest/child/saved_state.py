@@ -96,7 +96,7 @@ class SavedState:
             self._notebook.packages.refresh()
             path, environment, directory = sys.path[:], dict(os.environ), _current_directory()
             dropped = loading.read(stream, header, script.work_directory())
-        if header.get("modules"):  # whose code has run again, and may have changed these
+        if header["modules"]:  # whose code has run again, and may have changed these
             sys.path[:] = path
             _replace_environment(environment)
             with suppress(OSError):

@@ -65,8 +65,8 @@ class Loading:
             for name, digest in self._digests.items():
                 self._announce(name)
                 self._parts[name] = snapshot.parts_if_same(name, digest)
-        modules = ModuleLoading(header.get("modules", {}), work)
-        digests = header.get("module_digests", {})
+        modules = ModuleLoading(header["modules"], work)
+        digests = header["module_digests"]
         with modules.imported(base_references(namespace, self._inherited), self._announce):
             for keys in header["groups"]:
                 self._announce(keys[0])
@@ -85,8 +85,8 @@ class Loading:
         own_data = {
             key: value for key, value in state.items() if key.startswith(own_modules.PREFIX)
         }
-        modules.assign(own_data, set(header.get("places", ())))
-        self._restore_libraries(state, set(header.get("modules", ())), os.path.dirname(work))
+        modules.assign(own_data, set(header["places"]))
+        self._restore_libraries(state, set(header["modules"]), os.path.dirname(work))
         return report(self._dropped | modules.dropped, set(header["names"]))
 
     def _read_group(self, unpickler: pickle.Unpickler, keys: list[str]) -> None:
