@@ -5,7 +5,7 @@ from base64 import b64encode
 
 import pytest
 from support.jails import FETCH_BYTES, USERS, Mode, in_modes
-from support.services import wait_for
+from support.services import timed_out, wait_for
 from warmgraph.client import Refused
 
 pytestmark = in_modes([Mode(jail, user) for jail in ("namespaces", "landlock") for user in USERS])
@@ -89,7 +89,10 @@ def test_the_cap_is_on_all_files_together(jailed):
 
 def test_files_come_back_after_a_timeout(jailed):
     code = "import time; print('so far', file=open('log', 'w'), flush=True); time.sleep(20)"
-    result = jailed.execute(code, fetch=["log"], timeout_s=1)
+    result = timed_out(
+        lambda s: jailed.execute(code, fetch=["log"], timeout_s=s),
+        lambda result: result.files.get("log"),
+    )
     assert (result.status, result.files) == ("timeout", {"log": b"so far\n"})
 
 

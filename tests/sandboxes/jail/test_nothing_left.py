@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.jails import CONFINED, in_modes, running, unique_sleep, wait_until_gone
-from support.services import wait_for
+from support.services import timed_out, wait_for
 
 pytestmark = in_modes(CONFINED)
 
@@ -77,7 +77,7 @@ def test_a_process_that_setup_leaves_is_a_childs_own_and_ends_with_it(jailed, ho
 def test_a_timeout_ends_the_whole_tree(jailed):
     command = unique_sleep()
     code = detaching("orphan", command) + "\nimport time; time.sleep(30)"
-    result = jailed.execute(code, timeout_s=1.5)
+    result = timed_out(lambda s: jailed.execute(code, timeout_s=s), lambda r: "\n" in r.stdout)
     assert (result.status, result.stdout) == ("timeout", "bye\n")
     assert not running(command)
 
