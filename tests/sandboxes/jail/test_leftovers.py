@@ -1,11 +1,13 @@
 """What a killed warden or launcher leaves goes at the next sweep, and nothing that is in use."""
 
+from glob import glob
 from pathlib import Path
 
 import psutil
 import pytest
 from support.needs import lacking
 from support.services import wait_for
+from warmgraph.sandboxes.guest.system import procfs
 from warmgraph.sandboxes.jail import cgroups
 
 
@@ -17,13 +19,15 @@ def test_a_sweep_removes_the_groups_and_zombies_of_killed_processes(new_service)
     (scratch,) = service.tmp_dir.glob("warmgraph-*")
 
     def cells():
+        """Others, such as the probe's, may be removed as they are listed or read."""
         pattern = f"{scratch.name}-*/*/cgroup.procs"
-        return {path.parent for each in directories for path in Path(each).glob(pattern)}
+        return {Path(path).parent for each in directories for path in glob(f"{each}/{pattern}")}
 
     def open_workspace():
         workspace = service.client.workspace()
         pid, cell = workspace.execute("import os; print(os.getpid(), os.getcwd())").stdout.split()
-        groups = {each for each in cells() if pid in (each / "cgroup.procs").read_text().split()}
+        members = {each: procfs.read(f"{each}/cgroup.procs").decode().split() for each in cells()}
+        groups = {each for each, pids in members.items() if pid in pids}
         return workspace, psutil.Process(int(Path(cell).parent.name, 16)), groups
 
     def after_a_sweep(look):
