@@ -121,6 +121,7 @@ def test_what_cannot_be_done_is_said_and_the_workspace_goes_on(space):
         assert said in space.output(f"%pip {arguments}")
         assert space.value("_exit_code") == 1
     output(space, "echo '{' > ../pip/request; yes | head -c 1000 > ../pip-wanted")
+    output(space, "while [ -e ../pip/request ]; do sleep 0.01; done")  # until the service takes it
     assert space.output(f"%pip install -q leaf\n{VERSION}") == "2.0\n"
 
 
