@@ -209,10 +209,8 @@ def test_a_timeout_ends_a_command_with_all_that_it_started(space):
 
 
 def test_a_task_that_never_yields_is_interrupted_and_the_state_is_kept(space):
-    code = (
-        "import asyncio\nasync def spin():\n    while True: pass\nt = asyncio.create_task(spin());"
-    )
-    reply = space.run(code, timeout_s=1)
+    space.value("import asyncio\nasync def spin():\n    while True: pass")
+    reply = space.run("t = asyncio.create_task(spin());", timeout_s=1)
     assert (reply["status"], reply["state_lost"]) == ("timeout", False)
     assert space.value("t.done()")
 
