@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 import pytest
 from support.agents import DISK_BYTES, MODES, Host, refused, taken, value_of
 from support.answers import add_turtle
@@ -176,15 +177,20 @@ def test_memory_that_one_call_was_given_and_freed_is_not_held_against_the_next(h
 
 @in_each_jail
 def test_the_memory_limit_holds_between_calls(host):
-    space = host.open(memory_mb=32)
+    def has_interpreter():
+        return any(each.info["name"] == name for each in psutil.process_iter(["name"]))
+
+    space, name = host.open(memory_mb=32), os.urandom(6).hex()
+    space.value(f"import ctypes; ctypes.CDLL(None).prctl(15, b'{name}')")  # PR_SET_NAME
     space.value("""import os, threading, time
 def grow():
     while not os.path.exists("go"): time.sleep(0.01)
     held = b"x" * (200 << 20); time.sleep(50)
 threading.Thread(target=grow).start()""")
+    assert has_interpreter()
     space.put("go", b"")
-    notices = wait_for(lambda: space.run("1").get("notices"), "the limit to be noticed")
-    assert "memory" in notices[0]
+    wait_for(lambda: not has_interpreter(), "the limit to be noticed")
+    assert "memory" in space.run("1")["notices"][0]
 
 
 def test_calls_run_one_at_a_time_in_the_order_they_came(host, space):
@@ -271,9 +277,9 @@ def test_a_file_that_is_replaced_is_counted_once(space):
         return taken(space.look())["memory_bytes"] - before
 
     before = taken(space.look())["memory_bytes"]
-    added = [added_after_a_put() for _ in range(10)]
-    # A save that is reading the old file keeps that in memory too, for a moment.
-    assert 4 * MIB <= min(added[5:]) < 5 * MIB and max(added) < 9 * MIB
+    # A save that is reading an old file keeps that in memory too, until it has read it all.
+    assert max(added_after_a_put() for _ in range(10)) < 9 * MIB
+    wait_for(lambda: 4 * MIB <= added_after_a_put() < 5 * MIB, "only the newest to be counted")
 
 
 def test_a_path_in_the_url_stays_in_the_work_directory(space):
