@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,13 @@ from support.services import RunningService, wait_for
 in_each_jail = in_modes(MODES)
 WRITE = "x = 1; open('notes', 'w').write('kept')"
 LOOK = "'x' in dir(), open('notes').read()"
+# `warmgraph`, which waits for an hour before it saves a branch point's variables.
+WITH_LATE_POINT_SAVES = """
+from warmgraph.service.cli import main
+from warmgraph.service.workspaces.saves import points
+points._SAVE_AFTER_S = 3600
+main()
+"""
 
 
 @pytest.fixture
@@ -158,7 +166,7 @@ def test_workspaces_branches_and_points_outlast_kill_9_straight_after_their_repl
 
 @pytest.mark.slow
 def test_point_has_its_own_files_on_disk_while_its_variables_are_not():
-    with RunningService() as service:
+    with RunningService(command=(sys.executable, "-P", "-c", WITH_LATE_POINT_SAVES)) as service:
         space = Host(service).open()
         space.value(f"{WRITE}; open('late', 'w').write('just before')")
         point, branch = space.branch()
@@ -182,7 +190,7 @@ def test_files_of_the_last_finished_call_outlast_kill_9_of_the_service():
             "print(1); import time; time.sleep(50)"
         ) as call:
             next(iter(call))
-            wait_until_saved(service, space, b"by upload")
+            wait_until_saved(service, space, b"uploaded")  # its draft has the content sooner
             service.process.kill()
         space = Space(Host(service.restart(signal.SIGKILL)), space.id)
         reply = space.run(f"{LOOK}, open('deep/uploaded').read()")
