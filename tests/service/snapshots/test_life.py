@@ -32,9 +32,13 @@ def service():
 
 
 def assert_not_kept(service, **fields):
-    before = service.client.snapshots(), sorted(service.state_dir.glob("*/*"))
+    def kept():  # without the history, where an earlier run is written a moment after its reply
+        paths = set(service.state_dir.glob("*/*")) - set(service.state_dir.glob("history/*"))
+        return service.client.snapshots(), paths
+
+    before = kept()
     refused = refusal(service.client.create_snapshot, "unfit", files={"a": "b"}, **fields)
-    assert (service.client.snapshots(), sorted(service.state_dir.glob("*/*"))) == before
+    assert kept() == before
     assert refused.status == 422
     return refused
 
