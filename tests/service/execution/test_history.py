@@ -105,8 +105,8 @@ def test_a_kill_loses_at_most_a_second_of_runs_and_no_acknowledged_change(new_se
         worker.start()
         wait_for(lambda: runs, "the first run")
         time.sleep(chance.uniform(1.1, 2))
-        service.process.send_signal(signal.SIGKILL)
         killed_at = time.time()
+        service.process.send_signal(signal.SIGKILL)
         worker.join()
         due |= {id for id, at in runs if at < killed_at - 1}
         runs.clear()
