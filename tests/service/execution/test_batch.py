@@ -1,6 +1,9 @@
 """`POST /execute/batch`."""
 
 import json
+import os
+import signal
+from contextlib import ExitStack
 
 import pytest
 from support.agents import Host, refused, strict_json, value_of
@@ -63,12 +66,22 @@ def test_a_batch_that_blocks_leaves_a_turn_for_another_caller(narrow):
 
 
 def test_batches_that_hold_every_turn_leave_room_in_the_queue(narrow):
-    items = [{"code": "import time; time.sleep(0.1); note('two')", "callbacks": ["note"]}] * 20
-    batches = [in_background(batch, narrow, items) for _ in range(3)]
-    done = wait_for(lambda: len(narrow.helper("notes", "two")), "the first items")
-    assert done <= len(narrow.helper("notes", "two")) < 60
-    for each in batches:
-        assert {reply["status"] for reply in each.result(60)} == {"ok"}
+    def waiting():
+        return narrow.service.client.status()["waiting"]
+
+    command = unique_sleep()
+    body = {"items": [{"code": f"import os; os.execvp('sleep', {command})"}] * 20}
+    with ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(narrow.http.stream("POST", "/execute/batch", json=body))
+        wait_for(lambda: len(running(command)) == 4, "the batches to take every turn")
+        wait_for(lambda: waiting() == 1, "them to take half the queue")
+        other = in_background(narrow.value, "1")
+        wait_for(lambda: other.done() or waiting() == 2, "another caller to join it")
+        for pid in running(command)[:2]:  # a turn for each of the two in the queue
+            os.kill(pid, signal.SIGKILL)
+        assert other.result(20) == 1
+    wait_until_gone(command)
 
 
 def test_replies_come_as_items_end_and_hanging_up_cancels_the_rest(narrow):
