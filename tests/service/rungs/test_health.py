@@ -133,10 +133,12 @@ def test_a_job_is_not_lost_to_stopped_wardens_and_they_end_if_they_go_on(new_ser
     service = new_service()
     assert service.execute("").ok
     (parent,) = service.client.snapshot("base")["parents"]
-    stopped = service.descendants()
+    stopped = set()
     wardens_and_children = psutil.Process(parent["pid"]).parent().children(recursive=True)
     try:
-        send_to_all(stopped, signal.SIGSTOP)
+        while awake := set(service.descendants()) - stopped:  # one may just have forked another
+            stopped |= awake
+            send_to_all(awake, signal.SIGSTOP)
         result, starts = counted(service)
     finally:
         send_to_all(stopped, signal.SIGCONT)
