@@ -31,8 +31,7 @@ class SavedState:
 
     def __init__(self, warden: WardenClient, inherited: InheritedState) -> None:
         self._warden = warden
-        self._randomness = inherited.randomness
-        self._notebook = inherited.notebook
+        self._inherited = inherited
         self._from_snapshot: dict[str, Any] | None = None
 
     def note_snapshot(self) -> None:
@@ -69,6 +68,8 @@ class SavedState:
             os.close(fd)
 
     def _save(self, job: SaveOrLoadFrame, fd: int) -> dict[str, str]:
+        open_files = _import("open_files")
+        open_files.flush_all(self._inherited.file_objects)
         proxy_variables.forget(environment := dict(os.environ))
         header = {
             "python": sys.implementation.cache_tag,
@@ -76,8 +77,9 @@ class SavedState:
             "directory": _current_directory(),
             "environment": environment,
             "path": [entry for entry in sys.path if isinstance(entry, str)],
+            "offsets": open_files.offsets(script.work_directory()),
         }
-        extras = self._notebook.saved_state() | self._randomness.saved_state()
+        extras = self._inherited.notebook.saved_state() | self._inherited.randomness.saved_state()
         # Before pickling imports modules of its own, which the program has not configured.
         settings = [each for each in job["settings"] if sys.modules.get(each["module"])]
         saving = _import("saving").Saving(_namespace(), self._from_snapshot, self._announce)
@@ -93,16 +95,19 @@ class SavedState:
                 raise ValueError(f"it was made by {header['python']}, another version of Python")
             _restore_surroundings(header)
             script.set_environment(env)
-            self._notebook.packages.refresh()
+            self._inherited.notebook.packages.refresh()
             path, environment, directory = sys.path[:], dict(os.environ), _current_directory()
             dropped = loading.read(stream, header, script.work_directory())
+        open_files = _import("open_files")
         if header["modules"]:  # whose code has run again, and may have changed these
+            open_files.flush_all(self._inherited.file_objects)
             sys.path[:] = path
             _replace_environment(environment)
             with suppress(OSError):
                 os.chdir(directory)
-        self._randomness.restore(loading.extras)
-        self._notebook.restore(loading.extras)
+        open_files.restore_offsets(header["offsets"], script.work_directory())
+        self._inherited.randomness.restore(loading.extras)
+        self._inherited.notebook.restore(loading.extras)
         return dropped
 
     def _announce(self, name: str) -> None:

@@ -359,3 +359,32 @@ db.executescript("drop table if exists t; create table t(n)")
     texts = space.value("[open(path).read() for path in ('results', 'out/a', 'log')]")
     assert texts == ["later\n", "later\n", "imported\n"]
     assert space.value("start.db.execute('select n from t').fetchall()") == [(7,)]
+
+
+@in_modes(MODES)
+@pytest.mark.parametrize("opener", ["import", "setup"])
+def test_a_file_that_is_opened_again_is_written_from_where_calls_left_off(host, opener):
+    start = """
+files = [open(name, mode) for name, mode in dict(new="w", added="a", both="w+").items()]
+def note(text):
+    for file in files: print(text, file=file)
+note("opened")
+"""
+    if opener == "setup":
+        space = host.open(snapshot=taken(host.http.post("/snapshots", json={"setup": start}))["id"])
+    else:
+        write(space := host.open(), start=start)
+        space.value("from start import note")
+    for text in ("the first and longest", "second"):
+        space.value(f"note({text!r})")
+        woken(space)
+    space.value("note('last'); [file.flush() for file in note.__globals__['files']]")
+    texts = space.value("[open(name).read() for name in ('new', 'added', 'both')]")
+    assert texts == 3 * ["opened\nthe first and longest\nsecond\nlast\n"]
+
+
+def test_a_pause_flushes_a_file_that_pickling_does_not_reach(host):
+    space = host.open()
+    space.value("import threading; held = [threading.Lock(), open('log', 'w')]; held[1].write('a')")
+    assert woken(space) == ["held"]
+    assert space.value("open('log').read()") == "a"
