@@ -38,7 +38,7 @@ def test_an_exception_keeps_the_output_before_it(rung):
 @on_every_rung
 def test_a_timeout_keeps_the_output_and_the_next_run_works(rung):
     for timeout_s in (0.5, 2, 8):  # a busy or emulated guest may not get to its first line
-        if (result := rung.execute(SPIN, timeout_s=timeout_s)).stdout:
+        if "\n" in (result := rung.execute(SPIN, timeout_s=timeout_s)).stdout:
             break
     assert (result.status, result.stdout, result.completed) == ("timeout", "step 1\n", False)
     assert rung.output("print(1)") == "1\n"

@@ -63,9 +63,12 @@ def test_a_command_may_be_longer_than_an_argument(sandbox):
 
 
 def test_a_timeout_keeps_the_output_so_far(sandbox):
-    response = sandbox.execute("echo begun; sleep 50", timeout=2)
+    for timeout in (1, 8):  # a busy machine may not get to the first line
+        response = sandbox.execute("echo begun; sleep 50", timeout=timeout)
+        if "begun" in response.output:
+            break
     assert response.exit_code == 124
-    assert re.fullmatch(r"begun\n\n.*\b2 s.*\n", response.output)
+    assert re.fullmatch(rf"begun\n\n.*\b{timeout} s.*\n", response.output)
 
 
 def test_a_timeout_is_cut_to_the_longest_allowed(sandbox):

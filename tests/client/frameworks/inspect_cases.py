@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from inspect_ai import Task, eval
@@ -127,8 +128,11 @@ async def test_a_missing_program_is_a_failed_result(box, input):
 
 
 async def test_a_timeout_keeps_the_output_so_far(box):
-    with pytest.raises(SandboxTimeoutError) as raised:
-        await box.exec(["sh", "-c", "echo begun; sleep 50"], timeout=2)
+    for timeout in (1, 8):  # a busy machine may not get to the first line
+        with pytest.raises(SandboxTimeoutError) as raised:
+            await box.exec(["sh", "-c", "echo begun; sleep 50"], timeout=timeout)
+        if raised.value.truncated_output:
+            break
     assert (raised.value.reason, raised.value.truncated_output) == ("command", "begun\n")
 
 
@@ -146,8 +150,11 @@ async def test_the_default_number_of_samples_fits_in_a_default_service():
 
 
 async def test_a_server_outlives_the_command_that_started_it_and_its_timeout(box):
-    started = await box.exec(["sh", "-c", "sleep 50 & echo $!"], timeout=2)
-    await asyncio.sleep(2.5)
+    for timeout in (1, 8):  # a busy machine may not start it in time
+        with suppress(SandboxTimeoutError):
+            started = await box.exec(["sh", "-c", "sleep 50 & echo $!"], timeout=timeout)
+            break
+    await asyncio.sleep(timeout + 0.5)
     assert (await box.exec(["sh", "-c", f"kill -0 {started.stdout}"])).success
 
 
@@ -158,6 +165,7 @@ async def test_cancelling_kills_the_command(box):
     running.cancel()
     while await box.workspace.commands():
         await asyncio.sleep(0.02)
+    await asyncio.wait([running])
     assert running.cancelled()
 
 
