@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from operator import attrgetter
 from pathlib import Path
 
 from .jails import running, unique_sleep
@@ -43,8 +44,8 @@ def with_socket(family, kind, act):
 def deliver(sender, address):  # It raises if the datagram finds no one at that port.
     sender.connect(address)
     sender.send(b"x")
-    if select.select([sender], [], [], 0.5)[0]:
-        sender.recv(1)
+    if select.select([sender], [], [], 0.5)[0] and sender.recv(1):
+        raise OSError("on a loopback of its own, the sender was given that very port")
 
 def link_to(path):
     name = os.urandom(4).hex()
@@ -177,9 +178,13 @@ class Targets(ExitStack):
         }
 
     def file_states(self):
-        """The kernel sets a file's ctime on any change to it or to its metadata."""
+        """The kernel sets a file's ctime on any change to it or to its metadata.
+
+        That time moves only at each tick of the kernel's clock, which a quick run can fit in.
+        """
         paths = [path for folder in self._folders for path in (folder, *folder.iterdir())]
-        return {path: (path.lstat().st_ctime_ns, path.lstat().st_size) for path in paths}
+        state_of = attrgetter("st_ctime_ns", "st_size", "st_mode")
+        return {path: state_of(path.lstat()) for path in paths}
 
     def bystander(self):
         identity = {} if self._uid == os.geteuid() else {"user": self._uid, "group": self._uid}

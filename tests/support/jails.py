@@ -25,6 +25,17 @@ MIB = 1 << 20
 # Small, so that a test can pass each of them cheaply.
 PROCESSES, DISK_BYTES, FETCH_BYTES = 64, 32 * MIB, 4 * MIB
 SECRET = "only-the-service-knows-this"
+# Defines a function that returns once the watchdog has measured the run, however late it is.
+# A warden reads output and takes any sample that is due by turns, and one is due within 50 ms.
+UNTIL_SAMPLED = """
+import fcntl, os, termios, time
+def until_sampled():
+    for pause_s in (0.06, 0, 0):
+        os.write(2, b".")
+        while any(fcntl.ioctl(2, termios.FIONREAD, bytes(4))):
+            time.sleep(0.002)
+        time.sleep(pause_s)
+"""
 
 IS_ROOT = os.geteuid() == 0
 _NOBODY = 65534
@@ -160,7 +171,7 @@ class Jails(ExitStack):
             lacking(f"an ordinary user needs {_SYSTEM_PYTHON}, of the same version as ours")
         if not site.exists():
             for part in _PARTS:
-                shutil.copytree(CHECKOUT / part, site / "warmgraph" / part)
+                _copy_package(CHECKOUT / part, site / "warmgraph" / part)
             # Rungs are found through entry points.
             metadata = site / "warmgraph-0.dist-info"
             metadata.mkdir()
@@ -169,7 +180,7 @@ class Jails(ExitStack):
             if not _succeeds(f"open({libraries!r} + '/psutil/__init__.py')"):
                 for path in Path(libraries).iterdir():
                     if "warmgraph" not in path.name:
-                        (shutil.copytree if path.is_dir() else shutil.copy)(path, site / path.name)
+                        (_copy_package if path.is_dir() else shutil.copy)(path, site / path.name)
             subprocess.run(["chmod", "-R", "a+rX", site], check=True)
         return f"{site}{os.pathsep}{libraries}"
 
@@ -178,6 +189,11 @@ def reap(shared):
     """Or idle parents would pile up by the thousand, and slow every look through /proc."""
     for jailed in shared:
         jailed.service.client.reap()
+
+
+def _copy_package(source, target):
+    """Without the bytecode that other processes are writing, which is about to be renamed."""
+    shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.pyc.*"))
 
 
 def _succeeds(code):

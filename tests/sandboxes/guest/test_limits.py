@@ -14,11 +14,12 @@ from support.jails import (
     LIMITED,
     MIB,
     PROCESSES,
+    UNTIL_SAMPLED,
     in_modes,
     running,
     unique_sleep,
 )
-from support.services import wait_for
+from support.services import timed_out, wait_for
 from warmgraph.client import Refused
 from warmgraph.sandboxes.guest.system import procfs
 
@@ -71,12 +72,12 @@ for _ in range(40):
 time.sleep(10)
 """
 # Each is open for long enough to be seen, and then only one page of it stays mapped.
-PARTLY_MAPPED_AND_CLOSED = """
+PARTLY_MAPPED_AND_CLOSED = f"""{UNTIL_SAMPLED}
 import ctypes, os, time
 libc, block = ctypes.CDLL(None), b"x" * 2**23
 for _ in range(10):
     fd = libc.memfd_create(b"m", 0)
-    time.sleep(0.15)
+    until_sampled()
     for _ in range(4):
         os.write(fd, block)
     libc.mmap(None, ctypes.c_size_t(4096), 1, 1, fd, ctypes.c_long(0))
@@ -110,10 +111,18 @@ def verdict(result):
 
 
 def test_a_loop_in_c_times_out_and_keeps_its_output(jailed):
-    result = jailed.execute('print("step 1", end=""); sum(range(2 * 10**9))', timeout_s=1)
+    def run(timeout_s):
+        code = 'print("step 1", end=""); sum(range(2 * 10**9))'
+        result = jailed.execute(code, timeout_s=timeout_s)
+        run_ms, total_ms = result.timings["run_ms"], result.timings["total_ms"]
+        # `run_ms` begins only when the service reads that the run has started, which may be late.
+        assert total_ms > 1000 * timeout_s
+        assert 0 < run_ms < min(total_ms, 1000 * (timeout_s + 7))
+        return result
+
+    result = timed_out(run, lambda result: result.stdout)
     assert verdict(result) == ("timeout", "Timeout")
     assert (result.stdout, result.completed) == ("step 1", False)
-    assert 900 < result.timings["run_ms"] < 8000
     assert result.usage["cpu_ms"] > 0
 
 
@@ -318,7 +327,8 @@ def test_files_in_memory_count_if_the_run_wrote_them(jailed, mode):
     assert verdict(jailed.execute(hold, memory_mb=32, **given)) == ("ok", None)
     write = "for _ in range(24): open('own', 'ab', 0).write(b'x' * 2**20)\n"
     if mode.jail == "namespaces":
-        assert verdict(jailed.execute(write + hold, memory_mb=32)) == ("memory", "MemoryLimit")
+        code = f"{UNTIL_SAMPLED}{write}{hold}; until_sampled()"
+        assert verdict(jailed.execute(code, memory_mb=32)) == ("memory", "MemoryLimit")
 
 
 def test_runs_go_before_workspaces_when_the_host_is_out_of_memory(jailed, mode):
@@ -414,7 +424,10 @@ def test_an_output_flood_is_truncated_and_does_not_grow_the_service(jailed):
     service = psutil.Process(jailed.service.process.pid)
     before = service.memory_info().rss
     code = "import time\nend = time.monotonic() + 20\nwhile time.monotonic() < end:\n"
-    result = jailed.execute(code + "    print('y' * 99_999)", timeout_s=1)
+    result = timed_out(
+        lambda s: jailed.execute(code + "    print('y' * 99_999)", timeout_s=max(s, 1)),
+        lambda result: result.truncated,
+    )
     assert (result.status, result.truncated, len(result.stdout)) == ("timeout", True, 4 * MIB)
     assert service.memory_info().rss - before < 64 * MIB
 
@@ -496,7 +509,11 @@ def test_a_mebibyte_of_brackets_is_pythons_own_error(jailed):
 
 
 def test_usage_counts_children_and_not_earlier_runs(jailed):
-    work = "import time\nheld = b'x' * 60 * 2**20\nwhile time.process_time() < 0.3: pass"
+    work = f"""{UNTIL_SAMPLED}
+held = b'x' * 60 * 2**20
+until_sampled()
+while time.process_time() < 0.3: pass
+"""
     code = f"import os\nif os.fork():\n    os.wait()\nelse:\n    exec({work!r})"
     usage = jailed.execute(code).usage
     assert usage["cpu_ms"] > 250

@@ -1,6 +1,9 @@
 """What a reply says beyond the output: `result`, `completed`, `error` and `vars`."""
 
+import time
+
 import pytest
+from support.services import timed_out
 
 
 @pytest.mark.parametrize(
@@ -59,6 +62,12 @@ def test_error_holds_what_python_printed(service):
     assert reply.error == {"type": "ValueError", "message": "no good", "traceback": reply.stderr}
 
 
+def test_run_ms_covers_the_time_that_the_code_took(service):
+    """The service has seen the run start by the time that it passes on a callback."""
+    timings = service.execute("wait()", callbacks={"wait": lambda: time.sleep(0.1)}).timings
+    assert 100 < timings["run_ms"] < timings["total_ms"]
+
+
 def test_inputs_are_globals(service):
     inputs = {"rows": [1, 2.5, None], "name": {"é": True}, "big": 2**70}
     assert service.execute("rows, name, big", inputs=inputs).result == repr((*inputs.values(),))
@@ -71,7 +80,8 @@ def test_final_var_keeps_the_last_value_and_the_code_goes_on(service):
 
 
 def test_final_var_survives_a_timeout(service):
-    reply = service.execute("FINAL_VAR('n', 1); import time; time.sleep(20)", timeout_s=1)
+    code = "FINAL_VAR('n', 1); import time; time.sleep(20)"
+    reply = timed_out(lambda s: service.execute(code, timeout_s=s), lambda reply: reply.vars)
     assert (reply.status, reply.vars) == ("timeout", {"n": 1})
 
 
@@ -86,7 +96,8 @@ def test_final_var_refuses_what_is_not_json(service, arguments, error):
 
 @pytest.mark.parametrize("junk", [b"\xff" * 64, b"\0\0\0\2\0\0\0\0[]", b"\0\0\1\0\0\0\0\0{"])
 def test_junk_on_the_channel_harms_no_other_run(service, junk):
-    reply = service.execute(f"import os; print('kept'); os.write(63, {junk!r})", timeout_s=2)
+    code = f"import os; print('kept'); os.write(63, {junk!r})"
+    reply = timed_out(lambda s: service.execute(code, timeout_s=s), lambda r: "\n" in r.stdout)
     assert reply.stdout == "kept\n"
     assert reply.status != "fault"
     assert service.execute("6 * 7").result == "42"

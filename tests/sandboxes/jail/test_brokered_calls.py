@@ -196,13 +196,19 @@ def test_namespaces_hold_under_another_programs_listener(jails, new_service):
 @in_modes([LANDLOCK], quick=[])
 def test_orphans_that_end_do_not_interrupt_the_brokers_answers(jailed):
     code = """
-import multiprocessing, os
+import multiprocessing, os, time
 if (maker := os.fork()) == 0:
-    for _ in range(200):
+    orphans, noted = os.pipe()
+    for made in range(200):
         if (middle := os.fork()) == 0:
-            os.fork()
+            if orphan := os.fork():
+                os.write(noted, b"%9d" % orphan)
             os._exit(0)
         os.waitpid(middle, 0)
+        if made >= 20:  # Until the broker reaps them, they count against the limit on processes.
+            oldest = int(os.read(orphans, 9))
+            while os.path.exists(f"/proc/{oldest}"):
+                time.sleep(0.001)
     os._exit(0)
 while os.waitpid(maker, os.WNOHANG)[0] == 0:
     multiprocessing.Lock()

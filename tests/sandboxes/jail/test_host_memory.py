@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.jails import UNTIL_SAMPLED
 from support.needs import lacking
 from support.services import WARMGRAPH, RunningService, wait_for
 from warmgraph.sandboxes.jail import cgroups
@@ -59,7 +60,8 @@ def test_runs_that_would_not_fit_together_wait(small_host, bystander):
 def test_the_run_goes_before_a_larger_workspace_and_is_told_why(small_host, bystander):
     with small_host.client.workspace() as other:
         assert other.execute(taking(80)).ok
-        result = small_host.execute(taking(400), memory_mb=450)
+        # The watchdog counts the host's kills from its first sample on.
+        result = small_host.execute(f"{UNTIL_SAMPLED}until_sampled()\n{taking(400)}", memory_mb=450)
         assert (result.status, result.error["type"]) == ("fault", "HostOutOfMemory")
         assert "the host ran out of memory" in result.error["message"]
         assert bystander.execute("len(held) >> 20").result == "260"
