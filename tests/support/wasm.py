@@ -67,9 +67,10 @@ async def eventually(condition, what):
     return await asyncio.to_thread(wait_for, condition, what)
 
 
-def descendants(program):
+def children(program):
+    """Not their children, each of which has the same command line until it starts its own."""
     found = []
-    for process in psutil.Process().children(recursive=True):
+    for process in psutil.Process().children():
         with suppress(psutil.Error):
             if f"warmgraph.sandboxes.wasm.{program}" in process.cmdline():
                 found.append(process)

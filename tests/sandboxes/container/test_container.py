@@ -63,6 +63,8 @@ def test_the_container_is_locked_down(new_service, tmp_path):
     assert service.token not in str(found)
     assert service.execute("import os; os.getuid()", **BOXED).result not in ("0", None)
     service.stop()
+    # Once it has exited, another service's sweep may be the first to start removing it.
+    wait_for(lambda: state_of(container) != "removing", "a removal under way")
     assert state_of(container) is None
 
 
@@ -86,6 +88,7 @@ def test_a_run_has_a_tmp_of_its_own(jails):
 
 
 def test_no_cpu_limit_is_sent_unless_there_is_one(jails):
+    jails[CONTAINER].output("")  # whose container an earlier module may have reaped
     found = engine().inspect_container(containers_of(jails[CONTAINER].service)[0])
     assert bool(found["HostConfig"]["NanoCpus"]) == (capacity.cpus() < os.cpu_count())
 
@@ -270,6 +273,6 @@ def test_an_engine_that_goes_away_is_reported_and_taken_back(new_service):
         proxy.mode = "pass"
         service.client.warm("container_fork")
         assert service.execute("print(2)", **BOXED).stdout == "2\n"
-        service.client.reap()
-        assert state_of(container) is None
+        # A sweep takes it only once it has exited, and does not wait for another's removal of it.
+        wait_for(lambda: service.client.reap() and state_of(container) is None, "its removal")
         service.stop()

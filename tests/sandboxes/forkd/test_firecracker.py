@@ -107,18 +107,6 @@ def test_the_stand_in_does_not_pass_for_a_virtual_machine(shared):
     assert "firecracker: Point FORKD_URL at a real controller" in refused.fix
 
 
-def test_a_machine_that_dies_under_a_run_is_a_fault(shared):
-    service, forkd = shared
-    with service.client.stream("import time; print(1); time.sleep(50)", **THERE) as events:
-        next(events)
-        for id in forkd.sandboxes():
-            forkd.kill_vm(id)
-        (result,) = (event for event in events if isinstance(event, Result))
-    assert (result.status, result.stdout[:1]) == ("fault", "1")
-    assert service.execute("2", **THERE).result == "2"
-    wait_for(lambda: not forkd.sandboxes(), "the machines to be deleted")
-
-
 def test_if_the_controller_cannot_save_a_machine_the_branch_is_a_copy(shared):
     service, forkd = shared
     with service.client.workspace(**THERE) as workspace:
@@ -131,6 +119,19 @@ def test_if_the_controller_cannot_save_a_machine_the_branch_is_a_copy(shared):
         assert workspace.execute("x").result == "7"
         installed = workspace.run("pip install leaf", timeout_s=30)  # which has to be heard
         assert installed.stdout == "Successfully installed leaf-1.0\n", installed
+    wait_for(lambda: not forkd.sandboxes(), "the machines to be deleted")
+
+
+def test_a_machine_that_dies_under_a_run_is_a_fault(shared):
+    """The last on `shared`: it sets off a probe, which a later test's fault would fail."""
+    service, forkd = shared
+    with service.client.stream("import time; print(1); time.sleep(50)", **THERE) as events:
+        next(events)
+        for id in forkd.sandboxes():
+            forkd.kill_vm(id)
+        (result,) = (event for event in events if isinstance(event, Result))
+    assert (result.status, result.stdout[:1]) == ("fault", "1")
+    assert service.execute("2", **THERE).result == "2"
     wait_for(lambda: not forkd.sandboxes(), "the machines to be deleted")
 
 
@@ -234,7 +235,7 @@ def test_the_sweep_finds_what_a_killed_service_made_and_nothing_else(forkd, new_
     service = new_service(env=forkd.env)
     headers = {"Authorization": f"Bearer {forkd.token}"}
     order = {"snapshot_tag": forkd.tag, "per_child_netns": True}
-    with httpx.Client(headers=headers, trust_env=False) as http:
+    with httpx.Client(headers=headers, timeout=60, trust_env=False) as http:
         (foreign,) = http.post(f"{forkd.url}/v1/sandboxes", json=order).json()
     service.client.workspace(**THERE)
     wait_for(lambda: len(forkd.sandboxes()) == 4, "two to be spawned ahead")

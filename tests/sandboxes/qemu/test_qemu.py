@@ -6,8 +6,10 @@ import shutil
 import signal
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 
+import psutil
 import pytest
 from support.answers import column, refusal
 from support.manual import example, shell
@@ -43,7 +45,11 @@ def service(internet):
 
 
 def machines(service):
-    return [each for each in service.descendants() if is_alive(each) and "qemu" in each.name()]
+    def is_machine(process):
+        with suppress(psutil.NoSuchProcess):
+            return "qemu" in process.name() and is_alive(process)
+
+    return list(filter(is_machine, service.descendants()))
 
 
 def template_of(service, snapshot):
@@ -75,9 +81,9 @@ def test_children_cannot_see_each_others_files_and_have_no_network_device(servic
         first.execute("for path in 'mine', '/tmp/mine': open(path, 'w').close()")
         assert first.execute(look).result.count("mine") == 2
         assert "mine" not in service.execute(look, **IN_A_VM).result
-        for machine in machines(service):
-            options = " ".join(machine.cmdline())
-            assert "-nic none" in options and "share=off" in options
+        wait_for(lambda: len(machines(service)) == 1, "the run's machine to end")
+        options = " ".join(machines(service)[0].cmdline())
+        assert "-nic none" in options and "share=off" in options
 
 
 def test_a_way_out_crosses_the_serial_port(service, internet):

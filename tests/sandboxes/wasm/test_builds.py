@@ -16,7 +16,7 @@ from support.needs import NEEDS_WASM
 from support.services import is_alive, wait_for
 from support.wasm import (
     BASE,
-    descendants,
+    children,
     eventually,
     opened,
     run,
@@ -51,15 +51,15 @@ asyncio.run(main())
 
 
 async def test_a_build_starts_only_when_asked_and_ends_on_close(own_cache, tmp_path):
-    others = descendants("builder")
+    others = children("builder")
     async with opened(tmp_path / "scratch", own_cache.parent) as rung:
         assert "not built yet" in rung.build_status(BASE)
         assert (await rung.probe()).available
-        assert descendants("builder") == others
+        assert children("builder") == others
         rung.start_build(BASE)
         assert "is being built" in rung.build_status(BASE)
         await eventually(lambda: "step 1 of 2" in rung.build_status(BASE), "the first step")
-        (builder,) = {*descendants("builder")} - {*others}
+        (builder,) = {*children("builder")} - {*others}
         assert builder.nice() > psutil.Process().nice()
         (tool,) = await eventually(builder.children, "componentize-py")
     wait_for(lambda: not is_alive(builder) and not is_alive(tool), "the build to end")

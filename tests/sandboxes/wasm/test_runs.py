@@ -5,11 +5,10 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 from support.needs import NEEDS_WASM
-from support.services import is_alive, send_to_all, wait_for
+from support.services import is_alive, send_to_all, until, wait_for
 from support.wasm import (
     DEEP,
     Recorder,
@@ -105,7 +104,6 @@ async def test_awaited_callbacks_overlap_with_each_other_and_with_timers(rung):
 @pytest.mark.parametrize(
     ("code", "limits", "status", "kind"),
     [
-        ("import time; time.sleep(50)", {"timeout_s": 1}, "timeout", "Timeout"),
         ("while True: pass", {"cpu_s": 0.3}, "timeout", "CpuLimit"),
         ("bytearray(200 << 20)", {"memory_bytes": 32 * MIB}, "memory", "MemoryLimit"),
         (
@@ -125,11 +123,23 @@ async def test_awaited_callbacks_overlap_with_each_other_and_with_timers(rung):
         # Sparse, so that the limit on all files together is not reached first.
         ("f = open('large', 'wb', 0); f.seek(20 << 20); f.write(b'x')", {}, "error", "OSError"),
     ],
-    ids=["sleep", "cpu", "one allocation", "growth", "raised", "many files", "one file"],
+    ids=["cpu", "one allocation", "growth", "raised", "many files", "one file"],
 )
 async def test_a_limit_is_a_result_and_the_workers_go_on(rung, code, limits, status, kind):
     result = await run(rung, f"print('before')\n{code}", limits=Limits(**limits))
     assert (result.status, result.error["type"], result.stdout) == (status, kind, b"before\n")
+    for _ in range(3):
+        after = await run(rung, "1")
+        assert (after.result, after.warm_ms) == ("1", 0)
+
+
+async def test_a_timeout_ends_a_sleep_and_the_workers_go_on(rung):
+    code = "print('before')\nimport time; time.sleep(50)"
+    for seconds in (0.5, 2, 8):  # a busy machine may not get to the first line
+        if b"\n" in (result := await run(rung, code, limits=Limits(timeout_s=seconds))).stdout:
+            break
+    assert (result.status, result.error["type"]) == ("timeout", "Timeout")
+    assert result.stdout == b"before\n"
     for _ in range(3):
         after = await run(rung, "1")
         assert (after.result, after.warm_ms) == ("1", 0)
@@ -207,6 +217,8 @@ async def test_a_paused_stream_holds_the_guest_until_it_is_cancelled(rung):
 
 async def test_stopped_workers_are_replaced_before_the_start(rung):
     await run(rung, "1")
+    (entry,) = rung.registry.entries()
+    await until(lambda: not entry.value.workers._pool._filling)  # a later one would not be stopped
     send_to_all(stopped := workers_of(rung), signal.SIGSTOP)
     with pytest.raises(ParentLost):  # on which the service tries again
         await run(rung, "2")
@@ -227,9 +239,11 @@ async def test_a_worker_that_fails_under_a_run_is_a_fault(rung, half):
         await running
     assert not isinstance(fault.value, NotStarted)
     assert fault.value.partial.stdout.startswith(b"before")
-    with suppress(ParentLost):  # if it meets an idle worker that was signalled too
-        await run(rung, "1")
-    assert (await run(rung, "1")).result == "1"
+    try:
+        after = await run(rung, "1")
+    except ParentLost:  # it met an idle worker that was signalled too, and all are replaced
+        after = await run(rung, "1")
+    assert after.result == "1"
 
 
 async def test_closing_leaves_no_process_and_no_file(root, tmp_path):
