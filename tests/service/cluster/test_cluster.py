@@ -100,9 +100,15 @@ def test_a_run_goes_where_its_snapshot_is_warm_and_a_hot_one_spreads(service):
     (home,) = holders(service, id)
     quiet = [service.execute("len(TEXT)", snapshot=id) for _ in range(6)]
     assert {(each.node, each.warm) for each in quiet} == {(home, True)}
-    busy = service.client.map(["import time; time.sleep(0.01); len(TEXT)"] * 100, snapshot=id)
-    assert {each.result for each in busy} == {str(5 << 20)}
-    assert {each.node for each in busy} == holders(service, id) == set(nodes(service))
+
+    def used():
+        busy = service.client.map(["import time; time.sleep(0.01); len(TEXT)"] * 100, snapshot=id)
+        assert {each.result for each in busy} == {str(5 << 20)}
+        return {each.node for each in busy}
+
+    # The other node warms it in the background, which may outlast a batch.
+    wait_for(lambda: used() == set(nodes(service)), "both nodes to be used")
+    assert holders(service, id) == set(nodes(service))
 
 
 def test_a_requirement_that_one_node_meets_is_served_there_alone(service):
@@ -248,7 +254,7 @@ def test_a_node_killed_during_a_batch_costs_only_its_started_runs(site, service)
     woken = moved.execute("x, open('notes').read()")
     assert (woken.result, woken.node == site.newest) == ("(1, 'kept')", False)
     moved.close()
-    assert site.newest not in nodes(service)
+    wait_for(lambda: site.newest not in nodes(service), "its loss to be seen", 60)
     left = f'ASK {{ GRAPH :runtime {{ ?s ?p "{site.newest}" }} }}'
     assert service.client.sparql(left)["boolean"] is False
     wait_for(lambda: not any(map(is_alive, guests)), "its guests to end", 20)

@@ -39,7 +39,8 @@ def part(page, name):
 
 
 def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).press("Enter")
+    """Waits until the button is enabled. One that is still busy would ignore the key."""
+    scope.get_by_role("button", name=name, exact=True, disabled=False).press("Enter")
 
 
 def paste(page, editor, text):

@@ -7,10 +7,14 @@ import pytest
 
 # In a process of its own, since only an embedded service's objects can be counted.
 PROGRAM = """
-import gc
+import gc, time
 from warmgraph.client import WarmgraphError
 from warmgraph.service.embedded import embedded_client
 from warmgraph.service.workspaces.workspace import Workspace
+
+def held():
+    gc.collect()
+    return {each.id for each in gc.get_objects() if type(each) is Workspace}
 
 with embedded_client(packages=False) as wg:
     ended = [wg.workspace() for _ in range(5)]
@@ -18,8 +22,10 @@ with embedded_client(packages=False) as wg:
         each.close()
     with wg.workspace() as kept:
         kept.execute("pass")
-        gc.collect()
-        print([each.id for each in gc.get_objects() if type(each) is Workspace] == [kept.id])
+        deadline = time.monotonic() + 30
+        while held() != {kept.id} and time.monotonic() < deadline:
+            time.sleep(0.05)  # a save that is under way holds its workspace, and a copy of it
+        print(held() == {kept.id})
     try:
         ended[0].execute("pass")
     except WarmgraphError as error:
