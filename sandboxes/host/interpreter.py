@@ -26,8 +26,9 @@ print(json.dumps({
     "user_base": site.USER_BASE if site.USER_SITE in sys.path else None,
 }))
 """
+_ABOUT_PROCESSOR = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 # They say where libraries are or what the processor can do, and hold nothing private.
-_PASSED_ON = ("LD_LIBRARY_PATH", "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+_PASSED_ON = ("LD_LIBRARY_PATH", *_ABOUT_PROCESSOR)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Interpreter:
         env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         env["PATH"] = surroundings.search_path(self.executable)
         return env | ({"PYTHONUSERBASE": self.user_base} if self.user_base else {})
+
+    @cached_property
+    def emulated_env(self) -> dict[str, str]:
+        """`env` for an emulated processor, which may lack the instructions of this host's."""
+        return {name: value for name, value in self.env.items() if name not in _ABOUT_PROCESSOR}
 
     @cached_property
     def readable(self) -> list[str]:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from ..agent import bundle
 from ..guest.system import command
-from ..host.interpreter import Interpreter
 from ..jail.cgroups import CONTROLLERS
 from ..protocol import Unavailable
 from .tools import Tools
@@ -41,12 +40,12 @@ exec /busybox switch_root /new {agent}
 """
 
 
-def build(tools: Tools, interpreter: Interpreter) -> bytes:
-    """Return the initramfs as a cpio archive. It blocks."""
+def build(tools: Tools, python: str, env: dict[str, str]) -> bytes:
+    """Return an initramfs that starts the agent on `python`, as a cpio archive. It blocks."""
     script = _INIT.format(
         controllers=" ".join(CONTROLLERS),
-        variables=shlex.join(f"{name}={value}" for name, value in interpreter.env.items()),
-        agent=shlex.join(command.start_agent(interpreter.executable, 3, "vm_init", 4)),
+        variables=shlex.join(f"{name}={value}" for name, value in env.items()),
+        agent=shlex.join(command.start_agent(python, 3, "vm_init", 4)),
     )
     return archive(tools, _DRIVERS, {"init": script.encode(), "agent": bundle.script()})
 

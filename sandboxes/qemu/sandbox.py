@@ -136,7 +136,8 @@ class QemuSandbox(MachineSandbox):
             await root.build(found, interpreter, mounts, to)
 
         image, edition = await self._store.root(key, build_root)
-        archive = await asyncio.to_thread(initramfs.build, found, interpreter)
+        env = interpreter.env if settings.kvm else interpreter.emulated_env
+        archive = await asyncio.to_thread(initramfs.build, found, interpreter.executable, env)
         size = f"{settings.qemu_cpus} cpus {settings.qemu_memory_mb} MiB kvm={settings.kvm}"
         software = await asyncio.to_thread(_software_digest, found, archive, settings.kvm)
         fingerprint = f"{edition} {software} {size} no network {settings.disk_bytes}"
@@ -152,9 +153,7 @@ class QemuSandbox(MachineSandbox):
         max_age_s = self.registry.max_age_s
         self._host = Hypervisor(hardware, self._store, settings.scratch, max_age_s, self._running)
         self._fingerprint = fingerprint
-        self._jail = MachineJail(
-            True, landlock=True, readable=(*map(str, mounts),), env=interpreter.env
-        )
+        self._jail = MachineJail(True, landlock=True, readable=(*map(str, mounts),), env=env)
 
     async def _probe_a_guest(self) -> set[str]:
         """Return what a restored guest shows, or a booted one if restoring has never worked."""

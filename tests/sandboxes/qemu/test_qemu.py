@@ -38,8 +38,9 @@ FINAL_VAR("kernel", os.uname().release)
 
 @pytest.fixture(scope="module")
 def service(internet):
+    env = internet.env | {"OPENBLAS_CORETYPE": os.environ.get("OPENBLAS_CORETYPE", "Haswell")}
     # With no growth, since a template that is being made has a machine that is no child.
-    with RunningService(qemu=QEMU, vm_ahead=0, grow=0, env=internet.env) as running:
+    with RunningService(qemu=QEMU, vm_ahead=0, grow=0, env=env) as running:
         require(running, "qemu")
         yield running
 
@@ -73,6 +74,11 @@ def test_children_differ_and_agree_with_the_hosts_clock(service):
     # A child's clock lags by the time that it took to be told. A template's would by far more.
     assert began - 2 < first["clock"] < second["clock"] < time.time() + 1
     assert first["kernel"] != os.uname().release
+
+
+def test_numpy_is_not_told_to_use_instructions_that_only_the_host_has(service):
+    code = "import numpy; float(numpy.ones(2) @ numpy.ones(2))"
+    assert service.execute(code, timeout_s=120, **IN_A_VM).result == "2.0"
 
 
 def test_children_cannot_see_each_others_files_and_have_no_network_device(service):
