@@ -68,8 +68,7 @@ class SavedState:
             os.close(fd)
 
     def _save(self, job: SaveOrLoadFrame, fd: int) -> dict[str, str]:
-        open_files = _import("open_files")
-        open_files.flush_all(self._inherited.file_objects)
+        open_files = self._open_files()
         proxy_variables.forget(environment := dict(os.environ))
         header = {
             "python": sys.implementation.cache_tag,
@@ -77,8 +76,9 @@ class SavedState:
             "directory": _current_directory(),
             "environment": environment,
             "path": [entry for entry in sys.path if isinstance(entry, str)],
-            "offsets": open_files.offsets(script.work_directory()),
+            "positions": open_files.positions(),
         }
+        open_files.flush()
         extras = self._inherited.notebook.saved_state() | self._inherited.randomness.saved_state()
         # Before pickling imports modules of its own, which the program has not configured.
         settings = [each for each in job["settings"] if sys.modules.get(each["module"])]
@@ -98,17 +98,21 @@ class SavedState:
             self._inherited.notebook.packages.refresh()
             path, environment, directory = sys.path[:], dict(os.environ), _current_directory()
             dropped = loading.read(stream, header, script.work_directory())
-        open_files = _import("open_files")
         if header["modules"]:  # whose code has run again, and may have changed these
-            open_files.flush_all(self._inherited.file_objects)
             sys.path[:] = path
             _replace_environment(environment)
             with suppress(OSError):
                 os.chdir(directory)
-        open_files.restore_offsets(header["offsets"], script.work_directory())
+        open_files = self._open_files()
+        open_files.flush()  # now, so that the service can undo what importing has written
+        open_files.restore(header["positions"])
         self._inherited.randomness.restore(loading.extras)
         self._inherited.notebook.restore(loading.extras)
         return dropped
+
+    def _open_files(self) -> Any:
+        work = script.work_directory()
+        return _import("open_files").OpenFiles(work, self._inherited.file_objects)
 
     def _announce(self, name: str) -> None:
         """Tell the warden which variable is next, so that it can be named if the process dies."""

@@ -388,3 +388,30 @@ def test_a_pause_flushes_a_file_that_pickling_does_not_reach(host):
     space.value("import threading; held = [threading.Lock(), open('log', 'w')]; held[1].write('a')")
     assert woken(space) == ["held"]
     assert space.value("open('log').read()") == "a"
+
+
+def test_closed_and_compressed_files_do_not_stop_a_pause(host):
+    space = host.open()
+    space.value("import gzip; other = open('other', 'w')")
+    space.value("with gzip.open('a.gz', 'wt') as closed: closed.write('hi')")
+    space.value("held = gzip.open('b.gz', 'wt'); detached = open('c', 'w'); detached.detach(); 1")
+    assert {"held", "other"} <= set(woken(space))
+    assert space.value("gzip.open('a.gz', 'rt').read()") == "hi"
+
+
+def test_each_of_setups_handles_on_a_file_keeps_its_own_position(host):
+    setup = """
+import os
+with open("rows", "w") as file: file.writelines(f"{n:07}\\n" for n in range(3000))
+head, reader, tail = open("rows", "r+"), open("rows", "r+"), open("rows", "a")
+reader.readline()
+plain = os.open("plain", os.O_WRONLY | os.O_CREAT)
+"""
+    space = host.open(snapshot=taken(host.http.post("/snapshots", json={"setup": setup}))["id"])
+    space.value(
+        "[reader.readline() for _ in range(1000)]; tail.write('3000'); os.write(plain, b'a')"
+    )
+    woken(space)
+    assert space.value("[*map(int, reader)] == [*range(1001, 3001)]")
+    space.value("head.write('heading'); head.flush(); os.write(plain, b'b')")
+    assert space.value("open('rows').readline(), open('plain').read()") == ("heading\n", "ab")
