@@ -181,6 +181,7 @@ class Targets(ExitStack):
         """The kernel sets a file's ctime on any change to it or to its metadata.
 
         That time moves only at each tick of the kernel's clock, which a quick run can fit in.
+        So the size and the mode are compared too.
         """
         paths = [path for folder in self._folders for path in (folder, *folder.iterdir())]
         state_of = attrgetter("st_ctime_ns", "st_size", "st_mode")

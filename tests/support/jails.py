@@ -26,7 +26,7 @@ MIB = 1 << 20
 PROCESSES, DISK_BYTES, FETCH_BYTES = 64, 32 * MIB, 4 * MIB
 SECRET = "only-the-service-knows-this"
 # Defines a function that returns once the watchdog has measured the run, however late it is.
-# A warden reads output and takes any sample that is due by turns, and one is due within 50 ms.
+# A sample is due within 50 ms, and a warden takes any that is due between two reads of output.
 UNTIL_SAMPLED = """
 import fcntl, os, termios, time
 def until_sampled():
@@ -192,7 +192,7 @@ def reap(shared):
 
 
 def _copy_package(source, target):
-    """Without the bytecode that other processes are writing, which is about to be renamed."""
+    """Copy a package, without the temporary bytecode files that other processes are writing."""
     shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.pyc.*"))
 
 

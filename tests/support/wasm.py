@@ -68,7 +68,7 @@ async def eventually(condition, what):
 
 
 def children(program):
-    """Not their children, each of which has the same command line until it starts its own."""
+    """Return our direct children that run `program`. Theirs briefly have the same command line."""
     found = []
     for process in psutil.Process().children():
         with suppress(psutil.Error):

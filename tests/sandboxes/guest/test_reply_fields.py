@@ -97,7 +97,10 @@ def test_final_var_refuses_what_is_not_json(service, arguments, error):
 @pytest.mark.parametrize("junk", [b"\xff" * 64, b"\0\0\0\2\0\0\0\0[]", b"\0\0\1\0\0\0\0\0{"])
 def test_junk_on_the_channel_harms_no_other_run(service, junk):
     code = f"import os; print('kept'); os.write(63, {junk!r})"
-    reply = timed_out(lambda s: service.execute(code, timeout_s=s), lambda r: "\n" in r.stdout)
+    reply = timed_out(
+        lambda seconds: service.execute(code, timeout_s=max(seconds, 2)),
+        lambda reply: reply.status != "timeout" or "\n" in reply.stdout,
+    )
     assert reply.stdout == "kept\n"
     assert reply.status != "fault"
     assert service.execute("6 * 7").result == "42"

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from support.needs import NEEDS_WASM
@@ -239,11 +240,10 @@ async def test_a_worker_that_fails_under_a_run_is_a_fault(rung, half):
         await running
     assert not isinstance(fault.value, NotStarted)
     assert fault.value.partial.stdout.startswith(b"before")
-    try:
-        after = await run(rung, "1")
-    except ParentLost:  # it met an idle worker that was signalled too, and all are replaced
-        after = await run(rung, "1")
-    assert after.result == "1"
+    with suppress(ParentLost):  # on an idle worker that was signalled too, all are replaced
+        for _ in range(4):
+            await run(rung, "1")
+    assert (await run(rung, "1")).result == "1"
 
 
 async def test_closing_leaves_no_process_and_no_file(root, tmp_path):
