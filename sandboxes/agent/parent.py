@@ -172,6 +172,11 @@ class AgentParent(ParentHandle):
         """Have one child forked now, for a run that is about to come."""
         self._sealed_pool.order_one()
 
+    def expect_another_workspace(self) -> None:
+        """Have a child forked for the next workspace, unless it would need files or setup."""
+        if self._is_pure:
+            self._workspace_pool.keep_one_briefly()
+
     async def run(self, job: Job, channel: Channel) -> SandboxResult:
         """Run a job in a fresh child, and return its result."""
         if not self._is_pure:

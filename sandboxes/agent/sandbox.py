@@ -51,7 +51,10 @@ class AgentSandbox(ForkableSandbox[AgentParent], WorkspaceSandbox):
         """Open a workspace in a child of the job's parent."""
 
         async def open_on(parent: AgentParent) -> Resident:
-            return await parent.open_workspace(job, life_s, self._may_branch)
+            resident = await parent.open_workspace(job, life_s, self._may_branch)
+            if self._may_branch:  # any other workspace takes a child that waits for a run
+                parent.expect_another_workspace()
+            return resident
 
         return (await self.with_parent(job, open_on))[0]
 

@@ -112,6 +112,11 @@ class WardenPool:
             link.send(self._greeting)
         return True
 
+    def keep_one_briefly(self) -> None:
+        """Start a warden unless one is idle. It is closed if nothing takes it in a few seconds."""
+        if not (self._closed or self._ready or self._filling) and self.order_one():
+            self._top_up()
+
     def close(self, reason: str) -> None:
         """Close every idle link, and fail the waiters. Runs under way go on."""
         self._closed = reason
