@@ -217,3 +217,19 @@ def value_of(reply):
     """The final expression of a run that went well."""
     assert reply["status"] == "ok", reply
     return reply["result"] and eval(reply["result"])
+
+
+def pause(space):
+    """Pause a workspace."""
+    taken(space.host.http.post(f"{space.path}/pause"))
+
+
+def woken(space, times=1):
+    """Pause a workspace, and return what the next reply names as dropped."""
+    dropped = []
+    for _ in range(times):
+        pause(space)
+        reply = space.run("pass")
+        assert not reply["state_lost"], reply
+        dropped += reply["dropped"]
+    return sorted(dropped)

@@ -3,13 +3,9 @@
 import signal
 
 import pytest
-from support.agents import DISK_BYTES, Host, Space, taken
+from support.agents import DISK_BYTES, Host, Space, pause
 from support.jails import MIB
 from support.services import RunningService
-
-
-def pause(space):
-    taken(space.host.http.post(f"{space.path}/pause"))
 
 
 def test_disk_limit_holds_after_waking(host):
