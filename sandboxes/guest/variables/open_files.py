@@ -72,7 +72,7 @@ class OpenFiles:
 
 
 def _writable_paths(cell: str) -> dict[int, str]:
-    """Return the path of each regular file that is open for writing, by its descriptor.
+    """Return the path of each named regular file that is open for writing, by its descriptor.
 
     A path inside the cell is relative to it, since the cell may be elsewhere after a pause.
     """
@@ -80,7 +80,8 @@ def _writable_paths(cell: str) -> dict[int, str]:
     for fd in map(int, os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ()):
         with suppress(OSError):  # the one that listed the directory is closed by now
             is_writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-            if is_writable and stat.S_ISREG(os.fstat(fd).st_mode) and os.fstat(fd).st_nlink:
+            status = os.fstat(fd)
+            if is_writable and stat.S_ISREG(status.st_mode) and status.st_nlink:
                 paths[fd] = os.readlink(f"/proc/self/fd/{fd}").removeprefix(f"{cell}/")
     return paths
 
